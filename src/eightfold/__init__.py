@@ -1,0 +1,26 @@
+"""Eightfold: an LLM inference engine for FP8 checkpoints.
+
+The names in `__all__` and in `eightfold.ops` are public. Everything else is private and may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from eightfold.errors import EightfoldError
+
+if TYPE_CHECKING:
+    from eightfold.engine.llm import LLM
+    from eightfold.engine.sampling_params import SamplingParams
+
+__all__ = ["LLM", "EightfoldError", "SamplingParams"]
+
+# Imported on first use: torch takes seconds to load, and `eightfold --help` should not.
+_HOMES = {"LLM": "eightfold.engine.llm", "SamplingParams": "eightfold.engine.sampling_params"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("eightfold")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'eightfold' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

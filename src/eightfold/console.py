@@ -1,0 +1,27 @@
+"""Notices and progress bars. Both go to standard error, which leaves standard output to the results."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+log = logging.getLogger("eightfold")
+
+
+def notice(message: str) -> None:
+    """Tells the user of a choice made for them. Python shows warnings even with logging unconfigured."""
+    log.warning("%s", message)
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+@contextmanager
+def progress(description: str, total: int, *, show: bool = True) -> Iterator[Callable[[int], None]]:
+    """Yields a function that advances the bar."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), disable=not show, redirect_stdout=False) as bars:
+        task = bars.add_task(description, total=total)
+        yield lambda amount: bars.advance(task, amount)

@@ -1,0 +1,20 @@
+"""Choosing a kernel for each problem. Nothing here knows about any one operation."""
+
+from eightfold.dispatch.device import Device
+from eightfold.dispatch.draw import Draw
+from eightfold.dispatch.op import ANY_TOKENS, Bucket, Kernel, Op, Problem, Run, build_from
+from eightfold.dispatch.plan import Binding, Plan
+
+__all__ = [
+    "ANY_TOKENS",
+    "Binding",
+    "Bucket",
+    "Device",
+    "Draw",
+    "Kernel",
+    "Op",
+    "Plan",
+    "Problem",
+    "Run",
+    "build_from",
+]

@@ -1,0 +1,84 @@
+"""Comparing a kernel's result with the reference's."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Rounding differences move a few FP8 codes by one. A cast that truncates moves half of them.
+_MOST_MOVED_CODES = 0.3
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """Every tensor in a result or an argument list, depth first."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from tensors_in(item)
+
+
+def mismatch(actual: Any, expected: Any, tolerance: float) -> str | None:
+    """How two results differ, in one line, or None if they agree."""
+    ours, theirs = list(tensors_in(actual)), list(tensors_in(expected))
+    if len(ours) != len(theirs):
+        return f"returned {len(ours)} tensors, expected {len(theirs)}"
+    for index, (got, want) in enumerate(zip(ours, theirs, strict=True)):
+        if problem := _tensor_mismatch(got, want, tolerance):
+            return f"tensor {index}: {problem}" if len(theirs) > 1 else problem
+    return None
+
+
+def _tensor_mismatch(got: Tensor, want: Tensor, tolerance: float) -> str | None:
+    if (got.shape, got.dtype, got.device) != (want.shape, want.dtype, want.device):
+        forms = [f"{t.dtype} {list(t.shape)} on {t.device}" for t in (got, want)]
+        return f"returned {forms[0]}, expected {forms[1]}"
+    if want.numel() == 0:
+        return None
+    if not want.is_floating_point():
+        return None if torch.equal(got, want) else "integers differ"
+    got, want = got.reshape(-1, *got.shape[-1:]), want.reshape(-1, *want.shape[-1:])
+    got, want = torch.atleast_2d(got, want)
+    if want.dtype.itemsize == 1:
+        return _code_mismatch(got, want)
+    return _value_mismatch(got.double(), want.double(), tolerance)
+
+
+def _code_mismatch(got: Tensor, want: Tensor) -> str | None:
+    def rank(codes: Tensor) -> Tensor:
+        byte = codes.view(torch.uint8).int()
+        return torch.where(byte < 128, byte, 128 - byte)
+
+    if not torch.equal(got.float().isnan(), want.float().isnan()):
+        return "NaN among the FP8 codes"
+    distance = (rank(got) - rank(want)).abs()
+    if distance.max() > 1:
+        row, column = divmod(int(distance.argmax()), distance.shape[1])
+        return f"row {row}, column {column} is {int(distance.max())} FP8 codes off"
+    moved = float(distance.float().mean())
+    return f"{moved:.0%} of the FP8 codes are one off" if moved > _MOST_MOVED_CODES else None
+
+
+def _value_mismatch(got: Tensor, want: Tensor, tolerance: float) -> str | None:
+    """Judges each row and each column on its own: one score for the whole would hide a bad tile.
+
+    Rows within the tolerance put the whole within it as well.
+    """
+    stale = want.isnan()  # memory that neither side should have touched
+    if (wrong := torch.where(stale, ~got.isnan(), ~got.isfinite())).any():
+        row, column = wrong.nonzero()[0].tolist()
+        return f"row {row}, column {column} is {got[row, column]:.4g}, expected {want[row, column]:.4g}"
+    error, want = (got - want).masked_fill(stale, 0), want.masked_fill(stale, 0)
+
+    # With rows at unit length an outlier row cannot mask the others, and a zero row must be exact.
+    row_size = want.norm(dim=1, keepdim=True).clamp(min=1e-100)
+    error, want = error / row_size, want / row_size
+    # A short column can cancel to almost nothing, so it is measured against a typical one at least.
+    column_size = want.norm(dim=0)
+    column_size = column_size.clamp(min=column_size.square().mean().sqrt().clamp(min=1e-100))
+    for axis, errors in (("row", error.norm(dim=1)), ("column", error.norm(dim=0) / column_size)):
+        if errors.max() > tolerance:
+            worst = int(errors.argmax())
+            return f"{axis} {worst} has relative error {errors[worst]:.2g} (allowed {tolerance:.2g})"
+    return None

@@ -1,0 +1,52 @@
+"""Memory in which a kernel's mistakes show: NaN where it forgot to write, guards where it must not."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_GUARD_BYTES = 4096  # a multiple of every alignment that a kernel can assume
+_NAN_BYTE = 0xFF  # repeated, it is NaN in every float type and -1 in every signed one
+_ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty, Tensor.new_empty_strided)
+
+
+class GuardedMemory(TorchFunctionMode):
+    """While active, `torch.empty` and its kin return NaN-filled memory with guard bytes on both sides."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._blocks: list[tuple[Tensor, tuple[int, ...]]] = []
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return self._allocate_like(result) if func in _ALLOCATORS else result
+
+    def copy(self, value: Any) -> Any:
+        """`value` with each tensor in it moved between guards, strides kept. A stray read then gives NaN."""
+        if isinstance(value, Tensor):
+            return self._allocate_like(value).copy_(value)
+        if isinstance(value, tuple):
+            items = [self.copy(item) for item in value]
+            return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        return value
+
+    def breach(self) -> str | None:
+        """The first overwritten guard, in words."""
+        for block, shape in self._blocks:
+            for side, guard in (("before", block[:_GUARD_BYTES]), ("after", block[-_GUARD_BYTES:])):
+                if (guard != _NAN_BYTE).any():
+                    return f"wrote out of bounds, {side} a tensor of shape {[*shape]}"
+        return None
+
+    def _allocate_like(self, like: Tensor) -> Tensor:
+        if like.numel() == 0:
+            return like
+        span = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
+        size = span * like.element_size() + 2 * _GUARD_BYTES
+        block = torch.full((size,), _NAN_BYTE, dtype=torch.uint8, device=like.device)
+        self._blocks.append((block, tuple(like.shape)))
+        return block[_GUARD_BYTES:-_GUARD_BYTES].view(like.dtype).as_strided(like.shape, like.stride())

@@ -1,0 +1,80 @@
+"""One declaration per operation: dispatch and the kernel tests are both generated from it."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from eightfold.dispatch.device import Device
+from eightfold.dispatch.draw import Draw
+
+Run = Callable[..., Any]
+
+
+class Bucket(NamedTuple):
+    """The token counts that one kernel binary serves. `high` is None where there is no limit."""
+
+    low: int
+    high: int | None
+
+    def __str__(self) -> str:
+        return f"{self.low}-{self.high}" if self.high else f"{self.low}+"
+
+
+ANY_TOKENS = Bucket(1, None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """Everything about a call that is known at load. Each op extends it with its shapes."""
+
+    dtype: torch.dtype
+    tokens: Bucket = ANY_TOKENS
+
+    def describe(self) -> str:
+        """The shape in a few words, without the dtype and the token counts."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One way to compute an op.
+
+    `objections` lists every reason why it cannot serve a problem. `build` settles tiles and launch
+    options once, and returns a function with the arguments of the op's reference.
+    """
+
+    name: str
+    objections: Callable[[Any, Device], list[str]]
+    build: Callable[[Any, Device], Run]
+    takes_fp8: bool = False  # its activations must arrive quantized
+    capturable: bool = True  # it may run inside a CUDA graph
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """An operation: what it means, how to check it, and the kernels that offer it, best first."""
+
+    name: str
+    reference: Run
+    # (problem, token count, kernel.takes_fp8, draw) -> the reference's arguments.
+    # Shapes depend on the problem and the token count alone, so that a graph can replay new values.
+    make_inputs: Callable[[Any, int, bool, Draw], tuple[Any, ...]]
+    # The relative error allowed in any row or column, by the problem's dtype.
+    tolerance: dict[torch.dtype, float]
+    kernels: tuple[Kernel, ...]
+    reference_capturable: bool = True
+    # For a fusion: (problem, bind) -> its parts run one after the other. It stands in for the reference.
+    unfused: Callable[[Any, Callable[["Op", Problem], Run]], Run] | None = None
+
+
+def build_from(module: str, function: str = "build") -> Callable[[Any, Device], Run]:
+    """A `Kernel.build` that imports its module on first use, so that the CPU path never imports Triton."""
+
+    def build(problem: Problem, device: Device) -> Run:
+        run: Run = getattr(importlib.import_module(module), function)(problem, device)
+        return run
+
+    return build

@@ -1,0 +1,24 @@
+"""The errors that a user can cause."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class EightfoldError(Exception):
+    """A problem with the user's input or machine. The message gives the cause and the remedy."""
+
+
+class RequestError(EightfoldError, ValueError):
+    """One request cannot be served. It is a ValueError because that is what vLLM's callers catch."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error about an unknown name; empty if nothing is close."""
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's exception, short enough to quote in a message of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

@@ -1,0 +1,129 @@
+"""x @ weight.T + bias, for FP8 weights of any scale granularity and for unquantized ones."""
+
+import math
+from bisect import bisect_left
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from eightfold.dispatch import Bucket, Device, Draw, Kernel, Op, Problem, Run, build_from
+from eightfold.kernels.common import rounding_tolerance, triton_objections
+from eightfold.kernels.fp8 import FP8, FP8_MAX, GROUP, Block, Quantized, dequantize, grid_shape, quantize
+
+_EDGES = (16, 32, 64, 128, 256, 512)
+BUCKETS = tuple(Bucket(low + 1, high) for low, high in zip((0, *_EDGES), (*_EDGES, None), strict=True))
+
+_FP8_DOT_DEPTH = 32  # the K of one FP8 matrix instruction
+_WEIGHT_ONLY_TOKENS = 16  # up to here the weights' bytes set the pace, and quantizing x gains nothing
+
+
+def bucket_index(tokens: int) -> int:
+    return bisect_left(_EDGES, tokens)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearProblem(Problem):
+    n: int
+    k: int
+    block: Block | None  # None for a weight in `dtype`
+    bias: bool = False
+    # "float" must stay unquantized, "fp8" arrives quantized, "either" is the kernel's choice.
+    activations: Literal["float", "fp8", "either"] = "either"
+
+    def describe(self) -> str:
+        if self.block is None:
+            weight = "unquantized"
+        elif self.block[1] >= self.k and (self.block[0] == 1 or self.block[0] >= self.n):
+            weight = "FP8 per row" if self.block[0] == 1 else "FP8 per tensor"
+        else:
+            weight = f"FP8 {self.block[0]}x{self.block[1]}"
+        return f"{self.n}x{self.k} {weight}" + (", bias" if self.bias else "")
+
+
+def linear(
+    x: Tensor | Quantized,
+    weight: Tensor,
+    scale: Tensor | None,
+    block: Block | None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`x` is [M, K] and `weight` is [N, K]; both may have any row stride. Returns [M, N].
+
+    An FP8 weight comes with its contiguous scale grid and block size; any other has None for both. Only a
+    kernel that asks for it gets a quantized `x`, and then `out_dtype` is given; otherwise it is x's.
+    """
+    values = dequantize(*x) if isinstance(x, Quantized) else x
+    decoded = weight.float() if scale is None or block is None else dequantize(weight, scale, block)
+    out = F.linear(values.float(), decoded, None if bias is None else bias.float())
+    return out.to(out_dtype or values.dtype)
+
+
+def make_inputs(problem: LinearProblem, tokens: int, takes_fp8: bool, draw: Draw) -> tuple[Any, ...]:
+    n, k, block, dtype = problem.n, problem.k, problem.block, problem.dtype
+    x = draw.activations(tokens, k, dtype)
+    bias = draw.normal(n).to(dtype) if problem.bias else None
+    if block is None:
+        weight, scale = draw.normal(n, k).mul_(k**-0.5).to(dtype), None
+    else:
+        weight = draw.normal(n, k).mul_(120).clamp_(-FP8_MAX, FP8_MAX).to(FP8)
+        scale = draw.uniform(0.3, 1.9, *grid_shape(n, k, block)) * (k**-0.5 / 120)
+    quantized = takes_fp8 or problem.activations == "fp8"
+    return quantize(x) if quantized else x, weight, scale, block, bias, dtype
+
+
+def _torch_objections(problem: LinearProblem, device: Device) -> list[str]:
+    if problem.block is not None:
+        return ["the weight is FP8"]
+    if not device.is_gpu and problem.dtype != torch.float32 and problem.tokens.low > 1:
+        return ["most CPUs multiply this many tokens faster in float32"]
+    return []
+
+
+def _build_torch(problem: LinearProblem, device: Device) -> Run:
+    return lambda x, weight, scale, block, bias=None, out_dtype=None: F.linear(x, weight, bias)
+
+
+def _w8a8_objections(problem: LinearProblem, device: Device) -> list[str]:
+    objections = triton_objections(problem, device)
+    if device.runs_triton and not device.has_fp8:
+        objections.append(f"{device.arch} has no e4m3 matrix instruction")
+    if problem.block is None:
+        objections.append("the weight is not FP8")
+    elif problem.block[1] < problem.k and math.gcd(problem.block[1], GROUP) < _FP8_DOT_DEPTH:
+        objections.append(f"scale blocks of {problem.block[1]} are too fine for the FP8 matrix instruction")
+    elif problem.activations == "float":
+        objections.append("the checkpoint is weight-only")
+    elif problem.activations == "either":
+        if problem.dtype == torch.float32:
+            objections.append("float32 keeps activations unquantized")
+        elif problem.tokens.low <= _WEIGHT_ONLY_TOKENS:
+            objections.append("so few tokens keep 16-bit activations")
+    return objections
+
+
+def _weight_only_objections(problem: LinearProblem, device: Device) -> list[str]:
+    objections = triton_objections(problem, device)
+    if problem.activations == "fp8":
+        objections.append("the activations are already FP8")
+    return objections
+
+
+LINEAR = Op(
+    name="linear",
+    reference=linear,
+    make_inputs=make_inputs,
+    # Hopper's FP8 instruction keeps about 14 bits of each 128-term sum, which float16 would show.
+    tolerance=dict.fromkeys((torch.float16, torch.bfloat16), rounding_tolerance(2)[torch.bfloat16])
+    | {torch.float32: 5e-3},
+    kernels=(
+        Kernel("torch", _torch_objections, _build_torch),
+        Kernel(
+            "triton_w8a8", _w8a8_objections, build_from(f"{__name__}.portable", "build_w8a8"), takes_fp8=True
+        ),
+        Kernel("triton_w8a16", _weight_only_objections, build_from(f"{__name__}.portable")),
+    ),
+)

@@ -1,0 +1,171 @@
+"""The Triton GEMM: one source for FP8 or float activations, and FP8 or float weights.
+
+Each step multiplies one tile of K and adds it, times its scales, to a float32 sum. That applies block
+scales exactly, and keeps the sum out of Hopper's narrow FP8 accumulator.
+"""
+
+from functools import partial
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from eightfold.dispatch import Device, Run
+from eightfold.kernels.arrivals import arrival_counters
+from eightfold.kernels.fp8 import Block, Quantized, cdiv
+from eightfold.kernels.linear import LinearProblem
+from eightfold.kernels.linear.tiles import Tiling, choose_tiling
+from eightfold.kernels.triton_common import GROUP, arrived_last, decode
+
+_BAND = tl.constexpr(8)  # row tiles that run side by side, so that they share weight tiles in L2
+
+
+@triton.jit
+def _along_m(vector: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
+    return tl.expand_dims(vector, 0 if SWAP else 1)
+
+
+@triton.jit
+def _along_n(vector: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
+    return tl.expand_dims(vector, 1 if SWAP else 0)
+
+
+@triton.jit(
+    do_not_specialize=["M", "x_scale_row", "x_scale_column"], do_not_specialize_on_alignment=["XScale"]
+)
+def _gemm(
+    X: tl.tensor,
+    XScale: tl.tensor,
+    W: tl.tensor,
+    WScale: tl.tensor,
+    Bias: tl.tensor,
+    Out: tl.tensor,
+    Parts: tl.tensor,
+    Arrivals: tl.tensor,
+    M: int,
+    x_stride: int,
+    x_scale_row: int,
+    x_scale_column: int,
+    w_stride: int,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
+    SPLITS: tl.constexpr,
+    SWAP: tl.constexpr,
+    STAGES: tl.constexpr,
+    PTX: tl.constexpr,
+) -> None:
+    TILES_N: tl.constexpr = (N + TILE_N - 1) // TILE_N
+    BLOCKS_K: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
+    STEPS_PER_BLOCK: tl.constexpr = (BLOCK_K + TILE_K - 1) // TILE_K
+    STEPS: tl.constexpr = K // BLOCK_K * STEPS_PER_BLOCK + (K % BLOCK_K + TILE_K - 1) // TILE_K
+    STEPS_PER_SPLIT: tl.constexpr = (STEPS + SPLITS - 1) // SPLITS
+    # Whether steps are back to back. If not, the last step of each scale block is cut short.
+    EVEN_STEPS: tl.constexpr = BLOCK_K % TILE_K == 0 or BLOCKS_K == 1
+
+    tile, split = tl.program_id(0), tl.program_id(1)
+    band_start = tile // (_BAND * TILES_N) * _BAND
+    band_rows = tl.minimum(tl.cdiv(M, TILE_M) - band_start, _BAND)
+    in_band = tile % (_BAND * TILES_N)
+    first_n = in_band // band_rows * TILE_N
+    m = (band_start + in_band % band_rows) * TILE_M + tl.arange(0, TILE_M)
+    n = first_n + tl.arange(0, TILE_N)
+    # Rows past the weight's end read its last row again; their results are never stored.
+    weight_row = n if N % TILE_N == 0 else tl.minimum(n, N - 1)
+    XRows = X + m.to(tl.int64)[:, None] * x_stride
+    WRows = W + weight_row.to(tl.int64)[:, None] * w_stride
+    ONE_WEIGHT_SCALE: tl.constexpr = BLOCK_N % TILE_N == 0 or BLOCK_N >= N
+    if WScale is not None:
+        WScale += (first_n if ONE_WEIGHT_SCALE else weight_row) // BLOCK_N * BLOCKS_K
+    if XScale is not None:
+        XScale += tl.minimum(m, M - 1).to(tl.int64) * x_scale_row
+
+    total = tl.zeros((TILE_N if SWAP else TILE_M, TILE_M if SWAP else TILE_N), tl.float32)
+    first_step = split * STEPS_PER_SPLIT
+    for step in tl.range(first_step, tl.minimum(first_step + STEPS_PER_SPLIT, STEPS), num_stages=STAGES):
+        block = step // STEPS_PER_BLOCK
+        first_k = step * TILE_K if EVEN_STEPS else block * BLOCK_K + step % STEPS_PER_BLOCK * TILE_K
+        k = first_k + tl.arange(0, TILE_K)[None, :]
+        if EVEN_STEPS and K % TILE_K == 0:
+            x = tl.load(XRows + k, mask=m[:, None] < M, other=0.0)
+            w = tl.load(WRows + k)
+        else:
+            inside = k < (K if EVEN_STEPS else tl.minimum((block + 1) * BLOCK_K, K))
+            x = tl.load(XRows + k, mask=(m[:, None] < M) & inside, other=0.0)
+            w = tl.load(WRows + k, mask=inside, other=0.0)
+        if w.dtype == tl.uint8:
+            w = decode(w, x.dtype, PTX)
+        if SWAP:
+            product = tl.dot(w, tl.trans(x), input_precision="ieee")
+        else:
+            product = tl.dot(x, tl.trans(w), input_precision="ieee")
+
+        if WScale is not None:
+            scale = tl.load(WScale + block)
+            if not ONE_WEIGHT_SCALE:
+                scale = _along_n(scale, SWAP)
+            if XScale is not None:
+                scale *= _along_m(tl.load(XScale + first_k // GROUP * x_scale_column.to(tl.int64)), SWAP)
+            product *= scale
+        total += product
+
+    offset = _along_m(m.to(tl.int64), SWAP) * N + _along_n(n, SWAP)
+    stored = (_along_m(m, SWAP) < M) & (_along_n(n, SWAP) < N)
+    if SPLITS > 1:
+        tl.store(Parts + split * M * N + offset, total, mask=stored)
+        if not arrived_last(Arrivals + tile, SPLITS):
+            return
+        total = tl.zeros_like(total)
+        for part in tl.static_range(SPLITS):
+            # ".cg" reads past this SM's L1, which other SMs' stores do not update.
+            total += tl.load(Parts + part * M * N + offset, mask=stored, other=0.0, cache_modifier=".cg")
+    if Bias is not None:
+        total += _along_n(tl.load(Bias + weight_row).to(tl.float32), SWAP)
+    tl.store(Out + offset, total, mask=stored)
+
+
+def build(problem: LinearProblem, device: Device, fp8_dot: bool = False, tiling: Tiling | None = None) -> Run:
+    n, k = problem.n, problem.k
+    tiles = tiling or choose_tiling(problem, device, fp8_dot)
+    block_n, block_k = problem.block or (n, k)
+    constants = (
+        *(n, k, min(block_n, n), min(block_k, k)),
+        *(tiles.m, tiles.n, tiles.k, tiles.splits, tiles.swap, tiles.stages),
+        device.vendor == "nvidia",
+    )
+
+    def run(
+        x: Tensor | Quantized,
+        weight: Tensor,
+        scale: Tensor | None,
+        block: Block | None,
+        bias: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        x, x_scale = x if isinstance(x, Quantized) else (x, None)
+        m = len(x)
+        if scale is not None and not fp8_dot:
+            weight = weight.view(torch.uint8)  # decoded by hand, as Triton has no e4m3 below sm_89
+        out = x.new_empty((m, n), dtype=problem.dtype)
+        parts = arrivals = None
+        if tiles.splits > 1:
+            parts = x.new_empty((tiles.splits, m, n), dtype=torch.float32)
+            arrivals = arrival_counters(x.device)
+        strides = x.stride(0), *((0, 0) if x_scale is None else x_scale.stride()), weight.stride(0)
+        _gemm[cdiv(m, tiles.m) * cdiv(n, tiles.n), tiles.splits](
+            *(x, x_scale, weight, scale, bias, out, parts, arrivals),
+            *(m, *strides, *constants),
+            num_warps=tiles.warps,
+            num_stages=tiles.stages,
+        )
+        return out
+
+    return run
+
+
+build_w8a8 = partial(build, fp8_dot=True)

@@ -1,0 +1,110 @@
+"""Triton helpers that several kernels share: e4m3 by hand, activation groups, and split arrivals."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from eightfold.dispatch import Device
+from eightfold.kernels import fp8
+
+GROUP = tl.constexpr(fp8.GROUP)
+FP8_MAX = tl.constexpr(fp8.FP8_MAX)
+SMALLEST_SCALE = tl.constexpr(fp8.SMALLEST_SCALE)
+
+
+def _decode_ptx(kind: str, shift: int, mask: int, factor: int) -> tl.constexpr:
+    """Four codes to two pairs of 16-bit floats, in eight instructions.
+
+    `prmt` widens each byte with copies of its sign. A shift and a mask then put sign, exponent and
+    mantissa in the wider type's places, and a multiplication makes up the difference in exponent bias.
+    """
+    halves = "".join(
+        f"prmt.b32 v, $2, 0, {selector:#x}; shl.b32 v, v, {shift}; and.b32 v, v, {mask * 0x10001:#x};"
+        f"fma.rn.{kind}x2 ${output}, v, factor, zero;"
+        for output, selector in enumerate((0x9180, 0xB3A2))
+    )
+    constants = f"mov.b32 factor, {factor * 0x10001:#x}; mov.b32 zero, 0x80008000;"
+    return tl.constexpr(f"{{ .reg .b32 v, factor, zero; {constants} {halves} }}")
+
+
+_TO_FP16 = _decode_ptx("f16", shift=7, mask=0xBF80, factor=0x5C00)  # times 2^8
+_TO_BF16 = _decode_ptx("bf16", shift=4, mask=0x87F0, factor=0x7B80)  # times 2^120
+
+
+class RowOutput(NamedTuple):
+    """Fresh memory for `store_row`: what the caller gets, and the two arguments that the kernel gets."""
+
+    result: Tensor | fp8.Quantized
+    values: Tensor
+    scale: Tensor | None
+
+    @staticmethod
+    def like(x: Tensor, width: int, quantized: bool, device: Device) -> "RowOutput":
+        if not quantized:
+            out = x.new_empty((len(x), width))
+            return RowOutput(out, out, None)
+        codes = x.new_empty((len(x), width), dtype=fp8.FP8)
+        scale = x.new_empty((len(x), fp8.cdiv(width, fp8.GROUP)), dtype=torch.float32)
+        # Bytes are encoded by hand: older GPUs lack the cast, and the interpreter's rounds wrongly.
+        values = codes if device.has_fp8 and device.is_gpu else codes.view(torch.uint8)
+        return RowOutput(fp8.Quantized(codes, scale), values, scale)
+
+
+@triton.jit
+def decode(codes: tl.tensor, dtype: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """e4m3 bytes to `dtype`, exactly, on any GPU. The two NaN codes are not recognized."""
+    if PTX and dtype != tl.float32:
+        values = tl.inline_asm_elementwise(
+            _TO_FP16 if dtype == tl.float16 else _TO_BF16, "=r,=r,r", [codes], dtype, is_pure=True, pack=4
+        )
+    else:
+        wide = codes.to(tl.uint16)
+        half = (((wide & 0x80) << 8) | ((wide & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True)
+        values = (half.to(tl.float32) * 256.0).to(dtype)
+    return values
+
+
+@triton.jit
+def encode(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """float32 to e4m3, saturating and rounding to nearest even; by hand if `dtype` is uint8."""
+    if dtype == tl.uint8:
+        size = tl.minimum(tl.abs(values), FP8_MAX)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - ((127 - 7) << 3)
+        # One unit in the last place of 2^14 is the subnormal step, so this sum does the rounding.
+        subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
+        code = tl.where(values != values, 0x7F, tl.where(size < 0.015625, subnormal, normal))
+        codes = (code | ((values.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+    else:
+        codes = tl.clamp(values, -FP8_MAX, FP8_MAX, propagate_nan=tl.PropagateNan.ALL).to(dtype)
+    return codes
+
+
+@triton.jit
+def store_row(
+    Out: tl.tensor, Scale: tl.tensor, row: tl.tensor, group: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    """Stores `values` [groups, 128] in one row of `Out`, quantized if there is a `Scale` to fill.
+
+    `group` numbers the groups. Values past WIDTH must be zero.
+    """
+    column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    if Scale is not None:
+        GROUPS: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
+        values = values.to(tl.float32)
+        scale = tl.maximum(tl.div_rn(tl.max(tl.abs(values), axis=1), FP8_MAX), SMALLEST_SCALE)
+        tl.store(Scale + row * GROUPS + group, scale, mask=group < GROUPS)
+        values = encode(tl.div_rn(values, scale[:, None]), Out.dtype.element_ty)
+    tl.store(Out + row * WIDTH + column, values, mask=column < WIDTH)
+
+
+@triton.jit
+def arrived_last(Counter: tl.tensor, expected: tl.tensor) -> tl.tensor:
+    """True in the last of `expected` blocks to get here, which may then read what the others stored."""
+    tl.debug_barrier()  # one thread announces the block, so all of them must have stored
+    last = tl.atomic_add(Counter, 1, sem="acq_rel") == expected - 1
+    tl.store(Counter, 0, mask=last)
+    return last

@@ -1,0 +1,212 @@
+"""Eightfold's FP8 kernels as `torch.library` custom ops, for use in other people's models.
+
+They work on the CPU and the GPU, under `torch.compile` and inside CUDA graphs, for inference only. An FP8
+argument is `float8_e4m3fn`, or the same bytes as `uint8`.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from eightfold.dispatch import Binding, Op, Plan, Problem
+from eightfold.dispatch.device import find_device
+from eightfold.errors import EightfoldError
+from eightfold.kernels.fp8 import FP8, GROUP, Block, Quantized, cdiv, grid_shape
+from eightfold.kernels.linear import BUCKETS, LINEAR, LinearProblem, bucket_index
+from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
+
+__all__ = ["fp8_linear", "quantize_fp8", "scaled_mm"]
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+# In a schema, `int[2]? block=128` is the only spelling of an optional pair that defaults to (128, 128).
+@torch.library.custom_op(
+    "eightfold::fp8_linear",
+    mutates_args=(),
+    schema="(Tensor x, Tensor weight, Tensor scale, int[2]? block=128, Tensor? bias=None) -> Tensor",
+)
+def fp8_linear(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    block: Sequence[int] | None = (128, 128),
+    bias: Tensor | None = None,
+) -> Tensor:
+    """`x @ (weight * scale).T + bias`, for float `x` [..., K] and an FP8 `weight` [N, K].
+
+    `scale` has one entry per `block` of the weight; with `block=None`, one in all or one per row. Above 16
+    rows, a GPU with FP8 hardware quantizes 16-bit `x` as `quantize_fp8` does.
+    """
+    _require_float("x", x.dtype)
+    return _multiply(x, None, weight, scale, block, bias, x.dtype)
+
+
+@torch.library.custom_op(
+    "eightfold::scaled_mm",
+    mutates_args=(),
+    schema="(Tensor xq, Tensor x_scale, Tensor weight, Tensor scale, int[2]? block=128, "
+    "ScalarType out_dtype=bfloat16) -> Tensor",
+)
+def scaled_mm(
+    xq: Tensor,
+    x_scale: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    block: Sequence[int] | None = (128, 128),
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """`fp8_linear` for FP8 `xq` [M, K], whose `x_scale` is [M, ceil(K / 128)] with any strides."""
+    _require_float("out_dtype", out_dtype)
+    return _multiply(_as_fp8("xq", xq), x_scale, weight, scale, block, None, out_dtype)
+
+
+@torch.library.custom_op(
+    "eightfold::quantize_fp8", mutates_args=(), schema="(Tensor t, int[] block=[1, 128]) -> (Tensor, Tensor)"
+)
+def quantize_fp8(t: Tensor, block: Sequence[int] = (1, 128)) -> tuple[Tensor, Tensor]:
+    """FP8 codes in the shape of `t`, and a float32 scale for each `block` of its last two axes.
+
+    Each block's largest magnitude becomes 448, and `t` is about `codes * scale`.
+    """
+    _require_float("t", t.dtype)
+    pair = _as_block(block)
+    scale_shape = _scale_shape(t, pair)
+    if t.numel() == 0:
+        return t.new_empty(t.shape, dtype=FP8), t.new_empty(scale_shape, dtype=torch.float32)
+    problem = QuantizeProblem(dtype=t.dtype, width=t.shape[-1], block=pair)
+    with torch.cuda.device_of(t):
+        codes, scale = _bind(QUANTIZE, problem, t.device).run(_as_rows(t), pair)
+    return codes.view(t.shape), scale.reshape(scale_shape).contiguous()
+
+
+@fp8_linear.register_fake
+def _(x: Tensor, weight: Tensor, scale: Tensor, block: object = None, bias: object = None) -> Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+@scaled_mm.register_fake
+def _(
+    xq: Tensor,
+    x_scale: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    block: object = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    return xq.new_empty((*xq.shape[:-1], weight.shape[0]), dtype=out_dtype)
+
+
+@quantize_fp8.register_fake
+def _(t: Tensor, block: Sequence[int] = (1, 128)) -> tuple[Tensor, Tensor]:
+    scale_shape = _scale_shape(t, _as_block(block))
+    return t.new_empty(t.shape, dtype=FP8), t.new_empty(scale_shape, dtype=torch.float32)
+
+
+def _multiply(
+    x: Tensor,
+    x_scale: Tensor | None,
+    weight: Tensor,
+    scale: Tensor,
+    block: Sequence[int] | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    weight = _as_fp8("weight", weight)
+    if weight.dim() != 2 or weight.numel() == 0 or x.shape[-1:] != weight.shape[1:]:
+        raise EightfoldError(
+            f"Expected x [..., K] and weight [N, K], got {[*x.shape]} and {[*weight.shape]}."
+        )
+    for name, tensor in (("x_scale", x_scale), ("weight", weight), ("scale", scale), ("bias", bias)):
+        if tensor is not None and tensor.device != x.device:
+            raise EightfoldError(f"{name} is on {tensor.device}, but the activations are on {x.device}.")
+    n, k = weight.shape
+    scale, pair = _as_grid(scale, block, n, k)
+    if bias is not None:
+        _require_shape("bias", bias, (n,))
+        bias = bias.to(dtype).contiguous()
+    if x_scale is not None:
+        _require_shape("x_scale", x_scale, (*x.shape[:-1], cdiv(k, GROUP)))
+    shape, m = (*x.shape[:-1], n), math.prod(x.shape[:-1])
+    if m == 0:
+        return x.new_empty(shape, dtype=dtype)
+
+    problem = LinearProblem(
+        dtype=dtype,
+        tokens=BUCKETS[bucket_index(m)],
+        n=n,
+        k=k,
+        block=pair,
+        bias=bias is not None,
+        activations="either" if x_scale is None else "fp8",
+    )
+    with torch.cuda.device_of(x):
+        binding = _bind(LINEAR, problem, x.device)
+        rows: Tensor | Quantized = _as_rows(x)
+        if x_scale is not None:
+            rows = Quantized(_as_rows(x), x_scale.float().reshape(m, -1))
+        elif binding.kernel.takes_fp8:
+            rows = _bind(QUANTIZE, QuantizeProblem(dtype=dtype, width=k), x.device).run(rows, (1, GROUP))
+        out: Tensor = binding.run(rows, _as_rows(weight), scale, pair, bias, dtype)
+    return out.view(shape)
+
+
+@cache
+def _plan(device: torch.device) -> Plan:
+    return Plan(find_device(str(device)))
+
+
+def _bind(op: Op, problem: Problem, device: torch.device) -> Binding:
+    return _plan(device).bind(op, problem)
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    """2-D with adjacent columns. A column slice of a wider tensor is that already, and is not copied."""
+    rows = tensor.reshape(-1, tensor.shape[-1])
+    return rows if rows.stride(1) == 1 else rows.contiguous()
+
+
+def _as_fp8(name: str, tensor: Tensor) -> Tensor:
+    if tensor.dtype not in (FP8, torch.uint8):
+        raise EightfoldError(f"{name} must be float8_e4m3fn, not {tensor.dtype}. quantize_fp8 makes one.")
+    return tensor.view(FP8)
+
+
+def _as_block(block: Sequence[int]) -> Block:
+    if len(block) != 2 or min(block) < 1:
+        raise EightfoldError(f"block must be two positive sizes, not {tuple(block)}.")
+    return block[0], block[1]
+
+
+def _as_grid(scale: Tensor, block: Sequence[int] | None, n: int, k: int) -> tuple[Tensor, Block]:
+    _require_float("scale", scale.dtype)
+    if block is not None:
+        pair = _as_block(block)
+        _require_shape(f"scale (one per {pair[0]}x{pair[1]} block)", scale, grid_shape(n, k, pair))
+    elif scale.numel() == 1:
+        pair = n, k
+    elif scale.shape in ((n,), (n, 1)):
+        pair = 1, k
+    else:
+        raise EightfoldError(f"With block=None, scale needs 1 or {n} entries, not shape {[*scale.shape]}.")
+    return scale.float().reshape(grid_shape(n, k, pair)).contiguous(), pair
+
+
+def _scale_shape(t: Tensor, block: Block) -> tuple[int, ...]:
+    if t.dim() == 0 or (block[0] > 1 and t.dim() != 2):
+        raise EightfoldError(f"Cannot cut shape {[*t.shape]} into blocks of {block}; pass a 2-D tensor.")
+    rows = t.shape[:-1] if block[0] == 1 else (cdiv(t.shape[0], block[0]),)
+    return (*rows, cdiv(t.shape[-1], block[1]))
+
+
+def _require_float(name: str, dtype: torch.dtype) -> None:
+    if dtype not in _FLOATS:
+        raise EightfoldError(f"{name} must be bfloat16, float16 or float32, not {dtype}.")
+
+
+def _require_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise EightfoldError(f"{name} must have shape {[*shape]}, not {[*tensor.shape]}.")

@@ -1,0 +1,39 @@
+"""Without a GPU, the Triton kernels run in the interpreter. That must be settled before Triton is imported."""
+
+import os
+
+import pytest
+import torch
+
+from eightfold.dispatch.device import INTERPRETER, find_device
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def device():
+    """Where Triton kernels run."""
+    return find_device("cuda") if HAS_GPU else INTERPRETER
+
+
+@pytest.fixture(scope="session")
+def gpu(device):
+    if not device.is_gpu:
+        pytest.skip("needs a GPU")
+    return device
+
+
+@pytest.fixture(scope="session")
+def half(device):
+    """The 16-bit type that models run in here. The interpreter computes bfloat16 wrongly."""
+    return torch.bfloat16 if device.has_bf16 else torch.float16
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "device" in item.fixturenames:
+            item.add_marker(pytest.mark.gpu)

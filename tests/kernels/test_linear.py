@@ -1,0 +1,168 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from eightfold.dispatch import Draw
+from eightfold.kernels.arrivals import arrival_counters
+from eightfold.kernels.fp8 import FP8, Quantized, quantize
+from eightfold.kernels.linear import LINEAR
+from eightfold.kernels.linear.tiles import choose_tiling
+from tests.support.kernels import assert_agrees, inputs, kernel_named, linear_problem
+
+KERNELS = pytest.mark.parametrize("kernel", ["triton_w8a16", "triton_w8a8"])
+
+
+def case(kernel, m, n, k, dtype, device, block=(128, 128), **rest):
+    """The problem and its inputs, with activations in the form that the kernel takes."""
+    form = "fp8" if kernel == "triton_w8a8" else "float"
+    problem = linear_problem(m, n, k, dtype, block, activations=form, **rest)
+    return problem, inputs(LINEAR, problem, m, device)
+
+
+def run_case(kernel, m, n, k, dtype, device, **rest):
+    problem, arguments = case(kernel, m, n, k, dtype, device, **rest)
+    assert_agrees(LINEAR, problem, device, arguments=arguments, kernel=kernel)
+
+
+@KERNELS
+@pytest.mark.parametrize("m", [1, 2, 3, 16, 17, 33, 72, 129, 257, 1030])
+def test_any_token_count(kernel, m, device, half):
+    run_case(kernel, m, 256, 256, half, device)
+
+
+@KERNELS
+@pytest.mark.parametrize(
+    ("m", "n", "k"),
+    [
+        (3, 576, 576),
+        (3, 2112, 128),
+        (33, 130, 1368),
+        (5, 77, 203),
+        (200, 77, 203),
+        (520, 200, 136),
+        (2, 1, 1),
+    ],
+)
+def test_ragged_shapes(kernel, m, n, k, device, half):
+    run_case(kernel, m, n, k, half, device, bias=True)
+
+
+@KERNELS
+@pytest.mark.parametrize("m", [5, 130])
+@pytest.mark.parametrize(
+    "block",
+    [(200, 400), (1, 400), (1, 128), (64, 128), (24, 64), (128, 256), (128, 192), (8, 25)],
+    ids=str,
+)
+def test_every_scale_granularity(kernel, m, block, device, half):
+    run_case(kernel, m, 200, 400, half, device, block=block)
+
+
+def test_one_scale_per_element(device, half):
+    run_case("triton_w8a16", 3, 20, 24, half, device, block=(1, 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("block", [(128, 128), None], ids=str)
+def test_other_dtypes_and_unquantized_weights(dtype, block, device):
+    run_case("triton_w8a16", 7, 130, 300, dtype, device, block=block)
+
+
+@KERNELS
+def test_split_k_is_repeatable_and_clears_its_counters(kernel, device, half):
+    problem, arguments = case(kernel, 9, 100, 2100, half, device, bias=True)
+    assert choose_tiling(problem, device, kernel == "triton_w8a8").splits > 1
+    first = assert_agrees(LINEAR, problem, device, arguments=arguments, kernel=kernel)
+    run = kernel_named(LINEAR, kernel, problem, device).build(problem, device)
+    assert all(torch.equal(run(*arguments), first) for _ in range(200 if device.is_gpu else 1))
+    assert not arrival_counters(device.torch).any()
+
+
+@KERNELS
+def test_column_slices_of_wider_tensors(kernel, device, half):
+    def inside_wider(tensor):
+        wider = torch.full((len(tensor), tensor.shape[1] + 50), torch.nan, device=tensor.device).to(
+            tensor.dtype
+        )
+        return wider[:, 7 : 7 + tensor.shape[1]].copy_(tensor)
+
+    problem, arguments = case(kernel, 19, 130, 200, half, device)
+    x = arguments[0]
+    if isinstance(x, Quantized):
+        arguments[0] = Quantized(inside_wider(x.codes), x.scale.t().contiguous().t())
+    else:
+        arguments[0] = inside_wider(x)
+    arguments[1] = inside_wider(arguments[1])
+    assert_agrees(LINEAR, problem, device, arguments=arguments, kernel=kernel)
+
+
+@KERNELS
+def test_zero_rows_and_zero_blocks_give_exact_zeros(kernel, device, half):
+    problem, arguments = case(kernel, 5, 256, 256, half, device)
+    weight = Draw(1, device.torch).normal(256, 256) / 16
+    weight[128:] = 0
+    arguments[1:3] = quantize(weight, (128, 128))
+    out = assert_agrees(LINEAR, problem, device, arguments=arguments, kernel=kernel)
+    assert not out[2].any() and not out[:, 128:].any()
+    assert out[0, :128].all()
+
+
+@KERNELS
+def test_tiny_scales_stay_finite(kernel, device):
+    problem, arguments = case(kernel, 5, 128, 256, torch.float32, device)
+    arguments[2] *= 1e-23 / arguments[2].max()
+    out = assert_agrees(LINEAR, problem, device, arguments=arguments, kernel=kernel)
+    assert 0 < out.abs().max() < 1e-15
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_every_finite_code_decodes_exactly(dtype, device):
+    problem = linear_problem(1, 256, 128, dtype, (256, 128))
+    codes = torch.zeros(256, 128, dtype=torch.uint8, device=device.torch)
+    every = torch.arange(256, device=device.torch).to(torch.uint8)
+    every[every & 0x7F == 0x7F] = 0
+    codes[range(256), [row % 128 for row in range(256)]] = every  # in each byte of a packed word
+    ones = torch.ones(1, 128, dtype=dtype, device=device.torch)
+    scale = torch.full((1, 1), 0.75, device=device.torch)
+    arguments = ones, codes.view(FP8), scale, problem.block
+    out = assert_agrees(LINEAR, problem, device, arguments=arguments, kernel="triton_w8a16")
+    assert torch.equal(out[0].float(), every.view(FP8).float() * 0.75)
+
+
+def test_long_sums_are_promoted_out_of_the_fp8_accumulator(device):
+    """Left in Hopper's accumulator, a sum of 16,384 positive terms loses the late ones' low bits."""
+    problem, arguments = case("triton_w8a8", 130, 64, 16384, torch.float32, device, block=(64, 16384))
+    arguments[0] = quantize(Draw(2, device.torch).uniform(0.5, 1, 130, 16384))
+    arguments[1] = arguments[1].float().abs().to(FP8)
+    assert_agrees(LINEAR, problem, device, arguments=arguments, kernel="triton_w8a8")
+
+
+@KERNELS
+def test_a_nan_row_spoils_no_other(kernel, device, half):
+    problem, arguments = case(kernel, 20, 128, 256, half, device)
+    run = kernel_named(LINEAR, kernel, problem, device).build(problem, device)
+    clean = run(*arguments)
+    (arguments[0].scale if kernel == "triton_w8a8" else arguments[0])[1:] = torch.nan
+    out = run(*arguments)
+    assert torch.equal(out[0], clean[0]) and out[1:].isnan().all()
+
+
+@KERNELS
+def test_offsets_past_two_to_the_31(kernel, gpu, half):
+    """70,000 rows of 34,816 outputs also pass the 65,535 limit of grid axis 1."""
+    problem, arguments = case(kernel, 70_000, 34_816, 128, half, gpu)
+    out = kernel_named(LINEAR, kernel, problem, gpu).build(problem, gpu)(*arguments)
+    x = arguments[0]
+    arguments[0] = Quantized(x.codes[-600:], x.scale[-600:]) if isinstance(x, Quantized) else x[-600:]
+    assert torch.equal(out[-600:], assert_agrees(LINEAR, problem, gpu, arguments=arguments, kernel=kernel))
+
+
+def test_fine_blocks_are_left_to_the_weight_only_kernel(device, half):
+    w8a8, w8a16 = LINEAR.kernels[-2:]
+    problem = linear_problem(64, 128, 400, half, (128, 16))
+    assert any("too fine" in reason for reason in w8a8.objections(problem, device))
+    assert w8a16.objections(problem, device) == []
+    assert not any(
+        "too fine" in reason for reason in w8a8.objections(replace(problem, block=(8, 64)), device)
+    )
