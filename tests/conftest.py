@@ -1,15 +1,21 @@
-"""Without a GPU, the Triton kernels run in the interpreter. That must be settled before Triton is imported."""
+"""Without a GPU, the Triton kernels run in the interpreter. Triton settles that when it is imported."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
 
+import eightfold
 from eightfold.dispatch.device import INTERPRETER, find_device
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+# Commands that tests start must find the same code, installed or not.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    [str(Path(eightfold.__file__).parents[1]), os.getenv("PYTHONPATH", "")]
+)
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
@@ -37,3 +43,18 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "device" in item.fixturenames:
             item.add_marker(pytest.mark.gpu)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A block-FP8 Llama with a byte tokenizer. Tests must not change its files."""
+    from tests.support.tiny import write_tiny
+
+    return write_tiny(tmp_path_factory.mktemp("tiny"), fmt="block", tokenizer=True)
+
+
+@pytest.fixture(scope="session")
+def llm(tiny):
+    from tests.support.engines import on_cpu
+
+    return on_cpu(tiny.folder)

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -69,7 +69,7 @@ def find_device(name: str = "auto") -> Device:
     index = int(match[1]) if match[1] else torch.cuda.current_device()
     if index >= torch.cuda.device_count():
         raise EightfoldError(f"There is no {name}: PyTorch sees {torch.cuda.device_count()} GPU(s).")
-    card = torch.cuda.get_device_properties(index)
+    card: Any = torch.cuda.get_device_properties(index)
     if torch.version.hip:
         arch = card.gcnArchName.split(":")[0]
         return Device("amd", arch, card.name, card.multi_processor_count, card.shared_memory_per_block, index)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 class Draw:
-    """Draws tensors on one device. On the meta device they have shapes alone, which is all a compile needs."""
+    """Draws tensors on one device. On the meta device they are bare shapes, enough for a compile."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
         self.device = device

@@ -56,10 +56,10 @@ class RowOutput(NamedTuple):
 @triton.jit
 def decode(codes: tl.tensor, dtype: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """e4m3 bytes to `dtype`, exactly, on any GPU. The two NaN codes are not recognized."""
-    if PTX and dtype != tl.float32:
-        values = tl.inline_asm_elementwise(
-            _TO_FP16 if dtype == tl.float16 else _TO_BF16, "=r,=r,r", [codes], dtype, is_pure=True, pack=4
-        )
+    if PTX and dtype == tl.float16:
+        values = tl.inline_asm_elementwise(_TO_FP16, "=r,=r,r", [codes], tl.float16, is_pure=True, pack=4)
+    elif PTX and dtype == tl.bfloat16:
+        values = tl.inline_asm_elementwise(_TO_BF16, "=r,=r,r", [codes], tl.bfloat16, is_pure=True, pack=4)
     else:
         wide = codes.to(tl.uint16)
         half = (((wide & 0x80) << 8) | ((wide & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True)

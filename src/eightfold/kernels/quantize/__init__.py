@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from eightfold.dispatch import Device, Draw, Kernel, Op, Problem, build_from

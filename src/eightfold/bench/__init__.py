@@ -1,0 +1,1 @@
+"""End-to-end benchmarks, each set against what the hardware allows."""

@@ -1,0 +1,86 @@
+"""Finding a model's files, in a folder or on the hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from eightfold.errors import EightfoldError, one_line
+
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+
+
+class ModelFiles:
+    """A hub model's small files are fetched at once, and its weights only when they are asked for."""
+
+    def __init__(self, model: str, revision: str | None = None) -> None:
+        self.name, self._revision = model, revision
+        path = Path(model).expanduser()
+        self._on_hub = not path.exists()
+        if path.is_file():
+            raise EightfoldError(f"{model!r} is a file. Give the folder that holds config.json.")
+        if self._on_hub and (model.startswith((".", "/", "~")) or model.count("/") > 1 or not model):
+            raise EightfoldError(f"There is no folder {model!r}.")
+        self.folder = self._download(_SMALL_FILES) if self._on_hub else path
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        """The object in a JSON file, or None if there is no such file."""
+        path = self.folder / name
+        if not path.exists():
+            return None
+        try:
+            content = json.loads(path.read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise EightfoldError(f"Cannot read {path} as JSON: {one_line(error)}") from error
+        if not isinstance(content, dict):
+            raise EightfoldError(f"{path} should hold a JSON object, not a {type(content).__name__}.")
+        return content
+
+    def weight_files(self) -> list[Path]:
+        shards = self._listed_shards()
+        if self._on_hub:
+            self._download(shards or ["model*.safetensors"])
+        if shards:
+            if missing := [name for name in shards if not (self.folder / name).is_file()]:
+                raise EightfoldError(
+                    f"{_INDEX} lists {missing[0]!r}, which is not in {self.folder}. Download it again."
+                )
+            return [self.folder / name for name in shards]
+        # Adapters and other frameworks' copies often lie beside the model's own files.
+        found = sorted(self.folder.glob("model*.safetensors")) or sorted(self.folder.glob("*.safetensors"))
+        if not found:
+            raise EightfoldError(
+                f"{self.name!r} has no .safetensors file. Pickled weights (.bin, .pt) and GGUF are not read; "
+                "convert them, or use --load-format dummy for random weights."
+            )
+        return found
+
+    def _listed_shards(self) -> list[str]:
+        index = self.json(_INDEX)
+        if index is None:
+            return []
+        weight_map = index.get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise EightfoldError(f"{self.folder / _INDEX} has no weight_map.")
+        for name in weight_map.values():
+            if not isinstance(name, str) or Path(name).name != name:
+                raise EightfoldError(
+                    f"{_INDEX} lists {name!r}, which is not a file name in the model's folder."
+                )
+        return sorted(set(weight_map.values()))
+
+    def _download(self, patterns: list[str]) -> Path:
+        from huggingface_hub import errors, snapshot_download
+
+        try:
+            folder = Path(snapshot_download(self.name, revision=self._revision, allow_patterns=patterns))
+        except errors.GatedRepoError as error:
+            raise EightfoldError(
+                f"{self.name!r} is gated. Accept its licence on huggingface.co, then run `hf auth login`."
+            ) from error
+        except Exception as error:  # the hub client passes on its HTTP library's errors, which share no base
+            raise EightfoldError(
+                f"{self.name!r} is not a folder, and fetching it from the hub failed: {one_line(error)}"
+            ) from error
+        self._revision = folder.name  # the commit, so that the weights match the config already read
+        return folder

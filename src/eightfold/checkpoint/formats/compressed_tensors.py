@@ -1,0 +1,43 @@
+"""`quant_method: compressed-tensors`, as llmcompressor writes it."""
+
+from typing import Any
+
+from eightfold.checkpoint.formats.scheme import PER_ROW, PER_TENSOR, Scheme, as_block, require
+from eightfold.errors import EightfoldError
+from eightfold.kernels.fp8 import Block
+
+_METHOD = "compressed-tensors"
+
+
+def read(config: dict[str, Any]) -> Scheme:
+    if config.get("transform_config"):
+        raise EightfoldError(
+            f"This {_METHOD} checkpoint has a transform_config; rotations are not supported."
+        )
+    require(_METHOD, "sparsity format", (config.get("sparsity_config") or {}).get("format"), None, "dense")
+    groups = [group for group in (config.get("config_groups") or {}).values() if group.get("weights")]
+    if not groups:
+        return Scheme()  # it quantizes the KV cache alone
+    inputs = [group.get("input_activations") for group in groups]
+    for side in [group["weights"] for group in groups] + [side for side in inputs if side]:
+        # INT8 and FP4 use the same keys.
+        require(_METHOD, "type", f"{side.get('type')}{side.get('num_bits')}", "float8")
+        require(_METHOD, "symmetric", side.get("symmetric", True), True)
+    formats = "float-quantized", "naive-quantized", "mixed-precision"
+    require(_METHOD, "format", config.get("format"), None, *formats)
+    return Scheme(
+        _METHOD,
+        tuple(_block(group["weights"]) for group in groups),
+        static_inputs=all(side and not side.get("dynamic") for side in inputs),
+        weight_only=not all(inputs),
+    )
+
+
+def _block(weights: dict[str, Any]) -> Block:
+    strategy = weights.get("strategy") or "tensor"
+    require(_METHOD, "weight strategy", strategy, "tensor", "channel", "block", "group")
+    if strategy == "block":
+        return as_block("block_structure", weights.get("block_structure"))
+    if strategy == "group":
+        return as_block("group_size", [1, weights.get("group_size")])
+    return PER_ROW if strategy == "channel" else PER_TENSOR

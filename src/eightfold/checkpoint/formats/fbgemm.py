@@ -1,0 +1,10 @@
+"""`quant_method: fbgemm_fp8`, as in Meta's own FP8 Llamas."""
+
+from typing import Any
+
+from eightfold.checkpoint.formats.scheme import PER_ROW, Scheme
+
+
+def read(config: dict[str, Any]) -> Scheme:
+    # `activation_scale_ub` protects per-token scales from outliers; groups of 128 need no such bound.
+    return Scheme("fbgemm_fp8", (PER_ROW,))

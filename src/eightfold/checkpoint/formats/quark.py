@@ -1,0 +1,41 @@
+"""`quant_method: quark`, from AMD's Quark. Its files hold ordinary e4m3fn, not fnuz."""
+
+from typing import Any
+
+from eightfold.checkpoint.formats.scheme import PER_ROW, PER_TENSOR, Scheme, as_block, require
+from eightfold.kernels.fp8 import Block
+
+
+def read(config: dict[str, Any]) -> Scheme:
+    require(
+        "Quark", "weight_format", (config.get("export") or {}).get("weight_format"), None, "real_quantized"
+    )
+    layers = [
+        config.get("global_quant_config") or {},
+        *(config.get("layer_quant_config") or {}).values(),
+        *(config.get("layer_type_quant_config") or {}).values(),
+    ]
+    layers = [layer for layer in layers if layer.get("weight")]
+    if not layers:
+        return Scheme()  # it quantizes the KV cache alone
+    inputs = [layer.get("input_tensors") for layer in layers]
+    return Scheme(
+        "quark",
+        tuple(_block(layer["weight"]) for layer in layers),
+        static_inputs=all(side and not side.get("is_dynamic") for side in inputs),
+        weight_only=not all(inputs),
+    )
+
+
+def _block(weight: dict[str, Any] | list[Any]) -> Block:
+    if isinstance(weight, list):
+        weight = {"dtype": "several stages"}
+    require("Quark", "weight dtype", weight.get("dtype"), "fp8_e4m3")
+    granularity = weight.get("qscheme")
+    require("Quark", "weight qscheme", granularity, "per_tensor", "per_channel", "per_block")
+    if granularity == "per_block":
+        return as_block("block_size", weight.get("block_size"))
+    if granularity == "per_channel":
+        require("Quark", "weight ch_axis", weight.get("ch_axis"), 0, None)
+        return PER_ROW
+    return PER_TENSOR

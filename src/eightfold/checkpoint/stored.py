@@ -1,0 +1,141 @@
+"""Weights from safetensors files. Whether a module is FP8 is decided by its tensors, not by ignore lists."""
+
+import math
+import re
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from eightfold.checkpoint.formats import Scheme
+from eightfold.checkpoint.source import WeightSource
+from eightfold.checkpoint.tensors import Header, TensorFiles
+from eightfold.checkpoint.weight import LazyWeight, Weight
+from eightfold.dispatch import Device
+from eightfold.errors import EightfoldError
+from eightfold.kernels.fp8 import Block, grid_shape
+
+_FLOATS = ("BF16", "F16", "F32")
+_EXPONENTS = ("F8_E8M0", "U8")  # a scale of 2 ** (byte - 127)
+_SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale")  # all three multiply, whatever they are called
+
+# For FP8 attention and caches. A 16-bit cache must not apply them, so they are only checked.
+_ATTENTION_SCALE = re.compile(
+    r"(?P<layer>.+\.self_attn)\.((q|k|v|kv|prob_output)_scale|(?P<of>[qkv])_proj\.((?P=of)|output)_scale)"
+)
+_RECOMPUTED = re.compile(r".+\.rotary_emb\.(inv_freq|cos_cached|sin_cached)")
+
+
+class StoredWeights(WeightSource):
+    def __init__(
+        self, files: TensorFiles, scheme: Scheme, device: Device, dtype: torch.dtype, quantize_at_load: bool
+    ) -> None:
+        super().__init__(scheme, device, dtype, quantize_at_load)
+        self._files = files
+        self._unclaimed = set(files.headers)
+
+    def has(self, name: str) -> bool:
+        return name in self._files.headers
+
+    def finish(self) -> None:
+        unused = []
+        for name in sorted(self._unclaimed):
+            scale = _ATTENTION_SCALE.fullmatch(name)
+            if scale and self.has(f"{scale['layer']}.o_proj.weight"):
+                self._claim(name, _FLOATS)
+                self._read_scale(name)
+            elif not _RECOMPUTED.fullmatch(name):
+                unused.append(name)
+        if unused:
+            more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
+            raise EightfoldError(
+                f"The checkpoint has tensors that the model does not use: {', '.join(map(repr, unused[:3]))}"
+                f"{more}. Its config.json may describe another model, or another format."
+            )
+
+    def _tensor(self, name: str, shape: tuple[int, ...]) -> Callable[[], Tensor]:
+        self._claim(name, _FLOATS, shape)
+        # Always a copy: a view of the mapped file would change, or fault, if the file were overwritten.
+        return lambda: self._files.read(name).to(self.device.torch, copy=True).to(self.dtype)
+
+    def _linear(self, module: str, n: int, k: int) -> LazyWeight:
+        name = f"{module}.weight"
+        if self._claim(name, (*_FLOATS, "F8_E4M3"), (n, k)).dtype in _FLOATS:
+            values = self._tensor(name, (n, k))
+            return LazyWeight(n, k, None, lambda: Weight(values(), None))
+
+        scale_name = next(filter(self.has, (f"{module}.{suffix}" for suffix in _SCALE_NAMES)), None)
+        if scale_name is None:
+            expected = f"{module}.{self.scheme.scale_name}"
+            raise EightfoldError(f"{name!r} is FP8, but its scale {expected!r} is missing.")
+        block = self._block_of(scale_name, n, k)
+        self._check_activation_tensors(module, k)
+
+        def read() -> Weight:
+            codes = self._files.read(name).to(self.device.torch, copy=True)
+            # Kernels that decode by hand would read the NaN codes as 480, and hide the damage.
+            if (codes.view(torch.uint8) | 0x80).max() == 0xFF:
+                raise EightfoldError(f"Tensor {name!r} holds NaN. The checkpoint is damaged.")
+            return Weight(codes, self._read_scale(scale_name).reshape(grid_shape(n, k, block)))
+
+        return LazyWeight(n, k, block, read, self.scheme.weight_only)
+
+    def _block_of(self, scale_name: str, n: int, k: int) -> Block:
+        """Which of the config's granularities a scale has. A grid's shape alone gives no block size."""
+        shape = self._claim(scale_name, _FLOATS + _EXPONENTS).shape
+        blocks = self.scheme.blocks_for(n, k)
+        fitting = [block for block in blocks if shape in _spellings(grid_shape(n, k, block))]
+        if len(fitting) == 1:
+            return fitting[0]
+        if fitting:
+            raise EightfoldError(f"{scale_name!r} fits more than one of the config's block sizes: {fitting}.")
+        expected = " or ".join(str([*grid_shape(n, k, block)]) for block in blocks)
+        raise EightfoldError(
+            f"Tensor {scale_name!r} has shape {[*shape]}, but the config implies {expected}."
+        )
+
+    def _check_activation_tensors(self, module: str, k: int) -> None:
+        """Activations are scaled at run time, so static scales go unused; a broken one is still refused."""
+        name = f"{module}.input_scale"
+        if self.scheme.static_inputs or self.has(name):
+            shape = self._claim(name, _FLOATS).shape
+            if math.prod(shape) not in (1, k):
+                raise EightfoldError(f"Tensor {name!r} has shape {[*shape]}, but should be a single scale.")
+            self._read_scale(name)
+        for name in filter(self.has, (f"{module}.weight_zero_point", f"{module}.input_zero_point")):
+            self._unclaimed.discard(name)
+            if self._files.read(name).float().any():
+                raise EightfoldError(f"Tensor {name!r} is not zero. Asymmetric FP8 is not supported.")
+
+    def _claim(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...] | None = None) -> Header:
+        header = self._files.headers.get(name)
+        if header is None:
+            raise EightfoldError(f"Tensor {name!r} is missing from the checkpoint.")
+        if header.dtype not in dtypes:
+            raise EightfoldError(f"Tensor {name!r} is {header.dtype}; supported are {', '.join(dtypes)}.")
+        if shape is not None and header.shape != shape:
+            raise EightfoldError(
+                f"Tensor {name!r} has shape {[*header.shape]}, but the config implies {[*shape]}."
+            )
+        self._unclaimed.discard(name)
+        return header
+
+    def _read_scale(self, name: str) -> Tensor:
+        scale = self._files.read(name)
+        if self._files.headers[name].dtype in _EXPONENTS:
+            scale = scale.view(torch.float8_e8m0fnu)
+        scale = scale.to(torch.float32, copy=True)
+        if not scale.isfinite().all():
+            raise EightfoldError(f"Scale {name!r} is not finite. The checkpoint is damaged.")
+        return scale.to(self.device.torch)
+
+
+def _spellings(grid: tuple[int, int]) -> set[tuple[int, ...]]:
+    """The shapes in which writers store a grid. ModelOpt's is 4-D; the others drop axes of length 1."""
+    rows, columns = grid
+    shapes: set[tuple[int, ...]] = {grid, (rows, 1, columns, 1)}
+    if columns == 1:
+        shapes.add((rows,))
+    if grid == (1, 1):
+        shapes.add(())
+    return shapes

@@ -1,0 +1,39 @@
+"""The tensors in a set of safetensors files."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from eightfold.errors import EightfoldError, one_line
+
+
+class Header(NamedTuple):
+    dtype: str  # as the file spells it: "BF16", "F8_E4M3"
+    shape: tuple[int, ...]
+
+
+class TensorFiles:
+    """Opening reads the headers alone; `read` maps in one tensor at a time."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        self.headers: dict[str, Header] = {}
+        self._homes: dict[str, tuple[Path, Any]] = {}
+        for path in paths:
+            try:
+                file = safe_open(path, framework="pt")
+            except (SafetensorError, OSError) as error:
+                raise EightfoldError(
+                    f"{path} is truncated or not a safetensors file ({one_line(error)}). Download it again."
+                ) from error
+            for name in file.keys():  # noqa: SIM118 (not a dict)
+                if name in self._homes:
+                    raise EightfoldError(f"Tensor {name!r} is in both {self._homes[name][0]} and {path}.")
+                view = file.get_slice(name)
+                self.headers[name] = Header(view.get_dtype(), tuple(view.get_shape()))
+                self._homes[name] = path, file
+
+    def read(self, name: str) -> Tensor:
+        tensor: Tensor = self._homes[name][1].get_tensor(name)
+        return tensor

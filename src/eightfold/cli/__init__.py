@@ -1,0 +1,40 @@
+"""The `eightfold` command. Its modules import the engine only when they run, so `--help` is instant."""
+
+import logging
+import os
+import sys
+
+import typer
+
+from eightfold.cli.bench import bench
+from eightfold.cli.chat import chat
+from eightfold.cli.generate import generate
+from eightfold.console import log
+from eightfold.errors import EightfoldError
+
+app = typer.Typer(
+    help="An LLM inference engine for FP8 checkpoints.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={
+        "token_normalize_func": lambda flag: flag.replace("_", "-"),
+        "help_option_names": ["-h", "--help"],
+    },
+)
+for command in (generate, chat, bench):
+    app.command()(command)
+
+
+def main() -> None:
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("note: %(message)s"))
+    log.addHandler(handler)
+    try:
+        app(prog_name="eightfold")
+    except EightfoldError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,53 @@
+"""Checks on the values that users pass."""
+
+import math
+import numbers
+from collections.abc import Collection
+from dataclasses import fields
+from typing import Any
+
+from eightfold.errors import EightfoldError, did_you_mean
+
+
+class Checks:
+    """Each method returns the value as a plain Python type, or raises an error that names it."""
+
+    def __init__(self, error: type[EightfoldError]) -> None:
+        self._error = error
+
+    def refuse(self, name: str, wanted: str, value: Any) -> EightfoldError:
+        return self._error(f"{name} must be {wanted}, not {repr(value)[:80]}.")
+
+    def integer(self, name: str, value: Any, low: int, high: float = math.inf) -> int:
+        if (
+            isinstance(value, bool)
+            or not isinstance(value, numbers.Integral)
+            or not low <= int(value) <= high
+        ):
+            limits = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise self.refuse(name, f"an integer {limits}", value)
+        return int(value)
+
+    def number(self, name: str, value: Any, low: float, high: float, *, above_low: bool = False) -> float:
+        real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if not real or not low <= value <= high or (above_low and value == low):
+            limits = f"above {low:g} and at most {high:g}" if above_low else f"from {low:g} to {high:g}"
+            raise self.refuse(name, f"a number {limits}", value)
+        return float(value)
+
+    def flag(self, name: str, value: Any) -> bool:
+        if value not in (True, False):
+            raise self.refuse(name, "True or False", value)
+        return bool(value)
+
+    def choice(self, name: str, value: Any, options: Collection[str]) -> str:
+        if not isinstance(value, str) or value not in options:
+            raise self.refuse(name, f"one of {', '.join(options)}", value)
+        return value
+
+    def keywords(self, kind: str, given: Collection[str], record: Any) -> None:
+        """Refuses names that are not fields of the dataclass `record`."""
+        known = [field.name for field in fields(record)]
+        for name in given:
+            if name not in known:
+                raise self._error(f"Unknown {kind} {name!r}.{did_you_mean(name, known)}")

@@ -1,0 +1,90 @@
+"""A completion's text, built a token at a time, and cut at the first stop string."""
+
+from eightfold.engine.sampling_params import SamplingParams
+from eightfold.engine.tokenizer import Tokenizer
+
+_UNFINISHED = "\ufffd"  # what a character decodes to while some of its bytes are still to come
+_CONTEXT_TOKENS = 8
+_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
+
+
+class Detokenizer:
+    """A token's text depends on its neighbours (leading spaces, split characters). So new tokens are
+    decoded behind a few old ones, and what the old ones alone give is taken off the front."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], params: SamplingParams) -> None:
+        self.text = ""
+        self._tokenizer, self._params = tokenizer, params
+        self._stops = list(params.stop or ())
+        self._old: list[int] = []
+        self._new: list[int] = []
+        self._start_from_prompt(prompt)
+
+    @property
+    def settled_text(self) -> str:
+        """The text without any ending that might yet turn out to begin a stop string. Safe to stream."""
+        if self._params.include_stop_str_in_output:
+            return self.text
+        overlaps = (
+            size for stop in self._stops for size in range(1, len(stop)) if self.text.endswith(stop[:size])
+        )
+        return self.text[: len(self.text) - max(overlaps, default=0)]
+
+    def add(self, token: int, may_stop: bool) -> str | None:
+        """Returns the stop string that this token completes, if any. The text then ends there."""
+        self._new.append(token)
+        whole = self._decode(self._old + self._new)
+        if whole.endswith(_UNFINISHED):
+            # What precedes the unfinished character is final, and may hold a stop string.
+            return self._cut(self._after_old(whole.rstrip(_UNFINISHED))) if may_stop else None
+        addition = self._after_old(whole)
+        if may_stop and (stop := self._cut(addition)):
+            return stop
+        self.text += addition
+        if addition:  # else the new tokens are no context: the next one would lose its leading space
+            self._old = self._new
+            self._old_texts = [self._decode(self._old)]
+            self._new = []
+        return None
+
+    def flush(self) -> None:
+        """At the end: shows an unfinished character for what it is."""
+        if self._new:
+            self.text += self._after_old(self._decode(self._old + self._new))
+            self._new = []
+
+    def _start_from_prompt(self, prompt: list[int]) -> None:
+        # The context must not begin inside a character, which some decoders answer by spoiling all of it.
+        endings = [prompt[-size:] for size in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + _LONGEST_CHARACTER)]
+        self._old = next(filter(self._starts_a_character, endings), endings[0])
+        # It may end inside one. Whether or not the output completes it, the prompt is not echoed.
+        self._old_texts = [self._decode(self._old)]
+        while self._old_texts[-1].endswith(_UNFINISHED) and len(self._old_texts) < _LONGEST_CHARACTER:
+            self._old_texts.append(self._decode(self._old[: -len(self._old_texts)]))
+
+    def _starts_a_character(self, tokens: list[int]) -> bool:
+        beginnings = (self._decode(tokens[: size + 1]) for size in range(_LONGEST_CHARACTER))
+        return any(not text.startswith(_UNFINISHED) for text in beginnings)
+
+    def _after_old(self, whole: str) -> str:
+        return whole[max(_shared_start(old, whole) for old in self._old_texts) :]
+
+    def _cut(self, addition: str) -> str | None:
+        """Ends the text at the first stop string that `addition` completes."""
+        if not self._stops:
+            return None
+        text = self.text + addition
+        found = [(text.find(stop, max(len(self.text) - len(stop) + 1, 0)), stop) for stop in self._stops]
+        if not (hits := [(index + len(stop), index, stop) for index, stop in found if index >= 0]):
+            return None
+        end, start, stop = min(hits)
+        self.text, self._new = text[: end if self._params.include_stop_str_in_output else start], []
+        return stop
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, self._params.skip_special_tokens)
+
+
+def _shared_start(first: str, second: str) -> int:
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

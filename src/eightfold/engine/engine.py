@@ -1,0 +1,133 @@
+"""The loop: launch the next step, then handle the last one's results while the device is busy."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import count
+
+import torch
+
+from eightfold.checkpoint.files import ModelFiles
+from eightfold.dispatch import Device
+from eightfold.dispatch.device import find_device
+from eightfold.engine.model_spec import read_spec
+from eightfold.engine.options import EngineOptions
+from eightfold.engine.request import Completion, ModelFacts, Request, TokenScore, not_finite
+from eightfold.engine.runner import LaunchedStep
+from eightfold.engine.sampler import Scores
+from eightfold.engine.sampling_params import SamplingParams
+from eightfold.engine.scheduler import Scheduler
+from eightfold.engine.sequence import Sequence
+from eightfold.engine.startup import start
+from eightfold.engine.tokenizer import Tokenizer, has_tokenizer
+from eightfold.errors import RequestError
+from eightfold.kernels.paged import PAGE_SIZE
+
+
+class Engine:
+    """Not thread-safe: one thread adds requests and calls `step`."""
+
+    def __init__(self, options: EngineOptions, device: Device | None = None) -> None:
+        self.device = device or find_device(options.device)
+        self.spec = spec = read_spec(options, self.device)
+        self.tokenizer = None
+        if not options.skip_tokenizer_init and (options.tokenizer or has_tokenizer(spec.files)):
+            files = ModelFiles(options.tokenizer) if options.tokenizer else spec.files
+            self.tokenizer = Tokenizer(files, spec.config.family)
+        with self.on_device():
+            self.runner, self.plan, self.limits, pages = start(spec, options)
+        self.scheduler = Scheduler(
+            pages=pages,
+            page_size=PAGE_SIZE,
+            max_sequences=self.limits.sequences,
+            token_budget=self.limits.tokens,
+            prefix_caching=options.enable_prefix_caching,
+        )
+        vocabulary = spec.config.vocabulary
+        eos_ids = {*spec.eos_ids, self.tokenizer.eos_id if self.tokenizer else None}
+        known = frozenset(token for token in eos_ids if token is not None and 0 <= token < vocabulary)
+        self._facts = ModelFacts(vocabulary, self.limits.context, known, self.tokenizer)
+        self._numbers = count()
+        self._live: dict[Sequence, Completion] = {}
+        self._launched: LaunchedStep | None = None
+
+    @contextmanager
+    def on_device(self) -> Iterator[None]:
+        with (
+            torch.inference_mode(),
+            torch.cuda.device(self.device.index) if self.device.is_gpu else nullcontext(),
+        ):
+            yield
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._live) or self._launched is not None
+
+    def next_name(self) -> str:
+        return str(next(self._numbers))
+
+    def add(self, token_ids: list[int], params: SamplingParams, text: str | None = None) -> Request:
+        request = Request(self.next_name(), text, token_ids, params, self._facts)
+        for completion in request.completions:
+            self._live[completion.sequence] = completion
+            self.scheduler.add(completion.sequence)
+        return request
+
+    def abort(self, request: Request, error: RequestError | None = None) -> None:
+        """Ends a request where it stands and frees its pages."""
+        request.output.error = error
+        for completion in request.completions:
+            if completion.sequence in self._live:
+                completion.finish("error" if error else "abort")
+                self._retire(completion)
+
+    def step(self) -> list[Request]:
+        """Returns the requests whose outputs changed."""
+        try:
+            with self.on_device():
+                chunks = self.scheduler.schedule()
+                last, self._launched = self._launched, self.runner.launch(chunks) if chunks else None
+                return self._collect(last) if last else []
+        except BaseException:
+            # After Ctrl-C in mid-step, pages may be listed with content that was never written.
+            for completion in self._live.values():
+                completion.finish("abort")
+            self._live, self._launched = {}, None
+            self.scheduler.clear()
+            raise
+
+    def _collect(self, step: LaunchedStep) -> list[Request]:
+        step.wait()
+        changed: dict[Request, None] = {}
+        for sequence, prompt_scores in step.prompt_scores:
+            if completion := self._live.get(sequence):
+                try:
+                    completion.request.add_prompt_scores(_rows(prompt_scores))
+                except RequestError as error:
+                    self.abort(completion.request, error)
+                changed[completion.request] = None
+
+        tokens = [] if step.tokens is None else step.tokens.tolist()
+        scores = _rows(step.scores) if step.scores else [None] * len(tokens)
+        for sequence, token, score in zip(step.sequences, tokens, scores, strict=True):
+            # A sequence that stopped in the step before was in this one already; that token is dropped.
+            if (completion := self._live.get(sequence)) is None:
+                continue
+            changed[completion.request] = None
+            if token < 0:
+                self.abort(completion.request, not_finite())
+                continue
+            self.scheduler.sampled(sequence, token)
+            completion.add(token, score)
+            if completion.output.finish_reason:
+                self._retire(completion)
+        return list(changed)
+
+    def _retire(self, completion: Completion) -> None:
+        del self._live[completion.sequence]
+        self.scheduler.remove(completion.sequence)
+        if completion.output.index == 0:
+            completion.request.output.num_cached_tokens = completion.sequence.reused or 0
+
+
+def _rows(scores: Scores) -> list[TokenScore]:
+    return [TokenScore(*row) for row in zip(*(column.tolist() for column in scores), strict=True)]

@@ -1,0 +1,116 @@
+"""Whether a model fits, and how many KV pages fit beside it."""
+
+import gc
+from collections.abc import Callable
+
+import psutil
+import torch
+
+from eightfold.console import gib, notice
+from eightfold.dispatch import Device
+from eightfold.engine.limits import Limits
+from eightfold.engine.options import EngineOptions
+from eightfold.engine.sampler import WORKING_COPIES
+from eightfold.errors import EightfoldError
+from eightfold.kernels.fp8 import cdiv
+from eightfold.kernels.paged import PAGE_SIZE
+from eightfold.models.decoder import Decoder
+
+_CPU_CACHE = 2 * 2**30
+_GRAPH_RESERVE = 512 * 2**20  # graphs, their shared activations, and libraries' workspaces
+_FRAGMENTATION = 1.5  # the allocator's need over the bytes in use, as steps of many sizes come and go
+
+
+class MemoryBudget:
+    """Make it before loading: it counts from what is free at that time."""
+
+    def __init__(self, options: EngineOptions, device: Device) -> None:
+        self._options, self._device = options, device
+        if device.is_gpu:
+            gc.collect()  # an engine that was dropped may still hold its cache
+            torch.cuda.empty_cache()
+            self._free, self._total = torch.cuda.mem_get_info()
+            self._in_use_before = torch.cuda.memory_allocated()
+            self.allowed = min(self._free, int(self._total * options.gpu_memory_utilization))
+        else:
+            self._free = self._total = self.allowed = psutil.virtual_memory().available
+
+    def require_fit(self, model: Decoder, can_quantize: bool) -> None:
+        """Refuses a model that cannot fit, from its declared tensors alone."""
+        cache = cdiv(self._options.max_model_len or 1, PAGE_SIZE) * _page_bytes(model)
+        cache = max(cache, (self._chosen_pages(model) or 0) * _page_bytes(model))
+        needed = model.size + cache
+        if needed <= self.allowed:
+            return
+        remedies = []
+        if model.size < self.allowed:
+            chosen = self._chosen_pages(model) is not None
+            remedies.append("a smaller --kv-cache-memory-bytes" if chosen else "a lower --max-model-len")
+        if model.dtype == torch.float32:
+            remedies.append("--dtype bfloat16")
+        if self._device.is_gpu:
+            if can_quantize:
+                saved = model.config.block_parameters * (model.dtype.itemsize - 1)
+                remedies.append(f"--quantization fp8 (weights of {gib(model.size - saved)})")
+            if needed < self._free:
+                remedies.append("a higher --gpu-memory-utilization")
+            elif needed < self._total:
+                remedies.append(f"freeing the {gib(self._total - self._free)} that is in use on this GPU")
+        else:
+            remedies.append("a GPU (--device cuda), where FP8 weights stay one byte each")
+        raise EightfoldError(
+            f"The model needs {gib(needed)} ({gib(model.size)} of weights, and a KV cache), but only "
+            f"{gib(self.allowed)} is available on {self._device.name}. "
+            f"Try {', or '.join([*remedies, 'a smaller model'])}."
+        )
+
+    def measure(self, largest_step: Callable[[], None]) -> int:
+        """The bytes of GPU memory that a step takes while it runs."""
+        torch.cuda.reset_peak_memory_stats()
+        largest_step()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+    def count_pages(self, model: Decoder, limits: Limits, step_bytes: int) -> int:
+        """With the weights loaded: the pages that fit, but no more than the sequences could ever fill."""
+        if (chosen := self._chosen_pages(model)) is not None:
+            return chosen
+        room = min(_CPU_CACHE, self.allowed - model.size)
+        if self._device.is_gpu:
+            taken = torch.cuda.memory_allocated() - self._in_use_before
+            sampling = WORKING_COPIES * 4 * limits.logit_rows * model.config.vocabulary
+            reserve = int(_FRAGMENTATION * step_bytes) + sampling + _GRAPH_RESERVE
+            room = min(self.allowed - taken, torch.cuda.mem_get_info()[0]) - reserve
+        else:
+            room = max(room, cdiv(self._options.max_model_len or 1, PAGE_SIZE) * _page_bytes(model))
+        # A few contexts more than the sequences need, for the prefix cache.
+        useful = (limits.sequences + 16) * cdiv(limits.context, PAGE_SIZE)
+        return max(min(room // _page_bytes(model), useful), 0)
+
+    def fit_context(self, model: Decoder, limits: Limits, pages: int) -> int:
+        """The longest sequence that the pages hold. A length that the user asked for is never cut."""
+        held = pages * PAGE_SIZE
+        if held >= limits.context:
+            return limits.context
+        remedy = "a larger --kv-cache-memory-bytes"
+        if self._chosen_pages(model) is None and self._device.is_gpu:
+            remedy = (
+                "a higher --gpu-memory-utilization, or a lower --max-num-batched-tokens or --max-num-seqs"
+            )
+        size = gib(cdiv(limits.context, PAGE_SIZE) * _page_bytes(model))
+        shortfall = f"The KV cache holds {held} tokens, and a context of {limits.context} needs {size}."
+        if held == 0 or self._options.max_model_len:
+            lower = f"--max-model-len {held}, or " if held else ""
+            raise EightfoldError(f"{shortfall} Try {lower}{remedy}.")
+        notice(f"{shortfall} Sequences are limited to {held} tokens; for more, try {remedy}.")
+        return held
+
+    def _chosen_pages(self, model: Decoder) -> int | None:
+        if self._options.kv_cache_memory_bytes and not self._options.num_gpu_blocks_override:
+            return self._options.kv_cache_memory_bytes // _page_bytes(model)
+        return self._options.num_gpu_blocks_override
+
+
+def _page_bytes(model: Decoder) -> int:
+    return PAGE_SIZE * model.config.kv_values_per_token * model.dtype.itemsize

@@ -1,0 +1,117 @@
+"""What a model's small files say, with the user's options applied. No weight is needed for any of it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from eightfold.checkpoint.files import ModelFiles
+from eightfold.checkpoint.formats import READERS, Scheme, read_scheme
+from eightfold.checkpoint.source import DummyWeights
+from eightfold.checkpoint.stored import StoredWeights
+from eightfold.checkpoint.tensors import TensorFiles
+from eightfold.console import notice
+from eightfold.dispatch import Device
+from eightfold.engine.options import EngineOptions
+from eightfold.engine.sampling_params import SamplingParams
+from eightfold.errors import EightfoldError, RequestError
+from eightfold.models.config import ModelConfig, read_config
+from eightfold.models.decoder import Decoder
+
+_SAMPLING_DEFAULTS = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "max_new_tokens": "max_tokens",
+}
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    files: ModelFiles
+    config: ModelConfig
+    scheme: Scheme
+    device: Device
+    dtype: torch.dtype
+    quantize_at_load: bool
+    eos_ids: frozenset[int]
+    sampling_defaults: dict[str, Any]
+
+    def with_dummy_weights(self, seed: int = 0) -> Decoder:
+        source = DummyWeights(self.scheme, self.device, self.dtype, self.quantize_at_load, seed)
+        return Decoder(self.config, source)
+
+    def with_stored_weights(self) -> Decoder:
+        tensors = TensorFiles(self.files.weight_files())
+        source = StoredWeights(tensors, self.scheme, self.device, self.dtype, self.quantize_at_load)
+        return Decoder(self.config, source)
+
+
+def read_spec(options: EngineOptions, device: Device) -> ModelSpec:
+    files = ModelFiles(options.model, options.revision)
+    values = files.json("config.json")
+    if values is None:
+        raise EightfoldError(
+            f"{options.model!r} has no config.json, so it is not a model in the hub's layout."
+        )
+    values |= options.hf_overrides
+    config = read_config(values)
+    scheme = read_scheme(values, files.json("hf_quant_config.json"))
+    generation = files.json("generation_config.json") or {}
+    return ModelSpec(
+        files=files,
+        config=config,
+        scheme=scheme,
+        device=device,
+        dtype=_dtype(options.dtype, config, device),
+        quantize_at_load=_quantizes_at_load(options.quantization, scheme),
+        eos_ids=_eos_ids(values, "config.json") | _eos_ids(generation, "generation_config.json"),
+        sampling_defaults=_sampling_defaults(generation) if options.generation_config == "auto" else {},
+    )
+
+
+def _dtype(name: str, config: ModelConfig, device: Device) -> torch.dtype:
+    if name == "auto":
+        kept = ("float16",) if device.is_gpu else ("float16", "float32")
+        name = str(config.dtype) if config.dtype in kept else "bfloat16"
+    if name == "bfloat16" and not device.has_bf16:
+        notice(f"{device} has no bfloat16, so the model runs in float16.")
+        name = "float16"
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def _quantizes_at_load(asked: str | None, scheme: Scheme) -> bool:
+    if asked in (None, "fp8", scheme.method):
+        return asked == "fp8" and scheme.method is None
+    if asked in READERS:
+        raise EightfoldError(
+            f"quantization is {asked!r}, but the checkpoint is {scheme.method or 'unquantized'}. "
+            "Leave the option out: the format is detected."
+        )
+    raise EightfoldError(f"quantization {asked!r} is not supported. Use fp8, or leave the option out.")
+
+
+def _eos_ids(values: dict[str, Any], where: str) -> frozenset[int]:
+    given = values.get("eos_token_id")
+    ids = given if isinstance(given, list) else [] if given is None else [given]
+    if not all(isinstance(token, int) for token in ids):
+        raise EightfoldError(
+            f"eos_token_id in {where} should be an integer or a list of them, not {given!r}."
+        )
+    return frozenset(ids)
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    defaults = {
+        name: generation[key] for key, name in _SAMPLING_DEFAULTS.items() if generation.get(key) is not None
+    }
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise EightfoldError(
+            f"In generation_config.json, {error} --generation-config vllm ignores it."
+        ) from error
+    return defaults

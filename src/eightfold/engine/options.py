@@ -1,0 +1,111 @@
+"""Engine options, declared once for Python and the command line. Names and meanings are vLLM's."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from eightfold.engine.checks import Checks
+from eightfold.errors import EightfoldError, one_line
+
+_check = Checks(EightfoldError)
+
+DTYPES = {
+    "bfloat16": "bfloat16",
+    "float16": "float16",
+    "half": "float16",
+    "float32": "float32",
+    "float": "float32",
+}
+_NOT_YET = {
+    "kv_cache_dtype": ("auto", "An FP8 KV cache"),
+    "tensor_parallel_size": (1, "Tensor parallelism"),
+    "enable_expert_parallel": (False, "Expert parallelism"),
+    "enable_lora": (False, "LoRA"),
+    "compilation_config": (None, "A compilation config"),
+}
+
+
+def _option(default: Any, meaning: str, short: str | None = None, *, hidden: bool = False) -> Any:
+    return field(default=default, metadata={"help": meaning, "short": short, "hidden": hidden})
+
+
+@dataclass(kw_only=True)
+class EngineOptions:
+    model: str
+    tokenizer: str | None = _option(None, "Folder or hub name of the tokenizer, if not the model's own.")
+    revision: str | None = _option(None, "Branch, tag or commit of a hub model.")
+    dtype: str = _option("auto", "Activations and KV cache: auto, bfloat16, float16 or float32.")
+    quantization: str | None = _option(None, "fp8 quantizes a 16-bit checkpoint as it loads.")
+    load_format: str = _option(
+        "auto", "auto, safetensors, or dummy for random weights from the config alone."
+    )
+    device: str = _option("auto", "auto, cpu, cuda or cuda:N.")
+    seed: int = _option(0, "Seeds dummy weights, and sampling for requests with no seed of their own.")
+    max_model_len: int | None = _option(None, "Most tokens in a prompt and its output. Default: the model's.")
+    max_num_seqs: int = _option(256, "Most sequences in one step.")
+    max_num_batched_tokens: int | None = _option(
+        None, "Most tokens in one step. Default: 8192; 2048 on a CPU."
+    )
+    gpu_memory_utilization: float = _option(0.9, "Share of the GPU's memory that the engine may take.")
+    kv_cache_memory_bytes: int | None = _option(None, "Size of the KV cache, in place of what is left over.")
+    num_gpu_blocks_override: int | None = _option(None, "Size of the KV cache, in pages of 16 tokens.")
+    enable_prefix_caching: bool = _option(True, "Reuse the KV cache of prompts that start alike.")
+    enforce_eager: bool = _option(False, "Use no CUDA graphs.")
+    skip_tokenizer_init: bool = _option(False, "Load no tokenizer: token ids in, token ids out.")
+    generation_config: str = _option("auto", "auto takes sampling defaults from the model; vllm does not.")
+    hf_overrides: Any = _option(None, "JSON object whose keys replace those of config.json.")
+    trust_remote_code: bool = _option(False, "Accepted and ignored: a checkpoint's code is never run.")
+    kv_cache_dtype: str = _option("auto", "auto: the model's dtype.", hidden=True)
+    tensor_parallel_size: int = _option(1, "GPUs to split the model over.", "-tp", hidden=True)
+    enable_expert_parallel: bool = _option(False, "Give each GPU whole experts.", hidden=True)
+    enable_lora: bool = _option(False, "Serve LoRA adapters.", hidden=True)
+    compilation_config: Any = _option(None, "Fusion switches.", hidden=True)
+
+    @classmethod
+    def from_keywords(cls, **keywords: Any) -> Self:
+        _check.keywords("engine option", keywords, cls)
+        return cls(**keywords)
+
+    def __post_init__(self) -> None:
+        for name in ("model", "tokenizer", "revision", "quantization"):
+            value = getattr(self, name)
+            if isinstance(value, str | os.PathLike):
+                setattr(self, name, os.fspath(value))
+            elif value is not None or name == "model":
+                raise _check.refuse(name, "a string", value)
+        self.device = str(self.device)
+        dtype = _check.choice("dtype", str(self.dtype).removeprefix("torch."), ["auto", *DTYPES])
+        self.dtype = DTYPES.get(dtype, dtype)
+        _check.choice("load_format", self.load_format, ["auto", "safetensors", "dummy"])
+        _check.choice("generation_config", self.generation_config, ["auto", "vllm"])
+        self.seed = _check.integer("seed", self.seed or 0, -(2**62), 2**62)
+        self.max_num_seqs = _check.integer("max_num_seqs", self.max_num_seqs, 1)
+        for name in (
+            "max_model_len",
+            "max_num_batched_tokens",
+            "kv_cache_memory_bytes",
+            "num_gpu_blocks_override",
+        ):
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, _check.integer(name, value, 1))
+        _check.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
+        for name in ("enable_prefix_caching", "enforce_eager", "skip_tokenizer_init", "trust_remote_code"):
+            _check.flag(name, getattr(self, name))
+        self.hf_overrides = _json_object("hf_overrides", self.hf_overrides)
+        for name, (default, feature) in _NOT_YET.items():
+            if (value := getattr(self, name)) != default:
+                raise EightfoldError(
+                    f"{feature} ({name}={value!r}) is not supported. Leave it at {default!r}."
+                )
+
+
+def _json_object(name: str, value: Any) -> dict[str, Any]:
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except ValueError as error:
+            raise EightfoldError(f"{name} is not valid JSON: {one_line(error)}") from error
+    if value is not None and not isinstance(value, dict):
+        raise _check.refuse(name, "a JSON object", value)
+    return value or {}

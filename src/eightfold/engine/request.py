@@ -1,0 +1,152 @@
+"""A request while it runs: its sequences, and the output that grows from their tokens."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from eightfold.engine.detokenizer import Detokenizer
+from eightfold.engine.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
+from eightfold.engine.sampling_params import SamplingParams
+from eightfold.engine.sequence import Sequence
+from eightfold.engine.tokenizer import Tokenizer
+from eightfold.errors import RequestError
+
+
+class TokenScore(NamedTuple):
+    """One row of the sampler's scores, on the host."""
+
+    logprob: float
+    rank: int
+    top_logprobs: list[float]
+    top_tokens: list[int]
+
+
+class ModelFacts(NamedTuple):
+    """What a request must know of the model."""
+
+    vocabulary: int
+    context: int
+    eos_ids: frozenset[int]
+    tokenizer: Tokenizer | None
+
+
+class Request:
+    """Making one checks it against the model, and raises RequestError if it cannot be served."""
+
+    def __init__(
+        self, name: str, text: str | None, token_ids: list[int], params: SamplingParams, model: ModelFacts
+    ) -> None:
+        self.params = params = _checked(token_ids, params, model)
+        self.tokenizer = model.tokenizer if params.detokenize else None
+        self.output = RequestOutput(name, text, token_ids, [])
+        self.completions = [Completion(self, index, model) for index in range(params.n)]
+        self.output.outputs = [completion.output for completion in self.completions]
+        if params.prompt_logprobs is not None:
+            self.output.prompt_logprobs = [None]
+            self.completions[0].sequence.unscored = range(1, len(token_ids))
+
+    def add_prompt_scores(self, scores: list[TokenScore]) -> None:
+        scored = self.output.prompt_logprobs
+        assert scored is not None
+        for score in scores:
+            if math.isnan(score.logprob):
+                raise not_finite()
+            token = self.output.prompt_token_ids[len(scored)]
+            scored.append(self.logprobs(token, score, self.params.prompt_logprobs or 0))
+
+    def logprobs(self, token: int, score: TokenScore, top: int) -> Logprobs:
+        found = {token: (score.logprob, score.rank)}
+        for rank, (other, logprob) in enumerate(
+            zip(score.top_tokens[:top], score.top_logprobs, strict=False), 1
+        ):
+            found[other] = logprob, rank
+        tokenizer = self.tokenizer
+        return {
+            token: Logprob(*values, tokenizer.decode([token]) if tokenizer else None)
+            for token, values in found.items()
+        }
+
+
+class Completion:
+    """One of a request's `n` answers."""
+
+    def __init__(self, request: Request, index: int, model: ModelFacts) -> None:
+        params, prompt = request.params, request.output.prompt_token_ids
+        self.request, self._eos_ids = request, model.eos_ids
+        self.sequence = Sequence(
+            list(prompt),
+            max_length=min(len(prompt) + (params.max_tokens or model.context), model.context),
+            params=params,
+            seed=None if params.seed is None else params.seed + index,
+            stop_ids=model.eos_ids.union(params.stop_token_ids or ()),
+        )
+        self.output = CompletionOutput(index)
+        if params.logprobs is not None:
+            self.output.logprobs, self.output.cumulative_logprob = [], 0.0
+        self._text = Detokenizer(request.tokenizer, prompt, params) if request.tokenizer else None
+
+    def add(self, token: int, score: TokenScore | None) -> None:
+        """Takes the token that the sequence has just gained, and finishes the output if it ends there."""
+        params, output = self.request.params, self.output
+        output.token_ids.append(token)
+        if output.logprobs is not None and score is not None:
+            output.logprobs.append(self.request.logprobs(token, score, params.logprobs or 0))
+            output.cumulative_logprob = (output.cumulative_logprob or 0.0) + score.logprob
+
+        at_eos = token in self._eos_ids and not params.ignore_eos
+        at_stop_id = at_eos or token in (params.stop_token_ids or ())
+        stop_string = None
+        if self._text and (not at_stop_id or params.include_stop_str_in_output):
+            stop_string = self._text.add(token, may_stop=len(output.token_ids) > params.min_tokens)
+        if at_stop_id or stop_string:
+            self.finish("stop", stop_string or (None if at_eos else token))
+        elif len(self.sequence.token_ids) >= self.sequence.max_length:
+            self.finish("length")
+        elif self._text:
+            output.text = self._text.settled_text
+
+    def finish(self, reason: str, stop_reason: int | str | None = None) -> None:
+        self.output.finish_reason, self.output.stop_reason = reason, stop_reason
+        if self._text:
+            self._text.flush()
+            self.output.text = self._text.text
+
+
+def not_finite() -> RequestError:
+    return RequestError(
+        "The model's logits are not finite. In float16 an activation may have overflowed: "
+        "try --dtype bfloat16 or float32. Otherwise the checkpoint is probably damaged."
+    )
+
+
+def _checked(prompt: list[int], params: SamplingParams, model: ModelFacts) -> SamplingParams:
+    """Returns a copy of `params`. Making it checks any field that was changed after construction."""
+    if not isinstance(params, SamplingParams):
+        raise RequestError(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
+    params = replace(params)
+    if not prompt:
+        raise RequestError("The prompt is empty.")
+    if len(prompt) >= model.context:
+        raise RequestError(
+            f"The prompt has {len(prompt)} tokens, which leaves no room for output in a context of "
+            f"{model.context}. Shorten it, or raise max_model_len."
+        )
+    listed = (
+        ("the prompt", prompt),
+        ("logit_bias", params.logit_bias),
+        ("stop_token_ids", params.stop_token_ids),
+    )
+    for where, tokens in listed:
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            if not 0 <= token < model.vocabulary:
+                raise RequestError(
+                    f"Token id {token} in {where} is outside the vocabulary (0 to {model.vocabulary - 1})."
+                )
+    for name in ("logprobs", "prompt_logprobs"):
+        if (top := getattr(params, name)) == -1:
+            setattr(params, name, model.vocabulary)
+        elif top is not None and top > model.vocabulary:
+            raise RequestError(f"{name} is {top}, but the vocabulary has only {model.vocabulary} tokens.")
+    if params.stop and model.tokenizer is None:
+        raise RequestError("Stop strings need a tokenizer, and none is loaded. Use stop_token_ids.")
+    return params

@@ -1,0 +1,112 @@
+"""Runs the scheduler's steps on the device."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from eightfold.engine.graphs import Graphs
+from eightfold.engine.limits import Limits
+from eightfold.engine.sampler import Sampler, Scores, score
+from eightfold.engine.sequence import Chunk, Sequence
+from eightfold.engine.step_buffer import Shape, Shapes, StepBuffer, exact_shape, upload
+from eightfold.kernels.linear import BUCKETS, bucket_index
+from eightfold.kernels.paged import PAGE_SIZE, KVCache
+from eightfold.models.decoder import Decoder
+
+
+@dataclass
+class LaunchedStep:
+    """A step's results, on their way to the host. They may be read after `wait`."""
+
+    sequences: list[Sequence]  # those that sample
+    tokens: Tensor | None = None
+    scores: Scores | None = None  # if any of them asked for logprobs
+    prompt_scores: list[tuple[Sequence, Scores]] = field(default_factory=list)
+    done: torch.cuda.Event | None = None
+
+    def wait(self) -> None:
+        if self.done is not None:
+            self.done.synchronize()
+
+
+class Runner:
+    def __init__(self, model: Decoder, limits: Limits, seed: int) -> None:
+        self.model, self.graphs = model, Graphs()
+        self._limits, self._device = limits, model.device.torch
+        self.shapes = Shapes(limits.sequences, limits.tokens)
+        self.buffer = StepBuffer(limits.sequences, limits.tokens, limits.context, self._device)
+        self._sampler = Sampler(seed, self._device)
+        self.allocate_cache(pages=1)  # enough for steps of nothing but padding
+
+    def allocate_cache(self, pages: int) -> None:
+        config = self.model.config
+        shape = (config.layers, 2, pages, PAGE_SIZE, config.kv_heads, config.head_size)
+        memory = torch.empty(shape, dtype=self.model.dtype, device=self._device)
+        self.caches = [KVCache(*layer) for layer in memory]
+
+    def warm_up(self) -> None:
+        """Runs every bound kernel once, and the largest step, so that nothing is left to compile."""
+        limits = self._limits
+        sizes = [bucket.high or limits.tokens for bucket in BUCKETS[: bucket_index(limits.tokens) + 1]]
+        sizes = [min(size, limits.tokens) for size in sizes]
+        for shape in [
+            Shape(1, 1, True),
+            *(Shape(size, min(size, limits.sequences), False) for size in sizes),
+        ]:
+            self.buffer.fill(shape, [])
+            self.model.vocabulary.logits(self.forward(shape)[: limits.logit_rows])
+
+    def capture_graphs(self) -> None:
+        self.buffer.fill(self.shapes.all[0], [])
+        self.graphs.capture(self.shapes.all, self.forward)
+
+    def forward(self, shape: Shape) -> Tensor:
+        """Runs the model eagerly on what the buffer holds."""
+        return self.model(*self.buffer.inputs(shape), self.caches)
+
+    def launch(self, chunks: list[Chunk]) -> LaunchedStep:
+        """Queues a step, sampling included, and returns without waiting for the device."""
+        shape = exact_shape(chunks)
+        if self.model.device.runs_triton:  # with graphs or without, so that both give the same bits
+            shape = self.shapes.pad(shape)
+        self.buffer.fill(shape, chunks)
+        hidden = self.graphs.replay(shape) if shape in self.graphs else self.forward(shape)
+
+        step = LaunchedStep([chunk.sequence for chunk in chunks if chunk.samples])
+        if step.sequences:
+            self._sample(step, hidden.index_select(0, self.buffer.sampled_rows(shape, len(step.sequences))))
+        first_row = 0
+        for chunk in chunks:
+            if chunk.scores:
+                self._score_prompt(step, chunk, hidden[first_row:])
+            first_row += chunk.stop - chunk.start
+        if self.model.device.is_gpu:
+            step.done = torch.cuda.current_stream().record_event()
+        return step
+
+    def _sample(self, step: LaunchedStep, hidden: Tensor) -> None:
+        logits = self.model.vocabulary.logits(hidden)
+        tokens = self._sampler.sample(logits, step.sequences)
+        valid = tokens.clamp(min=0)  # a failed sequence may be in the next step already
+        self.buffer.keep_samples(valid)
+        for row, sequence in enumerate(step.sequences):
+            sequence.pending_row = row
+        step.tokens = _to_host(tokens)
+        if tops := [s.params.logprobs for s in step.sequences if s.params.logprobs is not None]:
+            step.scores = Scores(*map(_to_host, score(logits, valid, max(tops))))
+
+    def _score_prompt(self, step: LaunchedStep, chunk: Chunk, hidden: Tensor) -> None:
+        """`hidden` starts at the chunk's first row. Logits are large, so rows go a few at a time."""
+        sequence, rows = chunk.sequence, self._limits.logit_rows
+        for first in chunk.scores[::rows]:
+            tokens = sequence.token_ids[first : min(first + rows, chunk.scores.stop)]
+            logits = self.model.vocabulary.logits(hidden[first - 1 - chunk.start :][: len(tokens)].clone())
+            targets = upload(np.array(tokens, dtype=np.int64), self._device)
+            scores = score(logits, targets, sequence.params.prompt_logprobs or 0)
+            step.prompt_scores.append((sequence, Scores(*map(_to_host, scores))))
+
+
+def _to_host(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", non_blocking=True)

@@ -1,0 +1,43 @@
+"""One stream of tokens, as the scheduler and the runner see it."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from eightfold.engine.sampling_params import SamplingParams
+
+
+@dataclass(eq=False)
+class Sequence:
+    token_ids: list[int]  # the prompt, then the output as far as the host has seen it
+    max_length: int
+    params: SamplingParams = field(default_factory=SamplingParams)
+    seed: int | None = None
+    stop_ids: frozenset[int] = frozenset()
+    unscored: range = range(0)  # prompt positions whose logprobs are wanted and not yet scheduled
+
+    prompt_length: int = field(init=False)
+    pending: int = 0  # tokens that launched steps will sample, whose ids only the device knows yet
+    pending_row: int = 0  # where the newest of them is, among its step's samples
+    computed: int = 0  # tokens whose keys and values are in the cache, or will be when launched steps end
+    reused: int | None = None  # prompt tokens that came from the prefix cache
+    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    digests: list[bytes] = field(default_factory=list)  # of each full page, with everything before it
+    published: int = 0  # pages offered to the prefix cache
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.token_ids)
+
+    @property
+    def length(self) -> int:
+        return len(self.token_ids) + self.pending
+
+
+class Chunk(NamedTuple):
+    """One sequence's share of a step: its tokens from `start` up to `stop`."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+    samples: bool  # it reaches the sequence's end, so it yields a token
+    scores: range = range(0)  # prompt positions whose logprobs it yields

@@ -1,0 +1,87 @@
+"""The model's tokenizer and chat template, through Transformers. No code from the checkpoint is run."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from eightfold.checkpoint.files import ModelFiles
+from eightfold.errors import EightfoldError, RequestError, one_line
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_USUAL_CHARACTERS_PER_TOKEN = 16
+
+
+def has_tokenizer(files: ModelFiles) -> bool:
+    return any((files.folder / name).exists() for name in _VOCABULARY_FILES)
+
+
+class Tokenizer:
+    def __init__(self, files: ModelFiles, family: str) -> None:
+        from transformers import AutoConfig, AutoTokenizer
+
+        if not has_tokenizer(files):
+            raise EightfoldError(f"{files.name!r} has no tokenizer.json.")
+        try:
+            # With a config of our own, Transformers does not parse, and perhaps reject, the checkpoint's.
+            config = AutoConfig.for_model(family)
+            self.backend = AutoTokenizer.from_pretrained(files.folder, config=config, trust_remote_code=False)
+        except Exception as error:  # the Rust library raises plain Exception
+            raise EightfoldError(f"Cannot load the tokenizer in {files.folder}: {one_line(error)}") from error
+
+    @property
+    def eos_id(self) -> int | None:
+        eos: int | None = self.backend.eos_token_id
+        return eos
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.backend.get_vocab()))
+
+    def encode(self, text: str, context: int, add_special_tokens: bool = True) -> list[int]:
+        # Tokenizing is slow enough that text which cannot possibly fit is refused by its length.
+        if len(text) > context * _USUAL_CHARACTERS_PER_TOKEN and len(text) > context * self._longest_token:
+            raise RequestError(
+                f"The prompt has {len(text)} characters, too many for a context of {context} tokens."
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"The prompt is not valid Unicode at character {error.start}.") from error
+        ids: list[int] = self.backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return ids
+
+    def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
+        text: str = self.backend.decode(
+            token_ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+        )
+        return text
+
+    def render_chat(self, messages: Any, template: str | None = None, **arguments: Any) -> str:
+        if not isinstance(messages, list | tuple) or not messages:
+            raise RequestError("A conversation must be a non-empty list of messages.")
+        if template is None and not self.backend.chat_template:
+            raise RequestError("This model has no chat template. Pass chat_template, or use generate.")
+        plain = [_plain_message(message) for message in messages]
+        try:
+            text: str = self.backend.apply_chat_template(
+                plain, chat_template=template, tokenize=False, **arguments
+            )
+        except Exception as error:  # a template can raise anything
+            raise RequestError(f"The chat template refused the conversation: {one_line(error)}") from error
+        return text
+
+
+def _plain_message(message: Any) -> dict[str, Any]:
+    """The message with its content as one string; OpenAI's clients may send it as a list of parts."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RequestError(f"A message must be a dict with a role and content, not {repr(message)[:80]}.")
+    content = message.get("content")
+    if content is None and message["role"] == "assistant":  # it holds tool calls
+        content = ""
+    if isinstance(content, list):
+        texts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
+        if all(isinstance(text, str) for text in texts):
+            content = "\n".join(map(str, texts))
+    if not isinstance(content, str):
+        raise RequestError(f"A message's content must be text, not {repr(content)[:80]}.")
+    return {**message, "content": content}

@@ -1,0 +1,41 @@
+"""The token embedding and the output head, which may share one table."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from eightfold.checkpoint.source import HEAD, WeightSource
+from eightfold.checkpoint.weight import LazyWeight, Weight
+from eightfold.dispatch import Bucket, Plan
+from eightfold.kernels.linear import bucket_index
+from eightfold.layers.linear import QuantizingLinear
+
+
+class Vocabulary:
+    def __init__(self, source: WeightSource, name: str, size: int, hidden: int, tied: bool) -> None:
+        self._read_table = source.tensor(f"{name}.weight", size, hidden)
+        self._tied = tied
+        # A tied checkpoint may store a head as well. As in Transformers, a stored one is used.
+        self.head_is_table = tied and not source.has(f"{HEAD}.weight")
+        if self.head_is_table:
+            head = LazyWeight(size, hidden, None, lambda: Weight(self._table, None))
+        else:
+            head = source.linear(HEAD, size, hidden)
+        self._head = QuantizingLinear([head], source.dtype)
+
+    def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
+        self._head.bind(plan, buckets)
+
+    def load(self) -> None:
+        self._table = self._read_table()
+        self._head.load()
+        values, scale = self._head.weights[0]
+        if self._tied and scale is None and torch.equal(values, self._table):
+            self._table = values
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self._table.index_select(0, token_ids)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(hidden, bucket_index(len(hidden)))

@@ -1,0 +1,39 @@
+"""Typed access to a config's values."""
+
+import math
+from typing import Any
+
+from eightfold.errors import EightfoldError
+
+
+class Fields:
+    """A null counts as absent, and a wrong value is an error that names its key."""
+
+    def __init__(self, values: Any, where: str) -> None:
+        if not isinstance(values, dict):
+            raise EightfoldError(f"{where} should be an object, not {values!r}.")
+        self.values, self.where = values, where
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self.number(key, default)
+        if value != int(value):
+            raise EightfoldError(f"{key} in {self.where} should be a whole number, not {value!r}.")
+        return int(value)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if value is None:
+            raise EightfoldError(f"{self.where} has no {key}.")
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise EightfoldError(f"{key} in {self.where} should be a positive number, not {value!r}.")
+        return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.get(key, default)
+        if value not in (True, False):
+            raise EightfoldError(f"{key} in {self.where} should be true or false, not {value!r}.")
+        return bool(value)

@@ -1,0 +1,82 @@
+"""Rotary position frequencies, with the scalings that stretch them over longer contexts."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from eightfold.errors import EightfoldError
+from eightfold.models.fields import Fields
+
+
+class Rope(NamedTuple):
+    frequencies: Tensor  # float32 [head size / 2], radians per position
+    longest: int  # the context that the model supports with them
+    gain: float = 1.0  # on cos and sin
+
+    def table(self, length: int) -> Tensor:
+        """float32 [length, head size]: each position's cosines, then its sines."""
+        angles = torch.outer(torch.arange(length, dtype=torch.float32), self.frequencies)
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * self.gain
+
+
+def read_rope(config: Fields, head_size: int) -> Rope:
+    """Hub configs say `rope_theta` and `rope_scaling`; Transformers 5 puts both in `rope_parameters`."""
+    saved = Fields(config.get("rope_parameters", {}), "rope_parameters").values
+    # Users add `rope_scaling` to extend a context, so it wins, whichever key names its type.
+    added = Fields(config.get("rope_scaling", {}), "rope_scaling").values
+    kinds = (part.get(key) for part in (added, saved) for key in ("rope_type", "type"))
+    kind = next(filter(None, kinds), "default")
+    rope = Fields(saved | added, "the config's rope settings")
+    if rope.number("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
+        raise EightfoldError("A partial_rotary_factor other than 1 is not supported.")
+
+    theta = rope.number("rope_theta", config.get("rope_theta", 10_000))
+    frequencies = 1.0 / theta ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
+    plain = Rope(frequencies, config.count("max_position_embeddings"))
+    match kind:
+        case "default":
+            return plain
+        case "llama3":
+            return _llama3(plain, rope)
+        case "yarn":
+            return _yarn(plain, rope, theta)
+    raise EightfoldError(f"Rope scaling {kind!r} is not supported. Eightfold has default, llama3 and yarn.")
+
+
+def _blend(frequencies: Tensor, factor: float, kept: Tensor) -> Tensor:
+    """Slows each frequency by `factor`, apart from the share of it that is `kept`."""
+    kept = kept.clamp(0, 1)
+    return frequencies / factor * (1 - kept) + frequencies * kept
+
+
+def _llama3(plain: Rope, rope: Fields) -> Rope:
+    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    turns = plain.frequencies * (rope.count("original_max_position_embeddings") / (2 * math.pi))
+    kept = (turns - low) / (high - low) if high != low else (turns >= low).float()
+    return plain._replace(frequencies=_blend(plain.frequencies, rope.number("factor"), kept))
+
+
+def _yarn(plain: Rope, rope: Fields, theta: float) -> Rope:
+    original = rope.count("original_max_position_embeddings", plain.longest)
+    factor = rope.number("factor", plain.longest / original)
+    pairs = len(plain.frequencies)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(original / (2 * math.pi * times)) / math.log(theta)
+
+    first, last = pair_that_turns(rope.number("beta_fast", 32)), pair_that_turns(rope.number("beta_slow", 1))
+    if rope.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    kept = 1 - (torch.arange(pairs) - first) / (last - first or 0.001)
+
+    def growth(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    gain = growth(1)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        gain = growth(rope.number("mscale")) / growth(rope.number("mscale_all_dim"))
+    longest = max(plain.longest, int(original * factor))
+    return Rope(_blend(plain.frequencies, factor, kept), longest, rope.number("attention_factor", gain))

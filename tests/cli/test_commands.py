@@ -1,0 +1,102 @@
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+
+from eightfold.cli import main
+from tests.support.engines import greedy
+
+FLOAT32 = ["--device", "cpu", "--dtype=float32"]
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(*arguments, stdin=""):
+        monkeypatch.setattr(sys, "argv", ["eightfold", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        monkeypatch.setattr("eightfold.console.log.handlers", [])
+        with pytest.raises(SystemExit) as exited:
+            main()
+        return exited.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_generate_prints_what_the_api_returns(run, tiny, llm):
+    flags = [
+        "--temperature",
+        0,
+        "--max_tokens",
+        9,
+        "--max-model_len=64",
+        "--no-enable-prefix-caching",
+        "-tp",
+        1,
+    ]
+    status, out, err = run("generate", tiny.folder, "[bold]a_b", *FLOAT32, *flags, "--show-plan")
+    assert (status, out) == (0, llm.generate("[bold]a_b", greedy(9))[0].outputs[0].text + "\n")
+    assert "Kernels on CPU" in err
+
+
+def test_chat_keeps_the_conversation(run, tiny, llm):
+    flags = [*FLOAT32, "--temperature", 0, "--max-tokens", 6, "--system-prompt", "Be brief."]
+    messages, answers = [{"role": "system", "content": "Be brief."}], []
+    for line in ("one", "two"):
+        messages.append({"role": "user", "content": line})
+        answers.append(llm.chat(messages, greedy(6))[0].outputs[0].text + "\n")
+        messages.append({"role": "assistant", "content": answers[-1][:-1]})
+    assert run("chat", tiny.folder, *flags, stdin="one\n\ntwo\n")[:2] == (0, "".join(answers))
+    assert run("chat", tiny.folder, *flags, "-q", "one")[:2] == (0, answers[0])
+
+
+def test_bench_reports_each_workload(run, tiny):
+    flags = [
+        *FLOAT32,
+        "--input-len",
+        8,
+        "--output-len",
+        100,
+        "--num-prompts",
+        2,
+        "--batch-size",
+        2,
+        "--repeats",
+        1,
+    ]
+    status, out, _ = run("bench", tiny.folder, *flags, "--json")
+    decode, prefill, offline = json.loads(out)["results"]
+    assert (status, prefill["workload"], offline["workload"]) == (0, "prefill, 2 x 8", "offline, 2 requests")
+    # A step reads the layers, the norms, the head, and two contexts of 8 + 100 / 2 tokens, in float32.
+    step_bytes = 4 * (2 * 192 * (512 + 3 * 328) + 5 * 192 + 272 * 192 + 2 * 58 * 256)
+    assert decode["gigabytes_per_second"] == pytest.approx(decode["tokens_per_second"] / 2 * step_bytes / 1e9)
+    assert decode["share_of_limit"] == pytest.approx(
+        decode["tokens_per_second"] / decode["limit_tokens_per_second"]
+    )
+    header = run("bench", tiny.folder, *flags, "--workload", "prefill")[1].splitlines()[1]
+    assert header.split() == ["workload", "tokens/s", "GB/s", "limit", "of", "limit"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", "./absent", "x"], "no folder './absent'"),
+        (["generate", "MODEL", ""], "prompt is empty"),
+        (["generate", "MODEL", "x", "--top-p", 7], "top_p must be"),
+        (["generate", "MODEL", "x", "--max-model-length", 7], "--max-model-len"),
+        (["chat", "MODEL", "-tp", 2], "Tensor parallelism"),
+        (["bench", "MODEL", "--workload", "serve"], "--workload must be one of"),
+        (["bench", "MODEL", "--json"], "needs a context of 769"),
+    ],
+    ids=str,
+)
+def test_errors_are_one_message_and_status_2(arguments, message, run, tiny):
+    status, out, err = run(*(tiny.folder if word == "MODEL" else word for word in arguments), *FLOAT32)
+    assert (status, out) == (2, "") and message in err and "Traceback" not in err
+
+
+def test_help_needs_no_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "eightfold", "generate", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--gpu-memory-utilization" in done.stdout and " torch" not in done.stderr

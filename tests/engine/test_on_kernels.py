@@ -1,0 +1,156 @@
+"""The whole engine on the Triton kernels."""
+
+import gc
+from unittest import mock
+
+import pytest
+import torch
+
+from eightfold import LLM, SamplingParams
+from eightfold.dispatch.plan import REFERENCE, UNFUSED
+from eightfold.engine.sequence import Chunk, Sequence
+from eightfold.kernels.fp8 import FP8
+from tests.support.engines import as_table, generate, greedy, on_kernels, random_tokens
+from tests.support.tiny import write_tiny
+
+PROMPTS = [random_tokens(length, length) for length in (45, 3, 17)]
+
+
+def logprob_errors(llm, tiny, prompts, count):
+    """How far each position's logprobs are from the twin's, through prefill and then decode."""
+    errors = []
+    for output in llm.generate(prompts, greedy(count, logprobs=-1, prompt_logprobs=-1)):
+        answer = output.outputs[0]
+        expected = tiny.logprobs(output.prompt_token_ids + answer.token_ids[:-1])
+        errors.append(as_table(output.prompt_logprobs[1:] + answer.logprobs) - expected)
+    return torch.cat(errors)
+
+
+@pytest.mark.parametrize(
+    ("family", "fmt", "keep"), [("qwen3", "block", ("lm_head",)), ("qwen2", "ct-tensor", ("k_proj",))]
+)
+def test_float32_matches_transformers(family, fmt, keep, device, tmp_path):
+    tiny = write_tiny(tmp_path, family, fmt, keep=keep, num_hidden_layers=1)
+    llm = on_kernels(tmp_path, device, dtype="float32", max_num_batched_tokens=32)
+    assert logprob_errors(llm, tiny, PROMPTS, 3).abs().max() < 1e-3
+
+
+def test_sixteen_bits_with_fp8_weights_and_activations(tiny, device, half):
+    llm = on_kernels(tiny.folder, device, dtype=half)
+    assert all(block.mlp.down.weights[0].values.dtype == FP8 for block in llm._engine.runner.model.blocks)
+    used = {(binding.op.name, binding.kernel.name) for binding in llm.plan}
+    assert ("linear", "triton_w8a16") in used and not {REFERENCE, UNFUSED} & {name for _, name in used}
+    assert (("linear", "triton_w8a8") in used) == (("add_norm_quantize", "triton") in used) == device.has_fp8
+    # Logits have a spread of 1. Rounding to e4m3 is worth 2.7% at each of the eight GEMMs' inputs.
+    assert logprob_errors(llm, tiny, PROMPTS, 3).square().mean().sqrt() < 0.027 * 8**0.5 * 1.5
+
+
+def test_a_weight_only_checkpoint_keeps_its_activations(device, half, tmp_path):
+    write_tiny(tmp_path, fmt="ct-channel-weight-only", num_hidden_layers=1)
+    plan = on_kernels(tmp_path, device, dtype=half, max_num_batched_tokens=32).plan
+    assert not any(binding.kernel.takes_fp8 for binding in plan)
+    assert "the checkpoint is weight-only" in str(plan)
+
+
+@pytest.fixture(scope="module")
+def graphed(tiny, gpu):
+    return on_kernels(
+        tiny.folder, gpu, max_num_seqs=40, max_num_batched_tokens=700, num_gpu_blocks_override=300
+    )
+
+
+def test_replay_equals_eager_bit_for_bit_in_every_shape(graphed):
+    engine = graphed._engine
+    runner = engine.runner
+    assert len(runner.graphs) == len(runner.shapes.all) and runner.shapes.all[0].tokens == 512
+    with engine.on_device():
+        for part in (part for cache in runner.caches for part in cache):
+            part.normal_()
+        for shape in runner.shapes.all:
+            counts = [1] * max(shape.tokens - 1, 1) if shape.decode_only else [1, shape.tokens // 2, 1, 5]
+            chunks, first_page = [], 0
+            for index, count in enumerate(counts):
+                sequence = Sequence(
+                    random_tokens(count + (200 if index == 0 else 15), shape.tokens + index), 512
+                )
+                pages = -(-sequence.length // 16)
+                sequence.pages.extend(range(first_page, first_page + pages))
+                first_page += pages
+                chunks.append(Chunk(sequence, sequence.length - count, sequence.length, True))
+            runner.buffer.fill(shape, chunks)
+            replayed = runner.graphs.replay(shape).clone()
+            assert replayed.isfinite().all() and torch.equal(replayed, runner.forward(shape)), shape
+    engine.scheduler.clear()
+
+
+def test_generation_with_graphs_equals_enforce_eager(graphed, tiny, gpu):
+    eager = on_kernels(
+        tiny.folder,
+        gpu,
+        max_num_seqs=40,
+        max_num_batched_tokens=700,
+        num_gpu_blocks_override=300,
+        enforce_eager=True,
+    )
+    assert len(eager._engine.runner.graphs) == 0
+    graphed._engine.scheduler.clear()
+    prompts = [random_tokens(5 + 7 * index, index) for index in range(50)]
+    params = [SamplingParams(seed=index, max_tokens=3 + index, logprobs=2, top_p=0.9) for index in range(50)]
+    first, second = ([output.outputs for output in llm.generate(prompts, params)] for llm in (graphed, eager))
+    assert first == second
+
+
+def test_nothing_compiles_or_waits_after_start_up(graphed):
+    import triton
+
+    def serve():
+        for count, length in (
+            (1, 1),
+            (1, 2),
+            (3, 11),
+            (17, 1),
+            (33, 7),
+            (1, 300),
+            (2, 257),
+            (9, 401),
+            (40, 3),
+        ):
+            params = SamplingParams(
+                max_tokens=3, prompt_logprobs=1, top_k=5, presence_penalty=1, seed=1, min_tokens=1
+            )
+            generate(graphed, [random_tokens(length, seed) for seed in range(count)], params)
+
+    runner = graphed._engine.runner
+
+    def launch_without_waiting(chunks, launch=runner.launch):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return launch(chunks)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    triton.knobs.runtime.jit_cache_hook = hook = mock.Mock(return_value=None)
+    try:
+        with mock.patch.object(runner, "launch", launch_without_waiting):
+            serve()
+    finally:
+        triton.knobs.runtime.jit_cache_hook = None
+    assert [call.kwargs["repr"] for call in hook.call_args_list] == []
+
+
+def test_preemption_and_prefix_reuse_on_the_gpu(tiny, gpu):
+    llm = on_kernels(tiny.folder, gpu, dtype="float32", max_num_batched_tokens=32, num_gpu_blocks_override=8)
+    prompts = [*PROMPTS, PROMPTS[0][:40]]
+    assert generate(llm, prompts, greedy(30)) == [tiny.greedy(prompt, 30) for prompt in prompts]
+    assert llm._engine.scheduler.preemptions > 0
+
+
+def test_the_cache_fills_the_allowed_memory_and_closing_frees_it(tiny, gpu):
+    gc.collect()
+    before, total = torch.cuda.memory_allocated(), torch.cuda.mem_get_info()[1]
+    long_context = {"max_position_embeddings": 2**16}
+    options = {"max_num_batched_tokens": 256, "hf_overrides": long_context}
+    with LLM(tiny.folder, gpu_memory_utilization=2**31 / total, **options) as llm:
+        assert generate(llm, PROMPTS, greedy(2))
+        assert 2**30 < torch.cuda.memory_allocated() - before < 2**31
+    assert torch.cuda.memory_allocated() - before < 2**27

@@ -1,0 +1,45 @@
+"""Driving an engine from tests."""
+
+import random
+from unittest import mock
+
+import torch
+
+from eightfold import LLM, SamplingParams
+from tests.support.tiny import EOS
+
+
+def on_cpu(folder, **options):
+    return LLM(folder, **{"device": "cpu", "dtype": "float32"} | options)
+
+
+def on_kernels(folder, device, **options):
+    """An LLM on the Triton kernels: on the GPU, or else in the interpreter."""
+    small = {"max_num_seqs": 8, "max_num_batched_tokens": 64, "num_gpu_blocks_override": 128}
+    with mock.patch("eightfold.engine.engine.find_device", return_value=device):
+        return LLM(folder, **small | options)
+
+
+def random_tokens(count, seed=0):
+    return random.Random(seed).choices(range(EOS), k=count)
+
+
+def greedy(count, **rest):
+    return SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, **rest)
+
+
+def generate(llm, prompts, params):
+    """Token ids in, each request's first completion's token ids out."""
+    outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params)
+    return [output.outputs[0].token_ids for output in outputs]
+
+
+def as_table(positions):
+    """Full logprobs at each position, as a tensor."""
+    return torch.tensor([[found[token].logprob for token in range(len(found))] for found in positions])
+
+
+def prompt_table(llm, token_ids):
+    """Row p: the logprobs of every token after the first p + 1."""
+    (output,) = llm.generate({"prompt_token_ids": token_ids}, greedy(1, prompt_logprobs=-1, logprobs=-1))
+    return as_table([*output.prompt_logprobs[1:], *output.outputs[0].logprobs])
