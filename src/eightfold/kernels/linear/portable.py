@@ -15,7 +15,7 @@ from eightfold.dispatch import Device, Run
 from eightfold.kernels.arrivals import arrival_counters
 from eightfold.kernels.fp8 import Block, Quantized, cdiv
 from eightfold.kernels.linear import LinearProblem
-from eightfold.kernels.linear.tiles import Tiling, choose_tiling
+from eightfold.kernels.linear.tiles import choose_tiling
 from eightfold.kernels.triton_common import GROUP, arrived_last, decode
 
 _BAND = tl.constexpr(8)  # row tiles that run side by side, so that they share weight tiles in L2
@@ -129,9 +129,9 @@ def _gemm(
     tl.store(Out + offset, total, mask=stored)
 
 
-def build(problem: LinearProblem, device: Device, fp8_dot: bool = False, tiling: Tiling | None = None) -> Run:
+def build(problem: LinearProblem, device: Device, fp8_dot: bool = False) -> Run:
     n, k = problem.n, problem.k
-    tiles = tiling or choose_tiling(problem, device, fp8_dot)
+    tiles = choose_tiling(problem, device, fp8_dot)
     block_n, block_k = problem.block or (n, k)
     constants = (
         *(n, k, min(block_n, n), min(block_k, k)),

@@ -9,31 +9,38 @@ from eightfold.dispatch import Device
 from eightfold.kernels.fp8 import GROUP, cdiv, next_power_of_two
 from eightfold.kernels.linear import LinearProblem
 
+_MOST_SPLITS = 16
+
 
 @dataclass(frozen=True)
 class Tiling:
     m: int
     n: int
     k: int
-    splits: int  # programs that share one output tile, each with a stretch of K
     swap: bool  # compute weight @ x.T
     warps: int
     stages: int
+    splits: int = 1  # programs that share one output tile, each with a stretch of K
 
 
 def choose_tiling(problem: LinearProblem, device: Device, fp8_dot: bool) -> Tiling:
-    tokens = problem.tokens.high
+    tokens = problem.tokens.high or 4096
     depth = _depth(problem, fp8_dot)
     if not fp8_dot and (problem.dtype == torch.float32 or device.capability == 75):
         # These dots become plain multiply-adds, which spill registers on larger tiles.
-        tiling = Tiling(16 if tokens == 16 else 32, 32, min(depth, 32), 1, False, 4, 2)
-    elif tokens is not None and tokens <= 128:
+        tiling = Tiling(min(tokens, 32), 32, min(depth, 32), swap=False, warps=4, stages=2)
+    elif tokens <= 16 and not fp8_dot:
+        # With two warps Hopper uses mma.sync, whose operand layout makes decoding a third cheaper.
+        tiling = Tiling(16, 32, depth, swap=True, warps=2, stages=5)
+    elif tokens <= 32:
         # The matrix instruction wants 64 rows but takes 16 columns, so the tokens go on its narrow side.
-        tiling = Tiling(min(tokens, 64), 64, depth, 1, True, 4, 4)
-    elif tokens is not None:
-        tiling = Tiling(64, 128, depth, 1, False, 4, 4)
+        tiling = Tiling(tokens, 64, depth, swap=True, warps=4, stages=4)
+    elif tokens <= 128:
+        tiling = Tiling(64, 64, depth, swap=False, warps=4, stages=4)
+    elif cdiv(tokens, 128) * cdiv(problem.n, 128) < 0.9 * device.sm_count:
+        tiling = Tiling(64, 128, depth, swap=False, warps=4, stages=4)
     else:
-        tiling = Tiling(128, 128, depth, 1, False, 8, 3)
+        tiling = Tiling(128, 128, depth, swap=False, warps=8, stages=4)
     tiling = _shrunk_to_fit(tiling, problem, device, fp8_dot)
     return replace(tiling, splits=_count_splits(tiling, problem, device))
 
@@ -66,7 +73,10 @@ def _count_splits(tiling: Tiling, problem: LinearProblem, device: Device) -> int
     if problem.tokens.high is None:
         return 1
     tiles = cdiv(problem.tokens.high, tiling.m) * cdiv(problem.n, tiling.n)
-    wanted = device.sm_count * (3 if tiling.m <= 32 else 1)
+    programs = device.sm_count * 8 // tiling.warps
+    if tiling.n == 128:
+        programs //= 2
     steps = cdiv(problem.k, tiling.k)
-    splits = max(min(wanted // tiles, steps // 4, 8), 1)
+    # The parts go through memory, and the more tokens there are, the more that costs.
+    splits = max(min(programs // tiles, steps // (tiling.m // 4), _MOST_SPLITS), 1)
     return cdiv(steps, cdiv(steps, splits))
