@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint format
+.PHONY: demo test lint format compile-matrix
 
 demo: $(READY)
 	$(BIN)/eightfold chat HuggingFaceTB/SmolLM2-135M-Instruct --quantization fp8 \
@@ -20,6 +20,15 @@ lint: $(READY)
 format: $(READY)
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+# Every kernel for every GPU, on the oldest and newest supported Triton, and on one with a known compiler bug.
+compile-matrix: .venv/triton-3.6.0 .venv/triton-3.9.0 .venv/triton-3.3.0
+	PYTHONPATH=.venv/triton-3.6.0 $(BIN)/pytest -q tests/kernels/test_compile_matrix.py
+	PYTHONPATH=.venv/triton-3.9.0 $(BIN)/pytest -q tests/kernels/test_compile_matrix.py
+	PYTHONPATH=.venv/triton-3.3.0 $(BIN)/pytest -q tests/scenarios/test_turing_compiler_bug.py
+
+.venv/triton-%: | $(READY)
+	$(BIN)/pip install --quiet --no-deps --target $@ triton==$*
 
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv

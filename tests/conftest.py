@@ -1,13 +1,15 @@
 """Without a GPU, the Triton kernels run in the interpreter. Triton settles that when it is imported."""
 
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
 import torch
 
 import eightfold
-from eightfold.dispatch.device import INTERPRETER, find_device
+from eightfold.dispatch.cards import find_device
+from eightfold.dispatch.device import INTERPRETER
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -16,14 +18,21 @@ if not HAS_GPU:
 os.environ["PYTHONPATH"] = os.pathsep.join(
     [str(Path(eightfold.__file__).parents[1]), os.getenv("PYTHONPATH", "")]
 )
+if "EIGHTFOLD_CACHE_DIR" not in os.environ:  # one for the run, shared by its workers
+    _cache = tempfile.TemporaryDirectory(prefix="eightfold-tests-")
+    os.environ["EIGHTFOLD_CACHE_DIR"] = _cache.name
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--arch", help="run the GPU tests on an older generation's path, such as sm_80")
+
+
 @pytest.fixture(scope="session")
-def device():
+def device(pytestconfig):
     """Where Triton kernels run."""
-    return find_device("cuda") if HAS_GPU else INTERPRETER
+    return find_device("cuda", pytestconfig.getoption("arch")) if HAS_GPU else INTERPRETER
 
 
 @pytest.fixture(scope="session")
@@ -58,3 +67,15 @@ def llm(tiny):
     from tests.support.engines import on_cpu
 
     return on_cpu(tiny.folder)
+
+
+@pytest.fixture
+def own_kernels(monkeypatch):
+    """Kernels that the test registers are gone after it."""
+    monkeypatch.setattr("eightfold.dispatch.registry._registered", {})
+
+
+@pytest.fixture
+def empty_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("EIGHTFOLD_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"

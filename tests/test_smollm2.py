@@ -62,7 +62,7 @@ def test_fp8_on_the_gpu_is_as_good_as_on_the_cpu(gpu):
     cpu = LLM(MODEL, device="cpu", dtype="float32", quantization="fp8")
     tokens = cpu.get_tokenizer().encode(PASSAGE)
     expected = perplexity_in_one_prefill(cpu, tokens)
-    with LLM(MODEL, quantization="fp8", num_gpu_blocks_override=1024) as llm:
+    with LLM(MODEL, quantization="fp8", arch=gpu.arch, num_gpu_blocks_override=1024) as llm:
         assert REFERENCE not in {binding.kernel.name for binding in llm.plan}
         assert len(llm._engine.runner.graphs) > 0
         text = llm.chat(QUESTION, GREEDY)[0].outputs[0].text

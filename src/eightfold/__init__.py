@@ -11,11 +11,17 @@ from eightfold.errors import EightfoldError
 if TYPE_CHECKING:
     from eightfold.engine.llm import LLM
     from eightfold.engine.sampling_params import SamplingParams
+    from eightfold.plugins import reference, register_kernel
 
-__all__ = ["LLM", "EightfoldError", "SamplingParams"]
+__all__ = ["LLM", "EightfoldError", "SamplingParams", "reference", "register_kernel"]
 
 # Imported on first use: torch takes seconds to load, and `eightfold --help` should not.
-_HOMES = {"LLM": "eightfold.engine.llm", "SamplingParams": "eightfold.engine.sampling_params"}
+_HOMES = {
+    "LLM": "eightfold.engine.llm",
+    "SamplingParams": "eightfold.engine.sampling_params",
+    "reference": "eightfold.plugins",
+    "register_kernel": "eightfold.plugins",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -22,3 +22,12 @@ def one_line(error: BaseException) -> str:
     """Another library's exception, short enough to quote in a message of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+def summarize(error: BaseException) -> str:
+    """A kernel's exception in one line. Compilers wrap the real complaint in others that quote source."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    complaint = getattr(error, "error_message", None)
+    text = one_line(Exception(complaint) if isinstance(complaint, str) else error)
+    return f"{type(error).__name__}: {text}" if str(error).strip() else type(error).__name__

@@ -4,7 +4,9 @@ They work on the CPU and the GPU, under `torch.compile` and inside CUDA graphs, 
 argument is `float8_e4m3fn`, or the same bytes as `uint8`.
 """
 
+import atexit
 import math
+import threading
 from collections.abc import Sequence
 from functools import cache
 
@@ -12,7 +14,9 @@ import torch
 from torch import Tensor
 
 from eightfold.dispatch import Binding, Op, Plan, Problem
-from eightfold.dispatch.device import find_device
+from eightfold.dispatch.cards import find_device
+from eightfold.dispatch.registry import candidates
+from eightfold.dispatch.trials import Trials
 from eightfold.errors import EightfoldError
 from eightfold.kernels.fp8 import FP8, GROUP, Block, Quantized, cdiv, grid_shape
 from eightfold.kernels.linear import BUCKETS, LINEAR, LinearProblem, bucket_index
@@ -21,6 +25,7 @@ from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
 __all__ = ["fp8_linear", "quantize_fp8", "scaled_mm"]
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_one_trial_at_a_time = threading.Lock()
 
 
 # In a schema, `int[2]? block=128` is the only spelling of an optional pair that defaults to (128, 128).
@@ -127,7 +132,7 @@ def _multiply(
     scale, pair = _as_grid(scale, block, n, k)
     if bias is not None:
         _require_shape("bias", bias, (n,))
-        bias = bias.to(dtype).contiguous()
+        bias = _as_rows(bias.to(dtype))[0]
     if x_scale is not None:
         _require_shape("x_scale", x_scale, (*x.shape[:-1], cdiv(k, GROUP)))
     shape, m = (*x.shape[:-1], n), math.prod(x.shape[:-1])
@@ -154,19 +159,38 @@ def _multiply(
     return out.view(shape)
 
 
-@cache
-def _plan(device: torch.device) -> Plan:
-    return Plan(find_device(str(device)))
-
-
 def _bind(op: Op, problem: Problem, device: torch.device) -> Binding:
-    return _plan(device).bind(op, problem)
+    return _settled(op, problem, device, candidates(op))
+
+
+@cache
+def _settled(op: Op, problem: Problem, device: torch.device, kernels: object) -> Binding:
+    """The first call on a problem holds its trial. A change in `kernels` brings a new choice."""
+    with _one_trial_at_a_time:
+        trials = _trials(device)
+        plan = Plan(trials.device)
+        plan.settle(lambda plan: plan.bind(op, problem), trials)
+        return plan.bind(op, problem)
+
+
+@cache
+def _trials(device: torch.device) -> Trials:
+    """Its process stays for the next shape, and leaves by itself when none comes."""
+    trials = Trials(find_device(str(device)), quiet=True)
+    atexit.register(trials.close)
+    return trials
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
-    """2-D with adjacent columns. A column slice of a wider tensor is that already, and is not copied."""
+    """2-D, and aligned as in the trial: another alignment would compile a binary that was never tried.
+
+    A column slice of a wider tensor is not copied if it is aligned.
+    """
     rows = tensor.reshape(-1, tensor.shape[-1])
-    return rows if rows.stride(1) == 1 else rows.contiguous()
+    as_tried = rows.stride(0) == rows.shape[1] or (rows.stride(0) | rows.shape[1]) % 16 == 0
+    if as_tried and rows.stride(1) == 1 and rows.data_ptr() % 16 == 0:
+        return rows
+    return rows.clone(memory_format=torch.contiguous_format)
 
 
 def _as_fp8(name: str, tensor: Tensor) -> Tensor:
@@ -192,7 +216,7 @@ def _as_grid(scale: Tensor, block: Sequence[int] | None, n: int, k: int) -> tupl
         pair = 1, k
     else:
         raise EightfoldError(f"With block=None, scale needs 1 or {n} entries, not shape {[*scale.shape]}.")
-    return scale.float().reshape(grid_shape(n, k, pair)).contiguous(), pair
+    return _as_rows(scale.float().reshape(grid_shape(n, k, pair)).contiguous()), pair
 
 
 def _scale_shape(t: Tensor, block: Block) -> tuple[int, ...]:

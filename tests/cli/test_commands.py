@@ -4,9 +4,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from eightfold.cli import main
 from tests.support.engines import greedy
+from tests.support.tiny import write_tiny
 
 FLOAT32 = ["--device", "cpu", "--dtype=float32"]
 
@@ -85,6 +87,10 @@ def test_bench_reports_each_workload(run, tiny):
         (["generate", "MODEL", ""], "prompt is empty"),
         (["generate", "MODEL", "x", "--top-p", 7], "top_p must be"),
         (["generate", "MODEL", "x", "--max-model-length", 7], "--max-model-len"),
+        (["generate", "MODEL", "x", "--arch", "sm_80"], "cannot run the sm_80 path"),
+        (["generate", "MODEL", "x", "--kernel", "linear=torch", "--kernel", "attention=x"], "no kernel 'x'"),
+        (["doctor", "--gpu", "rtx3900"], "Did you mean 'rtx3090'"),
+        (["doctor", "--arch", "sm_61"], "Unknown architecture"),
         (["chat", "MODEL", "-tp", 2], "Tensor parallelism"),
         (["bench", "MODEL", "--workload", "serve"], "--workload must be one of"),
         (["bench", "MODEL", "--json"], "needs a context of 769"),
@@ -100,3 +106,31 @@ def test_help_needs_no_torch():
     command = [sys.executable, "-X", "importtime", "-m", "eightfold", "generate", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--gpu-memory-utilization" in done.stdout and " torch" not in done.stderr
+
+
+def test_doctor_describes_the_machine_and_no_secret(run, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    monkeypatch.setenv("EIGHTFOLD_API_KEY", "secret")
+    status, out, _ = run("doctor")
+    assert status == 0 and torch.__version__ in out and "secret" not in out and "Kernels on" not in out
+
+
+def test_doctor_needs_no_weights(run, tmp_path):
+    write_tiny(tmp_path, fmt="block")
+    (tmp_path / "model.safetensors").unlink()
+    status, out, _ = run("doctor", tmp_path, *FLOAT32)
+    assert status == 0 and "triton: needs a GPU" in out and "Fits: 2.6 MiB of weights" in out
+
+
+def test_doctor_answers_for_a_card_that_is_not_here(run, tmp_path):
+    write_tiny(tmp_path).edit_config(num_hidden_layers=80, hidden_size=8192, intermediate_size=8192)
+    flags = ["--gpu", "RTX 3090", "--max-num-batched-tokens", 16]
+    status, out, _ = run("doctor", tmp_path, *flags)
+    assert status == 0 and "Compiled only: nothing was run on rtx3090 (sm_86)" in out
+    assert (
+        "Does not fit. The model needs 30.6 GiB" in out and "--quantization fp8 (weights of 15.3 GiB)" in out
+    )
+    report = json.loads(run("doctor", tmp_path, *flags, "--quantization", "fp8", "--json")[1])
+    assert report["compiled_only"] and report["memory"]["fits"] and report["device"]["arch"] == "sm_86"
+    assert {row["check"] for row in report["plan"]} == {"compiled"}
+    assert any("no FP8 matrix instruction" in str(row["set_aside"]) for row in report["plan"])

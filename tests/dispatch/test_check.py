@@ -56,7 +56,7 @@ def test_faults_are_found_and_placed(spoil, message):
 
     problem = linear_problem(64, 4096, 128, torch.bfloat16)
     arguments = LINEAR.make_inputs(problem, 64, False, Draw(0, torch.device("cpu")))
-    fault = check(LINEAR, kernel, arguments, problem.dtype)[1]
+    fault = check(LINEAR, kernel, arguments, LINEAR.tolerance(problem, False))[1]
     assert fault is None if message is None else message in fault
 
 

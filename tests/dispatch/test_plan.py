@@ -3,16 +3,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from eightfold.dispatch import Device, Draw, Plan
+from eightfold.dispatch import Draw, Plan
+from eightfold.dispatch.cards import absent_device
 from eightfold.dispatch.compare import mismatch
 from eightfold.dispatch.device import CPU
 from eightfold.kernels.linear import BUCKETS, LINEAR, LinearProblem, bucket_index
 from eightfold.kernels.norm import ADD_NORM_QUANTIZE, NormProblem
 from eightfold.kernels.silu import SILU_MUL_QUANTIZE, SiluProblem
 
-H100 = Device("nvidia", "sm_90", "H100", 132, 232_448)
-A100 = Device("nvidia", "sm_80", "A100", 108, 166_912)
-PROBLEM = LinearProblem(dtype=torch.bfloat16, n=512, k=256, block=(128, 128))
+H100, A100, T4 = map(absent_device, ("h100", "a100", "t4"))
+PROBLEM = LinearProblem(dtype=torch.float16, n=512, k=256, block=(128, 128))
 
 
 def plan_for(device):
@@ -22,18 +22,21 @@ def plan_for(device):
 
 def test_the_first_kernel_without_objections_serves():
     assert plan_for(H100)[1] == ["triton_w8a16"] + ["triton_w8a8"] * 6
-    assert plan_for(A100)[1] == ["triton_w8a16"] * 7
+    assert plan_for(A100)[1] == ["triton_w8a16"] * 6 + ["decode_blas"]
+    assert plan_for(T4)[1] == ["cuda_sm75"] * 4 + ["decode_blas"] * 3
     assert plan_for(CPU)[1] == ["reference"] * 7
 
 
 def test_the_table_gives_every_reason_and_merges_like_buckets():
     lines = [" ".join(line.split()) for line in str(plan_for(H100)[0]).splitlines()]
     assert lines == [
-        "Kernels on H100 (sm_90)",
-        "op problem tokens kernel set aside",
-        "linear 512x256 FP8 128x128, bfloat16 1-16 triton_w8a16 torch: the weight is FP8",
+        "Kernels on h100 (sm_90)",
+        "op problem tokens kernel check set aside",
+        "linear 512x256 FP8 128x128, float16 1-16 triton_w8a16 - torch: the weight is FP8",
         "triton_w8a8: so few tokens keep 16-bit activations",
-        "linear 512x256 FP8 128x128, bfloat16 17+ triton_w8a8 torch: the weight is FP8",
+        "cuda_sm75: for sm_75 only",
+        "decode_blas: too few tokens to pay for decoding",
+        "linear 512x256 FP8 128x128, float16 17+ triton_w8a8 - torch: the weight is FP8",
     ]
 
 
@@ -48,6 +51,7 @@ def test_every_token_count_has_its_bucket():
 )
 def test_a_fusion_falls_back_on_its_parts(op, problem_type):
     plan, problem = Plan(CPU), problem_type(dtype=torch.bfloat16, width=200)
+    plan.settle(lambda plan: plan.bind(op, problem), trials=None)
     binding = plan.bind(op, problem)
     assert binding.kernel.name == "unfused"
     assert {part.op.name for part in plan} == {op.name, op.name.removesuffix("_quantize"), "quantize"}

@@ -39,8 +39,13 @@ def test_sixteen_bits_with_fp8_weights_and_activations(tiny, device, half):
     llm = on_kernels(tiny.folder, device, dtype=half)
     assert all(block.mlp.down.weights[0].values.dtype == FP8 for block in llm._engine.runner.model.blocks)
     used = {(binding.op.name, binding.kernel.name) for binding in llm.plan}
-    assert ("linear", "triton_w8a16") in used and not {REFERENCE, UNFUSED} & {name for _, name in used}
-    assert (("linear", "triton_w8a8") in used) == (("add_norm_quantize", "triton") in used) == device.has_fp8
+    assert ("linear", "cuda_sm75" if device.arch == "sm_75" else "triton_w8a16") in used and not {
+        REFERENCE,
+        UNFUSED,
+    } & {name for _, name in used}
+    assert (
+        (("linear", "triton_w8a8") in used) == (("add_norm_quantize", "triton") in used) == bool(device.fp8)
+    )
     # Logits have a spread of 1. Rounding to e4m3 is worth 2.7% at each of the eight GEMMs' inputs.
     assert logprob_errors(llm, tiny, PROMPTS, 3).square().mean().sqrt() < 0.027 * 8**0.5 * 1.5
 
@@ -150,7 +155,7 @@ def test_the_cache_fills_the_allowed_memory_and_closing_frees_it(tiny, gpu):
     before, total = torch.cuda.memory_allocated(), torch.cuda.mem_get_info()[1]
     long_context = {"max_position_embeddings": 2**16}
     options = {"max_num_batched_tokens": 256, "hf_overrides": long_context}
-    with LLM(tiny.folder, gpu_memory_utilization=2**31 / total, **options) as llm:
+    with LLM(tiny.folder, arch=gpu.arch, gpu_memory_utilization=2**31 / total, **options) as llm:
         assert generate(llm, PROMPTS, greedy(2))
         assert 2**30 < torch.cuda.memory_allocated() - before < 2**31
     assert torch.cuda.memory_allocated() - before < 2**27

@@ -2,15 +2,18 @@ from dataclasses import replace
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from eightfold.dispatch import Draw
 from eightfold.kernels.arrivals import arrival_counters
 from eightfold.kernels.fp8 import FP8, Quantized, quantize
 from eightfold.kernels.linear import LINEAR
 from eightfold.kernels.linear.tiles import choose_tiling
+from eightfold.kernels.triton_common import as_fnuz
 from tests.support.kernels import assert_agrees, inputs, kernel_named, linear_problem
 
-KERNELS = pytest.mark.parametrize("kernel", ["triton_w8a16", "triton_w8a8"])
+KERNELS = pytest.mark.parametrize("kernel", ["triton_w8a16", "triton_w8a8", "cuda_sm75", "decode_blas"])
 
 
 def case(kernel, m, n, k, dtype, device, block=(128, 128), **rest):
@@ -36,6 +39,7 @@ def test_any_token_count(kernel, m, device, half):
     ("m", "n", "k"),
     [
         (3, 576, 576),
+        (20, 8500, 192),
         (3, 2112, 128),
         (33, 130, 1368),
         (5, 77, 203),
@@ -49,7 +53,7 @@ def test_ragged_shapes(kernel, m, n, k, device, half):
 
 
 @KERNELS
-@pytest.mark.parametrize("m", [5, 130])
+@pytest.mark.parametrize("m", [5, 130, 520])
 @pytest.mark.parametrize(
     "block",
     [(200, 400), (1, 400), (1, 128), (64, 128), (24, 64), (128, 256), (128, 192), (8, 25)],
@@ -69,7 +73,7 @@ def test_other_dtypes_and_unquantized_weights(dtype, block, device):
     run_case("triton_w8a16", 7, 130, 300, dtype, device, block=block)
 
 
-@KERNELS
+@pytest.mark.parametrize("kernel", ["triton_w8a16", "triton_w8a8"])
 def test_split_k_is_repeatable_and_clears_its_counters(kernel, device, half):
     problem, arguments = case(kernel, 9, 100, 2100, half, device, bias=True)
     assert choose_tiling(problem, device, kernel == "triton_w8a8").splits > 1
@@ -159,10 +163,29 @@ def test_offsets_past_two_to_the_31(kernel, gpu, half):
 
 
 def test_fine_blocks_are_left_to_the_weight_only_kernel(device, half):
-    w8a8, w8a16 = LINEAR.kernels[-2:]
+    w8a8, w8a16 = (kernel for kernel in LINEAR.kernels if kernel.name.startswith("triton"))
     problem = linear_problem(64, 128, 400, half, (128, 16))
     assert any("too fine" in reason for reason in w8a8.objections(problem, device))
     assert w8a16.objections(problem, device) == []
     assert not any(
         "too fine" in reason for reason in w8a8.objections(replace(problem, block=(8, 64)), device)
     )
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_decoding_in_several_bands(bias, device, half, monkeypatch):
+    monkeypatch.setattr("eightfold.kernels.linear.decode_blas._BAND_BYTES", 2**16)
+    run_case("decode_blas", 520, 300, 200, half, device, bias=bias)
+
+
+@triton.jit
+def convert(Codes):
+    tl.store(Codes + tl.arange(0, 256), as_fnuz(tl.load(Codes + tl.arange(0, 256))))
+
+
+def test_fnuz_bytes_are_exactly_half_of_every_code(device):
+    every = torch.arange(256).to(torch.uint8)
+    converted = every.to(device.torch, copy=True)
+    convert[(1,)](converted)
+    doubled = 2 * converted.cpu().view(torch.float8_e4m3fnuz).float()
+    torch.testing.assert_close(doubled, every.view(FP8).float(), rtol=0, atol=0, equal_nan=True)

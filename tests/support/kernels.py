@@ -23,7 +23,9 @@ def assert_agrees(op, problem, device, *, tokens=None, arguments=None, kernel="t
     chosen = kernel_named(op, kernel, problem, device)
     if arguments is None:
         arguments = inputs(op, problem, tokens, device, chosen.takes_fp8)
-    result, fault = check(op, chosen.build(problem, device), tuple(arguments), problem.dtype)
+    result, fault = check(
+        op, chosen.build(problem, device), tuple(arguments), op.tolerance(problem, chosen.takes_fp8)
+    )
     assert fault is None
     return result
 

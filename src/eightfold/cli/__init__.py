@@ -8,6 +8,7 @@ import typer
 
 from eightfold.cli.bench import bench
 from eightfold.cli.chat import chat
+from eightfold.cli.doctor import doctor
 from eightfold.cli.generate import generate
 from eightfold.console import log
 from eightfold.errors import EightfoldError
@@ -23,7 +24,7 @@ app = typer.Typer(
         "help_option_names": ["-h", "--help"],
     },
 )
-for command in (generate, chat, bench):
+for command in (generate, chat, doctor, bench):
     app.command()(command)
 
 

@@ -50,15 +50,17 @@ def with_sampling_flags(command: Command) -> Command:
 
 
 def _engine_parameters(defaults: dict[str, Any]) -> Iterator[inspect.Parameter]:
-    argument = typer.Argument(metavar="MODEL", help="A folder or a hub name.")
-    yield _parameter("model", str, inspect.Parameter.empty, argument)
+    argument = typer.Argument(
+        metavar="[MODEL]" if "model" in defaults else "MODEL", help="A folder or a hub name."
+    )
+    yield _parameter("model", str, defaults.get("model", inspect.Parameter.empty), argument)
     for field in fields(EngineOptions)[1:]:
         flag = field.name.replace("_", "-")
         names = [f"--{flag}/--no-{flag}" if field.type is bool else f"--{flag}", field.metadata["short"]]
         option = typer.Option(
             *filter(None, names), help=field.metadata["help"], hidden=field.metadata["hidden"]
         )
-        kind = str | None if field.type is Any else field.type
+        kind = list[str] | None if field.name == "kernel" else str | None if field.type is Any else field.type
         yield _parameter(field.name, kind, defaults.get(field.name, field.default), option)
 
 

@@ -1,21 +1,38 @@
-"""Compiling Triton kernels for a GPU without running them, or having it."""
+"""Compiling kernels for a GPU without running them, or having it."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 from unittest import mock
 
 from eightfold.dispatch.device import Device
+
+_MATRIX_INSTRUCTION = re.compile(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma)[\w.:]*")
+
+
+class Binary(NamedTuple):
+    shared_memory: int
+    assembly: str  # PTX or AMDGCN
+
+    @property
+    def matrix_instructions(self) -> set[str]:
+        return set(_MATRIX_INSTRUCTION.findall(self.assembly))
+
+
+# Inside `compiling_for`, where a launch puts its binary in place of running it.
+compiled: ContextVar[list[Binary] | None] = ContextVar("compiled", default=None)
 
 
 class _AbsentGpu:
     """As much of a Triton driver as compiling needs."""
 
     def __init__(self, device: Device) -> None:
-        self._device = device
+        self._vendor, self._arch = device.vendor, device.host_arch or device.arch
 
     def get_current_device(self) -> str:
-        return self._device.arch  # Triton files its binaries under this, apart from any real GPU's
+        return self._arch  # Triton files its binaries under this, apart from any real GPU's
 
     def get_current_stream(self, device: str) -> int:
         return 0
@@ -23,24 +40,31 @@ class _AbsentGpu:
     def get_current_target(self) -> Any:
         from triton.backends.compiler import GPUTarget
 
-        if self._device.vendor == "nvidia":
-            return GPUTarget("cuda", self._device.capability, 32)
-        return GPUTarget("hip", self._device.arch, 64 if self._device.arch.startswith("gfx9") else 32)
+        if self._vendor == "nvidia":
+            return GPUTarget("cuda", int(self._arch.removeprefix("sm_")), 32)
+        return GPUTarget("hip", self._arch, 64 if self._arch.startswith("gfx9") else 32)
 
 
 @contextmanager
-def compiling_for(device: Device) -> Iterator[list[Any]]:
-    """Inside, a Triton launch only compiles, into the same disk cache as a real one. Yields the binaries."""
+def compiling_for(device: Device) -> Iterator[list[Binary]]:
+    """Inside, a launch only compiles, into the same disk cache as a real one. For a trial's process alone."""
     from triton.runtime import JITFunction, driver
 
-    binaries: list[Any] = []
+    binaries: list[Binary] = []
     launch = JITFunction.run
 
     def compile_only(function: Any, *arguments: Any, **options: Any) -> None:
-        binaries.append(launch(function, *arguments, **options | {"warmup": True}))
+        kernel = launch(function, *arguments, **options | {"warmup": True})
+        binaries.append(Binary(kernel.metadata.shared, kernel.asm["ptx" if device.capability else "amdgcn"]))
 
+    # Triton's own way to set a driver cannot be undone where there is no real one to go back to.
+    absent = _AbsentGpu(device)
     with (
-        mock.patch.object(type(driver), "active", _AbsentGpu(device), create=True),
+        mock.patch.object(type(driver), "active", property(lambda _: absent), create=True),
         mock.patch.object(JITFunction, "run", compile_only),
     ):
-        yield binaries
+        token = compiled.set(binaries)
+        try:
+            yield binaries
+        finally:
+            compiled.reset(token)

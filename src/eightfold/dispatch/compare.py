@@ -1,6 +1,6 @@
 """Comparing a kernel's result with the reference's."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,11 +19,33 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """`value` with `function` applied to every tensor in it."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, tuple):
+        items = [map_tensors(function, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    return value
+
+
+def same_bits(first: Any, second: Any) -> bool:
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    pairs = zip(tensors_in(first), tensors_in(second), strict=True)
+    return all(torch.equal(a.view(integers[a.itemsize]), b.view(integers[b.itemsize])) for a, b in pairs)
+
+
+def _outline(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return f"{type(value).__name__}({', '.join(map(_outline, value))})"
+    return "Tensor" if isinstance(value, Tensor) else type(value).__name__
+
+
 def mismatch(actual: Any, expected: Any, tolerance: float) -> str | None:
     """How two results differ, in one line, or None if they agree."""
+    if _outline(actual) != _outline(expected):
+        return f"returned {_outline(actual)}, expected {_outline(expected)}"
     ours, theirs = list(tensors_in(actual)), list(tensors_in(expected))
-    if len(ours) != len(theirs):
-        return f"returned {len(ours)} tensors, expected {len(theirs)}"
     for index, (got, want) in enumerate(zip(ours, theirs, strict=True)):
         if problem := _tensor_mismatch(got, want, tolerance):
             return f"tensor {index}: {problem}" if len(theirs) > 1 else problem
@@ -34,15 +56,16 @@ def _tensor_mismatch(got: Tensor, want: Tensor, tolerance: float) -> str | None:
     if (got.shape, got.dtype, got.device) != (want.shape, want.dtype, want.device):
         forms = [f"{t.dtype} {list(t.shape)} on {t.device}" for t in (got, want)]
         return f"returned {forms[0]}, expected {forms[1]}"
-    if want.numel() == 0:
+    if same_bits(got, want):  # far cheaper than what follows, and true of most arguments
         return None
     if not want.is_floating_point():
-        return None if torch.equal(got, want) else "integers differ"
+        return "integers differ"
     got, want = got.reshape(-1, *got.shape[-1:]), want.reshape(-1, *want.shape[-1:])
     got, want = torch.atleast_2d(got, want)
     if want.dtype.itemsize == 1:
         return _code_mismatch(got, want)
-    return _value_mismatch(got.double(), want.double(), tolerance)
+    limits = torch.finfo(want.dtype)
+    return _value_mismatch(got.double(), want.double(), tolerance, limits.smallest_normal * limits.eps)
 
 
 def _code_mismatch(got: Tensor, want: Tensor) -> str | None:
@@ -60,16 +83,18 @@ def _code_mismatch(got: Tensor, want: Tensor) -> str | None:
     return f"{moved:.0%} of the FP8 codes are one off" if moved > _MOST_MOVED_CODES else None
 
 
-def _value_mismatch(got: Tensor, want: Tensor, tolerance: float) -> str | None:
+def _value_mismatch(got: Tensor, want: Tensor, tolerance: float, finest_step: float) -> str | None:
     """Judges each row and each column on its own: one score for the whole would hide a bad tile.
 
     Rows within the tolerance put the whole within it as well.
     """
-    stale = want.isnan()  # memory that neither side should have touched
-    if (wrong := torch.where(stale, ~got.isnan(), ~got.isfinite())).any():
+    stale = ~want.isfinite()  # memory that neither side should have touched, or a true overflow
+    if (wrong := stale == got.isfinite()).any():
         row, column = wrong.nonzero()[0].tolist()
         return f"row {row}, column {column} is {got[row, column]:.4g}, expected {want[row, column]:.4g}"
-    error, want = (got - want).masked_fill(stale, 0), want.masked_fill(stale, 0)
+    # Among subnormals, rounding the other way is a large relative error and no fault.
+    error = ((got - want).abs() - finest_step).clamp(min=0).masked_fill(stale, 0)
+    want = want.masked_fill(stale, 0)
 
     # With rows at unit length an outlier row cannot mask the others, and a zero row must be exact.
     row_size = want.norm(dim=1, keepdim=True).clamp(min=1e-100)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from eightfold.dispatch.compare import map_tensors
+
 _GUARD_BYTES = 4096  # a multiple of every alignment that a kernel can assume
 _NAN_BYTE = 0xFF  # repeated, it is NaN in every float type and -1 in every signed one
 _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty, Tensor.new_empty_strided)
@@ -27,12 +29,7 @@ class GuardedMemory(TorchFunctionMode):
 
     def copy(self, value: Any) -> Any:
         """`value` with each tensor in it moved between guards, strides kept. A stray read then gives NaN."""
-        if isinstance(value, Tensor):
-            return self._allocate_like(value).copy_(value)
-        if isinstance(value, tuple):
-            items = [self.copy(item) for item in value]
-            return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-        return value
+        return map_tensors(lambda tensor: self._allocate_like(tensor).copy_(tensor), value)
 
     def breach(self) -> str | None:
         """The first overwritten guard, in words."""

@@ -1,4 +1,4 @@
-"""One declaration per operation: dispatch and the kernel tests are both generated from it."""
+"""One declaration per operation: dispatch, trials and the kernel tests are all generated from it."""
 
 import importlib
 from collections.abc import Callable
@@ -51,6 +51,7 @@ class Kernel:
     build: Callable[[Any, Device], Run]
     takes_fp8: bool = False  # its activations must arrive quantized
     capturable: bool = True  # it may run inside a CUDA graph
+    third_party: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,12 +63,16 @@ class Op:
     # (problem, token count, kernel.takes_fp8, draw) -> the reference's arguments.
     # Shapes depend on the problem and the token count alone, so that a graph can replay new values.
     make_inputs: Callable[[Any, int, bool, Draw], tuple[Any, ...]]
-    # The relative error allowed in any row or column, by the problem's dtype.
-    tolerance: dict[torch.dtype, float]
+    # (problem, kernel.takes_fp8) -> the relative error allowed in any row or column.
+    tolerance: Callable[[Any, bool], float]
     kernels: tuple[Kernel, ...]
     reference_capturable: bool = True
     # For a fusion: (problem, bind) -> its parts run one after the other. It stands in for the reference.
     unfused: Callable[[Any, Callable[["Op", Problem], Run]], Run] | None = None
+
+
+def no_objections(problem: Problem, device: Device) -> list[str]:
+    return []
 
 
 def build_from(module: str, function: str = "build") -> Callable[[Any, Device], Run]:

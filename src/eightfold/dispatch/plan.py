@@ -1,11 +1,18 @@
 """The plan: which kernel serves each problem, and why each better one was set aside."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import Any, NamedTuple
 
+from eightfold.console import notice
 from eightfold.dispatch.device import Device
-from eightfold.dispatch.op import Bucket, Kernel, Op, Problem, Run
+from eightfold.dispatch.op import Bucket, Kernel, Op, Problem, Run, no_objections
+from eightfold.dispatch.registry import candidates
+from eightfold.dispatch.trial import Job
+from eightfold.dispatch.trials import Trials
+from eightfold.dispatch.verdicts import Verdict
+from eightfold.errors import EightfoldError
 
 REFERENCE = "reference"
 UNFUSED = "unfused"
@@ -13,68 +20,161 @@ UNFUSED = "unfused"
 
 @dataclass(eq=False)
 class Binding:
-    """The kernel chosen for one problem. Layers keep this and call `run`."""
+    """The kernel chosen for one problem. Layers keep this and call `run`, once the plan is settled."""
 
     op: Op
     problem: Problem
     kernel: Kernel
-    run: Run
-    set_aside: dict[str, list[str]] = field(default_factory=dict)  # kernel name -> reasons
+    set_aside: dict[str, list[str]]  # kernel name -> reasons
+    verdict: Verdict | None = None  # None if it has had no trial
+    run: Run = field(init=False)
+
+    @property
+    def is_last_resort(self) -> bool:
+        return self.kernel.name in (REFERENCE, UNFUSED)
+
+    @property
+    def capturable(self) -> bool:
+        return self.kernel.capturable and (self.verdict is None or self.verdict.capturable)
+
+
+class Row(NamedTuple):
+    op: str
+    problem: str
+    tokens: str
+    kernel: str
+    check: str  # "tried", "compiled" or "-"
+    set_aside: dict[str, list[str]]
 
 
 class Plan:
-    """Binds each problem once, at load. `str(plan)` is a table of the choices."""
+    """`str(plan)` is a table of the choices. `forced` maps an op's name to the kernel that must serve it."""
 
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(self, device: Device, forced: Mapping[str, str] | None = None) -> None:
+        self.device, self._forced = device, forced or {}
         self._bindings: dict[tuple[Op, Problem], Binding] = {}
+        self._verdicts: dict[tuple[Op, str, Problem], Verdict] = {}
+        self._banned: dict[tuple[Op, str], str] = {}
+
+    def __iter__(self) -> Iterator[Binding]:
+        return iter(self._bindings.values())
+
+    def settle(self, bind_all: Callable[["Plan"], Any], trials: Trials | None) -> None:
+        """Calls `bind_all` until every kernel that it is given has passed its trial, then builds them.
+
+        Each round assumes the best of untried kernels, so all of a model's trials are held in one batch.
+        """
+        while True:
+            self._bindings = {}
+            bind_all(self)
+            untried = [
+                binding
+                for binding in self
+                if trials
+                and not (binding.is_last_resort or binding.verdict)
+                and trials.applies_to(binding.kernel)
+            ]
+            if not trials or not untried:
+                break
+            verdicts = trials.judge([Job(b.op, b.kernel, b.problem, self.device) for b in untried])
+            self._record(list(zip(untried, verdicts, strict=True)))
+        self._require_forced()
+        if not self.device.absent:
+            for binding in self:
+                binding.run = binding.kernel.build(binding.problem, self.device)
 
     def bind(self, op: Op, problem: Problem) -> Binding:
         if (op, problem) not in self._bindings:
             self._bindings[op, problem] = self._choose(op, problem)
         return self._bindings[op, problem]
 
-    def __iter__(self) -> Iterator[Binding]:
-        return iter(self._bindings.values())
+    def ban(self, binding: Binding, reason: str) -> None:
+        """Sets a kernel aside for its whole op. It takes effect when the plan is settled again."""
+        self._refuse_if_forced(binding, reason)
+        self._banned[binding.op, binding.kernel.name] = reason
 
     def _choose(self, op: Op, problem: Problem) -> Binding:
-        set_aside = {}
-        for kernel in op.kernels:
-            if not (objections := kernel.objections(problem, self.device)):
-                break
-            set_aside[kernel.name] = objections
+        set_aside: dict[str, list[str]] = {}
+        forced = self._forced.get(op.name)
+        ranked = (
+            [] if forced == REFERENCE else sorted(candidates(op), key=lambda kernel: kernel.name != forced)
+        )
+        for kernel in ranked:
+            verdict = self._verdicts.get((op, kernel.name, problem))
+            fault = self._banned.get((op, kernel.name)) or (verdict and verdict.fault)
+            if not (reasons := kernel.objections(problem, self.device) or ([fault] if fault else [])):
+                return Binding(op, problem, kernel, set_aside, verdict)
+            set_aside[kernel.name] = reasons
+        if op.unfused is None or forced == REFERENCE:
+            last = Kernel(
+                REFERENCE, no_objections, lambda *_: op.reference, capturable=op.reference_capturable
+            )
         else:
-            kernel = self._last_resort(op)
-        return Binding(op, problem, kernel, kernel.build(problem, self.device), set_aside)
+            composed = op.unfused(problem, self._late_run)
+            last = Kernel(UNFUSED, no_objections, lambda *_: composed)
+        return Binding(op, problem, last, set_aside)
 
-    def _last_resort(self, op: Op) -> Kernel:
-        if (unfused := op.unfused) is None:
-            return Kernel(REFERENCE, _none, lambda *_: op.reference, capturable=op.reference_capturable)
-        return Kernel(UNFUSED, _none, lambda problem, _: unfused(problem, lambda *part: self.bind(*part).run))
+    def _late_run(self, op: Op, problem: Problem) -> Run:
+        binding = self.bind(op, problem)
+        return lambda *arguments: binding.run(*arguments)
+
+    def _record(self, results: list[tuple[Binding, Verdict]]) -> None:
+        failures: dict[tuple[str, str], list[tuple[Binding, Verdict]]] = {}
+        for binding, verdict in results:
+            self._verdicts[binding.op, binding.kernel.name, binding.problem] = verdict
+            if verdict.fault:
+                failures.setdefault((binding.op.name, binding.kernel.name), []).append((binding, verdict))
+        for (op, kernel), failed in failures.items():
+            binding, verdict = max(failed, key=lambda failure: failure[1].whole_op)
+            reason = f"{verdict.fault} (log: {verdict.log})" if verdict.log else str(verdict.fault)
+            self._refuse_if_forced(binding, reason)
+            if verdict.whole_op:
+                self.ban(binding, str(verdict.fault))
+            extent = "every problem" if verdict.whole_op else f"{len(failed)} problem(s)"
+            notice(f"The {op} kernel {kernel!r} is set aside for {extent}: {reason}")
+
+    def _refuse_if_forced(self, binding: Binding, reason: str) -> None:
+        if self._forced.get(binding.op.name) == binding.kernel.name:
+            raise EightfoldError(
+                f"The forced {binding.op.name} kernel {binding.kernel.name!r} failed on "
+                f"{binding.problem.describe()}: {reason}. Without --kernel, the next one would serve."
+            )
+
+    def _require_forced(self) -> None:
+        """A forced kernel may decline some problems, as one for FP8 declines a 16-bit head, but not all."""
+        for op, name in self._forced.items():
+            bindings = [binding for binding in self if binding.op.name == op]
+            declined = [binding.set_aside[name] for binding in bindings if binding.kernel.name != name]
+            if declined and len(declined) == len(bindings):
+                raise EightfoldError(
+                    f"The forced {op} kernel {name!r} cannot serve: {'; '.join(declined[0])}."
+                )
+            if declined or not bindings:
+                served = len(bindings) - len(declined)
+                notice(f"The forced {op} kernel {name!r} serves {served} of {len(bindings)} problems.")
+
+    def rows(self) -> Iterator[Row]:
+        """Neighbouring buckets with the same outcome share a row."""
+
+        def outcome(binding: Binding) -> Row:
+            problem = binding.problem
+            shape = f"{problem.describe()}, {str(problem.dtype).removeprefix('torch.')}"
+            check = "-" if binding.verdict is None else "compiled" if self.device.absent else "tried"
+            return Row(binding.op.name, shape, "", binding.kernel.name, check, binding.set_aside)
+
+        ordered = sorted(self, key=lambda binding: (*outcome(binding)[:2], binding.problem.tokens.low))
+        for row, alike in groupby(ordered, outcome):
+            buckets = [binding.problem.tokens for binding in alike]
+            yield row._replace(tokens=str(Bucket(buckets[0].low, buckets[-1].high)))
 
     def __str__(self) -> str:
-        table = [("op", "problem", "tokens", "kernel", "set aside"), *self._rows()]
+        table = [("op", "problem", "tokens", "kernel", "check", "set aside")]
+        for *cells, set_aside in self.rows():
+            for reason in [f"{name}: {'; '.join(why)}" for name, why in set_aside.items()] or [""]:
+                table.append((*cells, reason))  # type: ignore[arg-type]
+                cells = [""] * len(cells)
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
         return "\n".join([f"Kernels on {self.device}", *lines])
 
     __repr__ = __str__
-
-    def _rows(self) -> Iterator[tuple[str, ...]]:
-        """Neighbouring buckets with the same outcome share a row; each further reason gets its own."""
-
-        def outcome(binding: Binding) -> tuple[str, str, str, list[str]]:
-            problem = binding.problem
-            shape = f"{problem.describe()}, {str(problem.dtype).removeprefix('torch.')}"
-            reasons = [f"{name}: {'; '.join(why)}" for name, why in binding.set_aside.items()]
-            return binding.op.name, shape, binding.kernel.name, reasons
-
-        ordered = sorted(self, key=lambda binding: (*outcome(binding)[:2], binding.problem.tokens.low))
-        for (op, shape, kernel, reasons), alike in groupby(ordered, outcome):
-            buckets = [binding.problem.tokens for binding in alike]
-            yield op, shape, str(Bucket(buckets[0].low, buckets[-1].high)), kernel, "".join(reasons[:1])
-            yield from (("", "", "", "", reason) for reason in reasons[1:])
-
-
-def _none(problem: Problem, device: Device) -> list[str]:
-    return []

@@ -7,8 +7,7 @@ from itertools import count
 import torch
 
 from eightfold.checkpoint.files import ModelFiles
-from eightfold.dispatch import Device
-from eightfold.dispatch.device import find_device
+from eightfold.dispatch.cards import find_device
 from eightfold.engine.model_spec import read_spec
 from eightfold.engine.options import EngineOptions
 from eightfold.engine.request import Completion, ModelFacts, Request, TokenScore, not_finite
@@ -26,8 +25,8 @@ from eightfold.kernels.paged import PAGE_SIZE
 class Engine:
     """Not thread-safe: one thread adds requests and calls `step`."""
 
-    def __init__(self, options: EngineOptions, device: Device | None = None) -> None:
-        self.device = device or find_device(options.device)
+    def __init__(self, options: EngineOptions) -> None:
+        self.device = find_device(options.device, options.arch)
         self.spec = spec = read_spec(options, self.device)
         self.tokenizer = None
         if not options.skip_tokenizer_init and (options.tokenizer or has_tokenizer(spec.files)):

@@ -26,14 +26,20 @@ class MemoryBudget:
 
     def __init__(self, options: EngineOptions, device: Device) -> None:
         self._options, self._device = options, device
-        if device.is_gpu:
-            gc.collect()  # an engine that was dropped may still hold its cache
-            torch.cuda.empty_cache()
-            self._free, self._total = torch.cuda.mem_get_info()
-            self._in_use_before = torch.cuda.memory_allocated()
-            self.allowed = min(self._free, int(self._total * options.gpu_memory_utilization))
-        else:
-            self._free = self._total = self.allowed = psutil.virtual_memory().available
+        self._free = self._total = device.memory
+        if not device.is_gpu:
+            self._free = self._total = psutil.virtual_memory().available
+        elif not device.absent:
+            self.release_unused()
+            self._free, self._total = torch.cuda.mem_get_info(device.torch)
+            self._in_use_before = torch.cuda.memory_allocated(device.torch)
+        share = options.gpu_memory_utilization if device.is_gpu else 1
+        self.allowed = min(self._free, int(self._total * share))
+
+    @staticmethod
+    def release_unused() -> None:
+        gc.collect()  # an engine that was dropped may still hold its cache
+        torch.cuda.empty_cache()
 
     def require_fit(self, model: Decoder, can_quantize: bool) -> None:
         """Refuses a model that cannot fit, from its declared tensors alone."""
@@ -73,17 +79,30 @@ class MemoryBudget:
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
     def count_pages(self, model: Decoder, limits: Limits, step_bytes: int) -> int:
-        """With the weights loaded: the pages that fit, but no more than the sequences could ever fill."""
-        if (chosen := self._chosen_pages(model)) is not None:
-            return chosen
-        room = min(_CPU_CACHE, self.allowed - model.size)
+        """With the weights loaded, and a step measured."""
+        left = self.allowed - model.size
         if self._device.is_gpu:
             taken = torch.cuda.memory_allocated() - self._in_use_before
+            left = min(self.allowed - taken, torch.cuda.mem_get_info()[0])
+        return self._pages_in(left, model, limits, step_bytes)
+
+    def estimate_pages(self, model: Decoder, limits: Limits) -> int:
+        """From the config alone. A step is largest in the MLP, with its two projections and their product."""
+        widths = 3 * model.config.mlp_width + 4 * model.config.hidden
+        return self._pages_in(
+            self.allowed - model.size, model, limits, limits.tokens * widths * model.dtype.itemsize
+        )
+
+    def _pages_in(self, left: int, model: Decoder, limits: Limits, step_bytes: int) -> int:
+        """The pages that fit in `left` bytes beside a step, but no more than sequences could ever fill."""
+        if (chosen := self._chosen_pages(model)) is not None:
+            return chosen
+        if self._device.is_gpu:
             sampling = WORKING_COPIES * 4 * limits.logit_rows * model.config.vocabulary
-            reserve = int(_FRAGMENTATION * step_bytes) + sampling + _GRAPH_RESERVE
-            room = min(self.allowed - taken, torch.cuda.mem_get_info()[0]) - reserve
+            room = left - int(_FRAGMENTATION * step_bytes) - sampling - _GRAPH_RESERVE
         else:
-            room = max(room, cdiv(self._options.max_model_len or 1, PAGE_SIZE) * _page_bytes(model))
+            asked = cdiv(self._options.max_model_len or 1, PAGE_SIZE) * _page_bytes(model)
+            room = max(min(_CPU_CACHE, left), asked)
         # A few contexts more than the sequences need, for the prefix cache.
         useful = (limits.sequences + 16) * cdiv(limits.context, PAGE_SIZE)
         return max(min(room // _page_bytes(model), useful), 0)

@@ -39,6 +39,10 @@ class ModelSpec:
     eos_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
 
+    @property
+    def could_be_quantized(self) -> bool:
+        return self.scheme.method is None and not self.quantize_at_load
+
     def with_dummy_weights(self, seed: int = 0) -> Decoder:
         source = DummyWeights(self.scheme, self.device, self.dtype, self.quantize_at_load, seed)
         return Decoder(self.config, source)

@@ -41,6 +41,8 @@ class EngineOptions:
         "auto", "auto, safetensors, or dummy for random weights from the config alone."
     )
     device: str = _option("auto", "auto, cpu, cuda or cuda:N.")
+    arch: str | None = _option(None, "Run an older GPU's code path, such as sm_80, with that card's limits.")
+    kernel: Any = _option(None, "OP=NAME forces a kernel; its failure is then an error. May be repeated.")
     seed: int = _option(0, "Seeds dummy weights, and sampling for requests with no seed of their own.")
     max_model_len: int | None = _option(None, "Most tokens in a prompt and its output. Default: the model's.")
     max_num_seqs: int = _option(256, "Most sequences in one step.")
@@ -68,7 +70,7 @@ class EngineOptions:
         return cls(**keywords)
 
     def __post_init__(self) -> None:
-        for name in ("model", "tokenizer", "revision", "quantization"):
+        for name in ("model", "tokenizer", "revision", "quantization", "arch"):
             value = getattr(self, name)
             if isinstance(value, str | os.PathLike):
                 setattr(self, name, os.fspath(value))
@@ -88,16 +90,29 @@ class EngineOptions:
             "num_gpu_blocks_override",
         ):
             if (value := getattr(self, name)) is not None:
-                setattr(self, name, _check.integer(name, value, 1))
+                setattr(self, name, _check.integer(name, value, 2 if name == "max_model_len" else 1))
         _check.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
         for name in ("enable_prefix_caching", "enforce_eager", "skip_tokenizer_init", "trust_remote_code"):
             _check.flag(name, getattr(self, name))
+        self.kernel = _forced_kernels(self.kernel)
         self.hf_overrides = _json_object("hf_overrides", self.hf_overrides)
         for name, (default, feature) in _NOT_YET.items():
             if (value := getattr(self, name)) != default:
                 raise EightfoldError(
                     f"{feature} ({name}={value!r}) is not supported. Leave it at {default!r}."
                 )
+
+
+def _forced_kernels(given: Any) -> dict[str, str]:
+    """From {"linear": "mine"}, "linear=mine", or a list of such strings."""
+    entries = [given] if isinstance(given, str) else given or []
+    if isinstance(entries, list | tuple) and all(
+        isinstance(entry, str) and "=" in entry for entry in entries
+    ):
+        entries = dict(entry.split("=", 1) for entry in entries)
+    if not isinstance(entries, dict) or not all(isinstance(name, str) for name in entries.values()):
+        raise _check.refuse("kernel", "OP=NAME, such as linear=reference", given)
+    return entries
 
 
 def _json_object(name: str, value: Any) -> dict[str, Any]:

@@ -66,12 +66,16 @@ class Runner:
         """Runs the model eagerly on what the buffer holds."""
         return self.model(*self.buffer.inputs(shape), self.caches)
 
-    def launch(self, chunks: list[Chunk]) -> LaunchedStep:
-        """Queues a step, sampling included, and returns without waiting for the device."""
+    def fill(self, chunks: list[Chunk]) -> Shape:
         shape = exact_shape(chunks)
         if self.model.device.runs_triton:  # with graphs or without, so that both give the same bits
             shape = self.shapes.pad(shape)
         self.buffer.fill(shape, chunks)
+        return shape
+
+    def launch(self, chunks: list[Chunk]) -> LaunchedStep:
+        """Queues a step, sampling included, and returns without waiting for the device."""
+        shape = self.fill(chunks)
         hidden = self.graphs.replay(shape) if shape in self.graphs else self.forward(shape)
 
         step = LaunchedStep([chunk.sequence for chunk in chunks if chunk.samples])

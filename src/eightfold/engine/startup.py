@@ -1,17 +1,22 @@
 """From options to a runner that is ready to serve."""
 
+from contextlib import closing
 from typing import NamedTuple
 
 import torch
 
 from eightfold.console import gib, notice, progress
 from eightfold.dispatch import Plan
+from eightfold.dispatch.trials import Trials
+from eightfold.engine.canary import Canary, Disagreement, blaming_kernels
 from eightfold.engine.limits import Limits, resolve_limits
 from eightfold.engine.memory import MemoryBudget
 from eightfold.engine.model_spec import ModelSpec
 from eightfold.engine.options import EngineOptions
 from eightfold.engine.runner import Runner
+from eightfold.engine.step_buffer import LARGEST_GRAPH
 from eightfold.errors import EightfoldError
+from eightfold.kernels.catalog import require_kernels
 from eightfold.models.decoder import Decoder
 
 
@@ -23,41 +28,85 @@ class Started(NamedTuple):
 
 
 def start(spec: ModelSpec, options: EngineOptions) -> Started:
+    require_kernels(options.kernel)
     limits = resolve_limits(options, spec.config, spec.device)
     budget = MemoryBudget(options, spec.device)
     model = _declare(spec, options, budget)
-    plan = Plan(spec.device)
-    model.bind(plan, limits.tokens, limits.logit_rows)
+    plan = Plan(spec.device, options.kernel)
+    settle_plan(
+        plan, model, limits
+    )  # before the weights load, while the trials have the memory to themselves
     try:
         with progress(f"Loading {gib(model.size)} of weights", spec.config.layers + 1) as advance:
             model.load(limits.context, advance)
-        runner = Runner(model, limits, options.seed)
-        pages = budget.count_pages(model, limits, budget.measure(runner.warm_up) if spec.device.is_gpu else 0)
-        limits = limits._replace(context=budget.fit_context(model, limits, pages))
-        runner.allocate_cache(pages)
-        if spec.device.is_gpu and not options.enforce_eager and _capturable(plan):
-            runner.capture_graphs()
+        return _assemble_until_sound(model, plan, limits, budget, options)
     except torch.OutOfMemoryError as error:
         raise EightfoldError(
             f"{spec.device.name} ran out of memory at start-up, with {gib(model.size)} of weights. Try a "
             "lower --max-num-batched-tokens or --gpu-memory-utilization, and see what else is using the GPU."
         ) from error
-    return Started(runner, plan, limits, pages)
+
+
+def settle_plan(plan: Plan, model: Decoder, limits: Limits) -> None:
+    with closing(Trials(plan.device)) as trials:
+        plan.settle(lambda plan: model.bind(plan, limits.tokens, limits.logit_rows), trials)
 
 
 def _declare(spec: ModelSpec, options: EngineOptions, budget: MemoryBudget) -> Decoder:
-    can_quantize = spec.scheme.method is None and not spec.quantize_at_load
     # First by the config alone, so that a model which cannot fit is not even downloaded.
     model = spec.with_dummy_weights(options.seed)
-    budget.require_fit(model, can_quantize)
+    budget.require_fit(model, spec.could_be_quantized)
     if options.load_format != "dummy":
         model = spec.with_stored_weights()
-        budget.require_fit(model, can_quantize)
+        budget.require_fit(model, spec.could_be_quantized)
     return model
 
 
+def _assemble_until_sound(
+    model: Decoder, plan: Plan, limits: Limits, budget: MemoryBudget, options: EngineOptions
+) -> Started:
+    """Each round either passes the canary, or takes away a kernel or the graphs; so it ends."""
+    allow_graphs = model.device.is_gpu and not options.enforce_eager
+    while True:
+        graphs = allow_graphs and _capturable(plan)
+        try:
+            with blaming_kernels(plan):
+                return _assemble(model, plan, limits, budget, options.seed, graphs)
+        except Disagreement as found:
+            culprit, reason = found.culprit, str(found)
+        if culprit is not None:
+            plan.ban(culprit, f"canary: {reason}")
+            notice(f"The canary set the {culprit.op.name} kernel {culprit.kernel.name!r} aside. It {reason}")
+        elif graphs:
+            allow_graphs = False
+            notice(f"Running without CUDA graphs: the canary found that the model {reason}.")
+        else:
+            raise EightfoldError(
+                f"Refusing to start: on the same input the model {reason}, and no kernel is to blame. "
+                "The hardware may be at fault. Please report this with the output of `eightfold doctor`."
+            )
+        budget.release_unused()
+        settle_plan(plan, model, limits)
+
+
+def _assemble(
+    model: Decoder, plan: Plan, limits: Limits, budget: MemoryBudget, seed: int, graphs: bool
+) -> Started:
+    runner = Runner(model, limits, seed)
+    pages = budget.count_pages(model, limits, budget.measure(runner.warm_up) if model.device.is_gpu else 0)
+    limits = limits._replace(context=budget.fit_context(model, limits, pages))
+    runner.allocate_cache(pages)
+    if graphs:
+        runner.capture_graphs()
+    # With nothing but PyTorch's own CPU code bound, there is no second opinion to get.
+    if model.device.is_gpu or any(binding.kernel.third_party for binding in plan):
+        Canary(runner, plan, limits).run()
+    return Started(runner, plan, limits, pages)
+
+
 def _capturable(plan: Plan) -> bool:
-    blockers = sorted({f"{b.op.name} ({b.kernel.name})" for b in plan if not b.kernel.capturable})
+    in_graphs = (binding for binding in plan if binding.problem.tokens.low <= LARGEST_GRAPH)
+    blockers = sorted({f"{b.op.name} ({b.kernel.name})" for b in in_graphs if not b.capturable})
     if blockers:
         notice(f"Running without CUDA graphs, which cannot capture {', '.join(blockers)}.")
     return not blockers

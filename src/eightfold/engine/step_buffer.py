@@ -16,8 +16,9 @@ from eightfold.kernels.linear import bucket_index
 from eightfold.kernels.paged import PAGE_SIZE, PagedBatch
 from eightfold.layers.attention import Step
 
-_DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, *range(48, 257, 16), *range(288, 513, 32))
-_MIXED_SIZES = (16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 512)
+LARGEST_GRAPH = 512
+_DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, *range(48, 257, 16), *range(288, LARGEST_GRAPH + 1, 32))
+_MIXED_SIZES = (16, 32, 64, 96, 128, 192, 256, 320, 384, 448, LARGEST_GRAPH)
 
 
 class Shape(NamedTuple):

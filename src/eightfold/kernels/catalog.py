@@ -1,5 +1,11 @@
 """Every operation, by name."""
 
+from collections.abc import Mapping
+
+from eightfold.dispatch import Op
+from eightfold.dispatch.plan import REFERENCE
+from eightfold.dispatch.registry import candidates
+from eightfold.errors import EightfoldError, did_you_mean
 from eightfold.kernels.attention import ATTENTION
 from eightfold.kernels.linear import LINEAR
 from eightfold.kernels.norm import ADD_NORM, ADD_NORM_QUANTIZE
@@ -20,3 +26,21 @@ OPS = {
         ATTENTION,
     )
 }
+
+
+def op_named(name: str) -> Op:
+    if not isinstance(name, str) or name not in OPS:
+        raise EightfoldError(
+            f"Unknown op {name!r}.{did_you_mean(str(name), OPS)} The ops are {', '.join(OPS)}."
+        )
+    return OPS[name]
+
+
+def require_kernels(forced: Mapping[str, str]) -> None:
+    """Refuses a choice of kernels, by op name, that names something unknown."""
+    for op, name in forced.items():
+        known = [*(kernel.name for kernel in candidates(op_named(op))), REFERENCE]
+        if name not in known:
+            raise EightfoldError(
+                f"{op} has no kernel {name!r}.{did_you_mean(name, known)} It has {', '.join(known)}."
+            )

@@ -1,16 +1,20 @@
 """Pieces that every op's contract shares: objections and tolerances."""
 
 import importlib.util
+from collections.abc import Callable
 
 import torch
 
 from eightfold.dispatch import Device, Problem
 
 
-def rounding_tolerance(roundings: float) -> dict[torch.dtype, float]:
+def rounding_tolerance(roundings: float) -> Callable[[Problem, bool], float]:
     """Allows `roundings` units in the last place of a 16-bit type, and a float32 sum in another order."""
-    tolerance = {dtype: roundings * torch.finfo(dtype).eps for dtype in (torch.float16, torch.bfloat16)}
-    return tolerance | {torch.float32: 1e-4}
+
+    def tolerance(problem: Problem, takes_fp8: bool) -> float:
+        return 1e-4 if problem.dtype == torch.float32 else roundings * torch.finfo(problem.dtype).eps
+
+    return tolerance
 
 
 def triton_objections(problem: Problem, device: Device) -> list[str]:

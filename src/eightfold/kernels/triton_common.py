@@ -49,7 +49,7 @@ class RowOutput(NamedTuple):
         codes = x.new_empty((len(x), width), dtype=fp8.FP8)
         scale = x.new_empty((len(x), fp8.cdiv(width, fp8.GROUP)), dtype=torch.float32)
         # Bytes are encoded by hand: older GPUs lack the cast, and the interpreter's rounds wrongly.
-        values = codes if device.has_fp8 and device.is_gpu else codes.view(torch.uint8)
+        values = codes if device.fp8 == "e4m3" and device.is_gpu else codes.view(torch.uint8)
         return RowOutput(fp8.Quantized(codes, scale), values, scale)
 
 
@@ -65,6 +65,15 @@ def decode(codes: tl.tensor, dtype: tl.constexpr, PTX: tl.constexpr) -> tl.tenso
         half = (((wide & 0x80) << 8) | ((wide & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True)
         values = (half.to(tl.float32) * 256.0).to(dtype)
     return values
+
+
+@triton.jit
+def as_fnuz(codes: tl.tensor) -> tl.tensor:
+    """e4m3fn bytes to the fnuz bytes of exactly half their value, which is what gfx942 multiplies.
+
+    The bias differs by one, so the bits stay. But fn's minus zero is fnuz's NaN, and fn's NaN is a number.
+    """
+    return tl.where((codes & 0x7F) == 0x7F, 0x80, tl.where(codes == 0x80, 0, codes)).to(tl.uint8)
 
 
 @triton.jit

@@ -306,6 +306,7 @@ def build(problem: AttentionProblem, device: Device) -> Run:
             next_power_of_two(share),
             num_warps=decode.warps,
             num_stages=decode.stages,
+            **device.triton_options,
         )
         if not problem.decode_only:
             tiles = len(q) * share // prefill.rows + sequences
@@ -317,6 +318,7 @@ def build(problem: AttentionProblem, device: Device) -> Run:
                 prefill.keys,
                 num_warps=prefill.warps,
                 num_stages=prefill.stages,
+                **device.triton_options,
             )
         return out
 

@@ -16,6 +16,7 @@ from eightfold.kernels.fp8 import FP8, FP8_MAX, GROUP, Block, Quantized, dequant
 _EDGES = (16, 32, 64, 128, 256, 512)
 BUCKETS = tuple(Bucket(low + 1, high) for low, high in zip((0, *_EDGES), (*_EDGES, None), strict=True))
 
+_SM75_TOKENS = 128
 _FP8_DOT_DEPTH = 32  # the K of one FP8 matrix instruction
 _WEIGHT_ONLY_TOKENS = 16  # up to here the weights' bytes set the pace, and quantizing x gains nothing
 
@@ -89,8 +90,8 @@ def _build_torch(problem: LinearProblem, device: Device) -> Run:
 
 def _w8a8_objections(problem: LinearProblem, device: Device) -> list[str]:
     objections = triton_objections(problem, device)
-    if device.runs_triton and not device.has_fp8:
-        objections.append(f"{device.arch} has no e4m3 matrix instruction")
+    if device.runs_triton and device.fp8 is None:
+        objections.append(f"{device.arch} has no FP8 matrix instruction")
     if problem.block is None:
         objections.append("the weight is not FP8")
     elif problem.block[1] < problem.k and math.gcd(problem.block[1], GROUP) < _FP8_DOT_DEPTH:
@@ -112,18 +113,44 @@ def _weight_only_objections(problem: LinearProblem, device: Device) -> list[str]
     return objections
 
 
+def _sm75_objections(problem: LinearProblem, device: Device) -> list[str]:
+    if device.capability != 75:
+        return ["for sm_75 only"]
+    if problem.block is None or problem.dtype != torch.float16 or problem.activations == "fp8":
+        return ["takes float16 activations and FP8 weights only"]
+    if problem.block[1] < problem.k and problem.block[1] % 64:
+        return ["needs scale blocks that are a multiple of 64 wide"]
+    return ["rereads the weight for every 32 tokens"] if problem.tokens.low > _SM75_TOKENS else []
+
+
+def _decode_blas_objections(problem: LinearProblem, device: Device) -> list[str]:
+    objections = _weight_only_objections(problem, device)
+    if problem.block is None:
+        objections.append("the weight is not FP8")
+    # On sm_75 what comes next has no tensor cores, so this wins at any size.
+    elif problem.tokens.high is not None and device.capability != 75:
+        objections.append("too few tokens to pay for decoding")
+    return objections
+
+
+def _tolerance(problem: LinearProblem, takes_fp8: bool) -> float:
+    plain = rounding_tolerance(4 if problem.dtype == torch.float16 else 2)(problem, takes_fp8)
+    # Hopper's FP8 instruction keeps about 14 bits of each 128-term sum.
+    return max(plain, 5e-3) if takes_fp8 or problem.activations == "fp8" else plain
+
+
 LINEAR = Op(
     name="linear",
     reference=linear,
     make_inputs=make_inputs,
-    # Hopper's FP8 instruction keeps about 14 bits of each 128-term sum, which float16 would show.
-    tolerance=dict.fromkeys((torch.float16, torch.bfloat16), rounding_tolerance(2)[torch.bfloat16])
-    | {torch.float32: 5e-3},
+    tolerance=_tolerance,
     kernels=(
         Kernel("torch", _torch_objections, _build_torch),
         Kernel(
             "triton_w8a8", _w8a8_objections, build_from(f"{__name__}.portable", "build_w8a8"), takes_fp8=True
         ),
+        Kernel("cuda_sm75", _sm75_objections, build_from(f"{__name__}.sm75")),
+        Kernel("decode_blas", _decode_blas_objections, build_from(f"{__name__}.decode_blas")),
         Kernel("triton_w8a16", _weight_only_objections, build_from(f"{__name__}.portable")),
     ),
 )

@@ -16,7 +16,7 @@ from eightfold.kernels.arrivals import arrival_counters
 from eightfold.kernels.fp8 import Block, Quantized, cdiv
 from eightfold.kernels.linear import LinearProblem
 from eightfold.kernels.linear.tiles import choose_tiling
-from eightfold.kernels.triton_common import GROUP, arrived_last, decode
+from eightfold.kernels.triton_common import GROUP, arrived_last, as_fnuz, decode
 
 _BAND = tl.constexpr(8)  # row tiles that run side by side, so that they share weight tiles in L2
 
@@ -98,7 +98,10 @@ def _gemm(
             inside = k < (K if EVEN_STEPS else tl.minimum((block + 1) * BLOCK_K, K))
             x = tl.load(XRows + k, mask=(m[:, None] < M) & inside, other=0.0)
             w = tl.load(WRows + k, mask=inside, other=0.0)
-        if w.dtype == tl.uint8:
+        if x.dtype == tl.uint8:
+            x = as_fnuz(x).to(tl.float8e4b8, bitcast=True)
+            w = as_fnuz(w).to(tl.float8e4b8, bitcast=True)
+        elif w.dtype == tl.uint8:
             w = decode(w, x.dtype, PTX)
         if SWAP:
             product = tl.dot(w, tl.trans(x), input_precision="ieee")
@@ -113,6 +116,9 @@ def _gemm(
                 scale *= _along_m(tl.load(XScale + first_k // GROUP * x_scale_column.to(tl.int64)), SWAP)
             product *= scale
         total += product
+
+    if X.dtype.element_ty == tl.uint8:
+        total *= 4.0  # as fnuz, each operand was half of itself
 
     offset = _along_m(m.to(tl.int64), SWAP) * N + _along_n(n, SWAP)
     stored = (_along_m(m, SWAP) < M) & (_along_n(n, SWAP) < N)
@@ -149,8 +155,9 @@ def build(problem: LinearProblem, device: Device, fp8_dot: bool = False) -> Run:
     ) -> Tensor:
         x, x_scale = x if isinstance(x, Quantized) else (x, None)
         m = len(x)
-        if scale is not None and not fp8_dot:
-            weight = weight.view(torch.uint8)  # decoded by hand, as Triton has no e4m3 below sm_89
+        if scale is not None and not (fp8_dot and device.fp8 == "e4m3"):
+            # Triton has no e4m3 type on older cards, so the kernel gets bytes and converts them itself.
+            x, weight = x.view(torch.uint8) if fp8_dot else x, weight.view(torch.uint8)
         out = x.new_empty((m, n), dtype=problem.dtype)
         parts = arrivals = None
         if tiles.splits > 1:
@@ -162,6 +169,7 @@ def build(problem: LinearProblem, device: Device, fp8_dot: bool = False) -> Run:
             *(m, *strides, *constants),
             num_warps=tiles.warps,
             num_stages=tiles.stages,
+            **device.triton_options,
         )
         return out
 

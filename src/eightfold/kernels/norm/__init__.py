@@ -9,7 +9,7 @@ from torch import Tensor
 
 from eightfold.dispatch import Draw, Kernel, Op, Problem, Run, build_from
 from eightfold.kernels.common import rounding_tolerance, triton_objections
-from eightfold.kernels.fp8 import Quantized, quantize
+from eightfold.kernels.fp8 import GROUP, Quantized, quantize
 from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
 
 
@@ -50,7 +50,7 @@ def _unfused(problem: NormProblem, bind: Callable[[Op, Problem], Run]) -> Run:
 
     def run(*arguments: Any) -> tuple[Quantized, Tensor]:
         normed, residual = first(*arguments)
-        return second(normed), residual
+        return second(normed, (1, GROUP)), residual
 
     return run
 

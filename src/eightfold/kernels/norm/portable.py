@@ -48,7 +48,17 @@ def build(problem: NormProblem, device: Device, quantized: bool = False) -> Run:
         total = torch.empty_like(x)
         out = RowOutput.like(x, problem.width, quantized, device)
         _add_norm[(len(x),)](
-            x, residual, weight, total, out.values, out.scale, eps, problem.width, groups, num_warps=warps
+            x,
+            residual,
+            weight,
+            total,
+            out.values,
+            out.scale,
+            eps,
+            problem.width,
+            groups,
+            num_warps=warps,
+            **device.triton_options,
         )
         return out.result, total
 

@@ -29,7 +29,9 @@ def build(problem: QuantizeProblem, device: Device) -> Run:
 
     def run(x: Tensor, block: fp8.Block = (1, fp8.GROUP)) -> Tensor | fp8.Quantized:
         out = RowOutput.like(x, width, True, device)
-        _quantize[len(x), programs](x, out.values, out.scale, x.stride(0), width, _GROUPS_PER_PROGRAM)
+        _quantize[len(x), programs](
+            x, out.values, out.scale, x.stride(0), width, _GROUPS_PER_PROGRAM, **device.triton_options
+        )
         return out.result
 
     return run

@@ -86,7 +86,9 @@ def build(problem: RopeProblem, device: Device) -> Run:
     ) -> Tensor:
         q = qkv.new_empty((len(qkv), heads, size))
         weights = norm or (None, None, 0.0)
-        _rope_cache[len(qkv), programs](qkv, cos_sin, positions, slots, q, *cache, *weights, *shape)
+        _rope_cache[len(qkv), programs](
+            qkv, cos_sin, positions, slots, q, *cache, *weights, *shape, **device.triton_options
+        )
         return q
 
     return run

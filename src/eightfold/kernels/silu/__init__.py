@@ -8,7 +8,7 @@ from torch import Tensor
 
 from eightfold.dispatch import Draw, Kernel, Op, Problem, Run, build_from
 from eightfold.kernels.common import rounding_tolerance, triton_objections
-from eightfold.kernels.fp8 import Quantized, quantize
+from eightfold.kernels.fp8 import GROUP, Quantized, quantize
 from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
 
 
@@ -38,7 +38,7 @@ def make_inputs(problem: SiluProblem, tokens: int, _: bool, draw: Draw) -> tuple
 def _unfused(problem: SiluProblem, bind: Callable[[Op, Problem], Run]) -> Run:
     first = bind(SILU_MUL, problem)
     second = bind(QUANTIZE, QuantizeProblem(dtype=problem.dtype, width=problem.width))
-    return lambda gate_up: second(first(gate_up))
+    return lambda gate_up: second(first(gate_up), (1, GROUP))
 
 
 SILU_MUL = Op(

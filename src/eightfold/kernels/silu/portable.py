@@ -32,7 +32,9 @@ def build(problem: SiluProblem, device: Device, quantized: bool = False) -> Run:
 
     def run(gate_up: Tensor) -> Tensor | fp8.Quantized:
         out = RowOutput.like(gate_up, problem.width, quantized, device)
-        _silu_mul[len(gate_up), programs](gate_up, out.values, out.scale, problem.width, _GROUPS_PER_PROGRAM)
+        _silu_mul[len(gate_up), programs](
+            gate_up, out.values, out.scale, problem.width, _GROUPS_PER_PROGRAM, **device.triton_options
+        )
         return out.result
 
     return run

@@ -1,0 +1,78 @@
+"""`eightfold doctor`."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from eightfold.cli.flags import with_engine_flags
+from eightfold.console import gib
+from eightfold.engine.options import EngineOptions
+
+_SAMPLE_MODEL = Path(__file__).with_name("sample_model")
+
+
+@with_engine_flags(model="")
+def doctor(
+    options: EngineOptions,
+    gpu: Annotated[
+        str | None, typer.Option(help="Answer for this card, such as rtx3090, by compiling.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")] = False,
+) -> None:
+    """Describe this machine and, for a model, its kernels and whether it fits. Reads no weights.
+
+    With --gpu or --arch it answers for a card that need not be here, by compiling only.
+    """
+    from eightfold.dispatch.cards import absent_device, find_device
+    from eightfold.engine.diagnosis import describe, environment, examine
+
+    device = absent_device(gpu, options.arch) if gpu or options.arch else find_device(options.device)
+    report: dict[str, Any] = {"environment": environment()}
+    if not as_json:
+        _print_environment(report["environment"])
+    if options.model or device.absent:
+        plan, fit = examine(replace(options, model=options.model or str(_SAMPLE_MODEL)), device)
+        report |= {
+            "model": options.model or "a sample with the shape of Qwen3-0.6B in block FP8",
+            "device": describe(device),
+            "compiled_only": device.absent,
+            "plan": [row._asdict() for row in plan.rows()],
+            "memory": fit._asdict(),
+        }
+        if not as_json:
+            print(f"\nModel: {report['model']}")
+            if device.absent:
+                print(f"Compiled only: nothing was run on {device}, so results there are unchecked.")
+            print(f"\n{plan}\n")
+            print(
+                f"Does not fit. {fit.problem}"
+                if fit.problem
+                else f"Fits: {gib(fit.weight_bytes)} of weights in {gib(fit.available_bytes)}, with room for "
+                f"about {fit.kv_tokens:,} tokens of KV cache and a context of {fit.context:,}."
+            )
+    if as_json:
+        print(json.dumps(report, indent=2))
+
+
+def _print_environment(found: dict[str, Any]) -> None:
+    facts = {
+        "platform": found["platform"],
+        "python": found["python"],
+        **found["versions"],
+        **found["variables"],
+    }
+    for gpu in found["gpus"]:
+        peers = f", peer access to {gpu['peers']}" if len(found["gpus"]) > 1 else ""
+        facts[f"GPU {gpu['index']}"] = (
+            f"{gpu['name']}, {gpu['arch']}, {gpu['sm_count']} SMs, {gib(gpu['memory'])}{peers}"
+        )
+    if not found["gpus"]:
+        facts["GPU"] = "none that PyTorch can use"
+    width = max(map(len, facts))
+    for name, value in (facts | {"cache": found["cache"]}).items():
+        print(f"{name:<{width}}  {value}")
+    if found["topology"]:
+        print(f"\n{found['topology']}")

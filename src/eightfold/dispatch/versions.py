@@ -1,0 +1,55 @@
+"""The versions on which a kernel's behaviour depends."""
+
+import ctypes
+import re
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from eightfold.console import notice
+
+_SUPPORTED = {"torch": ((2, 11), (2, 14)), "triton": ((3, 6), (3, 9))}
+_MISSING = "none"
+
+
+@cache
+def library_versions(vendor: str) -> tuple[tuple[str, str], ...]:
+    """An unsupported version gets a warning and no more: the trials will show what works."""
+    versions = {"torch": str(torch.__version__)}
+    if vendor != "cpu":
+        versions["triton"] = _installed("triton", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm")
+    if vendor == "nvidia":
+        # From CUDA 13 on, NVIDIA's wheels have no suffix.
+        for name, wheel in (("nvrtc", "nvidia-cuda-nvrtc"), ("cublas", "nvidia-cublas")):
+            versions[name] = _installed(wheel, f"{wheel}-cu12")
+        versions |= {"cuda": torch.version.cuda or _MISSING, "driver": _nvidia_driver()}
+    elif vendor == "amd":
+        module = Path("/sys/module/amdgpu/version")
+        versions["rocm"] = torch.version.hip or _MISSING
+        versions["driver"] = module.read_text().strip() if module.exists() else _MISSING
+
+    for name, (oldest, newest) in _SUPPORTED.items():
+        release = tuple(map(int, re.findall(r"\d+", versions.get(name, ""))[:2]))
+        if release and not oldest <= release <= newest:
+            supported = " to ".join(f"{major}.{minor}" for major, minor in (oldest, newest))
+            notice(f"{name} {versions[name]} is outside the supported {supported}. Going on with it.")
+    return tuple(versions.items())
+
+
+def _installed(*wheels: str) -> str:
+    found = (next(iter(metadata.distributions(name=wheel)), None) for wheel in wheels)
+    return ", ".join(wheel.version for wheel in found if wheel) or _MISSING
+
+
+def _nvidia_driver() -> str:
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return _MISSING
+    version = ctypes.create_string_buffer(80)
+    if nvml.nvmlInit_v2() == 0:
+        nvml.nvmlSystemGetDriverVersion(version, len(version))
+        nvml.nvmlShutdown()
+    return version.value.decode() or _MISSING

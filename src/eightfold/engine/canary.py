@@ -1,0 +1,192 @@
+"""The last check before serving. Right kernels can still be wired wrongly, and a trial cannot see that.
+
+A short made-up batch goes through the loaded model. Every kernel must agree with its reference on the
+inputs that it really gets, and every graph that the batch uses must equal an eager step bit for bit.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from eightfold.dispatch import Binding, Plan, Run
+from eightfold.dispatch.check import disagreement
+from eightfold.dispatch.compare import map_tensors, same_bits
+from eightfold.engine.graphs import Graphs
+from eightfold.engine.limits import Limits
+from eightfold.engine.runner import Runner
+from eightfold.engine.sequence import Chunk, Sequence
+from eightfold.engine.step_buffer import Shape
+from eightfold.errors import summarize
+from eightfold.kernels.fp8 import cdiv
+from eightfold.kernels.linear import BUCKETS
+from eightfold.kernels.paged import PAGE_SIZE, KVCache
+
+_PAGES = 48
+_FAR_POSITION = 3000  # far enough for decode attention to split
+_CALLS_IN_LARGE_STEPS = 2  # for each kernel; small steps have every call of every layer checked
+
+Wrapper = Callable[..., Any]  # (binding, its run, *arguments) -> result
+
+
+class Disagreement(Exception):
+    """`culprit` is None where no kernel could be blamed."""
+
+    def __init__(self, culprit: Binding | None, reason: str) -> None:
+        super().__init__(reason)
+        self.culprit = culprit
+
+
+@contextmanager
+def _wrapped(plan: Plan, wrapper: Wrapper) -> Iterator[None]:
+    """Inside, every call of a bound kernel goes through `wrapper`."""
+    originals = {binding: binding.run for binding in plan}
+    for binding, run in originals.items():
+        binding.run = partial(wrapper, binding, run)
+    try:
+        yield
+    finally:
+        for binding, run in originals.items():
+            binding.run = run
+
+
+@contextmanager
+def blaming_kernels(plan: Plan) -> Iterator[None]:
+    """Inside, an exception from a kernel becomes a Disagreement that names it."""
+
+    def call(binding: Binding, run: Run, *arguments: Any) -> Any:
+        try:
+            return run(*arguments)
+        except Exception as error:
+            if binding.is_last_resort or isinstance(error, torch.OutOfMemoryError | MemoryError):
+                raise
+            raise Disagreement(binding, f"raised {summarize(error)}") from error
+
+    with _wrapped(plan, call):
+        yield
+
+
+class Canary:
+    def __init__(self, runner: Runner, plan: Plan, limits: Limits) -> None:
+        self._runner, self._plan, self._limits = runner, plan, limits
+        # The references work on copies of their arguments, so they are shown a few pages and not all.
+        self._caches = [KVCache(keys[:_PAGES], values[:_PAGES]) for keys, values in runner.caches]
+
+    def run(self) -> None:
+        """Raises Disagreement at the first."""
+        for cache in self._caches:
+            for part in cache:
+                part.fill_(torch.nan)  # whatever reads a slot that nobody wrote shows itself
+        for chunks, thorough in self._steps():
+            shape = self._runner.fill(chunks)
+            replayed = self._runner.graphs.replay(shape).clone() if shape in self._runner.graphs else None
+            eager = self._checked_step(shape, thorough)
+            again = self._forward(shape) if replayed is None else replayed
+            if not same_bits(again, eager):
+                raise self._find_unrepeatable(shape, chunks, in_graph=replayed is not None)
+
+    def _forward(self, shape: Shape) -> torch.Tensor:
+        return self._runner.model(*self._runner.buffer.inputs(shape), self._caches)
+
+    def _checked_step(self, shape: Shape, thorough: bool) -> torch.Tensor:
+        calls: Counter[Binding] = Counter()
+
+        def compare(binding: Binding, run: Run, *arguments: Any) -> Any:
+            calls[binding] += 1
+            if binding.is_last_resort or (not thorough and calls[binding] > _CALLS_IN_LARGE_STEPS):
+                return run(*arguments)
+            copies = map_tensors(torch.clone, arguments)
+            result, expected = run(*arguments), binding.op.reference(*copies)
+            tolerance = binding.op.tolerance(binding.problem, binding.kernel.takes_fp8)
+            if fault := disagreement(result, arguments, expected, copies, tolerance):
+                raise Disagreement(binding, f"differs from its reference inside the model: {fault}")
+            return result
+
+        with _wrapped(self._plan, compare):
+            hidden = self._forward(shape)
+            self._runner.model.vocabulary.logits(hidden[: self._limits.logit_rows])
+        return hidden
+
+    def _find_unrepeatable(self, shape: Shape, chunks: list[Chunk], in_graph: bool) -> Disagreement:
+        """Runs the step both ways again, keeping every op's result. The first that differs is to blame."""
+        kept: list[tuple[Binding, Any]] = []
+
+        def keep(binding: Binding, run: Run, *arguments: Any) -> Any:
+            result = run(*arguments)
+            kept.append((binding, map_tensors(torch.clone, result)))
+            return result
+
+        def step(shape: Shape) -> torch.Tensor:
+            kept.clear()
+            return self._forward(shape)
+
+        with _wrapped(self._plan, keep):
+            step(shape)
+            eager = list(kept)
+            if in_graph:  # captured over padding, as the real graph was, so that the same things go stale
+                graphs = Graphs()
+                self._runner.buffer.fill(shape, [])
+                graphs.capture([shape], step)
+                self._runner.buffer.fill(shape, chunks)
+                graphs.replay(shape)
+            else:
+                step(shape)
+        differing = (
+            b for (b, ours), (_, theirs) in zip(kept, eager, strict=True) if not same_bits(ours, theirs)
+        )
+        culprit = next(differing, None)
+        reason = (
+            "gives other bits in a CUDA graph than outside it" if in_graph else "gives other bits each time"
+        )
+        return Disagreement(None if culprit is None or culprit.is_last_resort else culprit, reason)
+
+    def _steps(self) -> Iterator[tuple[list[Chunk], bool]]:
+        """Each step's chunks, and whether to check all of its layers. Each is cut to the engine's limits."""
+        limits, pages = self._limits, min(_PAGES, len(self._caches[0].keys))
+        # The first ends just short of a page border, and decodes across it. Their pages are out of order.
+        lengths = [min(length, limits.context - 2) for length in (PAGE_SIZE - 1, PAGE_SIZE + 3, 3)]
+        sequences = [
+            self._sequence(length + 2, [2 * index + 1, 2 * index] if pages > 1 else [0])
+            for index, length in enumerate(lengths[: min(limits.sequences, max(pages // 2, 1))])
+        ]
+        prefills = [Chunk(sequence, 0, sequence.length - 2, False) for sequence in sequences]
+        yield from ((step, True) for step in _within_budget(prefills, limits.tokens))
+        for back in (2, 1):
+            yield [Chunk(s, s.length - back, s.length - back + 1, False) for s in sequences], back == 1
+
+        # A position far into a made-up context, which is one full page over and over.
+        far = min(_FAR_POSITION, limits.context) - 1
+        if far >= PAGE_SIZE and pages > 2:
+            sequence = self._sequence(far + 1, [sequences[0].pages[0]] * (far // PAGE_SIZE) + [pages - 1])
+            tail = Chunk(sequence, far // PAGE_SIZE * PAGE_SIZE, far, False)
+            yield from ((step, False) for step in _within_budget([tail], limits.tokens))
+            yield [Chunk(sequence, far, far + 1, False)], False
+
+        # One padded prefill in each bucket, so that no linear kernel goes unseen.
+        for low, _ in BUCKETS:
+            if low <= min(limits.tokens, limits.context, pages * PAGE_SIZE):
+                yield [Chunk(self._sequence(low, list(range(pages))), 0, low, False)], False
+
+    def _sequence(self, length: int, pages: list[int]) -> Sequence:
+        vocabulary = self._runner.model.config.vocabulary
+        sequence = Sequence([(7919 * (index + length)) % vocabulary for index in range(length)], length)
+        sequence.pages.extend(pages[: cdiv(length, PAGE_SIZE)])
+        return sequence
+
+
+def _within_budget(chunks: list[Chunk], budget: int) -> Iterator[list[Chunk]]:
+    step: list[Chunk] = []
+    room = budget
+    for chunk in chunks:
+        start = chunk.start
+        while start < chunk.stop:
+            step.append(chunk._replace(start=start, stop=min(chunk.stop, start + room)))
+            room, start = room - (step[-1].stop - start), step[-1].stop
+            if room == 0:
+                yield step
+                step, room = [], budget
+    if step:
+        yield step

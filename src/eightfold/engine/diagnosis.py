@@ -1,0 +1,106 @@
+"""What `eightfold doctor` reports: the machine, and what would become of a model on it."""
+
+import os
+import platform
+import subprocess
+from collections.abc import Iterator
+from importlib import metadata
+from typing import Any, NamedTuple
+
+import torch
+
+from eightfold.dispatch import Device, Plan
+from eightfold.dispatch.cards import find_device
+from eightfold.dispatch.verdicts import cache_folder
+from eightfold.dispatch.versions import library_versions
+from eightfold.engine.limits import resolve_limits
+from eightfold.engine.memory import MemoryBudget
+from eightfold.engine.model_spec import read_spec
+from eightfold.engine.options import EngineOptions
+from eightfold.engine.startup import settle_plan
+from eightfold.errors import EightfoldError
+from eightfold.kernels.catalog import require_kernels
+from eightfold.kernels.paged import PAGE_SIZE
+
+_PACKAGES = (
+    "eightfold",
+    "transformers",
+    "tokenizers",
+    "safetensors",
+    "huggingface-hub",
+    "numpy",
+    "cuda-bindings",
+)
+# By name, never by prefix: the environment also holds tokens and keys.
+_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "TRITON_INTERPRET",
+    "TRITON_OVERRIDE_ARCH",
+    "EIGHTFOLD_TRIAL_TIMEOUT",
+)
+
+
+def environment() -> dict[str, Any]:
+    gpus = [find_device(f"cuda:{index}") for index in range(torch.cuda.device_count())]
+    packages = {name: wheel.version for name in _PACKAGES for wheel in metadata.distributions(name=name)}
+    return {
+        "platform": platform.platform(),
+        "python": platform.python_version(),
+        "versions": dict(library_versions("amd" if torch.version.hip else "nvidia")) | packages,
+        "gpus": [describe(gpu) | {"peers": list(_peers(gpu, gpus))} for gpu in gpus],
+        "topology": _topology() if len(gpus) > 1 else None,
+        "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
+        "cache": str(cache_folder()),
+    }
+
+
+def describe(device: Device) -> dict[str, Any]:
+    return {
+        name: getattr(device, name)
+        for name in ("index", "name", "arch", "sm_count", "shared_memory", "memory")
+    }
+
+
+def _peers(gpu: Device, gpus: list[Device]) -> Iterator[int | None]:
+    """The GPUs whose memory it can reach directly."""
+    for other in gpus:
+        if other is not gpu and torch.cuda.can_device_access_peer(gpu.torch, other.torch):
+            yield other.index
+
+
+def _topology() -> str | None:
+    command = ["rocm-smi", "--showtopo"] if torch.version.hip else ["nvidia-smi", "topo", "-m"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+class Fit(NamedTuple):
+    fits: bool
+    weight_bytes: int
+    available_bytes: int
+    kv_tokens: int  # an estimate, as no step has been measured
+    context: int
+    problem: str | None
+
+
+def examine(options: EngineOptions, device: Device) -> tuple[Plan, Fit]:
+    """From the config alone. On a GPU that is here the trials are real, and the engine will reuse them."""
+    require_kernels(options.kernel)
+    spec = read_spec(options, device)
+    limits = resolve_limits(options, spec.config, device)
+    model, plan = spec.with_dummy_weights(), Plan(device, options.kernel)
+    budget, problem, pages, context = MemoryBudget(options, device), None, 0, 0
+    try:
+        budget.require_fit(model, spec.could_be_quantized)
+        pages = budget.estimate_pages(model, limits)
+        context = budget.fit_context(model, limits, pages)
+    except EightfoldError as error:
+        problem = str(error)
+    settle_plan(plan, model, limits)
+    return plan, Fit(problem is None, model.size, budget.allowed, pages * PAGE_SIZE, context, problem)

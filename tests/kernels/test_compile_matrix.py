@@ -1,0 +1,108 @@
+"""Every kernel that claims a GPU compiles for it, fits its shared memory, and uses its matrix instruction."""
+
+import re
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+import torch
+
+from eightfold.dispatch import Kernel
+from eightfold.dispatch.cards import SHARED_MEMORY, absent_device
+from eightfold.dispatch.op import no_objections
+from eightfold.dispatch.trial import Job
+from eightfold.dispatch.trials import Trials
+from eightfold.kernels.attention import ATTENTION, AttentionProblem
+from eightfold.kernels.catalog import OPS
+from eightfold.kernels.linear import BUCKETS, LINEAR, LinearProblem
+from eightfold.kernels.norm import ADD_NORM, ADD_NORM_QUANTIZE, NormProblem
+from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
+from eightfold.kernels.rope import ROPE_CACHE, RopeProblem
+from eightfold.kernels.silu import SILU_MUL, SILU_MUL_QUANTIZE, SiluProblem
+
+MMA_16, MMA_8 = r"mma\.sync.*m16n8k16.*bf16", r"mma\.sync.*e4m3"
+# What a large 16-bit dot and an FP8 dot must compile to.
+INSTRUCTIONS = {
+    "sm_75": (None, None),
+    "sm_80": (MMA_16, None),
+    "sm_86": (MMA_16, None),
+    "sm_89": (MMA_16, MMA_8),
+    "sm_90": (r"wgmma\S*bf16", r"wgmma\S*e4m3"),
+    "sm_100": (r"tcgen05\S*kind::f16", r"tcgen05\S*f8f6f4"),
+    "sm_120": (MMA_16, MMA_8),
+    "gfx90a": (r"v_mfma\S*bf16", None),
+    "gfx942": (r"v_mfma\S*bf16", r"v_mfma\S*fp8_fp8"),
+    "gfx950": (r"v_mfma\S*bf16", r"v_mfma\S*(f8f6f4|fp8_fp8)"),
+}
+
+
+def problems(dtype):
+    """One for each tiling that a rule can choose."""
+    block = LinearProblem(dtype=dtype, n=4096, k=4096, block=(128, 128))
+    yield from ((LINEAR, replace(block, tokens=BUCKETS[index])) for index in (0, 1, 3, 4, 6))
+    yield LINEAR, replace(block, tokens=BUCKETS[2], n=2112, k=1368, block=(1, 1368), bias=True)
+    yield LINEAR, replace(block, tokens=BUCKETS[6], block=None)
+    heads = {"dtype": dtype, "heads": 32, "kv_heads": 8, "head_size": 128}
+    yield ATTENTION, AttentionProblem(**heads, decode_only=False)
+    yield ROPE_CACHE, RopeProblem(**heads, qk_norm=True)
+    yield QUANTIZE, QuantizeProblem(dtype=dtype, width=4096)
+    yield from ((op, NormProblem(dtype=dtype, width=4096)) for op in (ADD_NORM, ADD_NORM_QUANTIZE))
+    yield from ((op, SiluProblem(dtype=dtype, width=12288)) for op in (SILU_MUL, SILU_MUL_QUANTIZE))
+
+
+def expected_instruction(job):
+    wide, fp8 = INSTRUCTIONS[job.device.arch]
+    if job.kernel.name == "cuda_sm75":
+        return r"mma\.sync.*m16n8k8.*f16"
+    if job.kernel.name == "triton_w8a8":
+        return fp8
+    if wide and job.kernel.name == "triton_w8a16" and job.problem.tokens == BUCKETS[0]:
+        return wide if job.device.vendor == "amd" else MMA_16  # on purpose: see the tile rule
+    return wide if job.op is ATTENTION or job.kernel.name == "triton_w8a16" else None
+
+
+def judge(jobs):
+    with closing(Trials(jobs[0].device, quiet=True)) as trials:
+        return trials.judge(jobs)
+
+
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+def test_every_kernel(arch):
+    device = absent_device(arch=arch)
+    jobs = [
+        Job(op, kernel, problem, device)
+        for op, problem in problems(torch.bfloat16 if device.has_bf16 else torch.float16)
+        for kernel in op.kernels
+        if not kernel.objections(problem, device)
+    ]
+    assert {job.op.name for job in jobs} == set(OPS)
+    assert any(job.kernel.takes_fp8 for job in jobs) == (INSTRUCTIONS[arch][1] is not None)
+    wrong = [
+        (job.kernel.name, job.problem, verdict)
+        for job, verdict in zip(jobs, judge(jobs), strict=True)
+        if verdict.fault or not re.search(expected_instruction(job) or "", verdict.matrix_instructions)
+    ]
+    assert wrong == []
+
+
+def build_broken(problem, device):
+    import triton
+
+    @triton.jit
+    def broken(Out):
+        triton.language.static_assert(False, "no such instruction")
+
+    return lambda x, *rest: broken[(1,)](x)
+
+
+def build_for_an_h100(problem, device):
+    return LINEAR.kernels[-1].build(problem, replace(device, shared_memory=SHARED_MEMORY["sm_90"]))
+
+
+def test_a_compiler_failure_and_a_tile_that_does_not_fit_are_one_line_each():
+    device = absent_device("rtx3090")
+    problem = LinearProblem(dtype=torch.bfloat16, tokens=BUCKETS[-1], n=4096, k=4096, block=(128, 128))
+    kernels = (Kernel(build.__name__, no_objections, build) for build in (build_broken, build_for_an_h100))
+    broken, too_large = judge([Job(LINEAR, kernel, problem, device) for kernel in kernels])
+    assert re.fullmatch(r"does not compile: \w+: .+", broken.fault)
+    assert re.fullmatch(r"needs [\d,]+ bytes of shared memory, and the card has 101,376", too_large.fault)
