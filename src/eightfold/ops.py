@@ -9,6 +9,7 @@ import math
 import threading
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -109,6 +110,28 @@ def _(
 def _(t: Tensor, block: Sequence[int] = (1, 128)) -> tuple[Tensor, Tensor]:
     scale_shape = _scale_shape(t, _as_block(block))
     return t.new_empty(t.shape, dtype=FP8), t.new_empty(scale_shape, dtype=torch.float32)
+
+
+@torch.library.custom_op("eightfold::_no_gradient", mutates_args=())
+def _no_gradient(upstream: Tensor, like: Tensor) -> Tensor:
+    raise EightfoldError("eightfold.ops are for inference, and have no gradients.")
+
+
+_no_gradient.register_fake(lambda upstream, like: torch.empty_like(like))
+
+
+def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
+
+
+def _backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+    """torch.compile traces this whenever an input is a parameter. It must fail only if it is really run."""
+    pairs = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
+    return tuple(_no_gradient(upstream[-1], like) if needed is True else None for like, needed in pairs)
+
+
+for _op in (fp8_linear, scaled_mm, quantize_fp8):
+    _op.register_autograd(_backward, setup_context=_keep_inputs)
 
 
 def _multiply(

@@ -147,3 +147,37 @@ def test_fusing_refines_the_grid_and_changes_no_value(parts, block):
     fused = fuse(lazy)
     assert fused.block == block
     assert torch.equal(dequantize(*fused.read(), block), torch.cat(decoded))
+
+
+@pytest.mark.parametrize("hub_spelling", [False, True])
+@pytest.mark.parametrize("key", ["rope_parameters", "rope_scaling"])
+def test_overrides_in_either_spelling_win_and_keep_the_rest(key, hub_spelling, tmp_path):
+    scaling = YARN | {"original_max_position_embeddings": 128}
+    tiny = write_tiny(tmp_path, rope_parameters=scaling | {"rope_theta": 500.0})
+
+    def save(theta, scaling):
+        if hub_spelling:
+            tiny.edit_config(rope_parameters=None, rope_theta=theta, rope_scaling=scaling)
+        else:
+            tiny.edit_config(rope_parameters=scaling | {"rope_theta": theta})
+
+    save(500, LLAMA3 | {"original_max_position_embeddings": 64, "attention_factor": 3})
+    assert_matches_twin(tiny, hf_overrides={key: scaling})
+    save(9e6, scaling)
+    assert_matches_twin(tiny, hf_overrides={"rope_theta": 500})
+    assert (
+        "float16" in str(on_cpu(tmp_path, dtype="auto", hf_overrides={"torch_dtype": "float16"}).plan).split()
+    )
+
+
+def test_other_layouts_that_transformers_writes_or_reads(tmp_path):
+    tiny = write_tiny(tmp_path, fmt="autofp8", tie_word_embeddings=True)
+
+    def rename(tensors):
+        for name in list(tensors):
+            other = name.replace("input_scale", "activation_scale").replace("model.embed_tokens", "lm_head")
+            tensors[other] = tensors.pop(name)
+
+    tiny.edit_tensors(rename)
+    tiny.edit_config("model.safetensors.index.json", weight_map={"stale": "model-00001.safetensors"})
+    assert_matches_twin(tiny)

@@ -89,13 +89,14 @@ INT8 = {"g": {"weights": {"num_bits": 8, "type": "int", "strategy": "channel"}}}
             "weight_block_size",
         ),
         ({"quantization_config": ["fp8"]}, "malformed"),
-        (compressed(config_groups=INT8), "int8"),
+        (compressed(config_groups=INT8), "type 'int'"),
         (compressed(transform_config={"config_groups": {}}), "transform_config"),
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"rope_scaling": {"type": "llama3"}}, "low_freq_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "gelu"),
+        ({"vocab_size": 1e30}, "vocab_size"),
         ({"hidden_size": None}, "hidden_size"),
         ({"hidden_size": "192"}, "hidden_size"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
@@ -119,6 +120,8 @@ def test_truncated_file(kept, tmp_path):
 
 def test_missing_files(tmp_path):
     refused(tmp_path / "absent", "no folder")
+    refused("~nobody-at-all/model", "no folder")
+    refused("a prompt in its place " * 20, "no folder")
     refused(tmp_path, "no config.json")
     write_tiny(tmp_path, shards=2)
     refused(tmp_path / "config.json", "is a file")

@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import subprocess
 import sys
 
@@ -134,3 +135,14 @@ def test_doctor_answers_for_a_card_that_is_not_here(run, tmp_path):
     assert report["compiled_only"] and report["memory"]["fits"] and report["device"]["arch"] == "sm_86"
     assert {row["check"] for row in report["plan"]} == {"compiled"}
     assert any("no FP8 matrix instruction" in str(row["set_aside"]) for row in report["plan"])
+
+
+def test_a_terminal_that_is_not_utf8(tiny):
+    def chat(typed):
+        command = [sys.executable, "-m", "eightfold", "chat", tiny.folder, *FLOAT32, "--max-tokens=30"]
+        return subprocess.run(
+            command, input=typed, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"}
+        )
+
+    done = chat(b"hello\ncaf\xe9\n")
+    assert b"?" in done.stdout and done.returncode == 2 and b"not valid Unicode" in done.stderr

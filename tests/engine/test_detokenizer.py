@@ -78,10 +78,10 @@ def test_a_stop_string_can_be_kept_and_an_unfinished_one_is_released(tokenizer):
 def test_a_prompt_that_ends_inside_a_character_is_not_echoed(tokenizer, cut):
     tokens = ids(tokenizer, "日本語の文🙂")
     prompt, rest = tokens[:-cut], tokens[-cut:]
-    assert stream(tokenizer, prompt, rest + ids(tokenizer, " ok"))[1] == "🙂 ok"
+    assert stream(tokenizer, prompt, rest + ids(tokenizer, "你好\n ok"))[1] == "🙂你好\n ok"
     assert stream(tokenizer, prompt, ids(tokenizer, "ok"))[1] == "ok"
 
 
 def test_an_output_that_ends_inside_a_character_says_so(tokenizer):
     assert stream(tokenizer, ids(tokenizer, "p"), ids(tokenizer, "aé")[:-1])[1] == "a\ufffd"
-    assert stream(tokenizer, ids(tokenizer, "p語"), ids(tokenizer, "é")[:-1])[1].strip("\ufffd") == ""
+    assert stream(tokenizer, ids(tokenizer, "p語"), ids(tokenizer, "你é")[:-1])[1] == "你\ufffd"

@@ -93,13 +93,14 @@ def test_output_ends_with_the_context(max_tokens, tiny):
 def test_generation_config_gives_defaults_and_end_tokens(tmp_path):
     tiny = write_tiny(tmp_path)
     tiny.edit_config(
-        "generation_config.json", top_k=1, temperature=0.6, max_new_tokens=5, eos_token_id=[EOS, 260]
+        "generation_config.json", top_k=1, temperature=0.6, max_new_tokens=5, eos_token_id=[259, 260]
     )
     llm = on_cpu(tmp_path)
     assert llm.get_default_sampling_params() == SamplingParams(top_k=1, temperature=0.6, max_tokens=5)
     assert generate(llm, [PROMPT], None) == [tiny.greedy(PROMPT, 5)]
     assert generate(llm, [PROMPT], SamplingParams(ignore_eos=True)) != [tiny.greedy(PROMPT, 16)]
     assert complete(llm, logit_bias={260: 100}).token_ids == [260]
+    assert complete(llm, logit_bias={EOS: 10**400}, max_tokens=2).token_ids == [EOS, EOS]
     assert on_cpu(tmp_path, generation_config="vllm").get_default_sampling_params() == SamplingParams()
 
 
@@ -236,3 +237,32 @@ def test_the_cpu_path_imports_no_triton(tiny):
         "assert 'triton' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, tiny.folder], check=True)
+
+
+def test_tokenizer_json_wins_over_the_class_that_is_named_beside_it(tmp_path):
+    write_tiny(tmp_path, tokenizer=True).edit_config(
+        "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast"
+    )
+    tokenizer = on_cpu(tmp_path).get_tokenizer()
+    ids = tokenizer.encode("a b\n")
+    assert len(ids) == 4 and tokenizer.decode(ids) == "a b\n"
+
+
+def test_a_callers_autocast_changes_nothing(llm, tiny):
+    with torch.autocast("cpu"):
+        assert generate(llm, [PROMPT], greedy(5)) == [tiny.greedy(PROMPT, 5)]
+
+
+@pytest.mark.parametrize(
+    ("given", "context"), [("0.1k", 100), ("0.25K", 256), ("77", 77), (-1, 512), ("auto", 512)]
+)
+def test_lengths_as_vllm_spells_them(given, context, tiny):
+    assert (
+        on_cpu(tiny.folder, max_model_len=given, enable_prefix_caching=None)._engine.limits.context == context
+    )
+
+
+def test_each_request_gets_as_many_logprobs_as_it_asked_for(llm):
+    outputs = llm.generate([PROMPT] * 4, [greedy(1, logprobs=top) for top in (2, None, -1, 0)])
+    found = [output.outputs[0].logprobs for output in outputs]
+    assert [positions and len(positions[0]) for positions in found] == [2, None, VOCABULARY, 1]

@@ -101,7 +101,7 @@ def build_for_an_h100(problem, device):
 
 def test_a_compiler_failure_and_a_tile_that_does_not_fit_are_one_line_each():
     device = absent_device("rtx3090")
-    problem = LinearProblem(dtype=torch.bfloat16, tokens=BUCKETS[-1], n=4096, k=4096, block=(128, 128))
+    problem = LinearProblem(dtype=torch.bfloat16, tokens=BUCKETS[-1], n=4096, k=4096, block=None)
     kernels = (Kernel(build.__name__, no_objections, build) for build in (build_broken, build_for_an_h100))
     broken, too_large = judge([Job(LINEAR, kernel, problem, device) for kernel in kernels])
     assert re.fullmatch(r"does not compile: \w+: .+", broken.fault)

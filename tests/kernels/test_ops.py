@@ -144,3 +144,18 @@ def test_graph_capture(m, gpu):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(EightfoldError, match=message):
         call(*operands(Draw(0, torch.device("cpu"))))
+
+
+def test_parameters_may_be_inputs_but_there_is_no_gradient():
+    x, weight, scale = operands(Draw(0, torch.device("cpu")))
+    bias = torch.nn.Parameter(torch.ones(200))
+
+    def layer(x):
+        x = x + bias[0].bfloat16()
+        return ops.fp8_linear(x, weight, scale, (128, 128), bias) + both_forms(x, weight, scale)[1]
+
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(x), layer(x))
+    for function in (layer, compiled):
+        with pytest.raises(EightfoldError, match="no gradients"):
+            function(x).sum().backward()

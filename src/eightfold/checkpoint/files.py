@@ -6,8 +6,13 @@ from typing import Any
 
 from eightfold.errors import EightfoldError, one_line
 
+_SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_SMALL_FILES = [
+    *("config.json", "generation_config.json", "hf_quant_config.json", _INDEX),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
+]
+_OLDER_TOKENIZER_FILES = ["tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"]
 
 
 class ModelFiles:
@@ -15,13 +20,20 @@ class ModelFiles:
 
     def __init__(self, model: str, revision: str | None = None) -> None:
         self.name, self._revision = model, revision
-        path = Path(model).expanduser()
-        self._on_hub = not path.exists()
+        try:
+            path = Path(model).expanduser()
+            self._on_hub = not path.exists()
+        except (OSError, RuntimeError) as error:
+            raise EightfoldError(
+                f"{model[:60]!r} is no folder or hub name: {one_line(error)[:60]}"
+            ) from error
         if path.is_file():
             raise EightfoldError(f"{model!r} is a file. Give the folder that holds config.json.")
         if self._on_hub and (model.startswith((".", "/", "~")) or model.count("/") > 1 or not model):
             raise EightfoldError(f"There is no folder {model!r}.")
         self.folder = self._download(_SMALL_FILES) if self._on_hub else path
+        if self._on_hub and not (self.folder / "tokenizer.json").exists():
+            self._download(_OLDER_TOKENIZER_FILES)
 
     def json(self, name: str) -> dict[str, Any] | None:
         """The object in a JSON file, or None if there is no such file."""
@@ -37,7 +49,8 @@ class ModelFiles:
         return content
 
     def weight_files(self) -> list[Path]:
-        shards = self._listed_shards()
+        # As in Transformers, a single file wins over an index, which may be left from before a merge.
+        shards = [_SINGLE] if (self.folder / _SINGLE).exists() else self._listed_shards()
         if self._on_hub:
             self._download(shards or ["model*.safetensors"])
         if shards:

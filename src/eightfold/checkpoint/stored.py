@@ -96,7 +96,8 @@ class StoredWeights(WeightSource):
 
     def _check_activation_tensors(self, module: str, k: int) -> None:
         """Activations are scaled at run time, so static scales go unused; a broken one is still refused."""
-        name = f"{module}.input_scale"
+        name = f"{module}.activation_scale"  # Transformers' own spelling
+        name = name if self.has(name) else f"{module}.input_scale"
         if self.scheme.static_inputs or self.has(name):
             shape = self._claim(name, _FLOATS).shape
             if math.prod(shape) not in (1, k):

@@ -1,5 +1,6 @@
 """The `eightfold` command. Its modules import the engine only when they run, so `--help` is instant."""
 
+import io
 import logging
 import os
 import sys
@@ -31,6 +32,10 @@ for command in (generate, chat, doctor, bench):
 def main() -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # What a terminal cannot show is replaced; what is not text on the way in reaches the prompt's own check.
+    for stream, errors in ((sys.stdout, "replace"), (sys.stdin, "surrogateescape")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors=errors)
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("note: %(message)s"))
     log.addHandler(handler)

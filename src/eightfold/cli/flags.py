@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from eightfold.engine.options import EngineOptions
+from eightfold.engine.options import Count, EngineOptions
 from eightfold.engine.sampling_params import SamplingParams
 
 Command = Callable[..., None]
@@ -60,7 +60,13 @@ def _engine_parameters(defaults: dict[str, Any]) -> Iterator[inspect.Parameter]:
         option = typer.Option(
             *filter(None, names), help=field.metadata["help"], hidden=field.metadata["hidden"]
         )
-        kind = list[str] | None if field.name == "kernel" else str | None if field.type is Any else field.type
+        kind = (
+            list[str] | None
+            if field.name == "kernel"
+            else str | None
+            if field.type in (Any, Count)
+            else field.type
+        )
         yield _parameter(field.name, kind, defaults.get(field.name, field.default), option)
 
 

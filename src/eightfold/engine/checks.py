@@ -33,7 +33,7 @@ class Checks:
         if not real or not low <= value <= high or (above_low and value == low):
             limits = f"above {low:g} and at most {high:g}" if above_low else f"from {low:g} to {high:g}"
             raise self.refuse(name, f"a number {limits}", value)
-        return float(value)
+        return float(min(max(value, -1e300), 1e300))  # an integer may be too large for a float
 
     def flag(self, name: str, value: Any) -> bool:
         if value not in (True, False):

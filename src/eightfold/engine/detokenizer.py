@@ -17,6 +17,7 @@ class Detokenizer:
         self._tokenizer, self._params = tokenizer, params
         self._stops = list(params.stop or ())
         self._old: list[int] = []
+        self._old_texts: list[str] = []  # what the old tokens decode to, the longest reading first
         self._new: list[int] = []
         self._start_from_prompt(prompt)
 
@@ -32,25 +33,28 @@ class Detokenizer:
 
     def add(self, token: int, may_stop: bool) -> str | None:
         """Returns the stop string that this token completes, if any. The text then ends there."""
+        if self._params.skip_special_tokens and token in self._tokenizer.special_ids:
+            return None
         self._new.append(token)
-        whole = self._decode(self._old + self._new)
-        if whole.endswith(_UNFINISHED):
-            # What precedes the unfinished character is final, and may hold a stop string.
-            return self._cut(self._after_old(whole.rstrip(_UNFINISHED))) if may_stop else None
-        addition = self._after_old(whole)
-        if may_stop and (stop := self._cut(addition)):
+        addition = self._addition()
+        # What precedes an unfinished character is final, and may hold a stop string.
+        if may_stop and (stop := self._cut(addition.rstrip(_UNFINISHED))):
             return stop
-        self.text += addition
-        if addition:  # else the new tokens are no context: the next one would lose its leading space
-            self._old = self._new
-            self._old_texts = [self._decode(self._old)]
-            self._new = []
+        if addition and not addition.endswith(_UNFINISHED):
+            self.text += addition
+            context = self._decode(self._new)
+            if context.startswith(_UNFINISHED) and len(self._old_texts) > 1:  # it ends the prompt's character
+                self._old += self._new
+                context = self._decode(self._old)
+            else:
+                self._old = self._new
+            self._old_texts, self._new = [context], []
         return None
 
     def flush(self) -> None:
         """At the end: shows an unfinished character for what it is."""
         if self._new:
-            self.text += self._after_old(self._decode(self._old + self._new))
+            self.text += self._addition()
             self._new = []
 
     def _start_from_prompt(self, prompt: list[int]) -> None:
@@ -66,8 +70,13 @@ class Detokenizer:
         beginnings = (self._decode(tokens[: size + 1]) for size in range(_LONGEST_CHARACTER))
         return any(not text.startswith(_UNFINISHED) for text in beginnings)
 
-    def _after_old(self, whole: str) -> str:
-        return whole[max(_shared_start(old, whole) for old in self._old_texts) :]
+    def _addition(self) -> str:
+        whole = self._decode(self._old + self._new)
+        for old in self._old_texts:
+            if whole.startswith(old):
+                return whole[len(old) :]
+        # One bad byte makes some decoders spoil the whole run of bytes before it.
+        return self._decode(self._new)
 
     def _cut(self, addition: str) -> str | None:
         """Ends the text at the first stop string that `addition` completes."""
@@ -83,8 +92,3 @@ class Detokenizer:
 
     def _decode(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, self._params.skip_special_tokens)
-
-
-def _shared_start(first: str, second: str) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))

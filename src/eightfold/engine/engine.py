@@ -51,10 +51,9 @@ class Engine:
 
     @contextmanager
     def on_device(self) -> Iterator[None]:
-        with (
-            torch.inference_mode(),
-            torch.cuda.device(self.device.index) if self.device.is_gpu else nullcontext(),
-        ):
+        """Makes the engine's GPU current, and keeps a caller's autocast from changing any dtype."""
+        current = torch.cuda.device(self.device.index) if self.device.is_gpu else nullcontext()
+        with current, torch.inference_mode(), torch.autocast(self.device.torch.type, enabled=False):
             yield
 
     @property
@@ -106,8 +105,10 @@ class Engine:
                 changed[completion.request] = None
 
         tokens = [] if step.tokens is None else step.tokens.tolist()
-        scores = _rows(step.scores) if step.scores else [None] * len(tokens)
-        for sequence, token, score in zip(step.sequences, tokens, scores, strict=True):
+        scores = {
+            row: score for rows, found in step.scores for row, score in zip(rows, _rows(found), strict=True)
+        }
+        for row, (sequence, token) in enumerate(zip(step.sequences, tokens, strict=True)):
             # A sequence that stopped in the step before was in this one already; that token is dropped.
             if (completion := self._live.get(sequence)) is None:
                 continue
@@ -116,7 +117,7 @@ class Engine:
                 self.abort(completion.request, not_finite())
                 continue
             self.scheduler.sampled(sequence, token)
-            completion.add(token, score)
+            completion.add(token, scores.get(row))
             if completion.output.finish_reason:
                 self._retire(completion)
         return list(changed)

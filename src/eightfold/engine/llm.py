@@ -71,6 +71,10 @@ class LLM:
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """`generate` for one conversation (a list of messages) or a list of conversations."""
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise RequestError(
+                f"chat_template_kwargs must be a dict, not {type(chat_template_kwargs).__name__}."
+            )
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         arguments = {
             "add_generation_prompt": add_generation_prompt,
@@ -80,7 +84,7 @@ class LLM:
         }
 
         def read(engine: Engine, conversation: Any) -> Prompt:
-            return read_conversation(engine, conversation, chat_template, **arguments)
+            return read_conversation(engine, conversation, chat_template, arguments)
 
         return self._run(list(messages) if several else [messages], read, sampling_params, use_tqdm)
 

@@ -70,6 +70,10 @@ class MemoryBudget:
             f"Try {', or '.join([*remedies, 'a smaller model'])}."
         )
 
+    def bound_context(self, model: Decoder, limits: Limits) -> Limits:
+        """Tables are sized by the context before the cache is, so first drop one that could never fit."""
+        return limits._replace(context=min(limits.context, self.allowed // _page_bytes(model) * PAGE_SIZE))
+
     def measure(self, largest_step: Callable[[], None]) -> int:
         """The bytes of GPU memory that a step takes while it runs."""
         torch.cuda.reset_peak_memory_stats()

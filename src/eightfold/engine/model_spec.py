@@ -15,7 +15,7 @@ from eightfold.dispatch import Device
 from eightfold.engine.options import EngineOptions
 from eightfold.engine.sampling_params import SamplingParams
 from eightfold.errors import EightfoldError, RequestError
-from eightfold.models.config import ModelConfig, read_config
+from eightfold.models.config import ModelConfig, read_config, with_overrides
 from eightfold.models.decoder import Decoder
 
 _SAMPLING_DEFAULTS = {
@@ -60,7 +60,7 @@ def read_spec(options: EngineOptions, device: Device) -> ModelSpec:
         raise EightfoldError(
             f"{options.model!r} has no config.json, so it is not a model in the hub's layout."
         )
-    values |= options.hf_overrides
+    values = with_overrides(values, options.hf_overrides)
     config = read_config(values)
     scheme = read_scheme(values, files.json("hf_quant_config.json"))
     generation = files.json("generation_config.json") or {}
@@ -71,7 +71,7 @@ def read_spec(options: EngineOptions, device: Device) -> ModelSpec:
         device=device,
         dtype=_dtype(options.dtype, config, device),
         quantize_at_load=_quantizes_at_load(options.quantization, scheme),
-        eos_ids=_eos_ids(values, "config.json") | _eos_ids(generation, "generation_config.json"),
+        eos_ids=_eos_ids(generation, "generation_config.json") or _eos_ids(values, "config.json"),
         sampling_defaults=_sampling_defaults(generation) if options.generation_config == "auto" else {},
     )
 

@@ -2,13 +2,18 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any, Self
 
 from eightfold.engine.checks import Checks
 from eightfold.errors import EightfoldError, one_line
 
 _check = Checks(EightfoldError)
+
+Count = int | None  # may be given as text, such as "32k", and is an integer once checked
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 DTYPES = {
     "bfloat16": "bfloat16",
@@ -18,7 +23,7 @@ DTYPES = {
     "float": "float32",
 }
 _NOT_YET = {
-    "kv_cache_dtype": ("auto", "An FP8 KV cache"),
+    "kv_cache_dtype": ("auto", "A KV cache with a dtype of its own"),
     "tensor_parallel_size": (1, "Tensor parallelism"),
     "enable_expert_parallel": (False, "Expert parallelism"),
     "enable_lora": (False, "LoRA"),
@@ -44,14 +49,12 @@ class EngineOptions:
     arch: str | None = _option(None, "Run an older GPU's code path, such as sm_80, with that card's limits.")
     kernel: Any = _option(None, "OP=NAME forces a kernel; its failure is then an error. May be repeated.")
     seed: int = _option(0, "Seeds dummy weights, and sampling for requests with no seed of their own.")
-    max_model_len: int | None = _option(None, "Most tokens in a prompt and its output. Default: the model's.")
+    max_model_len: Count = _option(None, "Most tokens in a prompt and its output. Default: the model's.")
     max_num_seqs: int = _option(256, "Most sequences in one step.")
-    max_num_batched_tokens: int | None = _option(
-        None, "Most tokens in one step. Default: 8192; 2048 on a CPU."
-    )
+    max_num_batched_tokens: Count = _option(None, "Most tokens in one step. Default: 8192; 2048 on a CPU.")
     gpu_memory_utilization: float = _option(0.9, "Share of the GPU's memory that the engine may take.")
-    kv_cache_memory_bytes: int | None = _option(None, "Size of the KV cache, in place of what is left over.")
-    num_gpu_blocks_override: int | None = _option(None, "Size of the KV cache, in pages of 16 tokens.")
+    kv_cache_memory_bytes: Count = _option(None, "Size of the KV cache, in place of what is left over.")
+    num_gpu_blocks_override: Count = _option(None, "Size of the KV cache, in pages of 16 tokens.")
     enable_prefix_caching: bool = _option(True, "Reuse the KV cache of prompts that start alike.")
     enforce_eager: bool = _option(False, "Use no CUDA graphs.")
     skip_tokenizer_init: bool = _option(False, "Load no tokenizer: token ids in, token ids out.")
@@ -82,15 +85,17 @@ class EngineOptions:
         _check.choice("load_format", self.load_format, ["auto", "safetensors", "dummy"])
         _check.choice("generation_config", self.generation_config, ["auto", "vllm"])
         self.seed = _check.integer("seed", self.seed or 0, -(2**62), 2**62)
-        self.max_num_seqs = _check.integer("max_num_seqs", self.max_num_seqs, 1)
-        for name in (
-            "max_model_len",
-            "max_num_batched_tokens",
-            "kv_cache_memory_bytes",
-            "num_gpu_blocks_override",
-        ):
-            if (value := getattr(self, name)) is not None:
-                setattr(self, name, _check.integer(name, value, 2 if name == "max_model_len" else 1))
+        self.max_num_seqs = _check.integer("max_num_seqs", self.max_num_seqs, 1, 2**14)
+        if self.max_model_len in (-1, "-1", "auto"):
+            self.max_model_len = None
+        self.max_model_len = _count("max_model_len", self.max_model_len, 2, 2**31)
+        self.max_num_batched_tokens = _count("max_num_batched_tokens", self.max_num_batched_tokens, 1, 2**20)
+        self.kv_cache_memory_bytes = _count("kv_cache_memory_bytes", self.kv_cache_memory_bytes, 1, 2**62)
+        self.num_gpu_blocks_override = _count(
+            "num_gpu_blocks_override", self.num_gpu_blocks_override, 1, 2**26
+        )
+        if self.enable_prefix_caching is None:
+            self.enable_prefix_caching = True
         _check.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
         for name in ("enable_prefix_caching", "enforce_eager", "skip_tokenizer_init", "trust_remote_code"):
             _check.flag(name, getattr(self, name))
@@ -101,6 +106,14 @@ class EngineOptions:
                 raise EightfoldError(
                     f"{feature} ({name}={value!r}) is not supported. Leave it at {default!r}."
                 )
+
+
+def _count(name: str, value: Any, low: int, high: int) -> int | None:
+    """As in vLLM, 1k is 1,000 and 1K is 1,024."""
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d{1,20}(?:\.\d+)?)([kmgKMG]?)", value)):
+        exact = Fraction(match[1]) * _MULTIPLES[match[2]]
+        value = int(exact) if exact.denominator == 1 else value
+    return None if value is None else _check.integer(name, value, low, high)
 
 
 def _forced_kernels(given: Any) -> dict[str, str]:

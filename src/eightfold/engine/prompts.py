@@ -30,9 +30,11 @@ def read_prompt(engine: Engine, prompt: Any) -> Prompt:
     raise RequestError(f"A prompt must be text or {{'prompt_token_ids': [...]}}, not {repr(prompt)[:80]}.")
 
 
-def read_conversation(engine: Engine, messages: Any, template: str | None = None, **arguments: Any) -> Prompt:
+def read_conversation(
+    engine: Engine, messages: Any, template: str | None = None, arguments: Mapping[str, Any] | None = None
+) -> Prompt:
     tokenizer = tokenizer_of(engine)
-    text = tokenizer.render_chat(messages, template, **{"add_generation_prompt": True} | arguments)
+    text = tokenizer.render_chat(messages, template, {"add_generation_prompt": True, **(arguments or {})})
     # The template has written the special tokens already.
     return Prompt(tokenizer.encode(text, engine.limits.context, add_special_tokens=False), text)
 

@@ -52,13 +52,11 @@ class Request:
             if math.isnan(score.logprob):
                 raise not_finite()
             token = self.output.prompt_token_ids[len(scored)]
-            scored.append(self.logprobs(token, score, self.params.prompt_logprobs or 0))
+            scored.append(self.logprobs(token, score))
 
-    def logprobs(self, token: int, score: TokenScore, top: int) -> Logprobs:
+    def logprobs(self, token: int, score: TokenScore) -> Logprobs:
         found = {token: (score.logprob, score.rank)}
-        for rank, (other, logprob) in enumerate(
-            zip(score.top_tokens[:top], score.top_logprobs, strict=False), 1
-        ):
+        for rank, (other, logprob) in enumerate(zip(score.top_tokens, score.top_logprobs, strict=True), 1):
             found[other] = logprob, rank
         tokenizer = self.tokenizer
         return {
@@ -90,7 +88,7 @@ class Completion:
         params, output = self.request.params, self.output
         output.token_ids.append(token)
         if output.logprobs is not None and score is not None:
-            output.logprobs.append(self.request.logprobs(token, score, params.logprobs or 0))
+            output.logprobs.append(self.request.logprobs(token, score))
             output.cumulative_logprob = (output.cumulative_logprob or 0.0) + score.logprob
 
         at_eos = token in self._eos_ids and not params.ignore_eos

@@ -22,7 +22,7 @@ class LaunchedStep:
 
     sequences: list[Sequence]  # those that sample
     tokens: Tensor | None = None
-    scores: Scores | None = None  # if any of them asked for logprobs
+    scores: list[tuple[list[int], Scores]] = field(default_factory=list)  # with the rows that they are for
     prompt_scores: list[tuple[Sequence, Scores]] = field(default_factory=list)
     done: torch.cuda.Event | None = None
 
@@ -95,11 +95,15 @@ class Runner:
         tokens = self._sampler.sample(logits, step.sequences)
         valid = tokens.clamp(min=0)  # a failed sequence may be in the next step already
         self.buffer.keep_samples(valid)
+        rows_by_top: dict[int, list[int]] = {}  # one request for many logprobs must not slow the others
         for row, sequence in enumerate(step.sequences):
             sequence.pending_row = row
+            if sequence.params.logprobs is not None:
+                rows_by_top.setdefault(sequence.params.logprobs, []).append(row)
         step.tokens = _to_host(tokens)
-        if tops := [s.params.logprobs for s in step.sequences if s.params.logprobs is not None]:
-            step.scores = Scores(*map(_to_host, score(logits, valid, max(tops))))
+        for top, rows in rows_by_top.items():
+            index = upload(np.array(rows), self._device)
+            step.scores.append((rows, Scores(*map(_to_host, score(logits[index], valid[index], top)))))
 
     def _score_prompt(self, step: LaunchedStep, chunk: Chunk, hidden: Tensor) -> None:
         """`hidden` starts at the chunk's first row. Logits are large, so rows go a few at a time."""

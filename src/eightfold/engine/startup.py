@@ -32,6 +32,7 @@ def start(spec: ModelSpec, options: EngineOptions) -> Started:
     limits = resolve_limits(options, spec.config, spec.device)
     budget = MemoryBudget(options, spec.device)
     model = _declare(spec, options, budget)
+    limits = budget.bound_context(model, limits)
     plan = Plan(spec.device, options.kernel)
     settle_plan(
         plan, model, limits

@@ -17,14 +17,20 @@ def has_tokenizer(files: ModelFiles) -> bool:
 
 class Tokenizer:
     def __init__(self, files: ModelFiles, family: str) -> None:
-        from transformers import AutoConfig, AutoTokenizer
+        from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
         if not has_tokenizer(files):
             raise EightfoldError(f"{files.name!r} has no tokenizer.json.")
         try:
-            # With a config of our own, Transformers does not parse, and perhaps reject, the checkpoint's.
-            config = AutoConfig.for_model(family)
-            self.backend = AutoTokenizer.from_pretrained(files.folder, config=config, trust_remote_code=False)
+            if (files.folder / "tokenizer.json").exists():
+                # The file says it all. A class named in tokenizer_config.json would replace parts of it,
+                # and DeepSeek's Llamas name one that turns their text to garbage.
+                self.backend = PreTrainedTokenizerFast.from_pretrained(files.folder)
+            else:
+                config = AutoConfig.for_model(family)
+                self.backend = AutoTokenizer.from_pretrained(
+                    files.folder, config=config, trust_remote_code=False
+                )
         except Exception as error:  # the Rust library raises plain Exception
             raise EightfoldError(f"Cannot load the tokenizer in {files.folder}: {one_line(error)}") from error
 
@@ -32,6 +38,10 @@ class Tokenizer:
     def eos_id(self) -> int | None:
         eos: int | None = self.backend.eos_token_id
         return eos
+
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        return frozenset(index for index, token in self.backend.added_tokens_decoder.items() if token.special)
 
     @cached_property
     def _longest_token(self) -> int:
@@ -56,7 +66,7 @@ class Tokenizer:
         )
         return text
 
-    def render_chat(self, messages: Any, template: str | None = None, **arguments: Any) -> str:
+    def render_chat(self, messages: Any, template: str | None, arguments: Mapping[str, Any]) -> str:
         if not isinstance(messages, list | tuple) or not messages:
             raise RequestError("A conversation must be a non-empty list of messages.")
         if template is None and not self.backend.chat_template:

@@ -14,10 +14,12 @@ from eightfold.layers.linear import QuantizingLinear
 
 class Vocabulary:
     def __init__(self, source: WeightSource, name: str, size: int, hidden: int, tied: bool) -> None:
+        if tied and source.has(f"{HEAD}.weight") and not source.has(f"{name}.weight"):
+            name = HEAD  # of two names for one tensor, a writer may keep either
         self._read_table = source.tensor(f"{name}.weight", size, hidden)
         self._tied = tied
         # A tied checkpoint may store a head as well. As in Transformers, a stored one is used.
-        self.head_is_table = tied and not source.has(f"{HEAD}.weight")
+        self.head_is_table = tied and (name == HEAD or not source.has(f"{HEAD}.weight"))
         if self.head_is_table:
             head = LazyWeight(size, hidden, None, lambda: Weight(self._table, None))
         else:

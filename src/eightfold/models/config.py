@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from eightfold.errors import EightfoldError
 from eightfold.models.fields import Fields
-from eightfold.models.rope import Rope, read_rope
+from eightfold.models.rope import Rope, read_rope, rope_settings
 
 
 class Traits(NamedTuple):
@@ -71,6 +71,19 @@ class ModelConfig:
         """Matrix entries in all the layers, without the embedding and the head."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_size
         return self.layers * self.hidden * (attention + 3 * self.mlp_width)
+
+
+def with_overrides(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Some settings have two spellings. An override in either one wins over the config's in either."""
+    merged = values | overrides
+    if "torch_dtype" in overrides:
+        merged["dtype"] = overrides.get("dtype", overrides["torch_dtype"])
+    if overrides.keys() & {"rope_parameters", "rope_scaling", "rope_theta"}:
+        saved, given = (rope_settings(Fields(part, "config.json")) for part in (values, overrides))
+        if overrides.keys() & {"rope_parameters", "rope_scaling"} and given.keys() != {"rope_theta"}:
+            saved = {"rope_theta": saved.get("rope_theta")}  # another scaling's keys do not carry over
+        merged |= {"rope_parameters": saved | given, "rope_scaling": None}
+    return merged
 
 
 def read_config(values: dict[str, Any]) -> ModelConfig:

@@ -1,6 +1,5 @@
 """Typed access to a config's values."""
 
-import math
 from typing import Any
 
 from eightfold.errors import EightfoldError
@@ -20,15 +19,15 @@ class Fields:
 
     def count(self, key: str, default: int | None = None) -> int:
         value = self.number(key, default)
-        if value != int(value):
-            raise EightfoldError(f"{key} in {self.where} should be a whole number, not {value!r}.")
+        if value != int(value) or value >= 2**31:
+            raise EightfoldError(f"{key} in {self.where} should be a whole number below 2^31, not {value!r}.")
         return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
         if value is None:
             raise EightfoldError(f"{self.where} has no {key}.")
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e300:
             raise EightfoldError(f"{key} in {self.where} should be a positive number, not {value!r}.")
         return float(value)
 

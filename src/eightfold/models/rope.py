@@ -1,7 +1,7 @@
 """Rotary position frequencies, with the scalings that stretch them over longer contexts."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,18 +21,24 @@ class Rope(NamedTuple):
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self.gain
 
 
-def read_rope(config: Fields, head_size: int) -> Rope:
+def rope_settings(config: Fields) -> dict[str, Any]:
     """Hub configs say `rope_theta` and `rope_scaling`; Transformers 5 puts both in `rope_parameters`."""
-    saved = Fields(config.get("rope_parameters", {}), "rope_parameters").values
-    # Users add `rope_scaling` to extend a context, so it wins, whichever key names its type.
-    added = Fields(config.get("rope_scaling", {}), "rope_scaling").values
-    kinds = (part.get(key) for part in (added, saved) for key in ("rope_type", "type"))
-    kind = next(filter(None, kinds), "default")
-    rope = Fields(saved | added, "the config's rope settings")
+    settings = {} if config.get("rope_theta") is None else {"rope_theta": config.get("rope_theta")}
+    for key in ("rope_parameters", "rope_scaling"):  # users add the second to extend a context, so it wins
+        part = Fields(config.get(key, {}), key)
+        settings |= part.values
+        if kind := part.get("rope_type", part.get("type")):
+            settings["rope_type"] = kind
+    return settings
+
+
+def read_rope(config: Fields, head_size: int) -> Rope:
+    rope = Fields(rope_settings(config), "the config's rope settings")
+    kind = rope.get("rope_type", "default")
     if rope.number("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
         raise EightfoldError("A partial_rotary_factor other than 1 is not supported.")
 
-    theta = rope.number("rope_theta", config.get("rope_theta", 10_000))
+    theta = rope.number("rope_theta", 10_000)
     frequencies = 1.0 / theta ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
     plain = Rope(frequencies, config.count("max_position_embeddings"))
     match kind:
@@ -70,7 +76,7 @@ def _yarn(plain: Rope, rope: Fields, theta: float) -> Rope:
     if rope.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
-    kept = 1 - (torch.arange(pairs) - first) / (last - first or 0.001)
+    kept = 1 - (torch.arange(pairs, dtype=torch.float32) - first) / (last - first or 0.001)
 
     def growth(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))

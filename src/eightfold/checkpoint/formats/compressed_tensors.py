@@ -21,7 +21,8 @@ def read(config: dict[str, Any]) -> Scheme:
     inputs = [group.get("input_activations") for group in groups]
     for side in [group["weights"] for group in groups] + [side for side in inputs if side]:
         # INT8 and FP4 use the same keys.
-        require(_METHOD, "type", f"{side.get('type')}{side.get('num_bits')}", "float8")
+        require(_METHOD, "type", side.get("type"), "float")
+        require(_METHOD, "num_bits", side.get("num_bits"), 8)
         require(_METHOD, "symmetric", side.get("symmetric", True), True)
     formats = "float-quantized", "naive-quantized", "mixed-precision"
     require(_METHOD, "format", config.get("format"), None, *formats)
