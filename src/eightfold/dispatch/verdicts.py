@@ -11,8 +11,6 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-import platformdirs
-
 from eightfold.dispatch.device import Device
 from eightfold.dispatch.op import Op, Problem
 
@@ -31,9 +29,8 @@ class Verdict:
 
 
 def cache_folder() -> Path:
-    return Path(
-        os.environ.get("EIGHTFOLD_CACHE_DIR") or platformdirs.user_cache_dir("eightfold")
-    ).expanduser()
+    beside_pytorchs = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "eightfold")
+    return Path(os.environ.get("EIGHTFOLD_CACHE_DIR") or beside_pytorchs).expanduser()
 
 
 def verdict_key(device: Device, op: Op, kernel_name: str, source: str, problem: Problem | None) -> str:

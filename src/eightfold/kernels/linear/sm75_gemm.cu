@@ -126,7 +126,7 @@ __device__ __forceinline__ void multiply_tile(const Operands& p, i64 first_token
   __syncthreads();
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS)
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
 sm75_gemm(const u16* x, const u8* w, const float* scales, const u16* bias, u16* out, i64 m, i64 n, i64 k,
           i64 x_stride, i64 w_stride, i64 block_n, i64 block_k) {
   extern __shared__ float parts[];
