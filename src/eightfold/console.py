@@ -20,8 +20,9 @@ def gib(size: float) -> str:
 def progress(description: str, total: int, *, show: bool = True) -> Iterator[Callable[[int], None]]:
     """Yields a function that advances the bar."""
     from rich.console import Console
-    from rich.progress import Progress
+    from rich.progress import Progress, TimeElapsedColumn
 
-    with Progress(console=Console(stderr=True), disable=not show, redirect_stdout=False) as bars:
+    columns = *Progress.get_default_columns()[:-1], TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), disable=not show, redirect_stdout=False) as bars:
         task = bars.add_task(description, total=total)
         yield lambda amount: bars.advance(task, amount)
