@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import eightfold
+from eightfold.dispatch import trials
 from eightfold.dispatch.cards import find_device
 from eightfold.dispatch.device import INTERPRETER
 
@@ -23,6 +24,7 @@ if "EIGHTFOLD_CACHE_DIR" not in os.environ:  # one for the run, shared by its wo
     os.environ["EIGHTFOLD_CACHE_DIR"] = _cache.name
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    trials._MOST_COMPILERS = max(os.cpu_count() // int(os.environ["PYTEST_XDIST_WORKER_COUNT"]), 1)
 
 
 def pytest_addoption(parser):
@@ -67,6 +69,12 @@ def llm(tiny):
     from tests.support.engines import on_cpu
 
     return on_cpu(tiny.folder)
+
+
+@pytest.fixture(scope="session")
+def real_configs():
+    """A folder for each large model, with its config.json alone."""
+    return Path(__file__).parents[1] / "benchmarks/models"
 
 
 @pytest.fixture

@@ -11,20 +11,17 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from eightfold.models.config import FAMILIES
 from tests.support.engines import on_cpu, on_kernels, prompt_table
 
 
-def dense_checkpoints():
+def fp8_and_plain_checkpoints():
     root = os.environ.get("EIGHTFOLD_TEST_CHECKPOINTS")
     for path in sorted(Path(root).glob("*/config.json")) if root else ():
-        config = json.loads(path.read_text())
-        method = config.get("quantization_config", {}).get("quant_method")
-        if config["model_type"] in FAMILIES and method != "bitsandbytes":
+        if json.loads(path.read_text()).get("quantization_config", {}).get("quant_method") != "bitsandbytes":
             yield pytest.param(path.parent, id=path.parent.name)
 
 
-pytestmark = pytest.mark.parametrize("folder", list(dense_checkpoints()))
+pytestmark = pytest.mark.parametrize("folder", list(fp8_and_plain_checkpoints()))
 
 
 def assert_expected(llm, folder):
@@ -33,8 +30,9 @@ def assert_expected(llm, folder):
     torch.testing.assert_close(table, expected["logits"].view(table.shape).log_softmax(-1), atol=1e-3, rtol=0)
 
 
-def test_on_the_cpu(folder):
-    assert_expected(on_cpu(folder), folder)
+@pytest.mark.parametrize("step", [2048, 13, 1], ids=["one prefill", "in chunks", "token by token"])
+def test_on_the_cpu(folder, step):
+    assert_expected(on_cpu(folder, max_num_batched_tokens=step), folder)
 
 
 def test_on_the_gpu(folder, gpu):

@@ -116,6 +116,16 @@ def test_doctor_describes_the_machine_and_no_secret(run, monkeypatch):
     assert status == 0 and torch.__version__ in out and "secret" not in out and "Kernels on" not in out
 
 
+def test_doctor_reports_a_gpu_that_will_not_start(run, monkeypatch):
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "init", init)
+    status, out, _ = run("doctor", "--device", "cpu")
+    assert status == 0 and "none that PyTorch can use: The NVIDIA driver" in out
+
+
 def test_doctor_needs_no_weights(run, tmp_path):
     write_tiny(tmp_path, fmt="block")
     (tmp_path / "model.safetensors").unlink()

@@ -1,5 +1,6 @@
 """Whatever a kernel does, the engine starts, names it, and gives the right output."""
 
+import signal
 from pathlib import Path
 from unittest import mock
 
@@ -26,6 +27,7 @@ ANYWHERE = {
     "segfaults": "crashed its process (Segmentation fault)",
     "hangs": "hung for more than",
     "writes_out_of_bounds": "wrote out of bounds",
+    "overruns_zeroed_memory": "wrote out of bounds",
     "wrong_numbers": "relative error 0.06",
     "wrong_in_one_column": "relative error",
     "wrong_for_odd_m": "at 1 tokens",
@@ -100,6 +102,15 @@ def test_a_right_kernel_that_no_graph_can_hold_runs_eagerly(tiny, gpu, caplog):
     assert_right(llm, tiny)
 
 
+def test_a_kernel_that_waits_at_one_token_only_runs_eagerly(tiny, gpu, caplog):
+    right = eightfold.reference("silu_mul")
+    eightfold.register_kernel(
+        "silu_mul", "waits", lambda x: right(x) + (0 * x[0, 0].item() if len(x) == 1 else 0)
+    )
+    assert_right(on_kernels(tiny.folder, gpu, **SMALL), tiny)
+    assert "cannot capture silu_mul (waits)" in caplog.text
+
+
 def test_graphs_that_are_wired_wrongly_are_dropped(tiny, gpu, caplog):
     """No kernel is at fault: the graphs were given positions that no step updates."""
     stale, inputs = torch.zeros(16, dtype=torch.int32, device=gpu.torch), StepBuffer.inputs
@@ -143,17 +154,25 @@ def test_a_refusal_costs_one_problem_and_a_crash_costs_the_op(tiny, empty_cache,
     assert_right(llm, tiny)
 
 
-def test_running_out_of_memory_is_no_verdict(tiny, tmp_path):
-    flag, right = tmp_path / "memory is short", eightfold.reference("attention")
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [
+        (torch.OutOfMemoryError, "memory ran out"),
+        (PermissionError, "raised"),
+        (None, "its trial was stopped"),
+    ],
+)
+def test_trouble_with_the_machine_is_no_verdict(error, reason, tiny, tmp_path):
+    flag, right = tmp_path / "trouble", eightfold.reference("attention")
 
     def run(*arguments):
         if flag.exists():
-            raise torch.OutOfMemoryError("CUDA out of memory")
+            raise error or signal.raise_signal(signal.SIGTERM)
         return right(*arguments)
 
     eightfold.register_kernel("attention", "hungry", run)
     flag.touch()
-    assert "hungry: memory ran out" in str(on_cpu(tiny.folder, **SMALL).plan)
+    assert f"hungry: {reason}" in str(on_cpu(tiny.folder, **SMALL).plan)
     flag.unlink()
     assert "hungry" in {binding.kernel.name for binding in on_cpu(tiny.folder, **SMALL).plan}
 

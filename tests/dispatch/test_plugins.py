@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -53,17 +54,44 @@ def test_from_code_with_no_main_guard(home, tiny, tmp_path, empty_cache):
 
 
 def test_entry_points(tiny, tmp_path):
-    (tmp_path / "plugin.py").write_text(REGISTER)
+    holdings = "import ctypes\nlibrary = ctypes.CDLL(None)\nprint('noise')"
+    (tmp_path / "plugin.py").write_text(holdings + REGISTER.replace("return ", "return library and "))
     (info := tmp_path / "plugin-1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Name: plugin\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(
-        "[eightfold.kernels]\nbroken = absent:f\nsound = plugin:register\n"
+        "[eightfold.kernels]\nbroken = absent:f\nquits = sys:exit\nsound = plugin:register\n"
     )
     done = run_python(tmp_path, "-c", START, tiny.folder)
     assert (
-        done.stdout.endswith("{'mine tried'}\n")
+        done.stdout == "starting\n{'mine tried'}\n"
         and "'broken' are left out: ModuleNotFoundError" in done.stderr
     )
+
+
+def test_kernels_that_are_awkward_to_copy(tiny, tmp_path):
+    (tmp_path / "locked.py").write_text(
+        "import threading, eightfold\nlock = threading.Lock()\n"
+        "def run(*arguments):\n    with lock:\n        return eightfold.reference('add_norm')(*arguments)"
+    )
+    script = """
+        import functools, torch, triton, eightfold, locked
+        gemm = torch.ops.aten.linear.default
+
+        @triton.jit
+        def kernel(X):
+            pass
+
+        @functools.lru_cache
+        def tile(n):
+            return kernel and torch.backends.cudnn and torch.ops.aten.add
+
+        eightfold.register_kernel("linear", "mine", lambda x, weight, *_: tile(1) and gemm(x, weight))
+        eightfold.register_kernel("add_norm", "locked", locked.run)
+    """
+    (tmp_path / "job.py").write_text(textwrap.dedent(script) + START)
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+        done = run_python(tmp_path, "job.py", tiny.folder)
+    assert done.stdout.endswith("{'mine tried'}\n") and "aside" not in done.stderr
 
 
 def test_a_triton_kernel_from_a_notebook_cell(tiny, gpu):

@@ -160,3 +160,22 @@ def test_trials_take_each_buckets_edges_and_odd_counts():
         counts = token_counts(bucket)
         assert {bucket.low, bucket.high or 1024} <= set(counts) and counts[-1] % 2
         assert all(bucket.low <= count <= (bucket.high or 1024) for count in counts)
+
+
+def test_the_fingerprint_sees_through_wrappers_and_imports(tmp_path, monkeypatch):
+    def of(run):
+        return fingerprint(Kernel("mine", no_objections, partial(print, run), third_party=True))
+
+    def wrapper(tile, getter):
+        return type("Wrapper", (), {"fn": abs, "tile": tile, "size": property(getter)})()
+
+    one, two = lambda _: 1, lambda _: 2
+    assert of(wrapper(1, one)) == of(wrapper(1, one)) not in (of(wrapper(2, one)), of(wrapper(1, two)))
+
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "outer_helper.py").write_text("import inner_helper")
+    (tmp_path / "inner_helper.py").write_text("TILE = 1")
+    helper = importlib.import_module("outer_helper")
+    before = of(helper)
+    (tmp_path / "inner_helper.py").write_text("TILE = 22")
+    assert of(helper) != before

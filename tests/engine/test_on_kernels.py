@@ -10,20 +10,10 @@ from eightfold import LLM, SamplingParams
 from eightfold.dispatch.plan import REFERENCE, UNFUSED
 from eightfold.engine.sequence import Chunk, Sequence
 from eightfold.kernels.fp8 import FP8
-from tests.support.engines import as_table, generate, greedy, on_kernels, random_tokens
+from tests.support.engines import generate, greedy, logprob_errors, on_kernels, random_tokens
 from tests.support.tiny import write_tiny
 
 PROMPTS = [random_tokens(length, length) for length in (45, 3, 17)]
-
-
-def logprob_errors(llm, tiny, prompts, count):
-    """How far each position's logprobs are from the twin's, through prefill and then decode."""
-    errors = []
-    for output in llm.generate(prompts, greedy(count, logprobs=-1, prompt_logprobs=-1)):
-        answer = output.outputs[0]
-        expected = tiny.logprobs(output.prompt_token_ids + answer.token_ids[:-1])
-        errors.append(as_table(output.prompt_logprobs[1:] + answer.logprobs) - expected)
-    return torch.cat(errors)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +59,7 @@ def test_replay_equals_eager_bit_for_bit_in_every_shape(graphed):
     runner = engine.runner
     assert len(runner.graphs) == len(runner.shapes.all) and runner.shapes.all[0].tokens == 512
     with engine.on_device():
-        for part in (part for cache in runner.caches for part in cache):
+        for part in (part for cache in runner.caches for part in cache[:2]):
             part.normal_()
         for shape in runner.shapes.all:
             counts = [1] * max(shape.tokens - 1, 1) if shape.decode_only else [1, shape.tokens // 2, 1, 5]

@@ -12,12 +12,15 @@ from eightfold.dispatch.cards import SHARED_MEMORY, absent_device
 from eightfold.dispatch.op import no_objections
 from eightfold.dispatch.trial import Job
 from eightfold.dispatch.trials import Trials
-from eightfold.kernels.attention import ATTENTION, AttentionProblem
+from eightfold.kernels.attention import ATTENTION, ATTENTION_QUANTIZE, LATENT_ATTENTION, AttentionProblem
 from eightfold.kernels.catalog import OPS
+from eightfold.kernels.experts import COMBINE, GROUPED_LINEAR, CombineProblem, GroupedProblem
+from eightfold.kernels.latent import LATENT_CACHE, LATENT_OUTPUT, LATENT_QUERY, LatentProblem
 from eightfold.kernels.linear import BUCKETS, LINEAR, LinearProblem
 from eightfold.kernels.norm import ADD_NORM, ADD_NORM_QUANTIZE, NormProblem
 from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
 from eightfold.kernels.rope import ROPE_CACHE, RopeProblem
+from eightfold.kernels.route import ROUTE, RouteProblem, Routing
 from eightfold.kernels.silu import SILU_MUL, SILU_MUL_QUANTIZE, SiluProblem
 
 MMA_16, MMA_8 = r"mma\.sync.*m16n8k16.*bf16", r"mma\.sync.*e4m3"
@@ -44,7 +47,20 @@ def problems(dtype):
     yield LINEAR, replace(block, tokens=BUCKETS[6], block=None)
     heads = {"dtype": dtype, "heads": 32, "kv_heads": 8, "head_size": 128}
     yield ATTENTION, AttentionProblem(**heads, decode_only=False)
-    yield ROPE_CACHE, RopeProblem(**heads, qk_norm=True)
+    yield ATTENTION_QUANTIZE, AttentionProblem(**heads, decode_only=False, fp8_cache=True, chunk=8192)
+    yield ROPE_CACHE, RopeProblem(**heads, qk_norm=True, rope="interleaved", fp8_cache=True)
+    heads |= {"heads": 128, "kv_heads": 1, "head_size": 64, "latent": 512}
+    yield LATENT_ATTENTION, AttentionProblem(**heads, decode_only=False)
+    latent = LatentProblem(
+        **heads, query_width=1536, query_norm=True, plain_size=128, out_size=128, interleaved=True
+    )
+    yield from ((op, latent) for op in (LATENT_CACHE, LATENT_QUERY, LATENT_OUTPUT))
+    routing = Routing(8, sigmoid=True, normalize=True, groups=8, kept_groups=4)
+    yield ROUTE, RouteProblem(dtype=dtype, experts=256, width=7168, routing=routing, bias=True)
+    grouped = GroupedProblem(**vars(block), experts=128, top_k=8, x_per_token=True, weighted=True)
+    yield from ((GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[index])) for index in (0, 6))
+    yield GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[4], block=None)
+    yield COMBINE, CombineProblem(dtype=dtype, width=7168, top_k=8, shared=True)
     yield QUANTIZE, QuantizeProblem(dtype=dtype, width=4096)
     yield from ((op, NormProblem(dtype=dtype, width=4096)) for op in (ADD_NORM, ADD_NORM_QUANTIZE))
     yield from ((op, SiluProblem(dtype=dtype, width=12288)) for op in (SILU_MUL, SILU_MUL_QUANTIZE))
@@ -58,6 +74,8 @@ def expected_instruction(job):
         return fp8
     if wide and job.kernel.name == "triton_w8a16" and job.problem.tokens == BUCKETS[0]:
         return wide if job.device.vendor == "amd" else MMA_16  # on purpose: see the tile rule
+    if wide and job.op in (ATTENTION_QUANTIZE, LATENT_ATTENTION, ROUTE):
+        return "mma|mfma"  # which one depends on the tile, and an FP8 cache makes it float16
     return wide if job.op is ATTENTION or job.kernel.name == "triton_w8a16" else None
 
 

@@ -5,6 +5,7 @@ import torch
 
 from eightfold.dispatch import Draw
 from eightfold.kernels.fp8 import dequantize, quantize
+from eightfold.kernels.latent import LATENT_CACHE, LATENT_OUTPUT, LATENT_QUERY, LatentProblem
 from eightfold.kernels.norm import ADD_NORM, ADD_NORM_QUANTIZE, NormProblem
 from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
 from eightfold.kernels.rope import ROPE_CACHE, RopeProblem
@@ -88,3 +89,25 @@ def test_rope_writes_its_slots_and_no_others(heads, kv_heads, size, qk_norm, dev
     problem = RopeProblem(dtype=half, heads=heads, kv_heads=kv_heads, head_size=size, qk_norm=qk_norm)
     for tokens in (1, 11):
         assert_agrees(ROPE_CACHE, problem, device, tokens=tokens)
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        {"qk_norm": True, "rope": "interleaved", "fp8_cache": True},
+        {"qk_norm": False, "rope": "none", "temperature": True},
+    ],
+    ids=str,
+)
+def test_the_ropes_of_llama_4(features, device, half):
+    problem = RopeProblem(dtype=half, heads=15, kv_heads=3, head_size=46, **features)
+    assert_agrees(ROPE_CACHE, problem, device, tokens=19)
+
+
+@pytest.mark.parametrize("op", [LATENT_CACHE, LATENT_QUERY, LATENT_OUTPUT], ids=lambda op: op.name)
+@pytest.mark.parametrize("as_deepseek", [True, False])
+def test_the_steps_around_latent_attention(op, as_deepseek, device, half):
+    sizes = {"heads": 18, "kv_heads": 1, "head_size": 20, "latent": 72, "query_width": 200}
+    features = {"query_norm": as_deepseek, "interleaved": as_deepseek, "fp8_cache": not as_deepseek}
+    problem = LatentProblem(dtype=half, plain_size=40, out_size=24, **sizes, **features)
+    assert_agrees(op, problem, device, tokens=19, kernel=op.kernels[0].name)

@@ -39,6 +39,21 @@ def as_table(positions):
     return torch.tensor([[found[token].logprob for token in range(len(found))] for found in positions])
 
 
+def logprob_errors(llm, tiny, prompts, count):
+    """How far each position's logprobs are from the twin's, through prefill and then decode."""
+    errors = []
+    for output in llm.generate(prompts, greedy(count, logprobs=-1, prompt_logprobs=-1)):
+        answer = output.outputs[0]
+        expected = tiny.logprobs(output.prompt_token_ids + answer.token_ids[:-1])
+        errors.append(as_table(output.prompt_logprobs[1:] + answer.logprobs) - expected)
+    return torch.cat(errors)
+
+
+def typical(errors):
+    """The median over positions of the root mean square. Rounding sends a few tokens to other experts."""
+    return errors.square().mean(1).sqrt().median()
+
+
 def prompt_table(llm, token_ids):
     """Row p: the logprobs of every token after the first p + 1."""
     (output,) = llm.generate({"prompt_token_ids": token_ids}, greedy(1, prompt_logprobs=-1, logprobs=-1))

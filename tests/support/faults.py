@@ -51,6 +51,11 @@ def writes_out_of_bounds(out):
 
 
 @_spoiling
+def overruns_zeroed_memory(out):
+    out.new_zeros(8).as_strided((9,), (1,)).zero_()
+
+
+@_spoiling
 def wrong_numbers(out):
     out *= 1.06
 

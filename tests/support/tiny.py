@@ -1,6 +1,7 @@
 """Tiny models, written to disk in every format, each with a plain Transformers twin to compare with."""
 
 import json
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 VOCABULARY = 272
 EOS = 256
 FP8 = torch.float8_e4m3fn
+KV_SCALES = (0.017, 0.011)
 CHAT_TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{{ opening }}{% endif %}"
@@ -151,31 +153,129 @@ class Tiny:
         edit(tensors)
         save_file(tensors, path)
 
+    def as_multimodal(self):
+        """Llama 4 as it ships: the language model under a prefix, beside a vision tower."""
+
+        def rename(tensors):
+            for name in list(tensors):
+                tensors[f"language_model.{name}"] = tensors.pop(name)
+            tensors["vision_model.class_embedding"] = torch.ones(8)
+            tensors["multi_modal_projector.linear_1.weight"] = torch.ones(8, 8)
+
+        self.edit_tensors(rename)
+        path = self.folder / "config.json"
+        text = json.loads(path.read_text())
+        outer = {"model_type": "llama4", "architectures": ["Llama4ForConditionalGeneration"]}
+        outer["quantization_config"] = text.pop("quantization_config", None)
+        path.write_text(json.dumps(outer | {"text_config": text}))
+
+    def fuse_experts(self, suffix="_weight_scale", stack=torch.stack):
+        """Llama 4's own layout: [experts, K, N]. `stack` makes one tensor of the experts' [N, 1] scales."""
+
+        def fuse(tensors):
+            def take(name, parts, kind):
+                count = self.twin.config.num_local_experts
+                return [
+                    [tensors.pop(f"{name}.{e}.{part}_proj.{kind}") for part in parts] for e in range(count)
+                ]
+
+            for name in {
+                name.partition(".experts.")[0] + ".experts" for name in tensors if ".experts." in name
+            }:
+                for parts in (("gate", "up"), ("down",)):
+                    fused, weights = f"{name}.{'_'.join(parts)}_proj", take(name, parts, "weight")
+                    tensors[fused] = torch.stack([torch.cat(own).T for own in weights])
+                    if f"{name}.0.{parts[0]}_proj.input_scale" in tensors:
+                        tensors[f"{fused}_input_scale"] = take(name, parts, "input_scale")[0][0]
+                    if tensors[fused].dtype == FP8:
+                        rows = len(weights[0][0])
+                        scales = take(name, parts, "weight_scale")
+                        scales = [torch.cat([s.view(-1, 1).expand(rows, 1) for s in own]) for own in scales]
+                        tensors[fused + suffix] = stack(scales).contiguous()
+
+        self.edit_tensors(fuse)
+        self._copy_fused_experts_to_twin(suffix)
+
+    def _copy_fused_experts_to_twin(self, suffix):
+        """Coarser scales change the weights."""
+        tensors = load_file(self.folder / "model.safetensors")
+        for name, parameter in self.twin.named_parameters():
+            if parameter.dim() == 3 and name + suffix in tensors:
+                scale = tensors[name + suffix].float()
+                parameter.data = tensors[name].float() * (
+                    scale.view(len(parameter), 1, -1) if scale.dim() else scale
+                )
+
     def edit_config(self, name="config.json", **changes):
         path = self.folder / name
         path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
 
 
+_SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 192,
+    "intermediate_size": 328,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 512,
+    "eos_token_id": EOS,
+}
+_YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
+MIXTURES = {
+    "qwen3_moe": {
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 128,
+        "norm_topk_prob": True,
+    },
+    "deepseek_v3": {
+        "num_key_value_heads": 6,
+        "q_lora_rank": 128,
+        "kv_lora_rank": 64,
+        "qk_nope_head_dim": 48,
+        "qk_rope_head_dim": 32,
+        "v_head_dim": 24,
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": 128,
+        "n_routed_experts": 12,
+        "n_group": 4,
+        "topk_group": 2,
+        "num_experts_per_tok": 3,
+        "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
+    },
+    "llama4_text": {
+        "intermediate_size": 128,
+        "intermediate_size_mlp": 328,
+        "num_local_experts": 4,
+        "no_rope_layer_interval": 2,
+        "attention_chunk_size": 24,  # its borders fall inside pages, and between them
+        "floor_scale": 10,
+    },
+}
+
+
 def write_tiny(folder, family="llama", fmt=None, *, keep=("lm_head",), shards=1, tokenizer=False, **changes):
     """Modules whose names end in one of `keep` stay 16-bit. Both axes have short edge blocks."""
-    sizes = {"hidden_size": 192, "intermediate_size": 328, "num_attention_heads": 6, "num_key_value_heads": 2}
-    rest = {"head_dim": 32, "num_hidden_layers": 2, "max_position_embeddings": 512, "eos_token_id": EOS}
-    config = transformers.AutoConfig.for_model(family, **sizes | rest | {"vocab_size": VOCABULARY} | changes)
+    config = transformers.AutoConfig.for_model(
+        family, **deepcopy(_SIZES | MIXTURES.get(family, {}) | changes)
+    )
     twin = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     form, generator, tensors = FORMATS.get(fmt), torch.Generator().manual_seed(0), {}
-    for name, parameter in twin.named_parameters():
+    for name, parameter in _stored_tensors(twin):
         values = _random_like(name, parameter, generator)
         module = name.removesuffix(".weight")
         tensors[name] = values.bfloat16()
-        if form and module.endswith(("_proj", "lm_head")) and not module.endswith(keep):
+        if form and module.endswith(("_proj", "_mqa", "lm_head")) and not module.endswith(keep):
             tensors[name], scale, values = encode_blocks(values, form.block, form.scale_dtype)
             tensors[f"{module}.{form.scale_name}"] = scale.reshape(form.shape(*scale.shape))
             if form.static:
                 tensors[f"{module}.input_scale"] = torch.tensor(0.037)
         if form and module.endswith("o_proj"):
             for index, suffix in enumerate(form.kv_scales):
-                tensors[module.replace("o_proj", suffix)] = torch.tensor(0.011 + 0.006 * index)
-        parameter.data = values
+                tensors[module.replace("o_proj", suffix)] = torch.tensor(KV_SCALES[index])
+        parameter.copy_(values)
 
     folder.mkdir(parents=True, exist_ok=True)
     _write_shards(folder, tensors, shards)
@@ -189,6 +289,20 @@ def write_tiny(folder, family="llama", fmt=None, *, keep=("lm_head",), shards=1,
     if tokenizer:
         _write_byte_tokenizer(folder)
     return Tiny(folder, twin)
+
+
+def _stored_tensors(twin):
+    """Names as on disk, with views of the twin's tensors. It fuses the experts that a file keeps apart."""
+    biases = [(name, buffer) for name, buffer in twin.named_buffers() if name.endswith("correction_bias")]
+    for name, tensor in [*twin.named_parameters(), *biases]:
+        if tensor.dim() < 3:
+            yield name, tensor.data
+            continue
+        experts, _, projections = name.removesuffix("_proj").rpartition(".")
+        parts = projections.split("_")
+        for index, expert in enumerate(tensor.data.mT if "feed_forward" in name else tensor.data):
+            for part, view in zip(parts, expert.chunk(len(parts)), strict=True):
+                yield f"{experts}.{index}.{part}_proj.weight", view
 
 
 def _random_like(name, parameter, generator):

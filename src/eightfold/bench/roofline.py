@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 
 from eightfold.dispatch import Device
+from eightfold.layers.latent_attention import LatentTraits
+from eightfold.layers.mixture import Mixture
 from eightfold.models.decoder import Decoder
 
 
@@ -42,22 +44,36 @@ class Roofline:
     def __init__(self, model: Decoder, peaks: Peaks, fp8: bool) -> None:
         self._config, self._peaks = model.config, peaks
         self._linear_peak = peaks.fp8_flops if fp8 else peaks.flops
-        self._kv_bytes = model.config.kv_values_per_token * model.dtype.itemsize
+        self._kv_bytes = model.cache_bytes_per_token
         # A step reads a few rows of the embedding, and all of it only where it is the head too.
         table = model.config.vocabulary * model.config.hidden * model.dtype.itemsize
         self._weight_bytes = model.size - table * (not model.vocabulary.head_is_table)
+        self.mixtures = [block.mlp for block in model.blocks if isinstance(block.mlp, Mixture)]
 
-    def decode(self, steps: float, cached_tokens: float) -> Work:
-        """`cached_tokens` is the context that the steps read, summed over steps and sequences."""
-        return Work(bytes=steps * self._weight_bytes + cached_tokens * self._kv_bytes)
+    def decode(self, steps: float, cached_tokens: float, experts: float | None = None) -> Work:
+        """`cached_tokens` is the context that the steps read, summed over steps and sequences.
+
+        `experts` is how many of them a step reads in a layer, if not all.
+        """
+        unread = (
+            sum((mixture.experts - experts) * mixture.expert_bytes for mixture in self.mixtures)
+            if experts
+            else 0
+        )
+        return Work(bytes=steps * (self._weight_bytes - unread) + cached_tokens * self._kv_bytes)
 
     def prefill(self, lengths: list[int], token_budget: int) -> Work:
         config, tokens = self._config, sum(lengths)
         pairs = sum(length * (length + 1) / 2 for length in lengths)
+        # The least for MLA is with keys and values expanded, which is not how we compute it.
+        first = config.layers[0].attention
+        width = config.head_size + (
+            first.plain_size + first.out_size if isinstance(first, LatentTraits) else config.head_size
+        )
         return Work(
             bytes=-(-tokens // token_budget) * self._weight_bytes + tokens * self._kv_bytes,
-            linear_flops=2 * config.block_parameters * tokens,
-            attention_flops=4 * config.layers * config.heads * config.head_size * pairs,
+            linear_flops=2 * config.block_parameters(active=True) * tokens,
+            attention_flops=2 * len(config.layers) * config.heads * width * pairs,
         )
 
     def least_seconds(self, work: Work) -> float | None:

@@ -3,12 +3,16 @@
 import random
 import statistics
 import time
-from typing import NamedTuple
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 from eightfold.bench.roofline import Peaks, Roofline
+from eightfold.dispatch import Binding, Run
 from eightfold.engine.engine import Engine
+from eightfold.engine.graphs import Graphs
 from eightfold.engine.sampling_params import SamplingParams
 from eightfold.errors import EightfoldError
+from eightfold.kernels.route import ROUTE
 
 
 class Result(NamedTuple):
@@ -17,6 +21,7 @@ class Result(NamedTuple):
     gigabytes_per_second: float  # of the bytes that the workload must move
     limit_tokens_per_second: float | None
     share_of_limit: float | None
+    experts_per_layer: float | None = None  # the distinct ones that a decode step reads
 
 
 class Workloads:
@@ -31,9 +36,30 @@ class Workloads:
         if batch > self._engine.limits.sequences:
             raise EightfoldError(f"A batch of {batch} needs --max-num-seqs of at least that.")
         seconds = self._time([prompt] * batch, [new + 1] * batch) - self._time([prompt] * batch, [1] * batch)
-        work = self._roofline.decode(new, batch * new * (prompt + new / 2))
+        experts = self._count_experts(batch, prompt, min(new, 16)) if self._roofline.mixtures else None
+        work = self._roofline.decode(new, batch * new * (prompt + new / 2), experts)
         least = self._roofline.least_seconds(work)
-        return _result(f"decode, batch {batch}", batch * new, seconds, work.bytes, least)
+        return _result(f"decode, batch {batch}", batch * new, seconds, work.bytes, least)._replace(
+            experts_per_layer=experts
+        )
+
+    def _count_experts(self, batch: int, prompt: int, new: int) -> float:
+        """Watches the routers through a few steps, without graphs."""
+        runner, counts = self._engine.runner, defaultdict(list)
+
+        def watch(binding: Binding, run: Run, *arguments: Any) -> Any:
+            result = run(*arguments)
+            if binding.op is ROUTE and len(result.experts) >= batch:
+                counts[len(result.experts)].append(result.starts.diff().count_nonzero())
+            return result
+
+        graphs, runner.graphs = runner.graphs, Graphs()
+        try:
+            with self._engine.plan.wrapped(watch):
+                self._run([prompt] * batch, [new + 1] * batch)
+        finally:
+            runner.graphs = graphs
+        return statistics.mean(map(int, counts[min(counts)]))  # larger steps have prefill in them
 
     def prefill(self, count: int, prompt: int) -> Result:
         seconds = self._time([prompt] * count, [1] * count)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,9 +18,16 @@ from eightfold.kernels.fp8 import Block, grid_shape
 
 _FLOATS = ("BF16", "F16", "F32")
 _EXPONENTS = ("F8_E8M0", "U8")  # a scale of 2 ** (byte - 127)
-_SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale")  # all three multiply, whatever they are called
+_SCALE_NAMES = (
+    "weight_scale_inv",
+    "weight_scale",
+    "scale_inv",
+    "scale",
+)  # all multiply, whatever they are called
 
-# For FP8 attention and caches. A 16-bit cache must not apply them, so they are only checked.
+_CACHE_SCALE_NAMES = ("{0}_scale", "{0}_proj.{0}_scale", "{0}_proj.output_scale", "kv_scale")
+
+# For FP8 attention and caches. Those that nothing takes are only checked.
 _ATTENTION_SCALE = re.compile(
     r"(?P<layer>.+\.self_attn)\.((q|k|v|kv|prob_output)_scale|(?P<of>[qkv])_proj\.((?P=of)|output)_scale)"
 )
@@ -37,9 +45,34 @@ class StoredWeights(WeightSource):
     def has(self, name: str) -> bool:
         return name in self._files.headers
 
-    def finish(self) -> None:
+    def cache_scales(self, attention: str, kv_heads: int, keys_only: bool) -> Tensor | None:
+        spellings = [[f"{attention}.{form.format(part)}" for form in _CACHE_SCALE_NAMES] for part in "kv"]
+        keys, values = (next(filter(self.has, names), None) for names in spellings)
+        if keys is None and (values is None or keys_only):
+            return None
+        values = keys if keys_only else values
+        if keys is None or values is None:
+            missing = (
+                spellings[0][spellings[1].index(values)]
+                if values
+                else spellings[1][spellings[0].index(keys or "")]
+            )
+            raise EightfoldError(f"An FP8 KV cache needs {missing!r}, to go with {keys or values!r}.")
+        return torch.stack([self._cache_scale(name, kv_heads) for name in (keys, values)])
+
+    def _cache_scale(self, name: str, kv_heads: int) -> Tensor:
+        if math.prod(shape := self._claim(name, _FLOATS).shape) not in (1, kv_heads):
+            raise EightfoldError(
+                f"Tensor {name!r} has shape {[*shape]}, but should be one scale, or one for each KV head."
+            )
+        scale = self._read_scale(name).flatten().expand(kv_heads)
+        if not (scale > 0).all():
+            raise EightfoldError(f"Scale {name!r} is not positive. The checkpoint is damaged.")
+        return scale
+
+    def finish(self, skipped: tuple[str, ...]) -> None:
         unused = []
-        for name in sorted(self._unclaimed):
+        for name in sorted(name for name in self._unclaimed if not name.startswith(skipped)):
             scale = _ATTENTION_SCALE.fullmatch(name)
             if scale and self.has(f"{scale['layer']}.o_proj.weight"):
                 self._claim(name, _FLOATS)
@@ -53,32 +86,79 @@ class StoredWeights(WeightSource):
                 f"{more}. Its config.json may describe another model, or another format."
             )
 
-    def _tensor(self, name: str, shape: tuple[int, ...]) -> Callable[[], Tensor]:
+    def _tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], Tensor]:
         self._claim(name, _FLOATS, shape)
         # Always a copy: a view of the mapped file would change, or fault, if the file were overwritten.
-        return lambda: self._files.read(name).to(self.device.torch, copy=True).to(self.dtype)
+        return lambda: self._files.read(name).to(self.device.torch, copy=True).to(dtype)
 
     def _linear(self, module: str, n: int, k: int) -> LazyWeight:
         name = f"{module}.weight"
         if self._claim(name, (*_FLOATS, "F8_E4M3"), (n, k)).dtype in _FLOATS:
-            values = self._tensor(name, (n, k))
+            values = self._tensor(name, (n, k), self.dtype)
             return LazyWeight(n, k, None, lambda: Weight(values(), None))
 
-        scale_name = next(filter(self.has, (f"{module}.{suffix}" for suffix in _SCALE_NAMES)), None)
-        if scale_name is None:
-            expected = f"{module}.{self.scheme.scale_name}"
-            raise EightfoldError(f"{name!r} is FP8, but its scale {expected!r} is missing.")
+        scale_name = self._scale_of(name, f"{module}.")
         block = self._block_of(scale_name, n, k)
-        self._check_activation_tensors(module, k)
+        self._check_activation_tensors(f"{module}.", k)
 
         def read() -> Weight:
-            codes = self._files.read(name).to(self.device.torch, copy=True)
-            # Kernels that decode by hand would read the NaN codes as 480, and hide the damage.
-            if (codes.view(torch.uint8) | 0x80).max() == 0xFF:
-                raise EightfoldError(f"Tensor {name!r} holds NaN. The checkpoint is damaged.")
-            return Weight(codes, self._read_scale(scale_name).reshape(grid_shape(n, k, block)))
+            codes = self._sound_codes(name, self._files.read(name))
+            return Weight(
+                codes, self._read_scale(scale_name).reshape(grid_shape(n, k, block)).to(codes.device)
+            )
 
         return LazyWeight(n, k, block, read, self.scheme.weight_only)
+
+    def _input_major(self, name: str, count: int, n: int, k: int) -> list[LazyWeight]:
+        if self._claim(name, (*_FLOATS, "F8_E4M3"), (count, k, n)).dtype in _FLOATS:
+
+            def read_floats(index: int) -> Weight:
+                values = self._files.read_one(name, index).to(self.device.torch, copy=True)
+                return Weight(values.T.to(self.dtype).contiguous(), None)
+
+            return [LazyWeight(n, k, None, partial(read_floats, index)) for index in range(count)]
+
+        scale_name = self._scale_of(name, f"{name}_")
+        shape = self._claim(scale_name, _FLOATS).shape
+        blocks: dict[tuple[int, ...], Block] = {}
+        for rows, columns in reversed(self.scheme.blocks_for(n, k)):
+            blocks[count, *grid_shape(k, n, (columns, rows))] = rows, columns
+        # fbgemm's scales are one for each output, but along the last axis of gate_up and the middle of down.
+        blocks |= dict.fromkeys(
+            [(count, n), (count, 1, n), *[(count, n, 1)] * name.endswith("down_proj")], (1, k)
+        )
+        blocks |= dict.fromkeys([(), (1,), (count,), (count, 1), (count, 1, 1)], (n, k))
+        if (block := blocks.get(shape)) is None:
+            raise EightfoldError(
+                f"Tensor {scale_name!r} has shape {[*shape]}, which does not fit {[count, k, n]}."
+            )
+        self._check_activation_tensors(f"{name}_", count)
+
+        def read(index: int) -> Weight:
+            grids = (
+                self._read_scale(scale_name).view(-1, *grid_shape(n, k, block)[::-1]).expand(count, -1, -1)
+            )
+            codes = self._sound_codes(name, self._files.read_one(name, index))
+            return Weight(codes.T.contiguous(), grids[index].T.contiguous().to(codes.device))
+
+        return [
+            LazyWeight(n, k, block, partial(read, index), self.scheme.weight_only) for index in range(count)
+        ]
+
+    def _scale_of(self, name: str, stem: str) -> str:
+        found = next(filter(self.has, (stem + suffix for suffix in _SCALE_NAMES)), None)
+        if found is None:
+            raise EightfoldError(
+                f"{name!r} is FP8, but its scale {stem + self.scheme.scale_name!r} is missing."
+            )
+        return found
+
+    def _sound_codes(self, name: str, codes: Tensor) -> Tensor:
+        codes = codes.to(self.device.torch, copy=True)
+        # Kernels that decode by hand would read the NaN codes as 480, and hide the damage.
+        if (codes.view(torch.uint8) | 0x80).max() == 0xFF:
+            raise EightfoldError(f"Tensor {name!r} holds NaN. The checkpoint is damaged.")
+        return codes
 
     def _block_of(self, scale_name: str, n: int, k: int) -> Block:
         """Which of the config's granularities a scale has. A grid's shape alone gives no block size."""
@@ -94,16 +174,16 @@ class StoredWeights(WeightSource):
             f"Tensor {scale_name!r} has shape {[*shape]}, but the config implies {expected}."
         )
 
-    def _check_activation_tensors(self, module: str, k: int) -> None:
+    def _check_activation_tensors(self, stem: str, most: int) -> None:
         """Activations are scaled at run time, so static scales go unused; a broken one is still refused."""
-        name = f"{module}.activation_scale"  # Transformers' own spelling
-        name = name if self.has(name) else f"{module}.input_scale"
+        name = f"{stem}activation_scale"  # Transformers' own spelling
+        name = name if self.has(name) else f"{stem}input_scale"
         if self.scheme.static_inputs or self.has(name):
             shape = self._claim(name, _FLOATS).shape
-            if math.prod(shape) not in (1, k):
+            if math.prod(shape) not in (1, most):
                 raise EightfoldError(f"Tensor {name!r} has shape {[*shape]}, but should be a single scale.")
             self._read_scale(name)
-        for name in filter(self.has, (f"{module}.weight_zero_point", f"{module}.input_zero_point")):
+        for name in filter(self.has, (f"{stem}weight_zero_point", f"{stem}input_zero_point")):
             self._unclaimed.discard(name)
             if self._files.read(name).float().any():
                 raise EightfoldError(f"Tensor {name!r} is not zero. Asymmetric FP8 is not supported.")
@@ -128,7 +208,7 @@ class StoredWeights(WeightSource):
         scale = scale.to(torch.float32, copy=True)
         if not scale.isfinite().all():
             raise EightfoldError(f"Scale {name!r} is not finite. The checkpoint is damaged.")
-        return scale.to(self.device.torch)
+        return scale
 
 
 def _spellings(grid: tuple[int, int]) -> set[tuple[int, ...]]:

@@ -37,3 +37,8 @@ class TensorFiles:
     def read(self, name: str) -> Tensor:
         tensor: Tensor = self._homes[name][1].get_tensor(name)
         return tensor
+
+    def read_one(self, name: str, index: int) -> Tensor:
+        """One entry of a tensor's first axis."""
+        tensor: Tensor = self._homes[name][1].get_slice(name)[index]
+        return tensor

@@ -46,18 +46,23 @@ def fuse(parts: list[LazyWeight]) -> LazyWeight:
         block = height, math.gcd(*(columns for _, columns in blocks if columns < k)) or k
 
     def read() -> Weight:
-        weights = [part.read() for part in parts]
-        grids = [
-            _refine(weight.scale, part, part.block, block)
-            for weight, part in zip(weights, parts, strict=True)
-            if weight.scale is not None and part.block and block
-        ]
-        return Weight(torch.cat([weight.values for weight in weights]), torch.cat(grids) if grids else None)
+        # A layer's experts are gigabytes, so the parts are not all held at once.
+        fused, grids, first = None, [], 0
+        for part in parts:
+            values, scale = part.read()
+            fused = values.new_empty((n, k)) if fused is None else fused
+            fused[first : (first := first + part.n)] = values
+            if scale is not None and part.block and block:
+                grids.append(_refine(scale, part, part.block, block))
+        assert fused is not None
+        return Weight(fused, torch.cat(grids) if grids else None)
 
     return LazyWeight(n, k, block, read, any(part.weight_only for part in parts))
 
 
 def _refine(scale: Tensor, part: LazyWeight, coarse: Block, fine: Block) -> Tensor:
+    if coarse == fine:
+        return scale
     rows = torch.arange(0, part.n, fine[0], device=scale.device) // coarse[0]
     columns = torch.arange(0, part.k, fine[1], device=scale.device) // coarse[1]
     return scale[rows[:, None], columns]

@@ -10,6 +10,7 @@ import typer
 from eightfold.cli.bench import bench
 from eightfold.cli.chat import chat
 from eightfold.cli.doctor import doctor
+from eightfold.cli.dotted import DottedCommand
 from eightfold.cli.generate import generate
 from eightfold.console import log
 from eightfold.errors import EightfoldError
@@ -26,7 +27,7 @@ app = typer.Typer(
     },
 )
 for command in (generate, chat, doctor, bench):
-    app.command()(command)
+    app.command(cls=DottedCommand)(command)
 
 
 def main() -> None:

@@ -71,6 +71,7 @@ def bench(
     source = "measured now" if peaks.measured_now else "the best seen on this card"
     print(f"{engine.device}; memory reads at {peaks.bytes_per_second / 1e9:,.0f} GB/s ({source})")
     print(_ROW.format("workload", "tokens/s", "GB/s", "limit", "of limit"))
-    for name, speed, bandwidth, limit, share in results():
+    for name, speed, bandwidth, limit, share, experts in results():
         bound = (f"{limit:,.0f}", f"{share:.0%}") if limit else ("-", "-")
-        print(_ROW.format(name, f"{speed:,.1f}", f"{bandwidth:,.0f}", *bound), flush=True)
+        row = _ROW.format(name, f"{speed:,.1f}", f"{bandwidth:,.0f}", *bound)
+        print(f"{row}  ({experts:.0f} experts a layer)" if experts else row, flush=True)

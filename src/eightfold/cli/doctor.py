@@ -70,7 +70,7 @@ def _print_environment(found: dict[str, Any]) -> None:
             f"{gpu['name']}, {gpu['arch']}, {gpu['sm_count']} SMs, {gib(gpu['memory'])}{peers}"
         )
     if not found["gpus"]:
-        facts["GPU"] = "none that PyTorch can use"
+        facts["GPU"] = "none that PyTorch can use" + (f": {found['gpu_error']}" if found["gpu_error"] else "")
     width = max(map(len, facts))
     for name, value in (facts | {"cache": found["cache"]}).items():
         print(f"{name:<{width}}  {value}")

@@ -16,21 +16,17 @@ def check(op: Op, run: Run, arguments: tuple[Any, ...], tolerance: float) -> tup
     copies = memory.copy(arguments)
     with memory:
         result = run(*copies)
-    expected = op.reference(*arguments)
-    return result, memory.breach() or disagreement(result, copies, expected, arguments, tolerance)
+    return result, memory.breach() or disagreement(op, result, copies, arguments, tolerance)
 
 
 def disagreement(
-    result: Any,
-    arguments: tuple[Any, ...],
-    expected: Any,
-    expected_arguments: tuple[Any, ...],
-    tolerance: float,
+    op: Op, result: Any, arguments: tuple[Any, ...], untouched: tuple[Any, ...], tolerance: float
 ) -> str | None:
-    """Compares two calls by their results, and by what they left in their arguments."""
-    if fault := mismatch(result, expected, tolerance):
+    """Runs the reference on `untouched`, and compares the results and what is left in the arguments."""
+    expected = op.following(result, *untouched) if op.following else op.reference(*untouched)
+    if fault := mismatch(result, expected, tolerance, op.cancels):
         return fault
-    for index, (ours, theirs) in enumerate(zip(arguments, expected_arguments, strict=True)):
+    for index, (ours, theirs) in enumerate(zip(arguments, untouched, strict=True)):
         if fault := mismatch(ours, theirs, tolerance):
             return f"left argument {index} wrong: {fault}"
     return None

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from multiprocessing.connection import Connection
+from subprocess import SubprocessError
 from typing import Any
 
 import torch
@@ -29,8 +30,8 @@ _OUT_OF_MEMORY = ("out of memory", "alloc_failed", "can't allocate memory")
 
 
 class _Child:
-    def __init__(self, parent: Connection) -> None:
-        self._parent = parent
+    def __init__(self, parent: Connection, timeout: float) -> None:
+        self._parent, self._timeout = parent, timeout
 
     def serve(self) -> None:
         while self._parent.poll(_IDLE_SECONDS):
@@ -72,27 +73,39 @@ class _Child:
             traceback.print_exc()
             if isinstance(error, MemoryError | torch.OutOfMemoryError) or _says_out_of_memory(error):
                 return Verdict("memory ran out in its trial, which will be held again", lasting=False), False
+            lasting = not _blames_the_machine(error)
             if verb == "compile":
-                return Verdict(f"does not compile: {summarize(error)}"), False
+                return Verdict(f"does not compile: {summarize(error)}", lasting=lasting), False
             if job.device.is_gpu and (fatal := _gpu_error()):
                 return Verdict(f"crashed: {summarize(fatal)}", whole_op=True), True
-            return Verdict(f"raised {summarize(error)}"), False
+            return Verdict(f"raised {summarize(error)}", lasting=lasting), False
 
     @contextmanager
     def _on_the_clock(self, device: Device) -> Iterator[None]:
         if device.is_gpu:
             torch.cuda.synchronize()
         self._say(running=True)
+        # In case the engine is gone and a hung kernel holds the GIL: this timer needs neither.
+        faulthandler.dump_traceback_later(self._timeout + 5, exit=True)
         try:
             yield
             if device.is_gpu:
                 torch.cuda.synchronize()
         finally:
+            faulthandler.cancel_dump_traceback_later()
             self._say(running=False)
 
 
 def _says_out_of_memory(error: Exception) -> bool:
     return any(words in str(error).lower() for words in _OUT_OF_MEMORY)
+
+
+def _blames_the_machine(error: BaseException | None) -> bool:
+    """A missing file, package or C compiler can be put right without any change that a verdict's key sees."""
+    if error is None:
+        return False
+    own = isinstance(error, OSError | ImportError | SubprocessError) or "C compiler" in str(error)
+    return own or _blames_the_machine(error.__cause__)
 
 
 def _gpu_error() -> Exception | None:
@@ -111,12 +124,12 @@ def _leave_with(parent: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def main(descriptor: str, parent: str) -> None:
+def main(descriptor: str, parent: str, timeout: str) -> None:
     faulthandler.enable()
     warnings.filterwarnings("ignore", "Synchronization debug mode")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.Thread(target=_leave_with, args=(int(parent),), daemon=True).start()
-    _Child(Connection(int(descriptor))).serve()
+    _Child(Connection(int(descriptor)), float(timeout)).serve()
     os._exit(0)  # an orderly exit can hang in a spoilt CUDA context
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 # Rounding differences move a few FP8 codes by one. A cast that truncates moves half of them.
 _MOST_MOVED_CODES = 0.3
+_TYPICAL_CODE = 160  # the spread of 128 normal values, once the largest is 448
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -41,34 +42,36 @@ def _outline(value: Any) -> str:
     return "Tensor" if isinstance(value, Tensor) else type(value).__name__
 
 
-def mismatch(actual: Any, expected: Any, tolerance: float) -> str | None:
+def mismatch(actual: Any, expected: Any, tolerance: float, cancels: bool = False) -> str | None:
     """How two results differ, in one line, or None if they agree."""
     if _outline(actual) != _outline(expected):
         return f"returned {_outline(actual)}, expected {_outline(expected)}"
     ours, theirs = list(tensors_in(actual)), list(tensors_in(expected))
     for index, (got, want) in enumerate(zip(ours, theirs, strict=True)):
-        if problem := _tensor_mismatch(got, want, tolerance):
+        if problem := _tensor_mismatch(got, want, tolerance, cancels):
             return f"tensor {index}: {problem}" if len(theirs) > 1 else problem
     return None
 
 
-def _tensor_mismatch(got: Tensor, want: Tensor, tolerance: float) -> str | None:
+def _tensor_mismatch(got: Tensor, want: Tensor, tolerance: float, cancels: bool) -> str | None:
     if (got.shape, got.dtype, got.device) != (want.shape, want.dtype, want.device):
         forms = [f"{t.dtype} {list(t.shape)} on {t.device}" for t in (got, want)]
         return f"returned {forms[0]}, expected {forms[1]}"
-    if same_bits(got, want):  # far cheaper than what follows, and true of most arguments
+    if got is want or same_bits(got, want):  # far cheaper than what follows, and true of most arguments
         return None
     if not want.is_floating_point():
         return "integers differ"
     got, want = got.reshape(-1, *got.shape[-1:]), want.reshape(-1, *want.shape[-1:])
     got, want = torch.atleast_2d(got, want)
     if want.dtype.itemsize == 1:
-        return _code_mismatch(got, want)
+        return _code_mismatch(got, want, tolerance * _TYPICAL_CODE if cancels else 0)
     limits = torch.finfo(want.dtype)
     return _value_mismatch(got.double(), want.double(), tolerance, limits.smallest_normal * limits.eps)
 
 
-def _code_mismatch(got: Tensor, want: Tensor) -> str | None:
+def _code_mismatch(got: Tensor, want: Tensor, slack: float) -> str | None:
+    """Codes may be one apart, or any number if their values are within `slack`."""
+
     def rank(codes: Tensor) -> Tensor:
         byte = codes.view(torch.uint8).int()
         return torch.where(byte < 128, byte, 128 - byte)
@@ -76,6 +79,8 @@ def _code_mismatch(got: Tensor, want: Tensor) -> str | None:
     if not torch.equal(got.float().isnan(), want.float().isnan()):
         return "NaN among the FP8 codes"
     distance = (rank(got) - rank(want)).abs()
+    if slack:
+        distance[(got.float() - want.float()).abs() <= slack] = 0
     if distance.max() > 1:
         row, column = divmod(int(distance.argmax()), distance.shape[1])
         return f"row {row}, column {column} is {int(distance.max())} FP8 codes off"

@@ -3,9 +3,10 @@
 import dis
 import hashlib
 import importlib.util
+import os
 import sys
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 
 from eightfold.dispatch.op import Kernel
+from eightfold.dispatch.shipping import is_installed
 
 _OURS = Path(__file__).parents[1]
 _SOURCE_SUFFIXES = {".py", ".cu", ".cuh", ".h", ".cpp", ".so", ".ptx", ".cubin", ".json"}
@@ -23,8 +25,11 @@ _VERSIONED = {"torch", "triton", "numpy", "eightfold", *sys.stdlib_module_names}
 def fingerprint(kernel: Kernel) -> str:
     digest = hashlib.sha256(_our_source())
     if kernel.third_party:
-        for fact in _facts(kernel.build, {}):
-            digest.update(fact.encode(errors="backslashreplace") + b"\0")
+        try:
+            for fact in _facts(kernel.build, {}):
+                digest.update(fact.encode(errors="backslashreplace") + b"\0")
+        except Exception:  # something in it cannot be looked into, so no earlier verdict may count
+            digest.update(os.urandom(16))
     return digest.hexdigest()
 
 
@@ -71,13 +76,26 @@ def _parts(value: Any) -> list[Any]:
         case FunctionType():
             return _function_parts(value)
         case ModuleType():
-            return _module_parts(value.__name__)
+            own = (
+                []
+                if is_installed(value.__name__)
+                else [(k, v) for k, v in vars(value).items() if _is_code(v)]
+            )
+            return [*_module_parts(value.__name__), own]
+        case property():
+            return [value.fget]
+        case staticmethod() | classmethod():
+            return [value.__func__]
+        case cached_property():
+            return [value.func]
         case torch.Tensor():
             return [value.dtype, tuple(value.shape), repr(value.flatten()[:64].tolist())]
         case type():
             members = [] if _is_versioned(value.__module__) else [dict(vars(value)), value.__bases__]
             return [value.__qualname__, *members]
-    if hasattr(value, "fn"):  # Triton's wrappers, whose other attributes are caches
+    if type(value).__module__.startswith("triton") and hasattr(
+        value, "fn"
+    ):  # its wrappers, whose other attributes are caches
         return [
             value.fn,
             *(getattr(value, name, None) for name in ("configs", "values", "do_not_specialize")),
@@ -85,6 +103,11 @@ def _parts(value: Any) -> list[Any]:
     if _is_versioned(type(value).__module__) and not type(value).__module__.startswith(("triton", "types")):
         return [getattr(value, name, None) for name in ("__name__", "__wrapped__", "_init_fn")]
     return [type(value), getattr(value, "__dict__", None)]
+
+
+def _is_code(value: Any) -> bool:
+    """What a module of the user's may have got from other files."""
+    return isinstance(value, ModuleType | int | float) or callable(value)
 
 
 def _function_parts(function: FunctionType) -> list[Any]:

@@ -12,10 +12,14 @@ from eightfold.dispatch.compare import map_tensors
 _GUARD_BYTES = 4096  # a multiple of every alignment that a kernel can assume
 _NAN_BYTE = 0xFF  # repeated, it is NaN in every float type and -1 in every signed one
 _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty, Tensor.new_empty_strided)
+_FILLERS = (
+    *(torch.zeros, torch.zeros_like, Tensor.new_zeros, torch.ones, torch.ones_like, Tensor.new_ones),
+    *(torch.full, torch.full_like, Tensor.new_full),
+)
 
 
 class GuardedMemory(TorchFunctionMode):
-    """While active, `torch.empty` and its kin return NaN-filled memory with guard bytes on both sides."""
+    """While active, new tensors have guard bytes on both sides, and those from `torch.empty` hold NaN."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -25,6 +29,8 @@ class GuardedMemory(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
+        if func in _FILLERS:
+            return self._allocate_like(result).copy_(result)
         return self._allocate_like(result) if func in _ALLOCATORS else result
 
     def copy(self, value: Any) -> Any:

@@ -1,7 +1,9 @@
 """The plan: which kernel serves each problem, and why each better one was set aside."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -48,10 +50,15 @@ class Row(NamedTuple):
 
 
 class Plan:
-    """`str(plan)` is a table of the choices. `forced` maps an op's name to the kernel that must serve it."""
+    """`str(plan)` is a table of the choices.
 
-    def __init__(self, device: Device, forced: Mapping[str, str] | None = None) -> None:
-        self.device, self._forced = device, forced or {}
+    `forced` maps an op's name to the kernel that must serve it. `unfused` names fusions that are turned off.
+    """
+
+    def __init__(
+        self, device: Device, forced: Mapping[str, str] | None = None, unfused: Collection[str] = ()
+    ) -> None:
+        self.device, self._forced, self._unfused = device, forced or {}, unfused
         self._bindings: dict[tuple[Op, Problem], Binding] = {}
         self._verdicts: dict[tuple[Op, str, Problem], Verdict] = {}
         self._banned: dict[tuple[Op, str], str] = {}
@@ -93,6 +100,18 @@ class Plan:
         self._refuse_if_forced(binding, reason)
         self._banned[binding.op, binding.kernel.name] = reason
 
+    @contextmanager
+    def wrapped(self, wrapper: Callable[..., Any]) -> Iterator[None]:
+        """Inside, every call of a bound kernel becomes `wrapper(binding, its run, *arguments)`."""
+        originals = {binding: binding.run for binding in self}
+        for binding, run in originals.items():
+            binding.run = partial(wrapper, binding, run)
+        try:
+            yield
+        finally:
+            for binding, run in originals.items():
+                binding.run = run
+
     def _choose(self, op: Op, problem: Problem) -> Binding:
         set_aside: dict[str, list[str]] = {}
         forced = self._forced.get(op.name)
@@ -101,7 +120,9 @@ class Plan:
         )
         for kernel in ranked:
             verdict = self._verdicts.get((op, kernel.name, problem))
-            fault = self._banned.get((op, kernel.name)) or (verdict and verdict.fault)
+            fault = self._banned.get((op, kernel.name)) or (verdict.fault if verdict else None)
+            if not fault and kernel.name != forced:
+                fault = self._against_fusing(op, kernel, problem)
             if not (reasons := kernel.objections(problem, self.device) or ([fault] if fault else [])):
                 return Binding(op, problem, kernel, set_aside, verdict)
             set_aside[kernel.name] = reasons
@@ -113,6 +134,16 @@ class Plan:
             composed = op.unfused(problem, self._late_run)
             last = Kernel(UNFUSED, no_objections, lambda *_: composed)
         return Binding(op, problem, last, set_aside)
+
+    def _against_fusing(self, op: Op, kernel: Kernel, problem: Problem) -> str | None:
+        if op.name in self._unfused:
+            return "turned off in compilation_config"
+        if op.base is None or kernel.third_party:
+            return None
+        offered = any(other.third_party for other in candidates(op.base))
+        if op.base.name in self._forced or (offered and self.bind(op.base, problem).kernel.third_party):
+            return f"would bypass your {op.base.name} kernel"
+        return None
 
     def _late_run(self, op: Op, problem: Problem) -> Run:
         binding = self.bind(op, problem)

@@ -1,7 +1,9 @@
 """Other people's kernels."""
 
+import sys
 from collections.abc import Callable
-from functools import cache, partial
+from contextlib import redirect_stdout
+from functools import partial
 from importlib import metadata
 from typing import Any
 
@@ -16,10 +18,13 @@ from eightfold.errors import summarize
 Objections = Callable[[Any, Device], Any]
 
 _registered: dict[str, dict[str, Kernel]] = {}
+entry_point_packages: set[str] = set()
+_entry_points_seen = False
 
 
 def register(op: Op, name: str, run: Run, objections: Objections | None) -> None:
     """A second kernel of the same name replaces the first, as when a notebook's cell is run again."""
+    _load_entry_points()
     kernel = Kernel(name, partial(_ask, objections), partial(_build, run), third_party=True)
     _registered.setdefault(op.name, {})[name] = kernel
 
@@ -30,12 +35,17 @@ def candidates(op: Op) -> tuple[Kernel, ...]:
     return (*_registered.get(op.name, {}).values(), *op.kernels)
 
 
-@cache
 def _load_entry_points() -> None:
+    global _entry_points_seen
+    if _entry_points_seen:
+        return
+    _entry_points_seen = True  # first, because each of them calls `register`
     for entry in metadata.entry_points(group="eightfold.kernels"):
         try:
-            entry.load()()
-        except Exception as error:  # a broken plug-in must not stop the engine
+            entry_point_packages.add(entry.module.partition(".")[0])
+            with redirect_stdout(sys.stderr):  # standard output is for results
+                entry.load()()
+        except (Exception, SystemExit) as error:  # a broken plug-in must not stop the engine
             notice(f"The kernels of entry point {entry.name!r} are left out: {summarize(error)}")
 
 

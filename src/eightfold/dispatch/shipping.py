@@ -3,18 +3,44 @@
 import inspect
 import io
 import linecache
+import pkgutil
 import site
 import sys
 from collections.abc import Callable
-from types import FunctionType
+from functools import lru_cache
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
+import torch
+
+from eightfold.dispatch.registry import entry_point_packages
+
+_CACHED_FUNCTION = type(lru_cache(abs))
 
 
 def pack(value: Any) -> bytes:
+    """A user's own modules are copied: importing one again could start a second engine, or find another file.
+
+    Only if they hold something that cannot be copied, such as a lock or a custom op, are they imported.
+    """
+    try:
+        return _pack(value, copy_modules=True)
+    except Exception:
+        return _pack(value, copy_modules=False)
+
+
+def is_installed(name: str) -> bool:
+    """Whether a loaded module is a library's, as opposed to a file of the user's own."""
+    file = getattr(sys.modules.get(name), "__file__", None)
+    libraries = {"eightfold", "torch", "triton", *sys.stdlib_module_names, *entry_point_packages}
+    folders = (*site.getsitepackages(), site.getusersitepackages())
+    return not file or str(name).partition(".")[0] in libraries or file.startswith(folders)
+
+
+def _pack(value: Any, copy_modules: bool) -> bytes:
     stream = io.BytesIO()
-    pickler = _Pickler(stream)
+    pickler = _Pickler(stream, copy_modules)
     try:
         pickler.dump(value)
     finally:
@@ -24,42 +50,46 @@ def pack(value: Any) -> bytes:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, stream: io.BytesIO) -> None:
+    def __init__(self, stream: io.BytesIO, copy_modules: bool) -> None:
         super().__init__(stream)
+        self._copy_modules = copy_modules
         self.by_value: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value).__name__ == "JITFunction":
+        if type(value).__name__ in ("JITFunction", "GluonJITFunction"):
             # It holds locks and binaries, so it is made again from its function and that function's text.
             file = value.fn.__code__.co_filename
             options = {
                 name: getattr(value, name) for name in ("do_not_specialize", "do_not_specialize_on_alignment")
             }
-            return _rebuild_jit, (value.fn, file, linecache.getlines(file), options)
-        if isinstance(value, FunctionType | type):
-            self._copy_if_not_installed(value.__module__)
+            return _rebuild_jit, (type(value), value.fn, file, linecache.getlines(file), options)
+        if isinstance(value, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
+            return pkgutil.resolve_name, (f"torch:ops.{value}",)
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:  # torch.ops, torch.backends.cudnn
+            return pkgutil.resolve_name, (value.__name__,)
+        if isinstance(value, _CACHED_FUNCTION) and self._is_copied(value.__module__):
+            return _rebuild_cached, (value.__wrapped__, value.cache_parameters())
+        if isinstance(value, FunctionType | type) and self._is_copied(value.__module__):
+            module = sys.modules.get(value.__module__)
+            if (
+                inspect.ismodule(module)
+                and value.__module__ not in cloudpickle.list_registry_pickle_by_value()
+            ):
+                cloudpickle.register_pickle_by_value(module)
+                self.by_value.append(module)
         return super().reducer_override(value)
 
-    def _copy_if_not_installed(self, name: str) -> None:
-        """Importing a user's own module again could start a second engine, or find another file."""
-        module = sys.modules.get(name)
-        file = getattr(module, "__file__", None)
-        installed = (*site.getsitepackages(), site.getusersitepackages())
-        ours_or_pythons = str(name).partition(".")[0] in {
-            "eightfold",
-            "torch",
-            "triton",
-            *sys.stdlib_module_names,
-        }
-        if not file or ours_or_pythons or file.startswith(installed):
-            return
-        if inspect.ismodule(module) and name not in cloudpickle.list_registry_pickle_by_value():
-            cloudpickle.register_pickle_by_value(module)
-            self.by_value.append(module)
+    def _is_copied(self, module: str) -> bool:
+        return module == "__main__" or (self._copy_modules and not is_installed(module))
 
 
-def _rebuild_jit(function: Callable[..., Any], file: str, lines: list[str], options: dict[str, Any]) -> Any:
-    import triton
-
+def _rebuild_jit(
+    kind: type, function: Callable[..., Any], file: str, lines: list[str], options: dict[str, Any]
+) -> Any:
     linecache.cache[file] = sum(map(len, lines)), None, lines, file
-    return triton.jit(function, **options)
+    function.__code__ = function.__code__.replace(co_filename=file)  # cloudpickle may have dropped it
+    return kind(function, **options)
+
+
+def _rebuild_cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    return lru_cache(**options)(function)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -33,7 +34,7 @@ class Job(NamedTuple):
 
 
 def token_counts(bucket: Bucket) -> list[int]:
-    """Both edges, and odd and even counts between. The last is odd, and is the one that is replayed."""
+    """Both edges, and odd and even counts between. The last is odd."""
     low, high = bucket.low, bucket.high or _MOST_TOKENS
     return list(dict.fromkeys([low, low + 1, high, high - 1, min(low + 32, (low + high) // 2) | 1]))
 
@@ -65,15 +66,18 @@ def run_trial(job: Job, on_the_clock: Callable[[], AbstractContextManager[None]]
         if fault:
             return Verdict(f"at {tokens} tokens, {fault}")
 
-    earlier, arguments = map_tensors(torch.clone, result), job.inputs(tokens, draw)
-    with on_the_clock():
-        capturable = _runs_without_waiting(bare, arguments, job.device)
-    if not same_bits(result, earlier):
-        return Verdict("a call overwrites the result of the call before")
-    if capturable and job.device.is_gpu:
-        fault = _replay_fault(job, bare, arguments, lambda: job.inputs(tokens, draw), on_the_clock)
-        if fault:
-            return Verdict(f"in a CUDA graph, {fault}")
+    earlier, capturable = map_tensors(torch.clone, result), True
+    # Kernels often have a path of their own for the fewest tokens.
+    for count in (tokens, job.problem.tokens.low):
+        arguments = job.inputs(count, draw)
+        with on_the_clock():
+            capturable &= _runs_without_waiting(bare, arguments, job.device)
+        if not same_bits(result, earlier):
+            return Verdict("a call overwrites the result of the call before")
+        if capturable and job.device.is_gpu:
+            fault = _replay_fault(job, bare, arguments, partial(job.inputs, count, draw), on_the_clock)
+            if fault:
+                return Verdict(f"in a CUDA graph, {fault}")
     return Verdict(capturable=capturable)
 
 
@@ -122,7 +126,6 @@ def _replay_fault(
             tensor.view(torch.uint8).fill_(0xFF)
         with on_the_clock():
             graph.replay()
-        expected = job.op.reference(*fresh)
-        if fault := disagreement(result, arguments, expected, fresh, job.tolerance):
+        if fault := disagreement(job.op, result, arguments, fresh, job.tolerance):
             return fault
     return None

@@ -13,6 +13,7 @@ from eightfold.console import progress
 from eightfold.dispatch.device import Device
 from eightfold.dispatch.fingerprint import fingerprint
 from eightfold.dispatch.op import Kernel, no_objections
+from eightfold.dispatch.shipping import pack
 from eightfold.dispatch.trial import Job
 from eightfold.dispatch.verdicts import Verdict, VerdictCache, verdict_key
 from eightfold.dispatch.worker import IN_TRIAL, Worker, new_log
@@ -124,14 +125,15 @@ class Trials:
                 worker.stop()
 
     def _ask(self, worker: Worker, verb: Literal["compile", "run"], job: Job) -> Verdict:
-        from eightfold.dispatch.shipping import pack
-
         assert self._log is not None
         try:
             # Its objections are not needed there, and may hold anything.
             packed = pack(job._replace(kernel=replace(job.kernel, objections=no_objections)))
         except Exception as error:
-            return Verdict(f"cannot be handed to the trial process: {summarize(error)}", lasting=False)
+            remedy = "Define it in a module that can be imported"
+            return Verdict(
+                f"cannot be handed to the trial process: {summarize(error)}. {remedy}", lasting=False
+            )
         return worker.ask(verb, packed, self._log)
 
 

@@ -15,6 +15,7 @@ from eightfold.dispatch.device import Device
 from eightfold.dispatch.op import Op, Problem
 
 FORMAT = 1
+_COMPILER_SETTINGS = ("TRITON_OVERRIDE_ARCH", "TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH")
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,15 @@ class Verdict:
 
 def cache_folder() -> Path:
     beside_pytorchs = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "eightfold")
-    return Path(os.environ.get("EIGHTFOLD_CACHE_DIR") or beside_pytorchs).expanduser()
+    chosen = os.environ.get("EIGHTFOLD_CACHE_DIR") or beside_pytorchs
+    return Path(os.path.expanduser(chosen))  # noqa: PTH111 (unlike pathlib's, it never raises)
 
 
 def verdict_key(device: Device, op: Op, kernel_name: str, source: str, problem: Problem | None) -> str:
     """With no problem, the key of a verdict on the whole op. Like cards in one machine share verdicts."""
     card = replace(device, index=None if device.absent else 0)
-    return hashlib.sha256(repr((card, op.name, kernel_name, source, problem)).encode()).hexdigest()
+    settings = [os.environ.get(name) for name in _COMPILER_SETTINGS]
+    return hashlib.sha256(repr((card, settings, op.name, kernel_name, source, problem)).encode()).hexdigest()
 
 
 class VerdictCache:

@@ -97,6 +97,7 @@ class Worker:
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths[1:] + paths[:1]), IN_TRIAL: "1"}
         if self._device.is_gpu:
             environment.pop("TRITON_INTERPRET", None)
+        log.parent.mkdir(parents=True, exist_ok=True)  # the cache may be deleted at any moment
         with theirs, log.open("ab") as output:
             process = subprocess.Popen(
                 [
@@ -106,6 +107,7 @@ class Worker:
                     "eightfold.dispatch.child",
                     str(theirs.fileno()),
                     str(os.getpid()),
+                    str(self._timeout),
                 ],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -127,5 +129,7 @@ def _crash(status: int) -> Verdict:
         return Verdict(
             "its trial was killed, probably for want of memory, and will be held again", lasting=False
         )
+    if -status in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        return Verdict("its trial was stopped from outside, and will be held again", lasting=False)
     cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     return Verdict(f"crashed its process ({cause})", whole_op=True)

@@ -5,9 +5,8 @@ inputs that it really gets, and every graph that the batch uses must equal an ea
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -27,9 +26,8 @@ from eightfold.kernels.paged import PAGE_SIZE, KVCache
 
 _PAGES = 48
 _FAR_POSITION = 3000  # far enough for decode attention to split
+_LARGEST_COPY = 2**25  # bytes; no memory is left for a second copy of a large weight, which nothing writes to
 _CALLS_IN_LARGE_STEPS = 2  # for each kernel; small steps have every call of every layer checked
-
-Wrapper = Callable[..., Any]  # (binding, its run, *arguments) -> result
 
 
 class Disagreement(Exception):
@@ -38,19 +36,6 @@ class Disagreement(Exception):
     def __init__(self, culprit: Binding | None, reason: str) -> None:
         super().__init__(reason)
         self.culprit = culprit
-
-
-@contextmanager
-def _wrapped(plan: Plan, wrapper: Wrapper) -> Iterator[None]:
-    """Inside, every call of a bound kernel goes through `wrapper`."""
-    originals = {binding: binding.run for binding in plan}
-    for binding, run in originals.items():
-        binding.run = partial(wrapper, binding, run)
-    try:
-        yield
-    finally:
-        for binding, run in originals.items():
-            binding.run = run
 
 
 @contextmanager
@@ -65,7 +50,7 @@ def blaming_kernels(plan: Plan) -> Iterator[None]:
                 raise
             raise Disagreement(binding, f"raised {summarize(error)}") from error
 
-    with _wrapped(plan, call):
+    with plan.wrapped(call):
         yield
 
 
@@ -73,12 +58,14 @@ class Canary:
     def __init__(self, runner: Runner, plan: Plan, limits: Limits) -> None:
         self._runner, self._plan, self._limits = runner, plan, limits
         # The references work on copies of their arguments, so they are shown a few pages and not all.
-        self._caches = [KVCache(keys[:_PAGES], values[:_PAGES]) for keys, values in runner.caches]
+        self._caches = [
+            KVCache(keys[:_PAGES], values[:_PAGES], scales) for keys, values, scales in runner.caches
+        ]
 
     def run(self) -> None:
         """Raises Disagreement at the first."""
         for cache in self._caches:
-            for part in cache:
+            for part in (cache.keys, cache.values):
                 part.fill_(torch.nan)  # whatever reads a slot that nobody wrote shows itself
         for chunks, thorough in self._steps():
             shape = self._runner.fill(chunks)
@@ -98,14 +85,16 @@ class Canary:
             calls[binding] += 1
             if binding.is_last_resort or (not thorough and calls[binding] > _CALLS_IN_LARGE_STEPS):
                 return run(*arguments)
-            copies = map_tensors(torch.clone, arguments)
-            result, expected = run(*arguments), binding.op.reference(*copies)
+            copies = map_tensors(
+                lambda tensor: tensor if tensor.nbytes > _LARGEST_COPY else tensor.clone(), arguments
+            )
+            result = run(*arguments)
             tolerance = binding.op.tolerance(binding.problem, binding.kernel.takes_fp8)
-            if fault := disagreement(result, arguments, expected, copies, tolerance):
+            if fault := disagreement(binding.op, result, arguments, copies, tolerance):
                 raise Disagreement(binding, f"differs from its reference inside the model: {fault}")
             return result
 
-        with _wrapped(self._plan, compare):
+        with self._plan.wrapped(compare):
             hidden = self._forward(shape)
             self._runner.model.vocabulary.logits(hidden[: self._limits.logit_rows])
         return hidden
@@ -123,7 +112,7 @@ class Canary:
             kept.clear()
             return self._forward(shape)
 
-        with _wrapped(self._plan, keep):
+        with self._plan.wrapped(keep):
             step(shape)
             eager = list(kept)
             if in_graph:  # captured over padding, as the real graph was, so that the same things go stale
@@ -157,13 +146,17 @@ class Canary:
         for back in (2, 1):
             yield [Chunk(s, s.length - back, s.length - back + 1, False) for s in sequences], back == 1
 
-        # A position far into a made-up context, which is one full page over and over.
-        far = min(_FAR_POSITION, limits.context) - 1
-        if far >= PAGE_SIZE and pages > 2:
-            sequence = self._sequence(far + 1, [sequences[0].pages[0]] * (far // PAGE_SIZE) + [pages - 1])
-            tail = Chunk(sequence, far // PAGE_SIZE * PAGE_SIZE, far, False)
-            yield from ((step, False) for step in _within_budget([tail], limits.tokens))
-            yield [Chunk(sequence, far, far + 1, False)], False
+        # Positions far into a made-up context, which is one full page over and over: each chunk's border is
+        # crossed once inside a prefill, and once between decodes.
+        borders = {min(_FAR_POSITION, limits.context - 2), *filter(None, self._runner.model.config.chunks)}
+        for border in sorted(borders):
+            if PAGE_SIZE < border + 2 <= limits.context and pages > 3:
+                full = max(border - 2, 0) // PAGE_SIZE
+                sequence = self._sequence(border + 2, [sequences[0].pages[0]] * full + [pages - 1, pages - 2])
+                tail = Chunk(sequence, full * PAGE_SIZE, border + 2, False)
+                yield from ((step, False) for step in _within_budget([tail], limits.tokens))
+                for position in range(border - 1, border + 2):
+                    yield [Chunk(sequence, position, position + 1, False)], False
 
         # One padded prefill in each bucket, so that no linear kernel goes unseen.
         for low, _ in BUCKETS:

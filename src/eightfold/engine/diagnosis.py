@@ -17,9 +17,8 @@ from eightfold.engine.limits import resolve_limits
 from eightfold.engine.memory import MemoryBudget
 from eightfold.engine.model_spec import read_spec
 from eightfold.engine.options import EngineOptions
-from eightfold.engine.startup import settle_plan
-from eightfold.errors import EightfoldError
-from eightfold.kernels.catalog import require_kernels
+from eightfold.engine.startup import new_plan, settle_plan
+from eightfold.errors import EightfoldError, one_line
 from eightfold.kernels.paged import PAGE_SIZE
 
 _PACKAGES = (
@@ -45,13 +44,20 @@ _VARIABLES = (
 
 
 def environment() -> dict[str, Any]:
-    gpus = [find_device(f"cuda:{index}") for index in range(torch.cuda.device_count())]
+    gpus, trouble = [], None
+    try:
+        if count := torch.cuda.device_count():  # the driver's count, which may be of GPUs that will not start
+            torch.cuda.init()
+            gpus = [find_device(f"cuda:{index}") for index in range(count)]
+    except (RuntimeError, AssertionError, EightfoldError) as error:
+        trouble = one_line(error)
     packages = {name: wheel.version for name in _PACKAGES for wheel in metadata.distributions(name=name)}
     return {
         "platform": platform.platform(),
         "python": platform.python_version(),
         "versions": dict(library_versions("amd" if torch.version.hip else "nvidia")) | packages,
         "gpus": [describe(gpu) | {"peers": list(_peers(gpu, gpus))} for gpu in gpus],
+        "gpu_error": trouble,
         "topology": _topology() if len(gpus) > 1 else None,
         "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
         "cache": str(cache_folder()),
@@ -91,16 +97,17 @@ class Fit(NamedTuple):
 
 def examine(options: EngineOptions, device: Device) -> tuple[Plan, Fit]:
     """From the config alone. On a GPU that is here the trials are real, and the engine will reuse them."""
-    require_kernels(options.kernel)
+    plan = new_plan(options, device)
     spec = read_spec(options, device)
     limits = resolve_limits(options, spec.config, device)
-    model, plan = spec.with_dummy_weights(), Plan(device, options.kernel)
+    model = spec.with_dummy_weights()
     budget, problem, pages, context = MemoryBudget(options, device), None, 0, 0
+    settle_plan(plan, model, limits)
+    budget.count_free()
     try:
         budget.require_fit(model, spec.could_be_quantized)
         pages = budget.estimate_pages(model, limits)
         context = budget.fit_context(model, limits, pages)
     except EightfoldError as error:
         problem = str(error)
-    settle_plan(plan, model, limits)
     return plan, Fit(problem is None, model.size, budget.allowed, pages * PAGE_SIZE, context, problem)

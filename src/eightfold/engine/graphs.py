@@ -1,6 +1,7 @@
 """CUDA graphs of the model's forward pass, one for each padded shape."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -32,8 +33,11 @@ class Graphs:
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     hidden = forward(shape)
-                finally:
-                    graph.capture_end()
+                except BaseException:
+                    with suppress(RuntimeError):  # a spoilt capture raises too, and would hide the cause
+                        graph.capture_end()
+                    raise
+                graph.capture_end()
                 self._graphs[shape] = graph, hidden
         torch.cuda.synchronize()
 

@@ -22,19 +22,24 @@ _FRAGMENTATION = 1.5  # the allocator's need over the bytes in use, as steps of 
 
 
 class MemoryBudget:
-    """Make it before loading: it counts from what is free at that time."""
+    """Until `count_free` is called, all of a GPU's memory counts as free."""
 
     def __init__(self, options: EngineOptions, device: Device) -> None:
         self._options, self._device = options, device
-        self._free = self._total = device.memory
-        if not device.is_gpu:
-            self._free = self._total = psutil.virtual_memory().available
-        elif not device.absent:
+        self._free = self._total = device.memory if device.is_gpu else psutil.virtual_memory().available
+        if device.is_gpu:
             self.release_unused()
-            self._free, self._total = torch.cuda.mem_get_info(device.torch)
-            self._in_use_before = torch.cuda.memory_allocated(device.torch)
-        share = options.gpu_memory_utilization if device.is_gpu else 1
-        self.allowed = min(self._free, int(self._total * share))
+
+    @property
+    def allowed(self) -> int:
+        share = self._options.gpu_memory_utilization if self._device.is_gpu else 1
+        return min(self._free, int(self._total * share))
+
+    def count_free(self) -> None:
+        """Call it before loading, but after the trials: it opens the GPU, and some take one process only."""
+        if self._device.is_gpu and not self._device.absent:
+            self._free, self._total = torch.cuda.mem_get_info(self._device.torch)
+            self._in_use_before = torch.cuda.memory_allocated(self._device.torch)
 
     @staticmethod
     def release_unused() -> None:
@@ -52,11 +57,13 @@ class MemoryBudget:
         if model.size < self.allowed:
             chosen = self._chosen_pages(model) is not None
             remedies.append("a smaller --kv-cache-memory-bytes" if chosen else "a lower --max-model-len")
+            if not chosen and not model.cache_shape.fp8_cache:
+                remedies.append("--kv-cache-dtype fp8")
         if model.dtype == torch.float32:
             remedies.append("--dtype bfloat16")
         if self._device.is_gpu:
             if can_quantize:
-                saved = model.config.block_parameters * (model.dtype.itemsize - 1)
+                saved = model.config.block_parameters(active=False) * (model.dtype.itemsize - 1)
                 remedies.append(f"--quantization fp8 (weights of {gib(model.size - saved)})")
             if needed < self._free:
                 remedies.append("a higher --gpu-memory-utilization")
@@ -72,7 +79,8 @@ class MemoryBudget:
 
     def bound_context(self, model: Decoder, limits: Limits) -> Limits:
         """Tables are sized by the context before the cache is, so first drop one that could never fit."""
-        return limits._replace(context=min(limits.context, self.allowed // _page_bytes(model) * PAGE_SIZE))
+        most = (self.allowed - model.size) // _page_bytes(model) * PAGE_SIZE
+        return limits._replace(context=min(limits.context, most))
 
     def measure(self, largest_step: Callable[[], None]) -> int:
         """The bytes of GPU memory that a step takes while it runs."""
@@ -91,11 +99,9 @@ class MemoryBudget:
         return self._pages_in(left, model, limits, step_bytes)
 
     def estimate_pages(self, model: Decoder, limits: Limits) -> int:
-        """From the config alone. A step is largest in the MLP, with its two projections and their product."""
-        widths = 3 * model.config.mlp_width + 4 * model.config.hidden
-        return self._pages_in(
-            self.allowed - model.size, model, limits, limits.tokens * widths * model.dtype.itemsize
-        )
+        """From the config alone."""
+        step_bytes = limits.tokens * model.config.widest_step * model.dtype.itemsize
+        return self._pages_in(self.allowed - model.size, model, limits, step_bytes)
 
     def _pages_in(self, left: int, model: Decoder, limits: Limits, step_bytes: int) -> int:
         """The pages that fit in `left` bytes beside a step, but no more than sequences could ever fill."""
@@ -136,4 +142,4 @@ class MemoryBudget:
 
 
 def _page_bytes(model: Decoder) -> int:
-    return PAGE_SIZE * model.config.kv_values_per_token * model.dtype.itemsize
+    return PAGE_SIZE * model.cache_bytes_per_token

@@ -36,6 +36,7 @@ class ModelSpec:
     device: Device
     dtype: torch.dtype
     quantize_at_load: bool
+    fp8_cache: bool
     eos_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
 
@@ -45,12 +46,19 @@ class ModelSpec:
 
     def with_dummy_weights(self, seed: int = 0) -> Decoder:
         source = DummyWeights(self.scheme, self.device, self.dtype, self.quantize_at_load, seed)
-        return Decoder(self.config, source)
+        return Decoder(self.config, source, self.fp8_cache)
 
     def with_stored_weights(self) -> Decoder:
         tensors = TensorFiles(self.files.weight_files())
         source = StoredWeights(tensors, self.scheme, self.device, self.dtype, self.quantize_at_load)
-        return Decoder(self.config, source)
+        model = Decoder(self.config, source, self.fp8_cache)
+        if self.fp8_cache and (unscaled := sum(block.cache_scales is None for block in model.blocks)):
+            where = f" in {unscaled} of {len(model.blocks)} layers" if unscaled < len(model.blocks) else ""
+            notice(
+                f"The checkpoint has no K and V scales{where}, so the FP8 KV cache uses 1.0. "
+                "That may cost accuracy."
+            )
+        return model
 
 
 def read_spec(options: EngineOptions, device: Device) -> ModelSpec:
@@ -64,13 +72,15 @@ def read_spec(options: EngineOptions, device: Device) -> ModelSpec:
     config = read_config(values)
     scheme = read_scheme(values, files.json("hf_quant_config.json"))
     generation = files.json("generation_config.json") or {}
+    dtype = _dtype(options.dtype, config, device)
     return ModelSpec(
         files=files,
         config=config,
         scheme=scheme,
         device=device,
-        dtype=_dtype(options.dtype, config, device),
+        dtype=dtype,
         quantize_at_load=_quantizes_at_load(options.quantization, scheme),
+        fp8_cache=_has_fp8_cache(options.kv_cache_dtype, dtype),
         eos_ids=_eos_ids(generation, "generation_config.json") or _eos_ids(values, "config.json"),
         sampling_defaults=_sampling_defaults(generation) if options.generation_config == "auto" else {},
     )
@@ -83,8 +93,17 @@ def _dtype(name: str, config: ModelConfig, device: Device) -> torch.dtype:
     if name == "bfloat16" and not device.has_bf16:
         notice(f"{device} has no bfloat16, so the model runs in float16.")
         name = "float16"
+    if name == "float16" and config.latent:
+        notice("DeepSeek's activations can overflow float16. A request in which they do fails with an error.")
     dtype: torch.dtype = getattr(torch, name)
     return dtype
+
+
+def _has_fp8_cache(asked: str, dtype: torch.dtype) -> bool:
+    own = str(dtype).removeprefix("torch.")
+    if asked not in ("auto", "fp8", own):
+        raise EightfoldError(f"kv_cache_dtype is {asked}, but the model runs in {own}. Use auto, or fp8.")
+    return asked == "fp8"
 
 
 def _quantizes_at_load(asked: str | None, scheme: Scheme) -> bool:

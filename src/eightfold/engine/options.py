@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import Any, Self
 
 from eightfold.engine.checks import Checks
+from eightfold.engine.compilation_config import CompilationConfig
 from eightfold.errors import EightfoldError, one_line
 
 _check = Checks(EightfoldError)
@@ -23,11 +24,9 @@ DTYPES = {
     "float": "float32",
 }
 _NOT_YET = {
-    "kv_cache_dtype": ("auto", "A KV cache with a dtype of its own"),
     "tensor_parallel_size": (1, "Tensor parallelism"),
     "enable_expert_parallel": (False, "Expert parallelism"),
     "enable_lora": (False, "LoRA"),
-    "compilation_config": (None, "A compilation config"),
 }
 
 
@@ -61,11 +60,11 @@ class EngineOptions:
     generation_config: str = _option("auto", "auto takes sampling defaults from the model; vllm does not.")
     hf_overrides: Any = _option(None, "JSON object whose keys replace those of config.json.")
     trust_remote_code: bool = _option(False, "Accepted and ignored: a checkpoint's code is never run.")
-    kv_cache_dtype: str = _option("auto", "auto: the model's dtype.", hidden=True)
+    kv_cache_dtype: str = _option("auto", "auto (the model's dtype) or fp8, which halves the cache.")
     tensor_parallel_size: int = _option(1, "GPUs to split the model over.", "-tp", hidden=True)
     enable_expert_parallel: bool = _option(False, "Give each GPU whole experts.", hidden=True)
     enable_lora: bool = _option(False, "Serve LoRA adapters.", hidden=True)
-    compilation_config: Any = _option(None, "Fusion switches.", hidden=True)
+    compilation_config: Any = _option(None, "vLLM's, as JSON or a key at a time: -cc.KEY=VALUE.", "-cc")
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> Self:
@@ -82,6 +81,11 @@ class EngineOptions:
         self.device = str(self.device)
         dtype = _check.choice("dtype", str(self.dtype).removeprefix("torch."), ["auto", *DTYPES])
         self.dtype = DTYPES.get(dtype, dtype)
+        _check.choice(
+            "kv_cache_dtype", self.kv_cache_dtype, ["auto", "fp8", "fp8_e4m3", "bfloat16", "float16"]
+        )
+        self.kv_cache_dtype = self.kv_cache_dtype.removesuffix("_e4m3")
+        self.compilation_config = CompilationConfig.read(self.compilation_config)
         _check.choice("load_format", self.load_format, ["auto", "safetensors", "dummy"])
         _check.choice("generation_config", self.generation_config, ["auto", "vllm"])
         self.seed = _check.integer("seed", self.seed or 0, -(2**62), 2**62)

@@ -12,7 +12,6 @@ from eightfold.engine.sampler import Sampler, Scores, score
 from eightfold.engine.sequence import Chunk, Sequence
 from eightfold.engine.step_buffer import Shape, Shapes, StepBuffer, exact_shape, upload
 from eightfold.kernels.linear import BUCKETS, bucket_index
-from eightfold.kernels.paged import PAGE_SIZE, KVCache
 from eightfold.models.decoder import Decoder
 
 
@@ -41,10 +40,7 @@ class Runner:
         self.allocate_cache(pages=1)  # enough for steps of nothing but padding
 
     def allocate_cache(self, pages: int) -> None:
-        config = self.model.config
-        shape = (config.layers, 2, pages, PAGE_SIZE, config.kv_heads, config.head_size)
-        memory = torch.empty(shape, dtype=self.model.dtype, device=self._device)
-        self.caches = [KVCache(*layer) for layer in memory]
+        self.caches = self.model.new_caches(pages)
 
     def warm_up(self) -> None:
         """Runs every bound kernel once, and the largest step, so that nothing is left to compile."""
@@ -52,7 +48,10 @@ class Runner:
         sizes = [bucket.high or limits.tokens for bucket in BUCKETS[: bucket_index(limits.tokens) + 1]]
         sizes = [min(size, limits.tokens) for size in sizes]
         for shape in [
-            Shape(1, 1, True),
+            *(
+                Shape(size, size, True)
+                for size in dict.fromkeys(min(size, limits.sequences) for size in sizes)
+            ),
             *(Shape(size, min(size, limits.sequences), False) for size in sizes),
         ]:
             self.buffer.fill(shape, [])

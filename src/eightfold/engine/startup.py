@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from eightfold.console import gib, notice, progress
-from eightfold.dispatch import Plan
+from eightfold.dispatch import Device, Plan
 from eightfold.dispatch.trials import Trials
 from eightfold.engine.canary import Canary, Disagreement, blaming_kernels
 from eightfold.engine.limits import Limits, resolve_limits
@@ -28,17 +28,17 @@ class Started(NamedTuple):
 
 
 def start(spec: ModelSpec, options: EngineOptions) -> Started:
-    require_kernels(options.kernel)
+    plan = new_plan(options, spec.device)
     limits = resolve_limits(options, spec.config, spec.device)
     budget = MemoryBudget(options, spec.device)
     model = _declare(spec, options, budget)
+    # Before the weights load, while the trials have the memory to themselves.
+    settle_plan(plan, model, limits)
+    budget.count_free()
+    budget.require_fit(model, spec.could_be_quantized)
     limits = budget.bound_context(model, limits)
-    plan = Plan(spec.device, options.kernel)
-    settle_plan(
-        plan, model, limits
-    )  # before the weights load, while the trials have the memory to themselves
     try:
-        with progress(f"Loading {gib(model.size)} of weights", spec.config.layers + 1) as advance:
+        with progress(f"Loading {gib(model.size)} of weights", len(model.blocks) + 1) as advance:
             model.load(limits.context, advance)
         return _assemble_until_sound(model, plan, limits, budget, options)
     except torch.OutOfMemoryError as error:
@@ -46,6 +46,13 @@ def start(spec: ModelSpec, options: EngineOptions) -> Started:
             f"{spec.device.name} ran out of memory at start-up, with {gib(model.size)} of weights. Try a "
             "lower --max-num-batched-tokens or --gpu-memory-utilization, and see what else is using the GPU."
         ) from error
+
+
+def new_plan(options: EngineOptions, device: Device) -> Plan:
+    require_kernels(options.kernel)
+    if ignored := options.compilation_config.ignored:
+        notice(f"These compilation_config keys only steer vLLM's compiler: ignoring {', '.join(ignored)}.")
+    return Plan(device, options.kernel, options.compilation_config.unfused)
 
 
 def settle_plan(plan: Plan, model: Decoder, limits: Limits) -> None:
@@ -67,7 +74,7 @@ def _assemble_until_sound(
     model: Decoder, plan: Plan, limits: Limits, budget: MemoryBudget, options: EngineOptions
 ) -> Started:
     """Each round either passes the canary, or takes away a kernel or the graphs; so it ends."""
-    allow_graphs = model.device.is_gpu and not options.enforce_eager
+    allow_graphs = model.device.is_gpu and options.compilation_config.graphs and not options.enforce_eager
     while True:
         graphs = allow_graphs and _capturable(plan)
         try:

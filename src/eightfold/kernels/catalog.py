@@ -6,11 +6,14 @@ from eightfold.dispatch import Op
 from eightfold.dispatch.plan import REFERENCE
 from eightfold.dispatch.registry import candidates
 from eightfold.errors import EightfoldError, did_you_mean
-from eightfold.kernels.attention import ATTENTION
+from eightfold.kernels.attention import ATTENTION, ATTENTION_QUANTIZE, LATENT_ATTENTION
+from eightfold.kernels.experts import COMBINE, GROUPED_LINEAR
+from eightfold.kernels.latent import LATENT_CACHE, LATENT_OUTPUT, LATENT_QUERY
 from eightfold.kernels.linear import LINEAR
 from eightfold.kernels.norm import ADD_NORM, ADD_NORM_QUANTIZE
 from eightfold.kernels.quantize import QUANTIZE
 from eightfold.kernels.rope import ROPE_CACHE
+from eightfold.kernels.route import ROUTE
 from eightfold.kernels.silu import SILU_MUL, SILU_MUL_QUANTIZE
 
 OPS = {
@@ -24,6 +27,14 @@ OPS = {
         SILU_MUL_QUANTIZE,
         ROPE_CACHE,
         ATTENTION,
+        ATTENTION_QUANTIZE,
+        LATENT_CACHE,
+        LATENT_QUERY,
+        LATENT_ATTENTION,
+        LATENT_OUTPUT,
+        ROUTE,
+        GROUPED_LINEAR,
+        COMBINE,
     )
 }
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from eightfold.dispatch import Problem
+from eightfold.dispatch import Draw, Problem
+from eightfold.kernels.fp8 import FP8, FP8_MAX
 
 PAGE_SIZE = 16
 
@@ -14,11 +15,35 @@ PAGE_SIZE = 16
 class KVCache(NamedTuple):
     """One layer's keys and values, each contiguous [pages, PAGE_SIZE, KV heads, head size].
 
-    Slot `page * PAGE_SIZE + offset` holds one token. Slots that nobody wrote may hold NaN.
+    Slot `page * PAGE_SIZE + offset` holds one token. Slots that nobody wrote may hold NaN. An e4m3 cache has
+    `scales`, float32 [2, KV heads]: the keys', then the values'.
+
+    A latent cache has one KV head and one scale. Its `values` are the latents, which are the larger part of
+    each key as well, and its `keys` are the rotary part alone.
     """
 
     keys: Tensor
     values: Tensor
+    scales: Tensor | None = None
+
+    def read(self, pages: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys and values of these pages, as float32 [slots, KV heads, head size]."""
+        keys, values = (part.index_select(0, pages).flatten(0, 1).float() for part in self[:2])
+        if self.scales is None:
+            return keys, values
+        return keys * self.scales[0, :, None], values * self.scales[1, :, None]
+
+    def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        """Row r goes to slots[r], unless that is -1."""
+        live = (slots >= 0).nonzero()[:, 0]
+        targets = slots.index_select(0, live).long()
+        for index, (part, rows) in enumerate(((self.keys, keys), (self.values, values))):
+            rows = rows.index_select(0, live)
+            if self.scales is not None:
+                rows = (rows.float() / self.scales[index, :, None]).clamp(-FP8_MAX, FP8_MAX)
+            part.flatten(0, 1).view(torch.uint8).index_copy_(
+                0, targets, rows.to(part.dtype).view(torch.uint8)
+            )
 
 
 class PagedBatch(NamedTuple):
@@ -41,11 +66,33 @@ class HeadsProblem(Problem):
     heads: int
     kv_heads: int
     head_size: int
+    latent: int = 0  # the width of a latent cache's latents; `head_size` is then that of the rotary part
+    fp8_cache: bool = False
+
+    @property
+    def value_size(self) -> int:
+        return self.latent or self.head_size
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return FP8 if self.fp8_cache else self.dtype
+
+    @property
+    def bytes_per_token(self) -> int:
+        return self.kv_heads * (self.head_size + self.value_size) * self.cache_dtype.itemsize
 
     def describe(self) -> str:
-        return f"{self.heads}/{self.kv_heads} heads of {self.head_size}"
+        size = f"{self.latent}+{self.head_size}" if self.latent else self.head_size
+        return f"{self.heads}/{self.kv_heads} heads of {size}" + (", FP8 cache" if self.fp8_cache else "")
 
-    def stale_cache(self, pages: int, device: torch.device) -> KVCache:
+    def stale_cache(self, pages: int, draw: Draw) -> KVCache:
         """A cache full of NaN, in which reading an unwritten slot shows."""
-        shape = (pages, PAGE_SIZE, self.kv_heads, self.head_size)
-        return KVCache(*(torch.full(shape, torch.nan, dtype=self.dtype, device=device) for _ in range(2)))
+        keys, values = (
+            torch.full((pages, PAGE_SIZE, self.kv_heads, size), torch.nan, device=draw.device).to(
+                self.cache_dtype
+            )
+            for size in (self.head_size, self.value_size)
+        )
+        # Small enough for outliers to saturate.
+        scales = draw.uniform(0.01, 0.05, 1 if self.latent else 2, self.kv_heads).expand(2, -1).contiguous()
+        return KVCache(keys, values, scales if self.fp8_cache else None)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from eightfold.dispatch import Device
 from eightfold.kernels import fp8
+from eightfold.kernels.paged import KVCache
 
 GROUP = tl.constexpr(fp8.GROUP)
 FP8_MAX = tl.constexpr(fp8.FP8_MAX)
@@ -34,6 +35,16 @@ _TO_FP16 = _decode_ptx("f16", shift=7, mask=0xBF80, factor=0x5C00)  # times 2^8
 _TO_BF16 = _decode_ptx("bf16", shift=4, mask=0x87F0, factor=0x7B80)  # times 2^120
 
 
+def castable(tensor: Tensor, device: Device) -> Tensor:
+    """e4m3 as bytes to convert by hand, where Triton lacks the cast or, in its interpreter, gets it wrong."""
+    native = device.fp8 == "e4m3" and device.is_gpu
+    return tensor.view(torch.uint8) if tensor.dtype == fp8.FP8 and not native else tensor
+
+
+def cache_arguments(cache: KVCache, device: Device) -> tuple[Tensor, Tensor, Tensor | None]:
+    return castable(cache.keys, device), castable(cache.values, device), cache.scales
+
+
 class RowOutput(NamedTuple):
     """Fresh memory for `store_row`: what the caller gets, and the two arguments that the kernel gets."""
 
@@ -48,9 +59,7 @@ class RowOutput(NamedTuple):
             return RowOutput(out, out, None)
         codes = x.new_empty((len(x), width), dtype=fp8.FP8)
         scale = x.new_empty((len(x), fp8.cdiv(width, fp8.GROUP)), dtype=torch.float32)
-        # Bytes are encoded by hand: older GPUs lack the cast, and the interpreter's rounds wrongly.
-        values = codes if device.fp8 == "e4m3" and device.is_gpu else codes.view(torch.uint8)
-        return RowOutput(fp8.Quantized(codes, scale), values, scale)
+        return RowOutput(fp8.Quantized(codes, scale), castable(codes, device), scale)
 
 
 @triton.jit
@@ -93,6 +102,31 @@ def encode(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def quantize_groups(values: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+    """The codes of `values` [groups, 128], and a scale for each group."""
+    values = values.to(tl.float32)
+    scale = tl.maximum(tl.div_rn(tl.max(tl.abs(values), axis=1), FP8_MAX), SMALLEST_SCALE)
+    return encode(tl.div_rn(values, scale[:, None]), dtype), scale
+
+
+@triton.jit
+def store_cached(Target: tl.tensor, values: tl.tensor, scale: tl.tensor, mask: tl.tensor) -> None:
+    """`scale` is None for a cache in the model's dtype."""
+    if scale is not None:
+        values = encode(values.to(tl.float32) / scale, Target.dtype.element_ty)
+    tl.store(Target, values, mask=mask)
+
+
+@triton.jit
+def turned(
+    low: tl.tensor, high: tl.tensor, Angles: tl.tensor, mask: tl.tensor, HALF: tl.constexpr
+) -> tl.tuple:
+    """Rope. `Angles` points at each pair's cosine, and its sine is HALF further on."""
+    cos, sin = tl.load(Angles, mask=mask), tl.load(Angles + HALF, mask=mask)
+    return low * cos - high * sin, high * cos + low * sin
+
+
+@triton.jit
 def store_row(
     Out: tl.tensor, Scale: tl.tensor, row: tl.tensor, group: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
@@ -103,10 +137,8 @@ def store_row(
     column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     if Scale is not None:
         GROUPS: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
-        values = values.to(tl.float32)
-        scale = tl.maximum(tl.div_rn(tl.max(tl.abs(values), axis=1), FP8_MAX), SMALLEST_SCALE)
+        values, scale = quantize_groups(values, Out.dtype.element_ty)
         tl.store(Scale + row * GROUPS + group, scale, mask=group < GROUPS)
-        values = encode(tl.div_rn(values, scale[:, None]), Out.dtype.element_ty)
     tl.store(Out + row * WIDTH + column, values, mask=column < WIDTH)
 
 

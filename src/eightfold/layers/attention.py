@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Bucket, Plan
-from eightfold.kernels.attention import ATTENTION, AttentionProblem
+from eightfold.kernels.attention import ATTENTION, ATTENTION_QUANTIZE, AttentionProblem
 from eightfold.kernels.fp8 import Quantized
 from eightfold.kernels.paged import HeadsProblem, KVCache, PagedBatch
-from eightfold.kernels.rope import ROPE_CACHE, QKNorm, RopeProblem
-from eightfold.layers.linear import Linear, QuantizingLinear
+from eightfold.kernels.rope import ROPE_CACHE, QKNorm, RopeProblem, Rotation, Temperature
+from eightfold.layers.linear import Linear
 
 
 class Step(NamedTuple):
@@ -25,6 +26,15 @@ class Step(NamedTuple):
     bucket: int
 
 
+class AttentionTraits(NamedTuple):
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: Literal["learned", "weightless"] | None = None
+    rope: Literal["halves", "interleaved", "none"] = "halves"
+    temperature: Temperature | None = None
+    chunk: int | None = None
+
+
 class Attention:
     def __init__(
         self,
@@ -32,38 +42,51 @@ class Attention:
         name: str,
         hidden: int,
         shape: HeadsProblem,
-        *,
-        qkv_bias: bool,
-        out_bias: bool,
-        qk_norm_eps: float | None,
+        traits: AttentionTraits,
+        eps: float,
     ) -> None:
-        self._shape, self._eps = shape, qk_norm_eps
-        q_width, kv_width = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+        self._shape, self._traits, self._eps = shape, traits, eps
+        size = shape.head_size
+        q_width, kv_width = shape.heads * size, shape.kv_heads * size
         widths = {f"{name}.q_proj": q_width, f"{name}.k_proj": kv_width, f"{name}.v_proj": kv_width}
-        self.qkv = Linear.declare(source, widths, hidden, qkv_bias)
-        self.out = QuantizingLinear.declare(source, {f"{name}.o_proj": hidden}, q_width, out_bias)
+        self.first = Linear.declare(source, widths, hidden, traits.qkv_bias)
+        self._out = Linear.declare(source, {f"{name}.o_proj": hidden}, q_width, traits.out_bias)
         self._norm: QKNorm | None = None
-        if qk_norm_eps is not None:
-            self._read_q_norm = source.tensor(f"{name}.q_norm.weight", shape.head_size)
-            self._read_k_norm = source.tensor(f"{name}.k_norm.weight", shape.head_size)
+        if traits.qk_norm == "learned":
+            self._read_norms = [source.tensor(f"{name}.{part}_norm.weight", size) for part in "qk"]
+        else:
+            self._read_norms = [lambda: torch.ones(size, dtype=source.dtype, device=source.device.torch)] * 2
 
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
-        self.qkv.bind(plan, buckets)
-        self.out.bind(plan, buckets)
-        shape = asdict(self._shape)
-        self._rope = plan.bind(ROPE_CACHE, RopeProblem(**shape, qk_norm=self._eps is not None))
+        self.first.bind(plan, buckets)
+        self._out.bind(plan, buckets)
+        shape, traits = asdict(self._shape), self._traits
+        self._rope = plan.bind(
+            ROPE_CACHE,
+            RopeProblem(
+                **shape, qk_norm=bool(traits.qk_norm), rope=traits.rope, temperature=bool(traits.temperature)
+            ),
+        )
         self._attend = {
-            decode_only: plan.bind(ATTENTION, AttentionProblem(**shape, decode_only=decode_only))
+            decode_only: self._out.bind_producer(
+                plan,
+                ATTENTION,
+                ATTENTION_QUANTIZE,
+                AttentionProblem(**shape, decode_only=decode_only, chunk=traits.chunk),
+            )
             for decode_only in (True, False)
         }
 
     def load(self) -> None:
-        self.qkv.load()
-        self.out.load()
-        if self._eps is not None:
-            self._norm = QKNorm(self._read_q_norm(), self._read_k_norm(), self._eps)
+        self.first.load()
+        self._out.load()
+        if self._traits.qk_norm:
+            q_weight, k_weight = (read() for read in self._read_norms)
+            self._norm = QKNorm(q_weight, k_weight, self._eps)
 
     def __call__(self, x: Tensor | Quantized, step: Step, cos_sin: Tensor, cache: KVCache) -> Tensor:
-        q = self._rope.run(self.qkv(x, step.bucket), cos_sin, step.positions, step.slots, cache, self._norm)
-        attended = self._attend[step.decode_only].run(q, cache, step.batch, self._shape.head_size**-0.5)
-        return self.out(attended, step.bucket)
+        traits, qkv = self._traits, self.first(x, step.bucket)
+        rotation = None if traits.rope == "none" else Rotation(cos_sin, traits.rope == "interleaved")
+        q = self._rope.run(qkv, rotation, step.positions, step.slots, cache, self._norm, traits.temperature)
+        attend = self._attend[step.decode_only][step.bucket].run
+        return self._out(attend(q, cache, step.batch, self._shape.head_size**-0.5, traits.chunk), step.bucket)

@@ -13,17 +13,18 @@ from eightfold.layers.linear import QuantizingLinear
 
 
 class Vocabulary:
-    def __init__(self, source: WeightSource, name: str, size: int, hidden: int, tied: bool) -> None:
-        if tied and source.has(f"{HEAD}.weight") and not source.has(f"{name}.weight"):
-            name = HEAD  # of two names for one tensor, a writer may keep either
+    def __init__(self, source: WeightSource, prefix: str, size: int, hidden: int, tied: bool) -> None:
+        name, head_name = f"{prefix}model.embed_tokens", prefix + HEAD
+        if tied and source.has(f"{head_name}.weight") and not source.has(f"{name}.weight"):
+            name = head_name  # of two names for one tensor, a writer may keep either
         self._read_table = source.tensor(f"{name}.weight", size, hidden)
         self._tied = tied
         # A tied checkpoint may store a head as well. As in Transformers, a stored one is used.
-        self.head_is_table = tied and (name == HEAD or not source.has(f"{HEAD}.weight"))
+        self.head_is_table = tied and (name == head_name or not source.has(f"{head_name}.weight"))
         if self.head_is_table:
             head = LazyWeight(size, hidden, None, lambda: Weight(self._table, None))
         else:
-            head = source.linear(HEAD, size, hidden)
+            head = source.linear(head_name, size, hidden)
         self._head = QuantizingLinear([head], source.dtype)
 
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:

@@ -5,6 +5,7 @@ from torch import Tensor
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Binding, Plan
 from eightfold.kernels.fp8 import Quantized
+from eightfold.kernels.linear import BUCKETS
 from eightfold.kernels.norm import ADD_NORM, ADD_NORM_QUANTIZE, NormProblem
 from eightfold.layers.linear import Linear
 
@@ -17,9 +18,9 @@ class AddNorm:
         self._bindings: list[Binding] = []
 
     def bind(self, plan: Plan, consumer: Linear | None = None) -> None:
-        """With no consumer the result is never quantized, and there is one bucket."""
+        """With no consumer the result is never quantized."""
         if consumer is None:
-            self._bindings = [plan.bind(ADD_NORM, self._problem)]
+            self._bindings = [plan.bind(ADD_NORM, self._problem)] * len(BUCKETS)
         else:
             self._bindings = consumer.bind_producer(plan, ADD_NORM, ADD_NORM_QUANTIZE, self._problem)
 

@@ -1,55 +1,32 @@
 """A model's shape, from its config.json."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
+
+import torch
 
 from eightfold.errors import EightfoldError
+from eightfold.kernels.paged import HeadsProblem
+from eightfold.layers.attention import AttentionTraits
+from eightfold.layers.latent_attention import LatentTraits
+from eightfold.layers.mixture import MixtureTraits
+from eightfold.models.families import FAMILIES, LayerTraits
 from eightfold.models.fields import Fields
 from eightfold.models.rope import Rope, read_rope, rope_settings
 
-
-class Traits(NamedTuple):
-    """Where one family's block differs from another's."""
-
-    qkv_bias: bool = False
-    out_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-    head_size: int | None = None  # if the config gives none; None means hidden size / heads
-
-
-def _llama(config: Fields) -> Traits:
-    bias = config.flag("attention_bias")
-    return Traits(qkv_bias=bias, out_bias=bias, mlp_bias=config.flag("mlp_bias"))
-
-
-def _qwen2(config: Fields) -> Traits:
-    return Traits(qkv_bias=True)
-
-
-def _qwen3(config: Fields) -> Traits:
-    bias = config.flag("attention_bias")
-    return Traits(qkv_bias=bias, out_bias=bias, qk_norm=True, head_size=128)
-
-
-FAMILIES: dict[str, tuple[str, Callable[[Fields], Traits]]] = {
-    "llama": ("LlamaForCausalLM", _llama),
-    "qwen2": ("Qwen2ForCausalLM", _qwen2),
-    "qwen3": ("Qwen3ForCausalLM", _qwen3),
-}
+_MOST_LAYERS = 4096
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     family: str
-    traits: Traits
-    layers: int
+    layers: tuple[LayerTraits, ...]
+    draft_layers: int  # stored after the others for speculative decoding, and not used
     hidden: int
-    mlp_width: int
     heads: int
     kv_heads: int
-    head_size: int
+    head_size: int  # of the rotary part alone, if there is a latent
+    latent: int
     vocabulary: int
     tied: bool
     norm_eps: float
@@ -63,19 +40,67 @@ class ModelConfig:
         return min(self.rope.longest, self.window or self.rope.longest)
 
     @property
-    def kv_values_per_token(self) -> int:
-        return 2 * self.layers * self.kv_heads * self.head_size
+    def chunks(self) -> list[int | None]:
+        """For each layer, the size of the chunks that its attention stays within."""
+        return [
+            layer.attention.chunk if isinstance(layer.attention, AttentionTraits) else None
+            for layer in self.layers
+        ]
+
+    def cache_shape(self, dtype: torch.dtype, fp8: bool) -> HeadsProblem:
+        sizes = {name: getattr(self, name) for name in ("heads", "kv_heads", "head_size", "latent")}
+        return HeadsProblem(dtype=dtype, fp8_cache=fp8, **sizes)
+
+    def block_parameters(self, *, active: bool) -> int:
+        """Matrix entries in the layers, without embedding and head: all, or those that one token meets."""
+        return sum(
+            self._attention_parameters(layer) + 3 * self.hidden * _mlp_width(layer, active)
+            for layer in self.layers
+        )
 
     @property
-    def block_parameters(self) -> int:
-        """Matrix entries in all the layers, without the embedding and the head."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_size
-        return self.layers * self.hidden * (attention + 3 * self.mlp_width)
+    def widest_step(self) -> int:
+        """About the most values that a token has in flight: in an MLP, or as MLA's queries and results."""
+        mlps = (
+            3 * _mlp_width(layer, True)
+            + self.hidden * (layer.mlp.routing.top_k if isinstance(layer.mlp, MixtureTraits) else 0)
+            for layer in self.layers
+        )
+        return max(*mlps, 3 * self.heads * self.latent) + 4 * self.hidden
+
+    def _attention_parameters(self, layer: LayerTraits) -> int:
+        if not isinstance(traits := layer.attention, LatentTraits):
+            return 2 * self.hidden * (self.heads + self.kv_heads) * self.head_size
+        q_width = self.heads * (traits.plain_size + self.head_size)
+        queries = traits.query_rank * (self.hidden + q_width) if traits.query_rank else self.hidden * q_width
+        absorbed = self.heads * self.latent * (traits.plain_size + traits.out_size)
+        return (
+            queries + absorbed + self.hidden * (self.latent + self.head_size + self.heads * traits.out_size)
+        )
+
+
+def _mlp_width(layer: LayerTraits, active: bool) -> int:
+    if not isinstance(mlp := layer.mlp, MixtureTraits):
+        return mlp.width
+    return mlp.width * (mlp.routing.top_k if active else mlp.experts) + mlp.shared_width
+
+
+def _flattened(values: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal config, with its language model's keys brought to the top."""
+    text = Fields(Fields(values, "config.json").get("text_config", {}), "text_config").values
+    inner = {key: value for key, value in text.items() if value is not None or key not in values}
+    outer = {
+        key: values[key] for key in ("architectures", "model_type", "quantization_config") if values.get(key)
+    }
+    return {key: value for key, value in (values | inner | outer).items() if key != "text_config"}
 
 
 def with_overrides(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """Some settings have two spellings. An override in either one wins over the config's in either."""
+    values, overrides = _flattened(values), _flattened(overrides)
     merged = values | overrides
+    if "num_local_experts" in overrides:
+        merged["num_experts"] = overrides.get("num_experts", overrides["num_local_experts"])
     if "torch_dtype" in overrides:
         merged["dtype"] = overrides.get("dtype", overrides["torch_dtype"])
     if overrides.keys() & {"rope_parameters", "rope_scaling", "rope_theta"}:
@@ -87,44 +112,60 @@ def with_overrides(values: dict[str, Any], overrides: dict[str, Any]) -> dict[st
 
 
 def read_config(values: dict[str, Any]) -> ModelConfig:
-    config = Fields(values, "config.json")
-    family = _family(config)
-    traits = FAMILIES[family][1](config)
+    name = _family(Fields(values, "config.json"))
+    family = FAMILIES[name]
+    config = Fields(
+        values | {key: value for key, value in family.defaults.items() if values.get(key) is None},
+        "config.json",
+    )
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
         raise EightfoldError(f"hidden_act {activation!r} is not supported; Eightfold has silu.")
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    kv_heads, layers = config.count("num_key_value_heads", heads), config.count("num_hidden_layers")
-    head_size = config.count("head_dim", traits.head_size or hidden // heads)
+    if (count := config.count("num_hidden_layers")) > _MOST_LAYERS:
+        raise EightfoldError(f"num_hidden_layers is {count}, and the limit is {_MOST_LAYERS}.")
+    layers = tuple(family.layer(config, index) for index in range(count))
+    if latent := (layers[0].attention.latent if isinstance(layers[0].attention, LatentTraits) else 0):
+        kv_heads, head_size = 1, config.count("qk_rope_head_dim")
+    else:
+        kv_heads, head_size = (
+            config.count("num_key_value_heads", heads),
+            config.count("head_dim", hidden // heads),
+        )
     if heads % kv_heads:
         raise EightfoldError(
             f"num_attention_heads ({heads}) is no multiple of num_key_value_heads ({kv_heads})."
         )
     if head_size % 2:
         raise EightfoldError(f"head_dim ({head_size}) must be even, as rope turns pairs of values.")
+    rope = read_rope(config, head_size)
+    if any(getattr(layer.attention, "qk_norm", None) == "weightless" for layer in layers):
+        rope = rope._replace(gain=1.0)  # the norm, which truly comes after rope, would undo it
     return ModelConfig(
-        family=family,
-        traits=traits,
+        family=name,
         layers=layers,
+        draft_layers=config.count("num_nextn_predict_layers", 1, least=0) if latent else 0,
         hidden=hidden,
-        mlp_width=config.count("intermediate_size"),
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
+        latent=latent,
         vocabulary=config.count("vocab_size"),
         tied=config.flag("tie_word_embeddings"),
         norm_eps=config.number("rms_norm_eps", 1e-6),
-        rope=read_rope(config, head_size),
-        window=_window(config, layers),
+        rope=rope,
+        window=_window(config, count),
         dtype=config.get("dtype", config.get("torch_dtype")),
     )
 
 
 def _family(config: Fields) -> str:
     kind, classes = config.get("model_type"), config.get("architectures")
-    for family, (architecture, _) in FAMILIES.items():
-        if classes == [architecture] or (not classes and kind == family):
-            return family
-    supported = ", ".join(architecture for architecture, _ in FAMILIES.values())
+    for name, family in FAMILIES.items():
+        if classes in ([known] for known in family.architectures) or (
+            not classes and kind in (name, f"{name}_text")
+        ):
+            return name
+    supported = ", ".join(family.architectures[0] for family in FAMILIES.values())
     raise EightfoldError(
         f"Architecture {classes!r} (model_type {kind!r}) is not supported. Eightfold runs {supported}."
     )
@@ -133,7 +174,9 @@ def _family(config: Fields) -> str:
 def _window(config: Fields, layers: int) -> int | None:
     if not config.flag("use_sliding_window") or config.get("sliding_window") is None:
         return None
-    if kinds := config.get("layer_types"):
+    if config.get("moe_intermediate_size"):  # Qwen3-MoE slides in every layer
+        slides = True
+    elif kinds := config.get("layer_types"):
         slides = "sliding_attention" in str(kinds)
     else:
         slides = config.get("max_window_layers") == 0 or config.count("max_window_layers", 28) < layers

@@ -8,38 +8,48 @@ from torch import Tensor
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Bucket, Plan
 from eightfold.kernels.linear import BUCKETS, bucket_index
-from eightfold.kernels.paged import HeadsProblem, KVCache
+from eightfold.kernels.paged import PAGE_SIZE, HeadsProblem, KVCache
 from eightfold.layers.attention import Attention, Step
 from eightfold.layers.embedding import Vocabulary
+from eightfold.layers.latent_attention import LatentAttention, LatentTraits
+from eightfold.layers.mixture import Mixture, MixtureTraits
 from eightfold.layers.mlp import GatedMLP
 from eightfold.layers.norm import AddNorm
 from eightfold.models.config import ModelConfig
+from eightfold.models.families import FAMILIES, LayerTraits
+
+_LANGUAGE_MODEL = "language_model."  # of a multimodal checkpoint, whose other parts are not read
+_OTHER_MODALITIES = ("vision_model.", "multi_modal_projector.")
 
 
 class Block:
-    def __init__(self, config: ModelConfig, source: WeightSource, name: str) -> None:
-        hidden, eps, traits = config.hidden, config.norm_eps, config.traits
+    def __init__(
+        self, config: ModelConfig, source: WeightSource, name: str, traits: LayerTraits, shape: HeadsProblem
+    ) -> None:
+        hidden, eps = config.hidden, config.norm_eps
+        attention, mlp = f"{name}.self_attn", f"{name}.{FAMILIES[config.family].mlp_name}"
         self.attention_norm = AddNorm(source, f"{name}.input_layernorm", hidden, eps)
-        self.attention = Attention(
-            source,
-            f"{name}.self_attn",
-            hidden,
-            HeadsProblem(
-                dtype=source.dtype, heads=config.heads, kv_heads=config.kv_heads, head_size=config.head_size
-            ),
-            qkv_bias=traits.qkv_bias,
-            out_bias=traits.out_bias,
-            qk_norm_eps=eps if traits.qk_norm else None,
+        self.attention = (
+            LatentAttention(source, attention, hidden, shape, traits.attention)
+            if isinstance(traits.attention, LatentTraits)
+            else Attention(source, attention, hidden, shape, traits.attention, eps)
         )
         self.mlp_norm = AddNorm(source, f"{name}.post_attention_layernorm", hidden, eps)
-        self.mlp = GatedMLP(source, f"{name}.mlp", hidden, config.mlp_width, traits.mlp_bias)
+        self.mlp = (
+            Mixture(source, mlp, hidden, traits.mlp)
+            if isinstance(traits.mlp, MixtureTraits)
+            else GatedMLP(source, mlp, hidden, traits.mlp)
+        )
+        self.cache_scales = None
+        if shape.fp8_cache:
+            self.cache_scales = source.cache_scales(attention, shape.kv_heads, keys_only=bool(shape.latent))
 
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
         # Linear layers first: their kernels decide whether the norms before them quantize.
         self.attention.bind(plan, buckets)
         self.mlp.bind(plan, buckets)
-        self.attention_norm.bind(plan, self.attention.qkv)
-        self.mlp_norm.bind(plan, self.mlp.gate_up)
+        self.attention_norm.bind(plan, self.attention.first)
+        self.mlp_norm.bind(plan, self.mlp.first)
 
     def load(self) -> None:
         for layer in (self.attention_norm, self.attention, self.mlp_norm, self.mlp):
@@ -57,15 +67,45 @@ class Block:
 class Decoder:
     """Building one declares its weights and checks them against the source; it reads none."""
 
-    def __init__(self, config: ModelConfig, source: WeightSource) -> None:
+    def __init__(self, config: ModelConfig, source: WeightSource, fp8_cache: bool) -> None:
         self.config, self.dtype, self.device = config, source.dtype, source.device
-        self.vocabulary = Vocabulary(
-            source, "model.embed_tokens", config.vocabulary, config.hidden, config.tied
+        self.cache_shape = config.cache_shape(self.dtype, fp8_cache)
+        prefix = _LANGUAGE_MODEL if source.has(f"{_LANGUAGE_MODEL}model.norm.weight") else ""
+        self.vocabulary = Vocabulary(source, prefix, config.vocabulary, config.hidden, config.tied)
+        self.blocks = [
+            Block(config, source, f"{prefix}model.layers.{index}", traits, self.cache_shape)
+            for index, traits in enumerate(config.layers)
+        ]
+        self.norm = AddNorm(source, f"{prefix}model.norm", config.hidden, config.norm_eps)
+        drafts = (
+            f"{prefix}model.layers.{len(config.layers) + index}." for index in range(config.draft_layers)
         )
-        self.blocks = [Block(config, source, f"model.layers.{index}") for index in range(config.layers)]
-        self.norm = AddNorm(source, "model.norm", config.hidden, config.norm_eps)
-        source.finish()
+        source.finish((*drafts, *(_OTHER_MODALITIES if config.family == "llama4" else ())))
         self.size = source.size
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        return len(self.blocks) * self.cache_shape.bytes_per_token
+
+    def new_caches(self, pages: int) -> list[KVCache]:
+        """One for each layer, uninitialized."""
+        shape, device = self.cache_shape, self.device.torch
+        keys, values = (
+            torch.empty(
+                (len(self.blocks), pages, PAGE_SIZE, shape.kv_heads, size),
+                dtype=shape.cache_dtype,
+                device=device,
+            )
+            for size in (shape.head_size, shape.value_size)
+        )
+        caches = [KVCache(*parts) for parts in zip(keys, values, strict=True)]
+        if not shape.fp8_cache:
+            return caches
+        scales = (
+            torch.ones(2, shape.kv_heads) if block.cache_scales is None else block.cache_scales
+            for block in self.blocks
+        )
+        return [cache._replace(scales=own.to(device)) for cache, own in zip(caches, scales, strict=True)]
 
     def bind(self, plan: Plan, most_tokens: int, most_logit_rows: int) -> None:
         for block in self.blocks:

@@ -51,6 +51,18 @@ def read_rope(config: Fields, head_size: int) -> Rope:
     raise EightfoldError(f"Rope scaling {kind!r} is not supported. Eightfold has default, llama3 and yarn.")
 
 
+def softmax_gain(config: Fields) -> float:
+    """DeepSeek puts a part of YaRN's gain on whole scores, where others have it on the rotary part alone."""
+    rope = Fields(rope_settings(config), "the config's rope settings")
+    if rope.get("rope_type", "default") == "default" or not rope.get("mscale_all_dim"):
+        return 1
+    return _growth(rope.number("factor"), rope.number("mscale_all_dim")) ** 2
+
+
+def _growth(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
 def _blend(frequencies: Tensor, factor: float, kept: Tensor) -> Tensor:
     """Slows each frequency by `factor`, apart from the share of it that is `kept`."""
     kept = kept.clamp(0, 1)
@@ -78,11 +90,8 @@ def _yarn(plain: Rope, rope: Fields, theta: float) -> Rope:
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     kept = 1 - (torch.arange(pairs, dtype=torch.float32) - first) / (last - first or 0.001)
 
-    def growth(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
-    gain = growth(1)
+    gain = _growth(factor, 1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        gain = growth(rope.number("mscale")) / growth(rope.number("mscale_all_dim"))
+        gain = _growth(factor, rope.number("mscale")) / _growth(factor, rope.number("mscale_all_dim"))
     longest = max(plain.longest, int(original * factor))
     return Rope(_blend(plain.frequencies, factor, kept), longest, rope.number("attention_factor", gain))

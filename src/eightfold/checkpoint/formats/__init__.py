@@ -20,12 +20,7 @@ READERS = {
 def read_scheme(config: dict[str, Any], side_file: dict[str, Any] | None) -> Scheme:
     """`config` is config.json, and `side_file` is ModelOpt's hf_quant_config.json if there is one."""
     try:
-        found = (
-            config.get("quantization_config")
-            or (config.get("text_config") or {}).get("quantization_config")
-            or config.get("compression_config")
-            or side_file
-        )
+        found = config.get("quantization_config") or config.get("compression_config") or side_file
         if not found:
             return Scheme()
         method = found.get("quant_method")

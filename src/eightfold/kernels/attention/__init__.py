@@ -1,5 +1,6 @@
 """Causal attention over the paged cache, for any mix of prefill and decode."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -8,101 +9,195 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eightfold.dispatch import Device, Draw, Kernel, Op, build_from
+from eightfold.dispatch import Device, Draw, Kernel, Op, Problem, Run, build_from
 from eightfold.kernels.common import rounding_tolerance, triton_objections
-from eightfold.kernels.fp8 import cdiv
+from eightfold.kernels.fp8 import GROUP, Quantized, cdiv, next_power_of_two, quantize
 from eightfold.kernels.paged import PAGE_SIZE, HeadsProblem, KVCache, PagedBatch
+from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
 
-_QUERIES_AT_ONCE = 512  # bounds the reference's score matrix
+_ROWS_AT_ONCE = 8192  # queries times heads; it bounds the reference's score matrix
 _LARGEST_HEAD = 256
+_LARGEST_LATENT = 512
+_FARTHEST_BORDER = 16_384  # that a trial reaches
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionProblem(HeadsProblem):
     decode_only: bool  # every sequence, padding too, owns exactly one row
+    chunk: int | None = None
 
     def describe(self) -> str:
-        return super().describe() + (", decode" if self.decode_only else ", mixed")
+        chunks = f", chunks of {self.chunk}" if self.chunk else ""
+        return super().describe() + chunks + (", decode" if self.decode_only else ", mixed")
 
 
-def attention(q: Tensor, cache: KVCache, batch: PagedBatch, scale: float) -> Tensor:
-    """`q` is contiguous [M, heads, head size]. Returns [M, heads * head size], zero in padding rows."""
-    out = torch.zeros_like(q)
+def attention(q: Tensor, cache: KVCache, batch: PagedBatch, scale: float, chunk: int | None = None) -> Tensor:
+    """`q` is contiguous [M, heads, head size]. Returns [M, heads * head size], zero in padding rows.
+
+    With a `chunk`, a query sees only keys whose `position // chunk` equals its own.
+    """
+    return _over_sequences(q, cache.read, cache.values.shape[-1], batch, scale, chunk)
+
+
+def attention_quantize(
+    q: Tensor, cache: KVCache, batch: PagedBatch, scale: float, chunk: int | None = None
+) -> Quantized:
+    return quantize(attention(q, cache, batch, scale, chunk))
+
+
+def latent_attention(q: Tensor, q_latent: Tensor, cache: KVCache, batch: PagedBatch, scale: float) -> Tensor:
+    """Attention over a latent cache, whose latents are both the values and a part of the keys.
+
+    `q` [M, heads, rotary size] meets `cache.keys`, and `q_latent` [M, heads, latent] meets `cache.values`.
+    Returns [M, heads * latent].
+    """
+
+    def read(pages: Tensor) -> tuple[Tensor, Tensor]:
+        rotary, latents = cache.read(pages)
+        return torch.cat([rotary, latents], dim=-1), latents
+
+    return _over_sequences(torch.cat([q, q_latent], dim=-1), read, q_latent.shape[-1], batch, scale, None)
+
+
+def _over_sequences(
+    q: Tensor,
+    read: Callable[[Tensor], tuple[Tensor, Tensor]],
+    value_size: int,
+    batch: PagedBatch,
+    scale: float,
+    chunk: int | None,
+) -> Tensor:
+    out = q.new_zeros((*q.shape[:2], value_size))
     starts, lengths, page_starts = (column.tolist() for column in batch[:3])
-    for start, stop, length, first_page in zip(starts, starts[1:], lengths, page_starts, strict=False):
+    for row, stop, length, first_page in zip(starts, starts[1:], lengths, page_starts, strict=False):
         if length == 0:
             continue
-        pages = batch.pages[first_page : first_page + cdiv(length, PAGE_SIZE)]
-        keys, values = (part.index_select(0, pages).flatten(0, 1)[:length].float() for part in cache)
-        for low in range(start, stop, _QUERIES_AT_ONCE):
-            high = min(low + _QUERIES_AT_ONCE, stop)
-            seen = length - (stop - high)
-            out[low:high] = _attend(q[low:high].float(), keys[:seen], values[:seen], scale)
+        keys, values = read(batch.pages[first_page : first_page + cdiv(length, PAGE_SIZE)])
+        while row < stop:
+            position, span = length - (stop - row), chunk or length
+            count = min(stop - row, cdiv(_ROWS_AT_ONCE, q.shape[1]), span - position % span)
+            rows, seen = slice(row, row + count), slice(position // span * span, position + count)
+            out[rows] = _attend(q[rows].float(), keys[seen], values[seen], scale)
+            row += count
     return out.flatten(1)
 
 
 def _attend(q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-    """All three are [tokens, heads, head size]; the queries are the last of the keys' tokens."""
-    visible = None
-    if len(q) > 1:
-        visible = torch.ones(len(q), len(keys), dtype=torch.bool, device=q.device).tril(len(keys) - len(q))
-    q, keys, values = (part.transpose(0, 1)[None] for part in (q, keys, values))
-    out = F.scaled_dot_product_attention(q, keys, values, visible, scale=scale, enable_gqa=True)
-    return out[0].transpose(0, 1)
+    """All three are [tokens, heads, size]; the queries are the last of the keys' tokens."""
+    tokens, kv_heads, visible = len(q), keys.shape[1], None
+    if tokens > 1:
+        visible = torch.ones(tokens, len(keys), dtype=torch.bool, device=q.device).tril(len(keys) - tokens)
+        visible = visible.repeat(q.shape[1] // kv_heads, 1)
+    # Heads that share a KV head become more rows of it, so that the keys are not copied for each.
+    q, keys, values = (
+        part.transpose(0, 1).reshape(1, kv_heads, -1, part.shape[2]) for part in (q, keys, values)
+    )
+    out = F.scaled_dot_product_attention(q, keys, values, visible, scale=scale)
+    return out.reshape(-1, tokens, out.shape[3]).transpose(0, 1)
 
 
 def make_inputs(problem: AttentionProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
-    return inputs_for(problem, _awkward_sequences(tokens, problem.decode_only), draw)
+    return inputs_for(problem, _awkward_sequences(problem, tokens), draw)
 
 
-def _awkward_sequences(tokens: int, decode_only: bool) -> list[tuple[int, int]]:
-    """(queries, length) pairs: long enough to split, around page borders, fresh, resumed and padding."""
-    lengths = (700, PAGE_SIZE + 1, 1, 0, PAGE_SIZE, 129)
-    if decode_only:
+def _awkward_sequences(problem: AttentionProblem, tokens: int) -> list[tuple[int, int]]:
+    """(queries, length) pairs: long enough to split, at page and chunk borders, fresh, resumed, padding."""
+    border = min(problem.chunk or 0, _FARTHEST_BORDER)
+    lengths = (border + 700, border + 1, border or PAGE_SIZE + 1, 0, PAGE_SIZE, 129)
+    if problem.decode_only:
         return [(1, lengths[row] if row < len(lengths) else row * 7 % 50) for row in range(tokens)]
     decodes = [(1, length) for length in lengths[: min(tokens // 4, 3)]]
     padding = tokens // 8
     fresh = (tokens - len(decodes) - padding) // 3
     resumed = tokens - len(decodes) - padding - fresh
-    return [(resumed, resumed + 150), *decodes, (fresh, fresh), (padding, 0), (0, 0)]
+    return [
+        (resumed, resumed + max(150, border - resumed // 2)),
+        *decodes,
+        (fresh, fresh),
+        (padding, 0),
+        (0, 0),
+    ]
 
 
 def inputs_for(problem: AttentionProblem, sequences: list[tuple[int, int]], draw: Draw) -> tuple[Any, ...]:
     """Arguments for these (queries, length) pairs, with pages shuffled and NaN in every unused slot."""
-    device, size = draw.device, problem.head_size
+    device = draw.device
     query_start = [0, *accumulate(queries for queries, _ in sequences)]
     page_start = [0, *accumulate(cdiv(length, PAGE_SIZE) for _, length in sequences)]
     pages = draw.permutation(page_start[-1] + 1)
-    cache = problem.stale_cache(len(pages), device)
-
-    listed = [
-        first * PAGE_SIZE + offset
-        for first, (_, length) in zip(page_start, sequences, strict=False)
-        for offset in range(length)
-    ]
-    used = torch.tensor(listed, dtype=torch.long, device=device)
-    slots = pages[used // PAGE_SIZE] * PAGE_SIZE + used % PAGE_SIZE
-    for part, spread in zip(cache, (1.3, 0.7), strict=True):
-        part.flatten(0, 1)[slots] = (spread * draw.normal(len(slots), problem.kv_heads, size)).to(part.dtype)
+    cache = problem.stale_cache(len(pages), draw)
+    if device.type != "meta":
+        firsts = (first * PAGE_SIZE for first in page_start)
+        spans = [
+            torch.arange(first, first + length) for first, (_, length) in zip(firsts, sequences, strict=False)
+        ]
+        used = torch.cat(spans).to(device)
+        keys, values = (draw.normal(len(used), *part.shape[2:]) for part in (cache.keys, cache.values))
+        cache.write(pages[used // PAGE_SIZE] * PAGE_SIZE + used % PAGE_SIZE, 1.3 * keys, 0.7 * values)
 
     columns = query_start, [length for _, length in sequences], page_start[:-1]
-    starts, lengths, firsts = (torch.tensor(column, dtype=torch.int32, device=device) for column in columns)
-    q = draw.normal(query_start[-1], problem.heads, size).to(problem.dtype)
-    return q, cache, PagedBatch(starts, lengths, firsts, pages), 1.2 * size**-0.5
+    starts, lengths, lists = (torch.tensor(column, dtype=torch.int32, device=device) for column in columns)
+    batch, scale = (
+        PagedBatch(starts, lengths, lists, pages),
+        1.2 * (problem.head_size + problem.latent) ** -0.5,
+    )
+    q, q_latent = (
+        draw.normal(query_start[-1], problem.heads, size).to(problem.dtype)
+        for size in (problem.head_size, problem.latent)
+    )
+    return (q, q_latent, cache, batch, scale) if problem.latent else (q, cache, batch, scale, problem.chunk)
 
 
 def _objections(problem: AttentionProblem, device: Device) -> list[str]:
     objections = triton_objections(problem, device)
-    if problem.head_size > _LARGEST_HEAD:
-        objections.append(f"heads above {_LARGEST_HEAD} do not fit in registers")
+    if problem.head_size > _LARGEST_HEAD or problem.latent > _LARGEST_LATENT:
+        objections.append("heads this large do not fit in registers")
     return objections
 
+
+def _quantizing_objections(problem: AttentionProblem, device: Device) -> list[str]:
+    objections, size = _objections(problem, device), problem.head_size
+    if size != max(next_power_of_two(size), 16) or problem.heads // problem.kv_heads * size % GROUP:
+        objections.append(f"a program's heads are not whole groups of {GROUP}")
+    return objections
+
+
+def _unfused(problem: AttentionProblem, bind: Callable[[Op, Problem], Run]) -> Run:
+    first = bind(ATTENTION, problem)
+    second = bind(QUANTIZE, QuantizeProblem(dtype=problem.dtype, width=problem.heads * problem.head_size))
+    return lambda *arguments: second(first(*arguments), (1, GROUP))
+
+
+_TOLERANCE = rounding_tolerance(4)  # probabilities are rounded to 16 bits before they meet the values
 
 ATTENTION = Op(
     name="attention",
     reference=attention,
     make_inputs=make_inputs,
-    tolerance=rounding_tolerance(4),  # probabilities are rounded to 16 bits before they meet the values
+    tolerance=_TOLERANCE,
+    kernels=(Kernel("triton", _objections, build_from(f"{__name__}.portable")),),
+    reference_capturable=False,
+)
+
+ATTENTION_QUANTIZE = Op(
+    name="attention_quantize",
+    reference=attention_quantize,
+    make_inputs=make_inputs,
+    tolerance=_TOLERANCE,
+    kernels=(
+        Kernel("triton", _quantizing_objections, build_from(f"{__name__}.portable", "build_quantizing")),
+    ),
+    reference_capturable=False,
+    unfused=_unfused,
+    base=ATTENTION,
+    cancels=True,
+)
+
+LATENT_ATTENTION = Op(
+    name="latent_attention",
+    reference=latent_attention,
+    make_inputs=make_inputs,
+    tolerance=_TOLERANCE,
     kernels=(Kernel("triton", _objections, build_from(f"{__name__}.portable")),),
     reference_capturable=False,
 )

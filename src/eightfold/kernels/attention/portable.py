@@ -1,11 +1,11 @@
 """Paged attention in Triton: a split-KV kernel for sequences with one query, a tiled one for the rest.
 
 Both put the query heads that share a KV head in one tile, so a key is read once for all of them. Grids
-depend on the padded batch alone; lengths and pages are read on the device.
+depend on the padded batch alone; lengths, pages and chunk borders are worked out on the device.
 """
 
 import math
-from typing import NamedTuple
+from functools import partial
 
 import torch
 import triton
@@ -13,91 +13,47 @@ import triton.language as tl
 from torch import Tensor
 
 from eightfold.dispatch import Device, Run
-from eightfold.kernels import paged
-from eightfold.kernels.arrivals import COUNTERS, arrival_counters
+from eightfold.kernels.arrivals import arrival_counters
 from eightfold.kernels.attention import AttentionProblem
-from eightfold.kernels.fp8 import cdiv, next_power_of_two
-from eightfold.kernels.triton_common import arrived_last
+from eightfold.kernels.attention.online_softmax import (
+    attend,
+    load_queries,
+    merge,
+    no_keys_yet,
+    normalize,
+    store_heads,
+)
+from eightfold.kernels.attention.tiles import choose_tiles, count_splits, padded
+from eightfold.kernels.fp8 import GROUP, Quantized, next_power_of_two
+from eightfold.kernels.paged import KVCache, PagedBatch
+from eightfold.kernels.triton_common import RowOutput, arrived_last, cache_arguments
 
-PAGE_SIZE = tl.constexpr(paged.PAGE_SIZE)
 _SEARCH_WIDTH = tl.constexpr(256)
-_MERGE_WIDTH = tl.constexpr(8)
-_MOST_SPLITS = 32
-
-
-@triton.jit
-def _attend(
-    state: tl.tuple,
-    q: tl.tensor,
-    Keys: tl.tensor,
-    Values: tl.tensor,
-    Pages: tl.tensor,
-    start: tl.tensor,
-    stop: tl.tensor,
-    positions: tl.tensor,
-    scale: float,
-    SLOT: tl.constexpr,
-    SIZE: tl.constexpr,
-    KEYS: tl.constexpr,
-) -> tl.tuple:
-    """Folds keys `start` up to `stop` into a running softmax, in base 2.
-
-    Query row r sees keys up to positions[r]. With `positions` None, every row sees every key and the
-    range is whole tiles, so nothing is masked.
-    """
-    out, best, total = state
-    dim = tl.arange(0, q.shape[1])[None, :]
-    for first in range(start, stop, KEYS):
-        key = first + tl.arange(0, KEYS)
-        if positions is None:
-            page = tl.load(Pages + key // PAGE_SIZE)
-            readable = dim < SIZE
-        else:
-            page = tl.load(Pages + key // PAGE_SIZE, mask=key < stop, other=0)
-            # Masking scores is not enough: an unused slot may hold NaN, and 0 x NaN is NaN.
-            readable = (key < stop)[:, None] & (dim < SIZE)
-        offset = ((page.to(tl.int64) * PAGE_SIZE + key % PAGE_SIZE) * SLOT)[:, None] + dim
-        k = tl.load(Keys + offset, mask=readable, other=0.0)
-        v = tl.load(Values + offset, mask=readable, other=0.0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-        if positions is not None:
-            scores = tl.where(key[None, :] <= positions[:, None], scores, -float("inf"))
-        new_best = tl.maximum(best, tl.max(scores, axis=1))
-        weights = tl.exp2(scores - new_best[:, None])
-        decay = tl.exp2(best - new_best)
-        total = total * decay + tl.sum(weights, axis=1)
-        out = tl.dot(weights.to(v.dtype), v, out * decay[:, None], input_precision="ieee")
-        best = new_best
-    return out, best, total
-
-
-@triton.jit
-def _no_keys_yet(ROWS: tl.constexpr, DIMS: tl.constexpr) -> tl.tuple:
-    best = tl.full((ROWS,), -float("inf"), tl.float32)
-    return tl.zeros((ROWS, DIMS), tl.float32), best, tl.zeros((ROWS,), tl.float32)
-
-
-@triton.jit
-def _normalize(out: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return out / tl.where(total == 0, 1.0, total)[:, None]  # padding saw no key, and stays zero
 
 
 @triton.jit(do_not_specialize=["sequences"])
 def _prefill(
     Q: tl.tensor,
+    QLatent: tl.tensor,
     Keys: tl.tensor,
     Values: tl.tensor,
+    Scales: tl.tensor,
     Out: tl.tensor,
+    OutScale: tl.tensor,
     QueryStart: tl.tensor,
     Lengths: tl.tensor,
     PageStart: tl.tensor,
     Pages: tl.tensor,
     scale: float,
-    sequences: int,
     KV_HEADS: tl.constexpr,
-    SHARE: tl.constexpr,
     SIZE: tl.constexpr,
     DIMS: tl.constexpr,
+    V_SIZE: tl.constexpr,
+    V_DIMS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    PTX: tl.constexpr,
+    sequences: int,
+    SHARE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
@@ -121,189 +77,158 @@ def _prefill(
         return
 
     row = first_row + tl.arange(0, ROWS)
-    token, dim = row // SHARE, tl.arange(0, DIMS)[None, :]
-    head = ((query_start + token).to(tl.int64) * KV_HEADS + kv_head) * SHARE + row % SHARE
-    inside = (token < queries)[:, None] & (dim < SIZE)
-    q = tl.load(Q + head[:, None] * SIZE + dim, mask=inside, other=0.0)
+    token = row // SHARE
+    head, live = (
+        ((query_start + token).to(tl.int64) * KV_HEADS + kv_head) * SHARE + row % SHARE,
+        token < queries,
+    )
+    q = load_queries(Q, head, live, Keys, SIZE, DIMS)
+    q_latent = None if QLatent is None else load_queries(QLatent, head, live, Keys, V_SIZE, V_DIMS)
+    if Scales is not None:
+        scale *= tl.load(Scales + kv_head)
 
+    # The tile's keys: from `start` to `middle` every row sees them all, and from there to `stop` some do.
     length = tl.load(Lengths + sequence)
     earlier = length - queries
-    seen_by_all = tl.maximum(earlier + first_row // SHARE + 1, 0) // KEYS * KEYS
-    seen_by_any = tl.minimum(earlier + (first_row + ROWS - 1) // SHARE + 1, length)
+    first_position = earlier + first_row // SHARE
+    stop = tl.minimum(earlier + (first_row + ROWS - 1) // SHARE + 1, length)
+    start = 0 if CHUNK is None else tl.maximum(first_position, 0) // CHUNK * CHUNK
+    middle = start + tl.maximum(first_position + 1 - start, 0) // KEYS * KEYS
+    if CHUNK is not None:
+        middle = tl.where(stop - start > CHUNK, start, middle)
+
     Keys += kv_head * SIZE
-    Values += kv_head * SIZE
+    Values += kv_head * V_SIZE
     Pages += tl.load(PageStart + sequence)
-    SLOT: tl.constexpr = KV_HEADS * SIZE
-    state = _no_keys_yet(ROWS, DIMS)
-    state = _attend(state, q, Keys, Values, Pages, 0, seen_by_all, None, scale, SLOT, SIZE, KEYS)
-    out, _, total = _attend(
-        state, q, Keys, Values, Pages, seen_by_all, seen_by_any, earlier + token, scale, SLOT, SIZE, KEYS
-    )
-    tl.store(Out + head[:, None] * SIZE + dim, _normalize(out, total), mask=inside)
+    state = no_keys_yet(ROWS, V_DIMS)
+    # fmt: off
+    state = attend(state, q, q_latent, Keys, Values, Pages, start, middle, None, scale,
+                   KV_HEADS, SIZE, V_SIZE, CHUNK, KEYS, PTX)
+    out, _, total = attend(state, q, q_latent, Keys, Values, Pages, middle, stop, earlier + token, scale,
+                           KV_HEADS, SIZE, V_SIZE, CHUNK, KEYS, PTX)
+    # fmt: on
+    out = normalize(out, total)
+    if Scales is not None:
+        out *= tl.load(Scales + KV_HEADS + kv_head)
+    store_heads(Out, OutScale, head, live, out.to(Q.dtype.element_ty), V_SIZE)
 
 
 @triton.jit
 def _decode(
     Q: tl.tensor,
+    QLatent: tl.tensor,
     Keys: tl.tensor,
     Values: tl.tensor,
+    Scales: tl.tensor,
     Out: tl.tensor,
+    OutScale: tl.tensor,
     QueryStart: tl.tensor,
     Lengths: tl.tensor,
     PageStart: tl.tensor,
     Pages: tl.tensor,
     scale: float,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    DIMS: tl.constexpr,
+    V_SIZE: tl.constexpr,
+    V_DIMS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    PTX: tl.constexpr,
     Parts: tl.tensor,
     PartWeights: tl.tensor,
     Arrivals: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    SHARE: tl.constexpr,
-    SIZE: tl.constexpr,
-    DIMS: tl.constexpr,
+    TEAMS: tl.constexpr,
+    TEAM: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     MERGE_ROWS: tl.constexpr,
+    MERGE_AT_ONCE: tl.constexpr,
 ) -> None:
-    """A program takes one stretch of one sequence's keys, for one KV head; the last to finish merges."""
+    """A program takes one stretch of one sequence's keys, for one team; the last to finish merges.
+
+    A team is TEAM heads that share a KV head: all that do, unless they are more than a tile holds.
+    """
     unit, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    sequence, kv_head = unit // KV_HEADS, unit % KV_HEADS
+    sequence, team = unit // TEAMS, unit % TEAMS
+    kv_head = team // (TEAMS // KV_HEADS)
     query_start = tl.load(QueryStart + sequence)
     queries = tl.load(QueryStart + sequence + 1) - query_start
     length = tl.load(Lengths + sequence)
     Pages += tl.load(PageStart + sequence)
-    stretch = tl.maximum(tl.cdiv(length, splits * KEYS), 1) * KEYS
-    busy_splits = tl.maximum(tl.cdiv(length, stretch), 1)
+    earliest = 0 if CHUNK is None else tl.maximum(length - 1, 0) // CHUNK * CHUNK
+    stretch = tl.maximum(tl.cdiv(length - earliest, splits * KEYS), 1) * KEYS
+    busy_splits = tl.maximum(tl.cdiv(length - earliest, stretch), 1)
     if (queries != 1) | (split >= busy_splits):
         return
 
-    row, dim = tl.arange(0, ROWS), tl.arange(0, DIMS)[None, :]
-    first_head = (query_start.to(tl.int64) * KV_HEADS + kv_head) * SHARE
-    inside = (row < SHARE)[:, None] & (dim < SIZE)
-    q = tl.load(Q + (first_head + row[:, None]) * SIZE + dim, mask=inside, other=0.0)
-    start = split * stretch
+    row = tl.arange(0, ROWS)
+    first_head, live = (query_start.to(tl.int64) * TEAMS + team) * TEAM, row < TEAM
+    q = load_queries(Q, first_head + row, live, Keys, SIZE, DIMS)
+    q_latent = (
+        None if QLatent is None else load_queries(QLatent, first_head + row, live, Keys, V_SIZE, V_DIMS)
+    )
+    if Scales is not None:
+        scale *= tl.load(Scales + kv_head)
+    start = earliest + split * stretch
     stop = tl.minimum(start + stretch, length)
     Keys += kv_head * SIZE
-    Values += kv_head * SIZE
+    Values += kv_head * V_SIZE
     last = tl.zeros((ROWS,), tl.int32) + stop - 1
-    out, best, total = _attend(
-        _no_keys_yet(ROWS, DIMS),
-        q,
-        Keys,
-        Values,
-        Pages,
-        start,
-        stop,
-        last,
-        scale,
-        KV_HEADS * SIZE,
-        SIZE,
-        KEYS,
-    )
-    out = _normalize(out, total)
-    Out += first_head * SIZE
+    # fmt: off
+    out, best, total = attend(no_keys_yet(ROWS, V_DIMS), q, q_latent, Keys, Values, Pages, start, stop, last,
+                              scale, KV_HEADS, SIZE, V_SIZE, None, KEYS, PTX)
+    # fmt: on
+    out = normalize(out, total)
+    if Scales is not None:
+        out *= tl.load(Scales + KV_HEADS + kv_head)
+
     if busy_splits == 1:
-        tl.store(Out + row[:, None] * SIZE + dim, out, mask=inside)
+        store_heads(Out, OutScale, first_head + row, live, out.to(Q.dtype.element_ty), V_SIZE)
     else:
-        Parts += unit * splits * SHARE * SIZE
-        PartWeights += unit * splits * SHARE
-        tl.store(Parts + (split * SHARE + row[:, None]) * SIZE + dim, out, mask=inside)
-        tl.store(PartWeights + split * SHARE + row, best + tl.log2(total), mask=row < SHARE)
+        dim = tl.arange(0, V_DIMS)[None, :]
+        Parts += unit.to(tl.int64) * splits * TEAM * V_SIZE
+        PartWeights += unit * splits * TEAM
+        tl.store(
+            Parts + (split * TEAM + row[:, None]) * V_SIZE + dim, out, mask=live[:, None] & (dim < V_SIZE)
+        )
+        tl.store(PartWeights + split * TEAM + row, best + tl.log2(total), mask=live)
         if arrived_last(Arrivals + unit, busy_splits):
-            _merge(Parts, PartWeights, Out, busy_splits, SHARE, SIZE, DIMS, MERGE_ROWS)
+            merged = merge(Parts, PartWeights, busy_splits, TEAM, V_SIZE, V_DIMS, MERGE_ROWS, MERGE_AT_ONCE)
+            member = tl.arange(0, MERGE_ROWS)
+            store_heads(
+                Out, OutScale, first_head + member, member < TEAM, merged.to(Q.dtype.element_ty), V_SIZE
+            )
 
 
-@triton.jit
-def _merge(
-    Parts: tl.tensor,
-    PartWeights: tl.tensor,
-    Out: tl.tensor,
-    splits: tl.tensor,
-    SHARE: tl.constexpr,
-    SIZE: tl.constexpr,
-    DIMS: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    """Averages the splits' results, each weighted by 2 to the power of its entry in PartWeights."""
-    row, dim = tl.arange(0, ROWS), tl.arange(0, DIMS)
-    out, best, total = _no_keys_yet(ROWS, DIMS)
-    for first in range(0, splits, _MERGE_WIDTH):
-        split = first + tl.arange(0, _MERGE_WIDTH)[:, None]
-        part = split * SHARE + tl.minimum(row, SHARE - 1)[None, :]
-        # ".cg" reads past this SM's L1, which other SMs' stores do not update.
-        scores = tl.load(PartWeights + part, mask=split < splits, other=-float("inf"), cache_modifier=".cg")
-        stored = (split < splits)[:, :, None] & (dim < SIZE)[None, None, :]
-        Part = Parts + part[:, :, None] * SIZE + dim[None, None, :]
-        parts = tl.load(Part, mask=stored, other=0.0, cache_modifier=".cg")
-        new_best = tl.maximum(best, tl.max(scores, axis=0))
-        weights, decay = tl.exp2(scores - new_best[None, :]), tl.exp2(best - new_best)
-        out = out * decay[:, None] + tl.sum(parts * weights[:, :, None], axis=0)
-        total = total * decay + tl.sum(weights, axis=0)
-        best = new_best
-    inside = (row < SHARE)[:, None] & (dim < SIZE)[None, :]
-    tl.store(Out + row[:, None] * SIZE + dim[None, :], _normalize(out, total), mask=inside)
-
-
-class Tile(NamedTuple):
-    rows: int
-    keys: int
-    warps: int
-    stages: int
-
-    def shrunk_to_fit(self, row_bytes: int, device: Device, least_rows: int) -> "Tile":
-        """Gives up depth, then keys, then rows, until q and the staged keys and values fit."""
-        rows, keys, warps, stages = self
-        while (2 * rows + 2 * keys * stages) * row_bytes > device.shared_memory:
-            if stages > 2:
-                stages -= 1
-            elif keys > 16 and (keys * 2 > rows or rows == least_rows):
-                keys //= 2
-            elif rows > least_rows:
-                rows, warps = rows // 2, 4
-            else:
-                return Tile(rows, keys, warps, 1)
-        return Tile(rows, keys, warps, stages)
-
-
-def choose_tiles(problem: AttentionProblem, device: Device) -> tuple[Tile, Tile]:
-    """The prefill tile and the decode tile."""
-    row_bytes = max(next_power_of_two(problem.head_size), 16) * problem.dtype.itemsize
-    decode_rows = max(next_power_of_two(problem.heads // problem.kv_heads), 16)
-    if problem.dtype == torch.float32 or device.capability == 75:
-        # These dots become plain multiply-adds, which spill registers on larger tiles.
-        prefill, decode = Tile(32, 16, 4, 1), Tile(decode_rows, 16, 4, 1)
-    else:
-        prefill, decode = Tile(128 if row_bytes <= 256 else 64, 64, 8, 3), Tile(decode_rows, 64, 4, 3)
-    return prefill.shrunk_to_fit(row_bytes, device, 16), decode.shrunk_to_fit(row_bytes, device, decode_rows)
-
-
-def build(problem: AttentionProblem, device: Device) -> Run:
-    kv_heads, size = problem.kv_heads, problem.head_size
+def build(problem: AttentionProblem, device: Device, quantized: bool = False) -> Run:
+    kv_heads, size, v_size = problem.kv_heads, problem.head_size, problem.value_size
     share = problem.heads // kv_heads
-    shape = kv_heads, share, size, max(next_power_of_two(size), 16)
+    shape = kv_heads, size, padded(size), v_size, padded(v_size), problem.chunk, device.vendor == "nvidia"
     prefill, decode = choose_tiles(problem, device)
+    team = max(
+        count
+        for count in range(1, min(share, decode.rows) + 1)
+        if share % count == 0 and not (quantized and count * size % GROUP)
+    )
+    teams, merge_rows = problem.heads // team, next_power_of_two(team)
+    merge_at_once = min(max(64 * 32 * decode.warps // (merge_rows * padded(v_size)), 1), 8)  # 64 registers
 
-    def count_splits(sequences: int) -> int:
-        """Enough to give every SM a few programs. A mixed step is padded, so assume that few decode."""
-        if sequences * kv_heads > COUNTERS:
-            return 1
-        decoding = sequences if problem.decode_only else min(sequences, 16)
-        return min(cdiv(2 * device.sm_count, decoding * kv_heads), _MOST_SPLITS)
-
-    def run(q: Tensor, cache: paged.KVCache, batch: paged.PagedBatch, scale: float) -> Tensor:
-        out = q.new_empty((len(q), problem.heads * size))
+    def launch(
+        q: Tensor, q_latent: Tensor | None, cache: KVCache, batch: PagedBatch, scale: float
+    ) -> Tensor | Quantized:
+        out = RowOutput.like(q, problem.heads * v_size, quantized, device)
         sequences = len(batch.lengths)
-        shared = q, *cache, out, *batch, scale * math.log2(math.e)
-        splits = count_splits(sequences)
+        shared = (
+            *(q, q_latent, *cache_arguments(cache, device), out.values, out.scale),
+            *(*batch, scale * math.log2(math.e), *shape),
+        )
+        splits = count_splits(problem, device, decode, sequences, teams)
         parts = sequences * problem.heads * splits if splits > 1 else 1
-        scratch = [q.new_empty(parts * width, dtype=torch.float32) for width in (size, 1)]
-        _decode[sequences * kv_heads, splits](
+        _decode[sequences * teams, splits](
             *shared,
-            *scratch,
+            *(q.new_empty(parts * width, dtype=torch.float32) for width in (v_size, 1)),
             arrival_counters(q.device),
-            *shape,
-            decode.rows,
-            decode.keys,
-            next_power_of_two(share),
+            *(teams, team, decode.rows, decode.keys, merge_rows, merge_at_once),
             num_warps=decode.warps,
             num_stages=decode.stages,
             **device.triton_options,
@@ -312,14 +237,16 @@ def build(problem: AttentionProblem, device: Device) -> Run:
             tiles = len(q) * share // prefill.rows + sequences
             _prefill[(tiles * kv_heads,)](
                 *shared,
-                sequences,
-                *shape,
-                prefill.rows,
-                prefill.keys,
+                *(sequences, share, prefill.rows, prefill.keys),
                 num_warps=prefill.warps,
                 num_stages=prefill.stages,
                 **device.triton_options,
             )
-        return out
+        return out.result
 
-    return run
+    if problem.latent:
+        return launch
+    return lambda q, cache, batch, scale, chunk=None: launch(q, None, cache, batch, scale)
+
+
+build_quantizing = partial(build, quantized=True)

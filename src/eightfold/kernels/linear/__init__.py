@@ -11,14 +11,25 @@ from torch import Tensor
 
 from eightfold.dispatch import Bucket, Device, Draw, Kernel, Op, Problem, Run, build_from
 from eightfold.kernels.common import rounding_tolerance, triton_objections
-from eightfold.kernels.fp8 import FP8, FP8_MAX, GROUP, Block, Quantized, dequantize, grid_shape, quantize
+from eightfold.kernels.fp8 import (
+    FP8,
+    FP8_MAX,
+    GROUP,
+    Block,
+    Quantized,
+    cdiv,
+    dequantize,
+    grid_shape,
+    quantize,
+)
 
 _EDGES = (16, 32, 64, 128, 256, 512)
 BUCKETS = tuple(Bucket(low + 1, high) for low, high in zip((0, *_EDGES), (*_EDGES, None), strict=True))
 
 _SM75_TOKENS = 128
 _FP8_DOT_DEPTH = 32  # the K of one FP8 matrix instruction
-_WEIGHT_ONLY_TOKENS = 16  # up to here the weights' bytes set the pace, and quantizing x gains nothing
+_LARGE_STEP = 4096  # stands for the last bucket
+_DECODED_AT_ONCE = 2**25  # weights; a whole output head in float32 is gigabytes
 
 
 def bucket_index(tokens: int) -> int:
@@ -33,6 +44,21 @@ class LinearProblem(Problem):
     bias: bool = False
     # "float" must stay unquantized, "fp8" arrives quantized, "either" is the kernel's choice.
     activations: Literal["float", "fp8", "either"] = "either"
+
+    @property
+    def rows(self) -> int:
+        """The rows of x that one weight matrix meets in a full step."""
+        return self.tokens.high or _LARGE_STEP
+
+    @property
+    def matrices(self) -> int:
+        """The weight matrices that a full step reads."""
+        return 1
+
+    @property
+    def is_memory_bound(self) -> bool:
+        """The weights' bytes set the pace, and quantizing x gains nothing."""
+        return self.rows <= 16
 
     def describe(self) -> str:
         if self.block is None:
@@ -58,20 +84,35 @@ def linear(
     kernel that asks for it gets a quantized `x`, and then `out_dtype` is given; otherwise it is x's.
     """
     values = dequantize(*x) if isinstance(x, Quantized) else x
-    decoded = weight.float() if scale is None or block is None else dequantize(weight, scale, block)
-    out = F.linear(values.float(), decoded, None if bias is None else bias.float())
-    return out.to(out_dtype or values.dtype)
+    out_dtype, values, bands = out_dtype or values.dtype, values.float(), []
+    height = cdiv(_DECODED_AT_ONCE, weight.shape[1] or 1)
+    for first in range(0, len(weight) or 1, height):
+        band = weight[first : first + height]
+        if scale is not None and block is not None:
+            rows = torch.arange(first, first + len(band), device=band.device)
+            band = dequantize(band, scale[rows // block[0]], (1, block[1]))
+        bands.append(
+            F.linear(values, band.float(), None if bias is None else bias[first:][:height].float()).to(
+                out_dtype
+            )
+        )
+    return bands[0] if len(bands) == 1 else torch.cat(bands, dim=1)
+
+
+def draw_weight(
+    n: int, k: int, block: Block | None, dtype: torch.dtype, draw: Draw
+) -> tuple[Tensor, Tensor | None]:
+    if block is None:
+        return draw.normal(n, k).mul_(k**-0.5).to(dtype), None
+    codes = draw.normal(n, k).mul_(120).clamp_(-FP8_MAX, FP8_MAX).to(FP8)
+    return codes, draw.uniform(0.3, 1.9, *grid_shape(n, k, block)) * (k**-0.5 / 120)
 
 
 def make_inputs(problem: LinearProblem, tokens: int, takes_fp8: bool, draw: Draw) -> tuple[Any, ...]:
     n, k, block, dtype = problem.n, problem.k, problem.block, problem.dtype
     x = draw.activations(tokens, k, dtype)
     bias = draw.normal(n).to(dtype) if problem.bias else None
-    if block is None:
-        weight, scale = draw.normal(n, k).mul_(k**-0.5).to(dtype), None
-    else:
-        weight = draw.normal(n, k).mul_(120).clamp_(-FP8_MAX, FP8_MAX).to(FP8)
-        scale = draw.uniform(0.3, 1.9, *grid_shape(n, k, block)) * (k**-0.5 / 120)
+    weight, scale = draw_weight(n, k, block, dtype, draw)
     quantized = takes_fp8 or problem.activations == "fp8"
     return quantize(x) if quantized else x, weight, scale, block, bias, dtype
 
@@ -88,7 +129,7 @@ def _build_torch(problem: LinearProblem, device: Device) -> Run:
     return lambda x, weight, scale, block, bias=None, out_dtype=None: F.linear(x, weight, bias)
 
 
-def _w8a8_objections(problem: LinearProblem, device: Device) -> list[str]:
+def w8a8_objections(problem: LinearProblem, device: Device) -> list[str]:
     objections = triton_objections(problem, device)
     if device.runs_triton and device.fp8 is None:
         objections.append(f"{device.arch} has no FP8 matrix instruction")
@@ -101,30 +142,35 @@ def _w8a8_objections(problem: LinearProblem, device: Device) -> list[str]:
     elif problem.activations == "either":
         if problem.dtype == torch.float32:
             objections.append("float32 keeps activations unquantized")
-        elif problem.tokens.low <= _WEIGHT_ONLY_TOKENS:
+        elif problem.is_memory_bound:
             objections.append("so few tokens keep 16-bit activations")
     return objections
 
 
-def _weight_only_objections(problem: LinearProblem, device: Device) -> list[str]:
+def weight_only_objections(problem: LinearProblem, device: Device) -> list[str]:
     objections = triton_objections(problem, device)
     if problem.activations == "fp8":
         objections.append("the activations are already FP8")
     return objections
 
 
-def _sm75_objections(problem: LinearProblem, device: Device) -> list[str]:
+def sm75_objections(problem: LinearProblem, device: Device) -> list[str]:
     if device.capability != 75:
         return ["for sm_75 only"]
-    if problem.block is None or problem.dtype != torch.float16 or problem.activations == "fp8":
-        return ["takes float16 activations and FP8 weights only"]
-    if problem.block[1] < problem.k and problem.block[1] % 64:
+    if problem.dtype != torch.float16 or problem.activations == "fp8":
+        return ["takes float16 activations only"]
+    if problem.block and problem.block[1] < problem.k and problem.block[1] % 64:
         return ["needs scale blocks that are a multiple of 64 wide"]
-    return ["rereads the weight for every 32 tokens"] if problem.tokens.low > _SM75_TOKENS else []
+    return []
+
+
+def _dense_sm75_objections(problem: LinearProblem, device: Device) -> list[str]:
+    too_many = ["rereads the weight for every 32 tokens"] if problem.tokens.low > _SM75_TOKENS else []
+    return sm75_objections(problem, device) or too_many
 
 
 def _decode_blas_objections(problem: LinearProblem, device: Device) -> list[str]:
-    objections = _weight_only_objections(problem, device)
+    objections = weight_only_objections(problem, device)
     if problem.block is None:
         objections.append("the weight is not FP8")
     # On sm_75 what comes next has no tensor cores, so this wins at any size.
@@ -133,7 +179,7 @@ def _decode_blas_objections(problem: LinearProblem, device: Device) -> list[str]
     return objections
 
 
-def _tolerance(problem: LinearProblem, takes_fp8: bool) -> float:
+def gemm_tolerance(problem: LinearProblem, takes_fp8: bool) -> float:
     plain = rounding_tolerance(4 if problem.dtype == torch.float16 else 2)(problem, takes_fp8)
     # Hopper's FP8 instruction keeps about 14 bits of each 128-term sum.
     return max(plain, 5e-3) if takes_fp8 or problem.activations == "fp8" else plain
@@ -143,14 +189,14 @@ LINEAR = Op(
     name="linear",
     reference=linear,
     make_inputs=make_inputs,
-    tolerance=_tolerance,
+    tolerance=gemm_tolerance,
     kernels=(
         Kernel("torch", _torch_objections, _build_torch),
         Kernel(
-            "triton_w8a8", _w8a8_objections, build_from(f"{__name__}.portable", "build_w8a8"), takes_fp8=True
+            "triton_w8a8", w8a8_objections, build_from(f"{__name__}.portable", "build_w8a8"), takes_fp8=True
         ),
-        Kernel("cuda_sm75", _sm75_objections, build_from(f"{__name__}.sm75")),
+        Kernel("cuda_sm75", _dense_sm75_objections, build_from(f"{__name__}.sm75")),
         Kernel("decode_blas", _decode_blas_objections, build_from(f"{__name__}.decode_blas")),
-        Kernel("triton_w8a16", _weight_only_objections, build_from(f"{__name__}.portable")),
+        Kernel("triton_w8a16", weight_only_objections, build_from(f"{__name__}.portable")),
     ),
 )

@@ -1,4 +1,4 @@
-"""The Triton GEMM: one source for FP8 or float activations, and FP8 or float weights.
+"""The Triton GEMM: one source for FP8 or float activations, FP8 or float weights, and one weight or experts.
 
 Each step multiplies one tile of K and adds it, times its scales, to a float32 sum. That applies block
 scales exactly, and keeps the sum out of Hopper's narrow FP8 accumulator.
@@ -13,9 +13,9 @@ from torch import Tensor
 
 from eightfold.dispatch import Device, Run
 from eightfold.kernels.arrivals import arrival_counters
-from eightfold.kernels.fp8 import Block, Quantized, cdiv
+from eightfold.kernels.fp8 import Quantized, cdiv, next_power_of_two
 from eightfold.kernels.linear import LinearProblem
-from eightfold.kernels.linear.tiles import choose_tiling
+from eightfold.kernels.linear.tiles import choose_tiling, most_row_tiles
 from eightfold.kernels.triton_common import GROUP, arrived_last, as_fnuz, decode
 
 _BAND = tl.constexpr(8)  # row tiles that run side by side, so that they share weight tiles in L2
@@ -31,8 +31,32 @@ def _along_n(vector: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
     return tl.expand_dims(vector, 1 if SWAP else 0)
 
 
+@triton.jit
+def _find_expert(
+    Starts: tl.tensor, experts: int, tile: tl.tensor, EXPERTS: tl.constexpr, TILE_M: tl.constexpr
+) -> tl.tuple:
+    """With each expert's rows cut into tiles: the expert of one tile, its first row, and the expert's end.
+
+    The grid allows for the worst routing, so there are tiles past the last. Those get no rows.
+    """
+    expert = tl.arange(0, EXPERTS)
+    start = tl.load(Starts + expert, mask=expert < experts, other=0)
+    stop = tl.load(Starts + expert + 1, mask=expert < experts, other=0)
+    tiles = tl.cdiv(stop - start, TILE_M)
+    own_tile = tile - (tl.cumsum(tiles, axis=0) - tiles)
+    owns = (own_tile >= 0) & (own_tile < tiles)
+    found = tl.where(owns, expert, 0), tl.where(owns, start + own_tile * TILE_M, 0), tl.where(owns, stop, 0)
+    return tl.reduce(found, 0, _add_each)
+
+
+@triton.jit
+def _add_each(a: int, b: int, c: int, more_a: int, more_b: int, more_c: int) -> tl.tuple:
+    return a + more_a, b + more_b, c + more_c
+
+
 @triton.jit(
-    do_not_specialize=["M", "x_scale_row", "x_scale_column"], do_not_specialize_on_alignment=["XScale"]
+    do_not_specialize=["M", "experts", "x_scale_row", "x_scale_column"],
+    do_not_specialize_on_alignment=["XScale"],
 )
 def _gemm(
     X: tl.tensor,
@@ -40,10 +64,14 @@ def _gemm(
     W: tl.tensor,
     WScale: tl.tensor,
     Bias: tl.tensor,
+    Order: tl.tensor,
+    Starts: tl.tensor,
+    RowWeights: tl.tensor,
     Out: tl.tensor,
     Parts: tl.tensor,
     Arrivals: tl.tensor,
     M: int,
+    experts: int,
     x_stride: int,
     x_scale_row: tl.tensor,
     x_scale_column: tl.tensor,
@@ -59,7 +87,10 @@ def _gemm(
     SWAP: tl.constexpr,
     STAGES: tl.constexpr,
     PTX: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    SPREAD: tl.constexpr,
 ) -> None:
+    """With experts, `Order` lists the M output rows by expert, and row m takes row m // SPREAD of x."""
     TILES_N: tl.constexpr = (N + TILE_N - 1) // TILE_N
     BLOCKS_K: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
     STEPS_PER_BLOCK: tl.constexpr = (BLOCK_K + TILE_K - 1) // TILE_K
@@ -70,20 +101,31 @@ def _gemm(
 
     tile, split = tl.program_id(0), tl.program_id(1)
     band_start = tile // (_BAND * TILES_N) * _BAND
-    band_rows = tl.minimum(tl.cdiv(M, TILE_M) - band_start, _BAND)
+    band_rows = tl.minimum(tl.num_programs(0) // TILES_N - band_start, _BAND)
     in_band = tile % (_BAND * TILES_N)
     first_n = in_band // band_rows * TILE_N
-    m = (band_start + in_band % band_rows) * TILE_M + tl.arange(0, TILE_M)
+    row_tile = band_start + in_band % band_rows
+    if Order is None:
+        m = row_tile * TILE_M + tl.arange(0, TILE_M)
+    else:
+        expert, first_row, stop = _find_expert(Starts, experts, row_tile, EXPERTS, TILE_M)
+        if first_row == stop:
+            return
+        listed = first_row + tl.arange(0, TILE_M)
+        m = tl.load(Order + listed, mask=listed < stop, other=M)
+        W += expert.to(tl.int64) * N * w_stride
+        if WScale is not None:
+            WScale += expert.to(tl.int64) * ((N + BLOCK_N - 1) // BLOCK_N * BLOCKS_K)
     n = first_n + tl.arange(0, TILE_N)
     # Rows past the weight's end read its last row again; their results are never stored.
     weight_row = n if N % TILE_N == 0 else tl.minimum(n, N - 1)
-    XRows = X + m.to(tl.int64)[:, None] * x_stride
+    XRows = X + (m // SPREAD).to(tl.int64)[:, None] * x_stride
     WRows = W + weight_row.to(tl.int64)[:, None] * w_stride
     ONE_WEIGHT_SCALE: tl.constexpr = BLOCK_N % TILE_N == 0 or BLOCK_N >= N
     if WScale is not None:
         WScale += (first_n if ONE_WEIGHT_SCALE else weight_row) // BLOCK_N * BLOCKS_K
     if XScale is not None:
-        XScale += tl.minimum(m, M - 1).to(tl.int64) * x_scale_row
+        XScale += (tl.minimum(m, M - 1) // SPREAD).to(tl.int64) * x_scale_row
 
     total = tl.zeros((TILE_N if SWAP else TILE_M, TILE_M if SWAP else TILE_N), tl.float32)
     first_step = split * STEPS_PER_SPLIT
@@ -132,48 +174,62 @@ def _gemm(
             total += tl.load(Parts + part * M * N + offset, mask=stored, other=0.0, cache_modifier=".cg")
     if Bias is not None:
         total += _along_n(tl.load(Bias + weight_row).to(tl.float32), SWAP)
+    if RowWeights is not None:
+        total *= _along_m(tl.load(RowWeights + m, mask=m < M), SWAP)
     tl.store(Out + offset, total, mask=stored)
 
 
-def build(problem: LinearProblem, device: Device, fp8_dot: bool = False) -> Run:
-    n, k = problem.n, problem.k
-    tiles = choose_tiling(problem, device, fp8_dot)
-    block_n, block_k = problem.block or (n, k)
-    constants = (
-        *(n, k, min(block_n, n), min(block_k, k)),
-        *(tiles.m, tiles.n, tiles.k, tiles.splits, tiles.swap, tiles.stages),
-        device.vendor == "nvidia",
-    )
+class Gemm:
+    """The kernel with its tiling settled. `experts` is the most that a call may have."""
 
-    def run(
+    def __init__(
+        self, problem: LinearProblem, device: Device, fp8_dot: bool, experts: int = 1, spread: int = 1
+    ) -> None:
+        self._problem, self._device, self._fp8_dot = problem, device, fp8_dot
+        self._tiles = tiles = choose_tiling(problem, device, fp8_dot)
+        n, k = problem.n, problem.k
+        block_n, block_k = problem.block or (n, k)
+        self._constants = (
+            *(n, k, min(block_n, n), min(block_k, k)),
+            *(tiles.m, tiles.n, tiles.k, tiles.splits, tiles.swap, tiles.stages),
+            *(device.vendor == "nvidia", next_power_of_two(experts), spread),
+        )
+
+    def launch(
+        self,
         x: Tensor | Quantized,
         weight: Tensor,
         scale: Tensor | None,
-        block: Block | None,
         bias: Tensor | None = None,
-        out_dtype: torch.dtype | None = None,
+        order: Tensor | None = None,
+        starts: Tensor | None = None,
+        row_weights: Tensor | None = None,
     ) -> Tensor:
+        tiles, n = self._tiles, self._problem.n
         x, x_scale = x if isinstance(x, Quantized) else (x, None)
-        m = len(x)
-        if scale is not None and not (fp8_dot and device.fp8 == "e4m3"):
+        m, experts = (len(x), 1) if order is None else (len(order), len(weight))
+        if scale is not None and not (self._fp8_dot and self._device.fp8 == "e4m3"):
             # Triton has no e4m3 type on older cards, so the kernel gets bytes and converts them itself.
-            x, weight = x.view(torch.uint8) if fp8_dot else x, weight.view(torch.uint8)
-        out = x.new_empty((m, n), dtype=problem.dtype)
+            x, weight = x.view(torch.uint8) if self._fp8_dot else x, weight.view(torch.uint8)
+        out = x.new_empty((m, n), dtype=self._problem.dtype)
         parts = arrivals = None
         if tiles.splits > 1:
             parts = x.new_empty((tiles.splits, m, n), dtype=torch.float32)
             arrivals = arrival_counters(x.device)
-        strides = x.stride(0), *((0, 0) if x_scale is None else x_scale.stride()), weight.stride(0)
-        _gemm[cdiv(m, tiles.m) * cdiv(n, tiles.n), tiles.splits](
-            *(x, x_scale, weight, scale, bias, out, parts, arrivals),
-            *(m, *strides, *constants),
+        strides = x.stride(0), *((0, 0) if x_scale is None else x_scale.stride()), weight.stride(-2)
+        _gemm[most_row_tiles(m, experts, tiles.m) * cdiv(n, tiles.n), tiles.splits](
+            *(x, x_scale, weight, scale, bias, order, starts, row_weights, out, parts, arrivals),
+            *(m, experts, *strides, *self._constants),
             num_warps=tiles.warps,
             num_stages=tiles.stages,
-            **device.triton_options,
+            **self._device.triton_options,
         )
         return out
 
-    return run
+
+def build(problem: LinearProblem, device: Device, fp8_dot: bool = False) -> Run:
+    gemm = Gemm(problem, device, fp8_dot)
+    return lambda x, weight, scale, block, bias=None, out_dtype=None: gemm.launch(x, weight, scale, bias)
 
 
 build_w8a8 = partial(build, fp8_dot=True)

@@ -1,6 +1,8 @@
-// Weight-only FP8 GEMM on Turing's tensor cores, which Triton no longer uses.
+// Weight-only GEMM on Turing's tensor cores, which Triton no longer uses.
 //
-// out[M, N] = x[M, K] (float16) @ (w[N, K] (e4m3) * scales).T + bias
+// out[M, N] = x[M, K] (float16) @ (w[N, K] (e4m3) * scales, or float16).T + bias
+//
+// With experts, `order` lists the M output rows by expert, and output row m takes row m / spread of x.
 //
 // At the token counts that it serves, the weights' bytes set the pace, and Turing has no asynchronous copy.
 // So weights go straight from global memory to registers, and shared memory is used only for the last sum.
@@ -10,7 +12,7 @@
 //    load, and the 16 matching activations, and feeds them to eight instructions a pair at a time.
 //  - A block owns ROWS weight rows. Its warps take turns along K and add their sums in a fixed order.
 //
-// Macros: TOKEN_TILES (of 8 tokens), ROW_TILES (of 16 weight rows), WARPS.
+// Macros: TOKEN_TILES (of 8 tokens), ROW_TILES (of 16 weight rows), WARPS, WEIGHT_BYTES.
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -24,8 +26,41 @@ struct Operands {
   const u16* x;
   const u8* w;
   const float* scales;
-  i64 m, n, k, x_stride, w_stride, block_n, block_k;
+  i64 n, k, x_stride, w_stride, block_n, block_k;
+  int spread;
 };
+
+// The output rows of one tile.
+struct Tokens {
+  const int* order;
+  int expert, first, stop;
+
+  // -1 past the last.
+  __device__ int operator[](int index) const {
+    return first + index >= stop ? -1 : order ? __ldg(order + first + index) : first + index;
+  }
+};
+
+// Cuts each expert's rows into tiles, and finds one. The grid allows for the worst routing, so there are
+// tiles past the last; those get no rows. A warp looks at 32 experts at a time.
+__device__ __forceinline__ Tokens find_tile(const int* order, const int* starts, int experts, int tile) {
+  const int lane = threadIdx.x % 32;
+  for (int base = 0; base < experts; base += 32) {
+    const int start = starts[min(base + lane, experts)], stop = starts[min(base + lane + 1, experts)];
+    const int tiles = (stop - start + TOKENS - 1) / TOKENS;
+    int through = tiles;
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int earlier = __shfl_up_sync(~0u, through, distance);
+      if (lane >= distance) through += earlier;
+    }
+    if (const u32 later = __ballot_sync(~0u, tile < through)) {
+      const int owner = __ffs(later) - 1, first = start + (tile - through + tiles) * TOKENS;
+      return {order, base + owner, __shfl_sync(~0u, first, owner), __shfl_sync(~0u, stop, owner)};
+    }
+    tile -= __shfl_sync(~0u, through, 31);
+  }
+  return {order, 0, 0, 0};
+}
 
 // 16 bytes, of which only the first `valid` exist. The rest read as zero.
 __device__ __forceinline__ uint4 load16(const void* address, i64 valid, bool aligned) {
@@ -43,7 +78,9 @@ __device__ __forceinline__ u32 word(const uint4& v, int index) {
   return index == 0 ? v.x : index == 1 ? v.y : index == 2 ? v.z : v.w;
 }
 
-// Two of a word's four codes as float16, at 1/256 of their value; the scale makes that up.
+constexpr float DECODED_GAIN = WEIGHT_BYTES == 1 ? 256 : 1;
+
+// Two of a word's four codes as float16, at 1/256 of their value; DECODED_GAIN makes that up.
 // `prmt` widens each byte with copies of its sign, and the shift lines the fields up with float16's.
 __device__ __forceinline__ u32 decode_pair(u32 codes, int pair) {
   u32 wide;
@@ -59,32 +96,47 @@ __device__ __forceinline__ void mma(float (&sum)[4], u32 upper_rows, u32 lower_r
 
 // One step's weights and scales for a thread: rows `lane / 4` and that plus 8, in each row tile.
 struct Weights {
-  uint4 codes[2 * ROW_TILES];
+  uint4 words[2 * ROW_TILES][WEIGHT_BYTES];
   float scale[2 * ROW_TILES];
+
+  __device__ u32 pair(int row, int index) const {
+    if (WEIGHT_BYTES == 1) return decode_pair(word(words[row][0], index / 2), index % 2);
+    return word(words[row][index / 4 % WEIGHT_BYTES], index % 4);
+  }
 };
 
-// Leaves each warp's share of the tile in parts[warp][token][row]. It knows nothing of the grid, so a
-// grouped GEMM can call it with one expert's operands.
-__device__ __forceinline__ void multiply_tile(const Operands& p, i64 first_token, i64 first_row, float* parts) {
+// Leaves each warp's share of the tile in parts[warp][token][row].
+__device__ __forceinline__ void multiply_tile(const Operands& p, const Tokens& tokens, i64 first_row, float* parts) {
   const int warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
-  const bool w_aligned = (i64(p.w) | p.w_stride) % 16 == 0, x_aligned = (i64(p.x) | 2 * p.x_stride) % 16 == 0;
+  const bool w_aligned = (i64(p.w) | WEIGHT_BYTES * p.w_stride) % 16 == 0;
+  const bool x_aligned = (i64(p.x) | 2 * p.x_stride) % 16 == 0;
   const int k = p.k, block_k = p.block_k, scale_columns = (k + block_k - 1) / block_k;
+  const int block_n = p.block_n, scale_rows = (int(p.n) + block_n - 1) / block_n;
 
   const u8* rows[2 * ROW_TILES];
   const float* row_scales[2 * ROW_TILES];
 #pragma unroll
   for (int r = 0; r < 2 * ROW_TILES; ++r) {
     const int row = min(first_row + 8 * r + group, p.n - 1);  // rows past the end are never stored
-    rows[r] = p.w + row * p.w_stride + 16 * quarter;
-    row_scales[r] = p.scales + i64(row / int(p.block_n)) * scale_columns;
+    rows[r] = p.w + ((tokens.expert * p.n + row) * p.w_stride + 16 * quarter) * WEIGHT_BYTES;
+    row_scales[r] = p.scales + (i64(tokens.expert) * scale_rows + row / block_n) * scale_columns;
+  }
+  int x_rows[TOKEN_TILES];
+#pragma unroll
+  for (int t = 0; t < TOKEN_TILES; ++t) {
+    const int token = tokens[8 * t + group];
+    x_rows[t] = token < 0 ? -1 : token / p.spread;
   }
   auto fetch = [&](int start) {
     Weights fetched;
     const int column = min(start, k - 1) / block_k;
 #pragma unroll
     for (int r = 0; r < 2 * ROW_TILES; ++r) {
-      fetched.codes[r] = load16(rows[r] + start, k - start - 16 * quarter, w_aligned);
-      fetched.scale[r] = __ldg(row_scales[r] + column);
+      const int bytes = WEIGHT_BYTES * (k - start - 16 * quarter);
+#pragma unroll
+      for (int i = 0; i < WEIGHT_BYTES; ++i)
+        fetched.words[r][i] = load16(rows[r] + WEIGHT_BYTES * start + 16 * i, bytes - 16 * i, w_aligned);
+      fetched.scale[r] = WEIGHT_BYTES == 1 ? __ldg(row_scales[r] + column) : 1.0f;
     }
     return fetched;
   };
@@ -97,19 +149,17 @@ __device__ __forceinline__ void multiply_tile(const Operands& p, i64 first_token
 
 #pragma unroll
     for (int t = 0; t < TOKEN_TILES; ++t) {
-      const i64 token = first_token + 8 * t + group;
-      const u16* x = p.x + token * p.x_stride + start + 16 * quarter;
-      const int bytes = token < p.m ? 2 * (k - start - 16 * quarter) : 0;
+      const u16* x = p.x + x_rows[t] * p.x_stride + start + 16 * quarter;
+      const int bytes = x_rows[t] >= 0 ? 2 * (k - start - 16 * quarter) : 0;
       const uint4 halves[2] = {load16(x, bytes, x_aligned), load16(x + 8, bytes - 16, x_aligned)};
 #pragma unroll
       for (int r = 0; r < ROW_TILES; ++r) {
         float sum[4] = {};
 #pragma unroll
         for (int pair = 0; pair < 8; ++pair)
-          mma(sum, decode_pair(word(now.codes[2 * r], pair / 2), pair % 2),
-              decode_pair(word(now.codes[2 * r + 1], pair / 2), pair % 2), word(halves[pair / 4], pair % 4));
+          mma(sum, now.pair(2 * r, pair), now.pair(2 * r + 1, pair), word(halves[pair / 4], pair % 4));
 #pragma unroll
-        for (int i = 0; i < 4; ++i) total[t][r][i] += sum[i] * (256.0f * now.scale[2 * r + i / 2]);
+        for (int i = 0; i < 4; ++i) total[t][r][i] += sum[i] * (DECODED_GAIN * now.scale[2 * r + i / 2]);
       }
     }
   }
@@ -127,19 +177,24 @@ __device__ __forceinline__ void multiply_tile(const Operands& p, i64 first_token
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
-sm75_gemm(const u16* x, const u8* w, const float* scales, const u16* bias, u16* out, i64 m, i64 n, i64 k,
-          i64 x_stride, i64 w_stride, i64 block_n, i64 block_k) {
+sm75_gemm(const u16* x, const u8* w, const float* scales, const u16* bias, const int* order, const int* starts,
+          const float* row_weights, u16* out, i64 m, i64 n, i64 k, i64 x_stride, i64 w_stride, i64 block_n,
+          i64 block_k, i64 experts, i64 spread) {
   extern __shared__ float parts[];
-  const i64 first_row = i64(blockIdx.x) * ROWS, first_token = i64(blockIdx.y) * TOKENS;
-  multiply_tile({x, w, scales, m, n, k, x_stride, w_stride, block_n, block_k}, first_token, first_row, parts);
+  const int row_tiles = (n + ROWS - 1) / ROWS, tile = blockIdx.x / row_tiles;
+  const i64 first_row = blockIdx.x % row_tiles * ROWS;
+  const Tokens tokens = order ? find_tile(order, starts, experts, tile) : Tokens{nullptr, 0, tile * TOKENS, int(m)};
+  if (tokens.first == tokens.stop) return;
+  multiply_tile({x, w, scales, n, k, x_stride, w_stride, block_n, block_k, int(spread)}, tokens, first_row, parts);
 
   for (int cell = threadIdx.x; cell < TOKENS * ROWS; cell += 32 * WARPS) {
-    const i64 token = first_token + cell / ROWS, row = first_row + cell % ROWS;
-    if (token >= m || row >= n) continue;
+    const i64 token = tokens[cell / ROWS], row = first_row + cell % ROWS;
+    if (token < 0 || row >= n) continue;
     float sum = 0;
     if (bias) asm("cvt.f32.f16 %0, %1;" : "=f"(sum) : "h"(bias[row]));
 #pragma unroll
     for (int warp = 0; warp < WARPS; ++warp) sum += parts[warp * TOKENS * ROWS + cell];
+    if (row_weights) sum *= row_weights[token];
     u16 rounded;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded) : "f"(sum));
     out[token * n + row] = rounded;

@@ -23,8 +23,13 @@ class Tiling:
     splits: int = 1  # programs that share one output tile, each with a stretch of K
 
 
+def most_row_tiles(rows: int, experts: int, height: int) -> int:
+    """However the rows fall among the experts, each of which starts a new tile."""
+    return (rows + min(experts, rows) * (height - 1)) // height
+
+
 def choose_tiling(problem: LinearProblem, device: Device, fp8_dot: bool) -> Tiling:
-    tokens = problem.tokens.high or 4096
+    tokens = max(next_power_of_two(problem.rows), 16)
     depth = _depth(problem, fp8_dot)
     if not fp8_dot and (problem.dtype == torch.float32 or device.capability == 75):
         # These dots become plain multiply-adds, which spill registers on larger tiles.
@@ -37,7 +42,7 @@ def choose_tiling(problem: LinearProblem, device: Device, fp8_dot: bool) -> Tili
         tiling = Tiling(tokens, 64, depth, swap=True, warps=4, stages=4)
     elif tokens <= 128:
         tiling = Tiling(64, 64, depth, swap=False, warps=4, stages=4)
-    elif cdiv(tokens, 128) * cdiv(problem.n, 128) < 0.9 * device.sm_count:
+    elif problem.matrices * cdiv(tokens, 128) * cdiv(problem.n, 128) < 0.9 * device.sm_count:
         tiling = Tiling(64, 128, depth, swap=False, warps=4, stages=4)
     else:
         tiling = Tiling(128, 128, depth, swap=False, warps=8, stages=4)
@@ -72,7 +77,7 @@ def _count_splits(tiling: Tiling, problem: LinearProblem, device: Device) -> int
     """Splits K until the SMs have enough programs to keep memory busy, leaving each a few steps."""
     if problem.tokens.high is None:
         return 1
-    tiles = cdiv(problem.tokens.high, tiling.m) * cdiv(problem.n, tiling.n)
+    tiles = problem.matrices * cdiv(problem.rows, tiling.m) * cdiv(problem.n, tiling.n)
     programs = device.sm_count * 8 // tiling.warps
     if tiling.n == 128:
         programs //= 2

@@ -70,4 +70,5 @@ ADD_NORM_QUANTIZE = Op(
     tolerance=rounding_tolerance(2),
     kernels=(Kernel("triton", triton_objections, build_from(f"{__name__}.portable", "build_quantizing")),),
     unfused=_unfused,
+    base=ADD_NORM,
 )

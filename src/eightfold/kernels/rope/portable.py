@@ -7,12 +7,13 @@ from torch import Tensor
 from eightfold.dispatch import Device, Run
 from eightfold.kernels.fp8 import cdiv, next_power_of_two
 from eightfold.kernels.paged import KVCache
-from eightfold.kernels.rope import QKNorm, RopeProblem
+from eightfold.kernels.rope import QKNorm, RopeProblem, Rotation, Temperature
+from eightfold.kernels.triton_common import cache_arguments, store_cached, turned
 
 _HEADS_PER_PROGRAM = 16
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["period"])
 def _rope_cache(
     QKV: tl.tensor,
     CosSin: tl.tensor,
@@ -21,43 +22,58 @@ def _rope_cache(
     Q: tl.tensor,
     Keys: tl.tensor,
     Values: tl.tensor,
+    Scales: tl.tensor,
     QWeight: tl.tensor,
     KWeight: tl.tensor,
     eps: float,
+    gain: float,
+    period: int,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_HALF: tl.constexpr,
 ) -> None:
     """A program takes some of one token's heads, be they q, k or v, as two halves that turn together."""
     HALF: tl.constexpr = SIZE // 2
     ALL_HEADS: tl.constexpr = HEADS + 2 * KV_HEADS
+    PARTNER: tl.constexpr = 1 if INTERLEAVED else HALF
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
     pair = tl.arange(0, TILE_HALF)[None, :]
+    dim = 2 * pair if INTERLEAVED else pair
     is_q, is_v, in_half = head < HEADS, head >= HEADS + KV_HEADS, pair < HALF
     inside = (head < ALL_HEADS) & in_half
 
-    Source = QKV + (token * ALL_HEADS + head) * SIZE + pair
-    raw_low = tl.load(Source, mask=inside, other=0.0)
-    raw_high = tl.load(Source + HALF, mask=inside, other=0.0)
-    Angles = CosSin + tl.load(Positions + token).to(tl.int64) * SIZE + pair
-    cos, sin = tl.load(Angles, mask=in_half), tl.load(Angles + HALF, mask=in_half)
-    slot = tl.load(Slots + token).to(tl.int64)
+    Source = QKV + (token * ALL_HEADS + head) * SIZE + dim
+    raw_low = tl.load(Source, mask=inside, other=0.0).to(tl.float32)
+    raw_high = tl.load(Source + PARTNER, mask=inside, other=0.0).to(tl.float32)
+    position, slot = tl.load(Positions + token), tl.load(Slots + token).to(tl.int64)
 
-    low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
+    low, high = raw_low, raw_high
     if QWeight is not None:
         shrink = tl.rsqrt(tl.sum(low * low + high * high, axis=1) / SIZE + eps)[:, None]
-        low *= shrink * _norm_weight(QWeight, KWeight, pair, is_q, in_half)
-        high *= shrink * _norm_weight(QWeight, KWeight, pair + HALF, is_q, in_half)
-    turned_low, turned_high = low * cos - high * sin, high * cos + low * sin
+        low *= shrink * _norm_weight(QWeight, KWeight, dim, is_q, in_half)
+        high *= shrink * _norm_weight(QWeight, KWeight, dim + PARTNER, is_q, in_half)
+    if CosSin is not None:
+        low, high = turned(low, high, CosSin + position.to(tl.int64) * SIZE + pair, in_half, HALF)
 
-    _store_halves(Q + (token * HEADS + head) * SIZE + pair, turned_low, turned_high, inside & is_q, HALF)
-    cached = inside & ~is_q & (slot >= 0)
-    key = (slot * KV_HEADS + head - HEADS) * SIZE + pair
-    _store_halves(Keys + key, turned_low, turned_high, cached & ~is_v, HALF)
-    _store_halves(Values + key - KV_HEADS * SIZE, raw_low, raw_high, cached & is_v, HALF)
+    sharpness = 1.0 if gain is None else 1.0 + gain * tl.log(1.0 + ((position + 1) // period).to(tl.float32))
+    Q += (token * HEADS + head) * SIZE + dim
+    tl.store(Q, low * sharpness, mask=inside & is_q)
+    tl.store(Q + PARTNER, high * sharpness, mask=inside & is_q)
+
+    kv_head = head - HEADS  # the keys' heads and then the values', as in Scales
+    is_kv = ~is_q & (head < ALL_HEADS)
+    scale = None if Scales is None else tl.load(Scales + kv_head, mask=is_kv, other=1.0)
+    cached = is_kv & in_half & (slot >= 0)
+    Keys += (slot * KV_HEADS + kv_head) * SIZE + dim
+    store_cached(Keys, low, scale, cached & ~is_v)
+    store_cached(Keys + PARTNER, high, scale, cached & ~is_v)
+    Values += (slot * KV_HEADS + kv_head - KV_HEADS) * SIZE + dim
+    store_cached(Values, raw_low, scale, cached & is_v)
+    store_cached(Values + PARTNER, raw_high, scale, cached & is_v)
 
 
 @triton.jit
@@ -68,26 +84,35 @@ def _norm_weight(
     return weight.to(tl.float32)
 
 
-@triton.jit
-def _store_halves(
-    Target: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor, HALF: tl.constexpr
-) -> None:
-    tl.store(Target, low, mask=mask)
-    tl.store(Target + HALF, high, mask=mask)
-
-
 def build(problem: RopeProblem, device: Device) -> Run:
     heads, kv_heads, size = problem.heads, problem.kv_heads, problem.head_size
     programs = cdiv(heads + 2 * kv_heads, _HEADS_PER_PROGRAM)
-    shape = heads, kv_heads, size, _HEADS_PER_PROGRAM, next_power_of_two(size // 2)
+    shape = (
+        heads,
+        kv_heads,
+        size,
+        problem.rope == "interleaved",
+        _HEADS_PER_PROGRAM,
+        next_power_of_two(size // 2),
+    )
 
     def run(
-        qkv: Tensor, cos_sin: Tensor, positions: Tensor, slots: Tensor, cache: KVCache, norm: QKNorm | None
+        qkv: Tensor,
+        rotation: Rotation | None,
+        positions: Tensor,
+        slots: Tensor,
+        cache: KVCache,
+        norm: QKNorm | None,
+        temperature: Temperature | None = None,
     ) -> Tensor:
         q = qkv.new_empty((len(qkv), heads, size))
-        weights = norm or (None, None, 0.0)
         _rope_cache[len(qkv), programs](
-            qkv, cos_sin, positions, slots, q, *cache, *weights, *shape, **device.triton_options
+            *(qkv, rotation and rotation.cos_sin, positions, slots, q),
+            *cache_arguments(cache, device),
+            *(norm or (None, None, 0.0)),
+            *(temperature or (None, 0)),
+            *shape,
+            **device.triton_options,
         )
         return q
 

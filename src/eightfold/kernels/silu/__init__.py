@@ -56,4 +56,5 @@ SILU_MUL_QUANTIZE = Op(
     tolerance=rounding_tolerance(2),
     kernels=(Kernel("triton", triton_objections, build_from(f"{__name__}.portable", "build_quantizing")),),
     unfused=_unfused,
+    base=SILU_MUL,
 )

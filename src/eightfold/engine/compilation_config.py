@@ -1,0 +1,100 @@
+"""vLLM's `compilation_config`. Nothing is compiled that way here, but its fusions are ops of ours."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Self
+
+from eightfold.engine.checks import Checks
+from eightfold.errors import EightfoldError, did_you_mean, one_line
+
+_check = Checks(EightfoldError)
+
+# The older spellings come first, so that the newer win.
+_FUSIONS = {
+    "enable_fusion": ("add_norm_quantize", "silu_mul_quantize"),
+    "enable_attn_fusion": ("attention_quantize",),
+    "fuse_norm_quant": ("add_norm_quantize",),
+    "fuse_act_quant": ("silu_mul_quantize",),
+    "fuse_attn_quant": ("attention_quantize",),
+}
+_OTHER_PASS_KEYS = (
+    *("eliminate_noops", "enable_noop", "enable_qk_norm_rope_fusion", "fuse_act_padding"),
+    *("fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache", "rope_kvcache_fusion_max_token_num"),
+    *("fuse_rope_kvcache_cat_mla", "fuse_mla_dual_rms_norm"),
+    *("enable_async_tp", "enable_sequence_parallelism", "enable_sp", "sp_min_token_num", "fuse_gemm_comms"),
+    *("fuse_allreduce_rms", "enable_fi_allreduce_fusion"),
+    *("fi_allreduce_fusion_max_size_mb", "fi_allreduce_fusion_max_token_num"),
+)
+_PASS_KEYS = (*_FUSIONS, *_OTHER_PASS_KEYS)
+_COMPILER_KEYS = (
+    *(
+        "mode",
+        "level",
+        "backend",
+        "custom_ops",
+        "splitting_ops",
+        "ir_enable_torch_wrap",
+        "fast_moe_cold_start",
+    ),
+    *("cache_dir", "debug_dump_path", "compile_cache_save_format", "dynamic_shapes_config"),
+    *("compile_sizes", "compile_ranges_endpoints", "compile_ranges_split_points"),
+    *("use_inductor", "inductor_compile_config", "inductor_passes"),
+    *("use_inductor_partition", "use_inductor_graph_partition"),
+    *("cudagraph_capture_sizes", "max_cudagraph_capture_size", "max_capture_size", "full_cuda_graph"),
+    *("cudagraph_num_of_warmups", "cudagraph_copy_inputs", "cudagraph_specialize_lora"),
+    *("cudagraph_decoder_replay", "decoder_replay_cudagraph_capture_sizes", "decoder_replay_trim_threshold"),
+    *("compile_mm_encoder", "cudagraph_mm_encoder", "encoder_cudagraph_token_budgets"),
+    *("encoder_cudagraph_max_vision_items_per_batch", "encoder_cudagraph_max_frames_per_batch"),
+)
+_GRAPH_MODES = ("NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")
+
+
+class CompilationConfig:
+    """Takes the keywords of vLLM's class. The keys of `pass_config` may also be given directly."""
+
+    def __init__(self, /, **settings: Any) -> None:
+        passes = settings.pop("pass_config", None) or {}
+        if not isinstance(passes, Mapping):
+            raise _check.refuse("pass_config", "a dict", passes)
+        _require_known(
+            settings, "", (*_COMPILER_KEYS, *_PASS_KEYS, "pass_config", "cudagraph_mode", "use_cudagraph")
+        )
+        _require_known(passes, "pass_config.", _PASS_KEYS)
+        self._settings = {key: value for key, value in (settings | dict(passes)).items() if value is not None}
+
+        switches = [key for key in _FUSIONS if key in self._settings]
+        fused = {op: _check.flag(key, self._settings[key]) for key in switches for op in _FUSIONS[key]}
+        self.unfused = frozenset(op for op, wanted in fused.items() if not wanted)
+
+        mode = self._settings.get("cudagraph_mode", "FULL")
+        mode = _GRAPH_MODES[int(mode)] if mode in (0, 1, 2) else str(mode).upper().rpartition(".")[2]
+        self.graphs = _check.choice("cudagraph_mode", mode, _GRAPH_MODES) != "NONE"
+        self.graphs &= _check.flag("use_cudagraph", self._settings.get("use_cudagraph", True))
+        self.ignored = [key for key in self._settings if key in _COMPILER_KEYS + _OTHER_PASS_KEYS]
+
+    @classmethod
+    def read(cls, given: Any) -> Self:
+        """From an instance, a dict, a mode's number, or JSON for either."""
+        if isinstance(given, str):
+            try:
+                given = json.loads(given)
+            except (ValueError, RecursionError) as error:
+                raise EightfoldError(f"compilation_config is not valid JSON: {one_line(error)}") from error
+        if isinstance(given, cls):
+            return given
+        if isinstance(given, int):
+            return cls(mode=given)
+        if not isinstance(given, Mapping | None):
+            raise _check.refuse("compilation_config", "a dict, JSON or a CompilationConfig", given)
+        return cls(**{str(key): value for key, value in (given or {}).items()})
+
+    def __repr__(self) -> str:
+        return f"CompilationConfig({', '.join(f'{key}={value!r}' for key, value in self._settings.items())})"
+
+
+def _require_known(given: Mapping[str, Any], within: str, known: tuple[str, ...]) -> None:
+    for key in given:
+        if key not in known:
+            raise EightfoldError(
+                f"compilation_config has no key {within + str(key)!r}.{did_you_mean(str(key), known)}"
+            )

@@ -1,0 +1,160 @@
+"""Triton steps that the attention kernels share. Their state is (weighted sum, best score, total weight)."""
+
+import triton
+import triton.language as tl
+
+from eightfold.kernels import paged
+from eightfold.kernels.triton_common import FP8_MAX, GROUP, decode, quantize_groups
+
+PAGE_SIZE = tl.constexpr(paged.PAGE_SIZE)
+
+
+@triton.jit
+def no_keys_yet(ROWS: tl.constexpr, DIMS: tl.constexpr) -> tl.tuple:
+    # Finite, because a row may see nothing of its first tile, and -inf minus -inf is NaN.
+    best = tl.full((ROWS,), -1e30, tl.float32)
+    return tl.zeros((ROWS, DIMS), tl.float32), best, tl.zeros((ROWS,), tl.float32)
+
+
+@triton.jit
+def load_queries(
+    Q: tl.tensor, head: tl.tensor, live: tl.tensor, Keys: tl.tensor, SIZE: tl.constexpr, DIMS: tl.constexpr
+) -> tl.tensor:
+    """In the dots' type. With an e4m3 cache that is float16, to which codes widen in one instruction."""
+    dim = tl.arange(0, DIMS)[None, :]
+    q = tl.load(Q + head[:, None] * SIZE + dim, mask=live[:, None] & (dim < SIZE), other=0.0)
+    if Keys.dtype.element_ty != q.dtype and q.dtype == tl.bfloat16:
+        q = q.to(tl.float32).to(tl.float16)
+    return q
+
+
+@triton.jit
+def _load_cached(
+    Part: tl.tensor,
+    row: tl.tensor,
+    written: tl.tensor,
+    dtype: tl.constexpr,
+    SIZE: tl.constexpr,
+    DIMS: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tensor:
+    dim = tl.arange(0, DIMS)[None, :]
+    # Masking scores is not enough: an unused slot may hold NaN, and 0 x NaN is NaN.
+    readable = dim < SIZE if written is None else written[:, None] & (dim < SIZE)
+    values = tl.load(Part + row[:, None] * SIZE + dim, mask=readable, other=0.0)
+    if values.dtype == tl.uint8:
+        values = decode(values, dtype, PTX)
+        values = tl.where(tl.abs(values) > FP8_MAX, float("nan"), values)  # an overflow must reach the logits
+    return values.to(dtype)
+
+
+@triton.jit
+def attend(
+    state: tl.tuple,
+    q: tl.tensor,
+    q_latent: tl.tensor,
+    Keys: tl.tensor,
+    Values: tl.tensor,
+    Pages: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    positions: tl.tensor,
+    scale: float,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    V_SIZE: tl.constexpr,
+    CHUNK: tl.constexpr,
+    KEYS: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tuple:
+    """Folds keys `start` up to `stop` into the state, in base 2.
+
+    Query row r sees keys up to positions[r], from the start of its chunk. With `positions` None, every row
+    sees every key and the range is whole tiles, so nothing is masked.
+    """
+    out, best, total = state
+    for first in range(start, stop, KEYS):
+        key = first + tl.arange(0, KEYS)
+        if positions is None:
+            written = None
+            page = tl.load(Pages + key // PAGE_SIZE)
+        else:
+            written = key < stop
+            page = tl.load(Pages + key // PAGE_SIZE, mask=written, other=0)
+        row = (page.to(tl.int64) * PAGE_SIZE + key % PAGE_SIZE) * KV_HEADS
+        k = _load_cached(Keys, row, written, q.dtype, SIZE, q.shape[1], PTX)
+        v = _load_cached(Values, row, written, q.dtype, V_SIZE, out.shape[1], PTX)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if q_latent is not None:
+            scores = tl.dot(q_latent, tl.trans(v), scores, input_precision="ieee")
+        scores *= scale
+        if positions is not None:
+            seen = key[None, :] <= positions[:, None]
+            if CHUNK is not None:
+                seen &= key[None, :] >= (positions // CHUNK * CHUNK)[:, None]
+            scores = tl.where(seen, scores, -float("inf"))
+        new_best = tl.maximum(best, tl.max(scores, axis=1))
+        weights = tl.exp2(scores - new_best[:, None])
+        decay = tl.exp2(best - new_best)
+        total = total * decay + tl.sum(weights, axis=1)
+        out = tl.dot(weights.to(v.dtype), v, out * decay[:, None], input_precision="ieee")
+        best = new_best
+    return out, best, total
+
+
+@triton.jit
+def normalize(out: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return out / tl.where(total == 0, 1.0, total)[:, None]  # padding saw no key, and stays zero
+
+
+@triton.jit
+def merge(
+    Parts: tl.tensor,
+    PartWeights: tl.tensor,
+    splits: tl.tensor,
+    SHARE: tl.constexpr,
+    SIZE: tl.constexpr,
+    DIMS: tl.constexpr,
+    ROWS: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> tl.tensor:
+    """The average of the splits' results, each weighted by 2 to the power of its entry in PartWeights."""
+    row, dim = tl.arange(0, ROWS), tl.arange(0, DIMS)
+    out, best, total = no_keys_yet(ROWS, DIMS)
+    for first in range(0, splits, AT_ONCE):
+        split = first + tl.arange(0, AT_ONCE)[:, None]
+        part = split * SHARE + tl.minimum(row, SHARE - 1)[None, :]
+        # ".cg" reads past this SM's L1, which other SMs' stores do not update.
+        scores = tl.load(PartWeights + part, mask=split < splits, other=-float("inf"), cache_modifier=".cg")
+        stored = (split < splits)[:, :, None] & (dim < SIZE)[None, None, :]
+        Part = Parts + part[:, :, None] * SIZE + dim[None, None, :]
+        parts = tl.load(Part, mask=stored, other=0.0, cache_modifier=".cg")
+        new_best = tl.maximum(best, tl.max(scores, axis=0))
+        weights, decay = tl.exp2(scores - new_best[None, :]), tl.exp2(best - new_best)
+        out = out * decay[:, None] + tl.sum(parts * weights[:, :, None], axis=0)
+        total = total * decay + tl.sum(weights, axis=0)
+        best = new_best
+    return normalize(out, total)
+
+
+@triton.jit
+def store_heads(
+    Out: tl.tensor, Scale: tl.tensor, head: tl.tensor, live: tl.tensor, out: tl.tensor, SIZE: tl.constexpr
+) -> None:
+    """Row r of `out` goes to head[r], counted over all tokens; quantized, if there is a `Scale` to fill."""
+    dim = tl.arange(0, out.shape[1])[None, :]
+    if Scale is None:
+        tl.store(Out + head[:, None] * SIZE + dim, out, mask=live[:, None] & (dim < SIZE))
+    else:
+        # A group is a part of a head, or a few heads that lie side by side both here and in memory.
+        GROUPS: tl.constexpr = out.shape[0] * SIZE // GROUP
+        if SIZE < GROUP:
+            group = tl.max(
+                tl.reshape(tl.where(live, head * SIZE // GROUP, -1), (GROUPS, GROUP // SIZE)), axis=1
+            )
+        else:
+            groups = head[:, None] * (SIZE // GROUP) + tl.arange(0, SIZE // GROUP)[None, :]
+            group = tl.reshape(tl.where(live[:, None], groups, -1), (GROUPS,))
+        codes, scale = quantize_groups(tl.reshape(out, (GROUPS, GROUP)), Out.dtype.element_ty)
+        tl.store(Scale + group, scale, mask=group >= 0)
+        tl.store(Out + group[:, None] * GROUP + tl.arange(0, GROUP)[None, :], codes, mask=group[:, None] >= 0)

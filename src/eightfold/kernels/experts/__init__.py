@@ -1,0 +1,135 @@
+"""A mixture's experts: a GEMM for all the (token, expert) pairs at once, and each token's sum."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eightfold.dispatch import Draw, Kernel, Op, Problem, build_from
+from eightfold.kernels.common import rounding_tolerance, triton_objections
+from eightfold.kernels.fp8 import Block, Quantized, dequantize, grid_shape, quantize
+from eightfold.kernels.linear import (
+    LinearProblem,
+    draw_weight,
+    gemm_tolerance,
+    linear,
+    sm75_objections,
+    w8a8_objections,
+    weight_only_objections,
+)
+from eightfold.kernels.route import sort_pairs
+
+_TRIAL_WEIGHTS = 2**27  # a trial has only as many experts as come to this, and three at least
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedProblem(LinearProblem):
+    experts: int
+    top_k: int
+    x_per_token: bool  # else x has a row for each pair
+    weighted: bool
+
+    @property
+    def rows(self) -> int:
+        """Two standard deviations above an even share, so that few experts need a second tile."""
+        share = super().rows * self.top_k / self.experts
+        return min(math.ceil(share + 2 * math.sqrt(share)), super().rows)
+
+    @property
+    def matrices(self) -> int:
+        return min(self.experts, self.tokens.low * self.top_k)
+
+    def describe(self) -> str:
+        return f"{self.experts} of {super().describe()}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CombineProblem(Problem):
+    width: int
+    top_k: int
+    shared: bool
+
+    def describe(self) -> str:
+        return f"{self.top_k} of width {self.width}" + (", shared" if self.shared else "")
+
+
+def grouped_linear(
+    x: Tensor | Quantized,
+    weight: Tensor,
+    scale: Tensor | None,
+    block: Block | None,
+    order: Tensor,
+    starts: Tensor,
+    row_weights: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`linear` for the P pairs that `route` lists in `order` and `starts`. Returns [P, N], by pair number.
+
+    `weight` is contiguous [experts, N, K], and `scale` has a grid for each expert. `x` has a row for each
+    pair, or one for each token. `row_weights`, float32 with P entries, multiplies the result's rows.
+    """
+    values = dequantize(*x) if isinstance(x, Quantized) else x
+    out = values.new_empty((len(order), weight.shape[1]), dtype=out_dtype)
+    bounds, spread = starts.tolist(), len(order) // len(values)
+    for expert in range(len(weight)):
+        if len(pairs := order[bounds[expert] : bounds[expert + 1]].long()):
+            own_scale = None if scale is None else scale[expert]
+            rows = linear(values[pairs // spread], weight[expert], own_scale, block, None, torch.float32)
+            out[pairs] = (rows if row_weights is None else rows * row_weights.view(-1, 1)[pairs]).to(
+                out.dtype
+            )
+    return out
+
+
+def combine(pairs: Tensor, shared: Tensor | None) -> Tensor:
+    """Sums contiguous [M, top_k, width] over its middle axis, and adds the shared expert's [M, width]."""
+    total = pairs.float().sum(1)
+    return (total if shared is None else total + shared).to(pairs.dtype)
+
+
+def _grouped_inputs(problem: GroupedProblem, tokens: int, takes_fp8: bool, draw: Draw) -> tuple[Any, ...]:
+    n, k, block, pairs = problem.n, problem.k, problem.block, tokens * problem.top_k
+    experts = min(problem.experts, max(_TRIAL_WEIGHTS // (n * k), 3))
+    weight, _ = draw_weight(experts * n, k, block, problem.dtype, draw)
+    scale = block and draw.uniform(0.3, 1.9, experts, *grid_shape(n, k, block)) * (k**-0.5 / 120)
+    # The low experts are crowded, and expert 1 gets nothing.
+    choices = (draw.uniform(0, 1, pairs).square() * experts).long().clamp(max=experts - 1)
+    x = draw.activations(tokens if problem.x_per_token else pairs, k, problem.dtype)
+    return (
+        quantize(x) if takes_fp8 else x,
+        *(weight.view(experts, n, k), scale, block, *sort_pairs(choices * (choices != 1), experts)),
+        draw.uniform(0.1, 0.9, tokens, problem.top_k) if problem.weighted else None,
+        problem.dtype,
+    )
+
+
+def _combine_inputs(problem: CombineProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
+    pairs = draw.activations(tokens * problem.top_k, problem.width, problem.dtype)
+    shared = draw.activations(tokens, problem.width, problem.dtype) if problem.shared else None
+    return pairs.view(tokens, problem.top_k, -1), shared
+
+
+GROUPED_LINEAR = Op(
+    name="grouped_linear",
+    reference=grouped_linear,
+    make_inputs=_grouped_inputs,
+    tolerance=gemm_tolerance,
+    kernels=(
+        Kernel(
+            "triton_w8a8", w8a8_objections, build_from(f"{__name__}.portable", "build_w8a8"), takes_fp8=True
+        ),
+        Kernel("cuda_sm75", sm75_objections, build_from(f"{__name__}.sm75")),
+        Kernel("triton_w8a16", weight_only_objections, build_from(f"{__name__}.portable")),
+    ),
+    reference_capturable=False,
+)
+
+COMBINE = Op(
+    name="combine",
+    reference=combine,
+    make_inputs=_combine_inputs,
+    tolerance=rounding_tolerance(2),
+    kernels=(Kernel("triton", triton_objections, build_from(f"{__name__}.portable", "build_combine")),),
+)

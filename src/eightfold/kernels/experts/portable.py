@@ -1,0 +1,56 @@
+"""The grouped GEMM, which is the Triton GEMM with experts, and the sum over a token's experts."""
+
+from functools import partial
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from eightfold.dispatch import Device, Run
+from eightfold.kernels.experts import CombineProblem, GroupedProblem
+from eightfold.kernels.fp8 import cdiv
+from eightfold.kernels.linear.portable import Gemm
+
+_COLUMNS = 1024
+
+
+def build(problem: GroupedProblem, device: Device, fp8_dot: bool = False) -> Run:
+    gemm = Gemm(problem, device, fp8_dot, problem.experts, problem.top_k if problem.x_per_token else 1)
+    return lambda x, weight, scale, block, order, starts, row_weights=None, out_dtype=None: gemm.launch(
+        x, weight, scale, None, order, starts, row_weights
+    )
+
+
+build_w8a8 = partial(build, fp8_dot=True)
+
+
+@triton.jit
+def _combine(
+    Pairs: tl.tensor,
+    Shared: tl.tensor,
+    Out: tl.tensor,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros((COLUMNS,), tl.float32)
+    for choice in tl.static_range(TOP_K):
+        total += tl.load(Pairs + (token * TOP_K + choice) * WIDTH + column, mask=column < WIDTH).to(
+            tl.float32
+        )
+    if Shared is not None:
+        total += tl.load(Shared + token * WIDTH + column, mask=column < WIDTH).to(tl.float32)
+    tl.store(Out + token * WIDTH + column, total, mask=column < WIDTH)
+
+
+def build_combine(problem: CombineProblem, device: Device) -> Run:
+    def run(pairs: Tensor, shared: Tensor | None) -> Tensor:
+        out = pairs.new_empty((len(pairs), problem.width))
+        _combine[len(pairs), cdiv(problem.width, _COLUMNS)](
+            pairs, shared, out, problem.width, problem.top_k, _COLUMNS, **device.triton_options
+        )
+        return out
+
+    return run

@@ -1,0 +1,151 @@
+"""The mixture of experts."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from eightfold.checkpoint.source import WeightSource
+from eightfold.checkpoint.weight import LazyWeight
+from eightfold.dispatch import Binding, Bucket, Plan
+from eightfold.kernels.experts import COMBINE, GROUPED_LINEAR, CombineProblem, GroupedProblem
+from eightfold.kernels.fp8 import GROUP, Quantized
+from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
+from eightfold.kernels.route import ROUTE, RouteProblem, Routes, Routing
+from eightfold.kernels.silu import SILU_MUL, SILU_MUL_QUANTIZE, SiluProblem
+from eightfold.layers.mlp import GatedMLP, MlpTraits
+
+
+class MixtureTraits(NamedTuple):
+    experts: int
+    width: int
+    routing: Routing
+    router_name: str = "gate"
+    router_bias: bool = False
+    weigh_input: bool = False  # a routing weight multiplies the expert's input, and not its output
+    shared_name: str = ""
+    shared_width: int = 0
+
+
+class _Experts:
+    """One projection of every expert."""
+
+    def __init__(self, weight: LazyWeight, dtype: torch.dtype, traits: MixtureTraits, first: bool) -> None:
+        self._lazy, self._dtype, self._traits, self._first = weight, dtype, traits, first
+        # The first projection is linear, so weighing its result is weighing its input.
+        self._weighted = traits.weigh_input == first
+
+    def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> list[bool]:
+        """Returns, for each bucket, whether the bound kernel wants its input quantized."""
+        lazy, traits = self._lazy, self._traits
+        self._bindings = [
+            plan.bind(
+                GROUPED_LINEAR,
+                GroupedProblem(
+                    dtype=self._dtype,
+                    tokens=bucket,
+                    n=lazy.n // traits.experts,
+                    k=lazy.k,
+                    block=lazy.block,
+                    activations="float" if lazy.weight_only else "either",
+                    experts=traits.experts,
+                    top_k=traits.routing.top_k,
+                    x_per_token=self._first,
+                    weighted=self._weighted,
+                ),
+            )
+            for bucket in buckets
+        ]
+        return [binding.kernel.takes_fp8 for binding in self._bindings]
+
+    def load(self) -> None:
+        self.weight = [
+            None if part is None else part.unflatten(0, (self._traits.experts, -1))
+            for part in self._lazy.read()
+        ]
+
+    def __call__(self, x: Tensor | Quantized, routes: Routes, bucket: int) -> Tensor:
+        weights = routes.weights if self._weighted else None
+        run = self._bindings[bucket].run
+        out: Tensor = run(
+            x, *self.weight, self._lazy.block, routes.order, routes.starts, weights, self._dtype
+        )
+        return out
+
+
+class Mixture:
+    first = None  # the router takes its input unquantized, so no linear layer has a say in that
+
+    def __init__(self, source: WeightSource, name: str, hidden: int, traits: MixtureTraits) -> None:
+        self._dtype, self._hidden, self._traits = source.dtype, hidden, traits
+        router = f"{name}.{traits.router_name}"
+        self._read_router = source.decoded(router, traits.experts, hidden)
+        self._read_bias = None
+        if traits.router_bias:
+            self._read_bias = source.tensor(
+                f"{router}.e_score_correction_bias", traits.experts, dtype=torch.float32
+            )
+        gate_up, down = source.experts(f"{name}.experts", traits.experts, hidden, traits.width)
+        self.experts = traits.experts
+        self.expert_bytes = (gate_up.size(source.dtype) + down.size(source.dtype)) // traits.experts
+        self.gate_up, self.down = (
+            _Experts(gate_up, source.dtype, traits, True),
+            _Experts(down, source.dtype, traits, False),
+        )
+        self._shared = None
+        if traits.shared_width:
+            self._shared = GatedMLP(
+                source, f"{name}.{traits.shared_name}", hidden, MlpTraits(traits.shared_width)
+            )
+
+    def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
+        dtype, hidden, traits = self._dtype, self._hidden, self._traits
+        self._route = plan.bind(
+            ROUTE,
+            RouteProblem(
+                dtype=dtype,
+                experts=traits.experts,
+                width=hidden,
+                routing=traits.routing,
+                bias=traits.router_bias,
+            ),
+        )
+        self._experts_take_fp8, self._shared_takes_fp8 = (
+            self.gate_up.bind(plan, buckets),
+            [False] * len(buckets),
+        )
+        if self._shared:
+            self._shared.bind(plan, buckets)
+            self._shared_takes_fp8 = self._shared.first.takes_fp8()
+        self._quantizers: list[Binding | None] = [
+            plan.bind(QUANTIZE, QuantizeProblem(dtype=dtype, width=hidden)) if any(wanted) else None
+            for wanted in zip(self._experts_take_fp8, self._shared_takes_fp8, strict=True)
+        ]
+        silu = SiluProblem(dtype=dtype, width=traits.width)
+        self._silu = [
+            plan.bind(SILU_MUL_QUANTIZE if fp8 else SILU_MUL, silu) for fp8 in self.down.bind(plan, buckets)
+        ]
+        self._combine = plan.bind(
+            COMBINE,
+            CombineProblem(dtype=dtype, width=hidden, top_k=traits.routing.top_k, shared=bool(self._shared)),
+        )
+
+    def load(self) -> None:
+        self._router = self._read_router(), self._read_bias() if self._read_bias else None
+        self.gate_up.load()
+        self.down.load()
+        if self._shared:
+            self._shared.load()
+
+    def __call__(self, x: Tensor | Quantized, bucket: int) -> Tensor:
+        routes: Routes = self._route.run(x, *self._router, self._traits.routing)
+        quantizer = self._quantizers[bucket]
+        quantized = quantizer.run(x, (1, GROUP)) if quantizer else x
+        gate_up = self.gate_up(quantized if self._experts_take_fp8[bucket] else x, routes, bucket)
+        pairs = self.down(self._silu[bucket].run(gate_up), routes, bucket)
+        shared = (
+            self._shared(quantized if self._shared_takes_fp8[bucket] else x, bucket) if self._shared else None
+        )
+        out: Tensor = self._combine.run(pairs.unflatten(0, routes.experts.shape), shared)
+        return out

@@ -1,0 +1,146 @@
+"""What each family's config says beyond the sizes that all share."""
+
+from collections.abc import Callable, Container
+from typing import NamedTuple
+
+from eightfold.errors import EightfoldError
+from eightfold.kernels.rope import Temperature
+from eightfold.kernels.route import Routing
+from eightfold.layers.attention import AttentionTraits
+from eightfold.layers.latent_attention import LatentTraits
+from eightfold.layers.mixture import MixtureTraits
+from eightfold.layers.mlp import MlpTraits
+from eightfold.models.fields import Fields
+from eightfold.models.rope import softmax_gain
+
+
+class LayerTraits(NamedTuple):
+    attention: AttentionTraits | LatentTraits
+    mlp: MlpTraits | MixtureTraits
+
+
+class Family(NamedTuple):
+    architectures: tuple[str, ...]
+    layer: Callable[[Fields, int], LayerTraits]
+    defaults: dict[str, float]  # for keys that a config may leave out, where they are the family's own
+    mlp_name: str = "mlp"
+
+
+def _llama(config: Fields, index: int) -> LayerTraits:
+    bias = config.flag("attention_bias")
+    return LayerTraits(
+        AttentionTraits(bias, bias), MlpTraits(config.count("intermediate_size"), config.flag("mlp_bias"))
+    )
+
+
+def _qwen2(config: Fields, index: int) -> LayerTraits:
+    return LayerTraits(AttentionTraits(qkv_bias=True), MlpTraits(config.count("intermediate_size")))
+
+
+def _qwen3_attention(config: Fields) -> AttentionTraits:
+    bias = config.flag("attention_bias")
+    return AttentionTraits(bias, bias, qk_norm="learned")
+
+
+def _qwen3(config: Fields, index: int) -> LayerTraits:
+    return LayerTraits(_qwen3_attention(config), MlpTraits(config.count("intermediate_size")))
+
+
+def _qwen3_moe(config: Fields, index: int) -> LayerTraits:
+    if index in config.integers("mlp_only_layers") or (index + 1) % config.count("decoder_sparse_step", 1):
+        return _qwen3(config, index)
+    experts = config.count("num_experts", config.get("num_local_experts"))
+    routing = Routing(_top_k(config, experts), normalize=config.flag("norm_topk_prob"))
+    return LayerTraits(
+        _qwen3_attention(config), MixtureTraits(experts, config.count("moe_intermediate_size"), routing)
+    )
+
+
+def _deepseek(config: Fields, index: int) -> LayerTraits:
+    config.require("attention_bias", False)
+    plain_size = config.count("qk_nope_head_dim")
+    attention = LatentTraits(
+        # Here a null differs from an absent key: it means that there is no such projection.
+        query_rank=config.count("q_lora_rank", 1536) if config.values.get("q_lora_rank", True) else None,
+        latent=config.count("kv_lora_rank"),
+        plain_size=plain_size,
+        out_size=config.count("v_head_dim"),
+        interleaved=config.flag("rope_interleave", True),
+        scale=softmax_gain(config) * (plain_size + config.count("qk_rope_head_dim")) ** -0.5,
+    )
+    if index < config.count("first_k_dense_replace", 3, least=0) or index % config.count("moe_layer_freq", 1):
+        return LayerTraits(attention, MlpTraits(config.count("intermediate_size")))
+
+    config.require("scoring_func", "sigmoid")
+    config.require("topk_method", "noaux_tc")
+    experts, width = config.count("n_routed_experts"), config.count("moe_intermediate_size")
+    groups, kept = config.count("n_group", 8), config.count("topk_group", 4)
+    if experts % groups or kept > groups or (groups > 1 and experts == groups):
+        raise EightfoldError(
+            f"n_group ({groups}) must cut n_routed_experts ({experts}) into equal groups of two or more, "
+            f"and be at least topk_group ({kept})."
+        )
+    routing = Routing(
+        _top_k(config, experts // groups * kept),
+        sigmoid=True,
+        normalize=config.flag("norm_topk_prob", True),
+        factor=config.number("routed_scaling_factor", 2.5),
+        groups=groups,
+        kept_groups=kept,
+    )
+    shared = width * config.count("n_shared_experts", 1, least=0)
+    mixture = MixtureTraits(
+        experts, width, routing, router_bias=True, shared_name="shared_experts", shared_width=shared
+    )
+    return LayerTraits(attention, mixture)
+
+
+def _llama4(config: Fields, index: int) -> LayerTraits:
+    bias = config.flag("attention_bias")
+    # Despite its name, 1 in this list means that the layer has rope.
+    has_rope = config.entry("no_rope_layers", index, (index + 1) % config.count("no_rope_layer_interval", 4))
+    if has_rope:
+        # Its norm comes after rope, which keeps lengths, so a norm with no weights may as well come before.
+        qk_norm = config.flag("use_qk_norm", True)
+        attention = AttentionTraits(bias, bias, "weightless" if qk_norm else None, "interleaved")
+    else:
+        tuning = Temperature(config.number("attn_scale", 0.1), config.count("floor_scale", 8192))
+        tuned = config.get("attn_temperature_tuning", True)  # early configs have the integer 4
+        attention = AttentionTraits(bias, bias, rope="none", temperature=tuning if tuned else None)
+    kind = config.entry("layer_types", index, "chunked_attention" if has_rope else "full_attention")
+    if kind == "chunked_attention" and config.values.get("attention_chunk_size", True):
+        attention = attention._replace(chunk=config.count("attention_chunk_size", 8192))
+
+    step = config.count("interleave_moe_layer_step", 1)
+    sparse: Container[int] = range(step - 1, index + 1, step)
+    if index not in (sparse if config.get("moe_layers") is None else config.integers("moe_layers")):
+        return LayerTraits(attention, MlpTraits(config.count("intermediate_size_mlp")))
+    experts, width = config.count("num_local_experts"), config.count("intermediate_size")
+    routing = Routing(_top_k(config, experts), sigmoid=True)
+    mixture = MixtureTraits(
+        experts, width, routing, "router", weigh_input=True, shared_name="shared_expert", shared_width=width
+    )
+    return LayerTraits(attention, mixture)
+
+
+def _top_k(config: Fields, candidates: int) -> int:
+    if (top_k := config.count("num_experts_per_tok")) > candidates:
+        raise EightfoldError(
+            f"num_experts_per_tok is {top_k}, but there are only {candidates} to choose from."
+        )
+    return top_k
+
+
+FAMILIES = {
+    "llama": Family(("LlamaForCausalLM",), _llama, {}),
+    "qwen2": Family(("Qwen2ForCausalLM",), _qwen2, {}),
+    "qwen3": Family(("Qwen3ForCausalLM",), _qwen3, {"head_dim": 128}),
+    "qwen3_moe": Family(("Qwen3MoeForCausalLM",), _qwen3_moe, {}),
+    "deepseek_v3": Family(("DeepseekV3ForCausalLM",), _deepseek, {}),
+    "llama4": Family(
+        ("Llama4ForConditionalGeneration", "Llama4ForCausalLM"),
+        _llama4,
+        {"head_dim": 128, "rms_norm_eps": 1e-5, "rope_theta": 500_000},
+        "feed_forward",
+    ),
+}

@@ -1,0 +1,103 @@
+"""DeepSeek-R1 after a library upgrade: a block GEMM refuses one shape, which others meet in capture."""
+
+import shlex
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+import torch
+
+import eightfold
+from eightfold.dispatch import Plan
+from eightfold.dispatch.cards import absent_device
+from eightfold.dispatch.check import check
+from eightfold.dispatch.trials import Trials
+from eightfold.engine.step_buffer import Shapes
+from eightfold.kernels.linear import LINEAR
+from tests.support.engines import logprob_errors, on_cpu, on_kernels, random_tokens
+from tests.support.kernels import inputs, linear_problem
+from tests.support.tiny import write_tiny
+
+pytestmark = pytest.mark.usefixtures("own_kernels")
+
+FLAGS = "--trust-remote-code --compilation_config.pass_config.fuse_act_quant=false"
+# (N, K) at eight ranks.
+SHAPES = [(2112, 7168), (3072, 1536), (7168, 2048), (4608, 7168), (7168, 2304), (512, 7168), (7168, 256)]
+BATCH_SIZES = sorted({shape.tokens for shape in Shapes(512, 512).all} | {72})
+
+
+def register_a_kernel_that_refuses(shape):
+    right = eightfold.reference("linear")
+
+    def run(x, weight, *rest):
+        if weight.shape == shape and 64 < len(x) <= 80:
+            raise RuntimeError("this GEMM is not supported")
+        return right(x, weight, *rest)
+
+    eightfold.register_kernel(
+        "linear", "tuned", run, lambda problem, _: ["untuned"] * (problem.k != shape[1])
+    )
+
+
+@pytest.fixture(scope="module")
+def r1(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("r1"), "deepseek_v3", "block", tokenizer=True)
+
+
+def test_the_users_flags(r1):
+    command = [
+        sys.executable,
+        "-m",
+        "eightfold",
+        "generate",
+        r1.folder,
+        "Hi",
+        "--device=cpu",
+        "--max-tokens=2",
+    ]
+    done = subprocess.run(command + shlex.split(FLAGS), capture_output=True, text=True)
+    assert done.returncode == 0 and "note:" not in done.stderr
+
+
+def test_every_shape_has_a_kernel_on_an_mi300():
+    plan = Plan(absent_device("mi300x"))
+    for shape in SHAPES:
+        for tokens in BATCH_SIZES:
+            assert not plan.bind(LINEAR, linear_problem(tokens, *shape, torch.bfloat16)).is_last_resort
+
+
+def test_every_shape_at_every_captured_batch_size(gpu, half, caplog):
+    register_a_kernel_that_refuses(SHAPES[1])
+    plan, cases = Plan(gpu), [(m, linear_problem(m, *shape, half)) for shape in SHAPES for m in BATCH_SIZES]
+    with closing(Trials(gpu)) as trials:
+        plan.settle(lambda plan: [plan.bind(LINEAR, problem) for _, problem in cases], trials)
+    assert (
+        "'tuned' is set aside for 1 problem(s): raised RuntimeError: this GEMM is not supported"
+        in caplog.text
+    )
+    for tokens, problem in cases:
+        binding = plan.bind(LINEAR, problem)
+        arguments = inputs(LINEAR, problem, tokens, gpu, binding.kernel.takes_fp8)
+        assert not binding.is_last_resort
+        assert (binding.kernel.name == "tuned") == (problem.k == 1536 and not 64 < tokens <= 128)
+        tolerance = LINEAR.tolerance(problem, binding.kernel.takes_fp8)
+        assert check(LINEAR, binding.run, tuple(arguments), tolerance)[1] is None
+
+
+def assert_serves_the_refused_batch(start, r1):
+    register_a_kernel_that_refuses((480, 128))  # q_b_proj
+    llm = start(dtype="float32", max_num_seqs=80, max_num_batched_tokens=128, num_gpu_blocks_override=128)
+    refused = [binding.problem.tokens.low for binding in llm.plan if "raised" in str(binding.set_aside)]
+    assert refused == [65]
+    assert logprob_errors(llm, r1, [random_tokens(1, seed) for seed in range(72)], 3).abs().max() < 1e-3
+    return llm
+
+
+def test_the_engine_on_the_cpu(r1):
+    assert_serves_the_refused_batch(lambda **options: on_cpu(r1.folder, **options), r1)
+
+
+def test_the_engine_captures_every_batch_size(r1, gpu):
+    llm = assert_serves_the_refused_batch(lambda **options: on_kernels(r1.folder, gpu, **options), r1)
+    assert len(llm._engine.runner.graphs) == len(llm._engine.runner.shapes.all)
