@@ -10,16 +10,16 @@ import argparse
 import statistics
 import sys
 from collections.abc import Callable
-from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import torch
+from timing import microseconds, settled_plan
 from torch import Tensor
 
-from eightfold.dispatch import Draw, Plan
+from eightfold.dispatch import Draw
 from eightfold.dispatch.cards import find_device
 from eightfold.dispatch.compare import mismatch
-from eightfold.dispatch.trials import Trials
 from eightfold.kernels.linear import BUCKETS, LINEAR, LinearProblem
 
 # (N, K): DeepSeek-R1's at eight ranks, two small ones, and Qwen3-8B's.
@@ -30,24 +30,12 @@ PROBLEMS = [(1, *shape) for shape in [*DEEPSEEK, (256, 128), (16384, 1024), *QWE
 Call = Callable[[Tensor], Tensor]
 
 
-def microseconds(call: Call, weight: Tensor, expected: Tensor) -> float:
+def checked_time(call: Call, weight: Tensor, expected: Tensor) -> float:
     if fault := mismatch(call(weight), expected, 0.02):
         raise SystemExit(f"wrong result: {fault}")
-    copies = [weight.clone() for _ in range(min(300 * 10**6 // weight.nbytes + 1, 200))]
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for copy in copies:
-            call(copy)
-    times = []
-    for _ in range(5):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        graph.replay()
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(1000 * start.elapsed_time(end) / len(copies))
-    return statistics.median(times)
+    return microseconds(
+        [partial(call, weight.clone()) for _ in range(min(300 * 10**6 // weight.nbytes + 1, 200))]
+    )
 
 
 def marlin(x: Tensor, weight: Tensor, scale: Tensor) -> tuple[Call, Tensor]:
@@ -77,9 +65,7 @@ def main() -> None:
     problems = [
         LinearProblem(dtype=dtype, tokens=BUCKETS[0], n=n, k=k, block=(128, 128)) for _, n, k in PROBLEMS
     ]
-    plan = Plan(device)
-    with closing(Trials(device)) as trials:
-        plan.settle(lambda plan: [plan.bind(LINEAR, problem) for problem in problems], trials)
+    plan = settled_plan(device, lambda plan: [plan.bind(LINEAR, problem) for problem in problems])
 
     print(f"{device}, microseconds a call\n{'M':>3}{'N':>7}{'K':>7}  {'kernel':<14}{'ours':>7}{'Marlin':>8}")
     ratios = []
@@ -87,8 +73,8 @@ def main() -> None:
         binding = plan.bind(LINEAR, problem)
         x, weight, scale, *rest = LINEAR.make_inputs(problem, m, False, Draw(0, device.torch))
         expected = LINEAR.reference(x, weight, scale, *rest)
-        ours = microseconds(lambda w: binding.run(x, w, scale, *rest), weight, expected)  # noqa: B023
-        theirs = microseconds(*marlin(x, weight, scale), expected) if flags.vllm else float("nan")
+        ours = checked_time(lambda w: binding.run(x, w, scale, *rest), weight, expected)  # noqa: B023
+        theirs = checked_time(*marlin(x, weight, scale), expected) if flags.vllm else float("nan")
         ratios.append(theirs / ours)
         print(f"{m:>3}{n:>7}{k:>7}  {binding.kernel.name:<14}{ours:>7.2f}{theirs:>8.2f}")
     if flags.vllm:

@@ -3,7 +3,7 @@
 import pytest
 
 from eightfold.dispatch.plan import REFERENCE
-from tests.support.engines import logprob_errors, on_kernels, random_tokens, typical
+from tests.support.engines import fp8_noise, logprob_errors, on_kernels, random_tokens, typical
 from tests.support.tiny import MIXTURES, write_tiny
 
 PROMPTS = [random_tokens(45), random_tokens(3, 1)]
@@ -18,8 +18,7 @@ def test_sixteen_bits_with_fp8_weights_and_cache(family, device, half, tmp_path)
         assert len(llm._engine.runner.graphs) > 0
         experts = [binding for binding in llm.plan if binding.op.name == "grouped_linear"]
         assert experts and all("mma" in binding.verdict.matrix_instructions for binding in experts)
-    # Logits have a spread of 1. Rounding to e4m3 is worth 2.7% at each of eight GEMMs and four cache parts.
-    assert typical(logprob_errors(llm, tiny, PROMPTS, 5)) < 0.027 * 12**0.5 * 1.5
+    assert typical(logprob_errors(llm, tiny, PROMPTS, 5)) < 1.3 * fp8_noise(tiny, PROMPTS, 5)
 
 
 @pytest.mark.parametrize("family", MIXTURES)

@@ -10,7 +10,15 @@ import torch
 
 import eightfold
 from eightfold import CompilationConfig
-from tests.support.engines import greedy, logprob_errors, on_cpu, on_kernels, random_tokens, typical
+from tests.support.engines import (
+    fp8_noise,
+    greedy,
+    logprob_errors,
+    on_cpu,
+    on_kernels,
+    random_tokens,
+    typical,
+)
 from tests.support.tiny import write_tiny
 
 FLAGS = "--kv-cache-dtype=fp8 --max-model-len=1024"
@@ -57,8 +65,8 @@ def test_across_chunk_borders_with_fusion_on_and_off(scout, device, half):
             assert (len(llm._engine.runner.graphs) > 0) == (device.is_gpu and not eager)
             errors.append(logprob_errors(llm, scout, PROMPTS, 8))
     assert all(torch.equal(errors[0], other) for other in errors[1:])
-    # Rounding to e4m3 is worth 2.7% at each of eight GEMMs and four cache parts. The last rows are decodes.
-    assert max(typical(errors[0]), typical(errors[0][-3:])) < 0.027 * 12**0.5 * 1.5
+    past_the_border_in_decode = errors[0][-3:]
+    assert max(typical(errors[0]), typical(past_the_border_in_decode)) < 1.3 * fp8_noise(scout, PROMPTS, 8)
 
 
 def test_the_canary_sees_a_fault_that_only_a_chunk_border_shows(tmp_path, own_kernels, caplog):

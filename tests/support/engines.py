@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 from eightfold import LLM, SamplingParams
-from tests.support.tiny import EOS
+from tests.support.tiny import EOS, VOCABULARY
 
 
 def on_cpu(folder, **options):
@@ -52,6 +52,18 @@ def logprob_errors(llm, tiny, prompts, count):
 def typical(errors):
     """The median over positions of the root mean square. Rounding sends a few tokens to other experts."""
     return errors.square().mean(1).sqrt().median()
+
+
+def fp8_noise(tiny, prompts, count):
+    """The typical error that rounding the cache and the GEMMs' inputs to e4m3 causes, with all else exact."""
+    llm = on_cpu(tiny.folder, kv_cache_dtype="fp8")
+
+    def rounding(binding, run, x, *rest):
+        in_a_block = binding.op.name.endswith("linear") and binding.problem.n != VOCABULARY
+        return run(dequantize(*quantize(x)) if in_a_block else x, *rest)
+
+    with llm.plan.wrapped(rounding):
+        return typical(logprob_errors(llm, tiny, prompts, count))
 
 
 def prompt_table(llm, token_ids):

@@ -132,14 +132,14 @@ class Mixture:
         )
 
     def load(self) -> None:
-        self._router = self._read_router(), self._read_bias() if self._read_bias else None
+        self.router = self._read_router(), self._read_bias() if self._read_bias else None
         self.gate_up.load()
         self.down.load()
         if self._shared:
             self._shared.load()
 
     def __call__(self, x: Tensor | Quantized, bucket: int) -> Tensor:
-        routes: Routes = self._route.run(x, *self._router, self._traits.routing)
+        routes: Routes = self._route.run(x, *self.router, self._traits.routing)
         quantizer = self._quantizers[bucket]
         quantized = quantizer.run(x, (1, GROUP)) if quantizer else x
         gate_up = self.gate_up(quantized if self._experts_take_fp8[bucket] else x, routes, bucket)

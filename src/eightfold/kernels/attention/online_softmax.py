@@ -7,6 +7,14 @@ from eightfold.kernels import paged
 from eightfold.kernels.triton_common import FP8_MAX, GROUP, decode, quantize_groups
 
 PAGE_SIZE = tl.constexpr(paged.PAGE_SIZE)
+# Of two pairs of e4m3 codes, the first or the second of each, as float16.
+_EVEN_OF_PAIRS, _ODD_OF_PAIRS = (
+    tl.constexpr(
+        f"{{ .reg .b32 both; .reg .b16 low, high; prmt.b32 both, $1, 0, {selector:#x};"
+        "mov.b32 {low, high}, both; cvt.rn.f16x2.e4m3x2 $0, low; }"
+    )
+    for selector in (0x20, 0x31)
+)
 
 
 @triton.jit
@@ -66,13 +74,20 @@ def attend(
     CHUNK: tl.constexpr,
     KEYS: tl.constexpr,
     PTX: tl.constexpr,
+    PAIRED: tl.constexpr,
 ) -> tl.tuple:
     """Folds keys `start` up to `stop` into the state, in base 2.
 
     Query row r sees keys up to positions[r], from the start of its chunk. With `positions` None, every row
     sees every key and the range is whole tiles, so nothing is masked.
+
+    Values must be transposed for their dot, and `ldmatrix` transposes 16-bit elements only. So PAIRED reads
+    e4m3 values two dimensions at a time, and sums the even and the odd dimensions apart.
     """
     out, best, total = state
+    if PAIRED:
+        Pairs = Values.to(tl.pointer_type(tl.uint16))
+        out, odd = tl.split(tl.reshape(out, (out.shape[0], out.shape[1] // 2, 2)))
     for first in range(start, stop, KEYS):
         key = first + tl.arange(0, KEYS)
         if positions is None:
@@ -83,7 +98,14 @@ def attend(
             page = tl.load(Pages + key // PAGE_SIZE, mask=written, other=0)
         row = (page.to(tl.int64) * PAGE_SIZE + key % PAGE_SIZE) * KV_HEADS
         k = _load_cached(Keys, row, written, q.dtype, SIZE, q.shape[1], PTX)
-        v = _load_cached(Values, row, written, q.dtype, V_SIZE, out.shape[1], PTX)
+        if PAIRED:
+            pairs = _load_cached(Pairs, row, written, tl.uint16, V_SIZE // 2, out.shape[1], PTX)
+            v = tl.inline_asm_elementwise(_EVEN_OF_PAIRS, "=r,r", [pairs], tl.float16, is_pure=True, pack=2)
+            v_odd = tl.inline_asm_elementwise(
+                _ODD_OF_PAIRS, "=r,r", [pairs], tl.float16, is_pure=True, pack=2
+            )
+        else:
+            v = _load_cached(Values, row, written, q.dtype, V_SIZE, out.shape[1], PTX)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if q_latent is not None:
             scores = tl.dot(q_latent, tl.trans(v), scores, input_precision="ieee")
@@ -98,8 +120,10 @@ def attend(
         decay = tl.exp2(best - new_best)
         total = total * decay + tl.sum(weights, axis=1)
         out = tl.dot(weights.to(v.dtype), v, out * decay[:, None], input_precision="ieee")
+        if PAIRED:
+            odd = tl.dot(weights.to(v.dtype), v_odd, odd * decay[:, None])
         best = new_best
-    return out, best, total
+    return tl.interleave(out, odd) if PAIRED else out, best, total
 
 
 @triton.jit

@@ -103,9 +103,9 @@ def _prefill(
     state = no_keys_yet(ROWS, V_DIMS)
     # fmt: off
     state = attend(state, q, q_latent, Keys, Values, Pages, start, middle, None, scale,
-                   KV_HEADS, SIZE, V_SIZE, CHUNK, KEYS, PTX)
+                   KV_HEADS, SIZE, V_SIZE, CHUNK, KEYS, PTX, False)
     out, _, total = attend(state, q, q_latent, Keys, Values, Pages, middle, stop, earlier + token, scale,
-                           KV_HEADS, SIZE, V_SIZE, CHUNK, KEYS, PTX)
+                           KV_HEADS, SIZE, V_SIZE, CHUNK, KEYS, PTX, False)
     # fmt: on
     out = normalize(out, total)
     if Scales is not None:
@@ -141,6 +141,7 @@ def _decode(
     TEAM: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    PAIRED: tl.constexpr,
     MERGE_ROWS: tl.constexpr,
     MERGE_AT_ONCE: tl.constexpr,
 ) -> None:
@@ -176,7 +177,7 @@ def _decode(
     last = tl.zeros((ROWS,), tl.int32) + stop - 1
     # fmt: off
     out, best, total = attend(no_keys_yet(ROWS, V_DIMS), q, q_latent, Keys, Values, Pages, start, stop, last,
-                              scale, KV_HEADS, SIZE, V_SIZE, None, KEYS, PTX)
+                              scale, KV_HEADS, SIZE, V_SIZE, None, KEYS, PTX, PAIRED)
     # fmt: on
     out = normalize(out, total)
     if Scales is not None:
@@ -212,6 +213,8 @@ def build(problem: AttentionProblem, device: Device, quantized: bool = False) ->
     )
     teams, merge_rows = problem.heads // team, next_power_of_two(team)
     merge_at_once = min(max(64 * 32 * decode.warps // (merge_rows * padded(v_size)), 1), 8)  # 64 registers
+    widens_by_itself = problem.fp8_cache and problem.dtype != torch.float32 and device.capability >= 89
+    paired = widens_by_itself and not problem.latent and size >= 32
 
     def launch(
         q: Tensor, q_latent: Tensor | None, cache: KVCache, batch: PagedBatch, scale: float
@@ -228,7 +231,7 @@ def build(problem: AttentionProblem, device: Device, quantized: bool = False) ->
             *shared,
             *(q.new_empty(parts * width, dtype=torch.float32) for width in (v_size, 1)),
             arrival_counters(q.device),
-            *(teams, team, decode.rows, decode.keys, merge_rows, merge_at_once),
+            *(teams, team, decode.rows, decode.keys, paired, merge_rows, merge_at_once),
             num_warps=decode.warps,
             num_stages=decode.stages,
             **device.triton_options,

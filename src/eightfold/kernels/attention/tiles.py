@@ -24,7 +24,7 @@ class Tile(NamedTuple):
         while (rows + keys * stages) * row_bytes > device.shared_memory:
             if stages > 2:
                 stages -= 1
-            elif keys > 16 and (keys * 2 > rows or rows == 16):
+            elif keys > 16 and (keys * 2 > rows or rows <= 16):
                 keys //= 2
             elif rows > 16:
                 rows, warps = rows // 2, 4
@@ -43,7 +43,7 @@ def choose_tiles(problem: AttentionProblem, device: Device) -> tuple[Tile, Tile]
     decode_rows = min(padded(problem.heads // problem.kv_heads), 64)
     if problem.dtype == torch.float32 or device.capability == 75:
         # These dots become plain multiply-adds, which spill registers on larger tiles.
-        prefill, decode = Tile(16 if problem.latent else 32, 16, 4, 1), Tile(16, 16, 4, 1)
+        prefill, decode = (Tile(8 if problem.latent else rows, 16, 4, 1) for rows in (32, 16))
     elif problem.latent:
         prefill, decode = Tile(64, 32, 8, 3), Tile(decode_rows, 32, 8, 3)
     else:

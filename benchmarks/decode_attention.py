@@ -1,0 +1,53 @@
+"""Decode attention over shuffled pages, against the time that reading its cache must take.
+
+python benchmarks/decode_attention.py
+
+Each result is checked against the reference. Every cache is many times the size of L2.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from timing import microseconds, settled_plan
+
+from eightfold.bench.roofline import find_peaks
+from eightfold.dispatch import Draw
+from eightfold.dispatch.cards import find_device
+from eightfold.dispatch.compare import mismatch
+from eightfold.kernels.attention import ATTENTION, LATENT_ATTENTION, AttentionProblem, inputs_for
+
+_ROW = "{:<44}{:>8}{:>8}{:>10}{:>9}"
+BATCH, CONTEXT = 64, 8192
+GQA = AttentionProblem(dtype=torch.bfloat16, heads=32, kv_heads=8, head_size=128, decode_only=True)
+MLA = replace(GQA, heads=128, kv_heads=1, head_size=64, latent=512)
+# Qwen3-8B, Qwen3-30B-A3B, DeepSeek-R1, and an eighth of its heads.
+SHAPES = [GQA, replace(GQA, kv_heads=4), MLA, replace(MLA, heads=16)]
+
+
+@torch.inference_mode()
+def main() -> None:
+    device = find_device("cuda")
+    problems = [replace(shape, fp8_cache=fp8) for shape in SHAPES for fp8 in (False, True)]
+    cases = [(LATENT_ATTENTION if problem.latent else ATTENTION, problem) for problem in problems]
+    plan = settled_plan(device, lambda plan: [plan.bind(*case) for case in cases])
+    limit = find_peaks(device).bytes_per_second
+    print(f"{device}, batch {BATCH}, context {CONTEXT}")
+    print(_ROW.format("", "us", "GB/s", "of limit", "TFLOP/s"))
+    for op, problem in cases:
+        arguments = inputs_for(problem, [(1, CONTEXT)] * BATCH, Draw(0, device.torch))
+        call = partial(plan.bind(op, problem).run, *arguments)
+        if fault := mismatch(call(), op.reference(*arguments), op.tolerance(problem, False)):
+            raise SystemExit(f"wrong result: {fault}")
+        time = microseconds([call] * 5)
+        tokens_per_second = BATCH * CONTEXT / time * 1e6
+        rate = tokens_per_second * problem.bytes_per_token
+        flops = (
+            tokens_per_second * 2 * problem.heads * (problem.head_size + problem.latent + problem.value_size)
+        )
+        figures = f"{time:.1f}", f"{rate / 1e9:,.0f}", f"{rate / limit:.0%}", f"{flops / 1e12:.0f}"
+        print(_ROW.format(problem.describe(), *figures))
+
+
+if __name__ == "__main__":
+    main()
