@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import triton
 
 from eightfold.dispatch import Kernel
 from eightfold.dispatch.cards import SHARED_MEMORY, absent_device
@@ -51,6 +52,7 @@ def problems(dtype):
     yield ROPE_CACHE, RopeProblem(**heads, qk_norm=True, rope="interleaved", fp8_cache=True)
     heads |= {"heads": 128, "kv_heads": 1, "head_size": 64, "latent": 512}
     yield LATENT_ATTENTION, AttentionProblem(**heads, decode_only=False)
+    yield LATENT_ATTENTION, AttentionProblem(**heads | {"heads": 16}, decode_only=False, fp8_cache=True)
     latent = LatentProblem(
         **heads, query_width=1536, query_norm=True, plain_size=128, out_size=128, interleaved=True
     )
@@ -104,13 +106,19 @@ def test_every_kernel(arch):
 
 
 def build_broken(problem, device):
-    import triton
-
     @triton.jit
     def broken(Out):
         triton.language.static_assert(False, "no such instruction")
 
     return lambda x, *rest: broken[(1,)](x)
+
+
+def build_unlaunchable(problem, device):
+    @triton.jit
+    def scaled(Out, factor: float):
+        pass
+
+    return lambda x, *rest: scaled[(1,)](x, None)
 
 
 def build_for_an_h100(problem, device):
@@ -120,7 +128,9 @@ def build_for_an_h100(problem, device):
 def test_a_compiler_failure_and_a_tile_that_does_not_fit_are_one_line_each():
     device = absent_device("rtx3090")
     problem = LinearProblem(dtype=torch.bfloat16, tokens=BUCKETS[-1], n=4096, k=4096, block=None)
-    kernels = (Kernel(build.__name__, no_objections, build) for build in (build_broken, build_for_an_h100))
-    broken, too_large = judge([Job(LINEAR, kernel, problem, device) for kernel in kernels])
-    assert re.fullmatch(r"does not compile: \w+: .+", broken.fault)
+    builds = build_broken, build_unlaunchable, build_for_an_h100
+    kernels = (Kernel(build.__name__, no_objections, build) for build in builds)
+    broken, unlaunchable, too_large = judge([Job(LINEAR, kernel, problem, device) for kernel in kernels])
+    assert re.fullmatch(r"does not compile: \w+: .*no such instruction", broken.fault)
+    assert "factor is annotated as a number" in unlaunchable.fault
     assert re.fullmatch(r"needs [\d,]+ bytes of shared memory, and the card has 101,376", too_large.fault)

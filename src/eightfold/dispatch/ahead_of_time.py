@@ -54,6 +54,10 @@ def compiling_for(device: Device) -> Iterator[list[Binary]]:
     launch = JITFunction.run
 
     def compile_only(function: Any, *arguments: Any, **options: Any) -> None:
+        for parameter, value in zip(function.params, arguments, strict=False):
+            # Triton compiles this, and its interpreter runs it, but a real launch fails.
+            if value is None and parameter.annotation in ("fp32", "i32"):
+                raise TypeError(f"{parameter.name} is annotated as a number, and was given None")
         kernel = launch(function, *arguments, **options | {"warmup": True})
         binaries.append(Binary(kernel.metadata.shared, kernel.asm["ptx" if device.capability else "amdgcn"]))
 

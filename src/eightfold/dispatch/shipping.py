@@ -3,12 +3,13 @@
 import inspect
 import io
 import linecache
+import marshal
 import pkgutil
 import site
 import sys
 from collections.abc import Callable
 from functools import lru_cache
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -56,13 +57,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.by_value: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            # Triton reads a function's text, and cloudpickle may drop the name of the file that has it.
+            return _rebuild_code, (marshal.dumps(value), linecache.getlines(value.co_filename))
         if type(value).__name__ in ("JITFunction", "GluonJITFunction"):
-            # It holds locks and binaries, so it is made again from its function and that function's text.
-            file = value.fn.__code__.co_filename
+            # It holds locks and binaries, so it is made again from its function.
             options = {
                 name: getattr(value, name) for name in ("do_not_specialize", "do_not_specialize_on_alignment")
             }
-            return _rebuild_jit, (type(value), value.fn, file, linecache.getlines(file), options)
+            return _rebuild_jit, (type(value), value.fn, options)
         if isinstance(value, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
             return pkgutil.resolve_name, (f"torch:ops.{value}",)
         if isinstance(value, ModuleType) and type(value) is not ModuleType:  # torch.ops, torch.backends.cudnn
@@ -83,11 +86,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return module == "__main__" or (self._copy_modules and not is_installed(module))
 
 
-def _rebuild_jit(
-    kind: type, function: Callable[..., Any], file: str, lines: list[str], options: dict[str, Any]
-) -> Any:
-    linecache.cache[file] = sum(map(len, lines)), None, lines, file
-    function.__code__ = function.__code__.replace(co_filename=file)  # cloudpickle may have dropped it
+def _rebuild_code(marshalled: bytes, lines: list[str]) -> CodeType:
+    code: CodeType = marshal.loads(marshalled)
+    linecache.cache[code.co_filename] = sum(map(len, lines)), None, lines, code.co_filename
+    return code
+
+
+def _rebuild_jit(kind: type, function: Callable[..., Any], options: dict[str, Any]) -> Any:
     return kind(function, **options)
 
 

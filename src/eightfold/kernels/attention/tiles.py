@@ -7,7 +7,7 @@ import torch
 from eightfold.dispatch import Device
 from eightfold.kernels.arrivals import COUNTERS
 from eightfold.kernels.attention import AttentionProblem
-from eightfold.kernels.fp8 import cdiv, next_power_of_two
+from eightfold.kernels.fp8 import next_power_of_two
 
 _MOST_SPLITS = 32
 
@@ -21,8 +21,9 @@ class Tile(NamedTuple):
     def shrunk_to_fit(self, row_bytes: int, device: Device) -> "Tile":
         """Gives up depth, then keys, then rows, until q and the staged keys and values fit."""
         rows, keys, warps, stages = self
-        while (rows + keys * stages) * row_bytes > device.shared_memory:
-            if stages > 2:
+        # One of the stages goes to fetching page numbers.
+        while (rows + keys * max(stages - 1, 2)) * row_bytes > device.shared_memory:
+            if stages > 3:
                 stages -= 1
             elif keys > 16 and (keys * 2 > rows or rows <= 16):
                 keys //= 2
@@ -45,9 +46,13 @@ def choose_tiles(problem: AttentionProblem, device: Device) -> tuple[Tile, Tile]
         # These dots become plain multiply-adds, which spill registers on larger tiles.
         prefill, decode = (Tile(8 if problem.latent else rows, 16, 4, 1) for rows in (32, 16))
     elif problem.latent:
-        prefill, decode = Tile(64, 32, 8, 3), Tile(decode_rows, 32, 8, 3)
+        # 64 rows reach Hopper's large instruction, but leave no room to widen an FP8 cache.
+        prefill = Tile(32, 64, 8, 3) if problem.fp8_cache else Tile(64, 64, 8, 2)
+        decode = Tile(16, 32, 4, 5) if decode_rows == 16 else Tile(32, 64, 8, 3)
     else:
-        prefill, decode = Tile(128 if row_bytes <= 512 else 64, 64, 8, 3), Tile(decode_rows, 64, 4, 3)
+        prefill = Tile(128, 64, 4, 3) if row_bytes <= 512 else Tile(64, 64, 8, 3)
+        # Many small programs keep more loads in flight than a few whose warps wait for each other.
+        decode = Tile(decode_rows, 64, 2 if decode_rows == 16 else 4, 3)
     return prefill.shrunk_to_fit(row_bytes, device), decode.shrunk_to_fit(row_bytes, device)
 
 
@@ -56,4 +61,4 @@ def count_splits(problem: AttentionProblem, device: Device, tile: Tile, sequence
     if sequences * teams > COUNTERS:
         return 1
     decoding = sequences if problem.decode_only else min(sequences, 16)
-    return min(cdiv(device.sm_count * 8 // tile.warps, decoding * teams), _MOST_SPLITS)
+    return min(max(round(device.sm_count * 8 / tile.warps / (decoding * teams)), 1), _MOST_SPLITS)

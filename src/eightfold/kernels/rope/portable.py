@@ -26,7 +26,7 @@ def _rope_cache(
     QWeight: tl.tensor,
     KWeight: tl.tensor,
     eps: float,
-    gain: float,
+    gain: tl.tensor,
     period: int,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
