@@ -58,6 +58,16 @@ def test_fp8_answers_on_the_cpu():
     assert "Paris" in answer.text and answer.finish_reason == "stop"
 
 
+def test_an_fp8_cache_with_no_scales_costs_little():
+    engines = [
+        LLM(MODEL, device="cpu", dtype="float32", quantization="fp8", kv_cache_dtype=name)
+        for name in ("auto", "fp8")
+    ]
+    wide, narrow = (perplexity_in_one_prefill(llm, llm.get_tokenizer().encode(PASSAGE)) for llm in engines)
+    print(f"float32 cache {wide:.3f}, FP8 cache {narrow:.3f}")
+    assert narrow != wide and narrow == pytest.approx(wide, rel=0.05)
+
+
 def test_fp8_on_the_gpu_is_as_good_as_on_the_cpu(gpu):
     cpu = LLM(MODEL, device="cpu", dtype="float32", quantization="fp8")
     tokens = cpu.get_tokenizer().encode(PASSAGE)

@@ -9,17 +9,26 @@ from typing import TYPE_CHECKING, Any
 from eightfold.errors import EightfoldError
 
 if TYPE_CHECKING:
-    from eightfold.engine.compilation_config import CompilationConfig
+    from eightfold.engine.compilation_config import CompilationConfig, PassConfig
     from eightfold.engine.llm import LLM
     from eightfold.engine.sampling_params import SamplingParams
     from eightfold.plugins import reference, register_kernel
 
-__all__ = ["LLM", "CompilationConfig", "EightfoldError", "SamplingParams", "reference", "register_kernel"]
+__all__ = [
+    "LLM",
+    "CompilationConfig",
+    "EightfoldError",
+    "PassConfig",
+    "SamplingParams",
+    "reference",
+    "register_kernel",
+]
 
 # Imported on first use: torch takes seconds to load, and `eightfold --help` should not.
 _HOMES = {
     "LLM": "eightfold.engine.llm",
     "CompilationConfig": "eightfold.engine.compilation_config",
+    "PassConfig": "eightfold.engine.compilation_config",
     "SamplingParams": "eightfold.engine.sampling_params",
     "reference": "eightfold.plugins",
     "register_kernel": "eightfold.plugins",

@@ -8,7 +8,7 @@ import torch
 from eightfold import EightfoldError
 from eightfold.models.config import read_config
 from tests.support.engines import generate, greedy, logprob_errors, on_cpu, random_tokens, typical
-from tests.support.tiny import MIXTURES, write_tiny
+from tests.support.tiny import BLOCK, FORMATS, MIXTURES, encode_blocks, write_tiny
 
 PROMPTS = [random_tokens(70), random_tokens(9, 1)]
 
@@ -71,6 +71,29 @@ def test_llama_4_as_it_ships(fmt, suffix, stack, tmp_path):
     assert_matches(tiny)
 
 
+def test_fused_experts_in_modelopts_blocks(tmp_path):
+    tiny = write_tiny(tmp_path, "llama4_text", intermediate_size=384, hidden_size=256)
+    tiny.fuse_experts()
+
+    def quantize_experts(tensors):
+        for name, parameter in tiny.twin.named_parameters():
+            if parameter.dim() == 3:
+                codes, scales, values = map(
+                    torch.stack, zip(*(encode_blocks(e, BLOCK) for e in parameter.data), strict=True)
+                )
+                tensors[name], parameter.data = codes, values
+                tensors[f"{name}_weight_scale"] = scales.view(4, scales.shape[2], 1, scales.shape[1], 1)
+
+    tiny.edit_tensors(quantize_experts)
+    tiny.edit_config(quantization_config=FORMATS["modelopt-block"].config)
+    assert_matches(tiny)
+
+
+def test_ten_million_positions_cost_no_more_than_the_cache_holds(tmp_path):
+    write_tiny(tmp_path, "llama4_text", max_position_embeddings=10_485_760)
+    assert len(on_cpu(tmp_path, kv_cache_memory_bytes="1M")._engine.runner.model._cos_sin) < 2000
+
+
 def test_fused_experts_with_a_wrong_or_missing_scale_are_refused(tmp_path):
     tiny, name = (
         write_tiny(tmp_path, "llama4_text", "fbgemm"),
@@ -83,14 +106,14 @@ def test_fused_experts_with_a_wrong_or_missing_scale_are_refused(tmp_path):
     refused(tiny, f"{name}_weight_scale' is missing")
 
 
-def test_deepseeks_draft_layer_is_skipped_and_no_other(tmp_path):
+def test_deepseeks_draft_layer_is_skipped_and_nothing_else(tmp_path):
     tiny = write_tiny(tmp_path, "deepseek_v3", "block")
     draft = {f"model.layers.2.{name}.weight": torch.ones(3) for name in ("enorm", "eh_proj", "mlp.gate")}
     tiny.edit_tensors(lambda tensors: tensors.update(draft))
     tiny.edit_config(auto_map={"AutoModel": "modeling_deepseek.Model"}, scoring_func="sigmoid")
     assert_matches(tiny)
-    tiny.edit_tensors(lambda tensors: tensors.update({"model.layers.20.mlp.gate.weight": torch.ones(3)}))
-    refused(tiny, "does not use: 'model.layers.20")
+    tiny.edit_tensors(lambda tensors: tensors.update({"model.layers.1.eh_proj.weight": torch.ones(3)}))
+    refused(tiny, "does not use: 'model.layers.1.eh_proj")
 
 
 @pytest.mark.parametrize(
@@ -103,6 +126,8 @@ def test_deepseeks_draft_layer_is_skipped_and_no_other(tmp_path):
         ("deepseek_v3", {"num_experts_per_tok": 7}, "only 6 to choose from"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func 'softmax'"),
         ("llama4_text", {"no_rope_layers": [1]}, "an entry for each layer"),
+        ("llama4_text", {"layer_types": ["chunked"] * 2}, "layer_types has 'chunked'"),
+        ("llama4_text", {"attn_temperature_tuning": "false"}, "attn_temperature_tuning"),
     ],
 )
 def test_configs_that_cannot_be_served(family, changes, message, tmp_path):

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import eightfold
-from eightfold import CompilationConfig, EightfoldError
+from eightfold import CompilationConfig, EightfoldError, PassConfig
 from eightfold.cli.dotted import gather
 from eightfold.dispatch.cards import absent_device
+from eightfold.engine.compilation_config import Switches
 from eightfold.engine.model_spec import read_spec
 from eightfold.engine.options import EngineOptions
 from eightfold.engine.startup import new_plan
@@ -81,7 +82,13 @@ def test_keys_for_vllms_compiler_get_one_line(tiny, caplog):
     ],
 )
 def test_graphs_can_be_turned_off(config, graphs):
-    assert CompilationConfig(**config).graphs == graphs
+    assert Switches.read(CompilationConfig(**config)).graphs == graphs
+
+
+def test_attributes_may_be_assigned_later():
+    config = CompilationConfig(pass_config=PassConfig(fuse_norm_quant=False))
+    config.pass_config.fuse_act_quant, config.cudagraph_mode = False, "NONE"
+    assert Switches.read(config)[:2] == ({NORM, ACT}, False)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +97,7 @@ def test_graphs_can_be_turned_off(config, graphs):
         ({"compile_size": [1]}, "no key 'compile_size'. Did you mean 'compile_sizes'"),
         ({"pass_config": {"fuse_act_qaunt": False}}, "Did you mean 'fuse_act_quant'"),
         ({"pass_config": {"fuse_act_quant": "no"}}, "fuse_act_quant must be True or False"),
-        ({"pass_config": [1]}, "pass_config must be a dict"),
+        ({"pass_config": False}, "pass_config must be a dict"),
         ({"cudagraph_mode": "HALF"}, "cudagraph_mode must be one of"),
         ({"self": 1}, "no key 'self'"),
         ("{level: 3}", "not valid JSON"),

@@ -75,6 +75,17 @@ def test_a_latent_cache_takes_the_keys_scale(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("name", "stored"), [("kv_b_proj.output_scale", 0.03), ("k_scale", [[[0.01]], [[0.03]], [[0.02]]])]
+)
+def test_a_latent_caches_scale_from_quark_or_by_head(name, stored, tmp_path):
+    tiny = write_tiny(tmp_path, "deepseek_v3", "block")
+    tiny.edit_tensors(lambda tensors: tensors.update({f"{ATTENTION}.{name}": torch.tensor(stored)}))
+    on_cpu(tmp_path)
+    cache = on_cpu(tmp_path, kv_cache_dtype="fp8")._engine.runner.caches[1]
+    assert cache.scales.flatten().tolist() == pytest.approx([0.03] * 2)
+
+
+@pytest.mark.parametrize(
     ("edit", "message"),
     [
         (lambda tensors: tensors.pop(f"{ATTENTION}.v_scale"), f"needs '{ATTENTION}.v_scale'"),

@@ -29,10 +29,9 @@ def test_sixteen_bits_with_fp8_weights_and_activations(tiny, device, half):
     llm = on_kernels(tiny.folder, device, dtype=half)
     assert all(block.mlp.down.weights[0].values.dtype == FP8 for block in llm._engine.runner.model.blocks)
     used = {(binding.op.name, binding.kernel.name) for binding in llm.plan}
-    assert ("linear", "cuda_sm75" if device.arch == "sm_75" else "triton_w8a16") in used and not {
-        REFERENCE,
-        UNFUSED,
-    } & {name for _, name in used}
+    assert ("linear", "cuda_sm75" if device.arch == "sm_75" else "triton_w8a16") in used
+    # Three heads of 32 share a KV head, and that is no whole group to quantize.
+    assert {op for op, name in used if name in (REFERENCE, UNFUSED)} <= {"attention_quantize"}
     assert (
         (("linear", "triton_w8a8") in used) == (("add_norm_quantize", "triton") in used) == bool(device.fp8)
     )

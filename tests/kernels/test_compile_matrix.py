@@ -72,7 +72,7 @@ def expected_instruction(job):
     wide, fp8 = INSTRUCTIONS[job.device.arch]
     if job.kernel.name == "cuda_sm75":
         return r"mma\.sync.*m16n8k8.*f16"
-    if job.kernel.name == "triton_w8a8":
+    if job.kernel.takes_fp8:
         return fp8
     if wide and job.kernel.name == "triton_w8a16" and job.problem.tokens == BUCKETS[0]:
         return wide if job.device.vendor == "amd" else MMA_16  # on purpose: see the tile rule

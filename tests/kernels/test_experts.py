@@ -8,7 +8,7 @@ from eightfold.kernels.linear import BUCKETS, bucket_index
 from eightfold.kernels.route import sort_pairs
 from tests.support.kernels import assert_agrees, inputs, kernel_named
 
-KERNELS = pytest.mark.parametrize("kernel", ["triton_w8a16", "triton_w8a8", "cuda_sm75"])
+KERNELS = pytest.mark.parametrize("kernel", ["triton_w8a16", "triton_w8a8", "cuda_sm75", "cuda_sm90"])
 
 
 def problem_for(tokens, dtype, **changes):

@@ -13,12 +13,14 @@ from eightfold.kernels.linear.tiles import choose_tiling
 from eightfold.kernels.triton_common import as_fnuz
 from tests.support.kernels import assert_agrees, inputs, kernel_named, linear_problem
 
-KERNELS = pytest.mark.parametrize("kernel", ["triton_w8a16", "triton_w8a8", "cuda_sm75", "decode_blas"])
+KERNELS = pytest.mark.parametrize(
+    "kernel", ["triton_w8a16", "triton_w8a8", "cuda_sm75", "cuda_sm90", "decode_blas"]
+)
 
 
 def case(kernel, m, n, k, dtype, device, block=(128, 128), **rest):
     """The problem and its inputs, with activations in the form that the kernel takes."""
-    form = "fp8" if kernel == "triton_w8a8" else "float"
+    form = "fp8" if kernel in ("triton_w8a8", "cuda_sm90") else "float"
     problem = linear_problem(m, n, k, dtype, block, activations=form, **rest)
     return problem, inputs(LINEAR, problem, m, device)
 
@@ -147,7 +149,7 @@ def test_a_nan_row_spoils_no_other(kernel, device, half):
     problem, arguments = case(kernel, 20, 128, 256, half, device)
     run = kernel_named(LINEAR, kernel, problem, device).build(problem, device)
     clean = run(*arguments)
-    (arguments[0].scale if kernel == "triton_w8a8" else arguments[0])[1:] = torch.nan
+    (arguments[0].scale if isinstance(arguments[0], Quantized) else arguments[0])[1:] = torch.nan
     out = run(*arguments)
     assert torch.equal(out[0], clean[0]) and out[1:].isnan().all()
 

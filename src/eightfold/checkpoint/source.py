@@ -76,8 +76,8 @@ class WeightSource(ABC):
         """An FP8 cache's scales for one attention module, [2, KV heads], or None if it has none."""
 
     @abstractmethod
-    def finish(self, skipped: tuple[str, ...]) -> None:
-        """Called when all is declared. Refuses other tensors, unless their names start as `skipped`."""
+    def finish(self, skipped: Callable[[str], bool]) -> None:
+        """Called when all is declared. Refuses other tensors, unless they are `skipped`."""
 
     @abstractmethod
     def _tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], Tensor]: ...
@@ -122,7 +122,7 @@ class DummyWeights(WeightSource):
         keys, values = 0.017, 0.017 if keys_only else 0.013
         return torch.tensor([[keys], [values]]).repeat(1, kv_heads)
 
-    def finish(self, skipped: tuple[str, ...]) -> None:
+    def finish(self, skipped: Callable[[str], bool]) -> None:
         pass
 
     def _draw(self) -> Draw:

@@ -14,7 +14,7 @@ from eightfold.checkpoint.tensors import Header, TensorFiles
 from eightfold.checkpoint.weight import LazyWeight, Weight
 from eightfold.dispatch import Device
 from eightfold.errors import EightfoldError
-from eightfold.kernels.fp8 import Block, grid_shape
+from eightfold.kernels.fp8 import Block, cdiv, grid_shape
 
 _FLOATS = ("BF16", "F16", "F32")
 _EXPONENTS = ("F8_E8M0", "U8")  # a scale of 2 ** (byte - 127)
@@ -25,11 +25,18 @@ _SCALE_NAMES = (
     "scale",
 )  # all multiply, whatever they are called
 
-_CACHE_SCALE_NAMES = ("{0}_scale", "{0}_proj.{0}_scale", "{0}_proj.output_scale", "kv_scale")
+_CACHE_SCALE_NAMES = (
+    "{0}_scale",
+    "{0}_proj.{0}_scale",
+    "{0}_proj.output_scale",
+    "kv_scale",
+    "kv_b_proj.output_scale",
+)
 
 # For FP8 attention and caches. Those that nothing takes are only checked.
 _ATTENTION_SCALE = re.compile(
-    r"(?P<layer>.+\.self_attn)\.((q|k|v|kv|prob_output)_scale|(?P<of>[qkv])_proj\.((?P=of)|output)_scale)"
+    r"(?P<layer>.+\.self_attn)\."
+    r"((q|k|v|kv|prob_output)_scale|(?P<of>[qkv])_proj\.(?P=of)_scale|([qkv]|q_a|q_b|kv_b)_proj\.output_scale)"
 )
 _RECOMPUTED = re.compile(r".+\.rotary_emb\.(inv_freq|cos_cached|sin_cached)")
 
@@ -50,7 +57,8 @@ class StoredWeights(WeightSource):
         keys, values = (next(filter(self.has, names), None) for names in spellings)
         if keys is None and (values is None or keys_only):
             return None
-        values = keys if keys_only else values
+        if keys and keys_only:  # all heads share the latent, so it takes the largest of their scales
+            return self._cache_scale(keys, math.prod(self._files.headers[keys].shape)).max().repeat(2, 1)
         if keys is None or values is None:
             missing = (
                 spellings[0][spellings[1].index(values)]
@@ -70,9 +78,9 @@ class StoredWeights(WeightSource):
             raise EightfoldError(f"Scale {name!r} is not positive. The checkpoint is damaged.")
         return scale
 
-    def finish(self, skipped: tuple[str, ...]) -> None:
+    def finish(self, skipped: Callable[[str], bool]) -> None:
         unused = []
-        for name in sorted(name for name in self._unclaimed if not name.startswith(skipped)):
+        for name in sorted(name for name in self._unclaimed if not skipped(name)):
             scale = _ATTENTION_SCALE.fullmatch(name)
             if scale and self.has(f"{scale['layer']}.o_proj.weight"):
                 self._claim(name, _FLOATS)
@@ -123,6 +131,8 @@ class StoredWeights(WeightSource):
         blocks: dict[tuple[int, ...], Block] = {}
         for rows, columns in reversed(self.scheme.blocks_for(n, k)):
             blocks[count, *grid_shape(k, n, (columns, rows))] = rows, columns
+            # ModelOpt gives its grid an output-major shape, yet encodes as if it were input-major.
+            blocks[count, cdiv(n, rows), 1, cdiv(k, columns), 1] = rows, columns
         # fbgemm's scales are one for each output, but along the last axis of gate_up and the middle of down.
         blocks |= dict.fromkeys(
             [(count, n), (count, 1, n), *[(count, n, 1)] * name.endswith("down_proj")], (1, k)

@@ -11,6 +11,7 @@ from eightfold.errors import EightfoldError
 
 _OPTIONS = {
     "-O": "--compilation-config",
+    "--optimization-level": "--compilation-config",
     "-cc": "--compilation-config",
     "--compilation-config": "--compilation-config",
     "--hf-overrides": "--hf-overrides",

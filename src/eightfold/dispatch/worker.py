@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Literal
 
 from eightfold.dispatch.device import Device
-from eightfold.dispatch.verdicts import Verdict, cache_folder
+from eightfold.dispatch.store import cache_folder
+from eightfold.dispatch.verdicts import Verdict
 
 _PATIENCE = 600.0  # seconds for all that is not the kernel's own run: imports, compilers, references
 IN_TRIAL = "EIGHTFOLD_IN_TRIAL"

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, Self
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Self
 
 from eightfold.engine.checks import Checks
 from eightfold.errors import EightfoldError, did_you_mean, one_line
@@ -49,47 +50,64 @@ _COMPILER_KEYS = (
 _GRAPH_MODES = ("NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")
 
 
-class CompilationConfig:
+class PassConfig(SimpleNamespace):
+    """Takes the keywords of vLLM's class. A CompilationConfig checks them."""
+
+
+class CompilationConfig(SimpleNamespace):
     """Takes the keywords of vLLM's class. The keys of `pass_config` may also be given directly."""
 
     def __init__(self, /, **settings: Any) -> None:
-        passes = settings.pop("pass_config", None) or {}
-        if not isinstance(passes, Mapping):
-            raise _check.refuse("pass_config", "a dict", passes)
-        _require_known(
-            settings, "", (*_COMPILER_KEYS, *_PASS_KEYS, "pass_config", "cudagraph_mode", "use_cudagraph")
+        super().__init__(
+            **settings | {"pass_config": PassConfig(**_as_dict("pass_config", settings.get("pass_config")))}
         )
-        _require_known(passes, "pass_config.", _PASS_KEYS)
-        self._settings = {key: value for key, value in (settings | dict(passes)).items() if value is not None}
+        Switches.read(self)  # a mistake is named where it is made
 
-        switches = [key for key in _FUSIONS if key in self._settings]
-        fused = {op: _check.flag(key, self._settings[key]) for key in switches for op in _FUSIONS[key]}
-        self.unfused = frozenset(op for op, wanted in fused.items() if not wanted)
 
-        mode = self._settings.get("cudagraph_mode", "FULL")
-        mode = _GRAPH_MODES[int(mode)] if mode in (0, 1, 2) else str(mode).upper().rpartition(".")[2]
-        self.graphs = _check.choice("cudagraph_mode", mode, _GRAPH_MODES) != "NONE"
-        self.graphs &= _check.flag("use_cudagraph", self._settings.get("use_cudagraph", True))
-        self.ignored = [key for key in self._settings if key in _COMPILER_KEYS + _OTHER_PASS_KEYS]
+class Switches(NamedTuple):
+    """What a compilation config comes to."""
+
+    unfused: frozenset[str]  # the ops that it turns off
+    graphs: bool
+    ignored: tuple[str, ...]  # its keys that mean nothing here
 
     @classmethod
     def read(cls, given: Any) -> Self:
-        """From an instance, a dict, a mode's number, or JSON for either."""
+        """From a CompilationConfig, a dict, a mode's number, or JSON for either."""
+        if isinstance(given, cls):
+            return given
         if isinstance(given, str):
             try:
                 given = json.loads(given)
             except (ValueError, RecursionError) as error:
                 raise EightfoldError(f"compilation_config is not valid JSON: {one_line(error)}") from error
-        if isinstance(given, cls):
-            return given
-        if isinstance(given, int):
-            return cls(mode=given)
-        if not isinstance(given, Mapping | None):
-            raise _check.refuse("compilation_config", "a dict, JSON or a CompilationConfig", given)
-        return cls(**{str(key): value for key, value in (given or {}).items()})
+        top = _as_dict("compilation_config", {"mode": given} if isinstance(given, int) else given)
+        passes = _as_dict("pass_config", top.pop("pass_config", None))
+        _require_known(
+            top, "", (*_COMPILER_KEYS, *_PASS_KEYS, "pass_config", "cudagraph_mode", "use_cudagraph")
+        )
+        _require_known(passes, "pass_config.", _PASS_KEYS)
+        settings = {key: value for key, value in (top | passes).items() if value is not None}
 
-    def __repr__(self) -> str:
-        return f"CompilationConfig({', '.join(f'{key}={value!r}' for key, value in self._settings.items())})"
+        fused = {
+            op: _check.flag(key, settings[key]) for key in _FUSIONS if key in settings for op in _FUSIONS[key]
+        }
+        mode = settings.get("cudagraph_mode", "FULL")
+        mode = _GRAPH_MODES[int(mode)] if mode in (0, 1, 2) else str(mode).upper().rpartition(".")[2]
+        graphs = _check.choice("cudagraph_mode", mode, _GRAPH_MODES) != "NONE"
+        return cls(
+            frozenset(op for op, wanted in fused.items() if not wanted),
+            _check.flag("use_cudagraph", settings.get("use_cudagraph", True)) and graphs,
+            tuple(key for key in settings if key in _COMPILER_KEYS + _OTHER_PASS_KEYS),
+        )
+
+
+def _as_dict(name: str, given: Any) -> dict[str, Any]:
+    if isinstance(given, SimpleNamespace):
+        given = vars(given)
+    if not isinstance(given, Mapping | None):
+        raise _check.refuse(name, "a dict", given)
+    return {str(key): value for key, value in (given or {}).items()}
 
 
 def _require_known(given: Mapping[str, Any], within: str, known: tuple[str, ...]) -> None:

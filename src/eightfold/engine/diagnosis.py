@@ -11,7 +11,7 @@ import torch
 
 from eightfold.dispatch import Device, Plan
 from eightfold.dispatch.cards import find_device
-from eightfold.dispatch.verdicts import cache_folder
+from eightfold.dispatch.store import cache_folder
 from eightfold.dispatch.versions import library_versions
 from eightfold.engine.limits import resolve_limits
 from eightfold.engine.memory import MemoryBudget

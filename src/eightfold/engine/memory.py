@@ -78,9 +78,12 @@ class MemoryBudget:
         )
 
     def bound_context(self, model: Decoder, limits: Limits) -> Limits:
-        """Tables are sized by the context before the cache is, so first drop one that could never fit."""
-        most = (self.allowed - model.size) // _page_bytes(model) * PAGE_SIZE
-        return limits._replace(context=min(limits.context, most))
+        """Tables are sized by the context before the cache is, so first drop what it could never hold."""
+        most = self._pages_in(self.allowed - model.size, model, limits, 0)
+        # A page more, so that it is `fit_context` that cuts the context, and says so.
+        return limits._replace(
+            context=min(limits.context, self._options.max_model_len or (most + 1) * PAGE_SIZE)
+        )
 
     def measure(self, largest_step: Callable[[], None]) -> int:
         """The bytes of GPU memory that a step takes while it runs."""
@@ -127,8 +130,9 @@ class MemoryBudget:
             remedy = (
                 "a higher --gpu-memory-utilization, or a lower --max-num-batched-tokens or --max-num-seqs"
             )
-        size = gib(cdiv(limits.context, PAGE_SIZE) * _page_bytes(model))
-        shortfall = f"The KV cache holds {held} tokens, and a context of {limits.context} needs {size}."
+        wanted = self._options.max_model_len or model.config.longest_context
+        size = gib(cdiv(wanted, PAGE_SIZE) * _page_bytes(model))
+        shortfall = f"The KV cache holds {held} tokens, and a context of {wanted} needs {size}."
         if held == 0 or self._options.max_model_len:
             lower = f"--max-model-len {held}, or " if held else ""
             raise EightfoldError(f"{shortfall} Try {lower}{remedy}.")

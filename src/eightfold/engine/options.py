@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import Any, Self
 
 from eightfold.engine.checks import Checks
-from eightfold.engine.compilation_config import CompilationConfig
+from eightfold.engine.compilation_config import Switches
 from eightfold.errors import EightfoldError, one_line
 
 _check = Checks(EightfoldError)
@@ -85,7 +85,7 @@ class EngineOptions:
             "kv_cache_dtype", self.kv_cache_dtype, ["auto", "fp8", "fp8_e4m3", "bfloat16", "float16"]
         )
         self.kv_cache_dtype = self.kv_cache_dtype.removesuffix("_e4m3")
-        self.compilation_config = CompilationConfig.read(self.compilation_config)
+        self.compilation_config = Switches.read(self.compilation_config)
         _check.choice("load_format", self.load_format, ["auto", "safetensors", "dummy"])
         _check.choice("generation_config", self.generation_config, ["auto", "vllm"])
         self.seed = _check.integer("seed", self.seed or 0, -(2**62), 2**62)

@@ -1,7 +1,8 @@
 """CUDA C++ kernels, compiled at run time by NVRTC: no nvcc and no build step."""
 
 import ctypes
-from functools import cache
+import hashlib
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -11,34 +12,108 @@ from torch import Tensor
 
 from eightfold.dispatch import Device
 from eightfold.dispatch.ahead_of_time import Binary, compiled
+from eightfold.dispatch.store import Store
+
+Defines = tuple[tuple[str, int | str], ...]
 
 
 class CudaKernel:
-    """The `extern "C"` function that has its file's name, with `defines` as macros."""
+    """The `extern "C"` function that has its file's name, with `defines` as macros.
 
-    def __init__(self, source: Path, device: Device, shared_memory: int, **defines: int) -> None:
-        self._recipe = source, device.host_arch or device.arch, tuple(defines.items())
-        self._shared_memory = shared_memory
+    If it `overlaps`, it is launched while the kernel before still runs, and must wait for that itself.
+    """
 
-    def launch(self, grid: tuple[int, int], threads: int, *arguments: Tensor | int | None) -> None:
-        """Tensors and None are passed as pointers, and integers as `long long`."""
+    def __init__(
+        self,
+        source: Path,
+        device: Device,
+        shared_memory: int,
+        *,
+        overlaps: bool = False,
+        **defines: int | str,
+    ) -> None:
+        arch = device.host_arch or device.arch.replace("sm_90", "sm_90a")
+        self._recipe, self._index = (source, arch, tuple(defines.items())), device.index
+        self._shared_memory, self._overlaps = shared_memory, overlaps
+
+    def launch(self, blocks: int, threads: int, *arguments: Any) -> None:
+        """Tensors and None are passed as pointers, integers as `long long`, and tensor maps by value."""
         if (binaries := compiled.get()) is not None:
             binaries.append(Binary(self._shared_memory, _compile(*self._recipe)[1]))
             return
+        _give_this_thread_a_context()
         values = tuple(value.data_ptr() if isinstance(value, Tensor) else value or 0 for value in arguments)
-        function = _load(*self._recipe)
-        stream = torch.cuda.current_stream().cuda_stream
-        packed = values, (ctypes.c_longlong,) * len(values)
-        _checked(
-            driver.cuLaunchKernel(function, *grid, 1, threads, 1, 1, self._shared_memory, stream, packed, 0)
+        types = tuple(ctypes.c_longlong if isinstance(value, int) else None for value in values)
+        config = _launch_config(
+            blocks, threads, self._shared_memory, self._overlaps, torch.cuda.current_stream().cuda_stream
         )
+        function = _load(*self._recipe, self._shared_memory, self._index)
+        _checked(driver.cuLaunchKernelEx(config, function, (values, types), 0))
+
+
+def tensor_map(matrix: Tensor, box: tuple[int, int]) -> Any:
+    """For TMA, which moves `box` rows by columns at a time, under a swizzle as wide as those rows."""
+    if compiled.get() is not None:
+        return None
+    _give_this_thread_a_context()
+    return _tensor_map(matrix.data_ptr(), *matrix.shape, matrix.stride(0), matrix.itemsize, box)
+
+
+def _give_this_thread_a_context() -> None:
+    """The runtime does it on a thread's first call; the driver does not."""
+    if not int(_checked(driver.cuCtxGetCurrent())):
+        torch.cuda.current_stream().query()
+
+
+@lru_cache(maxsize=4096)
+def _tensor_map(address: int, rows: int, columns: int, stride: int, size: int, box: tuple[int, int]) -> Any:
+    return _checked(
+        driver.cuTensorMapEncodeTiled(
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
+            2,
+            address,
+            [driver.cuuint64_t(columns), driver.cuuint64_t(rows)],
+            [driver.cuuint64_t(stride * size)],
+            [driver.cuuint32_t(box[1]), driver.cuuint32_t(box[0])],
+            [driver.cuuint32_t(1), driver.cuuint32_t(1)],
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[1] * size}B"),
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+
+
+@lru_cache(maxsize=1024)
+def _launch_config(blocks: int, threads: int, shared_memory: int, overlaps: bool, stream: int) -> Any:
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared_memory, driver.CUstream(stream)
+    if overlaps:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
+    return config
 
 
 @cache
-def _compile(source: Path, arch: str, defines: tuple[tuple[str, int], ...]) -> tuple[bytes, str]:
-    """The binary, and its PTX."""
-    program = _checked(nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], []))
-    options = [f"--gpu-architecture={arch}", "-std=c++17", *(f"-D{name}={value}" for name, value in defines)]
+def _compile(source: Path, arch: str, defines: Defines) -> tuple[bytes, str]:
+    """The binary, and its PTX. They are kept on disk, so the engine runs the very binary that was tried."""
+    text = "".join(f"#define {name} {value}\n" for name, value in defines) + f"#line 1\n{source.read_text()}"
+    headers = {path.name: path.read_bytes() for path in sorted(source.parent.glob("*.cuh"))}
+    key = hashlib.sha256(repr((text, headers, arch, nvrtc.nvrtcVersion()[1:])).encode()).hexdigest()
+    store = Store("binaries")
+    if (kept := store.read(key)) is None:
+        store.write(key, kept := _run_compiler(source.name, text, headers, arch))
+    return bytes.fromhex(kept["cubin"]), kept["ptx"]
+
+
+def _run_compiler(name: str, text: str, headers: dict[str, bytes], arch: str) -> dict[str, str]:
+    includes = len(headers), list(headers.values()), [header.encode() for header in headers]
+    program = _checked(nvrtc.nvrtcCreateProgram(text.encode(), name.encode(), *includes))
+    options = [f"--gpu-architecture={arch}".encode(), b"-std=c++17"]
 
     def fetch(what: str) -> bytes:
         buffer = b" " * _checked(getattr(nvrtc, f"nvrtcGet{what}Size")(program))
@@ -46,19 +121,22 @@ def _compile(source: Path, arch: str, defines: tuple[tuple[str, int], ...]) -> t
         return bytes(buffer)
 
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status:
             raise RuntimeError(fetch("ProgramLog").decode())
-        return fetch("CUBIN"), fetch("PTX").decode()
+        return {"cubin": fetch("CUBIN").hex(), "ptx": fetch("PTX").decode()}
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
 @cache
-def _load(source: Path, arch: str, defines: tuple[tuple[str, int], ...]) -> Any:
+def _load(source: Path, arch: str, defines: Defines, shared_memory: int, gpu: int) -> Any:
     # A library, unlike a module, needs no context to be current in the thread that loads it.
     library = _checked(driver.cuLibraryLoadData(_compile(source, arch, defines)[0], [], [], 0, [], [], 0))
-    return driver.CUfunction(int(_checked(driver.cuLibraryGetKernel(library, source.stem.encode()))))
+    kernel = _checked(driver.cuLibraryGetKernel(library, source.stem.encode()))
+    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    _checked(driver.cuKernelSetAttribute(limit, shared_memory, kernel, _checked(driver.cuDeviceGet(gpu))))
+    return driver.CUfunction(int(kernel))
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

@@ -35,14 +35,17 @@ _TO_FP16 = _decode_ptx("f16", shift=7, mask=0xBF80, factor=0x5C00)  # times 2^8
 _TO_BF16 = _decode_ptx("bf16", shift=4, mask=0x87F0, factor=0x7B80)  # times 2^120
 
 
-def castable(tensor: Tensor, device: Device) -> Tensor:
-    """e4m3 as bytes to convert by hand, where Triton lacks the cast or, in its interpreter, gets it wrong."""
-    native = device.fp8 == "e4m3" and device.is_gpu
+def castable(tensor: Tensor, device: Device, *, writing: bool) -> Tensor:
+    """e4m3 as bytes to convert by hand, where Triton lacks the cast or gets it wrong.
+
+    Its interpreter does both ways, and on sm_89 it rounds twice, by way of float16.
+    """
+    native = device.fp8 == "e4m3" and device.is_gpu and not (writing and device.capability == 89)
     return tensor.view(torch.uint8) if tensor.dtype == fp8.FP8 and not native else tensor
 
 
-def cache_arguments(cache: KVCache, device: Device) -> tuple[Tensor, Tensor, Tensor | None]:
-    return castable(cache.keys, device), castable(cache.values, device), cache.scales
+def cache_arguments(cache: KVCache, device: Device, *, writing: bool) -> tuple[Tensor | None, ...]:
+    return *(castable(part, device, writing=writing) for part in (cache.keys, cache.values)), cache.scales
 
 
 class RowOutput(NamedTuple):
@@ -59,7 +62,7 @@ class RowOutput(NamedTuple):
             return RowOutput(out, out, None)
         codes = x.new_empty((len(x), width), dtype=fp8.FP8)
         scale = x.new_empty((len(x), fp8.cdiv(width, fp8.GROUP)), dtype=torch.float32)
-        return RowOutput(fp8.Quantized(codes, scale), castable(codes, device), scale)
+        return RowOutput(fp8.Quantized(codes, scale), castable(codes, device, writing=True), scale)
 
 
 @triton.jit

@@ -21,7 +21,6 @@ _MOST_LAYERS = 4096
 class ModelConfig:
     family: str
     layers: tuple[LayerTraits, ...]
-    draft_layers: int  # stored after the others for speculative decoding, and not used
     hidden: int
     heads: int
     kv_heads: int
@@ -143,7 +142,6 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
     return ModelConfig(
         family=name,
         layers=layers,
-        draft_layers=config.count("num_nextn_predict_layers", 1, least=0) if latent else 0,
         hidden=hidden,
         heads=heads,
         kv_heads=kv_heads,

@@ -1,5 +1,6 @@
 """The decoder that every family shares."""
 
+import re
 from collections.abc import Callable, Sequence
 
 import torch
@@ -18,8 +19,15 @@ from eightfold.layers.norm import AddNorm
 from eightfold.models.config import ModelConfig
 from eightfold.models.families import FAMILIES, LayerTraits
 
-_LANGUAGE_MODEL = "language_model."  # of a multimodal checkpoint, whose other parts are not read
-_OTHER_MODALITIES = ("vision_model.", "multi_modal_projector.")
+_LANGUAGE_MODEL = "language_model."  # of a multimodal checkpoint
+
+
+def _is_not_for_text(config: ModelConfig, name: str) -> bool:
+    """Llama 4's vision tower, and the layers that DeepSeek stores after its last for speculative decoding."""
+    if config.family == "llama4":
+        return name.startswith(("vision_model.", "multi_modal_projector."))
+    layer = re.match(r"model\.layers\.(\d+)\.", name)
+    return config.family == "deepseek_v3" and layer is not None and int(layer[1]) >= len(config.layers)
 
 
 class Block:
@@ -77,10 +85,7 @@ class Decoder:
             for index, traits in enumerate(config.layers)
         ]
         self.norm = AddNorm(source, f"{prefix}model.norm", config.hidden, config.norm_eps)
-        drafts = (
-            f"{prefix}model.layers.{len(config.layers) + index}." for index in range(config.draft_layers)
-        )
-        source.finish((*drafts, *(_OTHER_MODALITIES if config.family == "llama4" else ())))
+        source.finish(lambda name: _is_not_for_text(config, name))
         self.size = source.size
 
     @property

@@ -83,7 +83,7 @@ def _deepseek(config: Fields, index: int) -> LayerTraits:
     routing = Routing(
         _top_k(config, experts // groups * kept),
         sigmoid=True,
-        normalize=config.flag("norm_topk_prob", True),
+        normalize=config.flag("norm_topk_prob", "norm_topk_prob" not in config.values),
         factor=config.number("routed_scaling_factor", 2.5),
         groups=groups,
         kept_groups=kept,
@@ -105,9 +105,12 @@ def _llama4(config: Fields, index: int) -> LayerTraits:
         attention = AttentionTraits(bias, bias, "weightless" if qk_norm else None, "interleaved")
     else:
         tuning = Temperature(config.number("attn_scale", 0.1), config.count("floor_scale", 8192))
-        tuned = config.get("attn_temperature_tuning", True)  # early configs have the integer 4
+        # Early configs have the integer 4.
+        tuned = config.get("attn_temperature_tuning") == 4 or config.flag("attn_temperature_tuning", True)
         attention = AttentionTraits(bias, bias, rope="none", temperature=tuning if tuned else None)
     kind = config.entry("layer_types", index, "chunked_attention" if has_rope else "full_attention")
+    if kind not in ("chunked_attention", "full_attention"):
+        raise EightfoldError(f"layer_types has {kind!r}; Eightfold has chunked_attention and full_attention.")
     if kind == "chunked_attention" and config.values.get("attention_chunk_size", True):
         attention = attention._replace(chunk=config.count("attention_chunk_size", 8192))
 

@@ -18,7 +18,10 @@ class Rope(NamedTuple):
     def table(self, length: int) -> Tensor:
         """float32 [length, head size]: each position's cosines, then its sines."""
         angles = torch.outer(torch.arange(length, dtype=torch.float32), self.frequencies)
-        return torch.cat([angles.cos(), angles.sin()], dim=1) * self.gain
+        table = angles.repeat(1, 2)
+        table[:, : angles.shape[1]].cos_()
+        table[:, angles.shape[1] :].sin_()
+        return table.mul_(self.gain)
 
 
 def rope_settings(config: Fields) -> dict[str, Any]:

@@ -222,7 +222,7 @@ def build(problem: AttentionProblem, device: Device, quantized: bool = False) ->
         out = RowOutput.like(q, problem.heads * v_size, quantized, device)
         sequences = len(batch.lengths)
         shared = (
-            *(q, q_latent, *cache_arguments(cache, device), out.values, out.scale),
+            *(q, q_latent, *cache_arguments(cache, device, writing=False), out.values, out.scale),
             *(*batch, scale * math.log2(math.e), *shape),
         )
         splits = count_splits(problem, device, decode, sequences, teams)

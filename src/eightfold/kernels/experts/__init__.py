@@ -16,6 +16,7 @@ from eightfold.kernels.linear import (
     gemm_tolerance,
     linear,
     sm75_objections,
+    sm90_objections,
     w8a8_objections,
     weight_only_objections,
 )
@@ -117,6 +118,7 @@ GROUPED_LINEAR = Op(
     make_inputs=_grouped_inputs,
     tolerance=gemm_tolerance,
     kernels=(
+        Kernel("cuda_sm90", sm90_objections, build_from(f"{__name__}.sm90"), takes_fp8=True),
         Kernel(
             "triton_w8a8", w8a8_objections, build_from(f"{__name__}.portable", "build_w8a8"), takes_fp8=True
         ),

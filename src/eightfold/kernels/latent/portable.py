@@ -132,7 +132,7 @@ def build_cache(problem: LatentProblem, device: Device) -> Run:
     ) -> Tensor:
         query = compressed.new_empty((len(compressed), width))
         _cache[(len(compressed),)](
-            *(compressed, rotation.cos_sin, positions, slots, *cache_arguments(cache, device)),
+            *(compressed, rotation.cos_sin, positions, slots, *cache_arguments(cache, device, writing=True)),
             *(query_norm, latent_norm, query, eps, *shape),
             **device.triton_options,
         )

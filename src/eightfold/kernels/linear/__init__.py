@@ -133,6 +133,11 @@ def w8a8_objections(problem: LinearProblem, device: Device) -> list[str]:
     objections = triton_objections(problem, device)
     if device.runs_triton and device.fp8 is None:
         objections.append(f"{device.arch} has no FP8 matrix instruction")
+    return objections + _fp8_dot_objections(problem)
+
+
+def _fp8_dot_objections(problem: LinearProblem) -> list[str]:
+    objections = []
     if problem.block is None:
         objections.append("the weight is not FP8")
     elif problem.block[1] < problem.k and math.gcd(problem.block[1], GROUP) < _FP8_DOT_DEPTH:
@@ -144,6 +149,22 @@ def w8a8_objections(problem: LinearProblem, device: Device) -> list[str]:
             objections.append("float32 keeps activations unquantized")
         elif problem.is_memory_bound:
             objections.append("so few tokens keep 16-bit activations")
+    return objections
+
+
+def sm90_objections(problem: LinearProblem, device: Device) -> list[str]:
+    if device.capability != 90:
+        return ["for sm_90 only"]
+    if (objections := _fp8_dot_objections(problem)) or problem.block is None:
+        return objections
+    rows, columns = problem.block
+    in_blocks = (rows % 16 == 0 or rows >= problem.n) and (columns == GROUP or columns >= problem.k)
+    if not in_blocks and not (rows == 1 and columns >= problem.k):
+        objections.append(f"needs a scale for each row, or for blocks of 16n rows by {GROUP} or all columns")
+    if problem.k % 16 or problem.n % 8:
+        objections.append("TMA needs rows of whole 16-byte pieces")
+    if problem.dtype == torch.float32:
+        objections.append("writes 16-bit results only")
     return objections
 
 
@@ -192,6 +213,7 @@ LINEAR = Op(
     tolerance=gemm_tolerance,
     kernels=(
         Kernel("torch", _torch_objections, _build_torch),
+        Kernel("cuda_sm90", sm90_objections, build_from(f"{__name__}.sm90"), takes_fp8=True),
         Kernel(
             "triton_w8a8", w8a8_objections, build_from(f"{__name__}.portable", "build_w8a8"), takes_fp8=True
         ),

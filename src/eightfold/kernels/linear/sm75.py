@@ -45,7 +45,7 @@ class Gemm:
         m, experts = (len(x), 1) if order is None else (len(order), len(weight))
         out = x.new_empty((m, self._n))
         self._kernel.launch(
-            (most_row_tiles(m, experts, self._tokens) * cdiv(self._n, self._rows), 1),
+            most_row_tiles(m, experts, self._tokens) * cdiv(self._n, self._rows),
             32 * _WARPS,
             *(x, weight, scale, bias, order, starts, row_weights, out),
             *(m, self._n, self._k, x.stride(0), weight.stride(-2), *self._block, experts, m // len(x)),

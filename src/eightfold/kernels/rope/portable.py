@@ -108,7 +108,7 @@ def build(problem: RopeProblem, device: Device) -> Run:
         q = qkv.new_empty((len(qkv), heads, size))
         _rope_cache[len(qkv), programs](
             *(qkv, rotation and rotation.cos_sin, positions, slots, q),
-            *cache_arguments(cache, device),
+            *cache_arguments(cache, device, writing=True),
             *(norm or (None, None, 0.0)),
             *(temperature or (None, 0)),
             *shape,

@@ -1,0 +1,48 @@
+"""The cache folder, and entries in it that processes can share without locks."""
+
+import hashlib
+import json
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+
+
+def cache_folder() -> Path:
+    beside_pytorchs = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "eightfold")
+    chosen = os.environ.get("EIGHTFOLD_CACHE_DIR") or beside_pytorchs
+    return Path(os.path.expanduser(chosen))  # noqa: PTH111 (unlike pathlib's, it never raises)
+
+
+class Store:
+    """An entry is one JSON file, renamed into place. Whatever goes wrong here reads as a missing entry."""
+
+    def __init__(self, name: str, field: str = "value") -> None:
+        self._folder, self._field = cache_folder() / name, field
+
+    def read(self, key: str) -> Any:
+        with suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
+            entry = json.loads((self._folder / f"{key}.json").read_bytes())
+            if entry["format"] == FORMAT and entry["checksum"] == _checksum(key, entry[self._field]):
+                return entry[self._field]
+        return None
+
+    def write(self, key: str, value: Any) -> bool:
+        """Returns whether it is stored."""
+        entry = {"format": FORMAT, self._field: value, "checksum": _checksum(key, value)}
+        with suppress(OSError):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self._folder) as private:
+                draft = Path(private, "draft")
+                draft.write_text(json.dumps(entry))
+                draft.replace(self._folder / f"{key}.json")
+            return True
+        return False
+
+
+def _checksum(key: str, value: object) -> str:
+    """It covers the key too, so a file that was edited, or copied from another key, is not believed."""
+    return hashlib.sha256(json.dumps([key, value], sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,139 @@
+// Hopper's instructions, one small function each. Shared memory is addressed by 32-bit offsets.
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define INLINE __device__ __forceinline__
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+// ---- Dependent launch: the next kernel may start at once, and this one waits for the last to finish.
+
+INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+INLINE void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// ---- Barriers
+
+INLINE void init_barrier(u32 barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+INLINE void wait_barrier(u32 barrier, u32 parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again; }" ::"r"(barrier), "r"(parity) : "memory");
+}
+
+INLINE void arrive_expecting(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+INLINE void arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+INLINE void arrive_in_block(u32 barrier, u32 rank) {
+  asm volatile(
+      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
+      "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier), "r"(rank) : "memory");
+}
+
+INLINE void arrive_when_copied(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// TMA and wgmma do not see what ordinary stores wrote to shared memory until this.
+INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// ---- Copies by single threads
+
+// Volatile, or the compiler would keep each 64-bit address in two of the producer's few registers.
+template <class T>
+INLINE const T* offset_by(const T* base, u32 count, u32 bytes) {
+  asm volatile("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(count), "r"(bytes));
+  return base;
+}
+
+INLINE void copy_float(u32 target, const float* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
+}
+
+INLINE void copy_16_bytes_or_zeros(u32 target, const void* source, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(exists ? 16 : 0)
+               : "memory");
+}
+
+INLINE float load_shared(u32 source) {
+  float value;
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(source) : "memory");
+  return value;
+}
+
+// A warp stores 16 x 16 values of 16 bits. Lane l names row l % 16 of the left (l < 16) or right half.
+INLINE void store_matrices(u32 target, const u32 (&pairs)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(target), "r"(pairs[0]),
+               "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+}
+
+// ---- TMA. What lies outside a tensor is read as zero, and is not written.
+
+INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+INLINE void prefetch_box(const TensorMap& map, int column, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row));
+}
+
+INLINE void load_box(u32 target, const TensorMap& map, int column, int row, u32 barrier) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+               ::"r"(target), "l"(&map), "r"(column), "r"(row), "r"(barrier) : "memory");
+}
+
+INLINE void load_box_into_blocks(u32 target, const TensorMap& map, int column, int row, u32 barrier, u16 ranks) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%2, %3}], [%4], %5;"
+               ::"r"(target), "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"(ranks) : "memory");
+}
+
+INLINE void store_box(const TensorMap& map, int column, int row, u32 source) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
+               "r"(column), "r"(row), "r"(source) : "memory");
+}
+
+INLINE void store_bytes(void* target, u32 source, u32 bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(target), "r"(source), "r"(bytes)
+               : "memory");
+}
+
+INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+INLINE void wait_until_stores_have_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// ---- wgmma
+
+// Rows of 128 bytes under the 128-byte swizzle, so each group of eight rows is 1024 bytes on.
+INLINE u64 describe_rows(u32 first_row) { return u64(0x40000040) << 32 | 1 << 16 | (first_row & 0x3FFFF) >> 4; }
+
+// sum = a (64 rows) times b (2 * COUNT rows), over 128 e4m3 values. The instruction names each register, so
+// the launcher writes WGMMA_ARGUMENTS and WGMMA_OUTPUTS for the tile's width.
+template <int COUNT>
+INLINE void multiply_rows(float (&sum)[COUNT], u32 a, u32 b) {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#define STEP(index, keep_sum)                                                   \
+  asm volatile("wgmma.mma_async.sync.aligned." WGMMA_ARGUMENTS ", " #keep_sum ", 1, 1;" \
+               : WGMMA_OUTPUTS : "l"(describe_rows(a) + 2 * index), "l"(describe_rows(b) + 2 * index))
+  STEP(0, 0);
+  STEP(1, 1);
+  STEP(2, 1);
+  STEP(3, 1);
+#undef STEP
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(sum[i])::"memory");  // no use may move above the wait
+}
