@@ -1,6 +1,7 @@
 """Every kernel that claims a GPU compiles for it, fits its shared memory, and uses its matrix instruction."""
 
 import re
+import shutil
 from contextlib import closing
 from dataclasses import replace
 
@@ -134,3 +135,18 @@ def test_a_compiler_failure_and_a_tile_that_does_not_fit_are_one_line_each():
     assert re.fullmatch(r"does not compile: \w+: .*no such instruction", broken.fault)
     assert "factor is annotated as a number" in unlaunchable.fault
     assert re.fullmatch(r"needs [\d,]+ bytes of shared memory, and the card has 101,376", too_large.fault)
+
+
+def test_processes_that_meet_kernels_in_another_order_share_their_binaries(
+    tmp_path, monkeypatch, empty_cache
+):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+    monkeypatch.setattr("eightfold.dispatch.trials._MOST_COMPILERS", 1)
+    device = absent_device("h100")
+    jobs = [
+        Job(op, op.kernels[0], p, device) for op, p in problems(torch.bfloat16) if op in (QUANTIZE, SILU_MUL)
+    ]
+    for ordered in (jobs, jobs[::-1]):
+        judge(ordered)
+        shutil.rmtree(empty_cache)
+    assert len(list(tmp_path.glob("triton/*/*.cubin"))) == len(jobs)

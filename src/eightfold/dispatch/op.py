@@ -1,8 +1,11 @@
 """One declaration per operation: dispatch, trials and the kernel tests are all generated from it."""
 
 import importlib
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -85,7 +88,23 @@ def build_from(module: str, function: str = "build") -> Callable[[Any, Device], 
     """A `Kernel.build` that imports its module on first use, so that the CPU path never imports Triton."""
 
     def build(problem: Problem, device: Device) -> Run:
-        run: Run = getattr(importlib.import_module(module), function)(problem, device)
+        run: Run = getattr(_import_kernels(module), function)(problem, device)
         return run
 
     return build
+
+
+@cache
+def _import_kernels(name: str) -> ModuleType:
+    """Triton's hash of a kernel depends on whether its helpers were hashed before it.
+
+    Processes that meet kernels in different orders would miss each other's binaries, and compile them again.
+    So all are hashed now, in the order of their imports, which puts shared helpers first.
+    """
+    module = importlib.import_module(name)
+    for loaded in [
+        value for key, value in sys.modules.copy().items() if key.startswith("eightfold.kernels.")
+    ]:
+        for value in vars(loaded).values():
+            getattr(value, "cache_key", None)
+    return module
