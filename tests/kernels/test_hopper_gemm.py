@@ -32,11 +32,11 @@ def assert_right(op, problem, run, arguments):
 @pytest.mark.parametrize(
     ("tiling", "changes"),
     [
-        (Tiling(1, 1, 16, resident=2, prefetch=12), {"bias": True}),
-        (Tiling(2, 1, 176, cluster=2), {"block": (16, 128)}),
+        (Tiling(1, 1, 16), {"bias": True}),
+        (Tiling(2, 1, 176), {"block": (16, 128)}),
         (Tiling(2, 1, 96), {"block": (1, 1040), "bias": True, "dtype": torch.float16}),
-        (Tiling(2, 1, 192, cluster=2), {"block": (2120, 1040)}),
-        (Tiling(2, 2, 128, cluster=2), {"block": (64, 1040)}),
+        (Tiling(2, 1, 192), {"block": (2120, 1040)}),
+        (Tiling(2, 2, 128), {"block": (64, 1040)}),
         (Tiling(2, 2, 128), {"k": 48}),
     ],
 )
@@ -51,7 +51,9 @@ def test_one_weight(tiling, changes, hopper):
 
 
 @pytest.mark.parametrize("x_per_token", [True, False])
-@pytest.mark.parametrize("tiling", [Tiling(1, 1, 128), Tiling(2, 1, 128, panels=2)], ids=["small", "large"])
+@pytest.mark.parametrize(
+    "tiling", [Tiling(1, 1, 128, panels=2), Tiling(2, 1, 128, panels=2)], ids=["small", "large"]
+)
 def test_experts(tiling, x_per_token, hopper):
     problem = GroupedProblem(**SHAPE, experts=37, top_k=3, x_per_token=x_per_token, weighted=not x_per_token)
     gemm = Gemm(problem, hopper, 37, tiling.filling(hopper, 37))
@@ -78,7 +80,4 @@ def test_every_candidate_fits_and_has_a_pipeline(experts):
     device = absent_device("h100")
     for bucket in BUCKETS:
         for tiling in candidates(LinearProblem(**SHAPE, tokens=bucket), device, experts):
-            assert (
-                tiling.stages >= 3
-                and tiling.shared_memory(experts) <= device.shared_memory // tiling.resident
-            )
+            assert tiling.stages >= 3 and tiling.shared_memory(experts) <= device.shared_memory

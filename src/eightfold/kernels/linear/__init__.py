@@ -165,6 +165,11 @@ def sm90_objections(problem: LinearProblem, device: Device) -> list[str]:
         objections.append("TMA needs rows of whole 16-byte pieces")
     if problem.dtype == torch.float32:
         objections.append("writes 16-bit results only")
+    if (
+        problem.matrices * cdiv(problem.rows, 128) * cdiv(problem.n, 16) < device.sm_count
+        and problem.k > 4096
+    ):
+        objections.append("does not split K, which so few tiles need")
     return objections
 
 

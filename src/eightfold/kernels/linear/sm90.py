@@ -63,11 +63,11 @@ class Gemm:
         out = codes.new_empty((m, n), dtype=self._problem.dtype)
         x_map = out_map = w_map = tensor_map(weight, (tiles.n, 128))
         if order is None:
-            x_map = tensor_map(codes, (tiles.m // tiles.cluster, 128))
+            x_map = tensor_map(codes, (tiles.m, 128))
             out_map = tensor_map(out, (16, self._store_width))
-        clusters = most_row_tiles(m, experts, tiles.m) * cdiv(n, tiles.n * tiles.cluster)
+        count = most_row_tiles(m, experts, tiles.m) * cdiv(n, tiles.n)
         self._kernel.launch(
-            min(clusters, self._sm_count // tiles.cluster) * tiles.cluster,
+            min(count, self._sm_count),
             128 * (tiles.consumers + 1),
             *(x_map, w_map, out_map, codes, x.scale, scale, bias, order, starts, row_weights, out),
             *(codes.stride(0), *x.scale.stride(), m, n, k, *self._block, experts, m // len(codes)),

@@ -8,16 +8,13 @@
 // one consumer does this arithmetic, the other has the tensor cores.
 //
 //  - Scales come by cp.async, not by TMA, so any M and any strides are fine.
-//  - In a cluster of two, both blocks have the same rows of x. Each fetches half for both, as L2 could not
-//    feed every SM alone.
 //  - Results leave through shared memory by TMA. Blocks finish together, and would queue on plain stores.
 //  - With experts, `order` lists the output rows by expert, and output row m takes row m / spread of x. TMA
 //    cannot gather, so the producers copy x themselves, and results leave a row at a time.
 //
 // Macros: CONSUMERS; SLABS (of 64 rows) and PANELS (of WIDTH columns), which each consumer multiplies in turn;
-// STAGES; CLUSTER; RESIDENT (blocks that fit an SM); PREFETCH (stages of w to keep ahead in L2);
-// SEGMENT (columns that always share a scale; 0 for a scale on each); EXPERTS (the most; or 0);
-// STORE_WIDTH (columns in one TMA store); BFLOAT16.
+// STAGES; SEGMENT (columns that always share a scale; 0 for a scale on each);
+// EXPERTS (the most; or 0); STORE_WIDTH (columns in one TMA store); BFLOAT16.
 
 #include "sm90.cuh"
 
@@ -53,7 +50,7 @@ struct Tile {
 
 // A block's tiles in turn. Rows fall into groups (experts, or bands), and a group's tiles go column by column.
 class Tiles {
-  int index = blockIdx.x / CLUSTER, group = 0;
+  int index = blockIdx.x, group = 0;
 
   static INLINE int first_row(const Arguments& p, int group) {
     return EXPERTS ? reinterpret_cast<const int*>(shared + STARTS)[group] : min(group * BAND, p.m);
@@ -61,14 +58,13 @@ class Tiles {
 
  public:
   INLINE bool next(const Arguments& p, Tile& tile) {
-    const int columns = (p.n + CLUSTER * TILE_N - 1) / (CLUSTER * TILE_N);
+    const int columns = (p.n + TILE_N - 1) / TILE_N;
     for (; EXPERTS ? group < p.experts : group * BAND < p.m; ++group) {
       const int start = first_row(p, group), stop = first_row(p, group + 1);
       const int rows = (stop - start + TILE_M - 1) / TILE_M;
       if (index < rows * columns) {
-        const int column = index / rows * CLUSTER + blockIdx.x % CLUSTER;
-        tile = {EXPERTS ? group : 0, start + index % rows * TILE_M, stop, column * TILE_N};
-        index += gridDim.x / CLUSTER;
+        tile = {EXPERTS ? group : 0, start + index % rows * TILE_M, stop, index / rows * TILE_N};
+        index += gridDim.x;
         return true;
       }
       index -= rows * columns;
@@ -104,12 +100,7 @@ INLINE void request_boxes(const TensorMap& x_map, const TensorMap& w_map, u32 ba
   const u32 full = base + FULL + 8 * stage.index, x_tile = base + X_RING + stage.index * X_BYTES;
   arrive_expecting(full, W_BYTES + (EXPERTS ? 0 : X_BYTES));
   load_box(base + W_RING + stage.index * W_BYTES, w_map, k, w_row, full);
-  if (CLUSTER > 1) {
-    const int share = blockIdx.x % CLUSTER * (TILE_M / CLUSTER);
-    load_box_into_blocks(x_tile + share * TILE_K, x_map, k, x_row + share, full, (1 << CLUSTER) - 1);
-  } else if (!EXPERTS) {
-    load_box(x_tile, x_map, k, x_row, full);
-  }
+  if (!EXPERTS) load_box(x_tile, x_map, k, x_row, full);
 }
 
 INLINE void produce_boxes(const Arguments& p, const TensorMap& x_map, const TensorMap& w_map, u32 base) {
@@ -119,7 +110,6 @@ INLINE void produce_boxes(const Arguments& p, const TensorMap& x_map, const Tens
     for (int k = 0; k < p.k; k += TILE_K, stage.advance()) {
       wait_barrier(base + EMPTY + 8 * stage.index, stage.parity ^ 1);
       request_boxes(x_map, w_map, base, stage, tile.row, tile.column, k);
-      if (PREFETCH && k + PREFETCH * TILE_K < p.k) prefetch_box(w_map, k + PREFETCH * TILE_K, tile.column);
     }
   }
 }
@@ -171,8 +161,7 @@ INLINE void produce_copies(const Arguments& p, const TensorMap& w_map, u32 base,
 using Totals = float[SLABS][TILE_N / 2];
 
 INLINE void release(u32 base, const Stage& stage, int lane) {
-  const u32 empty = base + EMPTY + 8 * stage.index;
-  if (lane < CLUSTER) CLUSTER > 1 ? arrive_in_block(empty, lane) : arrive(empty);
+  if (lane == 0) arrive(base + EMPTY + 8 * stage.index);
 }
 
 INLINE void add_stage(Totals& totals, u32 base, const Stage& stage, int first_row, int warp, int lane) {
@@ -299,10 +288,7 @@ INLINE void consume(const Arguments& p, const TensorMap& out_map, u32 base, int 
   wait_until_stores_have_read();
 }
 
-extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), RESIDENT)
-#if CLUSTER > 1
-__cluster_dims__(CLUSTER, 1, 1)
-#endif
+extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1)
 sm90_gemm(const __grid_constant__ TensorMap x_map, const __grid_constant__ TensorMap w_map,
           const __grid_constant__ TensorMap out_map, const u8* x, const float* x_scales, const float* w_scales,
           const u16* bias, const int* order, const int* starts, const float* row_weights, u16* out, i64 x_stride,
@@ -319,20 +305,16 @@ sm90_gemm(const __grid_constant__ TensorMap x_map, const __grid_constant__ Tenso
     if (!EXPERTS) prefetch_map(x_map), prefetch_map(out_map);
     for (int stage = 0; stage < STAGES; ++stage) {
       init_barrier(base + FULL + 8 * stage, 1 + COPIERS);
-      init_barrier(base + EMPTY + 8 * stage, 4 * CONSUMERS * CLUSTER);
+      init_barrier(base + EMPTY + 8 * stage, 4 * CONSUMERS);
     }
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     fence_async_proxy();
-    // Only into L2, which is right even if an earlier kernel is still writing w.
-    if (Tile tile; PREFETCH && Tiles().next(p, tile))
-      for (int ahead = 0; ahead < min(PREFETCH * TILE_K, p.k); ahead += TILE_K) prefetch_box(w_map, ahead, tile.column);
   }
   if (EXPERTS) {
     wait_for_earlier_kernels();
     for (int i = threadIdx.x; i <= p.experts; i += blockDim.x) reinterpret_cast<int*>(shared + STARTS)[i] = starts[i];
   }
-  __syncwarp();
-  CLUSTER > 1 ? sync_cluster() : __syncthreads();
+  __syncthreads();
   wait_for_earlier_kernels();
 
   if (warp < 4) {
@@ -346,5 +328,4 @@ sm90_gemm(const __grid_constant__ TensorMap x_map, const __grid_constant__ Tenso
     if (NEEDS_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     consume(p, out_map, base, warp / 4 - 1, warp % 4, lane);
   }
-  if (CLUSTER > 1) sync_cluster();  // the other block may still be signalling this one's barriers
 }

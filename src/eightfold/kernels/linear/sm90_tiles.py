@@ -9,9 +9,10 @@ from eightfold.kernels.linear import LinearProblem
 
 _MOST_STAGES = 12
 _MULTIPLY_ADDS_PER_CLOCK = 4096
-_L2_BYTES_PER_CLOCK = 40  # for each SM, when all of them read
+_L2_BYTES_PER_CLOCK = 56  # for each SM, when all of them read
 _SHARED_BYTES_PER_CLOCK = 150
 _STAGE_CLOCKS = 250  # the least for one turn of a consumer
+_HANDOVER_CLOCKS = 100  # lost at each stage
 _TILE_CLOCKS = 1500  # to finish a tile
 
 
@@ -23,9 +24,6 @@ class Tiling:
     slabs: int
     width: int
     panels: int = 1
-    cluster: int = 1
-    resident: int = 1
-    prefetch: int = 0
     stages: int = 0
 
     @property
@@ -41,10 +39,9 @@ class Tiling:
         return self.stages * stage + 2 * self.m * self.n + (16 * self.m + 4 * (experts + 1) if experts else 0)
 
     def filling(self, device: Device, experts: int) -> "Tiling":
-        """With as many stages as fit. Each resident block costs 1 KiB beyond its own."""
-        room = (device.shared_memory + 1024) // self.resident - 1024
+        """With as many stages as fit."""
         deeper = (replace(self, stages=stages) for stages in range(_MOST_STAGES, 0, -1))
-        return next(tiling for tiling in deeper if tiling.shared_memory(experts) <= room)
+        return next(tiling for tiling in deeper if tiling.shared_memory(experts) <= device.shared_memory)
 
 
 def choose_tiling(problem: LinearProblem, device: Device, experts: int, rows: int) -> Tiling:
@@ -54,29 +51,24 @@ def choose_tiling(problem: LinearProblem, device: Device, experts: int, rows: in
 
 
 def candidates(problem: LinearProblem, device: Device, experts: int) -> Iterator[Tiling]:
-    consumers = 1 if problem.rows <= 64 else 2
     if experts:
-        tilings = [Tiling(consumers, 1, 128, panels) for panels in (1, 2)]
+        # The producers take about as long to gather a stage as wide tiles take to multiply it.
+        tilings = [Tiling(1 if problem.rows <= 128 else 2, 1, 128, panels=2)]
     else:
-        shapes = [(1, width) for width in range(16, 193, 16)] + [(2, width) for width in (96, 112, 128)]
-        tilings = [
-            Tiling(consumers, slabs, width, cluster=cluster)
-            for slabs, width in shapes
-            for cluster in (1, 2)
-            if slabs == 1 or problem.rows > 128
-        ]
+        tilings = [Tiling(1 if problem.rows <= 64 else 2, 1, width) for width in range(16, 193, 16)]
+        tilings += [Tiling(2, 2, width) for width in (96, 112, 128) if problem.rows > 128]
     return (tiling.filling(device, experts) for tiling in tilings)
 
 
 def _clocks(tiling: Tiling, problem: LinearProblem, device: Device, rows: int) -> float:
-    m, n, cluster = tiling.m, tiling.n, tiling.cluster
-    tiles = problem.matrices * cdiv(rows, m) * cdiv(problem.n, n * cluster)
-    waves = cdiv(tiles, device.sm_count // cluster)
+    m, n = tiling.m, tiling.n
+    tiles = problem.matrices * cdiv(rows, m) * cdiv(problem.n, n)
+    waves = cdiv(tiles, device.sm_count)
     pieces = tiling.consumers * tiling.slabs * tiling.panels
     stage = max(
         m * n * GROUP / _MULTIPLY_ADDS_PER_CLOCK,
-        (m / cluster + n) * GROUP / _L2_BYTES_PER_CLOCK,
+        (m + n) * GROUP / _L2_BYTES_PER_CLOCK,
         (pieces * (64 + tiling.width) + m + n) * GROUP / _SHARED_BYTES_PER_CLOCK,
         _STAGE_CLOCKS,
     )
-    return waves * (cdiv(problem.k, GROUP) * stage + _TILE_CLOCKS)
+    return waves * (cdiv(problem.k, GROUP) * (stage + _HANDOVER_CLOCKS) + _TILE_CLOCKS)
