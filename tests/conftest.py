@@ -24,6 +24,7 @@ if "EIGHTFOLD_CACHE_DIR" not in os.environ:  # one for the run, shared by its wo
     os.environ["EIGHTFOLD_CACHE_DIR"] = _cache.name
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # for trial processes too
     trials._MOST_COMPILERS = max(os.cpu_count() // int(os.environ["PYTEST_XDIST_WORKER_COUNT"]), 1)
 
 

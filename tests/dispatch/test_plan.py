@@ -21,7 +21,8 @@ def plan_for(device):
 
 
 def test_the_first_kernel_without_objections_serves():
-    assert plan_for(H100)[1] == ["triton_w8a16"] + ["triton_w8a8"] * 6
+    assert plan_for(H100)[1] == ["triton_w8a16"] + ["cuda_sm90"] * 6
+    assert plan_for(absent_device("rtx4090"))[1] == ["triton_w8a16"] + ["triton_w8a8"] * 6
     assert plan_for(A100)[1] == ["triton_w8a16"] * 6 + ["decode_blas"]
     assert plan_for(T4)[1] == ["cuda_sm75"] * 4 + ["decode_blas"] * 3
     assert plan_for(CPU)[1] == ["reference"] * 7
@@ -33,10 +34,11 @@ def test_the_table_gives_every_reason_and_merges_like_buckets():
         "Kernels on h100 (sm_90)",
         "op problem tokens kernel check set aside",
         "linear 512x256 FP8 128x128, float16 1-16 triton_w8a16 - torch: the weight is FP8",
+        "cuda_sm90: so few tokens keep 16-bit activations",
         "triton_w8a8: so few tokens keep 16-bit activations",
         "cuda_sm75: for sm_75 only",
         "decode_blas: too few tokens to pay for decoding",
-        "linear 512x256 FP8 128x128, float16 17+ triton_w8a8 - torch: the weight is FP8",
+        "linear 512x256 FP8 128x128, float16 17+ cuda_sm90 - torch: the weight is FP8",
     ]
 
 

@@ -24,7 +24,7 @@ def expected(tiny):
 
 def poison_cache(llm):
     with torch.inference_mode():
-        for keys, values in llm._engine.runner.caches:
+        for keys, values, _ in llm._engine.runner.caches:
             keys.fill_(torch.nan), values.fill_(torch.nan)
 
 

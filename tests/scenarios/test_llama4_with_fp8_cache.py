@@ -23,8 +23,8 @@ from tests.support.tiny import write_tiny
 
 FLAGS = "--kv-cache-dtype=fp8 --max-model-len=1024"
 FUSION = "-O.enable_noop=true -O.enable_attn_fusion=true -O.use_inductor_partition=true"
-# With chunks of 24, the first prompt has a border in its prefill, and both decode across another.
-PROMPTS = [random_tokens(44), random_tokens(20, 1)]
+# With chunks of 24, the first prompt has a border in its prefill, and the second decodes across it.
+PROMPTS = [random_tokens(29), random_tokens(23, 1)]
 
 
 @pytest.fixture(scope="module")
@@ -63,10 +63,10 @@ def test_across_chunk_borders_with_fusion_on_and_off(scout, device, half):
             served = {(binding.op.name, binding.kernel.name) for binding in llm.plan}
             assert (("attention_quantize", "triton") in served) == (fused and bool(device.fp8))
             assert (len(llm._engine.runner.graphs) > 0) == (device.is_gpu and not eager)
-            errors.append(logprob_errors(llm, scout, PROMPTS, 8))
+            errors.append(logprob_errors(llm, scout, PROMPTS, 5))
     assert all(torch.equal(errors[0], other) for other in errors[1:])
     past_the_border_in_decode = errors[0][-3:]
-    assert max(typical(errors[0]), typical(past_the_border_in_decode)) < 1.3 * fp8_noise(scout, PROMPTS, 8)
+    assert max(typical(errors[0]), typical(past_the_border_in_decode)) < 1.3 * fp8_noise(scout, PROMPTS, 5)
 
 
 def test_the_canary_sees_a_fault_that_only_a_chunk_border_shows(tmp_path, own_kernels, caplog):

@@ -18,12 +18,8 @@ from eightfold.kernels.fp8 import Block, cdiv, grid_shape
 
 _FLOATS = ("BF16", "F16", "F32")
 _EXPONENTS = ("F8_E8M0", "U8")  # a scale of 2 ** (byte - 127)
-_SCALE_NAMES = (
-    "weight_scale_inv",
-    "weight_scale",
-    "scale_inv",
-    "scale",
-)  # all multiply, whatever they are called
+# All of them multiply, whatever they are called.
+_SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale_inv", "scale")
 
 _CACHE_SCALE_NAMES = (
     "{0}_scale",

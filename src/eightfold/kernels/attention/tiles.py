@@ -46,8 +46,10 @@ def choose_tiles(problem: AttentionProblem, device: Device) -> tuple[Tile, Tile]
         # These dots become plain multiply-adds, which spill registers on larger tiles.
         prefill, decode = (Tile(8 if problem.latent else rows, 16, 4, 1) for rows in (32, 16))
     elif problem.latent:
-        # 64 rows reach Hopper's large instruction, but leave no room to widen an FP8 cache.
-        prefill = Tile(32, 64, 8, 3) if problem.fp8_cache else Tile(64, 64, 8, 2)
+        # 64 rows reach Hopper's large instruction, but leave no room to widen an FP8 cache, nor for the
+        # operands that Blackwell keeps in shared memory.
+        crowded = problem.fp8_cache or device.capability >= 100
+        prefill = Tile(32, 64, 8, 3) if crowded else Tile(64, 64, 8, 2)
         decode = Tile(16, 32, 4, 5) if decode_rows == 16 else Tile(32, 64, 8, 3)
     else:
         prefill = Tile(128, 64, 4, 3) if row_bytes <= 512 else Tile(64, 64, 8, 3)
