@@ -21,11 +21,12 @@ _EXPONENTS = ("F8_E8M0", "U8")  # a scale of 2 ** (byte - 127)
 # All of them multiply, whatever they are called.
 _SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale_inv", "scale")
 
+# Quark's `output_scale` comes last, as it may linger beside another spelling.
 _CACHE_SCALE_NAMES = (
     "{0}_scale",
+    "kv_scale",
     "{0}_proj.{0}_scale",
     "{0}_proj.output_scale",
-    "kv_scale",
     "kv_b_proj.output_scale",
 )
 
@@ -49,20 +50,18 @@ class StoredWeights(WeightSource):
         return name in self._files.headers
 
     def cache_scales(self, attention: str, kv_heads: int, keys_only: bool) -> Tensor | None:
-        spellings = [[f"{attention}.{form.format(part)}" for form in _CACHE_SCALE_NAMES] for part in "kv"]
-        keys, values = (next(filter(self.has, names), None) for names in spellings)
-        if keys is None and (values is None or keys_only):
-            return None
-        if keys and keys_only:  # all heads share the latent, so it takes the largest of their scales
-            return self._cache_scale(keys, math.prod(self._files.headers[keys].shape)).max().repeat(2, 1)
-        if keys is None or values is None:
-            missing = (
-                spellings[0][spellings[1].index(values)]
-                if values
-                else spellings[1][spellings[0].index(keys or "")]
-            )
-            raise EightfoldError(f"An FP8 KV cache needs {missing!r}, to go with {keys or values!r}.")
-        return torch.stack([self._cache_scale(name, kv_heads) for name in (keys, values)])
+        for form in _CACHE_SCALE_NAMES:
+            keys, values = names = [f"{attention}.{form.format(part)}" for part in "kv"]
+            if keys_only and self.has(keys):
+                # All heads share the latent, so it takes the largest of their scales.
+                return self._cache_scale(keys, math.prod(self._files.headers[keys].shape)).max().repeat(2, 1)
+            if not keys_only and (self.has(keys) or self.has(values)):
+                if missing := [name for name in names if not self.has(name)]:
+                    raise EightfoldError(
+                        f"An FP8 KV cache needs {missing[0]!r}, as the checkpoint has its partner."
+                    )
+                return torch.stack([self._cache_scale(name, kv_heads) for name in names])
+        return None
 
     def _cache_scale(self, name: str, kv_heads: int) -> Tensor:
         if math.prod(shape := self._claim(name, _FLOATS).shape) not in (1, kv_heads):

@@ -23,7 +23,7 @@ class Gemm:
     ) -> None:
         assert problem.block is not None
         self._problem, self._sm_count = problem, device.sm_count
-        self._tiles = tiles = tiling or choose_tiling(problem, device, experts, problem.rows)
+        self._tiles = tiles = tiling or choose_tiling(problem, device, experts)
         self._block = min(problem.block[0], problem.n), min(problem.block[1], problem.k)
         self._store_width = math.gcd(tiles.n, 64)
         if self._block[0] == problem.n:

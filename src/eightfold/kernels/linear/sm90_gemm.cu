@@ -8,6 +8,7 @@
 // one consumer does this arithmetic, the other has the tensor cores.
 //
 //  - Scales come by cp.async, not by TMA, so any M and any strides are fine.
+//  - There are no clusters. On an H100, sharing x by multicast gains nothing at large M, and loses at small.
 //  - Results leave through shared memory by TMA. Blocks finish together, and would queue on plain stores.
 //  - With experts, `order` lists the output rows by expert, and output row m takes row m / spread of x. TMA
 //    cannot gather, so the producers copy x themselves, and results leave a row at a time.
@@ -145,7 +146,8 @@ INLINE void produce_copies(const Arguments& p, const TensorMap& w_map, u32 base,
       const u32 scales = base + SCALE_RING + stage.index * SCALE_BYTES + 4 * thread;
 #pragma unroll
       for (int i = 0; i < SCALES; ++i)
-        if (thread + i * COPIERS < TILE_M) copy_float(scales + 4 * i * COPIERS, offset_by(x_scales, scaled[i], 4 * p.x_scale_row));
+        if (thread + i * COPIERS < TILE_M)
+          copy_float(scales + 4 * i * COPIERS, offset_by(x_scales, scaled[i], 4 * p.x_scale_row));
       if (thread < SEGMENTS) copy_float(scales + 4 * TILE_M, w_scales + (w_scale_changes ? k / TILE_K : 0));
       arrive_when_copied(base + FULL + 8 * stage.index);
     }
@@ -248,11 +250,13 @@ INLINE void store_rows(float (&totals)[TILE_N / 2], const Arguments& p, const Te
   __syncwarp();
   if (EXPERTS) {
     if (lane < 16 && tile.row + first_row + lane < tile.stop)
-      store_bytes(p.out + i64(pair) * p.n + tile.column, rows + lane * OUT_ROW_BYTES, 2 * min(TILE_N, p.n - tile.column));
+      store_bytes(p.out + i64(pair) * p.n + tile.column, rows + lane * OUT_ROW_BYTES,
+                  2 * min(TILE_N, p.n - tile.column));
   } else if (lane == 0 && tile.row + first_row < p.m) {
 #pragma unroll
     for (int column = 0; column < TILE_N; column += STORE_WIDTH)
-      if (tile.column + column < p.n) store_box(out_map, tile.column + column, tile.row + first_row, rows + 32 * column);
+      if (tile.column + column < p.n)
+        store_box(out_map, tile.column + column, tile.row + first_row, rows + 32 * column);
   }
   commit_stores();
 }

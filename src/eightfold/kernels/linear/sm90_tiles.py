@@ -44,15 +44,13 @@ class Tiling:
         return next(tiling for tiling in deeper if tiling.shared_memory(experts) <= device.shared_memory)
 
 
-def choose_tiling(problem: LinearProblem, device: Device, experts: int, rows: int) -> Tiling:
-    return min(
-        candidates(problem, device, experts), key=lambda tiling: _clocks(tiling, problem, device, rows)
-    )
+def choose_tiling(problem: LinearProblem, device: Device, experts: int) -> Tiling:
+    return min(candidates(problem, device, experts), key=lambda tiling: _clocks(tiling, problem, device))
 
 
 def candidates(problem: LinearProblem, device: Device, experts: int) -> Iterator[Tiling]:
     if experts:
-        # The producers take about as long to gather a stage as wide tiles take to multiply it.
+        # Gathering x is slow, so each gathered row must meet many columns.
         tilings = [Tiling(1 if problem.rows <= 128 else 2, 1, 128, panels=2)]
     else:
         tilings = [Tiling(1 if problem.rows <= 64 else 2, 1, width) for width in range(16, 193, 16)]
@@ -60,9 +58,9 @@ def candidates(problem: LinearProblem, device: Device, experts: int) -> Iterator
     return (tiling.filling(device, experts) for tiling in tilings)
 
 
-def _clocks(tiling: Tiling, problem: LinearProblem, device: Device, rows: int) -> float:
+def _clocks(tiling: Tiling, problem: LinearProblem, device: Device) -> float:
     m, n = tiling.m, tiling.n
-    tiles = problem.matrices * cdiv(rows, m) * cdiv(problem.n, n)
+    tiles = problem.matrices * cdiv(problem.rows, m) * cdiv(problem.n, n)
     waves = cdiv(tiles, device.sm_count)
     pieces = tiling.consumers * tiling.slabs * tiling.panels
     stage = max(
