@@ -31,7 +31,7 @@ def load_queries(
     """In the dots' type. With an e4m3 cache that is float16, to which codes widen in one instruction."""
     dim = tl.arange(0, DIMS)[None, :]
     q = tl.load(Q + head[:, None] * SIZE + dim, mask=live[:, None] & (dim < SIZE), other=0.0)
-    if Keys.dtype.element_ty != q.dtype and q.dtype == tl.bfloat16:
+    if (Keys.dtype.element_ty != q.dtype) & (q.dtype == tl.bfloat16):
         q = q.to(tl.float32).to(tl.float16)
     return q
 
