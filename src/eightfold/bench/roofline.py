@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from eightfold.dispatch import Device
+from eightfold.kernels.fp8 import cdiv
 from eightfold.layers.latent_attention import LatentTraits
 from eightfold.layers.mixture import Mixture
 from eightfold.models.decoder import Decoder
@@ -71,7 +72,7 @@ class Roofline:
             first.plain_size + first.out_size if isinstance(first, LatentTraits) else config.head_size
         )
         return Work(
-            bytes=-(-tokens // token_budget) * self._weight_bytes + tokens * self._kv_bytes,
+            bytes=cdiv(tokens, token_budget) * self._weight_bytes + tokens * self._kv_bytes,
             linear_flops=2 * config.block_parameters(active=True) * tokens,
             attention_flops=2 * len(config.layers) * config.heads * width * pairs,
         )

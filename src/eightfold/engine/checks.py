@@ -1,12 +1,13 @@
 """Checks on the values that users pass."""
 
+import json
 import math
 import numbers
 from collections.abc import Collection
 from dataclasses import fields
 from typing import Any
 
-from eightfold.errors import EightfoldError, did_you_mean
+from eightfold.errors import EightfoldError, did_you_mean, one_line
 
 
 class Checks:
@@ -44,6 +45,13 @@ class Checks:
         if not isinstance(value, str) or value not in options:
             raise self.refuse(name, f"one of {', '.join(options)}", value)
         return value
+
+    def parsed(self, name: str, value: Any) -> Any:
+        """Text is parsed as JSON; any other value is returned as it is."""
+        try:
+            return json.loads(value) if isinstance(value, str) else value
+        except (ValueError, RecursionError) as error:
+            raise self._error(f"{name} is not valid JSON: {one_line(error)}") from error
 
     def keywords(self, kind: str, given: Collection[str], record: Any) -> None:
         """Refuses names that are not fields of the dataclass `record`."""

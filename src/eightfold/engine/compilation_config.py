@@ -1,12 +1,11 @@
 """vLLM's `compilation_config`. Nothing is compiled that way here, but its fusions are ops of ours."""
 
-import json
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
 from eightfold.engine.checks import Checks
-from eightfold.errors import EightfoldError, did_you_mean, one_line
+from eightfold.errors import EightfoldError, did_you_mean
 
 _check = Checks(EightfoldError)
 
@@ -76,11 +75,7 @@ class Switches(NamedTuple):
         """From a CompilationConfig, a dict, a mode's number, or JSON for either."""
         if isinstance(given, cls):
             return given
-        if isinstance(given, str):
-            try:
-                given = json.loads(given)
-            except (ValueError, RecursionError) as error:
-                raise EightfoldError(f"compilation_config is not valid JSON: {one_line(error)}") from error
+        given = _check.parsed("compilation_config", given)
         top = _as_dict("compilation_config", {"mode": given} if isinstance(given, int) else given)
         passes = _as_dict("pass_config", top.pop("pass_config", None))
         _require_known(

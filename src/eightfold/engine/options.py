@@ -1,6 +1,5 @@
 """Engine options, declared once for Python and the command line. Names and meanings are vLLM's."""
 
-import json
 import os
 import re
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ from typing import Any, Self
 
 from eightfold.engine.checks import Checks
 from eightfold.engine.compilation_config import Switches
-from eightfold.errors import EightfoldError, one_line
+from eightfold.errors import EightfoldError
 
 _check = Checks(EightfoldError)
 
@@ -133,11 +132,7 @@ def _forced_kernels(given: Any) -> dict[str, str]:
 
 
 def _json_object(name: str, value: Any) -> dict[str, Any]:
-    if isinstance(value, str):
-        try:
-            value = json.loads(value)
-        except ValueError as error:
-            raise EightfoldError(f"{name} is not valid JSON: {one_line(error)}") from error
+    value = _check.parsed(name, value)
     if value is not None and not isinstance(value, dict):
         raise _check.refuse(name, "a JSON object", value)
     return value or {}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eightfold.dispatch import Draw, Kernel, Op, Problem, build_from
+from eightfold.dispatch import Draw, Kernel, Op, Problem, Run, build_from
 from eightfold.kernels.common import rounding_tolerance, triton_objections
 from eightfold.kernels.fp8 import Block, Quantized, dequantize, grid_shape, quantize
 from eightfold.kernels.linear import (
@@ -82,6 +82,13 @@ def grouped_linear(
                 out.dtype
             )
     return out
+
+
+def as_grouped_linear(launch: Run) -> Run:
+    """Gives a GEMM's `launch` the arguments of `grouped_linear`."""
+    return lambda x, weight, scale, block, order, starts, row_weights=None, out_dtype=None: launch(
+        x, weight, scale, None, order, starts, row_weights
+    )
 
 
 def combine(pairs: Tensor, shared: Tensor | None) -> Tensor:

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from eightfold.dispatch import Device, Run
-from eightfold.kernels.experts import CombineProblem, GroupedProblem
+from eightfold.kernels.experts import CombineProblem, GroupedProblem, as_grouped_linear
 from eightfold.kernels.fp8 import cdiv
 from eightfold.kernels.linear.portable import Gemm
 
@@ -16,9 +16,7 @@ _COLUMNS = 1024
 
 def build(problem: GroupedProblem, device: Device, fp8_dot: bool = False) -> Run:
     gemm = Gemm(problem, device, fp8_dot, problem.experts, problem.top_k if problem.x_per_token else 1)
-    return lambda x, weight, scale, block, order, starts, row_weights=None, out_dtype=None: gemm.launch(
-        x, weight, scale, None, order, starts, row_weights
-    )
+    return as_grouped_linear(gemm.launch)
 
 
 build_w8a8 = partial(build, fp8_dot=True)

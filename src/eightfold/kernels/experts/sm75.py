@@ -1,12 +1,10 @@
 """The grouped GEMM on Turing's tensor cores."""
 
 from eightfold.dispatch import Device, Run
-from eightfold.kernels.experts import GroupedProblem
+from eightfold.kernels.experts import GroupedProblem, as_grouped_linear
 from eightfold.kernels.linear.sm75 import Gemm
 
 
 def build(problem: GroupedProblem, device: Device) -> Run:
     gemm = Gemm(problem, device)
-    return lambda x, weight, scale, block, order, starts, row_weights=None, out_dtype=None: gemm.launch(
-        x, weight, scale, None, order, starts, row_weights
-    )
+    return as_grouped_linear(gemm.launch)

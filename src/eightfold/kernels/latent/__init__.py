@@ -12,6 +12,7 @@ from torch import Tensor
 
 from eightfold.dispatch import Device, Draw, Kernel, Op, Problem, build_from
 from eightfold.kernels.common import rounding_tolerance, triton_objections
+from eightfold.kernels.linear import draw_weight
 from eightfold.kernels.norm import rms_norm
 from eightfold.kernels.paged import HeadsProblem, KVCache
 from eightfold.kernels.rope import Rotation, draw_positions, draw_slots
@@ -85,7 +86,7 @@ def _cache_inputs(problem: LatentProblem, tokens: int, _: bool, draw: Draw) -> t
 
 
 def _head_weights(problem: LatentProblem, n: int, k: int, draw: Draw) -> Tensor:
-    return draw.normal(problem.heads, n, k).mul_(k**-0.5).to(problem.dtype)
+    return draw_weight(problem.heads * n, k, None, problem.dtype, draw)[0].view(problem.heads, n, k)
 
 
 def _query_inputs(problem: LatentProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
