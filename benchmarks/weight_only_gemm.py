@@ -20,7 +20,7 @@ from torch import Tensor
 from eightfold.dispatch import Draw
 from eightfold.dispatch.cards import find_device
 from eightfold.dispatch.compare import mismatch
-from eightfold.kernels.linear import BUCKETS, LINEAR, LinearProblem
+from eightfold.kernels.linear import BUCKETS, LINEAR, LinearProblem, bucket_index
 
 # (N, K): DeepSeek-R1's at eight ranks, two small ones, and Qwen3-8B's.
 DEEPSEEK = [(2112, 7168), (3072, 1536), (7168, 2048), (4608, 7168), (7168, 2304), (512, 7168), (7168, 256)]
@@ -63,7 +63,8 @@ def main() -> None:
     device = find_device("cuda", flags.arch)
     dtype = torch.bfloat16 if device.has_bf16 else torch.float16
     problems = [
-        LinearProblem(dtype=dtype, tokens=BUCKETS[0], n=n, k=k, block=(128, 128)) for _, n, k in PROBLEMS
+        LinearProblem(dtype=dtype, tokens=BUCKETS[bucket_index(m)], n=n, k=k, block=(128, 128))
+        for m, n, k in PROBLEMS
     ]
     plan = settled_plan(device, lambda plan: [plan.bind(LINEAR, problem) for problem in problems])
 

@@ -21,11 +21,11 @@ def plan_for(device):
 
 
 def test_the_first_kernel_without_objections_serves():
-    assert plan_for(H100)[1] == ["triton_w8a16"] + ["cuda_sm90"] * 6
-    assert plan_for(absent_device("rtx4090"))[1] == ["triton_w8a16"] + ["triton_w8a8"] * 6
-    assert plan_for(A100)[1] == ["triton_w8a16"] * 6 + ["decode_blas"]
-    assert plan_for(T4)[1] == ["cuda_sm75"] * 4 + ["decode_blas"] * 3
-    assert plan_for(CPU)[1] == ["reference"] * 7
+    assert plan_for(H100)[1] == ["triton_w8a16"] * 2 + ["cuda_sm90"] * 6
+    assert plan_for(absent_device("rtx4090"))[1] == ["triton_w8a16"] * 2 + ["triton_w8a8"] * 6
+    assert plan_for(A100)[1] == ["triton_w8a16"] * 7 + ["decode_blas"]
+    assert plan_for(T4)[1] == ["cuda_sm75"] * 5 + ["decode_blas"] * 3
+    assert plan_for(CPU)[1] == ["reference"] * 8
 
 
 def test_the_table_gives_every_reason_and_merges_like_buckets():

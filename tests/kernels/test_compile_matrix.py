@@ -44,9 +44,9 @@ INSTRUCTIONS = {
 def problems(dtype):
     """One for each tiling that a rule can choose."""
     block = LinearProblem(dtype=dtype, n=4096, k=4096, block=(128, 128))
-    yield from ((LINEAR, replace(block, tokens=BUCKETS[index])) for index in (0, 1, 3, 4, 6))
-    yield LINEAR, replace(block, tokens=BUCKETS[2], n=2112, k=1368, block=(1, 1368), bias=True)
-    yield LINEAR, replace(block, tokens=BUCKETS[6], block=None)
+    yield from ((LINEAR, replace(block, tokens=BUCKETS[index])) for index in (1, 2, 4, 5, 7))
+    yield LINEAR, replace(block, tokens=BUCKETS[3], n=2112, k=1368, block=(1, 1368), bias=True)
+    yield LINEAR, replace(block, tokens=BUCKETS[7], block=None)
     heads = {"dtype": dtype, "heads": 32, "kv_heads": 8, "head_size": 128}
     yield ATTENTION, AttentionProblem(**heads, decode_only=False)
     yield ATTENTION_QUANTIZE, AttentionProblem(**heads, decode_only=False, fp8_cache=True, chunk=8192)
@@ -61,8 +61,8 @@ def problems(dtype):
     routing = Routing(8, sigmoid=True, normalize=True, groups=8, kept_groups=4)
     yield ROUTE, RouteProblem(dtype=dtype, experts=256, width=7168, routing=routing, bias=True)
     grouped = GroupedProblem(**vars(block), experts=128, top_k=8, x_per_token=True, weighted=True)
-    yield from ((GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[index])) for index in (0, 6))
-    yield GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[4], block=None)
+    yield from ((GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[index])) for index in (1, 7))
+    yield GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[5], block=None)
     yield COMBINE, CombineProblem(dtype=dtype, width=7168, top_k=8, shared=True)
     yield QUANTIZE, QuantizeProblem(dtype=dtype, width=4096)
     yield from ((op, NormProblem(dtype=dtype, width=4096)) for op in (ADD_NORM, ADD_NORM_QUANTIZE))
@@ -75,7 +75,7 @@ def expected_instruction(job):
         return r"mma\.sync.*m16n8k8.*f16"
     if job.kernel.takes_fp8:
         return fp8
-    if wide and job.kernel.name == "triton_w8a16" and job.problem.tokens == BUCKETS[0]:
+    if wide and job.kernel.name == "triton_w8a16" and job.problem.tokens == BUCKETS[1]:
         return wide if job.device.vendor == "amd" else MMA_16  # on purpose: see the tile rule
     if wide and job.op in (ATTENTION_QUANTIZE, LATENT_ATTENTION, ROUTE):
         return "mma|mfma"  # which one depends on the tile, and an FP8 cache makes it float16

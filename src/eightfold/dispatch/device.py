@@ -50,6 +50,11 @@ class Device:
         return self.capability >= 80 or self.vendor == "amd" or self.arch == "cpu"
 
     @property
+    def overlaps_launches(self) -> bool:
+        """A kernel may start while the one before still runs, and wait for it only when it needs to."""
+        return self.capability == 90
+
+    @property
     def triton_options(self) -> dict[str, str]:
         """For every launch. They lower a kernel as for `arch`, and assemble it for the card that is here."""
         return {"arch": self.arch.replace("_", "")} if self.host_arch else {}

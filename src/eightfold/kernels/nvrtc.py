@@ -15,6 +15,9 @@ from eightfold.dispatch.ahead_of_time import Binary, compiled
 from eightfold.dispatch.store import Store
 
 Defines = tuple[tuple[str, int | str], ...]
+Sizes = tuple[int, ...]
+
+_C_TYPES = {int: ctypes.c_longlong, float: ctypes.c_float}
 
 
 class CudaKernel:
@@ -37,13 +40,16 @@ class CudaKernel:
         self._shared_memory, self._overlaps = shared_memory, overlaps
 
     def launch(self, blocks: int, threads: int, *arguments: Any) -> None:
-        """Tensors and None are passed as pointers, integers as `long long`, and tensor maps by value."""
+        """Tensors and None go as pointers, integers as `long long`, and floats and tensor maps by value."""
         if (binaries := compiled.get()) is not None:
             binaries.append(Binary(self._shared_memory, _compile(*self._recipe)[1]))
             return
         _give_this_thread_a_context()
-        values = tuple(value.data_ptr() if isinstance(value, Tensor) else value or 0 for value in arguments)
-        types = tuple(ctypes.c_longlong if isinstance(value, int) else None for value in values)
+        values = tuple(
+            value.data_ptr() if isinstance(value, Tensor) else 0 if value is None else value
+            for value in arguments
+        )
+        types = tuple(_C_TYPES.get(type(value)) for value in values)
         config = _launch_config(
             blocks, threads, self._shared_memory, self._overlaps, torch.cuda.current_stream().cuda_stream
         )
@@ -51,12 +57,12 @@ class CudaKernel:
         _checked(driver.cuLaunchKernelEx(config, function, (values, types), 0))
 
 
-def tensor_map(matrix: Tensor, box: tuple[int, int]) -> Any:
-    """For TMA, which moves `box` rows by columns at a time, under a swizzle as wide as those rows."""
+def tensor_map(tensor: Tensor, box: Sizes) -> Any:
+    """For TMA, which moves one `box` of up to five axes at a time, under a swizzle as wide as its last."""
     if compiled.get() is not None:
         return None
     _give_this_thread_a_context()
-    return _tensor_map(matrix.data_ptr(), *matrix.shape, matrix.stride(0), matrix.itemsize, box)
+    return _tensor_map(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize, box)
 
 
 def _give_this_thread_a_context() -> None:
@@ -66,18 +72,18 @@ def _give_this_thread_a_context() -> None:
 
 
 @lru_cache(maxsize=4096)
-def _tensor_map(address: int, rows: int, columns: int, stride: int, size: int, box: tuple[int, int]) -> Any:
+def _tensor_map(address: int, shape: Sizes, strides: Sizes, size: int, box: Sizes) -> Any:
     return _checked(
         driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
-            2,
+            len(box),
             address,
-            [driver.cuuint64_t(columns), driver.cuuint64_t(rows)],
-            [driver.cuuint64_t(stride * size)],
-            [driver.cuuint32_t(box[1]), driver.cuuint32_t(box[0])],
-            [driver.cuuint32_t(1), driver.cuuint32_t(1)],
+            [driver.cuuint64_t(length) for length in reversed(shape)],
+            [driver.cuuint64_t(stride * size) for stride in reversed(strides[:-1])],
+            [driver.cuuint32_t(length) for length in reversed(box)],
+            [driver.cuuint32_t(1) for _ in box],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[1] * size}B"),
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[-1] * size}B"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
@@ -102,7 +108,8 @@ def _launch_config(blocks: int, threads: int, shared_memory: int, overlaps: bool
 def _compile(source: Path, arch: str, defines: Defines) -> tuple[bytes, str]:
     """The binary, and its PTX. They are kept on disk, so the engine runs the very binary that was tried."""
     text = "".join(f"#define {name} {value}\n" for name, value in defines) + f"#line 1\n{source.read_text()}"
-    headers = {path.name: path.read_bytes() for path in sorted(source.parent.glob("*.cuh"))}
+    folders = Path(__file__).parent, source.parent
+    headers = {path.name: path.read_bytes() for folder in folders for path in sorted(folder.glob("*.cuh"))}
     key = hashlib.sha256(repr((text, headers, arch, nvrtc.nvrtcVersion()[1:])).encode()).hexdigest()
     store = Store("binaries")
     if (kept := store.read(key)) is None:

@@ -1,6 +1,6 @@
 """Triton helpers that several kernels share: e4m3 by hand, activation groups, and split arrivals."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -152,3 +152,18 @@ def arrived_last(Counter: tl.tensor, expected: tl.tensor) -> tl.tensor:
     last = tl.atomic_add(Counter, 1, sem="acq_rel") == expected - 1
     tl.store(Counter, 0, mask=last)
     return last
+
+
+@triton.jit
+def take_turn(OVERLAP: tl.constexpr) -> None:
+    """Lets the next kernel start, and waits for the last to finish. Every program must do this first."""
+    if OVERLAP:
+        # Some versions of Triton lack its own names for these, and then cannot parse a kernel.
+        PTX: tl.constexpr = "griddepcontrol.launch_dependents; griddepcontrol.wait; // $0"
+        tl.inline_asm_elementwise(PTX, "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+def overlapping(device: Device) -> dict[str, Any]:
+    """The launch options of a kernel that calls `take_turn`."""
+    overlap = device.overlaps_launches
+    return {"OVERLAP": overlap, **({"launch_pdl": True} if overlap else device.triton_options)}

@@ -23,7 +23,7 @@ from eightfold.kernels.fp8 import (
     quantize,
 )
 
-_EDGES = (16, 32, 64, 128, 256, 512)
+_EDGES = (4, 16, 32, 64, 128, 256, 512)
 BUCKETS = tuple(Bucket(low + 1, high) for low, high in zip((0, *_EDGES), (*_EDGES, None), strict=True))
 
 _SM75_TOKENS = 128

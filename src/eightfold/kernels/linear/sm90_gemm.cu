@@ -162,6 +162,24 @@ INLINE void produce_copies(const Arguments& p, const TensorMap& w_map, u32 base,
 
 using Totals = float[SLABS][TILE_N / 2];
 
+// sum = a (64 rows) times b (2 * COUNT rows), over 128 e4m3 values. The instruction names each register, so
+// the launcher writes WGMMA_ARGUMENTS and WGMMA_OUTPUTS for the tile's width.
+template <int COUNT>
+INLINE void multiply_rows(float (&sum)[COUNT], u32 a, u32 b) {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#define STEP(index, keep_sum)                                                   \
+  asm volatile("wgmma.mma_async.sync.aligned." WGMMA_ARGUMENTS ", " #keep_sum ", 1, 1;" \
+               : WGMMA_OUTPUTS : "l"(describe_rows(a) + 2 * index), "l"(describe_rows(b) + 2 * index))
+  STEP(0, 0);
+  STEP(1, 1);
+  STEP(2, 1);
+  STEP(3, 1);
+#undef STEP
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(sum[i])::"memory");  // no use may move above the wait
+}
+
 INLINE void release(u32 base, const Stage& stage, int lane) {
   if (lane == 0) arrive(base + EMPTY + 8 * stage.index);
 }
@@ -188,22 +206,6 @@ INLINE void add_stage(Totals& totals, u32 base, const Stage& stage, int first_ro
     for (int i = 0; i < WIDTH / 2; ++i)
       totals[slab][first_column / 2 + i] += product[i] * (x_scale[i / 2 % 2] * w_scale[i / 4 * 8 / SPAN]);
   }
-}
-
-INLINE u32 round_pair(float low, float high) {
-  u32 pair;
-  if (BFLOAT16)
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  else
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
-INLINE float widen(u16 bits) {
-  if (BFLOAT16) return __uint_as_float(u32(bits) << 16);
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-  return value;
 }
 
 // What differs from column to column: scales that are one for each, and the bias.

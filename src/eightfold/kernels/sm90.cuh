@@ -99,23 +99,25 @@ INLINE void wait_until_stores_have_read() { asm volatile("cp.async.bulk.wait_gro
 
 // ---- wgmma
 
-// Rows of 128 bytes under the 128-byte swizzle, so each group of eight rows is 1024 bytes on.
-INLINE u64 describe_rows(u32 first_row) { return u64(0x40000040) << 32 | 1 << 16 | (first_row & 0x3FFFF) >> 4; }
+// Rows of 128 bytes under the 128-byte swizzle. Each group of eight starts `group_bytes` after the one before.
+INLINE u64 describe_rows(u32 first_row, u32 group_bytes = 1024) {
+  return u64(0x40000000 | group_bytes >> 4) << 32 | 1 << 16 | (first_row & 0x3FFFF) >> 4;
+}
 
-// sum = a (64 rows) times b (2 * COUNT rows), over 128 e4m3 values. The instruction names each register, so
-// the launcher writes WGMMA_ARGUMENTS and WGMMA_OUTPUTS for the tile's width.
-template <int COUNT>
-INLINE void multiply_rows(float (&sum)[COUNT], u32 a, u32 b) {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-#define STEP(index, keep_sum)                                                   \
-  asm volatile("wgmma.mma_async.sync.aligned." WGMMA_ARGUMENTS ", " #keep_sum ", 1, 1;" \
-               : WGMMA_OUTPUTS : "l"(describe_rows(a) + 2 * index), "l"(describe_rows(b) + 2 * index))
-  STEP(0, 0);
-  STEP(1, 1);
-  STEP(2, 1);
-  STEP(3, 1);
-#undef STEP
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-#pragma unroll
-  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(sum[i])::"memory");  // no use may move above the wait
+// ---- The 16-bit type, which the macro BFLOAT16 chooses
+
+INLINE u32 round_pair(float low, float high) {
+  u32 pair;
+  if (BFLOAT16)
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+INLINE float widen(u16 bits) {
+  if (BFLOAT16) return __uint_as_float(u32(bits) << 16);
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
 }
