@@ -156,7 +156,7 @@ def arrived_last(Counter: tl.tensor, expected: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def take_turn(OVERLAP: tl.constexpr) -> None:
-    """Lets the next kernel start, and waits for the last to finish. Every program must do this first."""
+    """Lets the next kernel start, and waits for the last to finish. Only weights may be read before this."""
     if OVERLAP:
         # Some versions of Triton lack its own names for these, and then cannot parse a kernel.
         PTX: tl.constexpr = "griddepcontrol.launch_dependents; griddepcontrol.wait; // $0"

@@ -10,6 +10,7 @@ from eightfold.dispatch import Device, Run
 from eightfold.kernels.experts import CombineProblem, GroupedProblem, as_grouped_linear
 from eightfold.kernels.fp8 import cdiv
 from eightfold.kernels.linear.portable import Gemm
+from eightfold.kernels.triton_common import overlapping, take_turn
 
 _COLUMNS = 1024
 
@@ -30,7 +31,9 @@ def _combine(
     WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
     COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    take_turn(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((COLUMNS,), tl.float32)
@@ -47,7 +50,7 @@ def build_combine(problem: CombineProblem, device: Device) -> Run:
     def run(pairs: Tensor, shared: Tensor | None) -> Tensor:
         out = pairs.new_empty((len(pairs), problem.width))
         _combine[len(pairs), cdiv(problem.width, _COLUMNS)](
-            pairs, shared, out, problem.width, problem.top_k, _COLUMNS, **device.triton_options
+            pairs, shared, out, problem.width, problem.top_k, _COLUMNS, **overlapping(device)
         )
         return out
 

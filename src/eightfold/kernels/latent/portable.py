@@ -9,7 +9,7 @@ from eightfold.kernels.fp8 import cdiv, next_power_of_two
 from eightfold.kernels.latent import LatentProblem, batched_gemm
 from eightfold.kernels.paged import KVCache
 from eightfold.kernels.rope import Rotation
-from eightfold.kernels.triton_common import cache_arguments, store_cached, turned
+from eightfold.kernels.triton_common import cache_arguments, overlapping, store_cached, take_turn, turned
 
 _HEADS_PER_PROGRAM = 16
 
@@ -66,7 +66,9 @@ def _cache(
     ROTARY: tl.constexpr,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    take_turn(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     Compressed += token * (QUERY + LATENT + ROTARY)
     column = tl.arange(0, QUERY_COLUMNS)
@@ -103,7 +105,9 @@ def _turn_queries(
     ROTARY: tl.constexpr,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    take_turn(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
     row = token * HEADS + head
@@ -134,7 +138,7 @@ def build_cache(problem: LatentProblem, device: Device) -> Run:
         _cache[(len(compressed),)](
             *(compressed, rotation.cos_sin, positions, slots, *cache_arguments(cache, device, writing=True)),
             *(query_norm, latent_norm, query, eps, *shape),
-            **device.triton_options,
+            **overlapping(device),
         )
         return query
 
@@ -148,7 +152,7 @@ def build_query(problem: LatentProblem, device: Device) -> Run:
     def run(q: Tensor, weight: Tensor, rotation: Rotation, positions: Tensor) -> tuple[Tensor, Tensor]:
         rotary = q.new_empty((len(q), heads, problem.head_size))
         _turn_queries[len(q), cdiv(heads, _HEADS_PER_PROGRAM)](
-            q, rotation.cos_sin, positions, rotary, *shape, **device.triton_options
+            q, rotation.cos_sin, positions, rotary, *shape, **overlapping(device)
         )
         return rotary, batched_gemm(q.unflatten(1, (heads, -1))[..., :plain], weight)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from eightfold.dispatch import Device, Run
 from eightfold.kernels import fp8
 from eightfold.kernels.norm import NormProblem
-from eightfold.kernels.triton_common import GROUP, RowOutput, store_row
+from eightfold.kernels.triton_common import GROUP, RowOutput, overlapping, store_row, take_turn
 
 
 @triton.jit
@@ -24,20 +24,22 @@ def _add_norm(
     eps: float,
     WIDTH: tl.constexpr,
     GROUPS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     group = tl.arange(0, GROUPS)
     column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     inside = column < WIDTH
+    weight = tl.load(Weight + column, mask=inside, other=0.0)
+    take_turn(OVERLAP)
     x = tl.load(X + row * WIDTH + column, mask=inside, other=0.0)
     residual = tl.load(Residual + row * WIDTH + column, mask=inside, other=0.0)
-    weight = tl.load(Weight + column, mask=inside, other=0.0).to(tl.float32)
 
     total = (x.to(tl.float32) + residual.to(tl.float32)).to(x.dtype)
     tl.store(Sum + row * WIDTH + column, total, mask=inside)
     total = total.to(tl.float32)
-    normed = total * tl.rsqrt(tl.sum(tl.sum(total * total, axis=1), axis=0) / WIDTH + eps) * weight
-    store_row(Out, Scale, row, group, normed.to(x.dtype), WIDTH)
+    normed = total * tl.rsqrt(tl.sum(tl.sum(total * total, axis=1), axis=0) / WIDTH + eps)
+    store_row(Out, Scale, row, group, (normed * weight.to(tl.float32)).to(x.dtype), WIDTH)
 
 
 def build(problem: NormProblem, device: Device, quantized: bool = False) -> Run:
@@ -58,7 +60,7 @@ def build(problem: NormProblem, device: Device, quantized: bool = False) -> Run:
             problem.width,
             groups,
             num_warps=warps,
-            **device.triton_options,
+            **overlapping(device),
         )
         return out.result, total
 

@@ -7,15 +7,22 @@ from torch import Tensor
 from eightfold.dispatch import Device, Run
 from eightfold.kernels import fp8
 from eightfold.kernels.quantize import QuantizeProblem
-from eightfold.kernels.triton_common import GROUP, RowOutput, store_row
+from eightfold.kernels.triton_common import GROUP, RowOutput, overlapping, store_row, take_turn
 
 _GROUPS_PER_PROGRAM = 8
 
 
 @triton.jit
 def _quantize(
-    X: tl.tensor, Codes: tl.tensor, Scale: tl.tensor, x_stride: int, WIDTH: tl.constexpr, GROUPS: tl.constexpr
+    X: tl.tensor,
+    Codes: tl.tensor,
+    Scale: tl.tensor,
+    x_stride: int,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    take_turn(OVERLAP)
     row = tl.program_id(0).to(tl.int64)  # tokens go on axis 0, the only one that passes 65,535
     group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
     column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
@@ -30,7 +37,7 @@ def build(problem: QuantizeProblem, device: Device) -> Run:
     def run(x: Tensor, block: fp8.Block = (1, fp8.GROUP)) -> Tensor | fp8.Quantized:
         out = RowOutput.like(x, width, True, device)
         _quantize[len(x), programs](
-            x, out.values, out.scale, x.stride(0), width, _GROUPS_PER_PROGRAM, **device.triton_options
+            x, out.values, out.scale, x.stride(0), width, _GROUPS_PER_PROGRAM, **overlapping(device)
         )
         return out.result
 

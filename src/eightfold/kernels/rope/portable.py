@@ -8,7 +8,7 @@ from eightfold.dispatch import Device, Run
 from eightfold.kernels.fp8 import cdiv, next_power_of_two
 from eightfold.kernels.paged import KVCache
 from eightfold.kernels.rope import QKNorm, RopeProblem, Rotation, Temperature
-from eightfold.kernels.triton_common import cache_arguments, store_cached, turned
+from eightfold.kernels.triton_common import cache_arguments, overlapping, store_cached, take_turn, turned
 
 _HEADS_PER_PROGRAM = 16
 
@@ -34,6 +34,7 @@ def _rope_cache(
     INTERLEAVED: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_HALF: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """A program takes some of one token's heads, be they q, k or v, as two halves that turn together."""
     HALF: tl.constexpr = SIZE // 2
@@ -46,6 +47,10 @@ def _rope_cache(
     is_q, is_v, in_half = head < HEADS, head >= HEADS + KV_HEADS, pair < HALF
     inside = (head < ALL_HEADS) & in_half
 
+    if QWeight is not None:
+        low_weight = _norm_weight(QWeight, KWeight, dim, is_q, in_half)
+        high_weight = _norm_weight(QWeight, KWeight, dim + PARTNER, is_q, in_half)
+    take_turn(OVERLAP)
     Source = QKV + (token * ALL_HEADS + head) * SIZE + dim
     raw_low = tl.load(Source, mask=inside, other=0.0).to(tl.float32)
     raw_high = tl.load(Source + PARTNER, mask=inside, other=0.0).to(tl.float32)
@@ -54,8 +59,8 @@ def _rope_cache(
     low, high = raw_low, raw_high
     if QWeight is not None:
         shrink = tl.rsqrt(tl.sum(low * low + high * high, axis=1) / SIZE + eps)[:, None]
-        low *= shrink * _norm_weight(QWeight, KWeight, dim, is_q, in_half)
-        high *= shrink * _norm_weight(QWeight, KWeight, dim + PARTNER, is_q, in_half)
+        low *= shrink * low_weight
+        high *= shrink * high_weight
     if CosSin is not None:
         low, high = turned(low, high, CosSin + position.to(tl.int64) * SIZE + pair, in_half, HALF)
 
@@ -112,7 +117,7 @@ def build(problem: RopeProblem, device: Device) -> Run:
             *(norm or (None, None, 0.0)),
             *(temperature or (None, 0)),
             *shape,
-            **device.triton_options,
+            **overlapping(device),
         )
         return q
 

@@ -10,7 +10,7 @@ from eightfold.kernels import route
 from eightfold.kernels.arrivals import arrival_counters
 from eightfold.kernels.fp8 import cdiv, next_power_of_two
 from eightfold.kernels.route import RouteProblem, Routes, Routing
-from eightfold.kernels.triton_common import arrived_last
+from eightfold.kernels.triton_common import arrived_last, overlapping, take_turn
 
 LOWEST_SCORE = tl.constexpr(route.LOWEST_SCORE)
 _TOKENS = 16
@@ -60,11 +60,13 @@ def _choose(
     TILE_M: tl.constexpr,
     TILE_K: tl.constexpr,
     MOST_SPLITS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Programs split K, as one SM would be slow to read the whole weight; the last to finish chooses.
 
     A group's MEMBERS experts take the first of its SLOTS columns.
     """
+    take_turn(OVERLAP)
     tile, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     m = (tile * TILE_M + tl.arange(0, TILE_M)).to(tl.int64)[:, None]
     column = tl.arange(0, COLUMNS)
@@ -112,8 +114,9 @@ def _choose(
 
 
 @triton.jit(do_not_specialize=["pairs"])
-def _sort(Experts: tl.tensor, Order: tl.tensor, Starts: tl.tensor, pairs: int) -> None:
+def _sort(Experts: tl.tensor, Order: tl.tensor, Starts: tl.tensor, pairs: int, OVERLAP: tl.constexpr) -> None:
     """A program counts the pairs that go before one expert's, then lists that expert's in order."""
+    take_turn(OVERLAP)
     expert = tl.program_id(0)
     before = tl.zeros((_PAIRS_AT_ONCE,), tl.int32)
     for first in range(0, pairs, _PAIRS_AT_ONCE):
@@ -164,10 +167,10 @@ def build(problem: RouteProblem, device: Device) -> Run:
             ),
             num_warps=8,
             num_stages=3 if columns <= 256 else 1,
-            **device.triton_options,
+            **overlapping(device),
         )
         _sort[(problem.experts + 1,)](
-            routes.experts, routes.order, routes.starts, len(routes.order), **device.triton_options
+            routes.experts, routes.order, routes.starts, len(routes.order), **overlapping(device)
         )
         return routes
 

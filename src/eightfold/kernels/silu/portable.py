@@ -9,15 +9,21 @@ from torch import Tensor
 from eightfold.dispatch import Device, Run
 from eightfold.kernels import fp8
 from eightfold.kernels.silu import SiluProblem
-from eightfold.kernels.triton_common import GROUP, RowOutput, store_row
+from eightfold.kernels.triton_common import GROUP, RowOutput, overlapping, store_row, take_turn
 
 _GROUPS_PER_PROGRAM = 8
 
 
 @triton.jit
 def _silu_mul(
-    GateUp: tl.tensor, Out: tl.tensor, Scale: tl.tensor, WIDTH: tl.constexpr, GROUPS: tl.constexpr
+    GateUp: tl.tensor,
+    Out: tl.tensor,
+    Scale: tl.tensor,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    take_turn(OVERLAP)
     row = tl.program_id(0).to(tl.int64)
     group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
     column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
@@ -33,7 +39,7 @@ def build(problem: SiluProblem, device: Device, quantized: bool = False) -> Run:
     def run(gate_up: Tensor) -> Tensor | fp8.Quantized:
         out = RowOutput.like(gate_up, problem.width, quantized, device)
         _silu_mul[len(gate_up), programs](
-            gate_up, out.values, out.scale, problem.width, _GROUPS_PER_PROGRAM, **device.triton_options
+            gate_up, out.values, out.scale, problem.width, _GROUPS_PER_PROGRAM, **overlapping(device)
         )
         return out.result
 
