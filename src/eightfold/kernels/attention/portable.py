@@ -26,7 +26,7 @@ from eightfold.kernels.attention.online_softmax import (
 from eightfold.kernels.attention.tiles import choose_tiles, count_splits, padded
 from eightfold.kernels.fp8 import GROUP, Quantized, next_power_of_two
 from eightfold.kernels.paged import KVCache, PagedBatch
-from eightfold.kernels.triton_common import RowOutput, arrived_last, cache_arguments
+from eightfold.kernels.triton_common import RowOutput, arrived_last, cache_arguments, overlapping, take_turn
 
 _SEARCH_WIDTH = tl.constexpr(256)
 
@@ -56,12 +56,14 @@ def _prefill(
     SHARE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """A program takes ROWS (token, head) pairs of one sequence, for one KV head.
 
     Sequence s starts at tile `query_start[s] * SHARE // ROWS + s`, which leaves room for its ragged last
     tile and needs no table from the host.
     """
+    take_turn(OVERLAP)
     kv_head = tl.program_id(0) % KV_HEADS
     tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS  # late tiles run longest, so go first
     sequence = -1
@@ -144,11 +146,13 @@ def _decode(
     PAIRED: tl.constexpr,
     MERGE_ROWS: tl.constexpr,
     MERGE_AT_ONCE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """A program takes one stretch of one sequence's keys, for one team; the last to finish merges.
 
     A team is TEAM heads that share a KV head: all that do, unless they are more than a tile holds.
     """
+    take_turn(OVERLAP)
     unit, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     sequence, team = unit // TEAMS, unit % TEAMS
     kv_head = team // (TEAMS // KV_HEADS)
@@ -234,7 +238,7 @@ def build(problem: AttentionProblem, device: Device, quantized: bool = False) ->
             *(teams, team, decode.rows, decode.keys, paired, merge_rows, merge_at_once),
             num_warps=decode.warps,
             num_stages=decode.stages,
-            **device.triton_options,
+            **overlapping(device),
         )
         if not problem.decode_only:
             tiles = len(q) * share // prefill.rows + sequences
@@ -243,7 +247,7 @@ def build(problem: AttentionProblem, device: Device, quantized: bool = False) ->
                 *(sequences, share, prefill.rows, prefill.keys),
                 num_warps=prefill.warps,
                 num_stages=prefill.stages,
-                **device.triton_options,
+                **overlapping(device),
             )
         return out.result
 
