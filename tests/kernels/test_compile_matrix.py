@@ -96,7 +96,7 @@ def test_every_kernel(arch):
         for kernel in op.kernels
         if not kernel.objections(problem, device)
     ]
-    assert {job.op.name for job in jobs} == set(OPS)
+    assert {job.op.name for job in jobs} >= {name for name, op in OPS.items() if not op.parts}
     assert any(job.kernel.takes_fp8 for job in jobs) == (INSTRUCTIONS[arch][1] is not None)
     wrong = [
         (job.kernel.name, job.problem, verdict)

@@ -74,6 +74,8 @@ class Op:
     unfused: Callable[[Any, Callable[["Op", Problem], Run]], Run] | None = None
     # For a fusion: its main part. Where the user chose that part's kernel, the fusion gives way.
     base: "Op | None" = None
+    # For a fusion that layers can do without: the ops that it replaces. A user's kernel for any comes first.
+    parts: tuple["Op", ...] = ()
     # For an op that makes choices: the reference, given a kernel's result first to settle near ties by.
     following: Run | None = None
     # Its FP8 results are sums. Those that nearly cancel can be many codes apart and still within tolerance.

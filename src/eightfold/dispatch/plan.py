@@ -95,6 +95,13 @@ class Plan:
             self._bindings[op, problem] = self._choose(op, problem)
         return self._bindings[op, problem]
 
+    def bind_fusion(self, op: Op, problem: Problem) -> Binding | None:
+        """None where no kernel serves, and the layer must bind the op's `parts` instead."""
+        if op.name not in self._forced and all(k.objections(problem, self.device) for k in candidates(op)):
+            return None  # and no row in the table, as most cards have no such kernel
+        binding = self.bind(op, problem)
+        return None if binding.kernel.name == UNFUSED else binding
+
     def ban(self, binding: Binding, reason: str) -> None:
         """Sets a kernel aside for its whole op. It takes effect when the plan is settled again."""
         self._refuse_if_forced(binding, reason)
@@ -126,19 +133,24 @@ class Plan:
             if not (reasons := kernel.objections(problem, self.device) or ([fault] if fault else [])):
                 return Binding(op, problem, kernel, set_aside, verdict)
             set_aside[kernel.name] = reasons
-        if op.unfused is None or forced == REFERENCE:
+        if forced == REFERENCE or not (op.unfused or op.parts):
             last = Kernel(
                 REFERENCE, no_objections, lambda *_: op.reference, capturable=op.reference_capturable
             )
         else:
-            composed = op.unfused(problem, self._late_run)
+            composed = op.unfused(problem, self._late_run) if op.unfused else op.reference
             last = Kernel(UNFUSED, no_objections, lambda *_: composed)
         return Binding(op, problem, last, set_aside)
 
     def _against_fusing(self, op: Op, kernel: Kernel, problem: Problem) -> str | None:
-        if op.name in self._unfused:
+        if any(fusion.name in self._unfused for fusion in (op, *op.parts)):
             return "turned off in compilation_config"
-        if op.base is None or kernel.third_party:
+        if kernel.third_party:
+            return None
+        for part in op.parts:
+            if part.name in self._forced or any(other.third_party for other in candidates(part)):
+                return f"would bypass your {part.name} kernel"
+        if op.base is None:
             return None
         offered = any(other.third_party for other in candidates(op.base))
         if op.base.name in self._forced or (offered and self.bind(op.base, problem).kernel.third_party):

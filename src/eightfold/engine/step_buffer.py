@@ -12,7 +12,7 @@ from torch import Tensor
 
 from eightfold.engine.sequence import Chunk
 from eightfold.kernels.fp8 import cdiv
-from eightfold.kernels.linear import bucket_index
+from eightfold.kernels.linear import bucket_of
 from eightfold.kernels.paged import PAGE_SIZE, PagedBatch
 from eightfold.layers.attention import Step
 
@@ -146,7 +146,7 @@ class StepBuffer:
         """The token ids and the step that the model takes."""
         view = self._view(shape)
         batch = PagedBatch(view.query_start, view.lengths, view.page_start, view.pages)
-        step = Step(view.positions, view.slots, batch, shape.decode_only, bucket_index(shape.tokens))
+        step = Step(view.positions, view.slots, batch, shape.decode_only, bucket_of(shape.tokens))
         return self._buffer.index_select(0, view.token_source), step
 
     def sampled_rows(self, shape: Shape, count: int) -> Tensor:

@@ -8,9 +8,16 @@ from eightfold.dispatch.registry import candidates
 from eightfold.errors import EightfoldError, did_you_mean
 from eightfold.kernels.attention import ATTENTION, ATTENTION_QUANTIZE, LATENT_ATTENTION
 from eightfold.kernels.experts import COMBINE, GROUPED_LINEAR
+from eightfold.kernels.gated import (
+    GATED_LINEAR,
+    GATED_LINEAR_QUANTIZE,
+    GROUPED_GATED_LINEAR,
+    GROUPED_GATED_LINEAR_QUANTIZE,
+)
 from eightfold.kernels.latent import LATENT_CACHE, LATENT_OUTPUT, LATENT_QUERY
 from eightfold.kernels.linear import LINEAR
 from eightfold.kernels.norm import ADD_NORM, ADD_NORM_QUANTIZE
+from eightfold.kernels.normed import NORM_GATED_LINEAR, NORM_LINEAR
 from eightfold.kernels.quantize import QUANTIZE
 from eightfold.kernels.rope import ROPE_CACHE
 from eightfold.kernels.route import ROUTE
@@ -35,6 +42,12 @@ OPS = {
         ROUTE,
         GROUPED_LINEAR,
         COMBINE,
+        NORM_LINEAR,
+        NORM_GATED_LINEAR,
+        GATED_LINEAR,
+        GATED_LINEAR_QUANTIZE,
+        GROUPED_GATED_LINEAR,
+        GROUPED_GATED_LINEAR_QUANTIZE,
     )
 }
 

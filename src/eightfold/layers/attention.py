@@ -10,7 +10,6 @@ from torch import Tensor
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Bucket, Plan
 from eightfold.kernels.attention import ATTENTION, ATTENTION_QUANTIZE, AttentionProblem
-from eightfold.kernels.fp8 import Quantized
 from eightfold.kernels.paged import HeadsProblem, KVCache, PagedBatch
 from eightfold.kernels.rope import ROPE_CACHE, QKNorm, RopeProblem, Rotation, Temperature
 from eightfold.layers.linear import Linear
@@ -23,7 +22,7 @@ class Step(NamedTuple):
     slots: Tensor  # int32 [tokens]: where each token's key and value go; -1 for padding
     batch: PagedBatch
     decode_only: bool
-    bucket: int
+    bucket: Bucket
 
 
 class AttentionTraits(NamedTuple):
@@ -36,6 +35,8 @@ class AttentionTraits(NamedTuple):
 
 
 class Attention:
+    """It starts from the result of `first`, which the block runs together with the norm before it."""
+
     def __init__(
         self,
         source: WeightSource,
@@ -58,7 +59,6 @@ class Attention:
             self._read_norms = [lambda: torch.ones(size, dtype=source.dtype, device=source.device.torch)] * 2
 
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
-        self.first.bind(plan, buckets)
         self._out.bind(plan, buckets)
         shape, traits = asdict(self._shape), self._traits
         self._rope = plan.bind(
@@ -78,14 +78,13 @@ class Attention:
         }
 
     def load(self) -> None:
-        self.first.load()
         self._out.load()
         if self._traits.qk_norm:
             q_weight, k_weight = (read() for read in self._read_norms)
             self._norm = QKNorm(q_weight, k_weight, self._eps)
 
-    def __call__(self, x: Tensor | Quantized, step: Step, cos_sin: Tensor, cache: KVCache) -> Tensor:
-        traits, qkv = self._traits, self.first(x, step.bucket)
+    def __call__(self, qkv: Tensor, step: Step, cos_sin: Tensor, cache: KVCache) -> Tensor:
+        traits = self._traits
         rotation = None if traits.rope == "none" else Rotation(cos_sin, traits.rope == "interleaved")
         q = self._rope.run(qkv, rotation, step.positions, step.slots, cache, self._norm, traits.temperature)
         attend = self._attend[step.decode_only][step.bucket].run

@@ -8,7 +8,7 @@ from torch import Tensor
 from eightfold.checkpoint.source import HEAD, WeightSource
 from eightfold.checkpoint.weight import LazyWeight, Weight
 from eightfold.dispatch import Bucket, Plan
-from eightfold.kernels.linear import bucket_index
+from eightfold.kernels.linear import bucket_of
 from eightfold.layers.linear import QuantizingLinear
 
 
@@ -41,4 +41,4 @@ class Vocabulary:
         return self._table.index_select(0, token_ids)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(hidden, bucket_index(len(hidden)))
+        return self._head(hidden, bucket_of(len(hidden)))

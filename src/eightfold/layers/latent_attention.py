@@ -9,7 +9,6 @@ from torch import Tensor
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Bucket, Plan
 from eightfold.kernels.attention import LATENT_ATTENTION, AttentionProblem
-from eightfold.kernels.fp8 import Quantized
 from eightfold.kernels.latent import LATENT_CACHE, LATENT_OUTPUT, LATENT_QUERY, LatentProblem
 from eightfold.kernels.paged import HeadsProblem, KVCache
 from eightfold.kernels.rope import Rotation
@@ -43,7 +42,7 @@ class LatentAttention:
         self._out = QuantizingLinear.declare(
             source, {f"{name}.o_proj": hidden}, shape.heads * traits.out_size, False
         )
-        self._linears = [linear for linear in (self.first, self._expand, self._out) if linear]
+        self._linears = [linear for linear in (self._expand, self._out) if linear]
         self._read_query_norm = source.tensor(f"{name}.q_a_layernorm.weight", rank) if rank else lambda: None
         self._read_latent_norm = source.tensor(f"{name}.kv_a_layernorm.weight", traits.latent)
         # Transposed, its scales would run along K, which no fast GEMM takes.
@@ -79,8 +78,8 @@ class LatentAttention:
         self._for_keys = absorbed[:, :plain].transpose(1, 2).contiguous()
         self._for_values = absorbed[:, plain:].contiguous()
 
-    def __call__(self, x: Tensor | Quantized, step: Step, cos_sin: Tensor, cache: KVCache) -> Tensor:
-        rotation, compressed = Rotation(cos_sin, self._traits.interleaved), self.first(x, step.bucket)
+    def __call__(self, compressed: Tensor, step: Step, cos_sin: Tensor, cache: KVCache) -> Tensor:
+        rotation = Rotation(cos_sin, self._traits.interleaved)
         q = self._cache.run(compressed, rotation, step.positions, step.slots, cache, *self._norms, _EPS)
         if self._expand:
             q = self._expand(q, step.bucket)

@@ -1,7 +1,7 @@
 """Linear layers, and the binding of whatever feeds one."""
 
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from eightfold.checkpoint.weight import LazyWeight, Weight, fuse
 from eightfold.dispatch import Binding, Bucket, Op, Plan, Problem
 from eightfold.kernels.fp8 import GROUP, Quantized
 from eightfold.kernels.linear import LINEAR, LinearProblem
+from eightfold.kernels.normed import NORM_LINEAR
 from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
 
 
@@ -31,38 +32,45 @@ class Linear:
         self.k, self.dtype, self._read_biases = parts[0].k, dtype, read_biases
         # A checkpoint may leave one of q, k and v unquantized. Then each gets a GEMM of its own.
         self._lazy = [fuse(parts)] if len({part.block is None for part in parts}) == 1 else parts
-        self._bindings: list[list[Binding]] = []
+        self._bindings: dict[Bucket, list[Binding]] = {}
         self.weights: list[Weight] = []
         self._biases: Sequence[Tensor | None] = [None] * len(self._lazy)
 
+    def problem(self, bucket: Bucket, part: int = 0) -> LinearProblem:
+        weight, keep_float = self._lazy[part], len(self._lazy) > 1 or self._lazy[0].weight_only
+        return LinearProblem(
+            dtype=self.dtype,
+            tokens=bucket,
+            n=weight.n,
+            k=weight.k,
+            block=weight.block,
+            bias=bool(self._read_biases),
+            activations="float" if keep_float else "either",
+        )
+
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
-        keep_float = len(self._lazy) > 1 or self._lazy[0].weight_only
-        self._bindings = [
-            [
-                plan.bind(
-                    LINEAR,
-                    LinearProblem(
-                        dtype=self.dtype,
-                        tokens=bucket,
-                        n=weight.n,
-                        k=weight.k,
-                        block=weight.block,
-                        bias=bool(self._read_biases),
-                        activations="float" if keep_float else "either",
-                    ),
-                )
-                for weight in self._lazy
-            ]
+        self._bindings = {
+            bucket: [plan.bind(LINEAR, self.problem(bucket, part)) for part in range(len(self._lazy))]
             for bucket in buckets
-        ]
+        }
 
-    def takes_fp8(self) -> list[bool]:
-        """For each bucket, whether the bound kernel wants its input quantized."""
-        return [bindings[0].kernel.takes_fp8 for bindings in self._bindings]
+    def bind_fusion(self, plan: Plan, op: Op, bucket: Bucket) -> Binding | None:
+        """An op that holds this GEMM, and ends with its `arguments`."""
+        return plan.bind_fusion(op, self.problem(bucket)) if len(self._lazy) == 1 else None
 
-    def bind_producer(self, plan: Plan, plain: Op, quantizing: Op, problem: Problem) -> list[Binding]:
-        """For each bucket, whichever of two ops leaves its result in the form that this layer takes."""
-        return [plan.bind(quantizing if fp8 else plain, problem) for fp8 in self.takes_fp8()]
+    def bind_with_norm(self, plan: Plan, bucket: Bucket) -> Binding | None:
+        return self.bind_fusion(plan, NORM_LINEAR, bucket)
+
+    def takes_fp8(self) -> dict[Bucket, bool]:
+        """Whether the bound kernel wants its input quantized."""
+        return {bucket: bindings[0].kernel.takes_fp8 for bucket, bindings in self._bindings.items()}
+
+    def bind_producer(self, plan: Plan, plain: Op, quantizing: Op, problem: Problem) -> dict[Bucket, Binding]:
+        """Whichever of two ops leaves its result in the form that this layer takes."""
+        return {
+            bucket: plan.bind(quantizing if fp8 else plain, problem)
+            for bucket, fp8 in self.takes_fp8().items()
+        }
 
     def load(self) -> None:
         self.weights = [weight.read() for weight in self._lazy]
@@ -70,12 +78,13 @@ class Linear:
             biases = [read() for read in self._read_biases]
             self._biases = biases if len(self._lazy) > 1 else [torch.cat(biases)]
 
-    def __call__(self, x: Tensor | Quantized, bucket: int) -> Tensor:
+    def arguments(self, part: int = 0) -> tuple[Any, ...]:
+        """Those of the linear op, after x."""
+        return *self.weights[part], self._lazy[part].block, self._biases[part], self.dtype
+
+    def __call__(self, x: Tensor | Quantized, bucket: Bucket) -> Tensor:
         outputs: list[Tensor] = [
-            binding.run(x, *weight, lazy.block, bias, self.dtype)
-            for binding, lazy, weight, bias in zip(
-                self._bindings[bucket], self._lazy, self.weights, self._biases, strict=True
-            )
+            binding.run(x, *self.arguments(part)) for part, binding in enumerate(self._bindings[bucket])
         ]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
@@ -86,8 +95,10 @@ class QuantizingLinear(Linear):
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
         super().bind(plan, buckets)
         problem = QuantizeProblem(dtype=self.dtype, width=self.k)
-        self._quantizers = [plan.bind(QUANTIZE, problem) if fp8 else None for fp8 in self.takes_fp8()]
+        self._quantizers = {
+            bucket: plan.bind(QUANTIZE, problem) for bucket, fp8 in self.takes_fp8().items() if fp8
+        }
 
-    def __call__(self, x: Tensor | Quantized, bucket: int) -> Tensor:
-        quantizer = self._quantizers[bucket]
+    def __call__(self, x: Tensor | Quantized, bucket: Bucket) -> Tensor:
+        quantizer = self._quantizers.get(bucket)
         return super().__call__(x if quantizer is None else quantizer.run(x, (1, GROUP)), bucket)

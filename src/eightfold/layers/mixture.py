@@ -8,13 +8,15 @@ from torch import Tensor
 
 from eightfold.checkpoint.source import WeightSource
 from eightfold.checkpoint.weight import LazyWeight
-from eightfold.dispatch import Binding, Bucket, Plan
+from eightfold.dispatch import Binding, Bucket, Op, Plan
 from eightfold.kernels.experts import COMBINE, GROUPED_LINEAR, CombineProblem, GroupedProblem
 from eightfold.kernels.fp8 import GROUP, Quantized
+from eightfold.kernels.gated import GROUPED_GATED_LINEAR, GROUPED_GATED_LINEAR_QUANTIZE
 from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
 from eightfold.kernels.route import ROUTE, RouteProblem, Routes, Routing
 from eightfold.kernels.silu import SILU_MUL, SILU_MUL_QUANTIZE, SiluProblem
 from eightfold.layers.mlp import GatedMLP, MlpTraits
+from eightfold.layers.norm import AddNorm
 
 
 class MixtureTraits(NamedTuple):
@@ -35,29 +37,29 @@ class _Experts:
         self._lazy, self._dtype, self._traits, self._first = weight, dtype, traits, first
         # The first projection is linear, so weighing its result is weighing its input.
         self._weighted = traits.weigh_input == first
+        self._bindings: dict[Bucket, Binding] = {}
 
-    def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> list[bool]:
-        """Returns, for each bucket, whether the bound kernel wants its input quantized."""
+    def _problem(self, bucket: Bucket) -> GroupedProblem:
         lazy, traits = self._lazy, self._traits
-        self._bindings = [
-            plan.bind(
-                GROUPED_LINEAR,
-                GroupedProblem(
-                    dtype=self._dtype,
-                    tokens=bucket,
-                    n=lazy.n // traits.experts,
-                    k=lazy.k,
-                    block=lazy.block,
-                    activations="float" if lazy.weight_only else "either",
-                    experts=traits.experts,
-                    top_k=traits.routing.top_k,
-                    x_per_token=self._first,
-                    weighted=self._weighted,
-                ),
-            )
-            for bucket in buckets
-        ]
-        return [binding.kernel.takes_fp8 for binding in self._bindings]
+        return GroupedProblem(
+            dtype=self._dtype,
+            tokens=bucket,
+            n=lazy.n // traits.experts,
+            k=lazy.k,
+            block=lazy.block,
+            activations="float" if lazy.weight_only else "either",
+            experts=traits.experts,
+            top_k=traits.routing.top_k,
+            x_per_token=self._first,
+            weighted=self._weighted,
+        )
+
+    def bind(self, plan: Plan, bucket: Bucket, fusion: Op | None = None) -> Binding:
+        """Binds the `fusion` if a kernel serves it, and else the GEMM alone."""
+        problem = self._problem(bucket)
+        fused = plan.bind_fusion(fusion, problem) if fusion else None
+        self._bindings[bucket] = fused or plan.bind(GROUPED_LINEAR, problem)
+        return self._bindings[bucket]
 
     def load(self) -> None:
         self.weight = [
@@ -65,7 +67,7 @@ class _Experts:
             for part in self._lazy.read()
         ]
 
-    def __call__(self, x: Tensor | Quantized, routes: Routes, bucket: int) -> Tensor:
+    def __call__(self, x: Tensor | Quantized, routes: Routes, bucket: Bucket) -> Tensor:
         weights = routes.weights if self._weighted else None
         run = self._bindings[bucket].run
         out: Tensor = run(
@@ -75,10 +77,12 @@ class _Experts:
 
 
 class Mixture:
-    first = None  # the router takes its input unquantized, so no linear layer has a say in that
+    """A block's experts, with the norm before them."""
 
-    def __init__(self, source: WeightSource, name: str, hidden: int, traits: MixtureTraits) -> None:
-        self._dtype, self._hidden, self._traits = source.dtype, hidden, traits
+    def __init__(
+        self, source: WeightSource, name: str, hidden: int, traits: MixtureTraits, norm: AddNorm
+    ) -> None:
+        self._dtype, self._hidden, self._traits, self.norm = source.dtype, hidden, traits, norm
         router = f"{name}.{traits.router_name}"
         self._read_router = source.decoded(router, traits.experts, hidden)
         self._read_bias = None
@@ -111,21 +115,23 @@ class Mixture:
                 bias=traits.router_bias,
             ),
         )
-        self._experts_take_fp8, self._shared_takes_fp8 = (
-            self.gate_up.bind(plan, buckets),
-            [False] * len(buckets),
-        )
+        self.norm.bind(plan)
+        self._shared_takes_fp8 = dict.fromkeys(buckets, False)
         if self._shared:
             self._shared.bind(plan, buckets)
             self._shared_takes_fp8 = self._shared.first.takes_fp8()
-        self._quantizers: list[Binding | None] = [
-            plan.bind(QUANTIZE, QuantizeProblem(dtype=dtype, width=hidden)) if any(wanted) else None
-            for wanted in zip(self._experts_take_fp8, self._shared_takes_fp8, strict=True)
-        ]
-        silu = SiluProblem(dtype=dtype, width=traits.width)
-        self._silu = [
-            plan.bind(SILU_MUL_QUANTIZE if fp8 else SILU_MUL, silu) for fp8 in self.down.bind(plan, buckets)
-        ]
+        self._experts_take_fp8, self._quantizers, self._silu = {}, {}, {}
+        for bucket in buckets:
+            fp8 = self.down.bind(plan, bucket).kernel.takes_fp8
+            first = self.gate_up.bind(
+                plan, bucket, GROUPED_GATED_LINEAR_QUANTIZE if fp8 else GROUPED_GATED_LINEAR
+            )
+            if first.op is GROUPED_LINEAR:
+                silu = SiluProblem(dtype=dtype, width=traits.width)
+                self._silu[bucket] = plan.bind(SILU_MUL_QUANTIZE if fp8 else SILU_MUL, silu)
+            self._experts_take_fp8[bucket] = first.kernel.takes_fp8
+            if first.kernel.takes_fp8 or self._shared_takes_fp8[bucket]:
+                self._quantizers[bucket] = plan.bind(QUANTIZE, QuantizeProblem(dtype=dtype, width=hidden))
         self._combine = plan.bind(
             COMBINE,
             CombineProblem(dtype=dtype, width=hidden, top_k=traits.routing.top_k, shared=bool(self._shared)),
@@ -133,19 +139,21 @@ class Mixture:
 
     def load(self) -> None:
         self.router = self._read_router(), self._read_bias() if self._read_bias else None
+        self.norm.load()
         self.gate_up.load()
         self.down.load()
         if self._shared:
             self._shared.load()
 
-    def __call__(self, x: Tensor | Quantized, bucket: int) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor, bucket: Bucket) -> tuple[Tensor, Tensor]:
+        """Returns the experts' result, and `x + residual`."""
+        x, residual = self.norm(x, residual)
         routes: Routes = self._route.run(x, *self.router, self._traits.routing)
-        quantizer = self._quantizers[bucket]
+        quantizer, silu = self._quantizers.get(bucket), self._silu.get(bucket)
         quantized = quantizer.run(x, (1, GROUP)) if quantizer else x
         gate_up = self.gate_up(quantized if self._experts_take_fp8[bucket] else x, routes, bucket)
-        pairs = self.down(self._silu[bucket].run(gate_up), routes, bucket)
+        pairs = self.down(silu.run(gate_up) if silu else gate_up, routes, bucket)
         shared = (
             self._shared(quantized if self._shared_takes_fp8[bucket] else x, bucket) if self._shared else None
         )
-        out: Tensor = self._combine.run(pairs.unflatten(0, routes.experts.shape), shared)
-        return out
+        return self._combine.run(pairs.unflatten(0, routes.experts.shape), shared), residual

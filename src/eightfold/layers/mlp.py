@@ -1,15 +1,18 @@
 """The gated MLP."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from eightfold.checkpoint.source import WeightSource
-from eightfold.dispatch import Bucket, Plan
+from eightfold.dispatch import Binding, Bucket, Plan
 from eightfold.kernels.fp8 import Quantized
+from eightfold.kernels.gated import GATED_LINEAR, GATED_LINEAR_QUANTIZE
+from eightfold.kernels.normed import NORM_GATED_LINEAR
 from eightfold.kernels.silu import SILU_MUL, SILU_MUL_QUANTIZE, SiluProblem
 from eightfold.layers.linear import Linear
+from eightfold.layers.norm import AddNorm, NormedLinear
 
 
 class MlpTraits(NamedTuple):
@@ -17,23 +20,64 @@ class MlpTraits(NamedTuple):
     bias: bool = False
 
 
+class GatedLinear(Linear):
+    """Gate and up, with their SiLU-multiply. `down` is bound first, and sets the result's form."""
+
+    down: Linear
+
+    def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
+        fp8 = self.down.takes_fp8()
+        offers = {
+            b: self.bind_fusion(plan, GATED_LINEAR_QUANTIZE if fp8[b] else GATED_LINEAR, b) for b in buckets
+        }
+        apart = [bucket for bucket in buckets if not offers[bucket]]
+        super().bind(plan, apart)
+        self._bindings |= {bucket: [fused] for bucket, fused in offers.items() if fused}
+        problem = SiluProblem(dtype=self.dtype, width=self.down.k)
+        self._silu = {b: plan.bind(SILU_MUL_QUANTIZE if fp8[b] else SILU_MUL, problem) for b in apart}
+
+    def bind_with_norm(self, plan: Plan, bucket: Bucket) -> Binding | None:
+        return None if self.down.takes_fp8()[bucket] else self.bind_fusion(plan, NORM_GATED_LINEAR, bucket)
+
+    def __call__(self, x: Tensor | Quantized, bucket: Bucket) -> Any:
+        out = super().__call__(x, bucket)
+        return self._silu[bucket].run(out) if bucket in self._silu else out
+
+
 class GatedMLP:
     def __init__(self, source: WeightSource, name: str, hidden: int, traits: MlpTraits) -> None:
         width, bias = traits
-        self.first = Linear.declare(
-            source, {f"{name}.gate_proj": width, f"{name}.up_proj": width}, hidden, bias
-        )
-        self.down = Linear.declare(source, {f"{name}.down_proj": hidden}, width, bias)
-        self._problem = SiluProblem(dtype=source.dtype, width=width)
+        widths = {f"{name}.gate_proj": width, f"{name}.up_proj": width}
+        self.first = GatedLinear.declare(source, widths, hidden, bias)
+        self.down = self.first.down = Linear.declare(source, {f"{name}.down_proj": hidden}, width, bias)
 
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
-        self.first.bind(plan, buckets)
         self.down.bind(plan, buckets)
-        self._silu = self.down.bind_producer(plan, SILU_MUL, SILU_MUL_QUANTIZE, self._problem)
+        self.first.bind(plan, buckets)
 
     def load(self) -> None:
         self.first.load()
         self.down.load()
 
-    def __call__(self, x: Tensor | Quantized, bucket: int) -> Tensor:
-        return self.down(self._silu[bucket].run(self.first(x, bucket)), bucket)
+    def __call__(self, x: Tensor | Quantized, bucket: Bucket) -> Tensor:
+        return self.down(self.first(x, bucket), bucket)
+
+
+class NormedMLP:
+    """A block's dense MLP, with the norm before it."""
+
+    def __init__(self, norm: AddNorm, mlp: GatedMLP) -> None:
+        self._first, self.down = NormedLinear(norm, mlp.first), mlp.down
+
+    def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
+        self.down.bind(plan, buckets)
+        self._first.bind(plan, buckets)
+
+    def load(self) -> None:
+        self._first.load()
+        self.down.load()
+
+    def __call__(self, x: Tensor, residual: Tensor, bucket: Bucket) -> tuple[Tensor, Tensor]:
+        """Returns the MLP's result, and `x + residual`."""
+        gated, residual = self._first(x, residual, bucket)
+        return self.down(gated, bucket), residual

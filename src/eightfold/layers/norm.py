@@ -1,11 +1,11 @@
-"""The residual add and RMS norm."""
+"""The residual add and RMS norm, alone or with the linear layer that reads them."""
+
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from eightfold.checkpoint.source import WeightSource
-from eightfold.dispatch import Binding, Plan
-from eightfold.kernels.fp8 import Quantized
-from eightfold.kernels.linear import BUCKETS
+from eightfold.dispatch import Bucket, Plan
 from eightfold.kernels.norm import ADD_NORM, ADD_NORM_QUANTIZE, NormProblem
 from eightfold.layers.linear import Linear
 
@@ -13,21 +13,40 @@ from eightfold.layers.linear import Linear
 class AddNorm:
     def __init__(self, source: WeightSource, name: str, width: int, eps: float) -> None:
         self._read = source.tensor(f"{name}.weight", width)
-        self._problem = NormProblem(dtype=source.dtype, width=width)
-        self._eps = eps
-        self._bindings: list[Binding] = []
+        self.problem, self.eps = NormProblem(dtype=source.dtype, width=width), eps
 
-    def bind(self, plan: Plan, consumer: Linear | None = None) -> None:
-        """With no consumer the result is never quantized."""
-        if consumer is None:
-            self._bindings = [plan.bind(ADD_NORM, self._problem)] * len(BUCKETS)
-        else:
-            self._bindings = consumer.bind_producer(plan, ADD_NORM, ADD_NORM_QUANTIZE, self._problem)
+    def bind(self, plan: Plan) -> None:
+        self._binding = plan.bind(ADD_NORM, self.problem)
 
     def load(self) -> None:
-        self._weight = self._read()
+        self.weight = self._read()
 
-    def __call__(self, x: Tensor, residual: Tensor, bucket: int = 0) -> tuple[Tensor | Quantized, Tensor]:
+    def __call__(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the norm of `x + residual`, and that sum."""
-        normed, total = self._bindings[bucket].run(x, residual, self._weight, self._eps)
+        normed, total = self._binding.run(x, residual, self.weight, self.eps)
         return normed, total
+
+
+class NormedLinear:
+    """One kernel where there is one. Otherwise the norm leaves its result in the form that the GEMM takes."""
+
+    def __init__(self, norm: AddNorm, linear: Linear) -> None:
+        self._norm, self.linear = norm, linear
+
+    def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
+        self._fused = {bucket: self.linear.bind_with_norm(plan, bucket) for bucket in buckets}
+        self.linear.bind(plan, [bucket for bucket in buckets if not self._fused[bucket]])
+        self._norms = self.linear.bind_producer(plan, ADD_NORM, ADD_NORM_QUANTIZE, self._norm.problem)
+
+    def load(self) -> None:
+        self._norm.load()
+        self.linear.load()
+
+    def __call__(self, x: Tensor, residual: Tensor, bucket: Bucket) -> tuple[Tensor, Tensor]:
+        """Returns the linear layer's result, and `x + residual`."""
+        arguments = x, residual, self._norm.weight, self._norm.eps
+        if fused := self._fused[bucket]:
+            out, residual = fused.run(*arguments, *self.linear.arguments())
+            return out, residual
+        normed, residual = self._norms[bucket].run(*arguments)
+        return self.linear(normed, bucket), residual

@@ -14,8 +14,8 @@ from eightfold.layers.attention import Attention, Step
 from eightfold.layers.embedding import Vocabulary
 from eightfold.layers.latent_attention import LatentAttention, LatentTraits
 from eightfold.layers.mixture import Mixture, MixtureTraits
-from eightfold.layers.mlp import GatedMLP
-from eightfold.layers.norm import AddNorm
+from eightfold.layers.mlp import GatedMLP, NormedMLP
+from eightfold.layers.norm import AddNorm, NormedLinear
 from eightfold.models.config import ModelConfig
 from eightfold.models.families import FAMILIES, LayerTraits
 
@@ -36,40 +36,37 @@ class Block:
     ) -> None:
         hidden, eps = config.hidden, config.norm_eps
         attention, mlp = f"{name}.self_attn", f"{name}.{FAMILIES[config.family].mlp_name}"
-        self.attention_norm = AddNorm(source, f"{name}.input_layernorm", hidden, eps)
+        attention_norm = AddNorm(source, f"{name}.input_layernorm", hidden, eps)
         self.attention = (
             LatentAttention(source, attention, hidden, shape, traits.attention)
             if isinstance(traits.attention, LatentTraits)
             else Attention(source, attention, hidden, shape, traits.attention, eps)
         )
-        self.mlp_norm = AddNorm(source, f"{name}.post_attention_layernorm", hidden, eps)
+        self.projection = NormedLinear(attention_norm, self.attention.first)
+        mlp_norm = AddNorm(source, f"{name}.post_attention_layernorm", hidden, eps)
         self.mlp = (
-            Mixture(source, mlp, hidden, traits.mlp)
+            Mixture(source, mlp, hidden, traits.mlp, mlp_norm)
             if isinstance(traits.mlp, MixtureTraits)
-            else GatedMLP(source, mlp, hidden, traits.mlp)
+            else NormedMLP(mlp_norm, GatedMLP(source, mlp, hidden, traits.mlp))
         )
         self.cache_scales = None
         if shape.fp8_cache:
             self.cache_scales = source.cache_scales(attention, shape.kv_heads, keys_only=bool(shape.latent))
 
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
-        # Linear layers first: their kernels decide whether the norms before them quantize.
-        self.attention.bind(plan, buckets)
-        self.mlp.bind(plan, buckets)
-        self.attention_norm.bind(plan, self.attention.first)
-        self.mlp_norm.bind(plan, self.mlp.first)
+        for layer in (self.projection, self.attention, self.mlp):
+            layer.bind(plan, buckets)
 
     def load(self) -> None:
-        for layer in (self.attention_norm, self.attention, self.mlp_norm, self.mlp):
+        for layer in (self.projection, self.attention, self.mlp):
             layer.load()
 
     def __call__(
         self, x: Tensor, residual: Tensor, step: Step, cos_sin: Tensor, cache: KVCache
     ) -> tuple[Tensor, Tensor]:
         """The hidden state travels as `x + residual`, so that each add runs inside the next norm."""
-        normed, residual = self.attention_norm(x, residual, step.bucket)
-        normed, residual = self.mlp_norm(self.attention(normed, step, cos_sin, cache), residual, step.bucket)
-        return self.mlp(normed, step.bucket), residual
+        projected, residual = self.projection(x, residual, step.bucket)
+        return self.mlp(self.attention(projected, step, cos_sin, cache), residual, step.bucket)
 
 
 class Decoder:
@@ -134,6 +131,4 @@ class Decoder:
         residual = torch.zeros_like(x)
         for block, cache in zip(self.blocks, caches, strict=True):
             x, residual = block(x, residual, step, self._cos_sin, cache)
-        hidden, _ = self.norm(x, residual)
-        assert isinstance(hidden, Tensor)
-        return hidden
+        return self.norm(x, residual)[0]

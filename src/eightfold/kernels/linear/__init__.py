@@ -36,6 +36,10 @@ def bucket_index(tokens: int) -> int:
     return bisect_left(_EDGES, tokens)
 
 
+def bucket_of(tokens: int) -> Bucket:
+    return BUCKETS[bucket_index(tokens)]
+
+
 @dataclass(frozen=True, kw_only=True)
 class LinearProblem(Problem):
     n: int
