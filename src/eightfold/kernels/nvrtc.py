@@ -18,6 +18,7 @@ Defines = tuple[tuple[str, int | str], ...]
 Sizes = tuple[int, ...]
 
 _C_TYPES = {int: ctypes.c_longlong, float: ctypes.c_float}
+_PORTABLE_CLUSTER = 8  # blocks; Hopper takes 16 if asked
 
 
 class CudaKernel:
@@ -39,7 +40,7 @@ class CudaKernel:
         self._recipe, self._index = (source, arch, tuple(defines.items())), device.index
         self._shared_memory, self._overlaps = shared_memory, overlaps
 
-    def launch(self, blocks: int, threads: int, *arguments: Any) -> None:
+    def launch(self, blocks: int, threads: int, *arguments: Any, cluster: int = 1) -> None:
         """Tensors and None go as pointers, integers as `long long`, and floats and tensor maps by value."""
         if (binaries := compiled.get()) is not None:
             binaries.append(Binary(self._shared_memory, _compile(*self._recipe)[1]))
@@ -50,10 +51,11 @@ class CudaKernel:
             for value in arguments
         )
         types = tuple(_C_TYPES.get(type(value)) for value in values)
-        config = _launch_config(
-            blocks, threads, self._shared_memory, self._overlaps, torch.cuda.current_stream().cuda_stream
-        )
+        stream = torch.cuda.current_stream().cuda_stream
+        config = _launch_config(blocks, threads, cluster, self._shared_memory, self._overlaps, stream)
         function = _load(*self._recipe, self._shared_memory, self._index)
+        if cluster > _PORTABLE_CLUSTER:
+            _allow_large_clusters(int(function), self._index)
         _checked(driver.cuLaunchKernelEx(config, function, (values, types), 0))
 
 
@@ -91,16 +93,27 @@ def _tensor_map(address: int, shape: Sizes, strides: Sizes, size: int, box: Size
 
 
 @lru_cache(maxsize=1024)
-def _launch_config(blocks: int, threads: int, shared_memory: int, overlaps: bool, stream: int) -> Any:
+def _launch_config(
+    blocks: int, threads: int, cluster: int, shared_memory: int, overlaps: bool, stream: int
+) -> Any:
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.sharedMemBytes, config.hStream = shared_memory, driver.CUstream(stream)
+    attributes = []
     if overlaps:
         attribute = driver.CUlaunchAttribute()
         attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attribute.value.programmaticStreamSerializationAllowed = 1
-        config.attrs, config.numAttrs = [attribute], 1
+        attributes.append(attribute)
+    if cluster > 1:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = attribute.value.clusterDim
+        size.x, size.y, size.z = cluster, 1, 1
+        attributes.append(attribute)
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
     return config
 
 
@@ -144,6 +157,12 @@ def _load(source: Path, arch: str, defines: Defines, shared_memory: int, gpu: in
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _checked(driver.cuKernelSetAttribute(limit, shared_memory, kernel, _checked(driver.cuDeviceGet(gpu))))
     return driver.CUfunction(int(kernel))
+
+
+@cache
+def _allow_large_clusters(kernel: int, gpu: int) -> None:
+    allowed = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+    _checked(driver.cuKernelSetAttribute(allowed, 1, kernel, _checked(driver.cuDeviceGet(gpu))))
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
