@@ -3,8 +3,11 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
 
 log = logging.getLogger("eightfold")
+_showing: ContextVar[Any] = ContextVar("showing", default=None)
 
 
 def notice(message: str) -> None:
@@ -18,11 +21,23 @@ def gib(size: float) -> str:
 
 @contextmanager
 def progress(description: str, total: int, *, show: bool = True) -> Iterator[Callable[[int], None]]:
-    """Yields a function that advances the bar."""
+    """Yields a function that advances the bar. A bar inside another shows below it, and goes when done."""
+    if outer := _showing.get():
+        task = outer.add_task(description, total=total, visible=show)
+        try:
+            yield lambda amount: outer.advance(task, amount)
+        finally:
+            outer.remove_task(task)
+        return
+
     from rich.console import Console
     from rich.progress import Progress, TimeElapsedColumn
 
     columns = *Progress.get_default_columns()[:-1], TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), disable=not show, redirect_stdout=False) as bars:
         task = bars.add_task(description, total=total)
-        yield lambda amount: bars.advance(task, amount)
+        token = _showing.set(bars if show else None)
+        try:
+            yield lambda amount: bars.advance(task, amount)
+        finally:
+            _showing.reset(token)

@@ -1,13 +1,20 @@
 import io
 import json
 import os
+import pickle
 import subprocess
 import sys
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
+from eightfold.bench.tuning import Tuner
 from eightfold.cli import main
+from eightfold.dispatch.cards import absent_device
+from eightfold.dispatch.verdicts import Timed, Verdict
+from eightfold.dispatch.worker import Worker
 from tests.support.engines import greedy
 from tests.support.tiny import write_tiny
 
@@ -156,3 +163,57 @@ def test_a_terminal_that_is_not_utf8(tiny):
 
     done = chat(b"hello\ncaf\xe9\n")
     assert b"?" in done.stdout and done.returncode == 2 and b"not valid Unicode" in done.stderr
+
+
+@pytest.fixture
+def made_up_gpu(monkeypatch, empty_cache):
+    """Every trial passes on it, and a kernel's other tilings take half the time. Returns the jobs timed."""
+    timed = []
+
+    def ask(worker, verb, packed, log):
+        if not (job := pickle.loads(packed)).stopwatch:
+            return Verdict()
+        timed.append(job)
+        return Timed(microseconds=[5.0 if job.kernel.tiling else 10.0] * len(job.stopwatch.args[0]))
+
+    gpu = replace(absent_device("a100"), index=0)
+    monkeypatch.setattr("eightfold.dispatch.cards.find_device", lambda *_: gpu)
+    monkeypatch.setattr(Worker, "ask", ask)
+    return timed
+
+
+def test_tune_reports_resumes_and_clears(run, tiny, made_up_gpu):
+    command = "tune", tiny.folder, "--max-num-batched-tokens", 4
+    decide, decided = Tuner._decide, []
+
+    def interrupt_the_third(tuner, contest):
+        if len(decided) == 2:
+            raise KeyboardInterrupt
+        decided.append(decide(tuner, contest))
+
+    with mock.patch.object(Tuner, "_decide", interrupt_the_third):
+        status, out, err = run(*command)
+    assert status == 130 and "2 of 2 problems got faster, by 2.00x" in out and "Interrupted" in err
+
+    status, out, _ = run(*command, "--json")
+    problems = json.loads(out)["problems"]
+    assert status == 0 and [bool(problem["microseconds"]) for problem in problems[:3]] == [False, False, True]
+    assert {problem["outcome"]["winner_microseconds"] < 6 for problem in problems} == {True}
+    made_up_gpu.clear()
+    assert run(*command)[0] == 0 and not made_up_gpu
+    assert run(*command, "--again")[0] == 0 and made_up_gpu
+    assert run("tune", "--clear")[:2] == (0, f"Forgot {len(problems)} tuned problem(s).\n")
+    assert json.loads(run("tune", "--clear", "--json")[1]) == {"cleared": 0}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["MODEL", "--device", "cpu"], "needs a GPU"),
+        ([], "either a MODEL"),
+        (["MODEL", "--clear"], "either a MODEL"),
+    ],
+)
+def test_tune_refuses_clearly(run, arguments, words):
+    status, out, err = run("tune", *arguments)
+    assert (status, out) == (2, "") and words in err

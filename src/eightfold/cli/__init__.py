@@ -12,6 +12,7 @@ from eightfold.cli.chat import chat
 from eightfold.cli.doctor import doctor
 from eightfold.cli.dotted import DottedCommand
 from eightfold.cli.generate import generate
+from eightfold.cli.tune import tune
 from eightfold.console import log
 from eightfold.errors import EightfoldError
 
@@ -26,7 +27,7 @@ app = typer.Typer(
         "help_option_names": ["-h", "--help"],
     },
 )
-for command in (generate, chat, doctor, bench):
+for command in (generate, chat, doctor, tune, bench):
     app.command(cls=DottedCommand)(command)
 
 

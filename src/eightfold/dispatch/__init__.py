@@ -2,7 +2,7 @@
 
 from eightfold.dispatch.device import Device
 from eightfold.dispatch.draw import Draw
-from eightfold.dispatch.op import ANY_TOKENS, Bucket, Kernel, Op, Problem, Run, build_from
+from eightfold.dispatch.op import ANY_TOKENS, Bucket, Kernel, Op, Problem, Run, build_from, tilings_from
 from eightfold.dispatch.plan import Binding, Plan
 
 __all__ = [
@@ -17,4 +17,5 @@ __all__ = [
     "Problem",
     "Run",
     "build_from",
+    "tilings_from",
 ]

@@ -22,7 +22,7 @@ import torch
 
 from eightfold.dispatch.device import Device
 from eightfold.dispatch.trial import Job, NotCapturable, compile_only, run_trial
-from eightfold.dispatch.verdicts import Verdict
+from eightfold.dispatch.verdicts import Timed, Verdict
 from eightfold.errors import summarize
 
 _IDLE_SECONDS = 30  # then it leaves, and gives its GPU memory back
@@ -63,13 +63,16 @@ class _Child:
         try:
             if verb == "compile":
                 return compile_only(job), False
+            if job.stopwatch:
+                with torch.inference_mode(), self._on_the_clock(job.device):
+                    return Timed(microseconds=job.stopwatch(job)), False
             with torch.inference_mode():
                 verdict = run_trial(job, lambda: self._on_the_clock(job.device))
             return verdict, "out of bounds" in (verdict.fault or "")
         except NotCapturable:
             return Verdict(capturable=False), True
         except Exception as error:
-            print(f"{job.op.name} kernel {job.kernel.name!r} on {job.problem}:", file=sys.stderr)
+            print(f"{job.op.name} kernel {job.kernel.label!r} on {job.problem}:", file=sys.stderr)
             traceback.print_exc()
             if isinstance(error, MemoryError | torch.OutOfMemoryError) or _says_out_of_memory(error):
                 return Verdict("memory ran out in its trial, which will be held again", lasting=False), False

@@ -2,9 +2,9 @@
 
 import importlib
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -47,14 +47,28 @@ class Kernel:
 
     `objections` lists every reason why it cannot serve a problem. `build` settles tiles and launch
     options once, and returns a function with the arguments of the op's reference.
+
+    For `eightfold tune`, `tilings` may offer other values for `build`'s keyword `tiling`: dataclasses of
+    plain values, the rule's own first and then the most promising.
     """
 
     name: str
     objections: Callable[[Any, Device], list[str]]
-    build: Callable[[Any, Device], Run]
+    build: Callable[..., Run]
     takes_fp8: bool = False  # its activations must arrive quantized
     capturable: bool = True  # it may run inside a CUDA graph
     third_party: bool = False
+    tilings: Callable[[Any, Device], Iterable[Any]] | None = None
+    tiling: str = ""  # the fields of the one that it is held to, if any
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.tiling}" if self.tiling else self.name
+
+    def tiled(self, tiling: Any) -> "Kernel":
+        values = tiling._asdict() if isinstance(tiling, tuple) else asdict(tiling)  # type: ignore[attr-defined]
+        spelt = ",".join(f"{name}={value}" for name, value in values.items())
+        return replace(self, build=partial(self.build, tiling=tiling), tiling=spelt)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,20 +94,27 @@ class Op:
     following: Run | None = None
     # Its FP8 results are sums. Those that nearly cancel can be many codes apart and still within tolerance.
     cancels: bool = False
+    # What `eightfold tune` times it on, where a trial's inputs are too awkward to stand for a real step's.
+    typical_inputs: Callable[[Any, int, bool, Draw], tuple[Any, ...]] | None = None
 
 
 def no_objections(problem: Problem, device: Device) -> list[str]:
     return []
 
 
-def build_from(module: str, function: str = "build") -> Callable[[Any, Device], Run]:
+def build_from(module: str, function: str = "build") -> Callable[..., Run]:
     """A `Kernel.build` that imports its module on first use, so that the CPU path never imports Triton."""
 
-    def build(problem: Problem, device: Device) -> Run:
-        run: Run = getattr(_import_kernels(module), function)(problem, device)
+    def build(problem: Problem, device: Device, **tiling: Any) -> Run:
+        run: Run = getattr(_import_kernels(module), function)(problem, device, **tiling)
         return run
 
     return build
+
+
+def tilings_from(module: str, function: str = "tilings") -> Callable[[Any, Device], Iterable[Any]]:
+    """The same for `Kernel.tilings`."""
+    return lambda problem, device: getattr(_import_kernels(module), function)(problem, device)
 
 
 @cache

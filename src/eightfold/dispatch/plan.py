@@ -13,6 +13,7 @@ from eightfold.dispatch.op import Bucket, Kernel, Op, Problem, Run, no_objection
 from eightfold.dispatch.registry import candidates
 from eightfold.dispatch.trial import Job
 from eightfold.dispatch.trials import Trials
+from eightfold.dispatch.tuned import TunedTable
 from eightfold.dispatch.verdicts import Verdict
 from eightfold.errors import EightfoldError
 
@@ -29,6 +30,7 @@ class Binding:
     kernel: Kernel
     set_aside: dict[str, list[str]]  # kernel name -> reasons
     verdict: Verdict | None = None  # None if it has had no trial
+    tuned: bool = False  # `eightfold tune` found it faster than the rule's choice
     run: Run = field(init=False)
 
     @property
@@ -47,18 +49,26 @@ class Row(NamedTuple):
     kernel: str
     check: str  # "tried", "compiled" or "-"
     set_aside: dict[str, list[str]]
+    tuned: str | None  # the winner with its tiling, where `eightfold tune` chose it
 
 
 class Plan:
     """`str(plan)` is a table of the choices.
 
     `forced` maps an op's name to the kernel that must serve it. `unfused` names fusions that are turned off.
+    Without `tuned`, the winners of `eightfold tune` are left out.
     """
 
     def __init__(
-        self, device: Device, forced: Mapping[str, str] | None = None, unfused: Collection[str] = ()
+        self,
+        device: Device,
+        forced: Mapping[str, str] | None = None,
+        unfused: Collection[str] = (),
+        *,
+        tuned: bool = True,
     ) -> None:
-        self.device, self._forced, self._unfused = device, forced or {}, unfused
+        self.device, self.forced, self._unfused = device, forced or {}, unfused
+        self._tuned = TunedTable() if tuned else None
         self._bindings: dict[tuple[Op, Problem], Binding] = {}
         self._verdicts: dict[tuple[Op, str, Problem], Verdict] = {}
         self._banned: dict[tuple[Op, str], str] = {}
@@ -97,7 +107,7 @@ class Plan:
 
     def bind_fusion(self, op: Op, problem: Problem) -> Binding | None:
         """None where no kernel serves, and the layer must bind the op's `parts` instead."""
-        if op.name not in self._forced and all(k.objections(problem, self.device) for k in candidates(op)):
+        if op.name not in self.forced and all(k.objections(problem, self.device) for k in candidates(op)):
             return None  # and no row in the table, as most cards have no such kernel
         binding = self.bind(op, problem)
         return None if binding.kernel.name == UNFUSED else binding
@@ -105,7 +115,7 @@ class Plan:
     def ban(self, binding: Binding, reason: str) -> None:
         """Sets a kernel aside for its whole op. It takes effect when the plan is settled again."""
         self._refuse_if_forced(binding, reason)
-        self._banned[binding.op, binding.kernel.name] = reason
+        self._banned[binding.op, binding.kernel.label] = reason
 
     @contextmanager
     def wrapped(self, wrapper: Callable[..., Any]) -> Iterator[None]:
@@ -121,17 +131,17 @@ class Plan:
 
     def _choose(self, op: Op, problem: Problem) -> Binding:
         set_aside: dict[str, list[str]] = {}
-        forced = self._forced.get(op.name)
+        forced = self.forced.get(op.name)
         ranked = (
             [] if forced == REFERENCE else sorted(candidates(op), key=lambda kernel: kernel.name != forced)
         )
         for kernel in ranked:
-            verdict = self._verdicts.get((op, kernel.name, problem))
-            fault = self._banned.get((op, kernel.name)) or (verdict.fault if verdict else None)
+            verdict, fault = self._record_of(op, kernel, problem)
             if not fault and kernel.name != forced:
                 fault = self._against_fusing(op, kernel, problem)
             if not (reasons := kernel.objections(problem, self.device) or ([fault] if fault else [])):
-                return Binding(op, problem, kernel, set_aside, verdict)
+                binding = Binding(op, problem, kernel, set_aside, verdict)
+                return binding if forced or kernel.third_party else self._retuned(binding)
             set_aside[kernel.name] = reasons
         if forced == REFERENCE or not (op.unfused or op.parts):
             last = Kernel(
@@ -142,18 +152,37 @@ class Plan:
             last = Kernel(UNFUSED, no_objections, lambda *_: composed)
         return Binding(op, problem, last, set_aside)
 
+    def _record_of(self, op: Op, kernel: Kernel, problem: Problem) -> tuple[Verdict | None, str | None]:
+        """Its verdict, and what stands against it."""
+        verdict = self._verdicts.get((op, kernel.label, problem))
+        ban = self._banned.get((op, kernel.name)) or self._banned.get((op, kernel.label))
+        return verdict, ban or (verdict.fault if verdict else None)
+
+    def _retuned(self, rule: Binding) -> Binding:
+        """The stored winner in place of the rule's choice. It needs a trial like any other kernel."""
+        op, problem = rule.op, rule.problem
+        winner = self._tuned.winner(self.device, op, problem, rule.kernel) if self._tuned else None
+        if winner is None:
+            return rule
+        verdict, fault = self._record_of(op, winner, problem)
+        if fault or (verdict and not verdict.capturable):
+            rule.set_aside[winner.label] = [fault or "cannot be captured in a CUDA graph"]
+            return rule
+        beaten = {} if winner.name == rule.kernel.name else {rule.kernel.name: ["slower when tuned"]}
+        return Binding(op, problem, winner, rule.set_aside | beaten, verdict, tuned=True)
+
     def _against_fusing(self, op: Op, kernel: Kernel, problem: Problem) -> str | None:
         if any(fusion.name in self._unfused for fusion in (op, *op.parts)):
             return "turned off in compilation_config"
         if kernel.third_party:
             return None
         for part in op.parts:
-            if part.name in self._forced or any(other.third_party for other in candidates(part)):
+            if part.name in self.forced or any(other.third_party for other in candidates(part)):
                 return f"would bypass your {part.name} kernel"
         if op.base is None:
             return None
         offered = any(other.third_party for other in candidates(op.base))
-        if op.base.name in self._forced or (offered and self.bind(op.base, problem).kernel.third_party):
+        if op.base.name in self.forced or (offered and self.bind(op.base, problem).kernel.third_party):
             return f"would bypass your {op.base.name} kernel"
         return None
 
@@ -164,9 +193,9 @@ class Plan:
     def _record(self, results: list[tuple[Binding, Verdict]]) -> None:
         failures: dict[tuple[str, str], list[tuple[Binding, Verdict]]] = {}
         for binding, verdict in results:
-            self._verdicts[binding.op, binding.kernel.name, binding.problem] = verdict
+            self._verdicts[binding.op, binding.kernel.label, binding.problem] = verdict
             if verdict.fault:
-                failures.setdefault((binding.op.name, binding.kernel.name), []).append((binding, verdict))
+                failures.setdefault((binding.op.name, binding.kernel.label), []).append((binding, verdict))
         for (op, kernel), failed in failures.items():
             binding, verdict = max(failed, key=lambda failure: failure[1].whole_op)
             reason = f"{verdict.fault} (log: {verdict.log})" if verdict.log else str(verdict.fault)
@@ -177,7 +206,7 @@ class Plan:
             notice(f"The {op} kernel {kernel!r} is set aside for {extent}: {reason}")
 
     def _refuse_if_forced(self, binding: Binding, reason: str) -> None:
-        if self._forced.get(binding.op.name) == binding.kernel.name:
+        if self.forced.get(binding.op.name) == binding.kernel.name:
             raise EightfoldError(
                 f"The forced {binding.op.name} kernel {binding.kernel.name!r} failed on "
                 f"{binding.problem.describe()}: {reason}. Without --kernel, the next one would serve."
@@ -185,7 +214,7 @@ class Plan:
 
     def _require_forced(self) -> None:
         """A forced kernel may decline some problems, as one for FP8 declines a 16-bit head, but not all."""
-        for op, name in self._forced.items():
+        for op, name in self.forced.items():
             bindings = [binding for binding in self if binding.op.name == op]
             declined = [binding.set_aside[name] for binding in bindings if binding.kernel.name != name]
             if declined and len(declined) == len(bindings):
@@ -203,7 +232,8 @@ class Plan:
             problem = binding.problem
             shape = f"{problem.describe()}, {str(problem.dtype).removeprefix('torch.')}"
             check = "-" if binding.verdict is None else "compiled" if self.device.absent else "tried"
-            return Row(binding.op.name, shape, "", binding.kernel.name, check, binding.set_aside)
+            tuned = binding.kernel.label if binding.tuned else None
+            return Row(binding.op.name, shape, "", binding.kernel.name, check, binding.set_aside, tuned)
 
         ordered = sorted(self, key=lambda binding: (*outcome(binding)[:2], binding.problem.tokens.low))
         for row, alike in groupby(ordered, outcome):
@@ -212,7 +242,8 @@ class Plan:
 
     def __str__(self) -> str:
         table = [("op", "problem", "tokens", "kernel", "check", "set aside")]
-        for *cells, set_aside in self.rows():
+        for op, problem, tokens, kernel, check, set_aside, tuned in self.rows():
+            cells = [op, problem, tokens, f"{kernel} (tuned)" if tuned else kernel, check]
             for reason in [f"{name}: {'; '.join(why)}" for name, why in set_aside.items()] or [""]:
                 table.append((*cells, reason))  # type: ignore[arg-type]
                 cells = [""] * len(cells)

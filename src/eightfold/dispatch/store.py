@@ -42,6 +42,13 @@ class Store:
             return True
         return False
 
+    def clear(self) -> int:
+        """Returns how many entries there were. Unlike the rest, it raises `OSError`."""
+        entries = list(self._folder.glob("*.json"))
+        for entry in entries:
+            entry.unlink(missing_ok=True)
+        return len(entries)
+
 
 def _checksum(key: str, value: object) -> str:
     """It covers the key too, so a file that was edited, or copied from another key, is not believed."""

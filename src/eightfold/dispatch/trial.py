@@ -1,6 +1,6 @@
 """The trial of one kernel on one problem. It runs in a child process, which the kernel may bring down."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ class Job(NamedTuple):
     problem: Problem
     device: Device
     seed: int = 0
+    stopwatch: Callable[["Job"], Sequence[float]] | None = None  # for a job that is to be timed
 
     @property
     def tolerance(self) -> float:

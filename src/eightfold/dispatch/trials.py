@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -43,7 +43,7 @@ class Trials:
 
         def key(job: Job, whole_op: bool) -> str:
             problem = None if whole_op else job.problem
-            return verdict_key(self.device, job.op, job.kernel.name, sources[job.kernel], problem)
+            return verdict_key(self.device, job.op, job.kernel.label, sources[job.kernel], problem)
 
         verdicts = {job: self._recall(key(job, True)) or self._recall(key(job, False)) for job in jobs}
 
@@ -55,6 +55,11 @@ class Trials:
         if untried := [job for job, verdict in verdicts.items() if verdict is None]:
             self._try(untried, settle)
         return [verdicts[job] or Verdict() for job in jobs]
+
+    def time(self, job: Job, stopwatch: Callable[[Job], Sequence[float]]) -> Verdict:
+        """Runs `stopwatch` in the trial process, for a job that has passed. Returns `Timed`, or the fault."""
+        self._log = self._log or new_log()
+        return self._ask(self._runner, "run", job._replace(stopwatch=stopwatch))
 
     def close(self) -> None:
         self._runner.stop()
@@ -71,7 +76,7 @@ class Trials:
         banned: dict[tuple[str, str], Verdict] = {}
 
         def ask(worker: Worker, verb: Literal["compile", "run"], job: Job) -> Verdict:
-            who = job.op.name, job.kernel.name
+            who = job.op.name, job.kernel.label  # a tiling's crash says nothing about the kernel's others
             verdict = banned.get(who) or self._ask(worker, verb, job)
             if verdict.whole_op:
                 banned[who] = verdict

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
 from eightfold.dispatch.device import Device
@@ -20,6 +21,13 @@ class Verdict:
     timeout: float | None = None  # the limit that a hang ran into; a longer one earns a new trial
     log: str | None = None
     lasting: bool = True  # False if the trial could not be held, as when memory ran out
+
+
+@dataclass(frozen=True)
+class Timed(Verdict):
+    """The answer to a job that was timed without a fault. It is never cached."""
+
+    microseconds: Sequence[float] = ()
 
 
 def verdict_key(device: Device, op: Op, kernel_name: str, source: str, problem: Problem | None) -> str:

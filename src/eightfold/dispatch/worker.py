@@ -14,7 +14,7 @@ from typing import Literal
 
 from eightfold.dispatch.device import Device
 from eightfold.dispatch.store import cache_folder
-from eightfold.dispatch.verdicts import Verdict
+from eightfold.dispatch.verdicts import Timed, Verdict
 
 _PATIENCE = 600.0  # seconds for all that is not the kernel's own run: imports, compilers, references
 IN_TRIAL = "EIGHTFOLD_IN_TRIAL"
@@ -80,7 +80,7 @@ class Worker:
                 if "verdict" in message:
                     if message["leaving"]:
                         self.stop()
-                    return Verdict(**message["verdict"])
+                    return (Timed if "microseconds" in message["verdict"] else Verdict)(**message["verdict"])
         except (EOFError, OSError):
             with suppress(subprocess.TimeoutExpired):
                 process.wait(10)  # its own status says more than that of our kill

@@ -48,11 +48,11 @@ def start(spec: ModelSpec, options: EngineOptions) -> Started:
         ) from error
 
 
-def new_plan(options: EngineOptions, device: Device) -> Plan:
+def new_plan(options: EngineOptions, device: Device, *, tuned: bool = True) -> Plan:
     require_kernels(options.kernel)
     if ignored := options.compilation_config.ignored:
         notice(f"These compilation_config keys only steer vLLM's compiler: ignoring {', '.join(ignored)}.")
-    return Plan(device, options.kernel, options.compilation_config.unfused)
+    return Plan(device, options.kernel, options.compilation_config.unfused, tuned=tuned)
 
 
 def settle_plan(plan: Plan, model: Decoder, limits: Limits) -> None:
@@ -84,7 +84,7 @@ def _assemble_until_sound(
             culprit, reason = found.culprit, str(found)
         if culprit is not None:
             plan.ban(culprit, f"canary: {reason}")
-            notice(f"The canary set the {culprit.op.name} kernel {culprit.kernel.name!r} aside. It {reason}")
+            notice(f"The canary set the {culprit.op.name} kernel {culprit.kernel.label!r} aside. It {reason}")
         elif graphs:
             allow_graphs = False
             notice(f"Running without CUDA graphs: the canary found that the model {reason}.")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eightfold.dispatch import Draw, Kernel, Op, Problem, Run, build_from
+from eightfold.dispatch import Draw, Kernel, Op, Problem, Run, build_from, tilings_from
 from eightfold.kernels.common import rounding_tolerance, triton_objections
 from eightfold.kernels.fp8 import Block, Quantized, dequantize, grid_shape, quantize
 from eightfold.kernels.linear import (
@@ -22,6 +22,7 @@ from eightfold.kernels.linear import (
 )
 from eightfold.kernels.route import sort_pairs
 
+_DENSE_TRITON = "eightfold.kernels.linear.portable"
 _TRIAL_WEIGHTS = 2**27  # a trial has only as many experts as come to this, and three at least
 
 
@@ -113,6 +114,17 @@ def _grouped_inputs(problem: GroupedProblem, tokens: int, takes_fp8: bool, draw:
     )
 
 
+def _evenly_routed_inputs(
+    problem: GroupedProblem, tokens: int, takes_fp8: bool, draw: Draw
+) -> tuple[Any, ...]:
+    x, weight, scale, block, _, _, *rest = _grouped_inputs(problem, tokens, takes_fp8, draw)
+    weight, scale = (
+        part if part is None else part[:1].repeat(problem.experts, 1, 1) for part in (weight, scale)
+    )
+    choices = draw.uniform(0, 1, tokens, problem.experts).topk(problem.top_k).indices.flatten()
+    return x, weight, scale, block, *sort_pairs(choices, problem.experts), *rest
+
+
 def _combine_inputs(problem: CombineProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
     pairs = draw.activations(tokens * problem.top_k, problem.width, problem.dtype)
     shared = draw.activations(tokens, problem.width, problem.dtype) if problem.shared else None
@@ -127,12 +139,22 @@ GROUPED_LINEAR = Op(
     kernels=(
         Kernel("cuda_sm90", sm90_objections, build_from(f"{__name__}.sm90"), takes_fp8=True),
         Kernel(
-            "triton_w8a8", w8a8_objections, build_from(f"{__name__}.portable", "build_w8a8"), takes_fp8=True
+            "triton_w8a8",
+            w8a8_objections,
+            build_from(f"{__name__}.portable", "build_w8a8"),
+            takes_fp8=True,
+            tilings=tilings_from(_DENSE_TRITON, "tilings_w8a8"),
         ),
         Kernel("cuda_sm75", sm75_objections, build_from(f"{__name__}.sm75")),
-        Kernel("triton_w8a16", weight_only_objections, build_from(f"{__name__}.portable")),
+        Kernel(
+            "triton_w8a16",
+            weight_only_objections,
+            build_from(f"{__name__}.portable"),
+            tilings=tilings_from(_DENSE_TRITON),
+        ),
     ),
     reference_capturable=False,
+    typical_inputs=_evenly_routed_inputs,
 )
 
 COMBINE = Op(

@@ -10,13 +10,18 @@ from eightfold.dispatch import Device, Run
 from eightfold.kernels.experts import CombineProblem, GroupedProblem, as_grouped_linear
 from eightfold.kernels.fp8 import cdiv
 from eightfold.kernels.linear.portable import Gemm
+from eightfold.kernels.linear.tiles import Tiling
 from eightfold.kernels.triton_common import overlapping, take_turn
 
 _COLUMNS = 1024
 
 
-def build(problem: GroupedProblem, device: Device, fp8_dot: bool = False) -> Run:
-    gemm = Gemm(problem, device, fp8_dot, problem.experts, problem.top_k if problem.x_per_token else 1)
+def build(
+    problem: GroupedProblem, device: Device, fp8_dot: bool = False, tiling: Tiling | None = None
+) -> Run:
+    gemm = Gemm(
+        problem, device, fp8_dot, problem.experts, problem.top_k if problem.x_per_token else 1, tiling
+    )
     return as_grouped_linear(gemm.launch)
 
 

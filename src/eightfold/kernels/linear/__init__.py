@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eightfold.dispatch import Bucket, Device, Draw, Kernel, Op, Problem, Run, build_from
+from eightfold.dispatch import Bucket, Device, Draw, Kernel, Op, Problem, Run, build_from, tilings_from
 from eightfold.kernels.common import rounding_tolerance, triton_objections
 from eightfold.kernels.fp8 import (
     FP8,
@@ -222,12 +222,27 @@ LINEAR = Op(
     tolerance=gemm_tolerance,
     kernels=(
         Kernel("torch", _torch_objections, _build_torch),
-        Kernel("cuda_sm90", sm90_objections, build_from(f"{__name__}.sm90"), takes_fp8=True),
         Kernel(
-            "triton_w8a8", w8a8_objections, build_from(f"{__name__}.portable", "build_w8a8"), takes_fp8=True
+            "cuda_sm90",
+            sm90_objections,
+            build_from(f"{__name__}.sm90"),
+            takes_fp8=True,
+            tilings=tilings_from(f"{__name__}.sm90"),
+        ),
+        Kernel(
+            "triton_w8a8",
+            w8a8_objections,
+            build_from(f"{__name__}.portable", "build_w8a8"),
+            takes_fp8=True,
+            tilings=tilings_from(f"{__name__}.portable", "tilings_w8a8"),
         ),
         Kernel("cuda_sm75", _dense_sm75_objections, build_from(f"{__name__}.sm75")),
         Kernel("decode_blas", _decode_blas_objections, build_from(f"{__name__}.decode_blas")),
-        Kernel("triton_w8a16", weight_only_objections, build_from(f"{__name__}.portable")),
+        Kernel(
+            "triton_w8a16",
+            weight_only_objections,
+            build_from(f"{__name__}.portable"),
+            tilings=tilings_from(f"{__name__}.portable"),
+        ),
     ),
 )

@@ -15,7 +15,7 @@ from eightfold.dispatch import Device, Run
 from eightfold.kernels.arrivals import arrival_counters
 from eightfold.kernels.fp8 import Quantized, cdiv, next_power_of_two
 from eightfold.kernels.linear import LinearProblem
-from eightfold.kernels.linear.tiles import choose_tiling, most_row_tiles
+from eightfold.kernels.linear.tiles import Tiling, candidates, choose_tiling, most_row_tiles
 from eightfold.kernels.triton_common import GROUP, arrived_last, as_fnuz, decode
 
 _BAND = tl.constexpr(8)  # row tiles that run side by side, so that they share weight tiles in L2
@@ -183,10 +183,16 @@ class Gemm:
     """The kernel with its tiling settled. `experts` is the most that a call may have."""
 
     def __init__(
-        self, problem: LinearProblem, device: Device, fp8_dot: bool, experts: int = 1, spread: int = 1
+        self,
+        problem: LinearProblem,
+        device: Device,
+        fp8_dot: bool,
+        experts: int = 1,
+        spread: int = 1,
+        tiling: Tiling | None = None,
     ) -> None:
         self._problem, self._device, self._fp8_dot = problem, device, fp8_dot
-        self._tiles = tiles = choose_tiling(problem, device, fp8_dot)
+        self._tiles = tiles = tiling or choose_tiling(problem, device, fp8_dot)
         n, k = problem.n, problem.k
         block_n, block_k = problem.block or (n, k)
         self._constants = (
@@ -227,9 +233,11 @@ class Gemm:
         return out
 
 
-def build(problem: LinearProblem, device: Device, fp8_dot: bool = False) -> Run:
-    gemm = Gemm(problem, device, fp8_dot)
+def build(problem: LinearProblem, device: Device, fp8_dot: bool = False, tiling: Tiling | None = None) -> Run:
+    gemm = Gemm(problem, device, fp8_dot, tiling=tiling)
     return lambda x, weight, scale, block, bias=None, out_dtype=None: gemm.launch(x, weight, scale, bias)
 
 
 build_w8a8 = partial(build, fp8_dot=True)
+tilings = partial(candidates, fp8_dot=False)
+tilings_w8a8 = partial(candidates, fp8_dot=True)

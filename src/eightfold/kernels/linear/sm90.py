@@ -10,7 +10,7 @@ from torch import Tensor
 from eightfold.dispatch import Device, Run
 from eightfold.kernels.fp8 import Quantized, cdiv
 from eightfold.kernels.linear import LinearProblem
-from eightfold.kernels.linear.sm90_tiles import Tiling, choose_tiling
+from eightfold.kernels.linear.sm90_tiles import Tiling, choose_tiling, ranked
 from eightfold.kernels.linear.tiles import most_row_tiles
 from eightfold.kernels.nvrtc import CudaKernel, tensor_map
 
@@ -82,6 +82,10 @@ def _with_aligned_rows(matrix: Tensor) -> Tensor:
     return matrix
 
 
-def build(problem: LinearProblem, device: Device) -> Run:
-    gemm = Gemm(problem, device)
+def tilings(problem: LinearProblem, device: Device) -> list[Tiling]:
+    return ranked(problem, device, 0)
+
+
+def build(problem: LinearProblem, device: Device, tiling: Tiling | None = None) -> Run:
+    gemm = Gemm(problem, device, tiling=tiling)
     return lambda x, weight, scale, block, bias=None, out_dtype=None: gemm.launch(x, weight, scale, bias)

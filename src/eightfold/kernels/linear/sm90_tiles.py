@@ -45,7 +45,11 @@ class Tiling:
 
 
 def choose_tiling(problem: LinearProblem, device: Device, experts: int) -> Tiling:
-    return min(candidates(problem, device, experts), key=lambda tiling: _clocks(tiling, problem, device))
+    return ranked(problem, device, experts)[0]
+
+
+def ranked(problem: LinearProblem, device: Device, experts: int) -> list[Tiling]:
+    return sorted(candidates(problem, device, experts), key=lambda tiling: _clocks(tiling, problem, device))
 
 
 def candidates(problem: LinearProblem, device: Device, experts: int) -> Iterator[Tiling]:

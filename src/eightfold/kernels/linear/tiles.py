@@ -1,6 +1,7 @@
 """The rule that gives the Triton GEMM a tiling for every shape and GPU."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -50,6 +51,24 @@ def choose_tiling(problem: LinearProblem, device: Device, fp8_dot: bool) -> Tili
     return replace(tiling, splits=_count_splits(tiling, problem, device))
 
 
+def candidates(problem: LinearProblem, device: Device, fp8_dot: bool) -> Iterator[Tiling]:
+    """The rule's choice, then its neighbours: each differs from it in one respect."""
+    yield (rule := choose_tiling(problem, device, fp8_dot))
+    steps, tallest = cdiv(problem.k, rule.k), min(max(next_power_of_two(problem.rows), 16), 128)
+    if problem.tokens.high is not None and _count_tiles(rule, problem) < 4 * device.sm_count:
+        for splits in (min(2 * rule.splits, _MOST_SPLITS), cdiv(rule.splits, 2)):
+            yield replace(rule, splits=cdiv(steps, cdiv(steps, splits)))
+    for m, n in ((rule.m, 2 * rule.n), (rule.m, rule.n // 2), (2 * rule.m, rule.n), (rule.m // 2, rule.n)):
+        if 16 <= m <= tallest and 32 <= n <= 256 and m * n <= 128 * 128:
+            # Four warps have no registers for the float32 sums of the largest tile.
+            warps = 8 if m * n == 128 * 128 else min(rule.warps, 4)
+            tiling = _shrunk_to_fit(replace(rule, m=m, n=n, warps=warps), problem, device, fp8_dot)
+            yield replace(tiling, splits=_count_splits(tiling, problem, device))
+    for stages in (rule.stages + 2, max(rule.stages - 1, 2)):
+        yield _shrunk_to_fit(replace(rule, stages=stages), problem, device, fp8_dot)
+    yield replace(rule, warps=8 if rule.warps == 4 else 4)
+
+
 def _depth(problem: LinearProblem, fp8_dot: bool) -> int:
     """The tile's K. A tile never crosses a border of the weight's scale blocks or of x's groups."""
     if problem.block is None or problem.block[1] >= problem.k:
@@ -73,11 +92,15 @@ def _shrunk_to_fit(tiling: Tiling, problem: LinearProblem, device: Device, fp8_d
             tiling = replace(tiling, k=tiling.k // 2)
 
 
+def _count_tiles(tiling: Tiling, problem: LinearProblem) -> int:
+    return problem.matrices * cdiv(problem.rows, tiling.m) * cdiv(problem.n, tiling.n)
+
+
 def _count_splits(tiling: Tiling, problem: LinearProblem, device: Device) -> int:
     """Splits K until the SMs have enough programs to keep memory busy, leaving each a few steps."""
     if problem.tokens.high is None:
         return 1
-    tiles = problem.matrices * cdiv(problem.rows, tiling.m) * cdiv(problem.n, tiling.n)
+    tiles = _count_tiles(tiling, problem)
     programs = device.sm_count * 8 // tiling.warps
     if tiling.n == 128:
         programs //= 2

@@ -1,0 +1,136 @@
+"""`eightfold tune`."""
+
+import json
+from contextlib import closing
+from dataclasses import asdict
+from statistics import geometric_mean
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from eightfold.cli.flags import with_engine_flags
+from eightfold.console import notice, progress
+from eightfold.engine.options import EngineOptions
+from eightfold.errors import EightfoldError
+
+if TYPE_CHECKING:
+    from eightfold.bench.tuning import Contest
+    from eightfold.dispatch import Device
+
+_INTERRUPTED = 130
+
+
+@with_engine_flags(model="")
+def tune(
+    options: EngineOptions,
+    again: Annotated[bool, typer.Option("--again", help="Also time what is already tuned.")] = False,
+    clear: Annotated[
+        bool, typer.Option("--clear", help="Forget all winners, of every model and GPU.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
+) -> None:
+    """Time the kernels and tile choices for a model's GEMMs on this GPU, and keep the winners.
+
+    It reads no weights. Tuning is optional: every shape has a default.
+    """
+    if clear == bool(options.model):
+        raise EightfoldError("Give either a MODEL to tune, or --clear to forget the winners of all models.")
+    if clear:
+        _clear(as_json)
+        return
+
+    from eightfold.dispatch.cards import find_device
+
+    device = find_device(options.device, options.arch)
+    if not device.is_gpu:
+        raise EightfoldError(
+            "Tuning needs a GPU, and on a CPU there is nothing to choose. Run it on the card that will "
+            "serve; `eightfold doctor` shows which GPUs PyTorch sees."
+        )
+    contests, finished = _hold_contests(options, device, again)
+    if as_json:
+        report = {"device": str(device), "finished": finished, "problems": list(map(_describe, contests))}
+        print(json.dumps(report, indent=2))
+    else:
+        _print_table(device, contests)
+    if not finished:
+        notice("Interrupted. What is done is kept, and the same command goes on from there.")
+        raise typer.Exit(_INTERRUPTED)
+
+
+def _clear(as_json: bool) -> None:
+    from eightfold.dispatch.tuned import TunedTable
+
+    try:
+        count = TunedTable().clear()
+    except OSError as error:
+        raise EightfoldError(f"The tuned table cannot be cleared: {error}") from error
+    print(json.dumps({"cleared": count}) if as_json else f"Forgot {count} tuned problem(s).")
+
+
+def _hold_contests(options: EngineOptions, device: "Device", again: bool) -> tuple[list["Contest"], bool]:
+    """Also returns whether it got to the end."""
+    from eightfold.bench.tuning import Tuner
+    from eightfold.dispatch.trials import Trials
+    from eightfold.engine.limits import resolve_limits
+    from eightfold.engine.model_spec import read_spec
+    from eightfold.engine.startup import new_plan, settle_plan
+
+    spec = read_spec(options, device)
+    model, limits = spec.with_dummy_weights(), resolve_limits(options, spec.config, device)
+    contests: list[Contest] = []
+    try:
+        settle_plan(untuned := new_plan(options, device, tuned=False), model, limits)
+        with closing(Trials(device)) as trials:
+            tuner = Tuner(untuned, limits.tokens, trials)
+            contests = tuner.contests
+            if not again:
+                tuner.recall()
+            count = sum(contest.outcome is None for contest in contests)
+            with progress(f"Tuning {count} of {len(contests)} problems", count, show=count > 0) as advance:
+                for _ in tuner.run():
+                    advance(1)
+        # A winner may want its input in another form. Try its producer now, not at the next start.
+        settle_plan(new_plan(options, device), model, limits)
+    except KeyboardInterrupt:
+        return [contest for contest in contests if contest.outcome], False
+    return contests, True
+
+
+def _describe(contest: "Contest") -> dict[str, Any]:
+    problem, outcome = contest.binding.problem, contest.outcome
+    return {
+        "op": contest.binding.op.name,
+        "problem": problem.describe(),
+        "tokens": str(problem.tokens),
+        "timed_at": contest.token_counts,
+        "outcome": outcome and {k: v for k, v in asdict(outcome).items() if k != "measured_with"},
+        "microseconds": {name: lap.quantizing for name, lap in contest.laps.items()},
+        "set_aside": contest.faults,
+    }
+
+
+def _print_table(device: "Device", contests: list["Contest"]) -> None:
+    table, gains = [("op", "problem", "tokens", "before", "after", "gain", "kernel")], []
+    for contest in contests:
+        binding, outcome = contest.binding, contest.outcome
+        cells = "-", "-", "", f"not tuned: {contest.faults.get(contest.rule)}"
+        if outcome:
+            before, after = outcome.rule_microseconds, outcome.winner_microseconds
+            cells = f"{before:.1f}", f"{after:.1f}", "", f"{binding.kernel.name} stays"
+            if outcome.winner != outcome.rule:
+                gains.append(before / after)
+                cells = *cells[:2], f"{before / after:.2f}x", outcome.winner
+        table.append((binding.op.name, binding.problem.describe(), str(binding.problem.tokens), *cells))
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    print(f"Microseconds a call on {device}")
+    for row in table:
+        print(
+            "  ".join(
+                f"{cell:{side}{n}}" for cell, side, n in zip(row, "<<<>>><", widths, strict=True)
+            ).rstrip()
+        )
+    mean = f", by {geometric_mean(gains):.2f}x on average" if gains else ""
+    print(f"\n{len(gains)} of {len(contests)} problems got faster{mean}.")
+    if faults := sum(len(contest.faults) for contest in contests):
+        print(f"{faults} candidate(s) were set aside; --again --json gives the reasons.")

@@ -1,0 +1,76 @@
+"""The winners that `eightfold tune` found. They only override the rules, so any of them may be missing."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, fields
+
+from eightfold.dispatch.device import Device
+from eightfold.dispatch.op import Kernel, Op, Problem
+from eightfold.dispatch.store import Store
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Both choices are keys of `choices`. Later releases may add fields, but must read these."""
+
+    rule: str  # what would serve untuned
+    winner: str
+    rule_microseconds: float
+    winner_microseconds: float
+    measured_with: str  # a digest of the libraries' versions and the kernels' source
+
+
+def choices(kernel: Kernel, problem: Problem, device: Device) -> dict[str, Kernel]:
+    """The kernel under each tiling that it offers, by a name that spells it out. The rule's comes first."""
+    try:
+        tiled = [kernel.tiled(tiling) for tiling in kernel.tilings(problem, device)] if kernel.tilings else []
+    except Exception:  # its module does not import, say, which is for its trial to report
+        tiled = []
+    if not tiled:
+        return {kernel.name: kernel}
+    # Its own tiling stays the plain kernel, whose verdict the engine already has.
+    return {other.label: other for other in tiled} | {tiled[0].label: kernel}
+
+
+def own_choice(kernel: Kernel, problem: Problem, device: Device) -> str:
+    return next(iter(choices(kernel, problem, device)))
+
+
+class TunedTable:
+    """One entry for each GPU, op and problem."""
+
+    def __init__(self) -> None:
+        self._store = Store("tuned", "outcome")
+
+    def read(self, device: Device, op: Op, problem: Problem) -> Outcome | None:
+        entry = self._store.read(_key(device, op, problem))
+        known = fields(Outcome)
+        if isinstance(entry, dict) and all(type(entry.get(field.name)) is field.type for field in known):
+            return Outcome(*(entry[field.name] for field in known))
+        return None
+
+    def write(self, device: Device, op: Op, problem: Problem, outcome: Outcome) -> bool:
+        return self._store.write(_key(device, op, problem), asdict(outcome))
+
+    def clear(self) -> int:
+        return self._store.clear()
+
+    def winner(self, device: Device, op: Op, problem: Problem, rule: Kernel) -> Kernel | None:
+        """What was found to beat `rule`. A win over an earlier release's choice does not count."""
+        outcome = self.read(device, op, problem)
+        if not outcome or outcome.winner == outcome.rule or outcome.rule != own_choice(rule, problem, device):
+            return None
+        for kernel in op.kernels:
+            if kernel.name == outcome.winner.partition(" ")[0] and not kernel.objections(problem, device):
+                return choices(kernel, problem, device).get(outcome.winner)
+        return None
+
+
+def _key(device: Device, op: Op, problem: Problem) -> str:
+    """Fields at their defaults are left out, so that a problem can gain one and keep its key."""
+    values = ((field, getattr(problem, field.name)) for field in fields(problem))
+    shape = {field.name: value for field, value in values if value != field.default}
+    card = device.name, device.sm_count, device.arch, device.host_arch
+    return hashlib.sha256(
+        json.dumps([card, op.name, shape], sort_keys=True, default=str).encode()
+    ).hexdigest()
