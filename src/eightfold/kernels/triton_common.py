@@ -109,7 +109,16 @@ def quantize_groups(values: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
     """The codes of `values` [groups, 128], and a scale for each group."""
     values = values.to(tl.float32)
     scale = tl.maximum(tl.div_rn(tl.max(tl.abs(values), axis=1), FP8_MAX), SMALLEST_SCALE)
-    return encode(tl.div_rn(values, scale[:, None]), dtype), scale
+    if dtype == tl.uint8:  # the interpreter is among these, and its fma rounds twice
+        quotients = tl.div_rn(values, scale[:, None])
+    else:
+        # A product with the reciprocal, corrected once, is the correctly rounded quotient (Markstein), in a
+        # third of the instructions. The signs are so placed that a minus zero stays one.
+        inverse = tl.div_rn(1.0, scale)[:, None]
+        near = values * inverse
+        excess = tl.fma(near, tl.minimum(scale, 3e38)[:, None], values * -1.0)
+        quotients = tl.fma(excess, inverse * -1.0, near)
+    return encode(quotients, dtype), scale
 
 
 @triton.jit
@@ -118,15 +127,6 @@ def store_cached(Target: tl.tensor, values: tl.tensor, scale: tl.tensor, mask: t
     if scale is not None:
         values = encode(values.to(tl.float32) / scale, Target.dtype.element_ty)
     tl.store(Target, values, mask=mask)
-
-
-@triton.jit
-def turned(
-    low: tl.tensor, high: tl.tensor, Angles: tl.tensor, mask: tl.tensor, HALF: tl.constexpr
-) -> tl.tuple:
-    """Rope. `Angles` points at each pair's cosine, and its sine is HALF further on."""
-    cos, sin = tl.load(Angles, mask=mask), tl.load(Angles + HALF, mask=mask)
-    return low * cos - high * sin, high * cos + low * sin
 
 
 @triton.jit
@@ -156,7 +156,10 @@ def arrived_last(Counter: tl.tensor, expected: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def take_turn(OVERLAP: tl.constexpr) -> None:
-    """Lets the next kernel start, and waits for the last to finish. Only weights may be read before this."""
+    """Lets the next kernel start, and waits for the last to finish. Every program must do this.
+
+    Before it, a program may only read what no kernel of a step writes: weights, and what the host sent.
+    """
     if OVERLAP:
         # Some versions of Triton lack its own names for these, and then cannot parse a kernel.
         PTX: tl.constexpr = "griddepcontrol.launch_dependents; griddepcontrol.wait; // $0"

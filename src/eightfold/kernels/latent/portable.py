@@ -9,7 +9,7 @@ from eightfold.kernels.fp8 import cdiv, next_power_of_two
 from eightfold.kernels.latent import LatentProblem, batched_gemm
 from eightfold.kernels.paged import KVCache
 from eightfold.kernels.rope import Rotation
-from eightfold.kernels.triton_common import cache_arguments, overlapping, store_cached, take_turn, turned
+from eightfold.kernels.triton_common import cache_arguments, overlapping, store_cached, take_turn
 
 _HEADS_PER_PROGRAM = 16
 
@@ -41,9 +41,9 @@ def _turn(
     dim, inside = 2 * pair if INTERLEAVED else pair, live & (pair < HALF)
     low = tl.load(Source + dim, mask=inside, other=0.0).to(tl.float32)
     high = tl.load(Source + dim + PARTNER, mask=inside, other=0.0).to(tl.float32)
-    low, high = turned(low, high, Angles + pair, pair < HALF, HALF)
-    store_cached(Target + dim, low, scale, inside)
-    store_cached(Target + dim + PARTNER, high, scale, inside)
+    cos, sin = tl.load(Angles + pair, mask=pair < HALF), tl.load(Angles + HALF + pair, mask=pair < HALF)
+    store_cached(Target + dim, low * cos - high * sin, scale, inside)
+    store_cached(Target + dim + PARTNER, high * cos + low * sin, scale, inside)
 
 
 @triton.jit

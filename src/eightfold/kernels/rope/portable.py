@@ -8,7 +8,7 @@ from eightfold.dispatch import Device, Run
 from eightfold.kernels.fp8 import cdiv, next_power_of_two
 from eightfold.kernels.paged import KVCache
 from eightfold.kernels.rope import QKNorm, RopeProblem, Rotation, Temperature
-from eightfold.kernels.triton_common import cache_arguments, overlapping, store_cached, take_turn, turned
+from eightfold.kernels.triton_common import cache_arguments, overlapping, store_cached, take_turn
 
 _HEADS_PER_PROGRAM = 16
 
@@ -50,11 +50,18 @@ def _rope_cache(
     if QWeight is not None:
         low_weight = _norm_weight(QWeight, KWeight, dim, is_q, in_half)
         high_weight = _norm_weight(QWeight, KWeight, dim + PARTNER, is_q, in_half)
+    position, slot = tl.load(Positions + token), tl.load(Slots + token).to(tl.int64)
+    if CosSin is not None:  # two trips to memory, one after the other, that need not wait for qkv
+        Angles = CosSin + position.to(tl.int64) * SIZE + pair
+        cos, sin = tl.load(Angles, mask=in_half), tl.load(Angles + HALF, mask=in_half)
+    kv_head = head - HEADS  # the keys' heads and then the values', as in Scales
+    is_kv = ~is_q & (head < ALL_HEADS)
+    scale = None if Scales is None else tl.load(Scales + kv_head, mask=is_kv, other=1.0)
+
     take_turn(OVERLAP)
     Source = QKV + (token * ALL_HEADS + head) * SIZE + dim
     raw_low = tl.load(Source, mask=inside, other=0.0).to(tl.float32)
     raw_high = tl.load(Source + PARTNER, mask=inside, other=0.0).to(tl.float32)
-    position, slot = tl.load(Positions + token), tl.load(Slots + token).to(tl.int64)
 
     low, high = raw_low, raw_high
     if QWeight is not None:
@@ -62,16 +69,13 @@ def _rope_cache(
         low *= shrink * low_weight
         high *= shrink * high_weight
     if CosSin is not None:
-        low, high = turned(low, high, CosSin + position.to(tl.int64) * SIZE + pair, in_half, HALF)
+        low, high = low * cos - high * sin, high * cos + low * sin
 
     sharpness = 1.0 if gain is None else 1.0 + gain * tl.log(1.0 + ((position + 1) // period).to(tl.float32))
     Q += (token * HEADS + head) * SIZE + dim
     tl.store(Q, low * sharpness, mask=inside & is_q)
     tl.store(Q + PARTNER, high * sharpness, mask=inside & is_q)
 
-    kv_head = head - HEADS  # the keys' heads and then the values', as in Scales
-    is_kv = ~is_q & (head < ALL_HEADS)
-    scale = None if Scales is None else tl.load(Scales + kv_head, mask=is_kv, other=1.0)
     cached = is_kv & in_half & (slot >= 0)
     Keys += (slot * KV_HEADS + kv_head) * SIZE + dim
     store_cached(Keys, low, scale, cached & ~is_v)
