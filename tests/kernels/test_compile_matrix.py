@@ -14,6 +14,7 @@ from eightfold.dispatch.cards import SHARED_MEMORY, absent_device
 from eightfold.dispatch.op import no_objections
 from eightfold.dispatch.trial import Job
 from eightfold.dispatch.trials import Trials
+from eightfold.kernels.argmax import ARGMAX, ArgmaxProblem
 from eightfold.kernels.attention import ATTENTION, ATTENTION_QUANTIZE, LATENT_ATTENTION, AttentionProblem
 from eightfold.kernels.catalog import OPS
 from eightfold.kernels.experts import COMBINE, GROUPED_LINEAR, CombineProblem, GroupedProblem
@@ -64,6 +65,7 @@ def problems(dtype):
     yield from ((GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[index])) for index in (1, 7))
     yield GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[5], block=None)
     yield COMBINE, CombineProblem(dtype=dtype, width=7168, top_k=8, shared=True)
+    yield ARGMAX, ArgmaxProblem(dtype=dtype, width=151_936)
     yield QUANTIZE, QuantizeProblem(dtype=dtype, width=4096)
     yield from ((op, NormProblem(dtype=dtype, width=4096)) for op in (ADD_NORM, ADD_NORM_QUANTIZE))
     yield from ((op, SiluProblem(dtype=dtype, width=12288)) for op in (SILU_MUL, SILU_MUL_QUANTIZE))

@@ -1,9 +1,10 @@
-"""The ops that treat each token alone: quantization, norm, SiLU and rope."""
+"""The ops that treat each token alone: quantization, norm, SiLU, rope and argmax."""
 
 import pytest
 import torch
 
 from eightfold.dispatch import Draw
+from eightfold.kernels.argmax import ARGMAX, ArgmaxProblem
 from eightfold.kernels.fp8 import dequantize, quantize
 from eightfold.kernels.latent import LATENT_CACHE, LATENT_OUTPUT, LATENT_QUERY, LatentProblem
 from eightfold.kernels.norm import ADD_NORM, ADD_NORM_QUANTIZE, NormProblem
@@ -111,3 +112,12 @@ def test_the_steps_around_latent_attention(op, as_deepseek, device, half):
     features = {"query_norm": as_deepseek, "interleaved": as_deepseek, "fp8_cache": not as_deepseek}
     problem = LatentProblem(dtype=half, plain_size=40, out_size=24, **sizes, **features)
     assert_agrees(op, problem, device, tokens=19, kernel=op.kernels[0].name)
+
+
+@pytest.mark.parametrize("width", [5, 4096, 13_001])
+def test_argmax_takes_the_first_of_equals_and_flags_rows_that_are_not_finite(width, device, half):
+    problem = ArgmaxProblem(dtype=half, width=width)
+    for tokens in (1, 5, 600) if device.is_gpu else (5,):
+        assert_agrees(ARGMAX, problem, device, tokens=tokens)
+    nothing = torch.full((1, width), -torch.inf, dtype=half, device=device.torch)
+    assert assert_agrees(ARGMAX, problem, device, arguments=[nothing]).item() == -1

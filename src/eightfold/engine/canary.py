@@ -95,8 +95,8 @@ class Canary:
             return result
 
         with self._plan.wrapped(compare):
-            hidden = self._forward(shape)
-            self._runner.model.vocabulary.logits(hidden[: self._limits.logit_rows])
+            model, hidden = self._runner.model, self._forward(shape)
+            model.argmax.run(model.vocabulary.logits(hidden[: self._limits.logit_rows]))
         return hidden
 
     def _find_unrepeatable(self, shape: Shape, chunks: list[Chunk], in_graph: bool) -> Disagreement:

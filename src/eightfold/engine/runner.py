@@ -36,7 +36,7 @@ class Runner:
         self._limits, self._device = limits, model.device.torch
         self.shapes = Shapes(limits.sequences, limits.tokens)
         self.buffer = StepBuffer(limits.sequences, limits.tokens, limits.context, self._device)
-        self._sampler = Sampler(seed, self._device)
+        self._sampler = Sampler(seed, self._device, lambda logits: model.argmax.run(logits))
         self.allocate_cache(pages=1)  # enough for steps of nothing but padding
 
     def allocate_cache(self, pages: int) -> None:
@@ -55,7 +55,7 @@ class Runner:
             *(Shape(size, min(size, limits.sequences), False) for size in sizes),
         ]:
             self.buffer.fill(shape, [])
-            self.model.vocabulary.logits(self.forward(shape)[: limits.logit_rows])
+            self.model.argmax.run(self.model.vocabulary.logits(self.forward(shape)[: limits.logit_rows]))
 
     def capture_graphs(self) -> None:
         self.buffer.fill(self.shapes.all[0], [])
@@ -78,8 +78,11 @@ class Runner:
         hidden = self.graphs.replay(shape) if shape in self.graphs else self.forward(shape)
 
         step = LaunchedStep([chunk.sequence for chunk in chunks if chunk.samples])
-        if step.sequences:
-            self._sample(step, hidden.index_select(0, self.buffer.sampled_rows(shape, len(step.sequences))))
+        count = len(step.sequences)
+        if shape.decode_only and count == len(chunks):
+            self._sample(step, hidden[:count])
+        elif count:
+            self._sample(step, hidden.index_select(0, self.buffer.sampled_rows(shape, count)))
         first_row = 0
         for chunk in chunks:
             if chunk.scores:
@@ -92,8 +95,7 @@ class Runner:
     def _sample(self, step: LaunchedStep, hidden: Tensor) -> None:
         logits = self.model.vocabulary.logits(hidden)
         tokens = self._sampler.sample(logits, step.sequences)
-        valid = tokens.clamp(min=0)  # a failed sequence may be in the next step already
-        self.buffer.keep_samples(valid)
+        valid = self.buffer.keep_samples(tokens)
         rows_by_top: dict[int, list[int]] = {}  # one request for many logprobs must not slow the others
         for row, sequence in enumerate(step.sequences):
             sequence.pending_row = row
@@ -102,7 +104,7 @@ class Runner:
         step.tokens = _to_host(tokens)
         for top, rows in rows_by_top.items():
             index = upload(np.array(rows), self._device)
-            step.scores.append((rows, Scores(*map(_to_host, score(logits[index], valid[index], top)))))
+            step.scores.append((rows, Scores(*map(_to_host, score(logits[index], valid[index].long(), top)))))
 
     def _score_prompt(self, step: LaunchedStep, chunk: Chunk, hidden: Tensor) -> None:
         """`hidden` starts at the chunk's first row. Logits are large, so rows go a few at a time."""

@@ -1,6 +1,7 @@
 """From logits to tokens, on the device and without ever waiting for it."""
 
 import hashlib
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from eightfold.engine.sequence import Sequence
 from eightfold.engine.step_buffer import upload
+from eightfold.kernels.argmax import argmax
 
 _IN_PROMPT = 1 << 30  # in a table of counts, marks the prompt's tokens; the bits below count the output's
 WORKING_COPIES = 12  # float32 copies of the logits that the costliest settings hold at one time
@@ -32,21 +34,24 @@ def score(logits: Tensor, tokens: Tensor, top: int) -> Scores:
 class Sampler:
     """Applies, in vLLM's order: logit bias, min_tokens, penalties, temperature, min-p, top-k, top-p."""
 
-    def __init__(self, seed: int, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, seed: int, device: torch.device, argmax: Callable[[Tensor], Tensor] = argmax) -> None:
+        self._device, self._argmax = device, argmax
         self._shared = torch.Generator(device).manual_seed(seed)
         self._seeded = torch.Generator(device)
         # For the penalized sequences of the last step. Only the device knows their newest token.
         self._counts: dict[Sequence, Tensor] = {}
 
     def sample(self, logits: Tensor, sequences: list[Sequence]) -> Tensor:
-        """One token for each row, or -1 where the logits are not finite."""
-        best, tokens = logits.max(dim=1)
+        """One int32 token for each row, or -1 where the logits are not finite."""
+        likeliest = self._argmax(logits)
         edits = [self._edits(sequence) for sequence in sequences]
         penalized = [row for row, sequence in enumerate(sequences) if sequence.params.penalized]
         drawn = [row for row, sequence in enumerate(sequences) if not sequence.params.greedy]
         last_counts, self._counts = self._counts, {}
+        if not (penalized or drawn or any(edits)):
+            return likeliest
 
+        tokens = likeliest.long()
         if penalized or any(edits):
             logits = logits.to(torch.float32, copy=True)
             self._add(logits, edits)
@@ -63,8 +68,7 @@ class Sampler:
         if penalized:
             counts.scatter_add_(1, tokens[rows, None], counts.new_ones(len(rows), 1))
             self._counts = dict(zip(owners, counts, strict=True))
-        # `best - best` is 0, or NaN if any logit was NaN or the largest was infinite.
-        return torch.where(best - best == 0, tokens, -1)
+        return torch.where(likeliest < 0, likeliest, tokens.int())
 
     @staticmethod
     def _edits(sequence: Sequence) -> dict[int, float] | None:

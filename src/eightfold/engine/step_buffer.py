@@ -152,8 +152,9 @@ class StepBuffer:
     def sampled_rows(self, shape: Shape, count: int) -> Tensor:
         return self._view(shape).sampled_rows[:count]
 
-    def keep_samples(self, tokens: Tensor) -> None:
-        self._buffer[: len(tokens)].copy_(tokens)
+    def keep_samples(self, tokens: Tensor) -> Tensor:
+        """Returns them with 0 for -1, as a failed sequence may be in the next step already."""
+        return torch.clamp(tokens, min=0, out=self._buffer[: len(tokens)])
 
     def _view(self, shape: Shape) -> _Sections[Tensor]:
         return _split(self._buffer[self._first :], shape)

@@ -6,6 +6,7 @@ from eightfold.dispatch import Op
 from eightfold.dispatch.plan import REFERENCE
 from eightfold.dispatch.registry import candidates
 from eightfold.errors import EightfoldError, did_you_mean
+from eightfold.kernels.argmax import ARGMAX
 from eightfold.kernels.attention import ATTENTION, ATTENTION_QUANTIZE, LATENT_ATTENTION
 from eightfold.kernels.experts import COMBINE, GROUPED_LINEAR
 from eightfold.kernels.gated import (
@@ -17,6 +18,7 @@ from eightfold.kernels.gated import (
 from eightfold.kernels.latent import LATENT_CACHE, LATENT_OUTPUT, LATENT_QUERY
 from eightfold.kernels.linear import LINEAR
 from eightfold.kernels.norm import ADD_NORM, ADD_NORM_QUANTIZE
+from eightfold.kernels.norm_route import NORM_ROUTE
 from eightfold.kernels.normed import NORM_GATED_LINEAR, NORM_LINEAR
 from eightfold.kernels.quantize import QUANTIZE
 from eightfold.kernels.rope import ROPE_CACHE
@@ -40,8 +42,10 @@ OPS = {
         LATENT_ATTENTION,
         LATENT_OUTPUT,
         ROUTE,
+        NORM_ROUTE,
         GROUPED_LINEAR,
         COMBINE,
+        ARGMAX,
         NORM_LINEAR,
         NORM_GATED_LINEAR,
         GATED_LINEAR,

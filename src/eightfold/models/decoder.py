@@ -8,6 +8,7 @@ from torch import Tensor
 
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Bucket, Plan
+from eightfold.kernels.argmax import ARGMAX, ArgmaxProblem
 from eightfold.kernels.linear import BUCKETS, bucket_index
 from eightfold.kernels.paged import PAGE_SIZE, HeadsProblem, KVCache
 from eightfold.layers.attention import Attention, Step
@@ -114,6 +115,7 @@ class Decoder:
             block.bind(plan, BUCKETS[: bucket_index(most_tokens) + 1])
         self.norm.bind(plan)
         self.vocabulary.bind(plan, BUCKETS[: bucket_index(most_logit_rows) + 1])
+        self.argmax = plan.bind(ARGMAX, ArgmaxProblem(dtype=self.dtype, width=self.config.vocabulary))
 
     def load(self, context: int, advance: Callable[[int], None]) -> None:
         """Reads the weights a layer at a time, calling `advance(1)` after each and once for the rest."""

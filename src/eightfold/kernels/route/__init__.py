@@ -35,6 +35,16 @@ class Routes(NamedTuple):
     order: Tensor  # [M * top_k]: the pairs, sorted by expert and then by number
     starts: Tensor  # [experts + 1]: expert e has order[starts[e] : starts[e + 1]]
 
+    @staticmethod
+    def empty(x: Tensor, problem: "RouteProblem") -> "Routes":
+        shape = len(x), problem.routing.top_k
+        return Routes(
+            x.new_empty(shape, dtype=torch.int32),
+            x.new_empty(shape, dtype=torch.float32),
+            x.new_empty(shape[0] * shape[1], dtype=torch.int32),
+            x.new_empty(problem.experts + 1, dtype=torch.int32),
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class RouteProblem(Problem):
@@ -54,10 +64,10 @@ def route(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> R
 
     A token's experts are distinct, even if its row is NaN.
     """
-    return _route(None, x, weight, bias, routing)
+    return route_following(None, x, weight, bias, routing)
 
 
-def _route(chosen: Any, x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> Routes:
+def route_following(chosen: Any, x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> Routes:
     """Near ties fall as in `chosen`, if that is a kernel's result. Exact ones go to the lower number."""
     logits = F.linear(x.float(), weight.float())
     activated = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
@@ -122,5 +132,5 @@ ROUTE = Op(
     make_inputs=make_inputs,
     tolerance=lambda *_: 1e-3,  # the weights' relative error is the logits' absolute one
     kernels=(Kernel("triton", _objections, build_from(f"{__name__}.portable")),),
-    following=_route,
+    following=route_following,
 )

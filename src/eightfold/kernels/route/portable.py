@@ -146,12 +146,7 @@ def build(problem: RouteProblem, device: Device) -> Run:
     def run(x: Tensor, weight: Tensor, bias: Tensor | None, _: Routing) -> Routes:
         m, tiles = len(x), cdiv(len(x), _TOKENS)
         splits = min(cdiv(device.sm_count, tiles), cdiv(k, depth), _MOST_SPLITS)
-        routes = Routes(
-            x.new_empty((m, routing.top_k), dtype=torch.int32),
-            x.new_empty((m, routing.top_k), dtype=torch.float32),
-            x.new_empty(m * routing.top_k, dtype=torch.int32),
-            x.new_empty(problem.experts + 1, dtype=torch.int32),
-        )
+        routes = Routes.empty(x, problem)
         parts = x.new_empty((m, splits, columns), dtype=torch.float32)
         _choose[tiles, splits](
             *(
