@@ -17,6 +17,7 @@ from eightfold.dispatch.trials import Trials
 from eightfold.kernels.argmax import ARGMAX, ArgmaxProblem
 from eightfold.kernels.attention import ATTENTION, ATTENTION_QUANTIZE, LATENT_ATTENTION, AttentionProblem
 from eightfold.kernels.catalog import OPS
+from eightfold.kernels.combine_norm import COMBINE_NORM_QUANTIZE
 from eightfold.kernels.experts import COMBINE, GROUPED_LINEAR, CombineProblem, GroupedProblem
 from eightfold.kernels.latent import LATENT_CACHE, LATENT_OUTPUT, LATENT_QUERY, LatentProblem
 from eightfold.kernels.linear import BUCKETS, LINEAR, LinearProblem
@@ -64,7 +65,8 @@ def problems(dtype):
     grouped = GroupedProblem(**vars(block), experts=128, top_k=8, x_per_token=True, weighted=True)
     yield from ((GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[index])) for index in (1, 7))
     yield GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[5], block=None)
-    yield COMBINE, CombineProblem(dtype=dtype, width=7168, top_k=8, shared=True)
+    combine = CombineProblem(dtype=dtype, width=7168, top_k=8, shared=True)
+    yield from ((op, combine) for op in (COMBINE, COMBINE_NORM_QUANTIZE))
     yield ARGMAX, ArgmaxProblem(dtype=dtype, width=151_936)
     yield QUANTIZE, QuantizeProblem(dtype=dtype, width=4096)
     yield from ((op, NormProblem(dtype=dtype, width=4096)) for op in (ADD_NORM, ADD_NORM_QUANTIZE))

@@ -5,6 +5,8 @@ import torch
 
 from eightfold.dispatch import Draw
 from eightfold.kernels.argmax import ARGMAX, ArgmaxProblem
+from eightfold.kernels.combine_norm import COMBINE_NORM, COMBINE_NORM_QUANTIZE
+from eightfold.kernels.experts import CombineProblem
 from eightfold.kernels.fp8 import dequantize, quantize
 from eightfold.kernels.latent import LATENT_CACHE, LATENT_OUTPUT, LATENT_QUERY, LatentProblem
 from eightfold.kernels.norm import ADD_NORM, ADD_NORM_QUANTIZE, NormProblem
@@ -121,3 +123,11 @@ def test_argmax_takes_the_first_of_equals_and_flags_rows_that_are_not_finite(wid
         assert_agrees(ARGMAX, problem, device, tokens=tokens)
     nothing = torch.full((1, width), -torch.inf, dtype=half, device=device.torch)
     assert assert_agrees(ARGMAX, problem, device, arguments=[nothing]).item() == -1
+
+
+@pytest.mark.parametrize("op", [COMBINE_NORM, COMBINE_NORM_QUANTIZE], ids=lambda op: op.name)
+@pytest.mark.parametrize(("width", "top_k", "shared"), [(2048, 8, False), (328, 3, True)])
+def test_the_experts_sum_inside_the_norm(op, width, top_k, shared, device, half):
+    problem = CombineProblem(dtype=half, width=width, top_k=top_k, shared=shared)
+    for tokens in (1, 5):
+        assert_agrees(op, problem, device, tokens=tokens)

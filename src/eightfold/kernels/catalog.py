@@ -8,6 +8,7 @@ from eightfold.dispatch.registry import candidates
 from eightfold.errors import EightfoldError, did_you_mean
 from eightfold.kernels.argmax import ARGMAX
 from eightfold.kernels.attention import ATTENTION, ATTENTION_QUANTIZE, LATENT_ATTENTION
+from eightfold.kernels.combine_norm import COMBINE_NORM, COMBINE_NORM_QUANTIZE
 from eightfold.kernels.experts import COMBINE, GROUPED_LINEAR
 from eightfold.kernels.gated import (
     GATED_LINEAR,
@@ -45,6 +46,8 @@ OPS = {
         NORM_ROUTE,
         GROUPED_LINEAR,
         COMBINE,
+        COMBINE_NORM,
+        COMBINE_NORM_QUANTIZE,
         ARGMAX,
         NORM_LINEAR,
         NORM_GATED_LINEAR,

@@ -9,12 +9,13 @@ from torch import Tensor
 from eightfold.checkpoint.source import WeightSource
 from eightfold.checkpoint.weight import LazyWeight
 from eightfold.dispatch import Binding, Bucket, Op, Plan
-from eightfold.kernels.experts import COMBINE, GROUPED_LINEAR, CombineProblem, GroupedProblem
+from eightfold.kernels.experts import GROUPED_LINEAR, CombineProblem, GroupedProblem
 from eightfold.kernels.fp8 import GROUP, Quantized
 from eightfold.kernels.gated import GROUPED_GATED_LINEAR, GROUPED_GATED_LINEAR_QUANTIZE
 from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
 from eightfold.kernels.route import ROUTE, RouteProblem, Routes, Routing
 from eightfold.kernels.silu import SILU_MUL, SILU_MUL_QUANTIZE, SiluProblem
+from eightfold.layers.combine import ExpertRows
 from eightfold.layers.mlp import GatedMLP, MlpTraits
 from eightfold.layers.norm import AddNorm
 
@@ -102,6 +103,9 @@ class Mixture:
             self._shared = GatedMLP(
                 source, f"{name}.{traits.shared_name}", hidden, MlpTraits(traits.shared_width)
             )
+        self.result = CombineProblem(
+            dtype=source.dtype, width=hidden, top_k=traits.routing.top_k, shared=bool(self._shared)
+        )
 
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
         dtype, hidden, traits = self._dtype, self._hidden, self._traits
@@ -132,10 +136,6 @@ class Mixture:
             self._experts_take_fp8[bucket] = first.kernel.takes_fp8
             if first.kernel.takes_fp8 or self._shared_takes_fp8[bucket]:
                 self._quantizers[bucket] = plan.bind(QUANTIZE, QuantizeProblem(dtype=dtype, width=hidden))
-        self._combine = plan.bind(
-            COMBINE,
-            CombineProblem(dtype=dtype, width=hidden, top_k=traits.routing.top_k, shared=bool(self._shared)),
-        )
 
     def load(self) -> None:
         self.router = self._read_router(), self._read_bias() if self._read_bias else None
@@ -145,8 +145,8 @@ class Mixture:
         if self._shared:
             self._shared.load()
 
-    def __call__(self, x: Tensor, residual: Tensor, bucket: Bucket) -> tuple[Tensor, Tensor]:
-        """Returns the experts' result, and `x + residual`."""
+    def __call__(self, x: Tensor, residual: Tensor, bucket: Bucket) -> tuple[ExpertRows, Tensor]:
+        """Returns the experts' rows, which the next norm sums, and `x + residual`."""
         x, residual = self.norm(x, residual)
         routes: Routes = self._route.run(x, *self.router, self._traits.routing)
         quantizer, silu = self._quantizers.get(bucket), self._silu.get(bucket)
@@ -156,4 +156,4 @@ class Mixture:
         shared = (
             self._shared(quantized if self._shared_takes_fp8[bucket] else x, bucket) if self._shared else None
         )
-        return self._combine.run(pairs.unflatten(0, routes.experts.shape), shared), residual
+        return ExpertRows(pairs.unflatten(0, routes.experts.shape), shared), residual

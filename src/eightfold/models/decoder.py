@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,9 +10,11 @@ from torch import Tensor
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Bucket, Plan
 from eightfold.kernels.argmax import ARGMAX, ArgmaxProblem
+from eightfold.kernels.experts import CombineProblem
 from eightfold.kernels.linear import BUCKETS, bucket_index
 from eightfold.kernels.paged import PAGE_SIZE, HeadsProblem, KVCache
 from eightfold.layers.attention import Attention, Step
+from eightfold.layers.combine import CombinedLinear, CombinedNorm
 from eightfold.layers.embedding import Vocabulary
 from eightfold.layers.latent_attention import LatentAttention, LatentTraits
 from eightfold.layers.mixture import Mixture, MixtureTraits
@@ -32,8 +35,16 @@ def _is_not_for_text(config: ModelConfig, name: str) -> bool:
 
 
 class Block:
+    """After a mixture, `incoming` describes the experts' rows, which arrive as `x`."""
+
     def __init__(
-        self, config: ModelConfig, source: WeightSource, name: str, traits: LayerTraits, shape: HeadsProblem
+        self,
+        config: ModelConfig,
+        source: WeightSource,
+        name: str,
+        traits: LayerTraits,
+        shape: HeadsProblem,
+        incoming: CombineProblem | None,
     ) -> None:
         hidden, eps = config.hidden, config.norm_eps
         attention, mlp = f"{name}.self_attn", f"{name}.{FAMILIES[config.family].mlp_name}"
@@ -43,7 +54,11 @@ class Block:
             if isinstance(traits.attention, LatentTraits)
             else Attention(source, attention, hidden, shape, traits.attention, eps)
         )
-        self.projection = NormedLinear(attention_norm, self.attention.first)
+        self.projection = (
+            CombinedLinear(incoming, attention_norm, self.attention.first)
+            if incoming
+            else NormedLinear(attention_norm, self.attention.first)
+        )
         mlp_norm = AddNorm(source, f"{name}.post_attention_layernorm", hidden, eps)
         self.mlp = (
             Mixture(source, mlp, hidden, traits.mlp, mlp_norm)
@@ -63,8 +78,8 @@ class Block:
             layer.load()
 
     def __call__(
-        self, x: Tensor, residual: Tensor, step: Step, cos_sin: Tensor, cache: KVCache
-    ) -> tuple[Tensor, Tensor]:
+        self, x: Any, residual: Tensor, step: Step, cos_sin: Tensor, cache: KVCache
+    ) -> tuple[Any, Tensor]:
         """The hidden state travels as `x + residual`, so that each add runs inside the next norm."""
         projected, residual = self.projection(x, residual, step.bucket)
         return self.mlp(self.attention(projected, step, cos_sin, cache), residual, step.bucket)
@@ -78,11 +93,14 @@ class Decoder:
         self.cache_shape = config.cache_shape(self.dtype, fp8_cache)
         prefix = _LANGUAGE_MODEL if source.has(f"{_LANGUAGE_MODEL}model.norm.weight") else ""
         self.vocabulary = Vocabulary(source, prefix, config.vocabulary, config.hidden, config.tied)
-        self.blocks = [
-            Block(config, source, f"{prefix}model.layers.{index}", traits, self.cache_shape)
-            for index, traits in enumerate(config.layers)
-        ]
-        self.norm = AddNorm(source, f"{prefix}model.norm", config.hidden, config.norm_eps)
+        self.blocks: list[Block] = []
+        incoming = None
+        for index, traits in enumerate(config.layers):
+            block = Block(config, source, f"{prefix}model.layers.{index}", traits, self.cache_shape, incoming)
+            self.blocks.append(block)
+            incoming = block.mlp.result if isinstance(block.mlp, Mixture) else None
+        norm = AddNorm(source, f"{prefix}model.norm", config.hidden, config.norm_eps)
+        self.norm = CombinedNorm(incoming, norm) if incoming else norm
         source.finish(lambda name: _is_not_for_text(config, name))
         self.size = source.size
 
@@ -129,7 +147,7 @@ class Decoder:
 
     def __call__(self, token_ids: Tensor, step: Step, caches: Sequence[KVCache]) -> Tensor:
         """The normed hidden state of every row, [tokens, hidden]."""
-        x = self.vocabulary.embed(token_ids)
+        x: Any = self.vocabulary.embed(token_ids)
         residual = torch.zeros_like(x)
         for block, cache in zip(self.blocks, caches, strict=True):
             x, residual = block(x, residual, step, self._cos_sin, cache)

@@ -29,6 +29,24 @@ build_w8a8 = partial(build, fp8_dot=True)
 
 
 @triton.jit
+def sum_of_experts(
+    Pairs: tl.tensor,
+    Shared: tl.tensor,
+    token: tl.tensor,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+) -> tl.tensor:
+    Pairs += token * TOP_K * WIDTH + column
+    total = tl.zeros(column.shape, tl.float32)
+    for choice in tl.static_range(TOP_K):
+        total += tl.load(Pairs + choice * WIDTH, mask=column < WIDTH, other=0.0).to(tl.float32)
+    if Shared is not None:
+        total += tl.load(Shared + token * WIDTH + column, mask=column < WIDTH, other=0.0).to(tl.float32)
+    return total.to(Pairs.dtype.element_ty)
+
+
+@triton.jit
 def _combine(
     Pairs: tl.tensor,
     Shared: tl.tensor,
@@ -41,13 +59,7 @@ def _combine(
     take_turn(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    total = tl.zeros((COLUMNS,), tl.float32)
-    for choice in tl.static_range(TOP_K):
-        total += tl.load(Pairs + (token * TOP_K + choice) * WIDTH + column, mask=column < WIDTH).to(
-            tl.float32
-        )
-    if Shared is not None:
-        total += tl.load(Shared + token * WIDTH + column, mask=column < WIDTH).to(tl.float32)
+    total = sum_of_experts(Pairs, Shared, token, column, WIDTH, TOP_K)
     tl.store(Out + token * WIDTH + column, total, mask=column < WIDTH)
 
 

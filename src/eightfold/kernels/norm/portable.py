@@ -14,6 +14,28 @@ from eightfold.kernels.triton_common import GROUP, RowOutput, overlapping, store
 
 
 @triton.jit
+def store_sum_and_norm(
+    Sum: tl.tensor,
+    Out: tl.tensor,
+    Scale: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+) -> None:
+    """`column` is [groups, 128], and the values past WIDTH are zero."""
+    total = (x.to(tl.float32) + residual.to(tl.float32)).to(x.dtype)
+    tl.store(Sum + row * WIDTH + column, total, mask=column < WIDTH)
+    total = total.to(tl.float32)
+    normed = total * tl.rsqrt(tl.sum(tl.sum(total * total, axis=1), axis=0) / WIDTH + eps)
+    normed = (normed * weight.to(tl.float32)).to(x.dtype)
+    store_row(Out, Scale, row, tl.arange(0, column.shape[0]), normed, WIDTH)
+
+
+@triton.jit
 def _add_norm(
     X: tl.tensor,
     Residual: tl.tensor,
@@ -27,19 +49,13 @@ def _add_norm(
     OVERLAP: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    group = tl.arange(0, GROUPS)
-    column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    column = tl.arange(0, GROUPS)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     inside = column < WIDTH
     weight = tl.load(Weight + column, mask=inside, other=0.0)
     take_turn(OVERLAP)
     x = tl.load(X + row * WIDTH + column, mask=inside, other=0.0)
     residual = tl.load(Residual + row * WIDTH + column, mask=inside, other=0.0)
-
-    total = (x.to(tl.float32) + residual.to(tl.float32)).to(x.dtype)
-    tl.store(Sum + row * WIDTH + column, total, mask=inside)
-    total = total.to(tl.float32)
-    normed = total * tl.rsqrt(tl.sum(tl.sum(total * total, axis=1), axis=0) / WIDTH + eps)
-    store_row(Out, Scale, row, group, (normed * weight.to(tl.float32)).to(x.dtype), WIDTH)
+    store_sum_and_norm(Sum, Out, Scale, row, column, x, residual, weight, eps, WIDTH)
 
 
 def build(problem: NormProblem, device: Device, quantized: bool = False) -> Run:

@@ -9,7 +9,7 @@ from torch import Tensor
 from eightfold.dispatch import Device, Draw, Kernel, Op, build_from
 from eightfold.kernels.common import rounding_tolerance
 from eightfold.kernels.fp8 import GROUP, Quantized, cdiv, quantize
-from eightfold.kernels.norm import ADD_NORM, NormProblem, add_norm
+from eightfold.kernels.norm import ADD_NORM, ADD_NORM_QUANTIZE, NormProblem, add_norm
 from eightfold.kernels.norm_route.sm90_layout import Layout
 from eightfold.kernels.quantize import QUANTIZE
 from eightfold.kernels.route import ROUTE, RouteProblem, Routes, Routing, route_following
@@ -87,6 +87,6 @@ NORM_ROUTE = Op(
     make_inputs=make_inputs,
     tolerance=rounding_tolerance(2),
     kernels=(Kernel("cuda_sm90", _sm90_objections, build_from(f"{__name__}.sm90")),),
-    parts=(ADD_NORM, ROUTE, QUANTIZE),
+    parts=(ADD_NORM, ADD_NORM_QUANTIZE, ROUTE, QUANTIZE),
     following=_following,
 )
