@@ -18,6 +18,7 @@ from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
 _ROWS_AT_ONCE = 8192  # queries times heads; it bounds the reference's score matrix
 _LARGEST_HEAD = 256
 _LARGEST_LATENT = 512
+_LARGEST_SM90_SHARE = 16
 _FARTHEST_BORDER = 16_384  # that a trial reaches
 
 
@@ -156,10 +157,31 @@ def _objections(problem: AttentionProblem, device: Device) -> list[str]:
 
 
 def _quantizing_objections(problem: AttentionProblem, device: Device) -> list[str]:
-    objections, size = _objections(problem, device), problem.head_size
+    return _objections(problem, device) + _group_objections(problem)
+
+
+def _group_objections(problem: AttentionProblem) -> list[str]:
+    size = problem.head_size
     if size != max(next_power_of_two(size), 16) or problem.heads // problem.kv_heads * size % GROUP:
-        objections.append(f"a program's heads are not whole groups of {GROUP}")
+        return [f"a program's heads are not whole groups of {GROUP}"]
+    return []
+
+
+def _sm90_objections(problem: AttentionProblem, device: Device) -> list[str]:
+    if device.capability != 90:
+        return ["for sm_90 only"]
+    objections = []
+    if problem.cache_dtype.itemsize != 2:
+        objections.append("reads 16-bit caches only")
+    if problem.head_size not in (64, 128):
+        objections.append("for heads of 64 or 128 only")
+    if problem.heads > _LARGEST_SM90_SHARE * problem.kv_heads:
+        objections.append(f"at most {_LARGEST_SM90_SHARE} heads may share a KV head")
     return objections
+
+
+def _sm90_quantizing_objections(problem: AttentionProblem, device: Device) -> list[str]:
+    return _sm90_objections(problem, device) or _group_objections(problem)
 
 
 def _unfused(problem: AttentionProblem, bind: Callable[[Op, Problem], Run]) -> Run:
@@ -175,7 +197,10 @@ ATTENTION = Op(
     reference=attention,
     make_inputs=make_inputs,
     tolerance=_TOLERANCE,
-    kernels=(Kernel("triton", _objections, build_from(f"{__name__}.portable")),),
+    kernels=(
+        Kernel("cuda_sm90", _sm90_objections, build_from(f"{__name__}.sm90")),
+        Kernel("triton", _objections, build_from(f"{__name__}.portable")),
+    ),
     reference_capturable=False,
 )
 
@@ -185,6 +210,7 @@ ATTENTION_QUANTIZE = Op(
     make_inputs=make_inputs,
     tolerance=_TOLERANCE,
     kernels=(
+        Kernel("cuda_sm90", _sm90_quantizing_objections, build_from(f"{__name__}.sm90", "build_quantizing")),
         Kernel("triton", _quantizing_objections, build_from(f"{__name__}.portable", "build_quantizing")),
     ),
     reference_capturable=False,

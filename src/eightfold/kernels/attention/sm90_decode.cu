@@ -1,0 +1,283 @@
+// Attention over the paged cache for Hopper, for sequences with one query. It is built for latency.
+//
+// A cluster takes one KV head of one sequence, and deals its pages out to all of its warps. Each warp fetches its
+// own pages by TMA and keeps its own sums, so none waits for another until the end. Then a block merges its warps'
+// sums, and sends them straight into the shared memory of the block that finishes that part of the output.
+//
+//  - Keys are the rows of each multiply, and the few query heads its columns, so little of mma.sync is padding.
+//  - While the kernel before still runs, a warp looks up its pages.
+//
+// Macros: WARPS; STAGES (pages that each has in flight); and those of sm90_pages.cuh.
+
+#include "sm90_pages.cuh"
+
+namespace attention {
+
+constexpr int OCTETS = (SHARE + 7) / 8;  // of query heads
+constexpr int GROUPS = (SHARE * SIZE + 127) / 128;  // of output values; a warp merges one at a time, four in each lane
+constexpr int MOST_SPLITS = 16;
+
+struct Softmax {
+  float best, total;  // `best` is scaled
+};
+
+// Shared memory. In the end a warp's ring holds its sums. Only a launch in clusters has room for the inbox.
+constexpr int STAGE_BYTES = 2 * PAGE_BYTES, RING_BYTES = STAGES * STAGE_BYTES, LETTER_BYTES = 4 * 128 + 16;
+constexpr int RINGS = 0, SOFTMAXES = RINGS + WARPS * RING_BYTES, FULL = SOFTMAXES + WARPS * 16 * 8;
+constexpr int DELIVERED = FULL + 8 * WARPS * STAGES, INBOX = (DELIVERED + 8 + 15) / 16 * 16;
+
+extern __shared__ __align__(1024) u8 shared[];
+
+template <class T>
+INLINE T& shared_at(u32 offset) { return *reinterpret_cast<T*>(shared + offset); }
+
+// ---- Instructions
+
+INLINE void multiply_add(float (&sum)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};" : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+INLINE void read_transposed_matrices(u32 (&pairs)[4], u32 source) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(source) : "memory");
+}
+
+INLINE u32 transpose_matrix(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+INLINE u32 in_block(u32 address, u32 rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+INLINE void send(u32 target, float4 values, u32 barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(target),
+               "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(barrier) : "memory");
+}
+
+INLINE void send(u32 target, Softmax softmax, u32 barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::"r"(target),
+               "f"(softmax.best), "f"(softmax.total), "r"(barrier) : "memory");
+}
+
+INLINE void wait_for_letters(u32 barrier) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], 0;\n"
+      "@!done bra again; }" ::"r"(barrier) : "memory");
+}
+
+// ---- One warp's pages
+//
+// A thread has heads 2 * (lane % 4) and the next of each octet. Of 16 keys, or 16 dimensions of the output, it has
+// lane / 4 and that plus 8. So value i of four is of its head i % 2.
+
+// Swizzled, so that the four pairs of heads that a warp stores at once fall into different banks.
+INLINE u32 sum_offset(u32 head, u32 dimension) { return 4 * (head * SIZE + (dimension ^ head / 2 % 4 * 8)); }
+
+class Sums {
+  u32 queries[OCTETS][SIZE / 16][2];
+  float out[OCTETS][SIZE / 16][4] = {};
+  Softmax softmax[OCTETS][2];
+
+ public:
+  INLINE Sums(const u32* q, int lane) {
+#pragma unroll
+    for (int octet = 0; octet < OCTETS; ++octet) {
+      const u32* head = q + min(8 * octet + lane / 4, SHARE - 1) * SIZE / 2 + lane % 4;
+#pragma unroll
+      for (int i = 0; i < SIZE / 8; ++i) queries[octet][i / 2][i % 2] = head[4 * i];
+      softmax[octet][0] = softmax[octet][1] = {NO_SCORE, 0};
+    }
+  }
+
+  // The page's keys from `start` up to `stop` count.
+  INLINE void add_page(u32 keys, u32 values, int start, int stop, float scale, int lane) {
+    float scores[OCTETS][2][4] = {};  // two chains, for latency
+#pragma unroll
+    for (int i = 0; i < SIZE / 16; ++i) {
+      u32 pairs[4];
+      read_matrices(pairs, keys + piece_offset(lane % 16, 2 * i + lane / 16));
+#pragma unroll
+      for (int octet = 0; octet < OCTETS; ++octet) multiply_add(scores[octet][i % 2], pairs, queries[octet][i]);
+    }
+
+    u32 weights[OCTETS][2];
+#pragma unroll
+    for (int octet = 0; octet < OCTETS; ++octet) {
+      float own[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int key = i / 2 * 8 + lane / 4;
+        const bool seen = key < stop && (!CHUNK || key >= start);
+        own[i] = seen ? (scores[octet][0][i] + scores[octet][1][i]) * scale : minus_infinity();
+      }
+#pragma unroll
+      for (int head = 0; head < 2; ++head) {
+        Softmax& state = softmax[octet][head];
+        const float best = fmaxf(state.best, largest_across<4, 16>(fmaxf(own[head], own[head + 2])));
+        const float decay = power_of_two(state.best - best);
+        own[head] = power_of_two(own[head] - best), own[head + 2] = power_of_two(own[head + 2] - best);
+        state = {best, state.total * decay + own[head] + own[head + 2]};
+#pragma unroll
+        for (int i = 0; i < SIZE / 8; ++i) out[octet][i / 2][i % 2 * 2 + head] *= decay;
+      }
+#pragma unroll
+      for (int i = 0; i < 2; ++i) weights[octet][i] = transpose_matrix(round_pair(own[2 * i], own[2 * i + 1]));
+    }
+
+#pragma unroll
+    for (int i = 0; i < SIZE / 16; ++i) {
+      u32 pairs[4];
+      read_transposed_matrices(pairs, values + piece_offset(lane / 16 * 8 + lane % 8, 2 * i + lane / 8 % 2));
+#pragma unroll
+      for (int octet = 0; octet < OCTETS; ++octet) multiply_add(out[octet][i], pairs, weights[octet]);
+    }
+  }
+
+  INLINE void publish(int warp, int lane) const {
+#pragma unroll
+    for (int i = 0; i < 2 * OCTETS; ++i) {
+      const int head = i / 2 * 8 + lane % 4 * 2 + i % 2;
+      const Softmax own = softmax[i / 2][i % 2];
+      const float total = sum_across<4, 16>(own.total);
+      if (lane < 4) shared_at<Softmax>(SOFTMAXES + 8 * (16 * warp + head)) = {own.best, total};
+#pragma unroll
+      for (int j = 0; j < SIZE / 8; ++j)
+        shared_at<float>(RINGS + warp * RING_BYTES + sum_offset(head, 8 * j + lane / 4)) = out[i / 2][j / 2][j % 2 * 2 + i % 2];
+    }
+  }
+};
+
+// ---- Merging
+
+struct Part {
+  float4 sums;
+  Softmax softmax;
+};
+
+// Of `count` parts, which lie evenly apart in shared memory. The order is fixed, so results repeat bit for bit.
+template <int MOST>
+INLINE Part merge(int count, u32 sums, u32 sums_stride, u32 softmaxes, u32 softmax_stride) {
+  Softmax each[MOST];
+  Part merged = {{0, 0, 0, 0}, {NO_SCORE, 0}};
+#pragma unroll
+  for (int i = 0; i < MOST; ++i) {
+    each[i] = i < count ? shared_at<Softmax>(softmaxes + i * softmax_stride) : Softmax{NO_SCORE, 0};
+    merged.softmax.best = fmaxf(merged.softmax.best, each[i].best);
+  }
+#pragma unroll
+  for (int i = 0; i < MOST; ++i) {
+    const float weight = power_of_two(each[i].best - merged.softmax.best);
+    const float4 part = i < count ? shared_at<float4>(sums + i * sums_stride) : float4{0, 0, 0, 0};
+    merged.softmax.total += weight * each[i].total;
+    merged.sums.x += weight * part.x, merged.sums.y += weight * part.y;
+    merged.sums.z += weight * part.z, merged.sums.w += weight * part.w;
+  }
+  return merged;
+}
+
+INLINE void store_group(const Part& part, u8* out, float* out_scales, i64 first_value, int group, int lane) {
+  const float inverse = inverse_or_zero(part.softmax.total);
+  const u32 pairs[2] = {round_pair(part.sums.x * inverse, part.sums.y * inverse),
+                        round_pair(part.sums.z * inverse, part.sums.w * inverse)};
+  const int own = 128 * group + 4 * lane;
+  if (QUANTIZED) {
+    // Magnitudes order as their bits do, and integers have a reduction in one instruction.
+    const Encoder encoder(__uint_as_float(__reduce_max_sync(~0u, __float_as_uint(largest_magnitude(pairs)))));
+    *reinterpret_cast<u32*>(out + first_value + own) = encoder.four_codes(pairs[0], pairs[1]);
+    if (lane == 0) out_scales[first_value / 128 + group] = encoder.scale;
+  } else if (own < SHARE * SIZE) {
+    *reinterpret_cast<uint2*>(out + 2 * (first_value + own)) = {pairs[0], pairs[1]};
+  }
+}
+
+// `splits`, the size of a cluster, is 2 to the power of `split_bits`.
+extern "C" __global__ void __launch_bounds__(32 * WARPS, OCTETS == 1 ? 20 / WARPS : 1)
+sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map, const u16* q, u8* out,
+            float* out_scales, const int* query_start, const int* lengths, const int* page_start, const int* pages,
+            i64 split_bits, float scale) {
+  const u32 base = __cvta_generic_to_shared(shared);
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const int bits = split_bits, splits = 1 << bits, split = blockIdx.x & (splits - 1);
+  const int sequence = (blockIdx.x >> bits) / KV_HEADS, kv_head = (blockIdx.x >> bits) % KV_HEADS;
+
+  let_next_kernel_start();
+  const int token = read_batch(query_start + sequence), queries = read_batch(query_start + sequence + 1) - token;
+  const int length = read_batch(lengths + sequence), earliest = first_visible(length - 1);
+  pages += read_batch(page_start + sequence);
+  if (queries != 1) {
+    if (blockIdx.x == 0) wait_for_earlier_kernels();  // this kernel must not end before they do
+    return;
+  }
+
+  // Neighbouring pages go to different blocks, so that a short sequence is spread over every SM that it has.
+  const int first = earliest / PAGE + (warp << bits) + split, stride = WARPS << bits, end = pages_for(length);
+  const auto page_for = [&](int turn) { return first + turn * stride < end ? read_batch(pages + first + turn * stride) : NO_PAGE; };
+  int listed = page_for(lane);
+
+  const u32 ring = base + RINGS + warp * RING_BYTES, full = base + FULL + 8 * STAGES * warp;
+  if (lane < STAGES) init_barrier(full + 8 * lane, 1);
+  if (threadIdx.x == 0) {
+    prefetch_map(k_map), prefetch_map(v_map);
+    init_barrier(base + DELIVERED, 1);
+    const int groups = (GROUPS - split + splits - 1) >> bits;  // group g is finished by block g % splits
+    arrive_expecting(base + DELIVERED, groups * splits * LETTER_BYTES);
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+  fence_async_proxy();
+  __syncwarp();
+  if (splits > 1) asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+
+  const auto request = [&](int page, int stage) {
+    arrive_expecting(full + 8 * stage, STAGE_BYTES);
+    load_page(ring + stage * STAGE_BYTES, k_map, page, kv_head, full + 8 * stage);
+    load_page(ring + stage * STAGE_BYTES + PAGE_BYTES, v_map, page, kv_head, full + 8 * stage);
+  };
+  wait_for_earlier_kernels();
+  const i64 first_value = (i64(token) * KV_HEADS + kv_head) * SHARE * SIZE;
+  Sums sums(reinterpret_cast<const u32*>(q + first_value), lane);
+  if (lane < STAGES && listed != NO_PAGE) request(listed, lane);
+
+  // Lane l lists the page of every turn that is l modulo 32, and requests it.
+#pragma unroll 1
+  for (u32 turn = 0, key = first * PAGE; key < length; ++turn, key += stride * PAGE) {
+    const u32 stage = turn % STAGES, keys = ring + stage * STAGE_BYTES, ahead = turn + STAGES;
+    if (ahead % 32 == 0) listed = page_for(ahead + lane);
+    wait_barrier(full + 8 * stage, turn / STAGES % 2);
+    if (length - key < PAGE) clear_rest_of_page(keys + PAGE_BYTES, length - key, lane);
+    sums.add_page(keys, keys + PAGE_BYTES, earliest - key, length - key, scale, lane);
+    __syncwarp();
+    if (lane == ahead % 32 && listed != NO_PAGE) request(listed, stage);
+  }
+  sums.publish(warp, lane);
+  __syncthreads();
+
+  if (splits > 1) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");  // every inbox is ready
+  for (int group = warp; group < GROUPS; group += WARPS) {
+    const u32 own = 128 * group + 4 * lane, head = own / SIZE;
+    const Part part = merge<WARPS>(WARPS, RINGS + sum_offset(head, own % SIZE), RING_BYTES, SOFTMAXES + 8 * head, 16 * 8);
+    if (splits == 1) {
+      store_group(part, out, out_scales, first_value, group, lane);
+    } else {
+      const int owner = group & (splits - 1);
+      const u32 letter = in_block(base + INBOX + (group - owner + split) * LETTER_BYTES, owner);
+      const u32 delivered = in_block(base + DELIVERED, owner);
+      send(letter + 16 * lane, part.sums, delivered);
+      if (lane % 16 == 0) send(letter + 512 + lane / 2, part.softmax, delivered);
+    }
+  }
+  if (splits == 1) return;
+  for (int group = split + (warp << bits); group < GROUPS; group += stride) {
+    const u32 letters = INBOX + (group - split) * LETTER_BYTES;
+    wait_for_letters(base + DELIVERED);
+    const Part part = merge<MOST_SPLITS>(splits, letters + 16 * lane, LETTER_BYTES, letters + 512 + lane / 16 * 8, LETTER_BYTES);
+    store_group(part, out, out_scales, first_value, group, lane);
+  }
+}
+
+}  // namespace attention

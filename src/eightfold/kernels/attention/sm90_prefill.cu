@@ -1,0 +1,415 @@
+// Causal attention over the paged cache for Hopper, for sequences with more than one query.
+//
+// A tile is 128 (token, head) pairs that share a KV head. Blocks are persistent, and draw tiles from a counter,
+// longest first. One producer warp fills a ring with 128 keys, their values, the next 128 keys, and so on, and
+// runs ahead into the next tile. Two consumer warpgroups take 64 rows each.
+//
+//  - Exponentials cost half as much time as the multiplies, so they must run beside them. A consumer starts the
+//    scores of one run of keys together with the values of the run before, and the two consumers take turns.
+//  - That pipeline does not drain between tiles: a tile's first scores go with the last values of the one before.
+//  - Queries and weights are multiplied from registers, which leaves shared memory's bandwidth to the cache.
+//  - Keys go from last to first, and only runs that cross the diagonal or a chunk's border are masked.
+//  - Softmax may subtract any number near a row's best score. So that number seldom moves, and sums are seldom rescaled.
+//
+// Macros: SLOTS (in the ring), and those of sm90_pages.cuh.
+
+#include "sm90_pages.cuh"
+#include "sm90_wgmma.cuh"
+
+namespace attention {
+
+constexpr int ROWS = 128, TOKENS = ROWS / SHARE, KEYS = 128, CONSUMER_WARPS = 8;
+constexpr int KEYS_IN_L2 = (20 << 20) / (4 * SIZE);  // with their values; each half of L2 keeps its own copy
+constexpr float SLACK = 8;  // weights may grow to 2^8, which float16 holds, before a row's sums are rescaled
+
+struct Tile {
+  int token, tokens, kv_head;
+  int position, length;  // of its first token, and of its sequence
+  int last_key, runs;    // where its last run of keys starts, and how many it has; none marks the end of work
+};
+
+// Shared memory. Whatever is swizzled comes first, to stay aligned to 1024 bytes.
+constexpr int SLOT_BYTES = 2 * KEYS * SIZE, OUT_ROW_BYTES = 2 * SIZE + 16;  // padded in place of a swizzle
+constexpr int RING = 0, QUERIES = RING + SLOTS * SLOT_BYTES, OUT_ROWS = QUERIES + 2 * ROWS * SIZE;
+constexpr int TILE = OUT_ROWS + ROWS * OUT_ROW_BYTES;
+constexpr int FULL = TILE + 32, EMPTY = FULL + 8 * SLOTS, TILE_FULL = EMPTY + 8 * SLOTS, TILE_EMPTY = TILE_FULL + 8;
+
+extern __shared__ __align__(1024) u8 shared[];
+
+struct Batch {
+  const int *query_start, *lengths, *page_start, *pages;
+  int sequences;
+};
+
+// A place in the ring. The parity flips on each lap.
+struct Slot {
+  u32 index = 0, parity = 0;
+
+  INLINE Slot next() const { return index + 1 == SLOTS ? Slot{0, parity ^ 1} : Slot{index + 1, parity}; }
+};
+
+// ---- The producer
+
+// Turns rising ticket numbers into tiles. Each lane holds one of 32 sequences.
+class Schedule {
+  int next_sequence = 0, end = 0, start = 0, queries = 0, length = 0, page_start = 0;
+
+  static INLINE int tiles_for(int queries) { return queries == 1 ? 0 : u32(queries + TOKENS - 1) / TOKENS; }
+
+  INLINE void read_sequences(const Batch& batch, int lane) {
+    const int sequence = next_sequence + lane;
+    next_sequence += 32;
+    queries = 0;
+    if (sequence < batch.sequences) {
+      start = read_batch(batch.query_start + sequence);
+      queries = read_batch(batch.query_start + sequence + 1) - start;
+      length = read_batch(batch.lengths + sequence);
+      page_start = read_batch(batch.page_start + sequence);
+    }
+    end = tiles_for(queries) * KV_HEADS;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int before = __shfl_up_sync(~0u, end, distance);
+      if (lane >= distance) end += before;
+    }
+    end += tickets;
+    tickets = __shfl_sync(~0u, end, 31);
+  }
+
+ public:
+  int tickets = 0;  // of all sequences read so far
+
+  INLINE Tile find(const Batch& batch, int ticket, int lane, const int*& pages) {
+    while (ticket >= tickets) {
+      if (next_sequence >= batch.sequences) return {};
+      read_sequences(batch, lane);
+    }
+    const int owner = __ffs(__ballot_sync(~0u, ticket < end)) - 1;
+    const auto owners = [&](int value) { return __shfl_sync(~0u, value, owner); };
+    const int count = owners(queries), keys = owners(length), tiles = tiles_for(count);
+    pages = batch.pages + owners(page_start);
+
+    // As many KV heads run side by side as L2 holds the keys of.
+    u32 together = KV_HEADS;
+    while (together % 2 == 0 && together * keys > KEYS_IN_L2) together /= 2;
+    const u32 remaining = owners(end) - 1 - ticket, place = remaining / together;
+    const int first = place % tiles * TOKENS, kv_head = place / tiles * together + remaining % together;
+    const int tokens = min(count - first, TOKENS), position = keys - count + first;
+    const int last_run = max(position + tokens - 1, 0) / KEYS;
+    return {owners(start) + first, tokens, kv_head, position, keys, last_run * KEYS,
+            last_run + 1 - first_visible(position) / KEYS};
+  }
+};
+
+INLINE void fill_slot(Slot& slot, u32 base, const TensorMap& map, int page, int kv_head, int lane) {
+  const u32 full = base + FULL + 8 * slot.index;
+  wait_barrier(base + EMPTY + 8 * slot.index, slot.parity ^ 1);
+  if (lane == 0) arrive_expecting(full, SLOT_BYTES);
+  __syncwarp();
+  if (lane < KEYS / PAGE) load_page(base + RING + slot.index * SLOT_BYTES + lane * PAGE_BYTES, map, page, kv_head, full);
+  slot = slot.next();
+}
+
+INLINE void announce(const Tile& tile, const TensorMap& q_map, u32 base) {
+  *reinterpret_cast<Tile*>(shared + TILE) = tile;
+  arrive_expecting(base + TILE_FULL, tile.runs ? 2 * TOKENS * SHARE * SIZE : 0);
+#pragma unroll
+  for (int half = 0; half < HALVES; ++half)
+    if (tile.runs) load_box_4d(base + QUERIES + half * ROWS * 128, q_map, 64 * half, 0, tile.kv_head, tile.token, base + TILE_FULL);
+}
+
+INLINE void produce(const Batch& batch, const TensorMap& q_map, const TensorMap& k_map, const TensorMap& v_map,
+                    u32* counter, u32 base, int lane) {
+  Schedule schedule;
+  Slot slot;
+  int ticket = blockIdx.x;
+  for (u32 parity = 1;; parity ^= 1) {
+    const int* pages;
+    const Tile tile = schedule.find(batch, ticket, lane, pages);
+    const auto page_at = [&](int first_key) {
+      const int key = first_key + PAGE * lane;
+      return lane < KEYS / PAGE && key < tile.position + tile.tokens ? read_batch(pages + key / PAGE) : NO_PAGE;
+    };
+    int page = page_at(tile.last_key);
+    wait_for_earlier_kernels();
+    wait_barrier(base + TILE_EMPTY, parity);
+    if (lane == 0) announce(tile, q_map, base);
+    if (!tile.runs) break;
+
+#pragma unroll 1
+    for (int run = 1; run <= tile.runs; ++run) {
+      int next_page = NO_PAGE;
+      if (run < tile.runs)
+        next_page = page_at(tile.last_key - run * KEYS);
+      else if (lane == 0)
+        ticket = atomicInc(counter, 1u << 30);  // atomicAdd would wait for its result at once, to share it
+      fill_slot(slot, base, k_map, page, tile.kv_head, lane);
+      fill_slot(slot, base, v_map, page, tile.kv_head, lane);
+      page = next_page;
+    }
+    ticket = gridDim.x + __shfl_sync(~0u, ticket, 0);
+  }
+  // Each tile was followed by one draw, so the last draw is known by its number.
+  if (lane == 0 && ticket == gridDim.x + schedule.tickets - 1) *counter = 0;
+}
+
+// ---- The consumers
+//
+// A warp has 16 rows. A thread has rows lane / 4 and that plus 8, and of every 8 columns the two at 2 * (lane % 4).
+// So value i is in its row i / 2 % 2, and in the group of columns i / 4.
+
+class Consumer {
+  const u32 base;
+  const int warp, lane;
+  const float scale;
+
+  u32 queries[SIZE / 16][4], weights[KEYS / 16][4];
+  float scores[KEYS / 2], out[SIZE / 2], best[2], total[2];
+  Slot slot;
+  u32 tile_parity = 0;
+
+  INLINE u32 wait_for(const Slot& slot) const {
+    wait_barrier(base + FULL + 8 * slot.index, slot.parity);
+    return base + RING + slot.index * SLOT_BYTES;
+  }
+
+  INLINE void release(const Slot& slot) const {
+    if (lane == 0) arrive(base + EMPTY + 8 * slot.index);
+  }
+
+  INLINE void wait_for_turn() const { asm volatile("bar.sync %0, 256;" ::"r"(1 + warp / 4) : "memory"); }
+  INLINE void end_turn() const { asm volatile("bar.arrive %0, 256;" ::"r"(2 - warp / 4) : "memory"); }
+
+  INLINE Tile take_tile() {
+    wait_barrier(base + TILE_FULL, tile_parity);
+    tile_parity ^= 1;
+    Tile tile = *reinterpret_cast<const Tile*>(shared + TILE);
+    tile.runs = __shfl_sync(~0u, tile.runs, 0);  // so that the compiler keeps descriptors in uniform registers
+    const u32 row = base + QUERIES + (16 * warp + lane % 16) * 128;
+#pragma unroll
+    for (int i = 0; i < SIZE / 16; ++i)
+      read_matrices(queries[i], row + i / 4 * ROWS * 128 + 16 * ((i % 4 * 2 + lane / 16) ^ lane % 8));
+    __syncwarp();
+    if (lane == 0) arrive(base + TILE_EMPTY);
+    return tile;
+  }
+
+  // `used` counts the keys of the sequence from the start of this run.
+  INLINE u32 wait_for_values(int used) const {
+    const u32 values = wait_for(slot);
+    if (used < KEYS) clear_rest_of_page(values, used, lane);
+    return values;
+  }
+
+  INLINE void start_scores(u32 keys) {
+    const u64 first = describe_rows(keys, GROUP_BYTES);
+    open_multiplies();
+#pragma unroll
+    for (int i = 0; i < SIZE / 16; ++i) start_multiply<false>(scores, queries[i], first + (i / 4 * 1024 + i % 4 * 32) / 16, i > 0);
+    close_multiplies();
+  }
+
+  INLINE void start_values(u32 values) {
+    const u64 first = describe_transposed(values, GROUP_BYTES);
+    open_multiplies();
+#pragma unroll
+    for (int i = 0; i < KEYS / 16; ++i) start_multiply<true>(out, weights[i], first + i * PAGE_BYTES / 16, true);
+    close_multiplies();
+  }
+
+  INLINE void mask(const Tile& tile, int first_key) {
+    if (first_key + KEYS - 1 <= tile.position && (!CHUNK || first_key >= first_visible(tile.position + TOKENS - 1))) return;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int position = tile.position + u32(16 * warp + 8 * row + lane / 4) / SHARE, own = first_key + lane % 4 * 2;
+      const int low = first_visible(position) - own, high = position - own;
+#pragma unroll
+      for (int i = 0; i < KEYS / 4; ++i) {
+        const int column = i / 2 * 8 + i % 2;
+        if (column > high || (CHUNK && column < low)) scores[i / 2 * 4 + 2 * row + i % 2] = minus_infinity();
+      }
+    }
+  }
+
+  // Turns scores into weights in place. Returns whether earlier sums must be multiplied by `decay`.
+  template <bool FIRST>
+  INLINE bool exponentiate(float (&decay)[2]) {
+    float largest[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float chains[2] = {FIRST ? NO_SCORE : best[row], scores[2 * row + 1]};
+#pragma unroll
+      for (int i = 0; i < KEYS / 4; ++i)
+        if (i != 1) chains[i % 2] = fmaxf(chains[i % 2], scores[i / 2 * 4 + 2 * row + i % 2]);
+      largest[row] = largest_across<1, 2>(fmaxf(chains[0], chains[1]));
+    }
+    const bool moves = FIRST || __any_sync(~0u, fmaxf(largest[0] - best[0], largest[1] - best[1]) * scale > SLACK);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float reference = moves ? largest[row] : best[row], offset = -reference * scale;
+      decay[row] = FIRST ? 0 : power_of_two((best[row] - reference) * scale);
+      best[row] = reference;
+      float sum = FIRST ? 0 : total[row] * decay[row];
+#pragma unroll
+      for (int i = 0; i < KEYS / 4; ++i) {
+        float& score = scores[i / 2 * 4 + 2 * row + i % 2];
+        sum += score = power_of_two(fmaf(score, scale, offset));
+      }
+      total[row] = sum;
+    }
+    pin(scores);
+    return moves;
+  }
+
+  INLINE void round_weights() {
+#pragma unroll
+    for (int i = 0; i < KEYS / 4; ++i) weights[i / 4][i % 4] = round_pair(scores[2 * i], scores[2 * i + 1]);
+  }
+
+  // Scores a run of keys, and meanwhile adds the values of the run before, of which `used` exist.
+  template <bool FIRST>
+  INLINE void step(const Tile& tile, int first_key, int used) {
+    const Slot value_slot = slot, key_slot = slot.next();
+    const u32 values = wait_for_values(used), keys = wait_for(key_slot);
+    slot = key_slot.next();
+    wait_for_turn();
+    start_scores(keys);
+    start_values(values);
+    end_turn();
+    wait_for_sum<1>(scores);
+    release(key_slot);
+    mask(tile, first_key);
+    float decay[2];
+    const bool moves = exponentiate<FIRST>(decay);
+    // This barrier has long been passed. But the assembler would move the wait for `out` above the exponentials,
+    // and cannot move it above a branch that depends on them.
+    wait_barrier(base + FULL + 8 * value_slot.index, value_slot.parity ^ (total[0] + total[1] < 0));
+    wait_for_sum<0>(out);
+    release(value_slot);
+    round_weights();
+    if (!FIRST && moves) {
+#pragma unroll
+      for (int i = 0; i < SIZE / 2; ++i) out[i] *= decay[i / 2 % 2];
+    }
+  }
+
+  INLINE void clear_out() {
+#pragma unroll
+    for (int i = 0; i < SIZE / 2; ++i) out[i] = 0;
+  }
+
+  // Each warp sends its own 16 rows through shared memory, so that they leave in whole sectors.
+  INLINE void store(const Tile& tile, const float (&totals)[2], u8* target, float* target_scales) {
+    const float inverse[2] = {inverse_or_zero(sum_across<1, 2>(totals[0])), inverse_or_zero(sum_across<1, 2>(totals[1]))};
+    const u32 rows = OUT_ROWS + 16 * warp * OUT_ROW_BYTES, own = rows + lane % 16 * OUT_ROW_BYTES;
+    __syncwarp();
+#pragma unroll
+    for (int column = 0; column < SIZE; column += 16) {
+      u32 pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        pairs[i] = round_pair(out[column / 2 + 2 * i] * inverse[i % 2], out[column / 2 + 2 * i + 1] * inverse[i % 2]);
+      store_matrices(base + own + 2 * column + lane / 16 * 16, pairs);
+    }
+    __syncwarp();
+
+    const i64 first_head = (i64(tile.token) * KV_HEADS + tile.kv_head) * SHARE;
+    const auto head_of = [&](u32 row) { return first_head + (row / SHARE * KV_HEADS * SHARE + row % SHARE); };
+    if (QUANTIZED) {
+      // Two lanes to a row, which take 16 values in turn. Heads of 64 share a group with their neighbour.
+      const u32 row = 16 * warp + lane % 16;
+      u32 pairs[SIZE / 4];
+#pragma unroll
+      for (int i = 0; i < SIZE / 16; ++i)
+        reinterpret_cast<uint4*>(pairs)[i] = *reinterpret_cast<const uint4*>(shared + own + i / 2 * 64 + lane / 16 * 32 + i % 2 * 16);
+      const float largest = largest_across<16, 16>(largest_magnitude(pairs));
+      const Encoder encoder(SIZE == 64 ? largest_across<1, 1>(largest) : largest);
+      if (row >= tile.tokens * SHARE) return;
+      if (lane < 16 && row * SIZE % 128 == 0) target_scales[head_of(row) / (128 / SIZE)] = encoder.scale;
+#pragma unroll
+      for (int i = 0; i < SIZE / 32; ++i) {
+        const auto codes = [&](int j) { return encoder.four_codes(pairs[8 * i + 2 * j], pairs[8 * i + 2 * j + 1]); };
+        reinterpret_cast<uint4*>(target + head_of(row) * SIZE)[2 * i + lane / 16] = {codes(0), codes(1), codes(2), codes(3)};
+      }
+    } else {
+      constexpr int PIECES = SIZE / 8;
+#pragma unroll
+      for (int i = 0; i < PIECES / 2; ++i) {
+        const u32 row = 32 / PIECES * i + lane / PIECES, piece = lane % PIECES;
+        const uint4 values = *reinterpret_cast<const uint4*>(shared + rows + row * OUT_ROW_BYTES + 16 * piece);
+        if (16 * warp + row < tile.tokens * SHARE) reinterpret_cast<uint4*>(target + head_of(16 * warp + row) * 2 * SIZE)[piece] = values;
+      }
+    }
+  }
+
+ public:
+  INLINE Consumer(u32 base, int warp, int lane, float scale) : base(base), warp(warp), lane(lane), scale(scale) {}
+
+  INLINE void run(u8* target, float* target_scales) {
+    Tile tile = take_tile();
+    if (!tile.runs) return;
+    if (warp >= 4) end_turn();
+    const u32 keys = wait_for(slot);
+    wait_for_turn();
+    start_scores(keys);
+    end_turn();
+    wait_for_sum<0>(scores);
+    release(slot);
+    slot = slot.next();
+    mask(tile, tile.last_key);
+    float decay[2];
+    exponentiate<true>(decay);
+    round_weights();
+
+    for (;;) {
+      clear_out();
+      int first_key = tile.last_key;
+#pragma unroll 1
+      for (int run = 1; run < tile.runs; ++run, first_key -= KEYS) step<false>(tile, first_key - KEYS, tile.length - first_key);
+
+      const Tile next = take_tile();
+      const float totals[2] = {total[0], total[1]};
+      if (next.runs) {
+        step<true>(next, next.last_key, tile.length - first_key);
+      } else {
+        start_values(wait_for_values(tile.length - first_key));
+        wait_for_sum<0>(out);
+      }
+      store(tile, totals, target, target_scales);
+      if (!next.runs) return;
+      tile = next;
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(384, 1)
+sm90_prefill(const __grid_constant__ TensorMap q_map, const __grid_constant__ TensorMap k_map,
+             const __grid_constant__ TensorMap v_map, u8* out, float* out_scales, const int* query_start,
+             const int* lengths, const int* page_start, const int* pages, u32* counter, i64 sequences, float scale) {
+  const u32 base = __cvta_generic_to_shared(shared);
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+
+  let_next_kernel_start();
+  if (threadIdx.x == 0) {
+    prefetch_map(q_map), prefetch_map(k_map), prefetch_map(v_map);
+    for (int slot = 0; slot < SLOTS; ++slot) {
+      init_barrier(base + FULL + 8 * slot, 1);
+      init_barrier(base + EMPTY + 8 * slot, CONSUMER_WARPS);
+    }
+    init_barrier(base + TILE_FULL, 1);
+    init_barrier(base + TILE_EMPTY, CONSUMER_WARPS);
+    fence_async_proxy();
+  }
+  __syncthreads();
+
+  // Consumers touch global memory only for a tile, which the producer announces after earlier kernels are done.
+  if (warp < 4) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (warp == 0) produce({query_start, lengths, page_start, pages, int(sequences)}, q_map, k_map, v_map, counter, base, lane);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    Consumer(base, warp - 4, lane, scale).run(out, out_scales);
+  }
+}
+
+}  // namespace attention

@@ -1,0 +1,90 @@
+"""Hopper's attention kernels, at every border that their tiles, rings and clusters have."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from eightfold.dispatch import Draw
+from eightfold.dispatch.compare import same_bits
+from eightfold.dispatch.trial import Job, run_trial
+from eightfold.kernels.attention import ATTENTION, ATTENTION_QUANTIZE, AttentionProblem, inputs_for
+from eightfold.kernels.fp8 import quantize
+from eightfold.kernels.paged import KVCache
+from tests.support.kernels import assert_agrees, kernel_named
+
+KERNEL = "cuda_sm90"
+DECODES = [(1, length) for length in (700, 1, 15, 16, 17, 0, 129, 9001)]
+# Fresh, resumed, padding, absent, and more tiles than the card has SMs.
+PROMPTS = [(300, 300), (77, 1000), (40, 0), (0, 0), (2, 2), (128, 256), (129, 129), (1500, 1531)]
+
+
+def problem_for(heads, kv_heads, size=128, dtype=torch.bfloat16, decode_only=False, chunk=None):
+    return AttentionProblem(
+        dtype=dtype, heads=heads, kv_heads=kv_heads, head_size=size, decode_only=decode_only, chunk=chunk
+    )
+
+
+def run_sequences(op, problem, sequences, gpu):
+    kernel_named(op, KERNEL, problem, gpu)
+    arguments = inputs_for(problem, sequences, Draw(0, gpu.torch))
+    return assert_agrees(op, problem, gpu, arguments=arguments, kernel=KERNEL)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        problem_for(32, 8),
+        problem_for(28, 4, dtype=torch.float16),
+        problem_for(32, 2),
+        problem_for(3, 3),
+        problem_for(10, 2, chunk=200),
+        problem_for(12, 2, 64, chunk=24),
+    ],
+    ids=AttentionProblem.describe,
+)
+def test_a_mixed_step_and_its_quantized_bits(problem, gpu):
+    plain, fused = (
+        run_sequences(op, problem, PROMPTS + DECODES, gpu) for op in (ATTENTION, ATTENTION_QUANTIZE)
+    )
+    assert same_bits(fused, quantize(plain))
+
+
+@pytest.mark.parametrize("shape", [(32, 8), (16, 1), (9, 3, 64)], ids=str)
+def test_decoding_at_every_size_of_cluster(shape, gpu):
+    for sequences in (1, 2, 3, 8, 16, 40, 130):
+        run_sequences(ATTENTION, problem_for(*shape, decode_only=True), (DECODES * 17)[:sequences], gpu)
+
+
+@pytest.mark.parametrize("decode_only", [True, False])
+def test_the_trial(decode_only, gpu):
+    problem = problem_for(32, 8, decode_only=decode_only)
+    job = Job(ATTENTION_QUANTIZE, kernel_named(ATTENTION_QUANTIZE, KERNEL, problem, gpu), problem, gpu)
+    verdict = run_trial(job, nullcontext)
+    assert verdict.fault is None and verdict.capturable
+
+
+def test_many_sequences_and_nan_padding(gpu):
+    problem = problem_for(32, 8)
+    sequences = [(0, 0)] * 70 + [(1, 5), (3, 9)] * 40 + [(500, 0)]
+    arguments = inputs_for(problem, sequences, Draw(0, gpu.torch))
+    arguments[0][160:] = torch.nan
+    assert not assert_agrees(ATTENTION, problem, gpu, arguments=arguments, kernel=KERNEL)[160:].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_scores_that_keep_rising(dtype, gpu):
+    """Prefill takes keys from last to first, and rescales its sums only when the best score has jumped."""
+    problem = problem_for(28, 4, dtype=dtype)
+    q, cache, batch, scale, _ = inputs_for(problem, [(64, 2048)], Draw(0, gpu.torch))
+    cache.keys[batch.pages[:128]] *= torch.linspace(12, 0.1, 128, device=gpu.torch)[:, None, None, None]
+    assert_agrees(ATTENTION, problem, gpu, arguments=(q, cache, batch, scale), kernel=KERNEL)
+
+
+def test_pages_past_two_to_the_31_and_launches_that_overlap(gpu):
+    problem, shift = problem_for(32, 8), 2**31 // (16 * 8 * 128) + 5
+    run = kernel_named(ATTENTION, KERNEL, problem, gpu).build(problem, gpu)
+    q, cache, batch, scale, _ = inputs_for(problem, PROMPTS + DECODES, Draw(0, gpu.torch))
+    far = KVCache(*(torch.cat([part.new_zeros(shift, *part.shape[1:]), part]) for part in cache[:2]))
+    expected = run(q, far, batch._replace(pages=batch.pages + shift), scale)
+    assert same_bits([run(q, cache, batch, scale) for _ in range(50)], [expected] * 50)
