@@ -80,8 +80,8 @@ def _hold_contests(options: EngineOptions, device: "Device", again: bool) -> tup
     model, limits = spec.with_dummy_weights(), resolve_limits(options, spec.config, device)
     contests: list[Contest] = []
     try:
-        settle_plan(untuned := new_plan(options, device, tuned=False), model, limits)
         with closing(Trials(device)) as trials:
+            settle_plan(untuned := new_plan(options, device, tuned=False), model, limits, trials)
             tuner = Tuner(untuned, limits.tokens, trials)
             contests = tuner.contests
             if not again:
@@ -90,8 +90,8 @@ def _hold_contests(options: EngineOptions, device: "Device", again: bool) -> tup
             with progress(f"Tuning {count} of {len(contests)} problems", count, show=count > 0) as advance:
                 for _ in tuner.run():
                     advance(1)
-        # A winner may want its input in another form. Try its producer now, not at the next start.
-        settle_plan(new_plan(options, device), model, limits)
+            # A winner may want its input in another form. Try its producer now, not at the next start.
+            settle_plan(new_plan(options, device), model, limits, trials)
     except KeyboardInterrupt:
         return [contest for contest in contests if contest.outcome], False
     return contests, True

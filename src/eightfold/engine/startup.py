@@ -1,6 +1,6 @@
 """From options to a runner that is ready to serve."""
 
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -55,9 +55,10 @@ def new_plan(options: EngineOptions, device: Device, *, tuned: bool = True) -> P
     return Plan(device, options.kernel, options.compilation_config.unfused, tuned=tuned)
 
 
-def settle_plan(plan: Plan, model: Decoder, limits: Limits) -> None:
-    with closing(Trials(plan.device)) as trials:
-        plan.settle(lambda plan: model.bind(plan, limits.tokens, limits.logit_rows), trials)
+def settle_plan(plan: Plan, model: Decoder, limits: Limits, trials: Trials | None = None) -> None:
+    """Unless `trials` is given, the trial process is gone afterwards, and so is the memory that it held."""
+    with nullcontext(trials) if trials else closing(Trials(plan.device)) as held:
+        plan.settle(lambda plan: model.bind(plan, limits.tokens, limits.logit_rows), held)
 
 
 def _declare(spec: ModelSpec, options: EngineOptions, budget: MemoryBudget) -> Decoder:
