@@ -12,6 +12,7 @@ from eightfold.engine.engine import Engine
 from eightfold.engine.graphs import Graphs
 from eightfold.engine.sampling_params import SamplingParams
 from eightfold.errors import EightfoldError
+from eightfold.kernels.norm_route import NORM_ROUTE
 from eightfold.kernels.route import ROUTE
 
 
@@ -49,8 +50,9 @@ class Workloads:
 
         def watch(binding: Binding, run: Run, *arguments: Any) -> Any:
             result = run(*arguments)
-            if binding.op is ROUTE and len(result.experts) >= batch:
-                counts[len(result.experts)].append(result.starts.diff().count_nonzero())
+            routes = result.routes if binding.op is NORM_ROUTE else result
+            if binding.op in (ROUTE, NORM_ROUTE) and len(routes.experts) >= batch:
+                counts[len(routes.experts)].append(routes.starts.diff().count_nonzero())
             return result
 
         graphs, runner.graphs = runner.graphs, Graphs()

@@ -12,6 +12,7 @@ from eightfold.dispatch import Binding, Bucket, Op, Plan
 from eightfold.kernels.experts import GROUPED_LINEAR, CombineProblem, GroupedProblem
 from eightfold.kernels.fp8 import GROUP, Quantized
 from eightfold.kernels.gated import GROUPED_GATED_LINEAR, GROUPED_GATED_LINEAR_QUANTIZE
+from eightfold.kernels.norm_route import NORM_ROUTE, NormRouteProblem, Routed
 from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
 from eightfold.kernels.route import ROUTE, RouteProblem, Routes, Routing
 from eightfold.kernels.silu import SILU_MUL, SILU_MUL_QUANTIZE, SiluProblem
@@ -77,20 +78,60 @@ class _Experts:
         return out
 
 
+class _Router:
+    """The norm and the routing, in one kernel where there is one."""
+
+    def __init__(self, source: WeightSource, name: str, traits: MixtureTraits, norm: AddNorm) -> None:
+        width, self._norm = norm.problem.width, norm
+        self._problem = RouteProblem(
+            dtype=source.dtype,
+            experts=traits.experts,
+            width=width,
+            routing=traits.routing,
+            bias=traits.router_bias,
+        )
+        self._read_weight = source.decoded(name, traits.experts, width)
+        self._read_bias = None
+        if traits.router_bias:
+            self._read_bias = source.tensor(
+                f"{name}.e_score_correction_bias", traits.experts, dtype=torch.float32
+            )
+
+    def bind(self, plan: Plan, quantizes: dict[Bucket, bool]) -> None:
+        problem, self._quantizes, self._fused = self._problem, quantizes, {}
+        for bucket, wanted in quantizes.items():
+            fused = NormRouteProblem(**vars(problem) | {"tokens": bucket}, quantizes=wanted)
+            self._fused[bucket] = plan.bind_fusion(NORM_ROUTE, fused)
+            if not self._fused[bucket]:
+                self._norm.bind(plan)
+                self._route = plan.bind(ROUTE, problem)
+                if wanted:
+                    self._quantize = plan.bind(
+                        QUANTIZE, QuantizeProblem(dtype=problem.dtype, width=problem.width)
+                    )
+
+    def load(self) -> None:
+        self._norm.load()
+        self._weights = self._read_weight(), self._read_bias() if self._read_bias else None
+
+    def __call__(self, x: Tensor, residual: Tensor, bucket: Bucket) -> Routed:
+        norm, routing, quantizes = self._norm, self._problem.routing, self._quantizes[bucket]
+        if fused := self._fused[bucket]:
+            routed: Routed = fused.run(x, residual, norm.weight, norm.eps, *self._weights, routing, quantizes)
+            return routed
+        x, residual = norm(x, residual)
+        quantized = self._quantize.run(x, (1, GROUP)) if quantizes else None
+        return Routed(x, quantized, residual, self._route.run(x, *self._weights, routing))
+
+
 class Mixture:
     """A block's experts, with the norm before them."""
 
     def __init__(
         self, source: WeightSource, name: str, hidden: int, traits: MixtureTraits, norm: AddNorm
     ) -> None:
-        self._dtype, self._hidden, self._traits, self.norm = source.dtype, hidden, traits, norm
-        router = f"{name}.{traits.router_name}"
-        self._read_router = source.decoded(router, traits.experts, hidden)
-        self._read_bias = None
-        if traits.router_bias:
-            self._read_bias = source.tensor(
-                f"{router}.e_score_correction_bias", traits.experts, dtype=torch.float32
-            )
+        self._dtype, self._traits = source.dtype, traits
+        self.router = _Router(source, f"{name}.{traits.router_name}", traits, norm)
         gate_up, down = source.experts(f"{name}.experts", traits.experts, hidden, traits.width)
         self.experts = traits.experts
         self.expert_bytes = (gate_up.size(source.dtype) + down.size(source.dtype)) // traits.experts
@@ -108,23 +149,12 @@ class Mixture:
         )
 
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
-        dtype, hidden, traits = self._dtype, self._hidden, self._traits
-        self._route = plan.bind(
-            ROUTE,
-            RouteProblem(
-                dtype=dtype,
-                experts=traits.experts,
-                width=hidden,
-                routing=traits.routing,
-                bias=traits.router_bias,
-            ),
-        )
-        self.norm.bind(plan)
+        dtype, traits = self._dtype, self._traits
         self._shared_takes_fp8 = dict.fromkeys(buckets, False)
         if self._shared:
             self._shared.bind(plan, buckets)
             self._shared_takes_fp8 = self._shared.first.takes_fp8()
-        self._experts_take_fp8, self._quantizers, self._silu = {}, {}, {}
+        self._experts_take_fp8, self._silu = {}, {}
         for bucket in buckets:
             fp8 = self.down.bind(plan, bucket).kernel.takes_fp8
             first = self.gate_up.bind(
@@ -134,12 +164,10 @@ class Mixture:
                 silu = SiluProblem(dtype=dtype, width=traits.width)
                 self._silu[bucket] = plan.bind(SILU_MUL_QUANTIZE if fp8 else SILU_MUL, silu)
             self._experts_take_fp8[bucket] = first.kernel.takes_fp8
-            if first.kernel.takes_fp8 or self._shared_takes_fp8[bucket]:
-                self._quantizers[bucket] = plan.bind(QUANTIZE, QuantizeProblem(dtype=dtype, width=hidden))
+        self.router.bind(plan, {b: self._experts_take_fp8[b] or self._shared_takes_fp8[b] for b in buckets})
 
     def load(self) -> None:
-        self.router = self._read_router(), self._read_bias() if self._read_bias else None
-        self.norm.load()
+        self.router.load()
         self.gate_up.load()
         self.down.load()
         if self._shared:
@@ -147,13 +175,9 @@ class Mixture:
 
     def __call__(self, x: Tensor, residual: Tensor, bucket: Bucket) -> tuple[ExpertRows, Tensor]:
         """Returns the experts' rows, which the next norm sums, and `x + residual`."""
-        x, residual = self.norm(x, residual)
-        routes: Routes = self._route.run(x, *self.router, self._traits.routing)
-        quantizer, silu = self._quantizers.get(bucket), self._silu.get(bucket)
-        quantized = quantizer.run(x, (1, GROUP)) if quantizer else x
-        gate_up = self.gate_up(quantized if self._experts_take_fp8[bucket] else x, routes, bucket)
+        x, quantized, residual, routes = self.router(x, residual, bucket)
+        fp8, silu = quantized or x, self._silu.get(bucket)
+        gate_up = self.gate_up(fp8 if self._experts_take_fp8[bucket] else x, routes, bucket)
         pairs = self.down(silu.run(gate_up) if silu else gate_up, routes, bucket)
-        shared = (
-            self._shared(quantized if self._shared_takes_fp8[bucket] else x, bucket) if self._shared else None
-        )
+        shared = self._shared(fp8 if self._shared_takes_fp8[bucket] else x, bucket) if self._shared else None
         return ExpertRows(pairs.unflatten(0, routes.experts.shape), shared), residual

@@ -75,6 +75,8 @@ def _sm90_objections(problem: NormRouteProblem, device: Device) -> list[str]:
     lanes, ragged = divmod(problem.experts // groups, cdiv(problem.experts, 32))
     if groups > 1 and (ragged or lanes.bit_count() != 1):
         objections.append("needs each group of experts to fill a power of two of a warp's lanes")
+    if layout.cluster == 1:
+        objections.append("the width does not split among the blocks of a cluster")
     too_large = 2 * problem.experts * problem.width > _MOST_ROUTER_BYTES or layout.slice > 8 * GROUP
     if too_large or layout.shared_memory > device.shared_memory:
         objections.append("the router is too large for one cluster")

@@ -22,7 +22,9 @@ class Layout(NamedTuple):
         cluster = max(size for size in range(1, _LARGEST_CLUSTER + 1) if groups % size == 0)
         columns, experts = problem.width // cluster, cdiv(problem.experts, 32) * 32
         splits = {32: 4, 64: 2}.get(experts, 1)
-        tokens = 8 if most_tokens <= 8 else 16
+        # Meeting in global memory costs more than a second tile of tokens. Once clusters must meet, they
+        # share the tokens thinly, until they are so many that all reading the router costs more.
+        tokens = 8 if most_tokens <= 8 or 16 < most_tokens <= 64 else 16
         normed = tokens * (2 * columns + 64)
         logits = 4 * cdiv(tokens, cluster) * cluster * splits * experts
         sort = 8 * tokens * problem.routing.top_k + 8 * cdiv(most_tokens, 32) * experts

@@ -9,7 +9,7 @@ from eightfold.kernels import fp8
 from eightfold.kernels.quantize import QuantizeProblem
 from eightfold.kernels.triton_common import GROUP, RowOutput, overlapping, store_row, take_turn
 
-_GROUPS_PER_PROGRAM = 8
+_GROUPS_PER_PROGRAM = 16  # with fewer, a large step waits for programs to start and not for memory
 
 
 @triton.jit
