@@ -21,7 +21,7 @@ def plan_for(device):
 
 
 def test_the_first_kernel_without_objections_serves():
-    assert plan_for(H100)[1] == ["triton_w8a16"] * 2 + ["cuda_sm90"] * 6
+    assert plan_for(H100)[1] == ["triton_w8a16"] * 2 + ["stream_w8a8"] * 3 + ["cuda_sm90"] * 3
     assert plan_for(absent_device("rtx4090"))[1] == ["triton_w8a16"] * 2 + ["triton_w8a8"] * 6
     assert plan_for(A100)[1] == ["triton_w8a16"] * 7 + ["decode_blas"]
     assert plan_for(T4)[1] == ["cuda_sm75"] * 5 + ["decode_blas"] * 3
@@ -34,11 +34,17 @@ def test_the_table_gives_every_reason_and_merges_like_buckets():
         "Kernels on h100 (sm_90)",
         "op problem tokens kernel check set aside",
         "linear 512x256 FP8 128x128, float16 1-16 triton_w8a16 - torch: the weight is FP8",
+        "stream_w8a16: takes bfloat16 activations only",
+        "stream_w8a8: so few tokens keep 16-bit activations",
         "cuda_sm90: so few tokens keep 16-bit activations",
         "triton_w8a8: so few tokens keep 16-bit activations",
         "cuda_sm75: for sm_75 only",
         "decode_blas: too few tokens to pay for decoding",
-        "linear 512x256 FP8 128x128, float16 17+ cuda_sm90 - torch: the weight is FP8",
+        "linear 512x256 FP8 128x128, float16 17-128 stream_w8a8 - torch: the weight is FP8",
+        "stream_w8a16: for few tokens only",
+        "linear 512x256 FP8 128x128, float16 129+ cuda_sm90 - torch: the weight is FP8",
+        "stream_w8a16: for few tokens only",
+        "stream_w8a8: for few tokens only",
     ]
 
 

@@ -18,6 +18,7 @@ from eightfold.kernels.argmax import ARGMAX, ArgmaxProblem
 from eightfold.kernels.attention import ATTENTION, ATTENTION_QUANTIZE, LATENT_ATTENTION, AttentionProblem
 from eightfold.kernels.catalog import OPS
 from eightfold.kernels.combine_norm import COMBINE_NORM_QUANTIZE
+from eightfold.kernels.embed import EMBED, EmbedProblem
 from eightfold.kernels.experts import COMBINE, GROUPED_LINEAR, CombineProblem, GroupedProblem
 from eightfold.kernels.latent import LATENT_CACHE, LATENT_OUTPUT, LATENT_QUERY, LatentProblem
 from eightfold.kernels.linear import BUCKETS, LINEAR, LinearProblem
@@ -61,12 +62,14 @@ def problems(dtype):
     )
     yield from ((op, latent) for op in (LATENT_CACHE, LATENT_QUERY, LATENT_OUTPUT))
     routing = Routing(8, sigmoid=True, normalize=True, groups=8, kept_groups=4)
-    yield ROUTE, RouteProblem(dtype=dtype, experts=256, width=7168, routing=routing, bias=True)
+    route = RouteProblem(dtype=dtype, experts=256, width=7168, routing=routing, bias=True)
+    yield ROUTE, replace(route, tokens=BUCKETS[-1])
     grouped = GroupedProblem(**vars(block), experts=128, top_k=8, x_per_token=True, weighted=True)
     yield from ((GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[index])) for index in (1, 7))
     yield GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[5], block=None)
     combine = CombineProblem(dtype=dtype, width=7168, top_k=8, shared=True)
     yield from ((op, combine) for op in (COMBINE, COMBINE_NORM_QUANTIZE))
+    yield EMBED, EmbedProblem(dtype=dtype, width=4096)
     yield ARGMAX, ArgmaxProblem(dtype=dtype, width=151_936)
     yield QUANTIZE, QuantizeProblem(dtype=dtype, width=4096)
     yield from ((op, NormProblem(dtype=dtype, width=4096)) for op in (ADD_NORM, ADD_NORM_QUANTIZE))
@@ -77,7 +80,7 @@ def expected_instruction(job):
     wide, fp8 = INSTRUCTIONS[job.device.arch]
     if job.kernel.name == "cuda_sm75":
         return r"mma\.sync.*m16n8k8.*f16"
-    if job.kernel.takes_fp8:
+    if job.kernel.takes_fp8 or job.kernel.name == "stream_w8a16":
         return fp8
     if wide and job.kernel.name == "triton_w8a16" and job.problem.tokens == BUCKETS[1]:
         return wide if job.device.vendor == "amd" else MMA_16  # on purpose: see the tile rule

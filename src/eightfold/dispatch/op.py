@@ -112,9 +112,9 @@ def build_from(module: str, function: str = "build") -> Callable[..., Run]:
     return build
 
 
-def tilings_from(module: str, function: str = "tilings") -> Callable[[Any, Device], Iterable[Any]]:
+def tilings_from(module: str, function: str = "tilings") -> Callable[..., Iterable[Any]]:
     """The same for `Kernel.tilings`."""
-    return lambda problem, device: getattr(_import_kernels(module), function)(problem, device)
+    return lambda problem, device, **form: getattr(_import_kernels(module), function)(problem, device, **form)
 
 
 @cache

@@ -46,6 +46,7 @@ class Linear:
             block=weight.block,
             bias=bool(self._read_biases),
             activations="float" if keep_float else "either",
+            constant_weight=True,
         )
 
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:

@@ -17,6 +17,7 @@ from eightfold.kernels.linear import (
     linear,
     sm75_objections,
     sm90_objections,
+    streaming_kernel,
     w8a8_objections,
     weight_only_objections,
 )
@@ -137,6 +138,7 @@ GROUPED_LINEAR = Op(
     make_inputs=_grouped_inputs,
     tolerance=gemm_tolerance,
     kernels=(
+        streaming_kernel("experts"),
         Kernel("cuda_sm90", sm90_objections, build_from(f"{__name__}.sm90"), takes_fp8=True),
         Kernel(
             "triton_w8a8",

@@ -11,7 +11,7 @@ from torch import Tensor
 from eightfold.dispatch import Device, Kernel, Op, Run, build_from
 from eightfold.kernels.experts import GROUPED_LINEAR, grouped_linear
 from eightfold.kernels.fp8 import GROUP, Quantized
-from eightfold.kernels.linear import LINEAR, LinearProblem, linear, sm90_objections
+from eightfold.kernels.linear import LINEAR, LinearProblem, linear, sm90_objections, streaming_kernel
 from eightfold.kernels.silu import SILU_MUL, SILU_MUL_QUANTIZE, silu_mul, silu_mul_quantize
 
 
@@ -40,10 +40,20 @@ def _quantizing_objections(problem: LinearProblem, device: Device) -> list[str]:
     return objections
 
 
+def _tolerance(problem: LinearProblem, takes_fp8: bool) -> float:
+    return LINEAR.tolerance(problem, takes_fp8) + SILU_MUL.tolerance(problem, takes_fp8)
+
+
 def _gated(reference: Run, gemm: Op, *kernels: Kernel, quantizes: bool = False) -> Op:
     parts = (gemm, SILU_MUL, SILU_MUL_QUANTIZE) if quantizes else (gemm, SILU_MUL)
     return replace(
-        gemm, name=reference.__name__, reference=reference, kernels=kernels, parts=parts, cancels=quantizes
+        gemm,
+        name=reference.__name__,
+        reference=reference,
+        tolerance=_tolerance,
+        kernels=kernels,
+        parts=parts,
+        cancels=quantizes,
     )
 
 
@@ -52,7 +62,7 @@ def _on_hoppers_gemm(package: str) -> Kernel:
     return Kernel("cuda_sm90", _quantizing_objections, build, takes_fp8=True)
 
 
-GATED_LINEAR = _gated(gated_linear, LINEAR)
-GROUPED_GATED_LINEAR = _gated(grouped_gated_linear, GROUPED_LINEAR)
+GATED_LINEAR = _gated(gated_linear, LINEAR, streaming_kernel("linear", gated=True))
+GROUPED_GATED_LINEAR = _gated(grouped_gated_linear, GROUPED_LINEAR, streaming_kernel("experts", gated=True))
 GATED_LINEAR_QUANTIZE = _gated(gated_linear_quantize, LINEAR, quantizes=True)
 GROUPED_GATED_LINEAR_QUANTIZE = _gated(grouped_gated_linear_quantize, GROUPED_LINEAR, quantizes=True)

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -48,6 +49,8 @@ class LinearProblem(Problem):
     bias: bool = False
     # "float" must stay unquantized, "fp8" arrives quantized, "either" is the kernel's choice.
     activations: Literal["float", "fp8", "either"] = "either"
+    # A model's weight, which may be read while the kernel before still runs, as that cannot be writing it.
+    constant_weight: bool = False
 
     @property
     def rows(self) -> int:
@@ -177,6 +180,47 @@ def sm90_objections(problem: LinearProblem, device: Device) -> list[str]:
     return objections
 
 
+def _streaming_objections(problem: LinearProblem, device: Device, most_rows: int) -> list[str]:
+    if device.capability != 90:
+        return ["for sm_90 only"]
+    if problem.block is None:
+        return ["the weight is not FP8"]
+    if problem.rows > most_rows:
+        return ["for few tokens only"]
+    objections = []
+    if problem.block[1] < problem.k and (problem.block[0] % 8 or problem.block[1] != GROUP):
+        objections.append(f"needs a scale for whole rows, or for blocks of 8n rows by {GROUP} columns")
+    if problem.k % GROUP or problem.n % 16:
+        objections.append(f"needs a weight of whole 16x{GROUP} pieces")
+    return objections
+
+
+def _stream_w8a16_objections(problem: LinearProblem, device: Device) -> list[str]:
+    if objections := _streaming_objections(problem, device, most_rows=16):
+        return objections
+    takes_it = problem.dtype == torch.bfloat16 and problem.activations != "fp8"
+    return [] if takes_it else ["takes bfloat16 activations only"]
+
+
+def _stream_w8a8_objections(problem: LinearProblem, device: Device) -> list[str]:
+    # The other kernel is better with many tokens, but cannot split K, which a small N needs.
+    most_rows = 128 if problem.n < 8 * device.sm_count else 64
+    objections = _streaming_objections(problem, device, most_rows) or _fp8_dot_objections(problem)
+    return objections or (["writes 16-bit results only"] if problem.dtype == torch.float32 else [])
+
+
+def streaming_kernel(package: str, **form: bool) -> Kernel:
+    """The weight-streaming kernel of `linear` or of `experts`, in one of its forms."""
+    module, fp8_x = f"eightfold.kernels.{package}.stream", form.get("fp8_x", False)
+    return Kernel(
+        "stream_w8a8" if fp8_x else "stream_w8a16",
+        _stream_w8a8_objections if fp8_x else _stream_w8a16_objections,
+        partial(build_from(module), **form),
+        takes_fp8=fp8_x,
+        tilings=partial(tilings_from(module), **form),
+    )
+
+
 def weight_only_objections(problem: LinearProblem, device: Device) -> list[str]:
     objections = triton_objections(problem, device)
     if problem.activations == "fp8":
@@ -222,6 +266,8 @@ LINEAR = Op(
     tolerance=gemm_tolerance,
     kernels=(
         Kernel("torch", _torch_objections, _build_torch),
+        streaming_kernel("linear"),
+        streaming_kernel("linear", fp8_x=True),
         Kernel(
             "cuda_sm90",
             sm90_objections,

@@ -2,25 +2,29 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from eightfold.dispatch import Draw, Op
-from eightfold.kernels.gated import GATED_LINEAR, gated_linear
-from eightfold.kernels.linear import LINEAR, LinearProblem, gemm_tolerance, linear
-from eightfold.kernels.norm import ADD_NORM, NormProblem, add_norm
+from eightfold.kernels.gated import GATED_LINEAR
+from eightfold.kernels.linear import LINEAR, LinearProblem, gemm_tolerance, linear, streaming_kernel
+from eightfold.kernels.norm import ADD_NORM, NormProblem
+from eightfold.kernels.silu import silu_mul
 
 
 def norm_linear(x: Tensor, residual: Tensor, norm: Tensor, eps: float, *rest: Any) -> tuple[Tensor, Tensor]:
-    """`add_norm`, then `linear` with the `rest` of its arguments. Returns that, and `x + residual`."""
-    normed, residual = add_norm(x, residual, norm, eps)
-    return linear(normed, *rest), residual
+    """`add_norm`, then `linear` with the `rest` of its arguments. Returns that, and `x + residual`.
+
+    The GEMM's input is rounded before it is divided by the RMS, not after, so a kernel can start without it.
+    """
+    total = x + residual
+    shrink = torch.rsqrt(total.float().square().mean(-1, keepdim=True) + eps)
+    return linear((total * norm) * shrink, *rest), total
 
 
-def norm_gated_linear(
-    x: Tensor, residual: Tensor, norm: Tensor, eps: float, *rest: Any
-) -> tuple[Tensor, Tensor]:
-    normed, residual = add_norm(x, residual, norm, eps)
-    return gated_linear(normed, *rest), residual
+def norm_gated_linear(*arguments: Any) -> tuple[Tensor, Tensor]:
+    gate_up, total = norm_linear(*arguments)
+    return silu_mul(gate_up), total
 
 
 def make_inputs(problem: LinearProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
@@ -33,7 +37,7 @@ NORM_LINEAR = Op(
     reference=norm_linear,
     make_inputs=make_inputs,
     tolerance=gemm_tolerance,
-    kernels=(),
+    kernels=(streaming_kernel("linear", norm=True),),
     parts=(ADD_NORM, LINEAR),
 )
 
@@ -42,6 +46,6 @@ NORM_GATED_LINEAR = Op(
     reference=norm_gated_linear,
     make_inputs=make_inputs,
     tolerance=GATED_LINEAR.tolerance,
-    kernels=(),
+    kernels=(streaming_kernel("linear", norm=True, gated=True),),
     parts=(ADD_NORM, *GATED_LINEAR.parts),
 )

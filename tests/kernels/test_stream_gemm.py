@@ -1,0 +1,157 @@
+"""The weight-streaming GEMM, alone and with the norm and the SiLU folded in."""
+
+import pytest
+import torch
+
+from eightfold.dispatch import Draw
+from eightfold.dispatch.check import check
+from eightfold.dispatch.compare import mismatch, same_bits
+from eightfold.kernels.experts import GROUPED_LINEAR, GroupedProblem
+from eightfold.kernels.fp8 import FP8, Quantized
+from eightfold.kernels.gated import GATED_LINEAR, GROUPED_GATED_LINEAR, gated_linear
+from eightfold.kernels.linear import LINEAR, bucket_of, linear
+from eightfold.kernels.norm import add_norm
+from eightfold.kernels.normed import NORM_GATED_LINEAR, NORM_LINEAR
+from eightfold.kernels.route import sort_pairs
+from tests.support.kernels import assert_agrees, inputs, kernel_named, linear_problem
+
+BF16 = torch.bfloat16
+DENSE = [LINEAR, GATED_LINEAR, NORM_LINEAR, NORM_GATED_LINEAR]
+
+
+def name_of(value):
+    return getattr(value, "name", None)
+
+
+def built(op, problem, device, kernel="stream_w8a16"):
+    return kernel_named(op, kernel, problem, device).build(problem, device)
+
+
+@pytest.mark.parametrize("op", DENSE, ids=name_of)
+@pytest.mark.parametrize(
+    ("m", "n", "k", "changes"),
+    [
+        (1, 16, 128, {"bias": True}),
+        (4, 2128, 7168, {"constant_weight": True}),
+        (3, 51_232, 384, {"block": (1, 384), "bias": True}),
+        (13, 528, 2432, {"block": (24, 128)}),
+        (16, 6160, 1024, {"block": (6160, 1024)}),
+    ],
+    ids=str,
+)
+def test_ragged_shapes(op, m, n, k, changes, gpu):
+    assert_agrees(op, linear_problem(m, n, k, BF16, **changes), gpu, tokens=m, kernel="stream_w8a16")
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "dtype"),
+    [(1, 16, 128, BF16), (15, 2128, 7168, torch.float16), (33, 51_232, 384, BF16), (127, 528, 2432, BF16)],
+    ids=str,
+)
+def test_ragged_shapes_with_fp8_activations(m, n, k, dtype, gpu):
+    problem = linear_problem(m, n, k, dtype, activations="fp8", bias=True)
+    arguments = inputs(LINEAR, problem, m, gpu)
+    expected = assert_agrees(LINEAR, problem, gpu, arguments=arguments, kernel="stream_w8a8")
+    (codes, scale), weight = arguments[:2]
+    codes, weight = (torch.cat([part[:, :7], part], dim=1)[:, 7:] for part in (codes, weight))
+    run = built(LINEAR, problem, gpu, "stream_w8a8")
+    assert same_bits(run(Quantized(codes, scale.T.contiguous().T), weight, *arguments[2:]), expected)
+
+
+@pytest.mark.parametrize("op", [GROUPED_LINEAR, GROUPED_GATED_LINEAR], ids=name_of)
+@pytest.mark.parametrize(("tokens", "x_per_token"), [(1, True), (16, False), (63, True)])
+def test_ragged_experts(op, tokens, x_per_token, gpu):
+    shape = {
+        "n": 2128,
+        "k": 1152,
+        "block": (128, 128),
+        "experts": 37,
+        "top_k": 3,
+        "weighted": not x_per_token,
+    }
+    problem = GroupedProblem(dtype=BF16, tokens=bucket_of(tokens), x_per_token=x_per_token, **shape)
+    arguments = inputs(op, problem, tokens, gpu)
+    assert_agrees(op, problem, gpu, arguments=arguments, kernel="stream_w8a16")
+    arguments[4:6] = sort_pairs(torch.full((3 * tokens,), 36, device=gpu.torch), 37)
+    assert_agrees(op, problem, gpu, arguments=arguments, kernel="stream_w8a16")
+
+
+def test_experts_past_two_to_the_31(gpu):
+    shape = {"n": 2048, "k": 4096, "block": (128, 128), "experts": 258, "top_k": 2}
+    problem = GroupedProblem(dtype=BF16, tokens=bucket_of(1), x_per_token=True, weighted=False, **shape)
+    run = built(GROUPED_LINEAR, problem, gpu)
+    x, few, few_scales, block, *_ = inputs(GROUPED_LINEAR, problem, 1, gpu)
+    weight, scale = few.new_empty(258, 2048, 4096), few_scales.new_empty(258, 16, 32)
+    weight[-2:], scale[-2:] = few[:2], few_scales[:2]
+    choices = torch.arange(2, device=gpu.torch)
+    expected = run(x, few, few_scales, block, *sort_pairs(choices, len(few)))
+    assert same_bits(run(x, weight, scale, block, *sort_pairs(choices + 256, 258)), expected)
+
+
+@pytest.mark.parametrize("size", [1e-25, 1, 1e25])
+def test_two_terms_hold_every_bit_of_bfloat16(size, gpu):
+    problem, draw = linear_problem(16, 1024, 1024, BF16), Draw(0, gpu.torch)
+    x = (size * draw.normal(16, 1024).sign() * 2 ** draw.uniform(-12, 0, 16, 1024)).to(BF16)
+    identity, ones = torch.eye(1024, device=gpu.torch).to(FP8), torch.ones(8, 8, device=gpu.torch)
+    assert torch.equal(built(LINEAR, problem, gpu)(x, identity, ones, problem.block), x)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_spoils_its_row_and_no_other(value, gpu):
+    problem = linear_problem(16, 1024, 1024, BF16)
+    run, arguments = built(LINEAR, problem, gpu), inputs(LINEAR, problem, 16, gpu)
+    clean = run(*arguments)
+    arguments[0][1:, 777] = value
+    out = run(*arguments)
+    assert torch.equal(out[0], clean[0]) and not out[1:].isfinite().any()
+
+
+@pytest.mark.parametrize("m", [1, 16])
+def test_a_chain_of_overlapping_launches_equals_one_that_waits(m, gpu):
+    problem = linear_problem(m, 4096, 4096, BF16, constant_weight=True)
+    run, (first, residual, *rest) = built(NORM_LINEAR, problem, gpu), inputs(NORM_LINEAR, problem, m, gpu)
+
+    def chain(between):
+        state = first, residual
+        for _ in range(100):
+            state = run(*state, *rest)
+            between()
+        return state
+
+    expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = chain(lambda: None)
+    graph.replay()
+    assert same_bits(result, expected) and result[0].isfinite().all()
+
+
+def test_a_weight_that_the_launch_before_writes_is_not_read_early(gpu):
+    """Here that launch's output is the next one's scales, as bytes."""
+    problem = linear_problem(1, 4096, 4096, BF16)
+    run, (x, weight, scale, block, *_) = built(LINEAR, problem, gpu), inputs(LINEAR, problem, 1, gpu)
+
+    def twice():
+        return run(x, weight, run(x, weight, scale, block).view(torch.float32)[0, :1024].view(32, 32), block)
+
+    graph = torch.cuda.CUDAGraph()
+    twice()
+    with torch.cuda.graph(graph):
+        result = twice()
+    x.neg_()
+    graph.replay()
+    written = run(x, weight, scale, block).view(torch.float32)[0, :1024].view(32, 32)
+    assert mismatch(result, linear(x, weight, written, block), 0.016) is None
+
+
+@pytest.mark.parametrize(
+    ("op", "gemm"), [(NORM_LINEAR, linear), (NORM_GATED_LINEAR, gated_linear)], ids=name_of
+)
+def test_the_references_mean_their_parts(op, gemm):
+    problem = linear_problem(3, 32, 256, torch.float32, bias=True)
+    arguments = op.make_inputs(problem, 3, False, Draw(0, torch.device("cpu")))
+
+    def parts(*arguments):
+        normed, total = add_norm(*arguments[:4])
+        return gemm(normed, *arguments[4:]), total
+
+    assert check(op, parts, arguments, 1e-5)[1] is None
