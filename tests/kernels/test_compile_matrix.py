@@ -20,9 +20,11 @@ from eightfold.kernels.catalog import OPS
 from eightfold.kernels.combine_norm import COMBINE_NORM_QUANTIZE
 from eightfold.kernels.embed import EMBED, EmbedProblem
 from eightfold.kernels.experts import COMBINE, GROUPED_LINEAR, CombineProblem, GroupedProblem
+from eightfold.kernels.gated import GATED_LINEAR, GROUPED_GATED_LINEAR
 from eightfold.kernels.latent import LATENT_CACHE, LATENT_OUTPUT, LATENT_QUERY, LatentProblem
 from eightfold.kernels.linear import BUCKETS, LINEAR, LinearProblem
 from eightfold.kernels.norm import ADD_NORM, ADD_NORM_QUANTIZE, NormProblem
+from eightfold.kernels.normed import NORM_GATED_LINEAR, NORM_LINEAR
 from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
 from eightfold.kernels.rope import ROPE_CACHE, RopeProblem
 from eightfold.kernels.route import ROUTE, RouteProblem, Routing
@@ -67,6 +69,9 @@ def problems(dtype):
     grouped = GroupedProblem(**vars(block), experts=128, top_k=8, x_per_token=True, weighted=True)
     yield from ((GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[index])) for index in (1, 7))
     yield GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[5], block=None)
+    for op in (GATED_LINEAR, NORM_LINEAR, NORM_GATED_LINEAR):
+        yield op, replace(block, tokens=BUCKETS[0], constant_weight=True)
+    yield GROUPED_GATED_LINEAR, replace(grouped, tokens=BUCKETS[1])
     combine = CombineProblem(dtype=dtype, width=7168, top_k=8, shared=True)
     yield from ((op, combine) for op in (COMBINE, COMBINE_NORM_QUANTIZE))
     yield EMBED, EmbedProblem(dtype=dtype, width=4096)
