@@ -1,7 +1,12 @@
+from contextlib import nullcontext
+from dataclasses import replace
+from unittest import mock
+
 import pytest
 import torch
 
 from eightfold.dispatch.check import check
+from eightfold.kernels.linear import BUCKETS
 from eightfold.kernels.route import ROUTE, RouteProblem, Routes, Routing, sort_pairs
 from tests.support.kernels import assert_agrees, inputs
 
@@ -27,8 +32,15 @@ def test_any_token_count(router, device, half):
         assert_agrees(ROUTE, problem_for(router, half), device, tokens=tokens)
 
 
-def test_more_pairs_than_the_sort_takes_at_once(device, half):
-    assert_agrees(ROUTE, problem_for("odd softmax", half), device, tokens=70_000 if device.is_gpu else 350)
+@pytest.mark.parametrize("router", ["odd softmax", "deepseek"])
+def test_tall_tiles_and_more_tokens_than_the_sort_takes_at_once(router, device, half):
+    problem = replace(problem_for(router, half), tokens=BUCKETS[-1])
+    with (
+        mock.patch("eightfold.kernels.route.portable._SORTED_AT_ONCE", 32)
+        if not device.is_gpu
+        else nullcontext()
+    ):
+        assert_agrees(ROUTE, problem, device, tokens=140_000 if device.is_gpu else 70)
 
 
 @EVERY_ROUTER

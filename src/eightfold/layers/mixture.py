@@ -1,6 +1,7 @@
 """The mixture of experts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -98,13 +99,16 @@ class _Router:
             )
 
     def bind(self, plan: Plan, quantizes: dict[Bucket, bool]) -> None:
-        problem, self._quantizes, self._fused = self._problem, quantizes, {}
+        problem, self._quantizes = self._problem, quantizes
+        self._fused, self._route = {}, {}
         for bucket, wanted in quantizes.items():
             fused = NormRouteProblem(**vars(problem) | {"tokens": bucket}, quantizes=wanted)
             self._fused[bucket] = plan.bind_fusion(NORM_ROUTE, fused)
             if not self._fused[bucket]:
                 self._norm.bind(plan)
-                self._route = plan.bind(ROUTE, problem)
+                self._route[bucket] = plan.bind(
+                    ROUTE, problem if bucket.high else replace(problem, tokens=bucket)
+                )
                 if wanted:
                     self._quantize = plan.bind(
                         QUANTIZE, QuantizeProblem(dtype=problem.dtype, width=problem.width)
@@ -121,7 +125,7 @@ class _Router:
             return routed
         x, residual = norm(x, residual)
         quantized = self._quantize.run(x, (1, GROUP)) if quantizes else None
-        return Routed(x, quantized, residual, self._route.run(x, *self._weights, routing))
+        return Routed(x, quantized, residual, self._route[bucket].run(x, *self._weights, routing))
 
 
 class Mixture:

@@ -13,9 +13,8 @@ from eightfold.kernels.route import RouteProblem, Routes, Routing
 from eightfold.kernels.triton_common import arrived_last, overlapping, take_turn
 
 LOWEST_SCORE = tl.constexpr(route.LOWEST_SCORE)
-_TOKENS = 16
-_MOST_SPLITS = 16
-_PAIRS_AT_ONCE = tl.constexpr(1024)
+_FEW_TOKENS = 512
+_SORTED_AT_ONCE = tl.constexpr(2048)
 
 
 @triton.jit
@@ -44,6 +43,8 @@ def _choose(
     Bias: tl.tensor,
     Experts: tl.tensor,
     Weights: tl.tensor,
+    Ranks: tl.tensor,
+    Before: tl.tensor,
     Parts: tl.tensor,
     Arrivals: tl.tensor,
     M: int,
@@ -64,7 +65,9 @@ def _choose(
 ) -> None:
     """Programs split K, as one SM would be slow to read the whole weight; the last to finish chooses.
 
-    A group's MEMBERS experts take the first of its SLOTS columns.
+    A group's MEMBERS experts take the first of its SLOTS columns. For the sort, each expert has a row of
+    `Ranks`, with its place among each token's choices or else TOP_K, and a row of `Before`, which counts each
+    tile's pairs that have lower experts.
     """
     take_turn(OVERLAP)
     tile, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
@@ -112,22 +115,43 @@ def _choose(
     tl.store(Experts + m * TOP_K + rank, expert[None, :], mask=chosen)
     tl.store(Weights + m * TOP_K + rank, activated * FACTOR, mask=chosen)
 
+    tiles = tl.num_programs(0)
+    tl.store(
+        Ranks + expert[None, :].to(tl.int64) * tiles * TILE_M + m,
+        tl.where(chosen, rank, TOP_K),
+        mask=real[None, :],
+    )
+    counts = tl.sum(chosen.to(tl.int32), axis=0)
+    tl.store(Before + expert * tiles + tile, tl.cumsum(counts, axis=0) - counts, mask=real)
 
-@triton.jit(do_not_specialize=["pairs"])
-def _sort(Experts: tl.tensor, Order: tl.tensor, Starts: tl.tensor, pairs: int, OVERLAP: tl.constexpr) -> None:
+
+@triton.jit(do_not_specialize=["M"])
+def _sort(
+    Ranks: tl.tensor,
+    Before: tl.tensor,
+    Order: tl.tensor,
+    Starts: tl.tensor,
+    M: int,
+    TOP_K: tl.constexpr,
+    TILE_M: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
     """A program counts the pairs that go before one expert's, then lists that expert's in order."""
     take_turn(OVERLAP)
-    expert = tl.program_id(0)
-    before = tl.zeros((_PAIRS_AT_ONCE,), tl.int32)
-    for first in range(0, pairs, _PAIRS_AT_ONCE):
-        pair = first + tl.arange(0, _PAIRS_AT_ONCE)
-        before += (tl.load(Experts + pair, mask=pair < pairs, other=expert) < expert).to(tl.int32)
+    expert, tiles = tl.program_id(0), tl.cdiv(M, TILE_M)
+    before = tl.zeros((_SORTED_AT_ONCE,), tl.int32)
+    for first in range(0, tiles, _SORTED_AT_ONCE):
+        tile = first + tl.arange(0, _SORTED_AT_ONCE)
+        before += tl.load(Before + expert * tiles + tile, mask=tile < tiles, other=0)
     place = tl.sum(before, axis=0)
     tl.store(Starts + expert, place)
-    for first in range(0, pairs, _PAIRS_AT_ONCE):
-        pair = first + tl.arange(0, _PAIRS_AT_ONCE)
-        own = (tl.load(Experts + pair, mask=pair < pairs, other=-1) == expert).to(tl.int32)
-        tl.store(Order + place + tl.cumsum(own, axis=0) - 1, pair, mask=own == 1)
+    tl.store(Starts + tl.num_programs(0), M * TOP_K, mask=expert == 0)
+    Ranks += expert.to(tl.int64) * tiles * TILE_M
+    for first in range(0, M, _SORTED_AT_ONCE):
+        token = first + tl.arange(0, _SORTED_AT_ONCE)
+        rank = tl.load(Ranks + token, mask=token < tiles * TILE_M, other=TOP_K)
+        own = (rank < TOP_K).to(tl.int32)
+        tl.store(Order + place + tl.cumsum(own, axis=0) - 1, token * TOP_K + rank, mask=own == 1)
         place += tl.sum(own, axis=0)
 
 
@@ -137,35 +161,33 @@ def build(problem: RouteProblem, device: Device) -> Run:
     slots = max(next_power_of_two(members), cdiv(16, groups))
     columns = groups * slots
     tensor_cores = problem.dtype != torch.float32 and device.capability != 75
-    depth = max(
-        min(128 if tensor_cores else 32, device.shared_memory // (4 * columns * problem.dtype.itemsize)), 16
-    )
+    # Every tile of tokens reads the whole weight, so many tokens get tiles as tall as registers allow.
+    tall = tensor_cores and problem.tokens.low > _FEW_TOKENS
+    height = min(max(8192 // columns, 16), 64) if tall else 16
+    most_splits = 256 // height
+    staged = 4 * (columns + height * tall) * problem.dtype.itemsize
+    depth = max(min(128 if tensor_cores else 32, device.shared_memory // staged), 16)
     depth = next_power_of_two(depth + 1) // 2
-    constants = k, *routing, members, slots, columns, _TOKENS, depth, _MOST_SPLITS
+    constants = k, *routing, members, slots, columns, height, depth, most_splits
 
     def run(x: Tensor, weight: Tensor, bias: Tensor | None, _: Routing) -> Routes:
-        m, tiles = len(x), cdiv(len(x), _TOKENS)
-        splits = min(cdiv(device.sm_count, tiles), cdiv(k, depth), _MOST_SPLITS)
+        m, tiles = len(x), cdiv(len(x), height)
+        splits = min(max(device.sm_count // tiles, 1), cdiv(k, depth), most_splits)
         routes = Routes.empty(x, problem)
+        ranks = x.new_empty((problem.experts, tiles * height), dtype=torch.int16)
+        before = x.new_empty((problem.experts, tiles), dtype=torch.int32)
         parts = x.new_empty((m, splits, columns), dtype=torch.float32)
         _choose[tiles, splits](
-            *(
-                x,
-                weight,
-                bias,
-                routes.experts,
-                routes.weights,
-                parts,
-                arrival_counters(x.device),
-                m,
-                *constants,
-            ),
+            *(x, weight, bias, routes.experts, routes.weights, ranks, before, parts),
+            *(arrival_counters(x.device), m, *constants),
             num_warps=8,
             num_stages=3 if columns <= 256 else 1,
             **overlapping(device),
         )
-        _sort[(problem.experts + 1,)](
-            routes.experts, routes.order, routes.starts, len(routes.order), **overlapping(device)
+        _sort[(problem.experts,)](
+            *(ranks, before, routes.order, routes.starts, m, routing.top_k, height),
+            num_warps=8,
+            **overlapping(device),
         )
         return routes
 
