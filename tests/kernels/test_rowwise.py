@@ -1,4 +1,4 @@
-"""The ops that treat each token alone: quantization, norm, SiLU, rope and argmax."""
+"""The ops that treat each token alone: embedding, quantization, norm, SiLU, rope and argmax."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ import torch
 from eightfold.dispatch import Draw
 from eightfold.kernels.argmax import ARGMAX, ArgmaxProblem
 from eightfold.kernels.combine_norm import COMBINE_NORM, COMBINE_NORM_QUANTIZE
+from eightfold.kernels.embed import EMBED, EmbedProblem
 from eightfold.kernels.experts import CombineProblem
 from eightfold.kernels.fp8 import dequantize, quantize
 from eightfold.kernels.latent import LATENT_CACHE, LATENT_OUTPUT, LATENT_QUERY, LatentProblem
@@ -18,6 +19,7 @@ from tests.support.kernels import assert_agrees, inputs, kernel_named
 BY_WIDTH = pytest.mark.parametrize(
     ("op", "problem_type"),
     [
+        (EMBED, EmbedProblem),
         (QUANTIZE, QuantizeProblem),
         (ADD_NORM, NormProblem),
         (ADD_NORM_QUANTIZE, NormProblem),

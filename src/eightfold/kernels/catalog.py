@@ -9,6 +9,7 @@ from eightfold.errors import EightfoldError, did_you_mean
 from eightfold.kernels.argmax import ARGMAX
 from eightfold.kernels.attention import ATTENTION, ATTENTION_QUANTIZE, LATENT_ATTENTION
 from eightfold.kernels.combine_norm import COMBINE_NORM, COMBINE_NORM_QUANTIZE
+from eightfold.kernels.embed import EMBED
 from eightfold.kernels.experts import COMBINE, GROUPED_LINEAR
 from eightfold.kernels.gated import (
     GATED_LINEAR,
@@ -48,6 +49,7 @@ OPS = {
         COMBINE,
         COMBINE_NORM,
         COMBINE_NORM_QUANTIZE,
+        EMBED,
         ARGMAX,
         NORM_LINEAR,
         NORM_GATED_LINEAR,

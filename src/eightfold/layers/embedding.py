@@ -8,6 +8,7 @@ from torch import Tensor
 from eightfold.checkpoint.source import HEAD, WeightSource
 from eightfold.checkpoint.weight import LazyWeight, Weight
 from eightfold.dispatch import Bucket, Plan
+from eightfold.kernels.embed import EMBED, EmbedProblem, TokenIds
 from eightfold.kernels.linear import bucket_of
 from eightfold.layers.linear import QuantizingLinear
 
@@ -26,8 +27,10 @@ class Vocabulary:
         else:
             head = source.linear(head_name, size, hidden)
         self._head = QuantizingLinear([head], source.dtype)
+        self._problem = EmbedProblem(dtype=source.dtype, width=hidden)
 
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
+        self._embed = plan.bind(EMBED, self._problem)
         self._head.bind(plan, buckets)
 
     def load(self) -> None:
@@ -37,8 +40,10 @@ class Vocabulary:
         if self._tied and scale is None and torch.equal(values, self._table):
             self._table = values
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        return self._table.index_select(0, token_ids)
+    def embed(self, token_ids: TokenIds) -> tuple[Tensor, Tensor]:
+        """Returns the first block's `x` and `residual`."""
+        x, residual = self._embed.run(self._table, token_ids)
+        return x, residual
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(hidden, bucket_of(len(hidden)))

@@ -10,6 +10,7 @@ from torch import Tensor
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Bucket, Plan
 from eightfold.kernels.argmax import ARGMAX, ArgmaxProblem
+from eightfold.kernels.embed import TokenIds
 from eightfold.kernels.experts import CombineProblem
 from eightfold.kernels.linear import BUCKETS, bucket_index
 from eightfold.kernels.paged import PAGE_SIZE, HeadsProblem, KVCache
@@ -145,10 +146,10 @@ class Decoder:
             block.load()
             advance(1)
 
-    def __call__(self, token_ids: Tensor, step: Step, caches: Sequence[KVCache]) -> Tensor:
+    def __call__(self, token_ids: TokenIds, step: Step, caches: Sequence[KVCache]) -> Tensor:
         """The normed hidden state of every row, [tokens, hidden]."""
-        x: Any = self.vocabulary.embed(token_ids)
-        residual = torch.zeros_like(x)
+        x: Any
+        x, residual = self.vocabulary.embed(token_ids)
         for block, cache in zip(self.blocks, caches, strict=True):
             x, residual = block(x, residual, step, self._cos_sin, cache)
         return self.norm(x, residual)[0]
