@@ -104,7 +104,7 @@ class Engine:
                     self.abort(completion.request, error)
                 changed[completion.request] = None
 
-        tokens = step.tokens.tolist()
+        tokens = [] if step.tokens is None else step.tokens.tolist()
         scores = {
             row: score for rows, found in step.scores for row, score in zip(rows, _rows(found), strict=True)
         }

@@ -10,8 +10,7 @@ from eightfold.engine.graphs import Graphs
 from eightfold.engine.limits import Limits
 from eightfold.engine.sampler import Sampler, Scores, score
 from eightfold.engine.sequence import Chunk, Sequence
-from eightfold.engine.step_buffer import Shape, Shapes, StepBuffer, exact_shape
-from eightfold.engine.transfers import Downloads, download, upload
+from eightfold.engine.step_buffer import Shape, Shapes, StepBuffer, exact_shape, upload
 from eightfold.kernels.linear import BUCKETS, bucket_index
 from eightfold.models.decoder import Decoder
 
@@ -21,7 +20,7 @@ class LaunchedStep:
     """A step's results, on their way to the host. They may be read after `wait`."""
 
     sequences: list[Sequence]  # those that sample
-    tokens: Tensor = field(default_factory=lambda: torch.empty(0))
+    tokens: Tensor | None = None
     scores: list[tuple[list[int], Scores]] = field(default_factory=list)  # with the rows that they are for
     prompt_scores: list[tuple[Sequence, Scores]] = field(default_factory=list)
     done: torch.cuda.Event | None = None
@@ -38,7 +37,6 @@ class Runner:
         self.shapes = Shapes(limits.sequences, limits.tokens)
         self.buffer = StepBuffer(limits.sequences, limits.tokens, limits.context, self._device)
         self._sampler = Sampler(seed, self._device, lambda logits: model.argmax.run(logits))
-        self._downloads = Downloads(self._device)
         self.allocate_cache(pages=1)  # enough for steps of nothing but padding
 
     def allocate_cache(self, pages: int) -> None:
@@ -82,20 +80,19 @@ class Runner:
         step = LaunchedStep([chunk.sequence for chunk in chunks if chunk.samples])
         count = len(step.sequences)
         if shape.decode_only and count == len(chunks):
-            sampled = hidden[:count]
-        else:
-            sampled = hidden.index_select(0, self.buffer.sampled_rows(shape, count))
-        self.buffer.release()  # the next step's upload runs beside the output head
-        tokens = self._sample(step, sampled) if count else sampled.new_empty(0)
+            self._sample(step, hidden[:count])
+        elif count:
+            self._sample(step, hidden.index_select(0, self.buffer.sampled_rows(shape, count)))
         first_row = 0
         for chunk in chunks:
             if chunk.scores:
                 self._score_prompt(step, chunk, hidden[first_row:])
             first_row += chunk.stop - chunk.start
-        step.tokens, step.done = self._downloads.copy(tokens)
+        if self.model.device.is_gpu:
+            step.done = torch.cuda.current_stream().record_event()
         return step
 
-    def _sample(self, step: LaunchedStep, hidden: Tensor) -> Tensor:
+    def _sample(self, step: LaunchedStep, hidden: Tensor) -> None:
         logits = self.model.vocabulary.logits(hidden)
         tokens = self._sampler.sample(logits, step.sequences)
         valid = self.buffer.keep_samples(tokens)
@@ -104,10 +101,10 @@ class Runner:
             sequence.pending_row = row
             if sequence.params.logprobs is not None:
                 rows_by_top.setdefault(sequence.params.logprobs, []).append(row)
+        step.tokens = _to_host(tokens)
         for top, rows in rows_by_top.items():
             index = upload(np.array(rows), self._device)
-            step.scores.append((rows, Scores(*map(download, score(logits[index], valid[index].long(), top)))))
-        return tokens
+            step.scores.append((rows, Scores(*map(_to_host, score(logits[index], valid[index].long(), top)))))
 
     def _score_prompt(self, step: LaunchedStep, chunk: Chunk, hidden: Tensor) -> None:
         """`hidden` starts at the chunk's first row. Logits are large, so rows go a few at a time."""
@@ -117,4 +114,8 @@ class Runner:
             logits = self.model.vocabulary.logits(hidden[first - 1 - chunk.start :][: len(tokens)].clone())
             targets = upload(np.array(tokens, dtype=np.int64), self._device)
             scores = score(logits, targets, sequence.params.prompt_logprobs or 0)
-            step.prompt_scores.append((sequence, Scores(*map(download, scores))))
+            step.prompt_scores.append((sequence, Scores(*map(_to_host, scores))))
+
+
+def _to_host(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", non_blocking=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from eightfold.engine.sequence import Sequence
-from eightfold.engine.transfers import upload
+from eightfold.engine.step_buffer import upload
 from eightfold.kernels.argmax import argmax
 
 _IN_PROMPT = 1 << 30  # in a table of counts, marks the prompt's tokens; the bits below count the output's

@@ -7,10 +7,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from eightfold.engine.sequence import Chunk
-from eightfold.engine.transfers import Uploads
 from eightfold.kernels.embed import TokenIds
 from eightfold.kernels.fp8 import cdiv
 from eightfold.kernels.linear import bucket_of
@@ -89,6 +89,16 @@ def _split(buffer: Any, shape: Shape) -> _Sections[Any]:
     )
 
 
+def upload(values: NDArray[Any], device: torch.device) -> Tensor:
+    """Copies to the device without waiting for the steps that are queued there."""
+    return _staged(values, device).to(device, non_blocking=True)
+
+
+def _staged(values: NDArray[Any], device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
 class StepBuffer:
     """The buffer starts with the last step's sampled tokens, so a step can use them before the host has."""
 
@@ -97,7 +107,6 @@ class StepBuffer:
         sections = _offsets(Shape(token_budget, max_sequences + 1, False))[-1]
         size = self._first + sections + max_sequences * cdiv(context, PAGE_SIZE)
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
-        self._uploads = Uploads(device)
 
     def fill(self, shape: Shape, chunks: list[Chunk]) -> None:
         """Rows and sequences beyond the chunks' become padding."""
@@ -131,11 +140,8 @@ class StepBuffer:
         into.positions[:tokens] = positions
         into.slots[:tokens] = into.pages[listed] * PAGE_SIZE + positions % PAGE_SIZE
         into.slots[tokens:] = -1
-        self._uploads.copy(self._buffer[self._first : self._first + len(host)], host)
-
-    def release(self) -> None:
-        """What is queued from here on needs only the samples, so the next `fill` need not wait for it."""
-        self._uploads.release()
+        target = self._buffer[self._first : self._first + len(host)]
+        target.copy_(_staged(host, target.device), non_blocking=True)
 
     def inputs(self, shape: Shape) -> tuple[TokenIds, Step]:
         """The token ids and the step that the model takes."""
