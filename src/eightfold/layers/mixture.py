@@ -102,7 +102,7 @@ class _Router:
         problem, self._quantizes = self._problem, quantizes
         self._fused, self._route = {}, {}
         for bucket, wanted in quantizes.items():
-            fused = NormRouteProblem(**vars(problem) | {"tokens": bucket}, quantizes=wanted)
+            fused = NormRouteProblem(**vars(replace(problem, tokens=bucket)), quantizes=wanted)
             self._fused[bucket] = plan.bind_fusion(NORM_ROUTE, fused)
             if not self._fused[bucket]:
                 self._norm.bind(plan)
