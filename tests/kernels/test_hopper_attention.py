@@ -9,6 +9,7 @@ from eightfold.dispatch import Draw
 from eightfold.dispatch.compare import same_bits
 from eightfold.dispatch.trial import Job, run_trial
 from eightfold.kernels.attention import ATTENTION, ATTENTION_QUANTIZE, AttentionProblem, inputs_for
+from eightfold.kernels.attention.with_rope import ROPE_ATTENTION, RopeAttentionProblem, rope_inputs_for
 from eightfold.kernels.fp8 import quantize
 from eightfold.kernels.paged import KVCache
 from tests.support.kernels import assert_agrees, kernel_named
@@ -88,3 +89,36 @@ def test_pages_past_two_to_the_31_and_launches_that_overlap(gpu):
     far = KVCache(*(torch.cat([part.new_zeros(shift, *part.shape[1:]), part]) for part in cache[:2]))
     expected = run(q, far, batch._replace(pages=batch.pages + shift), scale)
     assert same_bits([run(q, cache, batch, scale) for _ in range(50)], [expected] * 50)
+
+
+def rope_problem(heads, kv_heads, size=128, dtype=torch.bfloat16, qk_norm=True, **rest):
+    return RopeAttentionProblem(
+        dtype=dtype, heads=heads, kv_heads=kv_heads, head_size=size, qk_norm=qk_norm, **rest
+    )
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        rope_problem(32, 8),
+        rope_problem(28, 4, dtype=torch.float16, qk_norm=False, quantizes=True),
+        rope_problem(32, 2, quantizes=True),
+        rope_problem(10, 2, rope="interleaved", chunk=200),
+        rope_problem(9, 3, 64, qk_norm=False),
+    ],
+    ids=RopeAttentionProblem.describe,
+)
+def test_decoding_with_rope(problem, gpu):
+    for sequences in (1, 8, 130):
+        arguments = rope_inputs_for(
+            problem, [length for _, length in DECODES * 17][:sequences], Draw(0, gpu.torch)
+        )
+        assert_agrees(ROPE_ATTENTION, problem, gpu, arguments=arguments, kernel=KERNEL)
+
+
+def test_the_trial_with_rope(gpu):
+    problem = rope_problem(32, 8)
+    verdict = run_trial(
+        Job(ROPE_ATTENTION, kernel_named(ROPE_ATTENTION, KERNEL, problem, gpu), problem, gpu), nullcontext
+    )
+    assert verdict.fault is None and verdict.capturable

@@ -98,10 +98,10 @@ def _attend(q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
 
 
 def make_inputs(problem: AttentionProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
-    return inputs_for(problem, _awkward_sequences(problem, tokens), draw)
+    return inputs_for(problem, awkward_sequences(problem, tokens), draw)
 
 
-def _awkward_sequences(problem: AttentionProblem, tokens: int) -> list[tuple[int, int]]:
+def awkward_sequences(problem: AttentionProblem, tokens: int) -> list[tuple[int, int]]:
     """(queries, length) pairs: long enough to split, at page and chunk borders, fresh, resumed, padding."""
     border = min(problem.chunk or 0, _FARTHEST_BORDER)
     lengths = (border + 700, border + 1, border or PAGE_SIZE + 1, 0, PAGE_SIZE, 129)
@@ -167,7 +167,7 @@ def _group_objections(problem: AttentionProblem) -> list[str]:
     return []
 
 
-def _sm90_objections(problem: AttentionProblem, device: Device) -> list[str]:
+def sm90_objections(problem: AttentionProblem, device: Device) -> list[str]:
     if device.capability != 90:
         return ["for sm_90 only"]
     objections = []
@@ -180,8 +180,8 @@ def _sm90_objections(problem: AttentionProblem, device: Device) -> list[str]:
     return objections
 
 
-def _sm90_quantizing_objections(problem: AttentionProblem, device: Device) -> list[str]:
-    return _sm90_objections(problem, device) or _group_objections(problem)
+def sm90_quantizing_objections(problem: AttentionProblem, device: Device) -> list[str]:
+    return sm90_objections(problem, device) or _group_objections(problem)
 
 
 def _unfused(problem: AttentionProblem, bind: Callable[[Op, Problem], Run]) -> Run:
@@ -198,7 +198,7 @@ ATTENTION = Op(
     make_inputs=make_inputs,
     tolerance=_TOLERANCE,
     kernels=(
-        Kernel("cuda_sm90", _sm90_objections, build_from(f"{__name__}.sm90")),
+        Kernel("cuda_sm90", sm90_objections, build_from(f"{__name__}.sm90")),
         Kernel("triton", _objections, build_from(f"{__name__}.portable")),
     ),
     reference_capturable=False,
@@ -210,7 +210,7 @@ ATTENTION_QUANTIZE = Op(
     make_inputs=make_inputs,
     tolerance=_TOLERANCE,
     kernels=(
-        Kernel("cuda_sm90", _sm90_quantizing_objections, build_from(f"{__name__}.sm90", "build_quantizing")),
+        Kernel("cuda_sm90", sm90_quantizing_objections, build_from(f"{__name__}.sm90", "build_quantizing")),
         Kernel("triton", _quantizing_objections, build_from(f"{__name__}.portable", "build_quantizing")),
     ),
     reference_capturable=False,

@@ -3,7 +3,7 @@
 import math
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +11,11 @@ from torch import Tensor
 from eightfold.dispatch import Device, Run
 from eightfold.kernels.arrivals import arrival_counters
 from eightfold.kernels.attention import AttentionProblem
+from eightfold.kernels.attention.with_rope import RopeAttentionProblem
 from eightfold.kernels.fp8 import FP8, GROUP, Quantized
 from eightfold.kernels.nvrtc import CudaKernel, tensor_map
-from eightfold.kernels.paged import PAGE_SIZE, KVCache, PagedBatch
+from eightfold.kernels.paged import PAGE_SIZE, HeadsProblem, KVCache, PagedBatch
+from eightfold.kernels.rope import QKNorm, Rotation
 
 _TILE = 128  # rows, and keys at a time, in prefill
 _SLOTS = 5  # for 128 keys or values each; with heads of 128, no more fit
@@ -21,45 +23,149 @@ _WARPS = 8  # in decode, where a block must fit beside one of the GEMMs around i
 _MOST_SPLITS = 16
 
 
+class _Operands(NamedTuple):
+    """What both kernels take."""
+
+    result: Tensor | Quantized
+    maps: tuple[Any, Any]
+    pointers: tuple[Tensor | None, ...]
+    scale: float  # for exponentials in base 2
+
+    @staticmethod
+    def of(
+        problem: HeadsProblem, quantized: bool, x: Tensor, cache: KVCache, batch: PagedBatch, scale: float
+    ) -> "_Operands":
+        width = problem.heads * problem.head_size
+        out = x.new_empty((len(x), width), dtype=FP8 if quantized else x.dtype)
+        out_scale = x.new_empty((len(x), width // GROUP), dtype=torch.float32) if quantized else None
+        return _Operands(
+            out if out_scale is None else Quantized(out, out_scale),
+            (_page_map(cache.keys), _page_map(cache.values)),
+            (out, out_scale, *batch),
+            scale * math.log2(math.e),
+        )
+
+
+class _Decode:
+    def __init__(
+        self, problem: AttentionProblem | RopeAttentionProblem, device: Device, quantized: bool
+    ) -> None:
+        self._kv_heads, self._device, size = problem.kv_heads, device, problem.head_size
+        rope, qk_norm = 0, False
+        if isinstance(problem, RopeAttentionProblem):
+            rope, qk_norm = 1 if problem.rope == "halves" else 2, problem.qk_norm
+        rings = _WARPS * (4 * PAGE_SIZE * size + 136)  # with their barriers and their softmaxes
+        heads, inbox = (problem.heads // problem.kv_heads + 2) * (2 * size + 16), 16 + _MOST_SPLITS * 528
+        self._kernel = CudaKernel(
+            Path(__file__).with_name("sm90_decode.cu"),
+            device,
+            rings + heads + inbox,
+            overlaps=True,
+            ROPE=rope,
+            QK_NORM=int(qk_norm),
+            **_macros(problem, quantized),
+            WARPS=_WARPS,
+            STAGES=1,
+        )
+
+    def launch(
+        self,
+        heads: Tensor,
+        operands: _Operands,
+        cache: KVCache,
+        sequences: int,
+        cos_sin: Tensor | None = None,
+        norm: QKNorm | None = None,
+    ) -> None:
+        splits = count_splits(sequences * self._kv_heads, self._device)
+        self._kernel.launch(
+            sequences * self._kv_heads * splits,
+            32 * _WARPS,
+            *(*operands.maps, heads, *operands.pointers, splits.bit_length() - 1, operands.scale),
+            *(cache.keys, cache.values, cos_sin),
+            *((norm.q_weight, norm.k_weight, float(norm.eps)) if norm else (None, None, 0.0)),
+            cluster=splits,
+        )
+
+
+class _Prefill:
+    def __init__(self, problem: AttentionProblem, device: Device, quantized: bool) -> None:
+        self._kv_heads, self._sm_count = problem.kv_heads, device.sm_count
+        # The ring, the queries and the output, which is padded; then the tile and the barriers.
+        shared_memory = (_SLOTS + 2) * 2 * _TILE * problem.head_size + 16 * _TILE + 48 + 16 * _SLOTS
+        self._kernel = CudaKernel(
+            Path(__file__).with_name("sm90_prefill.cu"),
+            device,
+            shared_memory,
+            overlaps=True,
+            SLOTS=_SLOTS,
+            **_macros(problem, quantized),
+        )
+
+    def launch(self, q: Tensor, operands: _Operands, sequences: int) -> None:
+        share = q.shape[1] // self._kv_heads
+        q_map = tensor_map(q.unflatten(1, (self._kv_heads, share)), (_TILE // share, 1, share, 64))
+        most_tiles = (len(q) // (_TILE // share) + sequences) * self._kv_heads
+        self._kernel.launch(
+            min(most_tiles, self._sm_count),
+            384,
+            *(
+                q_map,
+                *operands.maps,
+                *operands.pointers,
+                arrival_counters(q.device),
+                sequences,
+                operands.scale,
+            ),
+        )
+
+
 def build(problem: AttentionProblem, device: Device, quantized: bool = False) -> Run:
-    kv_heads, size, share = problem.kv_heads, problem.head_size, problem.heads // problem.kv_heads
-    kernel = partial(
-        CudaKernel,
-        overlaps=True,
-        KV_HEADS=kv_heads,
-        SHARE=share,
-        SIZE=size,
-        CHUNK=problem.chunk or 0,
-        QUANTIZED=int(quantized),
-        BFLOAT16=int(problem.dtype == torch.bfloat16),
-    )
-    folder = Path(__file__).parent
-    decode = kernel(folder / "sm90_decode.cu", device, _decode_memory(size), WARPS=_WARPS, STAGES=1)
-    prefill = kernel(folder / "sm90_prefill.cu", device, _prefill_memory(size), SLOTS=_SLOTS)
+    decode, prefill = _Decode(problem, device, quantized), _Prefill(problem, device, quantized)
 
     def launch(
         q: Tensor, cache: KVCache, batch: PagedBatch, scale: float, chunk: int | None = None
     ) -> Tensor | Quantized:
-        width, sequences = problem.heads * size, len(batch.lengths)
-        out = q.new_empty((len(q), width), dtype=FP8 if quantized else q.dtype)
-        out_scale = q.new_empty((len(q), width // GROUP), dtype=torch.float32) if quantized else None
-        maps = _page_map(cache.keys), _page_map(cache.values)
-        shared = out, out_scale, *batch
-        scale *= math.log2(math.e)
-
-        splits = count_splits(sequences * kv_heads, device)
-        blocks, split_bits = sequences * kv_heads * splits, splits.bit_length() - 1
-        decode.launch(blocks, 32 * _WARPS, *maps, q, *shared, split_bits, scale, cluster=splits)
+        operands = _Operands.of(problem, quantized, q, cache, batch, scale)
+        decode.launch(q, operands, cache, len(batch.lengths))
         if not problem.decode_only:
-            q_map = tensor_map(q.unflatten(1, (kv_heads, share)), (_TILE // share, 1, share, 64))
-            blocks = min((len(q) // (_TILE // share) + sequences) * kv_heads, device.sm_count)
-            prefill.launch(blocks, 384, q_map, *maps, *shared, arrival_counters(q.device), sequences, scale)
-        return out if out_scale is None else Quantized(out, out_scale)
+            prefill.launch(q, operands, len(batch.lengths))
+        return operands.result
 
     return launch
 
 
 build_quantizing = partial(build, quantized=True)
+
+
+def build_with_rope(problem: RopeAttentionProblem, device: Device) -> Run:
+    decode = _Decode(problem, device, problem.quantizes)
+
+    def launch(
+        qkv: Tensor,
+        rotation: Rotation,
+        norm: QKNorm | None,
+        cache: KVCache,
+        batch: PagedBatch,
+        scale: float,
+        *_: Any,
+    ) -> Tensor | Quantized:
+        operands = _Operands.of(problem, problem.quantizes, qkv, cache, batch, scale)
+        decode.launch(qkv, operands, cache, len(qkv), rotation.cos_sin, norm)
+        return operands.result
+
+    return launch
+
+
+def _macros(problem: AttentionProblem | RopeAttentionProblem, quantized: bool) -> dict[str, Any]:
+    return {
+        "KV_HEADS": problem.kv_heads,
+        "SHARE": problem.heads // problem.kv_heads,
+        "SIZE": problem.head_size,
+        "CHUNK": problem.chunk or 0,
+        "QUANTIZED": int(quantized),
+        "BFLOAT16": int(problem.dtype == torch.bfloat16),
+    }
 
 
 def count_splits(clusters: int, device: Device) -> int:
@@ -70,15 +176,6 @@ def count_splits(clusters: int, device: Device) -> int:
     if 2 * clusters * _MOST_SPLITS <= device.sm_count:
         return _MOST_SPLITS
     return min(1 << max(device.sm_count // clusters, 1).bit_length() - 1, _MOST_SPLITS // 2)
-
-
-def _decode_memory(size: int) -> int:
-    return _WARPS * (4 * PAGE_SIZE * size + 136) + 16 + _MOST_SPLITS * 528
-
-
-def _prefill_memory(size: int) -> int:
-    """The ring, the queries and the output, which is padded; then the tile and the barriers."""
-    return (_SLOTS + 2) * 2 * _TILE * size + 16 * _TILE + 48 + 16 * _SLOTS
 
 
 def _page_map(part: Tensor) -> Any:

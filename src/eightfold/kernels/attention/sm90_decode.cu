@@ -6,10 +6,13 @@
 //
 //  - Keys are the rows of each multiply, and the few query heads its columns, so little of mma.sync is padding.
 //  - While the kernel before still runs, a warp looks up its pages.
+//  - With ROPE, this kernel also makes the new token's key and value, and caches them. Then the kernel before writes
+//    nothing to the cache, so the first pages are fetched while it runs, and a short sequence is there in whole.
 //
-// Macros: WARPS; STAGES (pages that each has in flight); and those of sm90_pages.cuh.
+// Macros: WARPS; STAGES (pages that each has in flight); and those of the two headers.
 
 #include "sm90_pages.cuh"
+#include "sm90_heads.cuh"
 
 namespace attention {
 
@@ -21,9 +24,10 @@ struct Softmax {
   float best, total;  // `best` is scaled
 };
 
-// Shared memory. In the end a warp's ring holds its sums. Only a launch in clusters has room for the inbox.
+// Shared memory. In the end a warp's ring holds its sums.
 constexpr int STAGE_BYTES = 2 * PAGE_BYTES, RING_BYTES = STAGES * STAGE_BYTES, LETTER_BYTES = 4 * 128 + 16;
-constexpr int RINGS = 0, SOFTMAXES = RINGS + WARPS * RING_BYTES, FULL = SOFTMAXES + WARPS * 16 * 8;
+constexpr int RINGS = 0, HEADS = RINGS + WARPS * RING_BYTES, SOFTMAXES = HEADS + HEAD_ROWS * HEAD_ROW_BYTES;
+constexpr int FULL = SOFTMAXES + WARPS * 16 * 8;
 constexpr int DELIVERED = FULL + 8 * WARPS * STAGES, INBOX = (DELIVERED + 8 + 15) / 16 * 16;
 
 extern __shared__ __align__(1024) u8 shared[];
@@ -85,12 +89,12 @@ class Sums {
   Softmax softmax[OCTETS][2];
 
  public:
-  INLINE Sums(const u32* q, int lane) {
+  INLINE Sums(u32 rows, int lane) {
 #pragma unroll
     for (int octet = 0; octet < OCTETS; ++octet) {
-      const u32* head = q + min(8 * octet + lane / 4, SHARE - 1) * SIZE / 2 + lane % 4;
+      const u32 row = rows + min(8 * octet + lane % 8, SHARE - 1) * HEAD_ROW_BYTES + lane / 8 * 16;
 #pragma unroll
-      for (int i = 0; i < SIZE / 8; ++i) queries[octet][i / 2][i % 2] = head[4 * i];
+      for (int i = 0; i < SIZE / 32; ++i) read_matrices(reinterpret_cast<u32(&)[4]>(queries[octet][2 * i]), row + 64 * i);
       softmax[octet][0] = softmax[octet][1] = {NO_SCORE, 0};
     }
   }
@@ -148,10 +152,20 @@ class Sums {
       if (lane < 4) shared_at<Softmax>(SOFTMAXES + 8 * (16 * warp + head)) = {own.best, total};
 #pragma unroll
       for (int j = 0; j < SIZE / 8; ++j)
-        shared_at<float>(RINGS + warp * RING_BYTES + sum_offset(head, 8 * j + lane / 4)) = out[i / 2][j / 2][j % 2 * 2 + i % 2];
+        shared_at<float>(RINGS + warp * RING_BYTES + sum_offset(head, j % 4 * 8 + lane / 4) + j / 4 * 128) =
+            out[i / 2][j / 2][j % 2 * 2 + i % 2];
     }
   }
 };
+
+// A warp copies the new key and value to place `key` of their page, in the ring and in the cache.
+INLINE void add_new_token(u32 stage, u16* k_cache, u16* v_cache, int page, int key, int kv_head, int lane) {
+  const int part = lane / (SIZE / 8), piece = lane % (SIZE / 8);
+  if (part >= 2) return;
+  const uint4 values = shared_at<uint4>(HEADS + (SHARE + part) * HEAD_ROW_BYTES + 16 * piece);
+  shared_at<uint4>(stage + part * PAGE_BYTES + piece_offset(key, piece)) = values;
+  reinterpret_cast<uint4*>((part ? v_cache : k_cache) + ((i64(page) * PAGE + key) * KV_HEADS + kv_head) * SIZE)[piece] = values;
+}
 
 // ---- Merging
 
@@ -160,25 +174,32 @@ struct Part {
   Softmax softmax;
 };
 
-// Of `count` parts, which lie evenly apart in shared memory. The order is fixed, so results repeat bit for bit.
-template <int MOST>
-INLINE Part merge(int count, u32 sums, u32 sums_stride, u32 softmaxes, u32 softmax_stride) {
-  Softmax each[MOST];
+// Of COUNT parts, which lie evenly apart in shared memory. The order is fixed, so results repeat bit for bit.
+template <int COUNT>
+INLINE Part merge(u32 sums, u32 sums_stride, u32 softmaxes, u32 softmax_stride) {
+  Softmax each[COUNT];
   Part merged = {{0, 0, 0, 0}, {NO_SCORE, 0}};
 #pragma unroll
-  for (int i = 0; i < MOST; ++i) {
-    each[i] = i < count ? shared_at<Softmax>(softmaxes + i * softmax_stride) : Softmax{NO_SCORE, 0};
+  for (int i = 0; i < COUNT; ++i) {
+    each[i] = shared_at<Softmax>(softmaxes + i * softmax_stride);
     merged.softmax.best = fmaxf(merged.softmax.best, each[i].best);
   }
 #pragma unroll
-  for (int i = 0; i < MOST; ++i) {
+  for (int i = 0; i < COUNT; ++i) {
     const float weight = power_of_two(each[i].best - merged.softmax.best);
-    const float4 part = i < count ? shared_at<float4>(sums + i * sums_stride) : float4{0, 0, 0, 0};
+    const float4 part = shared_at<float4>(sums + i * sums_stride);
     merged.softmax.total += weight * each[i].total;
     merged.sums.x += weight * part.x, merged.sums.y += weight * part.y;
     merged.sums.z += weight * part.z, merged.sums.w += weight * part.w;
   }
   return merged;
+}
+
+template <int SPLITS = MOST_SPLITS>
+INLINE Part merge_letters(u32 letters, int splits, int lane) {
+  if constexpr (SPLITS > 2)
+    if (splits < SPLITS) return merge_letters<SPLITS / 2>(letters, splits, lane);
+  return merge<SPLITS>(letters + 16 * lane, LETTER_BYTES, letters + 512 + lane / 16 * 8, LETTER_BYTES);
 }
 
 INLINE void store_group(const Part& part, u8* out, float* out_scales, i64 first_value, int group, int lane) {
@@ -198,9 +219,10 @@ INLINE void store_group(const Part& part, u8* out, float* out_scales, i64 first_
 
 // `splits`, the size of a cluster, is 2 to the power of `split_bits`.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, OCTETS == 1 ? 20 / WARPS : 1)
-sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map, const u16* q, u8* out,
+sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map, const u16* heads, u8* out,
             float* out_scales, const int* query_start, const int* lengths, const int* page_start, const int* pages,
-            i64 split_bits, float scale) {
+            i64 split_bits, float scale, u16* k_cache, u16* v_cache, const float* cos_sin, const u16* q_weight,
+            const u16* k_weight, float eps) {
   const u32 base = __cvta_generic_to_shared(shared);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const int bits = split_bits, splits = 1 << bits, split = blockIdx.x & (splits - 1);
@@ -219,6 +241,8 @@ sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ Ten
   const int first = earliest / PAGE + (warp << bits) + split, stride = WARPS << bits, end = pages_for(length);
   const auto page_for = [&](int turn) { return first + turn * stride < end ? read_batch(pages + first + turn * stride) : NO_PAGE; };
   int listed = page_for(lane);
+  const int last_page = ROPE && length ? read_batch(pages + end - 1) : NO_PAGE;
+  const HeadPart head_part({heads, q_weight, k_weight, cos_sin, eps}, token, kv_head, max(length - 1, 0));
 
   const u32 ring = base + RINGS + warp * RING_BYTES, full = base + FULL + 8 * STAGES * warp;
   if (lane < STAGES) init_barrier(full + 8 * lane, 1);
@@ -238,10 +262,13 @@ sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ Ten
     load_page(ring + stage * STAGE_BYTES, k_map, page, kv_head, full + 8 * stage);
     load_page(ring + stage * STAGE_BYTES + PAGE_BYTES, v_map, page, kv_head, full + 8 * stage);
   };
-  wait_for_earlier_kernels();
-  const i64 first_value = (i64(token) * KV_HEADS + kv_head) * SHARE * SIZE;
-  Sums sums(reinterpret_cast<const u32*>(q + first_value), lane);
+  if (!ROPE) wait_for_earlier_kernels();
   if (lane < STAGES && listed != NO_PAGE) request(listed, lane);
+  if (splits > 1) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");  // every inbox is ready
+  if (ROPE) wait_for_earlier_kernels();
+  head_part.move_to(shared + HEADS, eps);
+  __syncthreads();
+  Sums sums(base + HEADS, lane);
 
   // Lane l lists the page of every turn that is l modulo 32, and requests it.
 #pragma unroll 1
@@ -249,7 +276,11 @@ sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ Ten
     const u32 stage = turn % STAGES, keys = ring + stage * STAGE_BYTES, ahead = turn + STAGES;
     if (ahead % 32 == 0) listed = page_for(ahead + lane);
     wait_barrier(full + 8 * stage, turn / STAGES % 2);
-    if (length - key < PAGE) clear_rest_of_page(keys + PAGE_BYTES, length - key, lane);
+    if (length - key <= PAGE) {
+      if (ROPE) add_new_token(keys - base, k_cache, v_cache, last_page, length - key - 1, kv_head, lane);
+      clear_rest_of_page(keys + PAGE_BYTES, length - key, lane);
+      __syncwarp();
+    }
     sums.add_page(keys, keys + PAGE_BYTES, earliest - key, length - key, scale, lane);
     __syncwarp();
     if (lane == ahead % 32 && listed != NO_PAGE) request(listed, stage);
@@ -257,10 +288,10 @@ sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ Ten
   sums.publish(warp, lane);
   __syncthreads();
 
-  if (splits > 1) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");  // every inbox is ready
+  const i64 first_value = (i64(token) * KV_HEADS + kv_head) * SHARE * SIZE;
   for (int group = warp; group < GROUPS; group += WARPS) {
     const u32 own = 128 * group + 4 * lane, head = own / SIZE;
-    const Part part = merge<WARPS>(WARPS, RINGS + sum_offset(head, own % SIZE), RING_BYTES, SOFTMAXES + 8 * head, 16 * 8);
+    const Part part = merge<WARPS>(RINGS + sum_offset(head, own % SIZE), RING_BYTES, SOFTMAXES + 8 * head, 16 * 8);
     if (splits == 1) {
       store_group(part, out, out_scales, first_value, group, lane);
     } else {
@@ -273,9 +304,8 @@ sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ Ten
   }
   if (splits == 1) return;
   for (int group = split + (warp << bits); group < GROUPS; group += stride) {
-    const u32 letters = INBOX + (group - split) * LETTER_BYTES;
     wait_for_letters(base + DELIVERED);
-    const Part part = merge<MOST_SPLITS>(splits, letters + 16 * lane, LETTER_BYTES, letters + 512 + lane / 16 * 8, LETTER_BYTES);
+    const Part part = merge_letters(INBOX + (group - split) * LETTER_BYTES, splits, lane);
     store_group(part, out, out_scales, first_value, group, lane);
   }
 }

@@ -50,8 +50,6 @@ INLINE void clear_rest_of_page(u32 values, u32 used, int lane) {
 #pragma unroll 1
   for (u32 key = used + lane / (SIZE / 8); key < PAGE * pages_for(used); key += 256 / SIZE)
     asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(values + piece_offset(key, lane % (SIZE / 8))) : "memory");
-  fence_async_proxy();
-  __syncwarp();
 }
 
 // Four matrices of 8 x 8. Lane l names row l % 8 of matrix l / 8.

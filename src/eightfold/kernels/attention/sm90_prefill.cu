@@ -197,7 +197,11 @@ class Consumer {
   // `used` counts the keys of the sequence from the start of this run.
   INLINE u32 wait_for_values(int used) const {
     const u32 values = wait_for(slot);
-    if (used < KEYS) clear_rest_of_page(values, used, lane);
+    if (used < KEYS) {
+      clear_rest_of_page(values, used, lane);
+      fence_async_proxy();
+      __syncwarp();
+    }
     return values;
   }
 

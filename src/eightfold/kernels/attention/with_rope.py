@@ -1,0 +1,119 @@
+"""All of a decode step between the q/k/v projection and the output projection, as one op."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eightfold.dispatch import Device, Draw, Kernel, Op, build_from
+from eightfold.kernels.attention import (
+    ATTENTION,
+    ATTENTION_QUANTIZE,
+    AttentionProblem,
+    attention,
+    awkward_sequences,
+    inputs_for,
+    sm90_objections,
+    sm90_quantizing_objections,
+)
+from eightfold.kernels.fp8 import Quantized, quantize
+from eightfold.kernels.paged import PAGE_SIZE, KVCache, PagedBatch
+from eightfold.kernels.rope import ROPE_CACHE, QKNorm, RopeProblem, Rotation, Temperature, rope_cache
+
+
+@dataclass(frozen=True, kw_only=True)
+class RopeAttentionProblem(RopeProblem):
+    chunk: int | None = None
+    quantizes: bool = False
+
+    def describe(self) -> str:
+        chunks = f", chunks of {self.chunk}" if self.chunk else ""
+        return super().describe() + chunks + (", quantizing" if self.quantizes else "")
+
+    @property
+    def attention(self) -> AttentionProblem:
+        return AttentionProblem(
+            dtype=self.dtype,
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_size=self.head_size,
+            fp8_cache=self.fp8_cache,
+            decode_only=True,
+            chunk=self.chunk,
+        )
+
+
+def rope_attention(
+    qkv: Tensor,
+    rotation: Rotation | None,
+    norm: QKNorm | None,
+    cache: KVCache,
+    batch: PagedBatch,
+    scale: float,
+    temperature: Temperature | None,
+    chunk: int | None,
+    quantizes: bool,
+) -> Tensor | Quantized:
+    """`rope_cache`, then `attention`, where row s is the last token of sequence s.
+
+    No sequence may list a page that another writes to. A kernel may read the cache before earlier kernels end.
+    """
+    q = rope_cache(qkv, rotation, *_last_tokens(batch), cache, norm, temperature)
+    out = attention(q, cache, batch, scale, chunk)
+    return quantize(out) if quantizes else out
+
+
+def _last_tokens(batch: PagedBatch) -> tuple[Tensor, Tensor]:
+    """Their positions and their slots."""
+    positions, live = (batch.lengths - 1).clamp(min=0), batch.lengths > 0
+    pages = batch.pages.index_select(0, torch.where(live, batch.page_start + positions // PAGE_SIZE, 0))
+    return positions, torch.where(live, pages * PAGE_SIZE + positions % PAGE_SIZE, -1)
+
+
+def make_inputs(problem: RopeAttentionProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
+    return rope_inputs_for(
+        problem, [length for _, length in awkward_sequences(problem.attention, tokens)], draw
+    )
+
+
+def rope_inputs_for(problem: RopeAttentionProblem, lengths: list[int], draw: Draw) -> tuple[Any, ...]:
+    """Arguments for sequences of these lengths, whose last slots still hold NaN."""
+    _, cache, batch, scale, _ = inputs_for(problem.attention, [(1, length) for length in lengths], draw)
+    rows, size = len(lengths), problem.head_size
+    if draw.device.type != "meta":
+        stale = torch.full((rows, problem.kv_heads, size), torch.nan, device=draw.device)
+        cache.write(_last_tokens(batch)[1], stale, stale)
+    angles = draw.uniform(0, 7, max(*lengths, 1), size // 2)
+    rotation = Rotation(torch.cat([angles.cos(), angles.sin()], dim=1), problem.rope == "interleaved")
+    q_weight, k_weight = (draw.uniform(0.3, 1.7, size).to(problem.dtype) for _ in range(2))
+    heads = problem.heads + 2 * problem.kv_heads
+    return (
+        (draw.normal(rows, heads, size) * draw.uniform(0.3, 2, rows, heads, 1)).flatten(1).to(problem.dtype),
+        None if problem.rope == "none" else rotation,
+        QKNorm(q_weight, k_weight, 0.3) if problem.qk_norm else None,
+        *(cache, batch, scale),
+        Temperature(0.7, 5) if problem.temperature else None,
+        *(problem.chunk, problem.quantizes),
+    )
+
+
+def _sm90_objections(problem: RopeAttentionProblem, device: Device) -> list[str]:
+    objections = (sm90_quantizing_objections if problem.quantizes else sm90_objections)(
+        problem.attention, device
+    )
+    if problem.rope == "none" or problem.temperature:
+        objections.append("for layers with rope and no temperature only")
+    return objections
+
+
+ROPE_ATTENTION = Op(
+    name="rope_attention",
+    reference=rope_attention,
+    make_inputs=make_inputs,
+    tolerance=ATTENTION.tolerance,
+    kernels=(Kernel("cuda_sm90", _sm90_objections, build_from(f"{__package__}.sm90", "build_with_rope")),),
+    reference_capturable=False,
+    parts=(ROPE_CACHE, ATTENTION, ATTENTION_QUANTIZE),
+    cancels=True,
+)
