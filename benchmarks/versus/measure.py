@@ -14,7 +14,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks.versus.peers import Absent, deepgemm
+from benchmarks.versus.peers import Absent, Prepared, deepgemm
 from benchmarks.versus.report import Results
 from benchmarks.versus.rows import Entrant, GemmRow, Row, all_rows
 from eightfold.bench.timing import Replay, cold_copies
@@ -159,17 +159,20 @@ def _measure_row(row: Row, plan: Plan, lost: dict[str, str], parent: Connection)
     return {"name": str(row), **asdict(row), "kernels": kernels, "microseconds": cells}
 
 
-def _checked(entrant: Entrant) -> Any:
+def _checked(entrant: Entrant) -> Prepared | str:
     """What it prepared, if that gives a right answer; or else the reason."""
+    faults = []
     try:
         call, cold = prepared = entrant.prepare()
         result = call(*cold)
+        for answer in entrant.right_answers:
+            faults.append(mismatch(result, answer, _TOLERANCE))
+            if faults[-1] is None:
+                return prepared
     except Absent as error:
-        return f"absent: {error}"
+        if not faults:
+            return f"absent: {error}"
     except Exception as error:
         torch.cuda.synchronize()  # raises if the fault has spoilt this process
         return f"failed: {summarize(error)}"
-    for answer in entrant.right_answers:
-        if (fault := mismatch(result, answer, _TOLERANCE)) is None:
-            return prepared
-    return f"wrong: {fault}"
+    return f"wrong: {faults[0]}"

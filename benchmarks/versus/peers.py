@@ -75,6 +75,12 @@ def _activations(gemm: Gemm, quantizes: bool, multiple: int = 1) -> Callable[[],
     return run
 
 
+def as_peers_quantize(gemm: Gemm) -> Quantized:
+    """Their quantizer rounds some ties the other way."""
+    codes, scale = _activations(gemm, quantizes=True)()
+    return Quantized(codes, scale.contiguous())
+
+
 def deepgemm(gemm: Gemm, quantizes: bool, overlaps: bool = False) -> Prepared:
     library, x = _import("deep_gemm"), _activations(gemm, quantizes, multiple=4)
     out = gemm.x.new_empty((len(gemm.x), len(gemm.weight)))

@@ -1,19 +1,21 @@
 """The problems, and who competes on each."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from benchmarks.versus.peers import ATTENTION_PEERS, GEMM_PEERS, Attention, Gemm, Prepared
+from benchmarks.versus.peers import ATTENTION_PEERS, GEMM_PEERS, Attention, Gemm, Prepared, as_peers_quantize
 from benchmarks.versus.report import NEXT, OURS
 from eightfold import ops
 from eightfold.dispatch import Binding, Device, Draw, Plan
+from eightfold.dispatch.compare import mismatch
 from eightfold.kernels.attention import ATTENTION, AttentionProblem, inputs_for
-from eightfold.kernels.fp8 import GROUP, quantize
+from eightfold.kernels.fp8 import GROUP, Quantized, quantize
 from eightfold.kernels.linear import LINEAR, LinearProblem, bucket_of, draw_weight, linear
 from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
 
@@ -29,7 +31,7 @@ class Entrant(NamedTuple):
     measure: str
     name: str
     prepare: Callable[[], Prepared]
-    right_answers: tuple[Tensor, ...]  # it must give one of them
+    right_answers: Iterable[Tensor]  # it must give one of them
 
 
 def _half(device: Device) -> torch.dtype:
@@ -68,16 +70,27 @@ class GemmRow:
         peers = GEMM_PEERS if device.fp8 else {"Marlin": GEMM_PEERS["Marlin"]}
         for name, m in zip((OURS, NEXT), self._heights(), strict=False):
             gemm = self.operands(device, m)
-            answers = tuple(
-                linear(x, gemm.weight, gemm.scale, _BLOCK, None, gemm.x.dtype)
-                for x in (gemm.quantized, gemm.x)
-            )
+            answers = _product(gemm, gemm.quantized), _product(gemm, gemm.x)
             for measure in ("scaled_mm", "fp8_linear") if device.fp8 else ("fp8_linear",):
-                for who, peer in ({name: _ours} | (peers if self.suite == "gemm" else {})).items():
-                    yield Entrant(measure, who, partial(peer, gemm, measure == "fp8_linear"), answers)
+                quantizes = measure == "fp8_linear"
+                yield Entrant(measure, name, partial(_ours, gemm, quantizes), answers)
+                for who, peer in peers.items() if self.suite == "gemm" else ():
+                    right = chain(answers, _with_their_rounding(gemm) if quantizes else ())
+                    yield Entrant(measure, who, partial(peer, gemm, quantizes), right)
 
     def _heights(self) -> list[int]:
         return [self.m, self.m + -self.m % 4] if self.suite == "odd" else [self.m]
+
+
+def _product(gemm: Gemm, x: Tensor | Quantized) -> Tensor:
+    return linear(x, gemm.weight, gemm.scale, _BLOCK, None, gemm.x.dtype)
+
+
+def _with_their_rounding(gemm: Gemm) -> Iterator[Tensor]:
+    """It counts only if their codes are within one of ours."""
+    theirs = as_peers_quantize(gemm)
+    if mismatch(theirs, gemm.quantized, tolerance=1e-5) is None:
+        yield _product(gemm, theirs)
 
 
 def _ours(gemm: Gemm, quantizes: bool) -> Prepared:

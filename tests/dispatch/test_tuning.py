@@ -13,7 +13,7 @@ import torch
 
 from eightfold import register_kernel
 from eightfold.bench.tuning import Tuner
-from eightfold.dispatch import Kernel, Plan
+from eightfold.dispatch import Draw, Kernel, Plan
 from eightfold.dispatch.cards import absent_device
 from eightfold.dispatch.device import CPU
 from eightfold.dispatch.op import no_objections
@@ -25,6 +25,7 @@ from eightfold.dispatch.verdicts import Timed, Verdict
 from eightfold.dispatch.worker import Worker
 from eightfold.errors import EightfoldError
 from eightfold.kernels.catalog import OPS
+from eightfold.kernels.experts import GROUPED_LINEAR, GroupedProblem
 from eightfold.kernels.linear import LINEAR, linear
 from tests.support.kernels import linear_problem
 
@@ -32,6 +33,7 @@ pytestmark = pytest.mark.usefixtures("empty_cache", "own_kernels")
 
 GPU = replace(absent_device("h100"), index=0, versions=(("triton", "1"),))
 PROBLEM = linear_problem(32, 128, 128, torch.bfloat16)
+MIXTURE = {"experts": 8, "top_k": 2, "x_per_token": True, "weighted": False}
 
 
 @dataclass(frozen=True)
@@ -224,7 +226,7 @@ def test_eightfold_ops_use_the_winners():
 
     op, problem = op_with(toy("first", 1, 2)), linear_problem(1, 128, 128, torch.float32)
     outcome = Outcome("first width=1", "first width=2", 2.0, 1.0, "")
-    TunedTable().write(ops._trials(CPU.torch).device, op, problem, outcome)
+    TunedTable().write(ops._trials(CPU.torch).device, op, replace(problem, constant_weight=True), outcome)
     assert ops._bind(op, problem, CPU.torch).tuned
 
 
@@ -248,7 +250,7 @@ def test_a_crash_while_being_timed_costs_only_that_candidate():
     assert serving(op, CPU) == "first width=4"
 
 
-@pytest.mark.parametrize("name", ["linear", "gated_linear", "gated_linear_quantize", "norm_linear"])
+@pytest.mark.parametrize("name", [name for name in OPS if "linear" in name])
 def test_the_first_tiling_on_offer_is_the_rule_s_own(name):
     op, device, launches = OPS[name], absent_device("h100"), []
 
@@ -261,6 +263,8 @@ def test_the_first_tiling_on_offer_is_the_rule_s_own(name):
     ):
         for tokens in (1, 16, 64, 512, 4096):
             problem = linear_problem(tokens, 1024, 2048, torch.bfloat16)
+            if name.startswith("grouped"):
+                problem = GroupedProblem(**vars(problem), **MIXTURE)
             for kernel in op.kernels:
                 if kernel.tilings and not kernel.objections(problem, device):
                     own, *others = map(kernel.tiled, kernel.tilings(problem, device))
@@ -270,6 +274,13 @@ def test_the_first_tiling_on_offer_is_the_rule_s_own(name):
                         compile_only(Job(op, variant, problem, device))
                     assert launches[0] == launches[1], kernel.name
                     assert not others or (launches[2] == launches[0]) == (others[-1].label == own.label)
+
+
+def test_a_mixture_is_timed_with_all_its_experts_in_use():
+    problem = GroupedProblem(**vars(PROBLEM), **MIXTURE)
+    arguments = GROUPED_LINEAR.typical_inputs(problem, 32, False, Draw(0, CPU.torch))
+    assert len(arguments[1]) == 8 and arguments[5].diff().min() > 0
+    assert GROUPED_LINEAR.reference(*arguments).isfinite().all()
 
 
 def test_on_a_gpu_every_candidate_passes_and_is_timed(gpu, half):

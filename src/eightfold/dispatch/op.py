@@ -27,6 +27,8 @@ class Bucket(NamedTuple):
 
 
 ANY_TOKENS = Bucket(1, None)
+# In the metadata of a problem's field: problems that differ only there are tuned as one.
+SHARES_WINNERS = "shares_winners"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,8 +107,8 @@ def no_objections(problem: Problem, device: Device) -> list[str]:
 def build_from(module: str, function: str = "build") -> Callable[..., Run]:
     """A `Kernel.build` that imports its module on first use, so that the CPU path never imports Triton."""
 
-    def build(problem: Problem, device: Device, **tiling: Any) -> Run:
-        run: Run = getattr(_import_kernels(module), function)(problem, device, **tiling)
+    def build(problem: Problem, device: Device, **options: Any) -> Run:
+        run: Run = getattr(_import_kernels(module), function)(problem, device, **options)
         return run
 
     return build
@@ -114,7 +116,7 @@ def build_from(module: str, function: str = "build") -> Callable[..., Run]:
 
 def tilings_from(module: str, function: str = "tilings") -> Callable[..., Iterable[Any]]:
     """The same for `Kernel.tilings`."""
-    return lambda problem, device, **form: getattr(_import_kernels(module), function)(problem, device, **form)
+    return lambda *arguments, **options: getattr(_import_kernels(module), function)(*arguments, **options)
 
 
 @cache

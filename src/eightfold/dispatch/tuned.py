@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict, dataclass, fields
 
 from eightfold.dispatch.device import Device
-from eightfold.dispatch.op import Kernel, Op, Problem
+from eightfold.dispatch.op import SHARES_WINNERS, Kernel, Op, Problem
 from eightfold.dispatch.store import Store
 
 
@@ -68,7 +68,8 @@ class TunedTable:
 
 def _key(device: Device, op: Op, problem: Problem) -> str:
     """Fields at their defaults are left out, so that a problem can gain one and keep its key."""
-    values = ((field, getattr(problem, field.name)) for field in fields(problem))
+    keyed = (field for field in fields(problem) if not field.metadata.get(SHARES_WINNERS))
+    values = ((field, getattr(problem, field.name)) for field in keyed)
     shape = {field.name: value for field, value in values if value != field.default}
     card = device.name, device.sm_count, device.arch, device.host_arch
     return hashlib.sha256(
