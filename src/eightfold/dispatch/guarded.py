@@ -39,10 +39,15 @@ class GuardedMemory(TorchFunctionMode):
 
     def breach(self) -> str | None:
         """The first overwritten guard, in words."""
-        for block, shape in self._blocks:
-            for side, guard in (("before", block[:_GUARD_BYTES]), ("after", block[-_GUARD_BYTES:])):
-                if (guard != _NAN_BYTE).any():
-                    return f"wrote out of bounds, {side} a tensor of shape {[*shape]}"
+        guards = [
+            guard for block, _ in self._blocks for guard in (block[:_GUARD_BYTES], block[-_GUARD_BYTES:])
+        ]
+        for device in {guard.device for guard in guards}:  # all at once, as each look waits for the GPU
+            own = [index for index, guard in enumerate(guards) if guard.device == device]
+            broken = (torch.stack([guards[index] for index in own]) != _NAN_BYTE).any(dim=1).tolist()
+            if any(broken):
+                block, side = divmod(own[broken.index(True)], 2)
+                return f"wrote out of bounds, {('before', 'after')[side]} a tensor of shape {[*self._blocks[block][1]]}"
         return None
 
     def _allocate_like(self, like: Tensor) -> Tensor:
