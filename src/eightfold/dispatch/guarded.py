@@ -47,7 +47,8 @@ class GuardedMemory(TorchFunctionMode):
             broken = (torch.stack([guards[index] for index in own]) != _NAN_BYTE).any(dim=1).tolist()
             if any(broken):
                 block, side = divmod(own[broken.index(True)], 2)
-                return f"wrote out of bounds, {('before', 'after')[side]} a tensor of shape {[*self._blocks[block][1]]}"
+                shape = self._blocks[block][1]
+                return f"wrote out of bounds, {('before', 'after')[side]} a tensor of shape {[*shape]}"
         return None
 
     def _allocate_like(self, like: Tensor) -> Tensor:
