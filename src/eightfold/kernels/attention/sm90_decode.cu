@@ -59,8 +59,8 @@ INLINE u32 in_block(u32 address, u32 rank) {
 }
 
 INLINE void send(u32 target, float4 values, u32 barrier) {
-  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(target),
-               "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(barrier) : "memory");
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+               ::"r"(target), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(barrier) : "memory");
 }
 
 INLINE void send(u32 target, Softmax softmax, u32 barrier) {
@@ -94,7 +94,8 @@ class Sums {
     for (int octet = 0; octet < OCTETS; ++octet) {
       const u32 row = rows + min(8 * octet + lane % 8, SHARE - 1) * HEAD_ROW_BYTES + lane / 8 * 16;
 #pragma unroll
-      for (int i = 0; i < SIZE / 32; ++i) read_matrices(reinterpret_cast<u32(&)[4]>(queries[octet][2 * i]), row + 64 * i);
+      for (int i = 0; i < SIZE / 32; ++i)
+        read_matrices(reinterpret_cast<u32(&)[4]>(queries[octet][2 * i]), row + 64 * i);
       softmax[octet][0] = softmax[octet][1] = {NO_SCORE, 0};
     }
   }
@@ -164,7 +165,8 @@ INLINE void add_new_token(u32 stage, u16* k_cache, u16* v_cache, int page, int k
   if (part >= 2) return;
   const uint4 values = shared_at<uint4>(HEADS + (SHARE + part) * HEAD_ROW_BYTES + 16 * piece);
   shared_at<uint4>(stage + part * PAGE_BYTES + piece_offset(key, piece)) = values;
-  reinterpret_cast<uint4*>((part ? v_cache : k_cache) + ((i64(page) * PAGE + key) * KV_HEADS + kv_head) * SIZE)[piece] = values;
+  u16* head = (part ? v_cache : k_cache) + ((i64(page) * PAGE + key) * KV_HEADS + kv_head) * SIZE;
+  reinterpret_cast<uint4*>(head)[piece] = values;
 }
 
 // ---- Merging
@@ -239,7 +241,9 @@ sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ Ten
 
   // Neighbouring pages go to different blocks, so that a short sequence is spread over every SM that it has.
   const int first = earliest / PAGE + (warp << bits) + split, stride = WARPS << bits, end = pages_for(length);
-  const auto page_for = [&](int turn) { return first + turn * stride < end ? read_batch(pages + first + turn * stride) : NO_PAGE; };
+  const auto page_for = [&](int turn) {
+    return first + turn * stride < end ? read_batch(pages + first + turn * stride) : NO_PAGE;
+  };
   int listed = page_for(lane);
   const int last_page = ROPE && length ? read_batch(pages + end - 1) : NO_PAGE;
   const HeadPart head_part({heads, q_weight, k_weight, cos_sin, eps}, token, kv_head, max(length - 1, 0));

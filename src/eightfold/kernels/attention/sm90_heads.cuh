@@ -30,9 +30,13 @@ class HeadPart {
   Piece weights[2];
   Angles cos, sin;
 
-  INLINE int start_of(int piece) const { return ROPE == 1 ? piece * SIZE / 2 + member * PAIRS : (2 * member + piece) * PAIRS; }
+  INLINE int start_of(int piece) const {
+    return ROPE == 1 ? piece * SIZE / 2 + member * PAIRS : (2 * member + piece) * PAIRS;
+  }
 
-  static INLINE float value_in(const Piece (&pieces)[2], int i) { return widen(pieces[i / PAIRS].at[i % PAIRS / 2] >> i % 2 * 16); }
+  static INLINE float value_in(const Piece (&pieces)[2], int i) {
+    return widen(pieces[i / PAIRS].at[i % PAIRS / 2] >> i % 2 * 16);
+  }
 
   INLINE void norm_and_turn(Piece (&pieces)[2], float eps) const {
     float values[2 * PAIRS], squares = 0;
@@ -52,7 +56,8 @@ class HeadPart {
     }
     if (row > SHARE) return;  // the value stays as it is
 #pragma unroll
-    for (int i = 0; i < PAIRS; ++i) pieces[2 * i / PAIRS].at[i % (PAIRS / 2)] = round_pair(values[2 * i], values[2 * i + 1]);
+    for (int i = 0; i < PAIRS; ++i)
+      pieces[2 * i / PAIRS].at[i % (PAIRS / 2)] = round_pair(values[2 * i], values[2 * i + 1]);
   }
 
  public:

@@ -49,7 +49,8 @@ INLINE u32 piece_offset(u32 key, u32 piece) {
 INLINE void clear_rest_of_page(u32 values, u32 used, int lane) {
 #pragma unroll 1
   for (u32 key = used + lane / (SIZE / 8); key < PAGE * pages_for(used); key += 256 / SIZE)
-    asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(values + piece_offset(key, lane % (SIZE / 8))) : "memory");
+    asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(values + piece_offset(key, lane % (SIZE / 8)))
+                 : "memory");
 }
 
 // Four matrices of 8 x 8. Lane l names row l % 8 of matrix l / 8.
@@ -107,7 +108,8 @@ struct Encoder {
     u32 codes;
     asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
         "mov.b32 %0, {low, high}; }" : "=r"(codes)
-        : "f"(divide(first_pair)), "f"(divide(first_pair >> 16)), "f"(divide(second_pair)), "f"(divide(second_pair >> 16)));
+        : "f"(divide(first_pair)), "f"(divide(first_pair >> 16)), "f"(divide(second_pair)),
+          "f"(divide(second_pair >> 16)));
     return codes;
   }
 };

@@ -9,7 +9,7 @@
 //  - That pipeline does not drain between tiles: a tile's first scores go with the last values of the one before.
 //  - Queries and weights are multiplied from registers, which leaves shared memory's bandwidth to the cache.
 //  - Keys go from last to first, and only runs that cross the diagonal or a chunk's border are masked.
-//  - Softmax may subtract any number near a row's best score. So that number seldom moves, and sums are seldom rescaled.
+//  - Softmax may subtract any number near a row's best score. That number seldom moves, so sums are seldom rescaled.
 //
 // Macros: SLOTS (in the ring), and those of sm90_pages.cuh.
 
@@ -106,16 +106,18 @@ INLINE void fill_slot(Slot& slot, u32 base, const TensorMap& map, int page, int 
   wait_barrier(base + EMPTY + 8 * slot.index, slot.parity ^ 1);
   if (lane == 0) arrive_expecting(full, SLOT_BYTES);
   __syncwarp();
-  if (lane < KEYS / PAGE) load_page(base + RING + slot.index * SLOT_BYTES + lane * PAGE_BYTES, map, page, kv_head, full);
+  if (lane < KEYS / PAGE)
+    load_page(base + RING + slot.index * SLOT_BYTES + lane * PAGE_BYTES, map, page, kv_head, full);
   slot = slot.next();
 }
 
 INLINE void announce(const Tile& tile, const TensorMap& q_map, u32 base) {
   *reinterpret_cast<Tile*>(shared + TILE) = tile;
-  arrive_expecting(base + TILE_FULL, tile.runs ? 2 * TOKENS * SHARE * SIZE : 0);
+  const u32 full = base + TILE_FULL;
+  arrive_expecting(full, tile.runs ? 2 * TOKENS * SHARE * SIZE : 0);
 #pragma unroll
   for (int half = 0; half < HALVES; ++half)
-    if (tile.runs) load_box_4d(base + QUERIES + half * ROWS * 128, q_map, 64 * half, 0, tile.kv_head, tile.token, base + TILE_FULL);
+    if (tile.runs) load_box_4d(base + QUERIES + half * ROWS * 128, q_map, 64 * half, 0, tile.kv_head, tile.token, full);
 }
 
 INLINE void produce(const Batch& batch, const TensorMap& q_map, const TensorMap& k_map, const TensorMap& v_map,
@@ -209,7 +211,8 @@ class Consumer {
     const u64 first = describe_rows(keys, GROUP_BYTES);
     open_multiplies();
 #pragma unroll
-    for (int i = 0; i < SIZE / 16; ++i) start_multiply<false>(scores, queries[i], first + (i / 4 * 1024 + i % 4 * 32) / 16, i > 0);
+    for (int i = 0; i < SIZE / 16; ++i)
+      start_multiply<false>(scores, queries[i], first + (i / 4 * 1024 + i % 4 * 32) / 16, i > 0);
     close_multiplies();
   }
 
@@ -222,7 +225,8 @@ class Consumer {
   }
 
   INLINE void mask(const Tile& tile, int first_key) {
-    if (first_key + KEYS - 1 <= tile.position && (!CHUNK || first_key >= first_visible(tile.position + TOKENS - 1))) return;
+    const bool in_every_chunk = !CHUNK || first_key >= first_visible(tile.position + TOKENS - 1);
+    if (first_key + KEYS - 1 <= tile.position && in_every_chunk) return;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int position = tile.position + u32(16 * warp + 8 * row + lane / 4) / SHARE, own = first_key + lane % 4 * 2;
@@ -304,7 +308,8 @@ class Consumer {
 
   // Each warp sends its own 16 rows through shared memory, so that they leave in whole sectors.
   INLINE void store(const Tile& tile, const float (&totals)[2], u8* target, float* target_scales) {
-    const float inverse[2] = {inverse_or_zero(sum_across<1, 2>(totals[0])), inverse_or_zero(sum_across<1, 2>(totals[1]))};
+    const float inverse[2] = {inverse_or_zero(sum_across<1, 2>(totals[0])),
+                              inverse_or_zero(sum_across<1, 2>(totals[1]))};
     const u32 rows = OUT_ROWS + 16 * warp * OUT_ROW_BYTES, own = rows + lane % 16 * OUT_ROW_BYTES;
     __syncwarp();
 #pragma unroll
@@ -325,7 +330,8 @@ class Consumer {
       u32 pairs[SIZE / 4];
 #pragma unroll
       for (int i = 0; i < SIZE / 16; ++i)
-        reinterpret_cast<uint4*>(pairs)[i] = *reinterpret_cast<const uint4*>(shared + own + i / 2 * 64 + lane / 16 * 32 + i % 2 * 16);
+        reinterpret_cast<uint4*>(pairs)[i] =
+            *reinterpret_cast<const uint4*>(shared + own + i / 2 * 64 + lane / 16 * 32 + i % 2 * 16);
       const float largest = largest_across<16, 16>(largest_magnitude(pairs));
       const Encoder encoder(SIZE == 64 ? largest_across<1, 1>(largest) : largest);
       if (row >= tile.tokens * SHARE) return;
@@ -333,7 +339,8 @@ class Consumer {
 #pragma unroll
       for (int i = 0; i < SIZE / 32; ++i) {
         const auto codes = [&](int j) { return encoder.four_codes(pairs[8 * i + 2 * j], pairs[8 * i + 2 * j + 1]); };
-        reinterpret_cast<uint4*>(target + head_of(row) * SIZE)[2 * i + lane / 16] = {codes(0), codes(1), codes(2), codes(3)};
+        reinterpret_cast<uint4*>(target + head_of(row) * SIZE)[2 * i + lane / 16] =
+            {codes(0), codes(1), codes(2), codes(3)};
       }
     } else {
       constexpr int PIECES = SIZE / 8;
@@ -341,7 +348,8 @@ class Consumer {
       for (int i = 0; i < PIECES / 2; ++i) {
         const u32 row = 32 / PIECES * i + lane / PIECES, piece = lane % PIECES;
         const uint4 values = *reinterpret_cast<const uint4*>(shared + rows + row * OUT_ROW_BYTES + 16 * piece);
-        if (16 * warp + row < tile.tokens * SHARE) reinterpret_cast<uint4*>(target + head_of(16 * warp + row) * 2 * SIZE)[piece] = values;
+        if (16 * warp + row < tile.tokens * SHARE)
+          reinterpret_cast<uint4*>(target + head_of(16 * warp + row) * 2 * SIZE)[piece] = values;
       }
     }
   }
@@ -369,7 +377,8 @@ class Consumer {
       clear_out();
       int first_key = tile.last_key;
 #pragma unroll 1
-      for (int run = 1; run < tile.runs; ++run, first_key -= KEYS) step<false>(tile, first_key - KEYS, tile.length - first_key);
+      for (int run = 1; run < tile.runs; ++run, first_key -= KEYS)
+        step<false>(tile, first_key - KEYS, tile.length - first_key);
 
       const Tile next = take_tile();
       const float totals[2] = {total[0], total[1]};
@@ -409,7 +418,8 @@ sm90_prefill(const __grid_constant__ TensorMap q_map, const __grid_constant__ Te
   // Consumers touch global memory only for a tile, which the producer announces after earlier kernels are done.
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (warp == 0) produce({query_start, lengths, page_start, pages, int(sequences)}, q_map, k_map, v_map, counter, base, lane);
+    const Batch batch{query_start, lengths, page_start, pages, int(sequences)};
+    if (warp == 0) produce(batch, q_map, k_map, v_map, counter, base, lane);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     Consumer(base, warp - 4, lane, scale).run(out, out_scales);

@@ -29,7 +29,8 @@ INLINE void start_multiply(float (&sum)[32], const u32 (&a)[4], u64 b, bool keep
                : SIXTEEN_SUMS(0), SIXTEEN_SUMS(16) : OPERANDS);
 }
 
-// A transposed operand: rows of 64 values, whose next 64 are 1024 bytes on. Groups of eight rows are `group_bytes` apart.
+// A transposed operand: rows of 64 values, whose next 64 are 1024 bytes on. Each group of eight rows starts
+// `group_bytes` after the one before.
 INLINE u64 describe_transposed(u32 first_row, u32 group_bytes) {
   return u64(0x40000000 | group_bytes >> 4) << 32 | (1024 >> 4) << 16 | (first_row & 0x3FFFF) >> 4;
 }

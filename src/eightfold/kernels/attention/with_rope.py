@@ -57,7 +57,8 @@ def rope_attention(
 ) -> Tensor | Quantized:
     """`rope_cache`, then `attention`, where row s is the last token of sequence s.
 
-    No sequence may list a page that another writes to. A kernel may read the cache before earlier kernels end.
+    No sequence may list a page that another writes to. A kernel may read the cache before earlier
+    kernels have ended.
     """
     q = rope_cache(qkv, rotation, *_last_tokens(batch), cache, norm, temperature)
     out = attention(q, cache, batch, scale, chunk)
