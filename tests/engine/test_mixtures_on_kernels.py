@@ -27,6 +27,7 @@ def test_aligned_shapes_run_on_hoppers_gemm(gpu, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 128, "mlp_only_layers": [0]}
     tiny, prompts = write_tiny(tmp_path, "qwen3_moe", "block", **sizes), [random_tokens(300), *PROMPTS]
     llm = on_kernels(tmp_path, gpu, kv_cache_dtype="fp8", max_num_batched_tokens=512)
+    assert {b.kernel.name for b in llm.plan if "route" in b.op.name} == {"cuda_sm90"}
     large = [b for b in llm.plan if b.problem.tokens.low > 256 and getattr(b.problem, "block", None)]
     assert {(b.op.name, b.kernel.name) for b in large} == {
         ("linear", "cuda_sm90"),

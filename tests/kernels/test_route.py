@@ -1,4 +1,3 @@
-from contextlib import nullcontext
 from dataclasses import replace
 from unittest import mock
 
@@ -35,11 +34,7 @@ def test_any_token_count(router, device, half):
 @pytest.mark.parametrize("router", ["odd softmax", "deepseek"])
 def test_tall_tiles_and_more_tokens_than_the_sort_takes_at_once(router, device, half):
     problem = replace(problem_for(router, half), tokens=BUCKETS[-1])
-    with (
-        mock.patch("eightfold.kernels.route.portable._SORTED_AT_ONCE", 32)
-        if not device.is_gpu
-        else nullcontext()
-    ):
+    with mock.patch("eightfold.kernels.route.portable._SORTED_BY_A_WARP", 256 if device.is_gpu else 4):
         assert_agrees(ROUTE, problem, device, tokens=140_000 if device.is_gpu else 70)
 
 

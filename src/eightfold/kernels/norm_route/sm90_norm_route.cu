@@ -27,7 +27,7 @@ constexpr bool ONE_CLUSTER = MOST_TOKENS <= TOKENS;
 struct Shared {
   uint4 normed[TOKENS][SLICE / 8 + 4];  // the padding puts neighbouring tokens on different banks
   float logits[SLOTS][PARTS][PADDED];
-  float squares[TOKENS][8];
+  float squares[TOKENS][CLUSTER];
   u32 takers[WORDS][PADDED];       // a bit for each token that chose the expert
   u32 first_place[WORDS][PADDED];  // in the sorted order, of those 32 tokens
   int picked[SLOTS][TOP_K];
@@ -305,7 +305,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, FRAGMENTS <= 8 && PIECES <
   const int block = blockIdx.x % CLUSTER, first_token = blockIdx.x / CLUSTER * TOKENS;
   const int tokens = min(int(all_tokens) - first_token, TOKENS);
   const int own_tokens = (tokens - block + CLUSTER - 1) / CLUSTER;  // block b chooses for b, b + CLUSTER, ...
-  //T 0
   let_next_kernel_start();
 
   if (threadIdx.x == 0) {
@@ -317,6 +316,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, FRAGMENTS <= 8 && PIECES <
     for (auto& takers : shared.takers) takers[threadIdx.x] = 0;
   Mailbox::announce_open();
 
+  // ---- Weights, which need not wait
   const int split = warp % SPLITS;
   auto first_expert = [&](int tile) { return (tile * WARPS + warp) / SPLITS * 16 + lane / 4 * 2; };
   auto router_at = [&](int fragment, int odd) {
@@ -343,8 +343,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, FRAGMENTS <= 8 && PIECES <
   for (int i = 0; i < PER_LANE; ++i) biases[i] = HAS_BIAS ? bias[min(lane * PER_LANE + i, EXPERTS - 1)] : 0;
   Mailbox::wait_until_all_are_open();
   wait_for_earlier_kernels();
-  //T 1
 
+  // ---- The add and the norm
   if (warp_is_live) {
     Packed others[PIECES];
 #pragma unroll
@@ -362,7 +362,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, FRAGMENTS <= 8 && PIECES <
       for (int i = 0; i < 8; ++i) squares[i % 2] += sum[i] * sum[i];
     }
     const float own_squares = sum_over<16>(squares[0] + squares[1]);
-    //T 2
     if (live && lane % 16 < CLUSTER)
       shared.for_squares.send(lane % 16, &shared.squares[token][block], __float_as_uint(own_squares));
 #pragma unroll
@@ -370,7 +369,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, FRAGMENTS <= 8 && PIECES <
       if (live) *reinterpret_cast<Packed*>(total + at + 128 * piece) = values[piece];
 
     shared.for_squares.receive();
-    //T 3
     float all_squares = 0;
 #pragma unroll
     for (int other = 0; other < CLUSTER; ++other) all_squares += shared.squares[token][other];
@@ -386,9 +384,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, FRAGMENTS <= 8 && PIECES <
     }
   }
   __syncthreads();
-  //T 4
 
-  // Rows past the last token hold anything, which spoils only sums that are never sent.
+  // ---- This slice's part of the logits
 #pragma unroll
   for (int tile = 0; tile < TILES_PER_WARP; ++tile) {
     float sums[TOKENS / 8][2][4] = {};  // two chains, as each mma must wait for the one that it adds to
@@ -398,7 +395,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, FRAGMENTS <= 8 && PIECES <
       const Fragment w = i < HELD ? held[i < HELD ? i : 0] : load_fragment(i);
 #pragma unroll
       for (int eight = 0; eight < TOKENS / 8; ++eight) {
-        const uint4 row = shared.normed[8 * eight + lane / 4][4 * (split * STEPS + step) + lane % 4];
+        uint4 row = {};  // every warp reads every token, so shared memory sets the pace here
+        if (const int own = 8 * eight + lane / 4; own < tokens)
+          row = shared.normed[own][4 * (split * STEPS + step) + lane % 4];
         multiply(sums[eight][0], w, 0, row.x, row.y);
         multiply(sums[eight][1], w, 1, row.z, row.w);
       }
@@ -412,16 +411,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, FRAGMENTS <= 8 && PIECES <
                                low[i % 2] + high[i % 2], low[i % 2 + 2] + high[i % 2 + 2]);
     }
   }
-  //T 5
 
   if (QUANTIZES && warp_is_live)  // while the logits travel
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece)
       store_quantized(values[piece], codes + at + 128 * piece, scales + at / 128 + piece, live);
 
+  // ---- The choice and the sort
   for (int slot = warp; slot < own_tokens; slot += WARPS) {
     shared.for_logits.receive();
-    //T 6
     float logits[PER_LANE] = {};
 #pragma unroll
     for (int part = 0; part < PARTS; ++part)
@@ -429,7 +427,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, FRAGMENTS <= 8 && PIECES <
       for (int i = 0; i < PER_LANE; ++i) logits[i] += shared.logits[slot][part][lane * PER_LANE + i];
     int* picked = shared.picked[slot];
     const float weight = choose(logits, biases, picked, shared.logits[slot][0]);
-    //T 7
     if (const int pair = (first_token + slot * CLUSTER + block) * TOP_K + lane; lane < TOP_K) {
       if (ONE_CLUSTER && tokens > 1) shared.for_choices.send(0, &shared.choices[pair], picked[lane]);
       experts[pair] = picked[lane];
@@ -437,12 +434,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, FRAGMENTS <= 8 && PIECES <
     }
     if (ONE_CLUSTER && tokens == 1) sort_one_token(picked, routes);
   }
-  //T 8
 
   if (ONE_CLUSTER ? block == 0 && tokens > 1 : is_last_to_arrive(arrivals)) {
     if (ONE_CLUSTER) shared.for_choices.receive();
-    //T 9
     sort_pairs(shared, routes, int(all_tokens) * TOP_K);
-    //T 10
   }
 }

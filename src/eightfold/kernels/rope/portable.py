@@ -11,7 +11,6 @@ from eightfold.kernels.rope import QKNorm, RopeProblem, Rotation, Temperature
 from eightfold.kernels.triton_common import cache_arguments, overlapping, store_cached, take_turn
 
 _HEADS_PER_PROGRAM = 16
-_FEW_TOKENS = tl.constexpr(512)
 
 
 @triton.jit(do_not_specialize=["period"])
@@ -52,23 +51,17 @@ def _rope_cache(
         low_weight = _norm_weight(QWeight, KWeight, dim, is_q, in_half)
         high_weight = _norm_weight(QWeight, KWeight, dim + PARTNER, is_q, in_half)
     position, slot = tl.load(Positions + token), tl.load(Slots + token).to(tl.int64)
+    if CosSin is not None:  # two trips to memory, one after the other, that need not wait for qkv
+        Angles = CosSin + position.to(tl.int64) * SIZE + pair
+        cos, sin = tl.load(Angles, mask=in_half), tl.load(Angles + HALF, mask=in_half)
     kv_head = head - HEADS  # the keys' heads and then the values', as in Scales
     is_kv = ~is_q & (head < ALL_HEADS)
     scale = None if Scales is None else tl.load(Scales + kv_head, mask=is_kv, other=1.0)
-
-    if OVERLAP and CosSin is not None and tl.num_programs(0) <= _FEW_TOKENS:
-        # Few programs all start early, and can fetch their angles from memory while they wait.
-        PTX: tl.constexpr = "prefetch.global.L2 [$1]; // $0"
-        Row = CosSin + position.to(tl.int64) * SIZE + tl.minimum(2 * tl.arange(0, TILE_HALF), SIZE - 1)
-        tl.inline_asm_elementwise(PTX, "=r,l", [Row.to(tl.int64)], tl.int32, is_pure=False, pack=1)
 
     take_turn(OVERLAP)
     Source = QKV + (token * ALL_HEADS + head) * SIZE + dim
     raw_low = tl.load(Source, mask=inside, other=0.0).to(tl.float32)
     raw_high = tl.load(Source + PARTNER, mask=inside, other=0.0).to(tl.float32)
-    if CosSin is not None:
-        Angles = CosSin + position.to(tl.int64) * SIZE + pair
-        cos, sin = tl.load(Angles, mask=in_half), tl.load(Angles + HALF, mask=in_half)
 
     low, high = raw_low, raw_high
     if QWeight is not None:
@@ -128,6 +121,7 @@ def build(problem: RopeProblem, device: Device) -> Run:
             *(norm or (None, None, 0.0)),
             *(temperature or (None, 0)),
             *shape,
+            num_warps=2,  # each thread loads the angles and the norm's weights, and then uses them twice
             **overlapping(device),
         )
         return q

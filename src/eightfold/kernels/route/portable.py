@@ -14,7 +14,7 @@ from eightfold.kernels.triton_common import arrived_last, overlapping, take_turn
 
 LOWEST_SCORE = tl.constexpr(route.LOWEST_SCORE)
 _FEW_TOKENS = 512
-_SORTED_AT_ONCE = tl.constexpr(2048)
+_SORTED_BY_A_WARP = 256
 
 
 @triton.jit
@@ -134,21 +134,22 @@ def _sort(
     M: int,
     TOP_K: tl.constexpr,
     TILE_M: tl.constexpr,
+    AT_ONCE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """A program counts the pairs that go before one expert's, then lists that expert's in order."""
     take_turn(OVERLAP)
     expert, tiles = tl.program_id(0), tl.cdiv(M, TILE_M)
-    before = tl.zeros((_SORTED_AT_ONCE,), tl.int32)
-    for first in range(0, tiles, _SORTED_AT_ONCE):
-        tile = first + tl.arange(0, _SORTED_AT_ONCE)
+    before = tl.zeros((AT_ONCE,), tl.int32)
+    for first in range(0, tiles, AT_ONCE):
+        tile = first + tl.arange(0, AT_ONCE)
         before += tl.load(Before + expert * tiles + tile, mask=tile < tiles, other=0)
     place = tl.sum(before, axis=0)
     tl.store(Starts + expert, place)
     tl.store(Starts + tl.num_programs(0), M * TOP_K, mask=expert == 0)
     Ranks += expert.to(tl.int64) * tiles * TILE_M
-    for first in range(0, M, _SORTED_AT_ONCE):
-        token = first + tl.arange(0, _SORTED_AT_ONCE)
+    for first in range(0, M, AT_ONCE):
+        token = first + tl.arange(0, AT_ONCE)
         rank = tl.load(Ranks + token, mask=token < tiles * TILE_M, other=TOP_K)
         own = (rank < TOP_K).to(tl.int32)
         tl.store(Order + place + tl.cumsum(own, axis=0) - 1, token * TOP_K + rank, mask=own == 1)
@@ -164,7 +165,7 @@ def build(problem: RouteProblem, device: Device) -> Run:
     # Every tile of tokens reads the whole weight, so many tokens get tiles as tall as registers allow.
     tall = tensor_cores and problem.tokens.low > _FEW_TOKENS
     height = min(max(8192 // columns, 16), 64) if tall else 16
-    most_splits = 256 // height
+    most_splits, sort_warps = 256 // height, 8 if tall else 1
     staged = 4 * (columns + height * tall) * problem.dtype.itemsize
     depth = max(min(128 if tensor_cores else 32, device.shared_memory // staged), 16)
     depth = next_power_of_two(depth + 1) // 2
@@ -185,8 +186,17 @@ def build(problem: RouteProblem, device: Device) -> Run:
             **overlapping(device),
         )
         _sort[(problem.experts,)](
-            *(ranks, before, routes.order, routes.starts, m, routing.top_k, height),
-            num_warps=8,
+            *(
+                ranks,
+                before,
+                routes.order,
+                routes.starts,
+                m,
+                routing.top_k,
+                height,
+                sort_warps * _SORTED_BY_A_WARP,
+            ),
+            num_warps=sort_warps,
             **overlapping(device),
         )
         return routes

@@ -11,7 +11,7 @@ from eightfold.kernels import fp8
 from eightfold.kernels.silu import SiluProblem
 from eightfold.kernels.triton_common import GROUP, RowOutput, overlapping, store_row, take_turn
 
-_MOST_GROUPS_PER_PROGRAM = 16
+_GROUPS_PER_PROGRAM = 8
 
 
 @triton.jit
@@ -34,13 +34,12 @@ def _silu_mul(
 
 
 def build(problem: SiluProblem, device: Device, quantized: bool = False) -> Run:
-    groups = min(fp8.next_power_of_two(fp8.cdiv(problem.width, fp8.GROUP)), _MOST_GROUPS_PER_PROGRAM)
-    programs = fp8.cdiv(problem.width, groups * fp8.GROUP)
+    programs = fp8.cdiv(problem.width, _GROUPS_PER_PROGRAM * fp8.GROUP)
 
     def run(gate_up: Tensor) -> Tensor | fp8.Quantized:
         out = RowOutput.like(gate_up, problem.width, quantized, device)
         _silu_mul[len(gate_up), programs](
-            gate_up, out.values, out.scale, problem.width, groups, **overlapping(device)
+            gate_up, out.values, out.scale, problem.width, _GROUPS_PER_PROGRAM, **overlapping(device)
         )
         return out.result
 
