@@ -40,8 +40,11 @@ class CudaKernel:
         self._recipe, self._index = (source, arch, tuple(defines.items())), device.index
         self._shared_memory, self._overlaps = shared_memory, overlaps
 
-    def launch(self, blocks: int, threads: int, *arguments: Any, cluster: int = 1) -> None:
-        """Tensors and None go as pointers, integers as `long long`, and floats and tensor maps by value."""
+    def launch(self, blocks: int, threads: int, *arguments: Any, cluster: int = 1, spare: int = 0) -> None:
+        """Tensors and None go as pointers, integers as `long long`, and floats and tensor maps by value.
+
+        The launch does without `spare` bytes of the kernel's shared memory.
+        """
         if (binaries := compiled.get()) is not None:
             binaries.append(Binary(self._shared_memory, _compile(*self._recipe)[1]))
             return
@@ -52,7 +55,7 @@ class CudaKernel:
         )
         types = tuple(_C_TYPES.get(type(value)) for value in values)
         stream = torch.cuda.current_stream().cuda_stream
-        config = _launch_config(blocks, threads, cluster, self._shared_memory, self._overlaps, stream)
+        config = _launch_config(blocks, threads, cluster, self._shared_memory - spare, self._overlaps, stream)
         function = _load(*self._recipe, self._shared_memory, self._index)
         if cluster > _PORTABLE_CLUSTER:
             _allow_large_clusters(int(function), self._index)

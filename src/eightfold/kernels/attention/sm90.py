@@ -19,8 +19,9 @@ from eightfold.kernels.rope import QKNorm, Rotation
 
 _TILE = 128  # rows, and keys at a time, in prefill
 _SLOTS = 5  # for 128 keys or values each; with heads of 128, no more fit
-_WARPS = 8  # in decode, where a block must fit beside one of the GEMMs around it
+_WARPS, _STAGES = 6, 2  # in decode: as many pages in flight as fit in half an SM, beside one of the GEMMs
 _MOST_SPLITS = 16
+_RESERVED_BYTES = 1024  # of shared memory, for each block
 
 
 class _Operands(NamedTuple):
@@ -54,18 +55,20 @@ class _Decode:
         rope, qk_norm = 0, False
         if isinstance(problem, RopeAttentionProblem):
             rope, qk_norm = 1 if problem.rope == "halves" else 2, problem.qk_norm
-        rings = _WARPS * (4 * PAGE_SIZE * size + 136)  # with their barriers and their softmaxes
+        rings = _WARPS * (_STAGES * (4 * PAGE_SIZE * size + 8) + 128)  # with their barriers and softmaxes
         heads, inbox = (problem.heads // problem.kv_heads + 2) * (2 * size + 16), 16 + _MOST_SPLITS * 528
+        over_half_an_sm = (device.shared_memory - _RESERVED_BYTES) // 2 + 128
+        self._spare = over_half_an_sm - (rings + heads + inbox)
         self._kernel = CudaKernel(
             Path(__file__).with_name("sm90_decode.cu"),
             device,
-            rings + heads + inbox,
+            over_half_an_sm,
             overlaps=True,
             ROPE=rope,
             QK_NORM=int(qk_norm),
-            **_macros(problem, quantized),
             WARPS=_WARPS,
-            STAGES=1,
+            STAGES=_STAGES,
+            **_macros(problem, quantized),
         )
 
     def launch(
@@ -78,13 +81,17 @@ class _Decode:
         norm: QKNorm | None = None,
     ) -> None:
         splits = count_splits(sequences * self._kv_heads, self._device)
+        blocks = sequences * self._kv_heads * splits
+        # Clusters that start early crowd in pairs onto the first SMs to come free, unless two cannot fit.
+        spread = splits > 1 and 2 * blocks > self._device.sm_count
         self._kernel.launch(
-            sequences * self._kv_heads * splits,
+            blocks,
             32 * _WARPS,
             *(*operands.maps, heads, *operands.pointers, splits.bit_length() - 1, operands.scale),
             *(cache.keys, cache.values, cos_sin),
             *((norm.q_weight, norm.k_weight, float(norm.eps)) if norm else (None, None, 0.0)),
             cluster=splits,
+            spare=0 if spread else self._spare,
         )
 
 
