@@ -5,15 +5,17 @@ import torch
 
 from eightfold.dispatch.cards import absent_device
 from eightfold.dispatch.check import check
-from eightfold.dispatch.compare import same_bits
-from eightfold.kernels.experts import GROUPED_LINEAR, GroupedProblem
-from eightfold.kernels.fp8 import Quantized
-from eightfold.kernels.linear import BUCKETS, LINEAR, LinearProblem
+from eightfold.dispatch.compare import mismatch, same_bits
+from eightfold.kernels.experts import GROUPED_LINEAR, GroupedProblem, as_grouped_linear
+from eightfold.kernels.fp8 import SMALLEST_SCALE, Quantized
+from eightfold.kernels.linear import BUCKETS, LINEAR, LinearProblem, cublaslt, sm90
 from eightfold.kernels.linear.sm90 import Gemm
 from eightfold.kernels.linear.sm90_tiles import Tiling, candidates
+from eightfold.kernels.silu import silu_mul_quantize
 from tests.support.kernels import inputs
 
 SHAPE = {"n": 2120, "k": 1040, "dtype": torch.bfloat16, "block": (128, 128), "activations": "fp8"}
+GATED_SHAPE = {"n": 2304, "k": 1024}
 
 
 @pytest.fixture
@@ -32,52 +34,95 @@ def assert_right(op, problem, run, arguments):
 @pytest.mark.parametrize(
     ("tiling", "changes"),
     [
-        (Tiling(1, 1, 16), {"bias": True}),
-        (Tiling(2, 1, 176), {"block": (16, 128)}),
-        (Tiling(2, 1, 96), {"block": (1, 1040), "bias": True, "dtype": torch.float16}),
-        (Tiling(2, 1, 192), {"block": (2120, 1040)}),
-        (Tiling(2, 2, 128), {"block": (64, 1040)}),
-        (Tiling(2, 2, 128), {"k": 48}),
+        (Tiling(1, 16), {"bias": True}),
+        (Tiling(1, 64, cluster=2), {"k": 1536}),
+        (Tiling(2, 176), {"block": (16, 128), "k": 1280}),
+        (Tiling(2, 96), {"block": (1, 1040), "bias": True, "dtype": torch.float16}),
+        (Tiling(2, 192, cluster=2), {"block": (2120, 1040)}),
+        (Tiling(2, 112, panels=2), {"block": (64, 1040)}),
+        (Tiling(2, 128, panels=2), {"k": 48}),
+        (Tiling(2, 128, panels=2, cluster=2), {"k": 2000}),
     ],
 )
 def test_one_weight(tiling, changes, hopper):
     problem = LinearProblem(**SHAPE | changes)
-    gemm = Gemm(problem, hopper, 0, tiling.filling(hopper, 0))
+    run = sm90.build(problem, hopper, tiling.filling(hopper, 0))
     for tokens in (1, 33, 4097):
-        arguments = inputs(LINEAR, problem, tokens, hopper)
-        assert_right(
-            LINEAR, problem, lambda x, w, scale, _, bias, __: gemm.launch(x, w, scale, bias), arguments
-        )
+        assert_right(LINEAR, problem, run, inputs(LINEAR, problem, tokens, hopper))
 
 
-@pytest.mark.parametrize("x_per_token", [True, False])
-@pytest.mark.parametrize(
-    "tiling", [Tiling(1, 1, 128, panels=2), Tiling(2, 1, 128, panels=2)], ids=["small", "large"]
-)
-def test_experts(tiling, x_per_token, hopper):
-    problem = GroupedProblem(**SHAPE, experts=37, top_k=3, x_per_token=x_per_token, weighted=not x_per_token)
-    gemm = Gemm(problem, hopper, 37, tiling.filling(hopper, 37))
+def grouped(x_per_token, **changes):
+    return GroupedProblem(
+        **SHAPE | changes, experts=37, top_k=3, x_per_token=x_per_token, weighted=not x_per_token
+    )
 
-    def run(x, weight, scale, block, order, starts, row_weights, dtype):
-        return gemm.launch(x, weight, scale, None, order, starts, row_weights)
 
+@pytest.mark.parametrize(("x_per_token", "k"), [(True, 1040), (False, 768), (True, 1024)])
+@pytest.mark.parametrize("consumers", [1, 2])
+def test_experts(consumers, x_per_token, k, hopper):
+    problem = grouped(x_per_token, k=k)
+    run = as_grouped_linear(Gemm(problem, hopper, 37, Tiling(consumers, 128, 2).filling(hopper, 37)).launch)
     for tokens in (1, 1031):
         assert_right(GROUPED_LINEAR, problem, run, inputs(GROUPED_LINEAR, problem, tokens, hopper, True))
 
 
+@pytest.mark.parametrize(
+    ("tiling", "problem"),
+    [
+        (Tiling(2, 128, 2), LinearProblem(**SHAPE | GATED_SHAPE)),
+        (Tiling(1, 128, 2), LinearProblem(**SHAPE | GATED_SHAPE | {"dtype": torch.float16})),
+        (Tiling(2, 128, 2, cluster=2), LinearProblem(**SHAPE | GATED_SHAPE | {"block": (1, 1024)})),
+        (Tiling(1, 128, 2), grouped(True, **GATED_SHAPE)),
+        (Tiling(2, 128, 2), grouped(False, **GATED_SHAPE)),
+    ],
+)
+def test_gating_equals_the_separate_steps(tiling, problem, hopper):
+    experts = getattr(problem, "experts", 0)
+    plain, gated = (
+        Gemm(problem, hopper, experts, tiling.filling(hopper, experts, gates), gates)
+        for gates in (False, True)
+    )
+    for tokens in (3, 1031):
+        x, weight, scale, _, *rest = inputs(
+            GROUPED_LINEAR if experts else LINEAR, problem, tokens, hopper, True
+        )
+        x.scale.clamp_(max=0.05)  # keeps products inside float16
+        x.codes.view(torch.uint8)[0] = 0
+        x.scale[1, 2] = torch.nan
+        arguments = x, weight, scale, None, *(rest[:3] if experts else ())
+        result, expected = gated.launch(*arguments), silu_mul_quantize(plain.launch(*arguments))
+        assert mismatch(result, expected, 2 * torch.finfo(problem.dtype).eps) is None
+        assert (result.scale[0] == SMALLEST_SCALE).all() and result.scale.isnan().any()
+
+
 def test_odd_slices_and_launches_that_overlap(hopper):
-    problem = LinearProblem(**SHAPE)
+    problem = LinearProblem(**SHAPE | {"k": 1024})
     gemm, (x, weight, scale, *_) = Gemm(problem, hopper), inputs(LINEAR, problem, 777, hopper)
     expected = gemm.launch(x, weight, scale)
-    codes, weight = (torch.cat([part[:, :7], part], dim=1)[:, 7:] for part in (x.codes, weight))
-    assert same_bits(gemm.launch(Quantized(codes, x.scale.T.contiguous().T), weight, scale), expected)
-    weight = weight.contiguous()
+
+    def shifted(matrix, columns):
+        return torch.cat([matrix[:, :columns], matrix], dim=1)[:, columns:]
+
+    for x_scale in (x.scale.T.contiguous().T, *(shifted(x.scale, columns) for columns in (1, 2, 4))):
+        assert same_bits(
+            gemm.launch(Quantized(shifted(x.codes, 7), x_scale), shifted(weight, 7), scale), expected
+        )
     assert same_bits([gemm.launch(x, weight, scale) for _ in range(100)], [expected] * 100)
 
 
+@pytest.mark.parametrize("block", [(1, 1152), (512, 1152)], ids=["per row", "per tensor"])
+def test_cublaslt(block, hopper):
+    problem = LinearProblem(**SHAPE | {"n": 512, "k": 1152, "block": block})
+    for tokens in (513, 600):
+        assert_right(
+            LINEAR, problem, cublaslt.build(problem, hopper), inputs(LINEAR, problem, tokens, hopper)
+        )
+
+
+@pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("experts", [0, 256])
-def test_every_candidate_fits_and_has_a_pipeline(experts):
+def test_every_candidate_fits_and_has_a_pipeline(experts, gated):
     device = absent_device("h100")
     for bucket in BUCKETS:
-        for tiling in candidates(LinearProblem(**SHAPE, tokens=bucket), device, experts):
-            assert tiling.stages >= 3 and tiling.shared_memory(experts) <= device.shared_memory
+        for tiling in candidates(LinearProblem(**SHAPE, tokens=bucket), device, experts, gated):
+            assert tiling.stages >= 3 and tiling.shared_memory(experts, gated) <= device.shared_memory

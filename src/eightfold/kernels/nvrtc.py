@@ -78,6 +78,7 @@ def _give_this_thread_a_context() -> None:
 
 @lru_cache(maxsize=4096)
 def _tensor_map(address: int, shape: Sizes, strides: Sizes, size: int, box: Sizes) -> Any:
+    swizzle = "NONE" if box[-1] * size == 16 else f"{box[-1] * size}B"
     return _checked(
         driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
@@ -88,7 +89,7 @@ def _tensor_map(address: int, shape: Sizes, strides: Sizes, size: int, box: Size
             [driver.cuuint32_t(length) for length in reversed(box)],
             [driver.cuuint32_t(1) for _ in box],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[-1] * size}B"),
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
