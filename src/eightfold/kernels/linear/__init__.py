@@ -180,6 +180,22 @@ def sm90_objections(problem: LinearProblem, device: Device) -> list[str]:
     return objections
 
 
+def _cublaslt_objections(problem: LinearProblem, device: Device) -> list[str]:
+    if device.capability != 90:
+        return ["for sm_90 only"]
+    if (objections := _fp8_dot_objections(problem)) or problem.block is None:
+        return objections
+    if problem.block[1] < problem.k or 1 < problem.block[0] < problem.n:
+        objections.append("for one scale in all or one for each row")
+    if problem.n % GROUP or problem.k % GROUP:
+        objections.append(f"needs a weight of whole {GROUP}x{GROUP} blocks")
+    if problem.bias or problem.dtype == torch.float32:
+        objections.append("writes 16-bit results with no bias only")
+    if problem.tokens.high is not None:
+        objections.append("too few tokens to pay for rearranging the scales")
+    return objections
+
+
 def _streaming_objections(problem: LinearProblem, device: Device, most_rows: int) -> list[str]:
     if device.capability != 90:
         return ["for sm_90 only"]
@@ -275,6 +291,7 @@ LINEAR = Op(
             takes_fp8=True,
             tilings=tilings_from(f"{__name__}.sm90"),
         ),
+        Kernel("cublaslt", _cublaslt_objections, build_from(f"{__name__}.cublaslt"), takes_fp8=True),
         Kernel(
             "triton_w8a8",
             w8a8_objections,
