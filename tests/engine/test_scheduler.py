@@ -76,6 +76,9 @@ class Simulation:
             self.scored.get(sequence, []).extend(scores)
             for position in range(start, stop):
                 self.slots[slot(sequence, position)] = tokens[sequence][: position + 1]
+        if all(chunk.stop == chunk.start + 1 for chunk in chunks):  # one kernel may write and read
+            listed = Counter(page for chunk in chunks for page in chunk.sequence.pages)
+            assert all(listed[slot(chunk.sequence, chunk.start)[0]] == 1 for chunk in chunks)
         for sequence, _, stop, *_ in chunks:
             for position in range(stop):
                 assert self.slots[slot(sequence, position)] == tokens[sequence][: position + 1]
@@ -101,6 +104,16 @@ def test_no_page_leaks_or_is_shared_wrongly(first_seed):
     assert all(run.scheduler.pool.free == run.scheduler.pool.count for run in runs)
     assert sum(run.scheduler.preemptions for run in runs) > 20
     assert sum(run.reused for run in runs) > 1000
+
+
+def test_a_decode_step_shares_no_page_that_it_fills():
+    scheduler = Scheduler(
+        pages=20, page_size=PAGE, max_sequences=4, token_budget=PAGE - 1, prefix_caching=True
+    )
+    scheduler.add(Sequence([7] * PAGE, max_length=20))
+    scheduler.schedule()
+    scheduler.add(Sequence([7] * PAGE + [9], max_length=20))
+    assert [chunk.start for chunk in scheduler.schedule()] == [PAGE - 1, 0]
 
 
 def test_equal_pages_after_different_prefixes_are_not_shared():

@@ -111,9 +111,11 @@ class Scheduler:
         start, stop = sequence.computed, sequence.computed + count
         while len(sequence.pages) < self._pages_for(stop):
             sequence.pages.append(self.pool.allocate())
-        sequence.computed = stop
         # Each layer writes a whole step's keys before it reads any, so pages can be shared at once.
+        # But a decode step may do both in one kernel, so a page that a single token fills must wait.
+        sequence.computed = stop if count > 1 else start
         self._publish(sequence)
+        sequence.computed = stop
 
         scores = sequence.unscored[: max(stop + 1 - sequence.unscored.start, 0)]  # row p predicts token p + 1
         sequence.unscored = sequence.unscored[len(scores) :]

@@ -8,6 +8,7 @@ from eightfold.dispatch.registry import candidates
 from eightfold.errors import EightfoldError, did_you_mean
 from eightfold.kernels.argmax import ARGMAX
 from eightfold.kernels.attention import ATTENTION, ATTENTION_QUANTIZE, LATENT_ATTENTION
+from eightfold.kernels.attention.with_rope import ROPE_ATTENTION
 from eightfold.kernels.combine_norm import COMBINE_NORM, COMBINE_NORM_QUANTIZE
 from eightfold.kernels.embed import EMBED
 from eightfold.kernels.experts import COMBINE, GROUPED_LINEAR
@@ -39,6 +40,7 @@ OPS = {
         ROPE_CACHE,
         ATTENTION,
         ATTENTION_QUANTIZE,
+        ROPE_ATTENTION,
         LATENT_CACHE,
         LATENT_QUERY,
         LATENT_ATTENTION,

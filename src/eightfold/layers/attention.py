@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Bucket, Plan
 from eightfold.kernels.attention import ATTENTION, ATTENTION_QUANTIZE, AttentionProblem
+from eightfold.kernels.attention.with_rope import ROPE_ATTENTION, RopeAttentionProblem
 from eightfold.kernels.paged import HeadsProblem, KVCache, PagedBatch
 from eightfold.kernels.rope import ROPE_CACHE, QKNorm, RopeProblem, Rotation, Temperature
 from eightfold.layers.linear import Linear
@@ -61,12 +62,16 @@ class Attention:
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
         self._out.bind(plan, buckets)
         shape, traits = asdict(self._shape), self._traits
-        self._rope = plan.bind(
-            ROPE_CACHE,
-            RopeProblem(
-                **shape, qk_norm=bool(traits.qk_norm), rope=traits.rope, temperature=bool(traits.temperature)
-            ),
+        rope = RopeProblem(
+            **shape, qk_norm=bool(traits.qk_norm), rope=traits.rope, temperature=bool(traits.temperature)
         )
+        self._rope = plan.bind(ROPE_CACHE, rope)
+        self._decode = {
+            bucket: plan.bind_fusion(
+                ROPE_ATTENTION, RopeAttentionProblem(**asdict(rope), chunk=traits.chunk, quantizes=fp8)
+            )
+            for bucket, fp8 in self._out.takes_fp8().items()
+        }
         self._attend = {
             decode_only: self._out.bind_producer(
                 plan,
@@ -74,7 +79,7 @@ class Attention:
                 ATTENTION_QUANTIZE,
                 AttentionProblem(**shape, decode_only=decode_only, chunk=traits.chunk),
             )
-            for decode_only in (True, False)
+            for decode_only in ((False,) if all(self._decode.values()) else (True, False))
         }
 
     def load(self) -> None:
@@ -84,8 +89,13 @@ class Attention:
             self._norm = QKNorm(q_weight, k_weight, self._eps)
 
     def __call__(self, qkv: Tensor, step: Step, cos_sin: Tensor, cache: KVCache) -> Tensor:
-        traits = self._traits
+        return self._out(self._attended(qkv, step, cos_sin, cache), step.bucket)
+
+    def _attended(self, qkv: Tensor, step: Step, cos_sin: Tensor, cache: KVCache) -> Any:
+        traits, scale = self._traits, self._shape.head_size**-0.5
         rotation = None if traits.rope == "none" else Rotation(cos_sin, traits.rope == "interleaved")
+        if step.decode_only and (fused := self._decode[step.bucket]):
+            rest = traits.temperature, traits.chunk, self._out.takes_fp8()[step.bucket]
+            return fused.run(qkv, rotation, self._norm, cache, step.batch, scale, *rest)
         q = self._rope.run(qkv, rotation, step.positions, step.slots, cache, self._norm, traits.temperature)
-        attend = self._attend[step.decode_only][step.bucket].run
-        return self._out(attend(q, cache, step.batch, self._shape.head_size**-0.5, traits.chunk), step.bucket)
+        return self._attend[step.decode_only][step.bucket].run(q, cache, step.batch, scale, traits.chunk)
