@@ -27,7 +27,7 @@ def unfused_on_an_h100(real_configs):
         plan = new_plan(options, device)
         read_spec(options, device).with_dummy_weights().bind(plan, 512, 16)
         served = {binding.op.name: binding.kernel.name for binding in plan}
-        return {op for op in FUSIONS if served[op] == "unfused"}
+        return {op for op in FUSIONS if served.get(op) == "unfused"}  # absent where a larger fusion holds it
 
     return unfused
 
