@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from eightfold.dispatch import Device, Kernel, Op, Run, build_from
-from eightfold.kernels.experts import GROUPED_LINEAR, grouped_linear
+from eightfold.kernels.experts import GROUPED_LINEAR, GroupedProblem, grouped_linear
 from eightfold.kernels.fp8 import GROUP, Quantized
 from eightfold.kernels.linear import LINEAR, LinearProblem, linear, sm90_objections, streaming_kernel
+from eightfold.kernels.linear.sm90_tiles import gating_pays
 from eightfold.kernels.silu import SILU_MUL, SILU_MUL_QUANTIZE, silu_mul, silu_mul_quantize
 
 
@@ -37,6 +38,8 @@ def _quantizing_objections(problem: LinearProblem, device: Device) -> list[str]:
         objections.append(f"needs a width of whole groups of {GROUP}")
     if problem.bias:
         objections.append("adds no bias")
+    if not objections and not isinstance(problem, GroupedProblem) and not gating_pays(problem, device):
+        objections.append("its wide tiles would leave too many SMs idle")
     return objections
 
 
@@ -64,5 +67,7 @@ def _on_hoppers_gemm(package: str) -> Kernel:
 
 GATED_LINEAR = _gated(gated_linear, LINEAR, streaming_kernel("linear", gated=True))
 GROUPED_GATED_LINEAR = _gated(grouped_gated_linear, GROUPED_LINEAR, streaming_kernel("experts", gated=True))
-GATED_LINEAR_QUANTIZE = _gated(gated_linear_quantize, LINEAR, quantizes=True)
-GROUPED_GATED_LINEAR_QUANTIZE = _gated(grouped_gated_linear_quantize, GROUPED_LINEAR, quantizes=True)
+GATED_LINEAR_QUANTIZE = _gated(gated_linear_quantize, LINEAR, _on_hoppers_gemm("linear"), quantizes=True)
+GROUPED_GATED_LINEAR_QUANTIZE = _gated(
+    grouped_gated_linear_quantize, GROUPED_LINEAR, _on_hoppers_gemm("experts"), quantizes=True
+)

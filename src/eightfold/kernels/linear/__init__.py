@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eightfold.dispatch import Bucket, Device, Draw, Kernel, Op, Problem, Run, build_from, tilings_from
+from eightfold.dispatch.op import SHARES_WINNERS
 from eightfold.kernels.common import rounding_tolerance, triton_objections
 from eightfold.kernels.fp8 import (
     FP8,
@@ -30,6 +31,7 @@ BUCKETS = tuple(Bucket(low + 1, high) for low, high in zip((0, *_EDGES), (*_EDGE
 _SM75_TOKENS = 128
 _FP8_DOT_DEPTH = 32  # the K of one FP8 matrix instruction
 _LARGE_STEP = 4096  # stands for the last bucket
+_OUTPUT_HEAD = 2**28  # weights; a layer has fewer
 _DECODED_AT_ONCE = 2**25  # weights; a whole output head in float32 is gigabytes
 
 
@@ -50,7 +52,7 @@ class LinearProblem(Problem):
     # "float" must stay unquantized, "fp8" arrives quantized, "either" is the kernel's choice.
     activations: Literal["float", "fp8", "either"] = "either"
     # A model's weight, which may be read while the kernel before still runs, as that cannot be writing it.
-    constant_weight: bool = False
+    constant_weight: bool = field(default=False, metadata={SHARES_WINNERS: True})
 
     @property
     def rows(self) -> int:
@@ -129,6 +131,8 @@ def _torch_objections(problem: LinearProblem, device: Device) -> list[str]:
         return ["the weight is FP8"]
     if not device.is_gpu and problem.dtype != torch.float32 and problem.tokens.low > 1:
         return ["most CPUs multiply this many tokens faster in float32"]
+    if device.capability == 90 and problem.is_memory_bound and problem.n * problem.k >= _OUTPUT_HEAD:
+        return [] if problem.dtype == torch.float32 else ["Triton reads so large a weight faster"]
     return []
 
 
@@ -219,8 +223,9 @@ def _stream_w8a16_objections(problem: LinearProblem, device: Device) -> list[str
 
 
 def _stream_w8a8_objections(problem: LinearProblem, device: Device) -> list[str]:
-    # The other kernel is better with many tokens, but cannot split K, which a small N needs.
-    most_rows = 128 if problem.n < 8 * device.sm_count else 64
+    # Many tokens crowd the weights out of its ring. But cuda_sm90 cannot split K, which a small N needs.
+    rows_per_sm = problem.n / device.sm_count
+    most_rows = 128 if rows_per_sm <= 8 else 64 if rows_per_sm <= 32 else 32
     objections = _streaming_objections(problem, device, most_rows) or _fp8_dot_objections(problem)
     return objections or (["writes 16-bit results only"] if problem.dtype == torch.float32 else [])
 

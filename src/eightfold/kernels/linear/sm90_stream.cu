@@ -176,8 +176,18 @@ INLINE void bring_codes(const Arguments& p, const TensorMap& map, u32 base, int 
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-struct alignas(16) Sixteen {  // bfloat16 values
+// Eight bfloat16 values from each half of a step, so that the lanes of one load read whole sectors.
+struct Sixteen {
   u32 pairs[8];
+
+  static INLINE Sixteen load(const u16* source) {
+    const uint4 a = *reinterpret_cast<const uint4*>(source), b = *reinterpret_cast<const uint4*>(source + STEP / 2);
+    return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+  }
+  INLINE void store(u16* target) const {
+    *reinterpret_cast<uint4*>(target) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    *reinterpret_cast<uint4*>(target + STEP / 2) = {pairs[4], pairs[5], pairs[6], pairs[7]};
+  }
 };
 
 struct Fetched {
@@ -186,11 +196,8 @@ struct Fetched {
 
 INLINE Fetched fetch(const Arguments& p, i64 row, int k, bool exists) {
   Fetched values = {};
-  if (exists) values.x = *reinterpret_cast<const Sixteen*>(p.x + row + k);
-  if (exists && NORM) {
-    values.residual = *reinterpret_cast<const Sixteen*>(p.residual + row + k);
-    values.norm = *reinterpret_cast<const Sixteen*>(p.norm + k);
-  }
+  if (exists) values.x = Sixteen::load(p.x + row + k);
+  if (exists && NORM) values.residual = Sixteen::load(p.residual + row + k), values.norm = Sixteen::load(p.norm + k);
   return values;
 }
 
@@ -249,10 +256,10 @@ INLINE void place(Fetched& values, const Stage& stage, int step, int token, int 
   u32 terms[2][4];
   const float scale = cut_in_two(values.x, terms[0], terms[1]);
 #pragma unroll
-  for (int term = 0; term < 2; ++term) {
-    const int column = 2 * token + term, piece = lane % 8 ^ column % 8;  // swizzled, as by TMA
-    const u32* codes = terms[term];
-    at<uint4>(stage.x(step) + column * STEP + 16 * piece) = {codes[0], codes[1], codes[2], codes[3]};
+  for (int i = 0; i < 4; ++i) {
+    const int term = i / 2, half = i % 2, column = 2 * token + term, k = half * STEP / 2 + 8 * (lane % 8);
+    const u32 swizzled = column * STEP + (k ^ column % 8 * 16);  // as TMA would
+    at<uint2>(stage.x(step) + swizzled) = {terms[term][2 * half], terms[term][2 * half + 1]};
   }
   if (lane % 8 == 0) at<float2>(stage.x_scale(step, 2 * token)) = {scale, squares};
 }
@@ -264,7 +271,7 @@ INLINE void bring_floats(const Arguments& p, u32 base, int loader, int lane) {
   Tile tile;
   for (int turn = 0; find_tile(p, turn, lane, tile); ++turn) {
     const int spread = TOKENS > 8 && tile.tokens > 8 ? 2 : TOKENS > 4 && tile.tokens > 4;  // log2 of warps to a step
-    const int token = 4 * (loader % (1 << spread)) + lane / 8, stride = LOADERS >> spread, k = 16 * (lane % 8);
+    const int token = 4 * (loader % (1 << spread)) + lane / 8, stride = LOADERS >> spread, k = 8 * (lane % 8);
     const bool live = token < tile.tokens;
     const i64 row = i64(EXPERTS && live ? u32(p.order[tile.row + token]) / u32(p.spread) : token) * p.x_stride;
     int step = tile.first_step, next = step + (loader >> spread);
@@ -287,8 +294,7 @@ INLINE void bring_floats(const Arguments& p, u32 base, int loader, int lane) {
       for (int i = 0; i < AHEAD && next < tile.stop_step; ++i) {
         wait_barrier(base + EMPTY + 8 * stage.index, stage.parity ^ 1);
         place(fetched[i], stage, next - step, token, lane);
-        if (NORM && live && tile.column == 0)
-          *reinterpret_cast<Sixteen*>(p.new_residual + row + next * STEP + k) = fetched[i].residual;
+        if (NORM && live && tile.column == 0) fetched[i].residual.store(p.new_residual + row + next * STEP + k);
         const int later = next + AHEAD * stride;
         fetched[i] = fetch(p, row, later * STEP + k, live && later < tile.stop_step);
         next += stride;

@@ -10,7 +10,7 @@ from torch import Tensor
 from eightfold.dispatch import Device, Run
 from eightfold.kernels.fp8 import GROUP, Quantized, cdiv
 from eightfold.kernels.linear import LinearProblem
-from eightfold.kernels.linear.stream_tiles import Form, Tiling, ranked
+from eightfold.kernels.linear.stream_tiles import Form, Tiling, half_an_sm, ranked
 from eightfold.kernels.linear.tiles import most_row_tiles
 from eightfold.kernels.nvrtc import CudaKernel, tensor_map
 
@@ -35,7 +35,7 @@ class Stream:
         self._kernel = CudaKernel(
             Path(__file__).with_name("sm90_stream.cu"),
             device,
-            tiles.shared_memory(form),
+            half_an_sm(device) + 128 if extra.pop("alone", form.gated) else tiles.shared_memory(form),
             overlaps=True,
             **{name.upper(): int(value) for name, value in (asdict(tiles) | form._asdict()).items()},
             LOADERS=self._loaders,

@@ -11,6 +11,7 @@ from eightfold.kernels.linear import LinearProblem
 
 _MOST_STAGES = 16
 _LARGEST_STAGE = 28 * 1024  # so that there are four at least
+_GRAIN = 128
 _RESERVED_BYTES = 1024  # of shared memory, for each block
 
 
@@ -46,8 +47,12 @@ class Tiling:
     def filling(self, device: Device, form: Form) -> "Tiling":
         """With as many stages as fit in half an SM."""
         deeper = (replace(self, stages=stages) for stages in range(_MOST_STAGES, 0, -1))
-        room = (device.shared_memory - _RESERVED_BYTES) // 2
+        room = half_an_sm(device) - _GRAIN
         return next(tiling for tiling in deeper if tiling.shared_memory(form) <= room)
+
+
+def half_an_sm(device: Device) -> int:
+    return (device.shared_memory - _RESERVED_BYTES) // 2
 
 
 def ranked(problem: LinearProblem, device: Device, form: Form) -> list[Tiling]:
@@ -64,7 +69,7 @@ def _candidates(problem: LinearProblem, device: Device, form: Form) -> Iterator[
     for splits in (1,) if form.experts else (1, 2, 4, 8):
         at_once = device.sm_count // splits
         fewest_waves = cdiv(problem.matrices * problem.n, most_rows * at_once)
-        for waves in (fewest_waves, fewest_waves + 1) if splits <= steps else ():
+        for waves in range(fewest_waves, fewest_waves + (1 if form.gated else 2)) if splits <= steps else ():
             tiles = max(waves * at_once // problem.matrices, cdiv(problem.n, most_rows))
             rows = cdiv(problem.n, tiles * unit) * unit
             tiling = Tiling(tokens, rows, splits)
@@ -78,11 +83,12 @@ def _candidates(problem: LinearProblem, device: Device, form: Form) -> Iterator[
 
 
 def _nanoseconds(tiling: Tiling, problem: LinearProblem, device: Device, form: Form) -> float:
+    """Fitted on an H100. It only ranks, so what every tiling costs is left out."""
     blocks = problem.matrices * cdiv(problem.n, tiling.rows) * tiling.splits
     waves, steps = cdiv(blocks, device.sm_count), cdiv(problem.k // GROUP, tiling.splits)
-    multiply = cdiv(tiling.rows, 64) * (35 + 2 * tiling.columns(form)) + 100 / tiling.depth
-    step = max(multiply, 0 if form.fp8_x else 25 * tiling.tokens)
-    memory = problem.matrices * problem.n * problem.k / 3100
-    work = waves * steps * step
-    ending = (tiling.splits > 1) * (300 + 0.1 * tiling.tokens * tiling.rows)
-    return math.cbrt(memory**3 + work**3) + waves * (ending + 200)
+    multiplying = cdiv(tiling.rows, 64) * (12 + 3.4 * tiling.columns(form)) + 100 / tiling.depth
+    converting = 0 if form.fp8_x else 60 + 25 * tiling.tokens
+    work = steps * max(multiplying, converting) * (0.2 + 0.8 * waves)
+    memory = problem.matrices * problem.n * problem.k / 3150
+    adding_splits = 0.23 * tiling.tokens * tiling.rows * waves if tiling.splits > 1 else 0
+    return math.cbrt(memory**3 + work**3) + adding_splits
