@@ -37,6 +37,7 @@ def test_the_table_gives_every_reason_and_merges_like_buckets():
         "stream_w8a16: takes bfloat16 activations only",
         "stream_w8a8: so few tokens keep 16-bit activations",
         "cuda_sm90: so few tokens keep 16-bit activations",
+        "cublaslt: so few tokens keep 16-bit activations",
         "triton_w8a8: so few tokens keep 16-bit activations",
         "cuda_sm75: for sm_75 only",
         "decode_blas: too few tokens to pay for decoding",
