@@ -7,7 +7,7 @@
 #include "sm90_gemm_layout.cuh"
 
 constexpr int COPIERS = EXPERTS ? 128 : 32;
-constexpr int PREFETCHED_STAGES = STAGES;
+constexpr int PREFETCHED_STAGES = STAGES < 4 ? STAGES : 4;  // more would delay the first real loads
 constexpr int W_BOX_ROWS = GATED || CLUSTER > 1 ? TILE_N / 2 : TILE_N;
 
 // ---- Boxes of w and x
