@@ -20,7 +20,12 @@ from eightfold.kernels.catalog import OPS
 from eightfold.kernels.combine_norm import COMBINE_NORM_QUANTIZE
 from eightfold.kernels.embed import EMBED, EmbedProblem
 from eightfold.kernels.experts import COMBINE, GROUPED_LINEAR, CombineProblem, GroupedProblem
-from eightfold.kernels.gated import GATED_LINEAR, GROUPED_GATED_LINEAR
+from eightfold.kernels.gated import (
+    GATED_LINEAR,
+    GATED_LINEAR_QUANTIZE,
+    GROUPED_GATED_LINEAR,
+    GROUPED_GATED_LINEAR_QUANTIZE,
+)
 from eightfold.kernels.latent import LATENT_CACHE, LATENT_OUTPUT, LATENT_QUERY, LatentProblem
 from eightfold.kernels.linear import BUCKETS, LINEAR, LinearProblem
 from eightfold.kernels.norm import ADD_NORM, ADD_NORM_QUANTIZE, NormProblem
@@ -71,6 +76,8 @@ def problems(dtype):
     yield GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[5], block=None)
     for op in (GATED_LINEAR, NORM_LINEAR, NORM_GATED_LINEAR):
         yield op, replace(block, tokens=BUCKETS[0], constant_weight=True)
+    yield GATED_LINEAR_QUANTIZE, replace(block, tokens=BUCKETS[7], n=24576)
+    yield GROUPED_GATED_LINEAR_QUANTIZE, replace(grouped, tokens=BUCKETS[7])
     yield GROUPED_GATED_LINEAR, replace(grouped, tokens=BUCKETS[1])
     combine = CombineProblem(dtype=dtype, width=7168, top_k=8, shared=True)
     yield from ((op, combine) for op in (COMBINE, COMBINE_NORM_QUANTIZE))

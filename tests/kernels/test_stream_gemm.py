@@ -1,15 +1,19 @@
 """The weight-streaming GEMM, alone and with the norm and the SiLU folded in."""
 
+import random
+
 import pytest
 import torch
 
 from eightfold.dispatch import Draw
+from eightfold.dispatch.cards import absent_device
 from eightfold.dispatch.check import check
 from eightfold.dispatch.compare import mismatch, same_bits
 from eightfold.kernels.experts import GROUPED_LINEAR, GroupedProblem
 from eightfold.kernels.fp8 import FP8, Quantized
 from eightfold.kernels.gated import GATED_LINEAR, GROUPED_GATED_LINEAR, gated_linear
 from eightfold.kernels.linear import LINEAR, bucket_of, linear
+from eightfold.kernels.linear.stream_tiles import Form, ranked
 from eightfold.kernels.norm import add_norm
 from eightfold.kernels.normed import NORM_GATED_LINEAR, NORM_LINEAR
 from eightfold.kernels.route import sort_pairs
@@ -141,6 +145,21 @@ def test_a_weight_that_the_launch_before_writes_is_not_read_early(gpu):
     graph.replay()
     written = run(x, weight, scale, block).view(torch.float32)[0, :1024].view(32, 32)
     assert mismatch(result, linear(x, weight, written, block), 0.016) is None
+
+
+@pytest.mark.parametrize(
+    "form", [Form(), Form(fp8_x=True), Form(norm=True, gated=True), Form(gated=True, experts=256)], ids=str
+)
+def test_every_tiling_is_one_that_the_kernel_allows(form):
+    device, shapes = absent_device("h100"), random.Random(0)
+    for _ in range(200):
+        tokens = shapes.choice([1, 16, 32, 64, 128] if form.fp8_x else [1, 16])
+        n, steps = 16 * round(2 ** shapes.uniform(0, 14)), round(2 ** shapes.uniform(0, 8))
+        for tiling in ranked(linear_problem(tokens, n, 128 * steps, BF16), device, form):
+            assert tiling.tokens >= tokens and tiling.rows % (16 if form.gated else 8) == 0
+            assert steps % tiling.depth == 0 and steps // tiling.depth >= tiling.splits
+            assert tiling.rows * tiling.depth <= 256 and tiling.stages >= 3
+            assert tiling.shared_memory(form) <= tiling.claim(device, form) < 116_000
 
 
 @pytest.mark.parametrize(

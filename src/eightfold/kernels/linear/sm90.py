@@ -11,6 +11,7 @@ from torch import Tensor
 from eightfold.dispatch import Device, Run
 from eightfold.kernels.fp8 import GROUP, Quantized, cdiv
 from eightfold.kernels.linear import LinearProblem
+from eightfold.kernels.linear.hopper import wgmma_macros, with_aligned_rows
 from eightfold.kernels.linear.sm90_tiles import TURN, Tiling, ranked
 from eightfold.kernels.linear.tiles import most_row_tiles
 from eightfold.kernels.nvrtc import CudaKernel, tensor_map
@@ -35,9 +36,6 @@ class Gemm:
         self._tiles = tiles = tiling or ranked(problem, device, experts, gated)[0]
         self._block = min(problem.block[0], problem.n), min(problem.block[1], problem.k)
         self._store_width = math.gcd(tiles.n, 64)
-        registers = range(tiles.width // 2)
-        sums = ", ".join(f"%{index}" for index in registers)
-        operands = f"{{{sums}}}, %{len(registers)}, %{len(registers) + 1}"
         self._kernel = CudaKernel(
             Path(__file__).with_name("sm90_gemm.cu"),
             device,
@@ -50,8 +48,7 @@ class Gemm:
             STORE_WIDTH=self._store_width,
             BIAS=int(problem.bias),
             BFLOAT16=int(problem.dtype == torch.bfloat16),
-            WGMMA_ARGUMENTS=f'"m64n{tiles.width}k32.f32.e4m3.e4m3 {operands}"',
-            WGMMA_OUTPUTS=", ".join(f'"+f"(sum[{index}])' for index in registers),
+            **wgmma_macros(tiles.width),
         )
 
     def launch(
@@ -67,7 +64,7 @@ class Gemm:
         assert (bias is not None) == self._problem.bias
         tiles, n, k = self._tiles, self._problem.n, self._problem.k
         m, experts = (len(x.codes), 1) if order is None else (len(order), len(weight))
-        codes, weight = _with_aligned_rows(x.codes), _with_aligned_rows(weight.flatten(0, -2))
+        codes, weight = with_aligned_rows(x.codes), with_aligned_rows(weight.flatten(0, -2))
         if self._gated:
             out, out_scale = codes.new_empty((m, n // 2)), x.scale.new_empty((m, n // 2 // GROUP))
         else:
@@ -98,13 +95,6 @@ def _aligned_run(scale: Tensor) -> int:
     if scale.stride(1) != 1 or scale.stride(0) < scale.shape[1]:
         return 1
     return math.gcd(TURN, scale.shape[1], scale.stride(0), scale.data_ptr() // scale.itemsize)
-
-
-def _with_aligned_rows(matrix: Tensor) -> Tensor:
-    """TMA needs it, and only an odd slice of a wider tensor lacks it."""
-    if (matrix.stride(0) | matrix.data_ptr()) % 16 or matrix.stride(0) < matrix.shape[1]:
-        return matrix.new_empty(matrix.shape).copy_(matrix)
-    return matrix
 
 
 def tilings(problem: LinearProblem, device: Device) -> list[Tiling]:

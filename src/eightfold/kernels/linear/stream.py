@@ -10,7 +10,8 @@ from torch import Tensor
 from eightfold.dispatch import Device, Run
 from eightfold.kernels.fp8 import GROUP, Quantized, cdiv
 from eightfold.kernels.linear import LinearProblem
-from eightfold.kernels.linear.stream_tiles import Form, Tiling, half_an_sm, ranked
+from eightfold.kernels.linear.hopper import wgmma_macros, with_aligned_rows
+from eightfold.kernels.linear.stream_tiles import Form, Tiling, ranked
 from eightfold.kernels.linear.tiles import most_row_tiles
 from eightfold.kernels.nvrtc import CudaKernel, tensor_map
 
@@ -19,37 +20,23 @@ class Stream:
     """The kernel with its tiling settled."""
 
     def __init__(
-        self, problem: LinearProblem, device: Device, form: Form, tiling: Tiling | None = None, **extra: int
+        self, problem: LinearProblem, device: Device, form: Form, tiling: Tiling | None = None
     ) -> None:
         assert problem.block is not None
         self._problem, self._sm_count, self._halves = problem, device.sm_count, 2 if form.gated else 1
         self._tiles = tiles = tiling or ranked(problem, device, form)[0]
-        self._block_rows, self._loaders = (
-            min(problem.block[0], problem.n),
-            extra.pop("LOADERS", 1 if form.fp8_x else 4),
-        )
-        columns = tiles.columns(form)
-        registers = range(columns // 2)
-        sums = ", ".join(f"%{index}" for index in registers)
-        operands = f"{{{sums}}}, %{len(registers)}, %{len(registers) + 1}"
+        self._block_rows, self._loaders = min(problem.block[0], problem.n), 1 if form.fp8_x else 4
         self._kernel = CudaKernel(
             Path(__file__).with_name("sm90_stream.cu"),
             device,
-            half_an_sm(device) + 128 if extra.pop("alone", form.gated) else tiles.shared_memory(form),
+            tiles.claim(device, form),
             overlaps=True,
             **{name.upper(): int(value) for name, value in (asdict(tiles) | form._asdict()).items()},
             LOADERS=self._loaders,
             BLOCK_SCALES=int(problem.block[1] == GROUP and problem.block[0] % 8 == 0),
+            CONSTANT_WEIGHT=int(problem.constant_weight),
             BFLOAT16=int(problem.dtype == torch.bfloat16),
-            WGMMA_ARGUMENTS=f'"m64n{columns}k32.f32.e4m3.e4m3 {operands}"',
-            WGMMA_OUTPUTS=", ".join(f'"+f"(sum[{index}])' for index in registers),
-            **{
-                "CONSTANT_WEIGHT": int(problem.constant_weight),
-                "AHEAD": 2 if form.norm else 4,
-                "PREFETCH": 2,
-                "LATE": int(form.experts > 0),
-            }
-            | extra,
+            **wgmma_macros(tiles.columns(form)),
         )
 
     def launch(
@@ -66,10 +53,10 @@ class Stream:
         """`norm` is the residual, the norm's weight, the place for the new residual, and epsilon."""
         tiles, n, k = self._tiles, self._problem.n, self._problem.k
         x, x_scale = x if isinstance(x, Quantized) else (x, None)
-        x, width = _with_aligned_rows(x), n // self._halves
+        x, width = with_aligned_rows(x), n // self._halves
         m, experts = (len(x), 1) if order is None else (len(order), len(weight))
         out = x.new_empty((m, width), dtype=self._problem.dtype)
-        weight = _with_aligned_rows(weight.flatten(0, -2))
+        weight = with_aligned_rows(weight.flatten(0, -2))
         x_map = w_map = self._map_weight(weight)
         if x_scale is not None:
             x_map = tensor_map(x, (m, GROUP))
@@ -96,12 +83,6 @@ class Stream:
             (8 * stride, half * stride, GROUP, stride, 1),
         )
         return tensor_map(view, (tiles.rows // 8 // halves, halves, tiles.depth, 8, GROUP))
-
-
-def _with_aligned_rows(matrix: Tensor) -> Tensor:
-    if (matrix.stride(0) * matrix.itemsize | matrix.data_ptr()) % 16 or matrix.stride(0) < matrix.shape[1]:
-        return matrix.new_empty(matrix.shape).copy_(matrix)
-    return matrix
 
 
 def tilings(problem: LinearProblem, device: Device, **form: bool) -> list[Tiling]:

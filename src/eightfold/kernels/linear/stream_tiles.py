@@ -10,8 +10,8 @@ from eightfold.kernels.fp8 import GROUP, cdiv, next_power_of_two
 from eightfold.kernels.linear import LinearProblem
 
 _MOST_STAGES = 16
-_LARGEST_STAGE = 28 * 1024  # so that there are four at least
-_GRAIN = 128
+_EXPERTS_ROOM = 88 * 1024
+_GRAIN = 128  # in which shared memory is handed out
 _RESERVED_BYTES = 1024  # of shared memory, for each block
 
 
@@ -45,13 +45,21 @@ class Tiling:
         return max(self.stages * stage + sums, last_slab_ends)
 
     def filling(self, device: Device, form: Form) -> "Tiling":
-        """With as many stages as fit in half an SM."""
+        """With as many stages as fit in half an SM. Experts cannot start early, and need fewer."""
         deeper = (replace(self, stages=stages) for stages in range(_MOST_STAGES, 0, -1))
-        room = half_an_sm(device) - _GRAIN
+        room = _EXPERTS_ROOM if form.experts else _half_an_sm(device) - _GRAIN
         return next(tiling for tiling in deeper if tiling.shared_memory(form) <= room)
 
+    def claim(self, device: Device, form: Form) -> int:
+        """The shared memory to launch with.
 
-def half_an_sm(device: Device) -> int:
+        Blocks that start early go wherever there is room, so some SMs get two and others none. A layer's
+        longest launch claims just too much for that, and those after it inherit its even spread.
+        """
+        return _half_an_sm(device) + _GRAIN if form.gated else self.shared_memory(form)
+
+
+def _half_an_sm(device: Device) -> int:
     return (device.shared_memory - _RESERVED_BYTES) // 2
 
 
@@ -65,6 +73,7 @@ def _candidates(problem: LinearProblem, device: Device, form: Form) -> Iterator[
     most_tokens = min(problem.tokens.high or 16, 16) if form.experts else problem.rows
     tokens = max(next_power_of_two(most_tokens), 8 if form.fp8_x else 4)
     most_rows = 64 if tokens > 64 else 128 if tokens > 32 or form.experts else 192  # for want of registers
+    largest_stage = (26 if form.experts else 28) * 1024  # so that three fit at least
     steps, unit = problem.k // GROUP, 16 if form.gated else 8
     for splits in (1,) if form.experts else (1, 2, 4, 8):
         at_once = device.sm_count // splits
@@ -75,9 +84,7 @@ def _candidates(problem: LinearProblem, device: Device, form: Form) -> Iterator[
             tiling = Tiling(tokens, rows, splits)
             height = (rows + tiling.columns(form)) * GROUP
             depths = [
-                depth
-                for depth in (2, 4)
-                if depth * height <= _LARGEST_STAGE and steps % (depth * splits) == 0
+                depth for depth in (2, 4) if depth * height <= largest_stage and steps % (depth * splits) == 0
             ]
             yield replace(tiling, depth=max(depths, default=1))
 
