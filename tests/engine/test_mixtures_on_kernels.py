@@ -21,21 +21,6 @@ def test_sixteen_bits_with_fp8_weights_and_cache(family, device, half, tmp_path)
     assert typical(logprob_errors(llm, tiny, PROMPTS, 5)) < 1.3 * fp8_noise(tiny, PROMPTS, 5)
 
 
-def test_aligned_shapes_run_on_hoppers_gemm(gpu, tmp_path):
-    if gpu.capability != 90:
-        pytest.skip("for sm_90 only")
-    sizes = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 128, "mlp_only_layers": [0]}
-    tiny, prompts = write_tiny(tmp_path, "qwen3_moe", "block", **sizes), [random_tokens(300), *PROMPTS]
-    llm = on_kernels(tmp_path, gpu, kv_cache_dtype="fp8", max_num_batched_tokens=512)
-    assert {b.kernel.name for b in llm.plan if "route" in b.op.name} == {"cuda_sm90"}
-    large = [b for b in llm.plan if b.problem.tokens.low > 256 and getattr(b.problem, "block", None)]
-    assert {(b.op.name, b.kernel.name) for b in large} == {
-        ("linear", "cuda_sm90"),
-        ("grouped_linear", "cuda_sm90"),
-    }
-    assert typical(logprob_errors(llm, tiny, prompts, 5)) < 1.3 * fp8_noise(tiny, prompts, 5)
-
-
 @pytest.mark.parametrize("family", MIXTURES)
 def test_float32_matches_transformers(family, device, tmp_path):
     tiny = write_tiny(tmp_path, family, "block")

@@ -16,8 +16,9 @@ from eightfold.dispatch.trial import Job
 from eightfold.dispatch.trials import Trials
 from eightfold.kernels.argmax import ARGMAX, ArgmaxProblem
 from eightfold.kernels.attention import ATTENTION, ATTENTION_QUANTIZE, LATENT_ATTENTION, AttentionProblem
+from eightfold.kernels.attention.with_rope import ROPE_ATTENTION, RopeAttentionProblem
 from eightfold.kernels.catalog import OPS
-from eightfold.kernels.combine_norm import COMBINE_NORM_QUANTIZE
+from eightfold.kernels.combine_norm import COMBINE_NORM, COMBINE_NORM_QUANTIZE
 from eightfold.kernels.embed import EMBED, EmbedProblem
 from eightfold.kernels.experts import COMBINE, GROUPED_LINEAR, CombineProblem, GroupedProblem
 from eightfold.kernels.gated import (
@@ -29,6 +30,7 @@ from eightfold.kernels.gated import (
 from eightfold.kernels.latent import LATENT_CACHE, LATENT_OUTPUT, LATENT_QUERY, LatentProblem
 from eightfold.kernels.linear import BUCKETS, LINEAR, LinearProblem
 from eightfold.kernels.norm import ADD_NORM, ADD_NORM_QUANTIZE, NormProblem
+from eightfold.kernels.norm_route import NORM_ROUTE, NormRouteProblem
 from eightfold.kernels.normed import NORM_GATED_LINEAR, NORM_LINEAR
 from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
 from eightfold.kernels.rope import ROPE_CACHE, RopeProblem
@@ -61,6 +63,7 @@ def problems(dtype):
     yield ATTENTION, AttentionProblem(**heads, decode_only=False)
     yield ATTENTION_QUANTIZE, AttentionProblem(**heads, decode_only=False, fp8_cache=True, chunk=8192)
     yield ROPE_CACHE, RopeProblem(**heads, qk_norm=True, rope="interleaved", fp8_cache=True)
+    yield ROPE_ATTENTION, RopeAttentionProblem(**heads, qk_norm=True, quantizes=True)
     heads |= {"heads": 128, "kv_heads": 1, "head_size": 64, "latent": 512}
     yield LATENT_ATTENTION, AttentionProblem(**heads, decode_only=False)
     yield LATENT_ATTENTION, AttentionProblem(**heads | {"heads": 16}, decode_only=False, fp8_cache=True)
@@ -71,6 +74,7 @@ def problems(dtype):
     routing = Routing(8, sigmoid=True, normalize=True, groups=8, kept_groups=4)
     route = RouteProblem(dtype=dtype, experts=256, width=7168, routing=routing, bias=True)
     yield ROUTE, replace(route, tokens=BUCKETS[-1])
+    yield NORM_ROUTE, NormRouteProblem(**vars(replace(route, tokens=BUCKETS[1])))
     grouped = GroupedProblem(**vars(block), experts=128, top_k=8, x_per_token=True, weighted=True)
     yield from ((GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[index])) for index in (1, 7))
     yield GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[5], block=None)
@@ -80,7 +84,7 @@ def problems(dtype):
     yield GROUPED_GATED_LINEAR_QUANTIZE, replace(grouped, tokens=BUCKETS[7])
     yield GROUPED_GATED_LINEAR, replace(grouped, tokens=BUCKETS[1])
     combine = CombineProblem(dtype=dtype, width=7168, top_k=8, shared=True)
-    yield from ((op, combine) for op in (COMBINE, COMBINE_NORM_QUANTIZE))
+    yield from ((op, combine) for op in (COMBINE, COMBINE_NORM, COMBINE_NORM_QUANTIZE))
     yield EMBED, EmbedProblem(dtype=dtype, width=4096)
     yield ARGMAX, ArgmaxProblem(dtype=dtype, width=151_936)
     yield QUANTIZE, QuantizeProblem(dtype=dtype, width=4096)
@@ -96,7 +100,7 @@ def expected_instruction(job):
         return fp8
     if wide and job.kernel.name == "triton_w8a16" and job.problem.tokens == BUCKETS[1]:
         return wide if job.device.vendor == "amd" else MMA_16  # on purpose: see the tile rule
-    if wide and job.op in (ATTENTION_QUANTIZE, LATENT_ATTENTION, ROUTE):
+    if wide and job.op in (ATTENTION_QUANTIZE, LATENT_ATTENTION, ROPE_ATTENTION, ROUTE, NORM_ROUTE):
         return "mma|mfma"  # which one depends on the tile, and an FP8 cache makes it float16
     return wide if job.op is ATTENTION or job.kernel.name == "triton_w8a16" else None
 
@@ -115,7 +119,9 @@ def test_every_kernel(arch):
         for kernel in op.kernels
         if not kernel.objections(problem, device)
     ]
-    assert {job.op.name for job in jobs} >= {name for name, op in OPS.items() if not op.parts}
+    assert {job.op.name for job in jobs} == {
+        name for name, op in OPS.items() if not op.parts or op.unfused or arch == "sm_90"
+    }
     assert any(job.kernel.takes_fp8 for job in jobs) == (INSTRUCTIONS[arch][1] is not None)
     wrong = [
         (job.kernel.name, job.problem, verdict)
