@@ -30,7 +30,7 @@ ANYWHERE = {
     "overruns_zeroed_memory": "wrote out of bounds",
     "wrong_numbers": "relative error 0.06",
     "wrong_in_one_column": "relative error",
-    "wrong_for_odd_m": "at 1 tokens",
+    "wrong_for_odd_m": "at {fewest} tokens",
     "leaves_output_unwritten": "is nan",
     "reuses_its_output": "overwrites the result of the call before",
     "wrong_only_in_the_engine": "canary: differs from its reference",
@@ -67,7 +67,8 @@ def assert_survives(start, op, reason, tiny, caplog):
     llm = start()
     bindings = [binding for binding in llm.plan if binding.op.name == op]
     assert all(binding.kernel.name != "planted" for binding in bindings)
-    assert all(reason in binding.set_aside["planted"][0] for binding in bindings), llm.plan
+    for binding in bindings:
+        assert reason.format(fewest=binding.problem.tokens.low) in binding.set_aside["planted"][0], llm.plan
     assert f"planted: {bindings[0].set_aside['planted'][0]}" in str(llm.plan)
     (line,) = [message for message in caplog.messages if "'planted'" in message]
     assert "\n" not in line
@@ -131,7 +132,11 @@ def test_graphs_that_are_wired_wrongly_are_dropped(tiny, gpu, caplog):
 
 def test_without_agreement_the_engine_refuses_to_start(tiny):
     eightfold.register_kernel("linear", "right", eightfold.reference("linear"))
-    with mock.patch("eightfold.layers.embedding.Vocabulary.embed", lambda _, ids: torch.randn(len(ids), 192)):
+
+    def embed_at_random(_, ids):
+        return tuple(torch.randn(2, len(ids[1]), 192))
+
+    with mock.patch("eightfold.layers.embedding.Vocabulary.embed", embed_at_random):
         with pytest.raises(EightfoldError, match="Refusing to start"):
             on_cpu(tiny.folder, **SMALL)
 
