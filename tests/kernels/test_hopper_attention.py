@@ -82,6 +82,19 @@ def test_scores_that_keep_rising(dtype, gpu):
     assert_agrees(ATTENTION, problem, gpu, arguments=(q, cache, batch, scale), kernel=KERNEL)
 
 
+@pytest.mark.parametrize("shape", [(28, 4), (9, 3, 64), (32, 8)], ids=str)
+def test_rows_past_a_tiles_end_change_no_bit(shape, gpu):
+    """They hold the next sequence's queries, or what another kernel left in shared memory."""
+    problem, other = problem_for(*shape), problem_for(32, 8)
+    run, litter = (kernel_named(ATTENTION, KERNEL, p, gpu).build(p, gpu) for p in (problem, other))
+    q, *rest = inputs_for(problem, [(601, 601), (40, 40)], Draw(0, gpu.torch))
+    expected = run(q, *rest)[:601]
+    huge, *others = inputs_for(other, [(1500, 1500)], Draw(1, gpu.torch))
+    q[601:] *= 1e4
+    litter(huge * 1e4, *others)
+    assert same_bits(run(q, *rest)[:601], expected)
+
+
 def test_pages_past_two_to_the_31_and_launches_that_overlap(gpu):
     problem, shift = problem_for(32, 8), 2**31 // (16 * 8 * 128) + 5
     run = kernel_named(ATTENTION, KERNEL, problem, gpu).build(problem, gpu)

@@ -251,10 +251,12 @@ class Consumer {
         if (i != 1) chains[i % 2] = fmaxf(chains[i % 2], scores[i / 2 * 4 + 2 * row + i % 2]);
       largest[row] = largest_across<1, 2>(fmaxf(chains[0], chains[1]));
     }
-    const bool moves = FIRST || __any_sync(~0u, fmaxf(largest[0] - best[0], largest[1] - best[1]) * scale > SLACK);
+    // Each row decides for itself. Rows past the tile's end hold anything, and must not change the others' bits.
+    const bool jumps[2] = {(largest[0] - best[0]) * scale > SLACK, (largest[1] - best[1]) * scale > SLACK};
+    const bool moves = FIRST || __any_sync(~0u, jumps[0] || jumps[1]);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float reference = moves ? largest[row] : best[row], offset = -reference * scale;
+      const float reference = FIRST || jumps[row] ? largest[row] : best[row], offset = -reference * scale;
       decay[row] = FIRST ? 0 : power_of_two((best[row] - reference) * scale);
       best[row] = reference;
       float sum = FIRST ? 0 : total[row] * decay[row];
