@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from eightfold.dispatch.compare import mismatch
+from eightfold.dispatch.compare import mismatch, same_bits
 from eightfold.dispatch.guarded import GuardedMemory
 from eightfold.dispatch.op import Op, Run
 
@@ -26,6 +26,8 @@ def disagreement(
     expected = op.following(result, *untouched) if op.following else op.reference(*untouched)
     if fault := mismatch(result, expected, tolerance, op.cancels):
         return fault
+    if same_bits(arguments, untouched):
+        return None
     for index, (ours, theirs) in enumerate(zip(arguments, untouched, strict=True)):
         if fault := mismatch(ours, theirs, tolerance):
             return f"left argument {index} wrong: {fault}"

@@ -32,8 +32,14 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 def same_bits(first: Any, second: Any) -> bool:
     integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-    pairs = zip(tensors_in(first), tensors_in(second), strict=True)
-    return all(torch.equal(a.view(integers[a.itemsize]), b.view(integers[b.itemsize])) for a, b in pairs)
+    verdicts: dict[torch.device, list[Tensor]] = {}  # read together, as each read waits for the GPU
+    for a, b in zip(tensors_in(first), tensors_in(second), strict=True):
+        if (a.shape, a.itemsize, a.device) != (b.shape, b.itemsize, b.device):
+            return False
+        if a is not b:
+            same = a.view(integers[a.itemsize]) == b.view(integers[b.itemsize])
+            verdicts.setdefault(a.device, []).append(same.all())
+    return all(torch.stack(each).all() for each in verdicts.values())
 
 
 def _outline(value: Any) -> str:
@@ -57,7 +63,7 @@ def _tensor_mismatch(got: Tensor, want: Tensor, tolerance: float, cancels: bool)
     if (got.shape, got.dtype, got.device) != (want.shape, want.dtype, want.device):
         forms = [f"{t.dtype} {list(t.shape)} on {t.device}" for t in (got, want)]
         return f"returned {forms[0]}, expected {forms[1]}"
-    if got is want or same_bits(got, want):  # far cheaper than what follows, and true of most arguments
+    if same_bits(got, want):  # far cheaper than what follows, and true of most arguments
         return None
     if not want.is_floating_point():
         return "integers differ"
@@ -94,20 +100,24 @@ def _value_mismatch(got: Tensor, want: Tensor, tolerance: float, finest_step: fl
     Rows within the tolerance put the whole within it as well.
     """
     stale = ~want.isfinite()  # memory that neither side should have touched, or a true overflow
-    if (wrong := stale == got.isfinite()).any():
-        row, column = wrong.nonzero()[0].tolist()
-        return f"row {row}, column {column} is {got[row, column]:.4g}, expected {want[row, column]:.4g}"
+    wrong = stale == got.isfinite()
     # Among subnormals, rounding the other way is a large relative error and no fault.
     error = ((got - want).abs() - finest_step).clamp(min=0).masked_fill(stale, 0)
-    want = want.masked_fill(stale, 0)
+    finite = want.masked_fill(stale, 0)
 
     # With rows at unit length an outlier row cannot mask the others, and a zero row must be exact.
-    row_size = want.norm(dim=1, keepdim=True).clamp(min=1e-100)
-    error, want = error / row_size, want / row_size
+    row_size = finite.norm(dim=1, keepdim=True).clamp(min=1e-100)
+    error, finite = error / row_size, finite / row_size
     # A short column can cancel to almost nothing, so it is measured against a typical one at least.
-    column_size = want.norm(dim=0)
+    column_size = finite.norm(dim=0)
     column_size = column_size.clamp(min=column_size.square().mean().sqrt().clamp(min=1e-100))
-    for axis, errors in (("row", error.norm(dim=1)), ("column", error.norm(dim=0) / column_size)):
+    by_row, by_column = error.norm(dim=1), error.norm(dim=0) / column_size
+    if not (wrong.any() | (by_row.max() > tolerance) | (by_column.max() > tolerance)):  # one wait for the GPU
+        return None
+    if wrong.any():
+        row, column = wrong.nonzero()[0].tolist()
+        return f"row {row}, column {column} is {got[row, column]:.4g}, expected {want[row, column]:.4g}"
+    for axis, errors in (("row", by_row), ("column", by_column)):
         if errors.max() > tolerance:
             worst = int(errors.argmax())
             return f"{axis} {worst} has relative error {errors[worst]:.2g} (allowed {tolerance:.2g})"
