@@ -26,6 +26,9 @@ from eightfold.errors import EightfoldError, summarize
 
 _TOLERANCE = 0.02  # in each row and each column
 _ROUNDS = 5
+_ROUNDS_FOR_ODD_M = (
+    41  # the power limit moves the clock by more than the few percent that these rows look for
+)
 _LARGE_M, _COPIES_AT_LARGE_M = 512, 12
 _PATIENCE = 120  # seconds for one entrant's turn
 _MOST_COMPILERS = 12
@@ -147,8 +150,8 @@ def _measure_row(row: Row, plan: Plan, lost: dict[str, str], parent: Connection)
         replays.append((entrant, Replay([partial(call, *turn) for turn in turns]), []))
 
     # All take turns, in an order that shifts, so that the card's power limit slows each alike.
-    for round_ in range(_ROUNDS):
-        first = round_ * len(replays) // _ROUNDS
+    for round_ in range(_ROUNDS_FOR_ODD_M if row.suite == "odd" else _ROUNDS):
+        first = round_ % _ROUNDS * len(replays) // _ROUNDS
         for entrant, replay, times in replays[first:] + replays[:first]:
             parent.send(("running", (entrant.name, str(row))))
             times.append(replay.microseconds())
