@@ -35,7 +35,7 @@ def perplexity_token_by_token(llm, tokens):
     """Real decode steps, with the sampler made to choose the passage."""
 
     def next_in_passage(logits, sequences):
-        return torch.tensor([tokens[sequences[0].length - 1]], device=logits.device)
+        return torch.tensor([tokens[sequences[0].length - 1]], dtype=torch.int32, device=logits.device)
 
     with mock.patch.object(llm._engine.runner._sampler, "sample", next_in_passage):
         (output,) = llm.generate(tokens[:1], SamplingParams(max_tokens=len(tokens) - 1, logprobs=0))

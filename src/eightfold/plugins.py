@@ -23,7 +23,8 @@ def register_kernel(
     why it cannot serve a problem.
     """
     operation = op_named(op)
-    taken = [REFERENCE, UNFUSED, *(kernel.name for kernel in operation.kernels)]
+    # Any other built-in kernel gives up its name, so that a new one cannot break a program that had it first.
+    taken = [REFERENCE, UNFUSED, operation.kernels[-1].name]
     if not isinstance(name, str) or not name or not name.isprintable() or name in taken:
         raise EightfoldError(
             f"A kernel's name must be a line of text other than {', '.join(taken)}; got {name!r}."

@@ -14,6 +14,7 @@ from eightfold.engine.step_buffer import StepBuffer
 from eightfold.kernels.attention import ATTENTION, AttentionProblem
 from tests.support import faults
 from tests.support.engines import generate, greedy, on_cpu, on_kernels, random_tokens
+from tests.support.kernels import kernel_named
 
 pytestmark = pytest.mark.usefixtures("own_kernels")
 
@@ -54,7 +55,7 @@ def capturable(op, device):
     problem = AttentionProblem(dtype=torch.float32, heads=6, kv_heads=2, head_size=32, decode_only=False)
 
     def run(*arguments):
-        return ATTENTION.kernels[0].build(problem, device)(*arguments)
+        return kernel_named(ATTENTION, "triton", problem, device).build(problem, device)(*arguments)
 
     return run
 

@@ -144,6 +144,13 @@ def test_objections_order_forcing_and_layout(tiny):
         assert kernels_of(on_cpu(tiny.folder, kernel={"linear": name}, **SMALL)) == {name}
 
 
+def test_a_name_that_a_built_in_kernel_has_too(tiny):
+    eightfold.register_kernel("linear", "cublaslt", eightfold.reference("linear"))
+    assert kernels_of(on_cpu(tiny.folder, kernel="linear=cublaslt", **SMALL)) == {"cublaslt"}
+    with pytest.raises(EightfoldError, match="other than reference, unfused, triton_w8a16"):
+        eightfold.register_kernel("linear", "triton_w8a16", eightfold.reference("linear"))
+
+
 @pytest.mark.parametrize(
     ("forced", "message"),
     [

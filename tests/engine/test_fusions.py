@@ -93,5 +93,10 @@ def test_a_fusion_gives_way_to_a_choice_about_any_part(fused_on_an_h100, own_ker
     }
     assert fused_on_an_h100(kernel="linear=triton_w8a16") == {"rope_attention"}
     assert "gated_linear_quantize" not in fused_on_an_h100(compilation_config={"fuse_act_quant": False})
+    eightfold.register_kernel("linear", "shy", eightfold.reference("linear"), lambda *_: ["for AMD only"])
+    assert "norm_linear" in fused_on_an_h100()
+    eightfold.register_kernel("linear", "shy", eightfold.reference("linear"))
+    assert fused_on_an_h100() == {"rope_attention"}
+    eightfold.register_kernel("linear", "shy", eightfold.reference("linear"), lambda *_: ["for AMD only"])
     eightfold.register_kernel("add_norm", "mine", eightfold.reference("add_norm"))
     assert fused_on_an_h100() == {"gated_linear", "gated_linear_quantize", "rope_attention"}

@@ -177,7 +177,8 @@ class Plan:
         if kernel.third_party:
             return None
         for part in op.parts:
-            if part.name in self.forced or any(other.third_party for other in candidates(part)):
+            offered = any(other.third_party for other in candidates(part))
+            if part is not op.base and (part.name in self.forced or offered):
                 return f"would bypass your {part.name} kernel"
         if op.base is None:
             return None

@@ -30,9 +30,10 @@ def register(op: Op, name: str, run: Run, objections: Objections | None) -> None
 
 
 def candidates(op: Op) -> tuple[Kernel, ...]:
-    """Registered kernels in the order in which they came, then the built-in ones."""
+    """Registered kernels in the order in which they came, then the built-in ones of other names."""
     _load_entry_points()
-    return (*_registered.get(op.name, {}).values(), *op.kernels)
+    registered = _registered.get(op.name, {})
+    return (*registered.values(), *(kernel for kernel in op.kernels if kernel.name not in registered))
 
 
 def _load_entry_points() -> None:

@@ -55,6 +55,7 @@ def _gated(reference: Run, gemm: Op, *kernels: Kernel, quantizes: bool = False) 
         reference=reference,
         tolerance=_tolerance,
         kernels=kernels,
+        base=gemm,
         parts=parts,
         cancels=quantizes,
     )

@@ -38,6 +38,7 @@ NORM_LINEAR = Op(
     make_inputs=make_inputs,
     tolerance=gemm_tolerance,
     kernels=(streaming_kernel("linear", norm=True),),
+    base=LINEAR,
     parts=(ADD_NORM, LINEAR),
 )
 
@@ -47,5 +48,6 @@ NORM_GATED_LINEAR = Op(
     make_inputs=make_inputs,
     tolerance=GATED_LINEAR.tolerance,
     kernels=(streaming_kernel("linear", norm=True, gated=True),),
+    base=LINEAR,
     parts=(ADD_NORM, *GATED_LINEAR.parts),
 )
