@@ -1,8 +1,10 @@
 """The loop: launch the next step, then handle the last one's results while the device is busy."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import count
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -10,7 +12,7 @@ from eightfold.checkpoint.files import ModelFiles
 from eightfold.dispatch.cards import find_device
 from eightfold.engine.model_spec import read_spec
 from eightfold.engine.options import EngineOptions
-from eightfold.engine.request import Completion, ModelFacts, Request, TokenScore, not_finite
+from eightfold.engine.request import Completion, ModelFacts, Request, TokenScore
 from eightfold.engine.runner import LaunchedStep
 from eightfold.engine.sampler import Scores
 from eightfold.engine.sampling_params import SamplingParams
@@ -20,6 +22,9 @@ from eightfold.engine.startup import start
 from eightfold.engine.tokenizer import Tokenizer, has_tokenizer
 from eightfold.errors import RequestError
 from eightfold.kernels.paged import PAGE_SIZE
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 
 class Engine:
@@ -44,7 +49,7 @@ class Engine:
         vocabulary = spec.config.vocabulary
         eos_ids = {*spec.eos_ids, self.tokenizer.eos_id if self.tokenizer else None}
         known = frozenset(token for token in eos_ids if token is not None and 0 <= token < vocabulary)
-        self._facts = ModelFacts(vocabulary, self.limits.context, known, self.tokenizer)
+        self.facts = ModelFacts(vocabulary, self.limits.context, known, self.tokenizer)
         self._numbers = count()
         self._live: dict[Sequence, Completion] = {}
         self._launched: LaunchedStep | None = None
@@ -63,9 +68,19 @@ class Engine:
     def next_name(self) -> str:
         return str(next(self._numbers))
 
-    def add(self, token_ids: list[int], params: SamplingParams, text: str | None = None) -> Request:
-        request = Request(self.next_name(), text, token_ids, params, self._facts)
+    def add(
+        self,
+        token_ids: list[int],
+        params: SamplingParams,
+        text: str | None = None,
+        *,
+        grammar: "LLMatcher | None" = None,
+        cache_salt: str = "",
+    ) -> Request:
+        request = Request(self.next_name(), text, token_ids, params, self.facts, grammar)
+        salt = hashlib.sha256(cache_salt.encode(errors="surrogatepass")).digest()
         for completion in request.completions:
+            completion.sequence.salt = salt
             self._live[completion.sequence] = completion
             self.scheduler.add(completion.sequence)
         return request
@@ -80,11 +95,20 @@ class Engine:
 
     def step(self) -> list[Request]:
         """Returns the requests whose outputs changed."""
+        changed: list[Request] = []
+
+        def catch_up() -> None:
+            if last := self._launched:
+                self._launched = None
+                changed.extend(self._collect(last))
+
         try:
             with self.on_device():
                 chunks = self.scheduler.schedule()
-                last, self._launched = self._launched, self.runner.launch(chunks) if chunks else None
-                return self._collect(last) if last else []
+                launched = self.runner.launch(chunks, catch_up) if chunks else None
+                catch_up()
+                self._launched = launched
+                return changed
         except BaseException:
             # After Ctrl-C in mid-step, pages may be listed with content that was never written.
             for completion in self._live.values():
@@ -113,8 +137,10 @@ class Engine:
             if (completion := self._live.get(sequence)) is None:
                 continue
             changed[completion.request] = None
-            if token < 0:
-                self.abort(completion.request, not_finite())
+            try:
+                completion.check(token)
+            except RequestError as error:
+                self.abort(completion.request, error)
                 continue
             self.scheduler.sampled(sequence, token)
             completion.add(token, scores.get(row))

@@ -2,14 +2,18 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from eightfold.engine.constraint import Constraint, mask_of
 from eightfold.engine.detokenizer import Detokenizer
 from eightfold.engine.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from eightfold.engine.sampling_params import SamplingParams
 from eightfold.engine.sequence import Sequence
 from eightfold.engine.tokenizer import Tokenizer
 from eightfold.errors import RequestError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 
 class TokenScore(NamedTuple):
@@ -34,13 +38,24 @@ class Request:
     """Making one checks it against the model, and raises RequestError if it cannot be served."""
 
     def __init__(
-        self, name: str, text: str | None, token_ids: list[int], params: SamplingParams, model: ModelFacts
+        self,
+        name: str,
+        text: str | None,
+        token_ids: list[int],
+        params: SamplingParams,
+        model: ModelFacts,
+        grammar: "LLMatcher | None" = None,
     ) -> None:
         self.params = params = _checked(token_ids, params, model)
         self.tokenizer = model.tokenizer if params.detokenize else None
         self.output = RequestOutput(name, text, token_ids, [])
         self.completions = [Completion(self, index, model) for index in range(params.n)]
         self.output.outputs = [completion.output for completion in self.completions]
+        if grammar is not None or params.allowed_token_ids or params.bad_words:
+            allowed = mask_of(params.allowed_token_ids, model.vocabulary)
+            bad_words = _spellings(params.bad_words or [], model)
+            for completion in self.completions:
+                completion.sequence.constraint = Constraint(allowed, bad_words, grammar)
         if params.prompt_logprobs is not None:
             self.output.prompt_logprobs = [None]
             self.completions[0].sequence.unscored = range(1, len(token_ids))
@@ -50,7 +65,7 @@ class Request:
         assert scored is not None
         for score in scores:
             if math.isnan(score.logprob):
-                raise not_finite()
+                raise _not_finite()
             token = self.output.prompt_token_ids[len(scored)]
             scored.append(self.logprobs(token, score))
 
@@ -60,7 +75,7 @@ class Request:
             found[other] = logprob, rank
         tokenizer = self.tokenizer
         return {
-            token: Logprob(*values, tokenizer.decode([token]) if tokenizer else None)
+            token: Logprob(*values, tokenizer.piece(token) if tokenizer else None)
             for token, values in found.items()
         }
 
@@ -83,6 +98,14 @@ class Completion:
             self.output.logprobs, self.output.cumulative_logprob = [], 0.0
         self._text = Detokenizer(request.tokenizer, prompt, params) if request.tokenizer else None
 
+    def check(self, token: int) -> None:
+        """Raises RequestError if the sampler had no right token to give."""
+        if token < 0:
+            raise _not_finite()
+        if constraint := self.sequence.constraint:
+            too_early = len(self.output.token_ids) < self.request.params.min_tokens
+            constraint.accept(token, never=self.sequence.stop_ids if too_early else frozenset())
+
     def add(self, token: int, score: TokenScore | None) -> None:
         """Takes the token that the sequence has just gained, and finishes the output if it ends there."""
         params, output = self.request.params, self.output
@@ -98,6 +121,8 @@ class Completion:
             stop_string = self._text.add(token, may_stop=len(output.token_ids) > params.min_tokens)
         if at_stop_id or stop_string:
             self.finish("stop", stop_string or (None if at_eos else token))
+        elif self.sequence.constraint and self.sequence.constraint.complete:
+            self.finish("stop")
         elif len(self.sequence.token_ids) >= self.sequence.max_length:
             self.finish("length")
         elif self._text:
@@ -110,11 +135,21 @@ class Completion:
             self.output.text = self._text.text
 
 
-def not_finite() -> RequestError:
+def _not_finite() -> RequestError:
     return RequestError(
         "The model's logits are not finite. In float16 an activation may have overflowed: "
         "try --dtype bfloat16 or float32. Otherwise the checkpoint is probably damaged."
     )
+
+
+def _spellings(words: list[str], model: ModelFacts) -> list[list[int]]:
+    """Each word's tokens, at the start of a text and after a space."""
+    if words and model.tokenizer is None:
+        raise RequestError("bad_words needs a tokenizer, and none is loaded. Use logit_bias.")
+    texts = [space + word.lstrip() for word in words for space in ("", " ")]
+    tokenizer = model.tokenizer
+    found = [tokenizer.encode(text, model.context, add_special_tokens=False) for text in texts if tokenizer]
+    return [tokens for tokens in found if tokens and max(tokens) < model.vocabulary]
 
 
 def _checked(prompt: list[int], params: SamplingParams, model: ModelFacts) -> SamplingParams:
@@ -133,6 +168,7 @@ def _checked(prompt: list[int], params: SamplingParams, model: ModelFacts) -> Sa
         ("the prompt", prompt),
         ("logit_bias", params.logit_bias),
         ("stop_token_ids", params.stop_token_ids),
+        ("allowed_token_ids", params.allowed_token_ids),
     )
     for where, tokens in listed:
         for token in (min(tokens), max(tokens)) if tokens else ():

@@ -1,5 +1,6 @@
 """Runs the scheduler's steps on the device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -72,12 +73,18 @@ class Runner:
         self.buffer.fill(shape, chunks)
         return shape
 
-    def launch(self, chunks: list[Chunk]) -> LaunchedStep:
-        """Queues a step, sampling included, and returns without waiting for the device."""
+    def launch(self, chunks: list[Chunk], catch_up: Callable[[], None]) -> LaunchedStep:
+        """Queues a step, sampling included, and returns without waiting for it.
+
+        A constraint must have seen the last step's token. So with one, `catch_up` is called before sampling,
+        when the model's pass is queued and keeps the device busy.
+        """
         shape = self.fill(chunks)
         hidden = self.graphs.replay(shape) if shape in self.graphs else self.forward(shape)
 
         step = LaunchedStep([chunk.sequence for chunk in chunks if chunk.samples])
+        if any(sequence.constraint for sequence in step.sequences):
+            catch_up()
         count = len(step.sequences)
         if shape.decode_only and count == len(chunks):
             self._sample(step, hidden[:count])

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eightfold.engine.constraint import Mask
 from eightfold.engine.sequence import Sequence
 from eightfold.engine.step_buffer import upload
 from eightfold.kernels.argmax import argmax
@@ -32,7 +33,7 @@ def score(logits: Tensor, tokens: Tensor, top: int) -> Scores:
 
 
 class Sampler:
-    """Applies, in vLLM's order: logit bias, min_tokens, penalties, temperature, min-p, top-k, top-p."""
+    """In vLLM's order: constraints, logit bias, min_tokens, penalties, temperature, min-p, top-k, top-p."""
 
     def __init__(self, seed: int, device: torch.device, argmax: Callable[[Tensor], Tensor] = argmax) -> None:
         self._device, self._argmax = device, argmax
@@ -47,13 +48,17 @@ class Sampler:
         edits = [self._edits(sequence) for sequence in sequences]
         penalized = [row for row, sequence in enumerate(sequences) if sequence.params.penalized]
         drawn = [row for row, sequence in enumerate(sequences) if not sequence.params.greedy]
+        masks = {row: s.constraint.next_mask() for row, s in enumerate(sequences) if s.constraint}
         last_counts, self._counts = self._counts, {}
-        if not (penalized or drawn or any(edits)):
+        altered = penalized or masks or any(edits)
+        if not (altered or drawn):
             return likeliest
 
         tokens = likeliest.long()
-        if penalized or any(edits):
+        if altered:
             logits = logits.to(torch.float32, copy=True)
+            if masks:
+                self._restrict(logits, masks)
             self._add(logits, edits)
             if penalized:
                 rows, owners = self._upload_rows(penalized), [sequences[row] for row in penalized]
@@ -77,6 +82,11 @@ class Sampler:
         if sequence.length - sequence.prompt_length <= params.min_tokens:
             return (params.logit_bias or {}) | dict.fromkeys(sequence.stop_ids, -np.inf)
         return params.logit_bias
+
+    def _restrict(self, logits: Tensor, masks: dict[int, Mask]) -> None:
+        rows, packed = self._upload_rows(list(masks)), upload(np.stack(list(masks.values())), self._device)
+        bits = packed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=self._device) & 1
+        logits[rows] = logits[rows].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
 
     def _add(self, logits: Tensor, edits: list[dict[int, float] | None]) -> None:
         width = logits.shape[1]

@@ -25,6 +25,8 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
     seed: int | None = None
     max_tokens: int | None = 16  # None: to the end of the context
     min_tokens: int = 0
@@ -67,8 +69,14 @@ class SamplingParams:
             raise _check.refuse("stop", "non-empty strings", self.stop)
         if self.stop and not self.detokenize:
             raise RequestError("Stop strings need detokenize=True.")
-        ids = _as_list("stop_token_ids", self.stop_token_ids)
-        self.stop_token_ids = [_check.integer("A token id in stop_token_ids", token, 0) for token in ids]
+        self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids)
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)
+            if not self.allowed_token_ids:
+                raise RequestError("allowed_token_ids is empty, so no token could be sampled.")
+        self.bad_words = _as_list("bad_words", self.bad_words)
+        if not all(isinstance(word, str) and word.strip() for word in self.bad_words):
+            raise _check.refuse("bad_words", "strings that are not blank", self.bad_words)
 
     @property
     def greedy(self) -> bool:
@@ -85,6 +93,10 @@ def _as_list(name: str, values: Any) -> list[Any]:
     return list(values or ())
 
 
+def _token_ids(name: str, tokens: Any) -> list[int]:
+    return [_check.integer(f"A token id in {name}", token, 0) for token in _as_list(name, tokens)]
+
+
 def _logit_bias(biases: Any) -> dict[int, float] | None:
     if biases is None:
         return None
@@ -93,7 +105,7 @@ def _logit_bias(biases: Any) -> dict[int, float] | None:
     checked = {}
     for token, bias in biases.items():
         # JSON can only spell a key as a string.
-        token = int(token) if isinstance(token, str) and token.isdecimal() else token
+        token = int(token) if isinstance(token, str) and token.isdecimal() and len(token) < 20 else token
         bias = _check.number("A bias in logit_bias", bias, -math.inf, math.inf)
         checked[_check.integer("A token id in logit_bias", token, 0)] = min(max(bias, -100.0), 100.0)
     return checked

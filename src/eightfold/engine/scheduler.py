@@ -6,6 +6,7 @@ sampled token before it knows which token that is.
 """
 
 import hashlib
+import time
 from array import array
 from collections import OrderedDict
 
@@ -102,7 +103,7 @@ class Scheduler:
         sequence.pages.extend(cached)
         sequence.published, sequence.computed = len(cached), len(cached) * self._page_size
         if sequence.reused is None:
-            sequence.reused = sequence.computed
+            sequence.reused, sequence.admitted = sequence.computed, time.monotonic()
         del self.waiting[sequence]
         self.running.append(sequence)
         return True
@@ -143,5 +144,7 @@ class Scheduler:
         digests, size = sequence.digests, self._page_size
         for index in range(len(digests), pages):
             tokens = array("i", sequence.token_ids[index * size : (index + 1) * size])
-            digests.append(hashlib.sha256((digests[-1] if digests else b"") + tokens.tobytes()).digest())
+            # The first byte keeps a salt from passing for a page.
+            before = b"p" + digests[-1] if digests else b"s" + sequence.salt
+            digests.append(hashlib.sha256(before + tokens.tobytes()).digest())
         return digests[:pages]

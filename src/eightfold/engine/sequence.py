@@ -4,6 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from eightfold.engine.constraint import Constraint
 from eightfold.engine.sampling_params import SamplingParams
 
 
@@ -15,12 +16,15 @@ class Sequence:
     seed: int | None = None
     stop_ids: frozenset[int] = frozenset()
     unscored: range = range(0)  # prompt positions whose logprobs are wanted and not yet scheduled
+    constraint: Constraint | None = None
+    salt: bytes = b""  # only sequences with the same one share cached pages
 
     prompt_length: int = field(init=False)
     pending: int = 0  # tokens that launched steps will sample, whose ids only the device knows yet
     pending_row: int = 0  # where the newest of them is, among its step's samples
     computed: int = 0  # tokens whose keys and values are in the cache, or will be when launched steps end
     reused: int | None = None  # prompt tokens that came from the prefix cache
+    admitted: float | None = None  # when it first ran, by the monotonic clock
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     digests: list[bytes] = field(default_factory=list)  # of each full page, with everything before it
     published: int = 0  # pages offered to the prefix cache

@@ -1,7 +1,7 @@
 """The model's tokenizer and chat template, through Transformers. No code from the checkpoint is run."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from eightfold.checkpoint.files import ModelFiles
@@ -33,6 +33,7 @@ class Tokenizer:
                 )
         except Exception as error:  # the Rust library raises plain Exception
             raise EightfoldError(f"Cannot load the tokenizer in {files.folder}: {one_line(error)}") from error
+        self.piece = cache(lambda token: self.decode([token]))  # one token's text
 
     @property
     def eos_id(self) -> int | None:
