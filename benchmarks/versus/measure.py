@@ -26,9 +26,8 @@ from eightfold.errors import EightfoldError, summarize
 
 _TOLERANCE = 0.02  # in each row and each column
 _ROUNDS = 5
-_ROUNDS_FOR_ODD_M = (
-    41  # the power limit moves the clock by more than the few percent that these rows look for
-)
+# The power limit moves the clock by more than the few percent that these rows look for.
+_ROUNDS_FOR_ODD_M = 41
 _LARGE_M, _COPIES_AT_LARGE_M = 512, 12
 _PATIENCE = 120  # seconds for one entrant's turn
 _MOST_COMPILERS = 12
@@ -72,7 +71,7 @@ def _quietly(task: Callable[[], object]) -> None:
 
 def _compile_deepgemm(selection: Selection, lane: int, lanes: int) -> None:
     device, rows = selection.resolve()
-    for row in [row for row in rows if row.suite == "gemm" and device.fp8][lane::lanes]:
+    for row in [row for row in rows if row.suite in ("gemm", "between") and device.fp8][lane::lanes]:
         call, cold = deepgemm(row.operands(device, row.m), quantizes=False)
         call(*cold)
     torch.cuda.synchronize()

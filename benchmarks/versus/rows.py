@@ -74,7 +74,7 @@ class GemmRow:
             for measure in ("scaled_mm", "fp8_linear") if device.fp8 else ("fp8_linear",):
                 quantizes = measure == "fp8_linear"
                 yield Entrant(measure, name, partial(_ours, gemm, quantizes), answers)
-                for who, peer in peers.items() if self.suite == "gemm" else ():
+                for who, peer in peers.items() if self.suite != "odd" else ():
                     right = chain(answers, _with_their_rounding(gemm) if quantizes else ())
                     yield Entrant(measure, who, partial(peer, gemm, quantizes), right)
 
@@ -149,6 +149,7 @@ def all_rows(device: Device) -> list[Row]:
     return [
         *gemms,
         *(GemmRow(*problem, "odd") for problem in odd),
+        *(GemmRow(1100, *shape, "between") for shape in _QWEN),  # far from the M that its tiles are for
         *(AttentionRow(*shape, "prefill") for shape in prefill),
         *(AttentionRow(*shape, "decode") for shape in decode),
     ]
