@@ -7,6 +7,7 @@ from eightfold.dispatch import Draw, Plan
 from eightfold.dispatch.cards import absent_device
 from eightfold.dispatch.compare import mismatch
 from eightfold.dispatch.device import CPU
+from eightfold.kernels.attention import ATTENTION_QUANTIZE, AttentionProblem
 from eightfold.kernels.linear import BUCKETS, LINEAR, LinearProblem, bucket_index
 from eightfold.kernels.norm import ADD_NORM_QUANTIZE, NormProblem
 from eightfold.kernels.silu import SILU_MUL_QUANTIZE, SiluProblem
@@ -56,13 +57,23 @@ def test_every_token_count_has_its_bucket():
 
 
 @pytest.mark.parametrize(
-    ("op", "problem_type"), [(ADD_NORM_QUANTIZE, NormProblem), (SILU_MUL_QUANTIZE, SiluProblem)]
+    ("op", "problem_type", "shape"),
+    [
+        (ADD_NORM_QUANTIZE, NormProblem, {"width": 200}),
+        (SILU_MUL_QUANTIZE, SiluProblem, {"width": 200}),
+        (
+            ATTENTION_QUANTIZE,
+            AttentionProblem,
+            {"heads": 5, "kv_heads": 1, "head_size": 40, "decode_only": True},
+        ),
+    ],
 )
-def test_a_fusion_falls_back_on_its_parts(op, problem_type):
-    plan, problem = Plan(CPU), problem_type(dtype=torch.bfloat16, width=200)
+def test_a_fusion_falls_back_on_its_parts(op, problem_type, shape):
+    plan, problem = Plan(CPU), problem_type(dtype=torch.bfloat16, **shape)
     plan.settle(lambda plan: plan.bind(op, problem), trials=None)
     binding = plan.bind(op, problem)
     assert binding.kernel.name == "unfused"
     assert {part.op.name for part in plan} == {op.name, op.name.removesuffix("_quantize"), "quantize"}
+    assert [part.problem.width for part in plan if part.op.name == "quantize"] == [200]
     arguments = op.make_inputs(problem, 5, False, Draw(0, CPU.torch))
     assert mismatch(binding.run(*arguments), op.reference(*arguments), 0) is None

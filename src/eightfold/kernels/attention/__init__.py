@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eightfold.dispatch import Device, Draw, Kernel, Op, Problem, Run, build_from
+from eightfold.dispatch import Device, Draw, Kernel, Op, build_from
 from eightfold.kernels.common import rounding_tolerance, triton_objections
 from eightfold.kernels.fp8 import GROUP, Quantized, cdiv, next_power_of_two, quantize
 from eightfold.kernels.paged import PAGE_SIZE, HeadsProblem, KVCache, PagedBatch
-from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
+from eightfold.kernels.quantize import then_quantize
 
 _ROWS_AT_ONCE = 8192  # queries times heads; it bounds the reference's score matrix
 _LARGEST_HEAD = 256
@@ -184,12 +184,6 @@ def sm90_quantizing_objections(problem: AttentionProblem, device: Device) -> lis
     return sm90_objections(problem, device) or _group_objections(problem)
 
 
-def _unfused(problem: AttentionProblem, bind: Callable[[Op, Problem], Run]) -> Run:
-    first = bind(ATTENTION, problem)
-    second = bind(QUANTIZE, QuantizeProblem(dtype=problem.dtype, width=problem.heads * problem.head_size))
-    return lambda *arguments: second(first(*arguments), (1, GROUP))
-
-
 _TOLERANCE = rounding_tolerance(4)  # probabilities are rounded to 16 bits before they meet the values
 
 ATTENTION = Op(
@@ -204,18 +198,12 @@ ATTENTION = Op(
     reference_capturable=False,
 )
 
-ATTENTION_QUANTIZE = Op(
-    name="attention_quantize",
-    reference=attention_quantize,
-    make_inputs=make_inputs,
-    tolerance=_TOLERANCE,
-    kernels=(
-        Kernel("cuda_sm90", sm90_quantizing_objections, build_from(f"{__name__}.sm90", "build_quantizing")),
-        Kernel("triton", _quantizing_objections, build_from(f"{__name__}.portable", "build_quantizing")),
-    ),
-    reference_capturable=False,
-    unfused=_unfused,
-    base=ATTENTION,
+ATTENTION_QUANTIZE = then_quantize(
+    ATTENTION,
+    attention_quantize,
+    Kernel("cuda_sm90", sm90_quantizing_objections, build_from(f"{__name__}.sm90", "build_quantizing")),
+    Kernel("triton", _quantizing_objections, build_from(f"{__name__}.portable", "build_quantizing")),
+    width=lambda problem: problem.heads * problem.head_size,
     cancels=True,
 )
 

@@ -1,16 +1,15 @@
 """The residual add and the RMS norm that follows it, alone or with the result quantized."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from eightfold.dispatch import Draw, Kernel, Op, Problem, Run, build_from
+from eightfold.dispatch import Draw, Kernel, Op, Problem, build_from
 from eightfold.kernels.common import rounding_tolerance, triton_objections
-from eightfold.kernels.fp8 import GROUP, Quantized, quantize
-from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
+from eightfold.kernels.fp8 import Quantized, quantize
+from eightfold.kernels.quantize import then_quantize
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,17 +43,6 @@ def make_inputs(problem: NormProblem, tokens: int, _: bool, draw: Draw) -> tuple
     return x, residual, draw.uniform(0.3, 1.7, problem.width).to(problem.dtype), 0.3
 
 
-def _unfused(problem: NormProblem, bind: Callable[[Op, Problem], Run]) -> Run:
-    first = bind(ADD_NORM, problem)
-    second = bind(QUANTIZE, QuantizeProblem(dtype=problem.dtype, width=problem.width))
-
-    def run(*arguments: Any) -> tuple[Quantized, Tensor]:
-        normed, residual = first(*arguments)
-        return second(normed, (1, GROUP)), residual
-
-    return run
-
-
 ADD_NORM = Op(
     name="add_norm",
     reference=add_norm,
@@ -63,12 +51,8 @@ ADD_NORM = Op(
     kernels=(Kernel("triton", triton_objections, build_from(f"{__name__}.portable")),),
 )
 
-ADD_NORM_QUANTIZE = Op(
-    name="add_norm_quantize",
-    reference=add_norm_quantize,
-    make_inputs=make_inputs,
-    tolerance=rounding_tolerance(2),
-    kernels=(Kernel("triton", triton_objections, build_from(f"{__name__}.portable", "build_quantizing")),),
-    unfused=_unfused,
-    base=ADD_NORM,
+ADD_NORM_QUANTIZE = then_quantize(
+    ADD_NORM,
+    add_norm_quantize,
+    Kernel("triton", triton_objections, build_from(f"{__name__}.portable", "build_quantizing")),
 )

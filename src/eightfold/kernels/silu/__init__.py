@@ -1,15 +1,14 @@
 """The gated MLP's SiLU-multiply, alone or with the result quantized."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from eightfold.dispatch import Draw, Kernel, Op, Problem, Run, build_from
+from eightfold.dispatch import Draw, Kernel, Op, Problem, build_from
 from eightfold.kernels.common import rounding_tolerance, triton_objections
-from eightfold.kernels.fp8 import GROUP, Quantized, quantize
-from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
+from eightfold.kernels.fp8 import Quantized, quantize
+from eightfold.kernels.quantize import then_quantize
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,12 +34,6 @@ def make_inputs(problem: SiluProblem, tokens: int, _: bool, draw: Draw) -> tuple
     return (draw.activations(tokens, 2 * problem.width, problem.dtype).clamp(-200, 200),)
 
 
-def _unfused(problem: SiluProblem, bind: Callable[[Op, Problem], Run]) -> Run:
-    first = bind(SILU_MUL, problem)
-    second = bind(QUANTIZE, QuantizeProblem(dtype=problem.dtype, width=problem.width))
-    return lambda gate_up: second(first(gate_up), (1, GROUP))
-
-
 SILU_MUL = Op(
     name="silu_mul",
     reference=silu_mul,
@@ -49,12 +42,8 @@ SILU_MUL = Op(
     kernels=(Kernel("triton", triton_objections, build_from(f"{__name__}.portable")),),
 )
 
-SILU_MUL_QUANTIZE = Op(
-    name="silu_mul_quantize",
-    reference=silu_mul_quantize,
-    make_inputs=make_inputs,
-    tolerance=rounding_tolerance(2),
-    kernels=(Kernel("triton", triton_objections, build_from(f"{__name__}.portable", "build_quantizing")),),
-    unfused=_unfused,
-    base=SILU_MUL,
+SILU_MUL_QUANTIZE = then_quantize(
+    SILU_MUL,
+    silu_mul_quantize,
+    Kernel("triton", triton_objections, build_from(f"{__name__}.portable", "build_quantizing")),
 )
