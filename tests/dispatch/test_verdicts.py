@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from eightfold import EightfoldError
-from eightfold.dispatch import Kernel
+from eightfold.dispatch import Kernel, Plan
 from eightfold.dispatch.cards import absent_device
 from eightfold.dispatch.fingerprint import fingerprint
 from eightfold.dispatch.op import no_objections
@@ -153,6 +153,23 @@ def test_a_kernels_fingerprint_covers_modules_that_it_imports_late(tmp_path, mon
         importlib.invalidate_caches()
         prints.append(fingerprint_of(source))
     assert prints[0] != prints[1]
+
+
+def test_a_kernels_source_is_read_once_each_time_that_a_plan_is_settled():
+    mine = Kernel("mine", no_objections, lambda *_: abs, third_party=True)
+    op, plan, trials = replace(LINEAR, kernels=(mine,)), Plan(GPU), Trials(GPU, quiet=True)
+
+    def in_two_rounds(n, plan):
+        if plan.bind(op, replace(PROBLEM, n=n)).verdict:
+            plan.bind(op, replace(PROBLEM, n=n + 1))
+
+    with (
+        mock.patch.object(Worker, "ask", return_value=Verdict()) as ask,
+        mock.patch("eightfold.dispatch.fingerprint._facts", return_value=[]) as read,
+    ):
+        for n in (128, 256):
+            plan.settle(partial(in_two_rounds, n), trials)
+    assert (ask.call_count, read.call_count) == (4, 2)
 
 
 def test_trials_take_each_buckets_edges_and_odd_counts():

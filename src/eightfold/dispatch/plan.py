@@ -3,12 +3,13 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from eightfold.console import notice
 from eightfold.dispatch.device import Device
+from eightfold.dispatch.fingerprint import fingerprint
 from eightfold.dispatch.op import Bucket, Kernel, Op, Problem, Run, no_objections
 from eightfold.dispatch.registry import candidates
 from eightfold.dispatch.trial import Job
@@ -81,6 +82,7 @@ class Plan:
 
         Each round assumes the best of untried kernels, so all of a model's trials are held in one batch.
         """
+        source_of = cache(fingerprint)  # it walks a user's packages, which may change before the next call
         while True:
             self._bindings = {}
             bind_all(self)
@@ -93,7 +95,7 @@ class Plan:
             ]
             if not trials or not untried:
                 break
-            verdicts = trials.judge([Job(b.op, b.kernel, b.problem, self.device) for b in untried])
+            verdicts = trials.judge([Job(b.op, b.kernel, b.problem, self.device) for b in untried], source_of)
             self._record(list(zip(untried, verdicts, strict=True)))
         self._require_forced()
         if not self.device.absent:

@@ -38,8 +38,8 @@ class Trials:
             return False
         return not self.device.absent if kernel.third_party else self.device.is_gpu
 
-    def judge(self, jobs: list[Job]) -> list[Verdict]:
-        sources = {kernel: fingerprint(kernel) for kernel in {job.kernel for job in jobs}}
+    def judge(self, jobs: list[Job], source_of: Callable[[Kernel], str] = fingerprint) -> list[Verdict]:
+        sources = {kernel: source_of(kernel) for kernel in {job.kernel for job in jobs}}
 
         def key(job: Job, whole_op: bool) -> str:
             problem = None if whole_op else job.problem
