@@ -1,8 +1,10 @@
 """Without a GPU, the Triton kernels run in the interpreter. Triton settles that when it is imported."""
 
 import os
+import subprocess
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ import eightfold
 from eightfold.dispatch import trials
 from eightfold.dispatch.cards import find_device
 from eightfold.dispatch.device import INTERPRETER
+from tests.support import forking
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -35,7 +38,12 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session")
 def device(pytestconfig):
     """Where Triton kernels run."""
-    return find_device("cuda", pytestconfig.getoption("arch")) if HAS_GPU else INTERPRETER
+    if HAS_GPU:
+        return find_device("cuda", pytestconfig.getoption("arch"))
+    from tests.support.interpreter import skip_idle_work
+
+    skip_idle_work()
+    return INTERPRETER
 
 
 @pytest.fixture(scope="session")
@@ -82,6 +90,15 @@ def real_configs():
 def own_kernels(monkeypatch):
     """Kernels that the test registers are gone after it."""
     monkeypatch.setattr("eightfold.dispatch.registry._registered", {})
+
+
+@pytest.fixture
+def forked_trials(monkeypatch):
+    """Without a GPU, trial processes start at once. Not for a test of what a fresh interpreter can find."""
+    if not HAS_GPU:
+        forking.start_server()
+        launcher = mock.Mock(Popen=forking.ForkedChild, TimeoutExpired=subprocess.TimeoutExpired)
+        monkeypatch.setattr("eightfold.dispatch.worker.subprocess", launcher)
 
 
 @pytest.fixture

@@ -140,7 +140,7 @@ def test_doctor_needs_no_weights(run, tmp_path):
     assert status == 0 and "triton: needs a GPU" in out and "Fits: 2.6 MiB of weights" in out
 
 
-def test_doctor_answers_for_a_card_that_is_not_here(run, tmp_path):
+def test_doctor_answers_for_a_card_that_is_not_here(run, tmp_path, forked_trials):
     write_tiny(tmp_path).edit_config(num_hidden_layers=80, hidden_size=8192, intermediate_size=8192)
     flags = ["--gpu", "RTX 3090", "--max-num-batched-tokens", 16]
     status, out, _ = run("doctor", tmp_path, *flags)

@@ -127,7 +127,7 @@ def test_a_triton_kernel_from_a_notebook_cell(tiny, gpu):
     assert generate(llm, [[1, 2, 3]], greedy(5)) == [tiny.greedy([1, 2, 3], 5)]
 
 
-def test_objections_order_forcing_and_layout(tiny):
+def test_objections_order_forcing_and_layout(tiny, forked_trials):
     def transposed(x, weight, *_):
         return (weight @ x.T).T
 
@@ -144,7 +144,7 @@ def test_objections_order_forcing_and_layout(tiny):
         assert kernels_of(on_cpu(tiny.folder, kernel={"linear": name}, **SMALL)) == {name}
 
 
-def test_a_name_that_a_built_in_kernel_has_too(tiny):
+def test_a_name_that_a_built_in_kernel_has_too(tiny, forked_trials):
     eightfold.register_kernel("linear", "cublaslt", eightfold.reference("linear"))
     assert kernels_of(on_cpu(tiny.folder, kernel="linear=cublaslt", **SMALL)) == {"cublaslt"}
     with pytest.raises(EightfoldError, match="other than reference, unfused, triton_w8a16"):

@@ -230,7 +230,7 @@ def test_eightfold_ops_use_the_winners():
     assert ops._bind(op, problem, CPU.torch).tuned
 
 
-def test_a_crash_while_being_timed_costs_only_that_candidate():
+def test_a_crash_while_being_timed_costs_only_that_candidate(forked_trials):
     def build_badly(problem, device, tiling=None):
         return (lambda *arguments: 2 * linear(*arguments)) if tiling == Tiling(2) else linear
 

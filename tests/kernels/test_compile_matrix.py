@@ -111,7 +111,7 @@ def judge(jobs):
 
 
 @pytest.mark.parametrize("arch", SHARED_MEMORY)
-def test_every_kernel(arch):
+def test_every_kernel(arch, forked_trials):
     device = absent_device(arch=arch)
     jobs = [
         Job(op, kernel, problem, device)
@@ -151,7 +151,7 @@ def build_for_an_h100(problem, device):
     return LINEAR.kernels[-1].build(problem, replace(device, shared_memory=SHARED_MEMORY["sm_90"]))
 
 
-def test_a_compiler_failure_and_a_tile_that_does_not_fit_are_one_line_each():
+def test_a_compiler_failure_and_a_tile_that_does_not_fit_are_one_line_each(forked_trials):
     device = absent_device("rtx3090")
     problem = LinearProblem(dtype=torch.bfloat16, tokens=BUCKETS[-1], n=4096, k=4096, block=None)
     builds = build_broken, build_unlaunchable, build_for_an_h100
