@@ -3,7 +3,6 @@
 Each NAME/ is a checkpoint, and expected/NAME.safetensors holds `input_ids` and their float32 `logits`.
 """
 
-import json
 import os
 from pathlib import Path
 
@@ -14,14 +13,13 @@ from safetensors.torch import load_file
 from tests.support.engines import on_cpu, on_kernels, prompt_table
 
 
-def fp8_and_plain_checkpoints():
+def checkpoints():
     root = os.environ.get("EIGHTFOLD_TEST_CHECKPOINTS")
     for path in sorted(Path(root).glob("*/config.json")) if root else ():
-        if json.loads(path.read_text()).get("quantization_config", {}).get("quant_method") != "bitsandbytes":
-            yield pytest.param(path.parent, id=path.parent.name)
+        yield pytest.param(path.parent, id=path.parent.name)
 
 
-pytestmark = pytest.mark.parametrize("folder", list(fp8_and_plain_checkpoints()))
+pytestmark = pytest.mark.parametrize("folder", list(checkpoints()))
 
 
 def assert_expected(llm, folder):

@@ -21,6 +21,8 @@ from eightfold.kernels.catalog import OPS
 from eightfold.kernels.combine_norm import COMBINE_NORM, COMBINE_NORM_QUANTIZE
 from eightfold.kernels.embed import EMBED, EmbedProblem
 from eightfold.kernels.experts import COMBINE, GROUPED_LINEAR, CombineProblem, GroupedProblem
+from eightfold.kernels.four_bit import GROUPED_LINEAR_4BIT, LINEAR_4BIT, FourBitProblem, GroupedFourBitProblem
+from eightfold.kernels.four_bit.coding import TABLES
 from eightfold.kernels.gated import (
     GATED_LINEAR,
     GATED_LINEAR_QUANTIZE,
@@ -78,6 +80,9 @@ def problems(dtype):
     grouped = GroupedProblem(**vars(block), experts=128, top_k=8, x_per_token=True, weighted=True)
     yield from ((GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[index])) for index in (1, 7))
     yield GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[5], block=None)
+    coded = {"block": (1, 64), "table": TABLES["nf4"]}
+    yield LINEAR_4BIT, FourBitProblem(**vars(block) | coded | {"tokens": BUCKETS[0]})
+    yield GROUPED_LINEAR_4BIT, GroupedFourBitProblem(**vars(grouped) | coded | {"tokens": BUCKETS[7]})
     for op in (GATED_LINEAR, NORM_LINEAR, NORM_GATED_LINEAR):
         yield op, replace(block, tokens=BUCKETS[0], constant_weight=True)
     yield GATED_LINEAR_QUANTIZE, replace(block, tokens=BUCKETS[7], n=24576)
@@ -96,6 +101,10 @@ def expected_instruction(job):
     wide, fp8 = INSTRUCTIONS[job.device.arch]
     if job.kernel.name == "cuda_sm75":
         return r"mma\.sync.*m16n8k8.*f16"
+    if job.kernel.name == "cuda_w4a16":
+        return r"mma\.sync.*m16n8k8.*f16"
+    if wide and job.kernel.name == "triton_w4a16":
+        return "mma|mfma"
     if job.kernel.takes_fp8 or job.kernel.name == "stream_w8a16":
         return fp8
     if wide and job.kernel.name == "triton_w8a16" and job.problem.tokens == BUCKETS[1]:

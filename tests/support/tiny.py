@@ -117,6 +117,67 @@ FORMATS = {
 }
 
 
+NF4 = [-1.0, -0.6961928, -0.5250731, -0.3949175, -0.2844414, -0.1847734, -0.09105, 0.0]
+NF4 += [0.0795803, 0.1609302, 0.2461123, 0.3379152, 0.4407098, 0.562617, 0.7229568, 1.0]
+FP4 = [sign * size / 12 for sign in (1, -1) for size in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
+
+
+@dataclass
+class FourBit:
+    """bitsandbytes' layout. Its blocks run through the flattened weight."""
+
+    kind: str = "nf4"
+    nested: bool = True
+    blocksize: int = 64
+    storage: torch.dtype = torch.uint8
+    side_file, kv_scales = False, ()
+
+    @property
+    def config(self):
+        return {
+            "quant_method": "bitsandbytes",
+            "load_in_4bit": True,
+            "load_in_8bit": False,
+            "bnb_4bit_quant_type": self.kind,
+            "bnb_4bit_use_double_quant": self.nested,
+            "bnb_4bit_quant_storage": str(self.storage).removeprefix("torch."),
+            "llm_int8_skip_modules": None,
+        }
+
+    def encode(self, name, weight):
+        """(tensors, decoded values), with none of the engine's code."""
+
+        def nearest(values, table, size):
+            largest = torch.stack([block.abs().max() for block in values.split(size)])
+            each = largest.repeat_interleave(size)[: len(values)]
+            return ((values / each)[:, None] - table).abs().argmin(1), largest, each
+
+        table = torch.tensor(NF4 if self.kind == "nf4" else FP4)
+        codes, scales, _ = nearest(weight.flatten(), table, self.blocksize)
+        state = {"quant_type": self.kind, "blocksize": self.blocksize, "shape": [*weight.shape]}
+        parts = {"absmax": scales, "quant_map": table}
+        if self.nested:
+            levels, offset = torch.linspace(-1, 1, 256) ** 3, scales.mean().item()
+            inner, outer, each = nearest(scales - offset, levels, 256)
+            scales = levels[inner] * each + offset
+            parts |= {"absmax": inner.byte(), "nested_absmax": outer, "nested_quant_map": levels}
+            state |= {"nested_blocksize": 256, "nested_offset": offset}
+        parts[f"quant_state.bitsandbytes__{self.kind}"] = torch.tensor([*json.dumps(state).encode()]).byte()
+        packed = (16 * codes[::2] + codes[1::2]).byte().view(self.storage)[:, None]
+        decoded = table[codes] * scales.repeat_interleave(self.blocksize)[: len(codes)]
+        return {name: packed} | {f"{name}.{key}": part for key, part in parts.items()}, decoded.view_as(
+            weight
+        )
+
+
+FOUR_BIT = {
+    "nf4": FourBit(),
+    "nf4-single-bf16-storage": FourBit(nested=False, blocksize=32, storage=torch.bfloat16),
+    "fp4": FourBit("fp4", blocksize=128, storage=torch.float32),
+    "fp4-single": FourBit("fp4", nested=False, blocksize=4096),
+}
+
+
 def encode_blocks(weight, block, scale_dtype=torch.float32):
     """(codes, scales, decoded values), a block at a time and with none of the engine's code."""
     height, width = (size or whole for size, whole in zip(block, weight.shape, strict=True))
@@ -262,12 +323,16 @@ def write_tiny(folder, family="llama", fmt=None, *, keep=("lm_head",), shards=1,
         family, **deepcopy(_SIZES | MIXTURES.get(family, {}) | changes)
     )
     twin = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    form, generator, tensors = FORMATS.get(fmt), torch.Generator().manual_seed(0), {}
+    form, generator, tensors = (FORMATS | FOUR_BIT).get(fmt), torch.Generator().manual_seed(0), {}
     for name, parameter in _stored_tensors(twin):
         values = _random_like(name, parameter, generator)
         module = name.removesuffix(".weight")
         tensors[name] = values.bfloat16()
-        if form and module.endswith(("_proj", "_mqa", "lm_head")) and not module.endswith(keep):
+        quantized = form and module.endswith(("_proj", "_mqa", "lm_head")) and not module.endswith(keep)
+        if quantized and fmt in FOUR_BIT:
+            stored, values = form.encode(name, values)
+            tensors |= stored
+        elif quantized:
             tensors[name], scale, values = encode_blocks(values, form.block, form.scale_dtype)
             tensors[f"{module}.{form.scale_name}"] = scale.reshape(form.shape(*scale.shape))
             if form.static:

@@ -1,1 +1,1 @@
-"""Reading checkpoints. Every FP8 format comes out in one form: e4m3 [N, K] and a float32 scale grid."""
+"""Reading checkpoints. Every quantized format comes out as codes, e4m3 or 4-bit, and a float32 scale grid."""

@@ -1,22 +1,23 @@
-"""Weights from safetensors files. Whether a module is FP8 is decided by its tensors, not by ignore lists."""
+"""Weights from safetensors files. A module's tensors decide whether it is quantized, not ignore lists."""
 
 import math
 import re
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
 
+from eightfold.checkpoint.area import Area
 from eightfold.checkpoint.formats import Scheme
+from eightfold.checkpoint.four_bit import FourBitTensors, is_four_bit
 from eightfold.checkpoint.source import WeightSource
-from eightfold.checkpoint.tensors import Header, TensorFiles
+from eightfold.checkpoint.tensors import FLOATS, TensorFiles
 from eightfold.checkpoint.weight import LazyWeight, Weight
 from eightfold.dispatch import Device
 from eightfold.errors import EightfoldError
 from eightfold.kernels.fp8 import Block, cdiv, grid_shape
+from eightfold.parallel import ALONE, Group
 
-_FLOATS = ("BF16", "F16", "F32")
 _EXPONENTS = ("F8_E8M0", "U8")  # a scale of 2 ** (byte - 127)
 # All of them multiply, whatever they are called.
 _SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale_inv", "scale")
@@ -40,11 +41,16 @@ _RECOMPUTED = re.compile(r".+\.rotary_emb\.(inv_freq|cos_cached|sin_cached)")
 
 class StoredWeights(WeightSource):
     def __init__(
-        self, files: TensorFiles, scheme: Scheme, device: Device, dtype: torch.dtype, quantize_at_load: bool
+        self,
+        files: TensorFiles,
+        scheme: Scheme,
+        device: Device,
+        dtype: torch.dtype,
+        quantize_at_load: bool,
+        group: Group = ALONE,
     ) -> None:
-        super().__init__(scheme, device, dtype, quantize_at_load)
+        super().__init__(scheme, device, dtype, quantize_at_load, group)
         self._files = files
-        self._unclaimed = set(files.headers)
 
     def has(self, name: str) -> bool:
         return name in self._files.headers
@@ -64,7 +70,7 @@ class StoredWeights(WeightSource):
         return None
 
     def _cache_scale(self, name: str, kv_heads: int) -> Tensor:
-        if math.prod(shape := self._claim(name, _FLOATS).shape) not in (1, kv_heads):
+        if math.prod(shape := self._files.claim(name, FLOATS).shape) not in (1, kv_heads):
             raise EightfoldError(
                 f"Tensor {name!r} has shape {[*shape]}, but should be one scale, or one for each KV head."
             )
@@ -75,10 +81,10 @@ class StoredWeights(WeightSource):
 
     def finish(self, skipped: Callable[[str], bool]) -> None:
         unused = []
-        for name in sorted(name for name in self._unclaimed if not skipped(name)):
+        for name in sorted(name for name in self._files.unclaimed if not skipped(name)):
             scale = _ATTENTION_SCALE.fullmatch(name)
             if scale and self.has(f"{scale['layer']}.o_proj.weight"):
-                self._claim(name, _FLOATS)
+                self._files.claim(name, FLOATS)
                 self._read_scale(name)
             elif not _RECOMPUTED.fullmatch(name):
                 unused.append(name)
@@ -89,40 +95,52 @@ class StoredWeights(WeightSource):
                 f"{more}. Its config.json may describe another model, or another format."
             )
 
-    def _tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], Tensor]:
-        self._claim(name, _FLOATS, shape)
-        # Always a copy: a view of the mapped file would change, or fault, if the file were overwritten.
-        return lambda: self._files.read(name).to(self.device.torch, copy=True).to(dtype)
+    def _tensor(
+        self, name: str, shape: tuple[int, ...], area: Area, dtype: torch.dtype
+    ) -> Callable[[], Tensor]:
+        self._files.claim(name, FLOATS, shape)
 
-    def _linear(self, module: str, n: int, k: int) -> LazyWeight:
-        name = f"{module}.weight"
-        if self._claim(name, (*_FLOATS, "F8_E4M3"), (n, k)).dtype in _FLOATS:
-            values = self._tensor(name, (n, k), self.dtype)
-            return LazyWeight(n, k, None, lambda: Weight(values(), None))
+        def read() -> Tensor:
+            own = area.cut(self._files.read(name).view(area.n, area.k))
+            return self._on_device(own if len(shape) > 1 else own.flatten()).to(dtype)
+
+        return read
+
+    def _linear(self, module: str, area: Area) -> LazyWeight:
+        name, n, k = f"{module}.weight", area.n, area.k
+        if is_four_bit(self._files, name):
+            return FourBitTensors(self._files, name, n, k).lazy(area, self.device.torch)
+        if self._files.claim(name, (*FLOATS, "F8_E4M3"), (n, k)).dtype in FLOATS:
+            values = self._tensor(name, (n, k), area, self.dtype)
+            return LazyWeight(*area.shape, None, lambda: Weight(values(), None))
 
         scale_name = self._scale_of(name, f"{module}.")
         block = self._block_of(scale_name, n, k)
         self._check_activation_tensors(f"{module}.", k)
 
         def read() -> Weight:
-            codes = self._sound_codes(name, self._files.read(name))
-            return Weight(
-                codes, self._read_scale(scale_name).reshape(grid_shape(n, k, block)).to(codes.device)
+            codes = self._sound_codes(name, area.cut(self._files.read(name)))
+            grid = self._read_scale(scale_name).reshape(grid_shape(n, k, block))
+            return Weight(codes, area.scales(grid, block).to(codes.device))
+
+        return LazyWeight(*area.shape, area.finer(block), read, self.scheme.weight_only)
+
+    def _input_major(self, name: str, count: int, index: int, area: Area) -> LazyWeight:
+        n, k = area.n, area.k
+
+        def stored() -> Tensor:
+            """Still input-major, as a device transposes much faster."""
+            return area.cut(self._files.read(name)[index].T).T
+
+        if self._files.claim(name, (*FLOATS, "F8_E4M3"), (count, k, n)).dtype in FLOATS:
+            return LazyWeight(
+                *area.shape,
+                None,
+                lambda: Weight(self._on_device(stored()).T.to(self.dtype).contiguous(), None),
             )
 
-        return LazyWeight(n, k, block, read, self.scheme.weight_only)
-
-    def _input_major(self, name: str, count: int, n: int, k: int) -> list[LazyWeight]:
-        if self._claim(name, (*_FLOATS, "F8_E4M3"), (count, k, n)).dtype in _FLOATS:
-
-            def read_floats(index: int) -> Weight:
-                values = self._files.read_one(name, index).to(self.device.torch, copy=True)
-                return Weight(values.T.to(self.dtype).contiguous(), None)
-
-            return [LazyWeight(n, k, None, partial(read_floats, index)) for index in range(count)]
-
         scale_name = self._scale_of(name, f"{name}_")
-        shape = self._claim(scale_name, _FLOATS).shape
+        shape = self._files.claim(scale_name, FLOATS).shape
         blocks: dict[tuple[int, ...], Block] = {}
         for rows, columns in reversed(self.scheme.blocks_for(n, k)):
             blocks[count, *grid_shape(k, n, (columns, rows))] = rows, columns
@@ -139,16 +157,18 @@ class StoredWeights(WeightSource):
             )
         self._check_activation_tensors(f"{name}_", count)
 
-        def read(index: int) -> Weight:
+        def read() -> Weight:
             grids = (
                 self._read_scale(scale_name).view(-1, *grid_shape(n, k, block)[::-1]).expand(count, -1, -1)
             )
-            codes = self._sound_codes(name, self._files.read_one(name, index))
-            return Weight(codes.T.contiguous(), grids[index].T.contiguous().to(codes.device))
+            codes = self._sound_codes(name, stored())
+            return Weight(codes.T.contiguous(), area.scales(grids[index].T, block).to(codes.device))
 
-        return [
-            LazyWeight(n, k, block, partial(read, index), self.scheme.weight_only) for index in range(count)
-        ]
+        return LazyWeight(*area.shape, area.finer(block), read, self.scheme.weight_only)
+
+    def _on_device(self, stored: Tensor) -> Tensor:
+        # Always a copy: a view of the mapped file would change, or fault, if the file were overwritten.
+        return stored.to(self.device.torch, copy=True, memory_format=torch.contiguous_format)
 
     def _scale_of(self, name: str, stem: str) -> str:
         found = next(filter(self.has, (stem + suffix for suffix in _SCALE_NAMES)), None)
@@ -159,7 +179,7 @@ class StoredWeights(WeightSource):
         return found
 
     def _sound_codes(self, name: str, codes: Tensor) -> Tensor:
-        codes = codes.to(self.device.torch, copy=True)
+        codes = self._on_device(codes)
         # Kernels that decode by hand would read the NaN codes as 480, and hide the damage.
         if (codes.view(torch.uint8) | 0x80).max() == 0xFF:
             raise EightfoldError(f"Tensor {name!r} holds NaN. The checkpoint is damaged.")
@@ -167,7 +187,7 @@ class StoredWeights(WeightSource):
 
     def _block_of(self, scale_name: str, n: int, k: int) -> Block:
         """Which of the config's granularities a scale has. A grid's shape alone gives no block size."""
-        shape = self._claim(scale_name, _FLOATS + _EXPONENTS).shape
+        shape = self._files.claim(scale_name, FLOATS + _EXPONENTS).shape
         blocks = self.scheme.blocks_for(n, k)
         fitting = [block for block in blocks if shape in _spellings(grid_shape(n, k, block))]
         if len(fitting) == 1:
@@ -184,27 +204,14 @@ class StoredWeights(WeightSource):
         name = f"{stem}activation_scale"  # Transformers' own spelling
         name = name if self.has(name) else f"{stem}input_scale"
         if self.scheme.static_inputs or self.has(name):
-            shape = self._claim(name, _FLOATS).shape
+            shape = self._files.claim(name, FLOATS).shape
             if math.prod(shape) not in (1, most):
                 raise EightfoldError(f"Tensor {name!r} has shape {[*shape]}, but should be a single scale.")
             self._read_scale(name)
         for name in filter(self.has, (f"{stem}weight_zero_point", f"{stem}input_zero_point")):
-            self._unclaimed.discard(name)
+            self._files.unclaimed.discard(name)
             if self._files.read(name).float().any():
                 raise EightfoldError(f"Tensor {name!r} is not zero. Asymmetric FP8 is not supported.")
-
-    def _claim(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...] | None = None) -> Header:
-        header = self._files.headers.get(name)
-        if header is None:
-            raise EightfoldError(f"Tensor {name!r} is missing from the checkpoint.")
-        if header.dtype not in dtypes:
-            raise EightfoldError(f"Tensor {name!r} is {header.dtype}; supported are {', '.join(dtypes)}.")
-        if shape is not None and header.shape != shape:
-            raise EightfoldError(
-                f"Tensor {name!r} has shape {[*header.shape]}, but the config implies {[*shape]}."
-            )
-        self._unclaimed.discard(name)
-        return header
 
     def _read_scale(self, name: str) -> Tensor:
         scale = self._files.read(name)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from eightfold.errors import EightfoldError, one_line
 
+FLOATS = ("BF16", "F16", "F32")
+
 
 class Header(NamedTuple):
     dtype: str  # as the file spells it: "BF16", "F8_E4M3"
@@ -15,7 +17,7 @@ class Header(NamedTuple):
 
 
 class TensorFiles:
-    """Opening reads the headers alone; `read` maps in one tensor at a time."""
+    """Opening reads the headers alone; `read` gives a view of the mapped file."""
 
     def __init__(self, paths: list[Path]) -> None:
         self.headers: dict[str, Header] = {}
@@ -33,12 +35,22 @@ class TensorFiles:
                 view = file.get_slice(name)
                 self.headers[name] = Header(view.get_dtype(), tuple(view.get_shape()))
                 self._homes[name] = path, file
+        self.unclaimed = set(self.headers)
 
     def read(self, name: str) -> Tensor:
         tensor: Tensor = self._homes[name][1].get_tensor(name)
         return tensor
 
-    def read_one(self, name: str, index: int) -> Tensor:
-        """One entry of a tensor's first axis."""
-        tensor: Tensor = self._homes[name][1].get_slice(name)[index]
-        return tensor
+    def claim(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...] | None = None) -> Header:
+        """Checks a tensor's header, and counts it as used."""
+        header = self.headers.get(name)
+        if header is None:
+            raise EightfoldError(f"Tensor {name!r} is missing from the checkpoint.")
+        if header.dtype not in dtypes:
+            raise EightfoldError(f"Tensor {name!r} is {header.dtype}; supported are {', '.join(dtypes)}.")
+        if shape is not None and header.shape != shape:
+            raise EightfoldError(
+                f"Tensor {name!r} has shape {[*header.shape]}, but the config implies {[*shape]}."
+            )
+        self.unclaimed.discard(name)
+        return header

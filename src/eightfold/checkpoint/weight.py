@@ -7,12 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from eightfold.kernels.fp8 import Block, grid_shape
+from eightfold.checkpoint.area import Area
+from eightfold.kernels.four_bit.coding import Coding, Table
+from eightfold.kernels.fp8 import Block, cdiv, grid_shape
 
 
 class Weight(NamedTuple):
-    values: Tensor  # [N, K]: e4m3, or the model's dtype
-    scale: Tensor | None  # the float32 grid of an e4m3 weight
+    values: Tensor  # [N, K]: e4m3, or the model's dtype; or uint8 [N, K / 2] of 4-bit codes
+    scale: Tensor | None  # the float32 grid of a quantized weight
 
 
 class LazyWeight(NamedTuple):
@@ -20,18 +22,30 @@ class LazyWeight(NamedTuple):
 
     n: int
     k: int
-    block: Block | None  # None if it is not FP8
+    block: Block | None  # None if it is not quantized
     read: Callable[[], Weight]
     weight_only: bool = False  # the checkpoint asks that activations stay unquantized
+    table: Table | None = None  # of a 4-bit weight
+
+    @property
+    def coding(self) -> Block | Coding | None:
+        """What a kernel needs to know beside the tensors."""
+        return Coding(self.table, self.block[1]) if self.table and self.block else self.block
 
     def size(self, dtype: torch.dtype) -> int:
         if self.block is None:
             return self.n * self.k * dtype.itemsize
-        return self.n * self.k + 4 * math.prod(grid_shape(self.n, self.k, self.block))
+        row = cdiv(self.k, 2) if self.table else self.k
+        return self.n * row + 4 * math.prod(grid_shape(self.n, self.k, self.block))
+
+
+def alike(parts: list[LazyWeight]) -> bool:
+    """Whether their codes mean the same, so that they can be fused."""
+    return len({(part.block is None, part.table) for part in parts}) == 1
 
 
 def fuse(parts: list[LazyWeight]) -> LazyWeight:
-    """Stacks weights along N; either all of them are FP8 or none is.
+    """Stacks weights that are `alike` along N.
 
     Where their scale blocks do not line up, the grid gets finer and scales are repeated. No value changes.
     """
@@ -50,19 +64,13 @@ def fuse(parts: list[LazyWeight]) -> LazyWeight:
         fused, grids, first = None, [], 0
         for part in parts:
             values, scale = part.read()
-            fused = values.new_empty((n, k)) if fused is None else fused
+            fused = values.new_empty((n, values.shape[1])) if fused is None else fused
             fused[first : (first := first + part.n)] = values
             if scale is not None and part.block and block:
-                grids.append(_refine(scale, part, part.block, block))
+                grids.append(
+                    scale if part.block == block else Area.of(part.n, part.k).scales(scale, part.block, block)
+                )
         assert fused is not None
         return Weight(fused, torch.cat(grids) if grids else None)
 
-    return LazyWeight(n, k, block, read, any(part.weight_only for part in parts))
-
-
-def _refine(scale: Tensor, part: LazyWeight, coarse: Block, fine: Block) -> Tensor:
-    if coarse == fine:
-        return scale
-    rows = torch.arange(0, part.n, fine[0], device=scale.device) // coarse[0]
-    columns = torch.arange(0, part.k, fine[1], device=scale.device) // coarse[1]
-    return scale[rows[:, None], columns]
+    return LazyWeight(n, k, block, read, any(part.weight_only for part in parts), parts[0].table)

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from eightfold.checkpoint.dummy import DummyWeights
 from eightfold.checkpoint.files import ModelFiles
 from eightfold.checkpoint.formats import READERS, Scheme, read_scheme
-from eightfold.checkpoint.source import DummyWeights
+from eightfold.checkpoint.formats.bitsandbytes import METHOD as BITSANDBYTES
 from eightfold.checkpoint.stored import StoredWeights
 from eightfold.checkpoint.tensors import TensorFiles
 from eightfold.console import notice
@@ -79,7 +80,7 @@ def read_spec(options: EngineOptions, device: Device) -> ModelSpec:
         scheme=scheme,
         device=device,
         dtype=dtype,
-        quantize_at_load=_quantizes_at_load(options.quantization, scheme),
+        quantize_at_load=_quantizes_at_load(options, scheme),
         fp8_cache=_has_fp8_cache(options.kv_cache_dtype, dtype),
         eos_ids=_eos_ids(generation, "generation_config.json") or _eos_ids(values, "config.json"),
         sampling_defaults=_sampling_defaults(generation) if options.generation_config == "auto" else {},
@@ -106,7 +107,19 @@ def _has_fp8_cache(asked: str, dtype: torch.dtype) -> bool:
     return asked == "fp8"
 
 
-def _quantizes_at_load(asked: str | None, scheme: Scheme) -> bool:
+def _quantizes_at_load(options: EngineOptions, scheme: Scheme) -> bool:
+    asked = options.quantization
+    if (BITSANDBYTES in (asked, options.load_format)) and scheme.method is None:
+        raise EightfoldError(
+            f"Quantizing to {BITSANDBYTES} at load is not supported, and this checkpoint is unquantized. "
+            "Use one that was saved in 4 bits, or --quantization fp8."
+        )
+    if options.load_format == BITSANDBYTES != scheme.method:
+        raise EightfoldError(f"load_format is {BITSANDBYTES!r}, but the checkpoint is {scheme.method}.")
+    if asked == "fp8" and scheme.method == BITSANDBYTES:
+        raise EightfoldError(
+            f"quantization is 'fp8', but the checkpoint is 4-bit {BITSANDBYTES}. Leave it out."
+        )
     if asked in (None, "fp8", scheme.method):
         return asked == "fp8" and scheme.method is None
     if asked in READERS:

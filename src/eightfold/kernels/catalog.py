@@ -12,6 +12,7 @@ from eightfold.kernels.attention.with_rope import ROPE_ATTENTION
 from eightfold.kernels.combine_norm import COMBINE_NORM, COMBINE_NORM_QUANTIZE
 from eightfold.kernels.embed import EMBED
 from eightfold.kernels.experts import COMBINE, GROUPED_LINEAR
+from eightfold.kernels.four_bit import GROUPED_LINEAR_4BIT, LINEAR_4BIT
 from eightfold.kernels.gated import (
     GATED_LINEAR,
     GATED_LINEAR_QUANTIZE,
@@ -32,6 +33,7 @@ OPS = {
     op.name: op
     for op in (
         LINEAR,
+        LINEAR_4BIT,
         QUANTIZE,
         ADD_NORM,
         ADD_NORM_QUANTIZE,
@@ -48,6 +50,7 @@ OPS = {
         ROUTE,
         NORM_ROUTE,
         GROUPED_LINEAR,
+        GROUPED_LINEAR_4BIT,
         COMBINE,
         COMBINE_NORM,
         COMBINE_NORM_QUANTIZE,

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from eightfold.checkpoint.source import WeightSource
-from eightfold.checkpoint.weight import LazyWeight, Weight, fuse
+from eightfold.checkpoint.weight import LazyWeight, Weight, alike, fuse
 from eightfold.dispatch import Binding, Bucket, Op, Plan, Problem
+from eightfold.kernels.four_bit import LINEAR_4BIT, FourBitProblem
 from eightfold.kernels.fp8 import GROUP, Quantized
 from eightfold.kernels.linear import LINEAR, LinearProblem
 from eightfold.kernels.normed import NORM_LINEAR
@@ -31,14 +32,14 @@ class Linear:
     ) -> None:
         self.k, self.dtype, self._read_biases = parts[0].k, dtype, read_biases
         # A checkpoint may leave one of q, k and v unquantized. Then each gets a GEMM of its own.
-        self._lazy = [fuse(parts)] if len({part.block is None for part in parts}) == 1 else parts
+        self._lazy = [fuse(parts)] if alike(parts) else parts
         self._bindings: dict[Bucket, list[Binding]] = {}
         self.weights: list[Weight] = []
         self._biases: Sequence[Tensor | None] = [None] * len(self._lazy)
 
     def problem(self, bucket: Bucket, part: int = 0) -> LinearProblem:
         weight, keep_float = self._lazy[part], len(self._lazy) > 1 or self._lazy[0].weight_only
-        return LinearProblem(
+        problem = LinearProblem(
             dtype=self.dtype,
             tokens=bucket,
             n=weight.n,
@@ -48,16 +49,19 @@ class Linear:
             activations="float" if keep_float else "either",
             constant_weight=True,
         )
+        return FourBitProblem(**vars(problem), table=weight.table) if weight.table else problem
 
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
+        ops = [LINEAR_4BIT if weight.table else LINEAR for weight in self._lazy]
         self._bindings = {
-            bucket: [plan.bind(LINEAR, self.problem(bucket, part)) for part in range(len(self._lazy))]
+            bucket: [plan.bind(op, self.problem(bucket, part)) for part, op in enumerate(ops)]
             for bucket in buckets
         }
 
     def bind_fusion(self, plan: Plan, op: Op, bucket: Bucket) -> Binding | None:
         """An op that holds this GEMM, and ends with its `arguments`."""
-        return plan.bind_fusion(op, self.problem(bucket)) if len(self._lazy) == 1 else None
+        fusable = len(self._lazy) == 1 and not self._lazy[0].table
+        return plan.bind_fusion(op, self.problem(bucket)) if fusable else None
 
     def bind_with_norm(self, plan: Plan, bucket: Bucket) -> Binding | None:
         return self.bind_fusion(plan, NORM_LINEAR, bucket)
@@ -81,7 +85,7 @@ class Linear:
 
     def arguments(self, part: int = 0) -> tuple[Any, ...]:
         """Those of the linear op, after x."""
-        return *self.weights[part], self._lazy[part].block, self._biases[part], self.dtype
+        return *self.weights[part], self._lazy[part].coding, self._biases[part], self.dtype
 
     def __call__(self, x: Tensor | Quantized, bucket: Bucket) -> Tensor:
         outputs: list[Tensor] = [

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from eightfold.checkpoint.formats import compressed_tensors, fbgemm, fp8, modelopt, quark
+from eightfold.checkpoint.formats import bitsandbytes, compressed_tensors, fbgemm, fp8, modelopt, quark
 from eightfold.checkpoint.formats.scheme import Scheme
 from eightfold.errors import EightfoldError, one_line
 
@@ -14,6 +14,7 @@ READERS = {
     "modelopt": modelopt.read,
     "quark": quark.read,
     "fbgemm_fp8": fbgemm.read,
+    bitsandbytes.METHOD: bitsandbytes.read,
 }
 
 
@@ -26,6 +27,8 @@ def read_scheme(config: dict[str, Any], side_file: dict[str, Any] | None) -> Sch
         method = found.get("quant_method")
         if method is None and found.keys() & {"quantization", "quant_algo"}:
             method = "modelopt"
+        elif method is None and found.keys() & {"load_in_4bit", "load_in_8bit"}:
+            method = bitsandbytes.METHOD
         reader = READERS.get(str(method).lower())
         if reader is None:
             raise EightfoldError(

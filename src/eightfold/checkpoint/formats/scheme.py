@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from eightfold.errors import EightfoldError
+from eightfold.kernels.four_bit.coding import Table
 from eightfold.kernels.fp8 import Block
 
 WHOLE = 2**62  # a block size that spans its axis
@@ -18,6 +19,12 @@ class Scheme:
     scale_name: str = "weight_scale"
     static_inputs: bool = False  # every FP8 module must have an `input_scale`
     weight_only: bool = False
+    # For dummy weights, which have no tensors to tell:
+    table: Table | None = None  # of a 4-bit format
+    skipped: tuple[str, ...] = ()  # modules, or their parents, that stay in 16 bits
+
+    def quantizes(self, module: str) -> bool:
+        return self.method is not None and not any(f".{name}." in f".{module}." for name in self.skipped)
 
     def blocks_for(self, n: int, k: int) -> list[Block]:
         return list(dict.fromkeys((min(rows, n), min(columns, k)) for rows, columns in self.blocks))

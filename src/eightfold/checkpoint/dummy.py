@@ -1,0 +1,104 @@
+"""Random weights in the config's format, sized so that activations stay near 1 through every layer."""
+
+import zlib
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from eightfold.checkpoint.area import Area
+from eightfold.checkpoint.formats import Scheme
+from eightfold.checkpoint.four_bit import group_in
+from eightfold.checkpoint.source import HEAD, WeightSource
+from eightfold.checkpoint.weight import LazyWeight, Weight
+from eightfold.dispatch import Device, Draw
+from eightfold.kernels.four_bit.coding import pack
+from eightfold.kernels.fp8 import FP8, FP8_MAX, Block, cdiv, grid_shape
+from eightfold.parallel import ALONE, Group
+
+_DRAWN_AT_ONCE = 2**22  # values
+
+Maker = Callable[[Draw, int, int], Tensor]  # of so many rows and columns
+
+
+class DummyWeights(WeightSource):
+    """A value depends on the seed, its tensor's name and its place, so ranks agree however they split it."""
+
+    def __init__(
+        self,
+        scheme: Scheme,
+        device: Device,
+        dtype: torch.dtype,
+        quantize_at_load: bool,
+        seed: int = 0,
+        group: Group = ALONE,
+    ) -> None:
+        super().__init__(scheme, device, dtype, quantize_at_load, group)
+        self._seed = seed
+
+    def has(self, name: str) -> bool:
+        return False
+
+    def cache_scales(self, attention: str, kv_heads: int, keys_only: bool) -> Tensor:
+        keys, values = 0.017, 0.017 if keys_only else 0.013
+        return torch.tensor([[keys], [values]]).repeat(1, kv_heads)
+
+    def finish(self, skipped: Callable[[str], bool]) -> None:
+        pass
+
+    def _tensor(
+        self, name: str, shape: tuple[int, ...], area: Area, dtype: torch.dtype
+    ) -> Callable[[], Tensor]:
+        def make(draw: Draw, *size: int) -> Tensor:
+            if name.endswith("norm.weight"):
+                return draw.uniform(0.8, 1.2, *size)
+            # A token must outweigh its context, or every token would choose the same few experts.
+            return draw.normal(*size).mul_(1 if name.endswith("embed_tokens.weight") else shape[-1] ** -0.5)
+
+        return lambda: self._drawn(name, area, dtype, make).view(-1, *area.shape[1:] * (len(shape) - 1))
+
+    def _linear(self, module: str, area: Area) -> LazyWeight:
+        if module.endswith(HEAD) or not self.scheme.quantizes(module):
+            values = self._tensor(module, area[:2], area, self.dtype)
+            return LazyWeight(*area.shape, None, lambda: Weight(values(), None))
+        return self._four_bit(module, area) if self.scheme.table else self._fp8(module, area)
+
+    def _fp8(self, module: str, area: Area) -> LazyWeight:
+        block, spread = self.scheme.blocks_for(area.n, area.k)[0], FP8_MAX / 4
+
+        def make(draw: Draw, *size: int) -> Tensor:
+            return draw.normal(*size).mul_(spread).clamp_(-FP8_MAX, FP8_MAX)
+
+        def read() -> Weight:
+            scale = area.scales(self._grid(module, area, block), block) / spread
+            return Weight(self._drawn(module, area, FP8, make), scale)
+
+        return LazyWeight(*area.shape, area.finer(block), read, self.scheme.weight_only)
+
+    def _four_bit(self, module: str, area: Area) -> LazyWeight:
+        block = self.scheme.blocks[0]
+        fine = 1, group_in(area, block[1])
+
+        def read() -> Weight:
+            codes = self._drawn(module, area, torch.uint8, lambda draw, *size: draw.uniform(0, 15.99, *size))
+            return Weight(pack(codes), 2 * area.scales(self._grid(module, area, block), block, fine))
+
+        return LazyWeight(*area.shape, fine, read, weight_only=True, table=self.scheme.table)
+
+    def _grid(self, module: str, area: Area, block: Block) -> Tensor:
+        """The whole weight's scales, for codes of about 1."""
+        return self._draw(module, -1).uniform(0.7, 1.3, *grid_shape(area.n, area.k, block)).mul_(area.k**-0.5)
+
+    def _drawn(self, name: str, area: Area, dtype: torch.dtype, make: Maker) -> Tensor:
+        """Draws the bands of whole rows that the area touches, one at a time."""
+        out = torch.empty(area.shape, dtype=dtype, device=self.device.torch)
+        height, rows = cdiv(_DRAWN_AT_ONCE, area.k), area.rows
+        for top in range(rows.start - rows.start % height, rows.stop, height):
+            band = make(self._draw(name, top), min(height, area.n - top), area.k)
+            first, stop = max(top, rows.start), min(top + height, rows.stop)
+            own = area._replace(rows=range(first - top, stop - top))
+            out[first - rows.start : stop - rows.start] = own.cut(band)
+        return out
+
+    def _draw(self, name: str, part: int) -> Draw:
+        return Draw(zlib.crc32(f"{self._seed} {name} {part}".encode()), self.device.torch)

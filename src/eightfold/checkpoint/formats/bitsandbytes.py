@@ -1,0 +1,22 @@
+"""`quant_method: bitsandbytes`, in 4 bits."""
+
+from typing import Any
+
+from eightfold.checkpoint.formats.scheme import Scheme, require
+from eightfold.errors import EightfoldError
+from eightfold.kernels.four_bit.coding import TABLES
+
+METHOD = "bitsandbytes"
+_USUAL_BLOCK = 1, 64  # the config does not say; each tensor does
+
+
+def read(config: dict[str, Any]) -> Scheme:
+    if config.get("load_in_8bit", config.get("_load_in_8bit")):
+        raise EightfoldError(
+            f"This {METHOD} checkpoint is 8-bit (load_in_8bit), which is not supported. "
+            "Use its 4-bit version, or the 16-bit one with --quantization fp8."
+        )
+    kind = config.get("bnb_4bit_quant_type") or "fp4"
+    require(METHOD, "bnb_4bit_quant_type", kind, *TABLES)
+    skipped = tuple(map(str, config.get("llm_int8_skip_modules") or ()))
+    return Scheme(METHOD, (_USUAL_BLOCK,), weight_only=True, table=TABLES[kind], skipped=skipped)

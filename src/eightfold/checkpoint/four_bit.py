@@ -1,0 +1,104 @@
+"""bitsandbytes' 4-bit tensors. Its codes and blocks run through the flattened weight, across rows."""
+
+import json
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eightfold.checkpoint.area import Area
+from eightfold.checkpoint.tensors import FLOATS, TensorFiles
+from eightfold.checkpoint.weight import LazyWeight, Weight
+from eightfold.errors import EightfoldError, one_line
+from eightfold.kernels.four_bit.coding import TABLES, pack, unpack
+from eightfold.kernels.fp8 import cdiv
+
+_STATE = "quant_state.bitsandbytes__"
+# The same bytes, under whichever type `bnb_4bit_quant_storage` named.
+_STORAGE_BYTES = {"U8": 1, "I8": 1, "BF16": 2, "F16": 2, "I16": 2, "F32": 4, "I32": 4}
+
+
+def is_four_bit(files: TensorFiles, name: str) -> bool:
+    return any(f"{name}.{part}" in files.headers for part in ("absmax", "quant_map"))
+
+
+def group_in(area: Area, blocksize: int) -> int:
+    """The widest run of a row that never meets two blocks, and divides the area's width."""
+    return math.gcd(blocksize, area.k, area.columns.start, len(area.columns))
+
+
+class FourBitTensors:
+    """One weight's tensors. Making it checks their headers, and reads only the table and the state."""
+
+    def __init__(self, files: TensorFiles, name: str, n: int, k: int) -> None:
+        self._files, self._name = files, name
+        kind = next((kind for kind in TABLES if f"{name}.{_STATE}{kind}" in files.headers), "nf4")
+        self._state_name = f"{name}.{_STATE}{kind}"
+        self._state = self._read_state()
+        if (shape := self._state.get("shape")) != [n, k]:
+            raise EightfoldError(f"Tensor {name!r} has shape {shape}, but the config implies {[n, k]}.")
+        header = files.claim(name, tuple(_STORAGE_BYTES))
+        if (size := math.prod(header.shape) * _STORAGE_BYTES[header.dtype]) != cdiv(n * k, 2):
+            raise EightfoldError(
+                f"Tensor {name!r} has {size} bytes, which is not 4 bits for each of {[n, k]}."
+            )
+
+        self._blocksize = self._size("blocksize")
+        blocks = cdiv(n * k, self._blocksize)
+        self._nested = self._size("nested_blocksize") if "nested_blocksize" in self._state else None
+        files.claim(f"{name}.absmax", ("U8",) if self._nested else FLOATS, (blocks,))
+        if self._nested:
+            files.claim(f"{name}.nested_absmax", FLOATS, (cdiv(blocks, self._nested),))
+            files.claim(f"{name}.nested_quant_map", FLOATS, (256,))
+            if not isinstance(self._state.get("nested_offset"), int | float):
+                raise EightfoldError(f"{self._state_name!r} has no nested_offset. The checkpoint is damaged.")
+        files.claim(f"{name}.quant_map", FLOATS, (16,))
+        self._table = tuple(self._part("quant_map").tolist())
+        if not all(map(math.isfinite, self._table)):
+            raise EightfoldError(f"Tensor '{name}.quant_map' is not finite. The checkpoint is damaged.")
+
+    def lazy(self, area: Area, device: torch.device) -> LazyWeight:
+        group = group_in(area, self._blocksize)
+
+        def read() -> Weight:
+            codes = self._codes(area).to(device, copy=True, memory_format=torch.contiguous_format)
+            return Weight(codes, self._scales(area, group).to(device))
+
+        return LazyWeight(*area.shape, (1, group), read, weight_only=True, table=self._table)
+
+    def _codes(self, area: Area) -> Tensor:
+        stored = self._files.read(self._name).flatten().view(torch.uint8)
+        n, k, rows, columns = area
+        if k % 2 == columns.start % 2 == 0:
+            return stored.view(n, -1)[rows.start : rows.stop, columns.start // 2 : cdiv(columns.stop, 2)]
+        return pack(area.cut(unpack(stored)[: n * k].view(n, k)))
+
+    def _scales(self, area: Area, group: int) -> Tensor:
+        """Double quantization is undone here, which costs three bytes a block and saves kernels two loads."""
+        rows, columns = area.rows, area.columns
+        firsts = torch.arange(rows.start, rows.stop)[:, None] * area.k
+        blocks = (firsts + torch.arange(columns.start, columns.stop, group)) // self._blocksize
+        scale = self._part("absmax")[blocks]
+        if self._nested:
+            outer = self._part("nested_absmax")[blocks // self._nested].float()
+            scale = self._part("nested_quant_map").float()[scale.int()] * outer + self._state["nested_offset"]
+        if not scale.isfinite().all():
+            raise EightfoldError(f"The scales of {self._name!r} are not finite. The checkpoint is damaged.")
+        return scale.float()
+
+    def _part(self, suffix: str) -> Tensor:
+        return self._files.read(f"{self._name}.{suffix}")
+
+    def _read_state(self) -> dict[str, Any]:
+        self._files.claim(self._state_name, ("U8",))
+        try:
+            return dict(json.loads(self._files.read(self._state_name).numpy().tobytes()))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise EightfoldError(f"{self._state_name!r} is not a JSON object: {one_line(error)}") from error
+
+    def _size(self, key: str) -> int:
+        value = self._state.get(key)
+        if not isinstance(value, int) or not 0 < value < 2**62:
+            raise EightfoldError(f"{self._state_name!r} has {key} {value!r}, not a positive integer.")
+        return value

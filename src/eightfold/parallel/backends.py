@@ -1,0 +1,126 @@
+"""Groups with processes behind them: gloo, and NCCL, which is RCCL on AMD's GPUs.
+
+Each has a backend of its own. PyTorch's default group is left to the user's program, and to other engines.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from eightfold.errors import one_line
+from eightfold.parallel.group import Collective, Group, Pending
+
+LOOPBACK = "127.0.0.1"
+FOREVER = 365 * 86_400  # seconds
+
+_c10d: Any = torch._C._distributed_c10d
+_OPTIONS = {
+    "all_reduce": _c10d.AllreduceOptions,
+    "broadcast": _c10d.BroadcastOptions,
+    "all_gather": _c10d.AllgatherOptions,
+    "reduce_scatter": _c10d.ReduceScatterOptions,
+}
+
+
+class CollectiveError(Exception):
+    """Mostly the echo of another rank's failure."""
+
+
+@contextmanager
+def communicating() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise CollectiveError(one_line(error)) from error
+
+
+class ConnectedGroup(Group):
+    capturable: bool  # its collectives may run inside a CUDA graph
+
+    def __init__(self, backend: Any) -> None:
+        super().__init__(backend.rank(), backend.size())
+        self._backend = backend
+        self.communicates = True
+        self.started = 0  # collectives so far, which shows which rank the others wait for
+
+    def abort(self) -> None:
+        """From any thread: releases whatever waits for another rank."""
+        self._backend.abort()
+
+    def _start(self, collective: Collective, x: Tensor, overlap: bool) -> Pending:
+        self.started += 1
+        options, sent = _OPTIONS[collective](), x.contiguous()
+        options.asyncOp = overlap
+        with communicating():
+            if collective == "all_gather":
+                out = x.new_empty((self.size * len(x), *x.shape[1:]))
+                # As bytes, since gloo knows no FP8.
+                work = self._backend._allgather_base(_bytes(out), _bytes(sent), options)
+            elif collective == "reduce_scatter":
+                out = x.new_empty((len(x) // self.size, *x.shape[1:]))
+                work = self._backend._reduce_scatter_base(out, sent, options)
+            else:
+                out = sent
+                work = getattr(self._backend, collective.replace("_", ""))([out], options)
+
+        def wait() -> Tensor:
+            if work is not None:  # NCCL has none for what it put on the current stream
+                with communicating():
+                    work.wait()
+            return out
+
+        return Pending(wait)
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(-1).view(torch.uint8)
+
+
+class GlooGroup(ConnectedGroup):
+    """A GPU's tensors go through host memory, which serves ranks that share one card: NCCL refuses those."""
+
+    capturable = False
+
+    def __init__(self, store: Any, rank: int, size: int, timeout: float, address: str = LOOPBACK) -> None:
+        options = _c10d.ProcessGroupGloo._Options()
+        options._timeout = timedelta(seconds=timeout)
+        with communicating():
+            options._devices = [_c10d.ProcessGroupGloo.create_device(hostname=address)]
+            super().__init__(_c10d.ProcessGroupGloo(store, rank, size, options))
+
+    def _start(self, collective: Collective, x: Tensor, overlap: bool) -> Pending:
+        if x.is_cpu:
+            return super()._start(collective, x, overlap)
+        on_host = super()._start(collective, x.cpu(), overlap)
+        if collective in ("all_reduce", "broadcast"):
+            return Pending(lambda: x.copy_(on_host.wait()))
+        return Pending(lambda: on_host.wait().to(x.device))
+
+
+class NcclGroup(ConnectedGroup):
+    """It runs its collectives even with one rank."""
+
+    capturable = True
+
+    def __init__(
+        self, store: Any, rank: int, size: int, device: torch.device, one_machine: bool = True
+    ) -> None:
+        # Transfers get SMs ahead of the GEMMs that they overlap.
+        options = _c10d.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        options._timeout = timedelta(seconds=FOREVER)
+        # PyTorch's own watch would end the user's process, and cannot see into a graph. The engine keeps one.
+        settings = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+        settings |= {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0"} | (
+            {"NCCL_SOCKET_IFNAME": "lo"} if one_machine else {}
+        )
+        with mock.patch.dict(os.environ, settings), communicating():
+            super().__init__(_c10d.ProcessGroupNCCL(store, rank, size, options))
+            self._backend.eager_connect_single_device(device)
