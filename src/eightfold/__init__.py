@@ -11,6 +11,7 @@ from eightfold.errors import EightfoldError
 if TYPE_CHECKING:
     from eightfold.engine.compilation_config import CompilationConfig, PassConfig
     from eightfold.engine.llm import LLM
+    from eightfold.engine.lora_request import LoRARequest
     from eightfold.engine.sampling_params import SamplingParams
     from eightfold.plugins import reference, register_kernel
 
@@ -18,6 +19,7 @@ __all__ = [
     "LLM",
     "CompilationConfig",
     "EightfoldError",
+    "LoRARequest",
     "PassConfig",
     "SamplingParams",
     "reference",
@@ -28,6 +30,7 @@ __all__ = [
 _HOMES = {
     "LLM": "eightfold.engine.llm",
     "CompilationConfig": "eightfold.engine.compilation_config",
+    "LoRARequest": "eightfold.engine.lora_request",
     "PassConfig": "eightfold.engine.compilation_config",
     "SamplingParams": "eightfold.engine.sampling_params",
     "reference": "eightfold.plugins",

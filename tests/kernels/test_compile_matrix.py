@@ -31,6 +31,15 @@ from eightfold.kernels.gated import (
 )
 from eightfold.kernels.latent import LATENT_CACHE, LATENT_OUTPUT, LATENT_QUERY, LatentProblem
 from eightfold.kernels.linear import BUCKETS, LINEAR, LinearProblem
+from eightfold.kernels.lora import (
+    FEW,
+    LORA_EXPAND,
+    LORA_EXPAND_GATED,
+    LORA_SHRINK,
+    MANY,
+    NORM_LORA_SHRINK,
+    LoraProblem,
+)
 from eightfold.kernels.norm import ADD_NORM, ADD_NORM_QUANTIZE, NormProblem
 from eightfold.kernels.norm_route import NORM_ROUTE, NormRouteProblem
 from eightfold.kernels.normed import NORM_GATED_LINEAR, NORM_LINEAR
@@ -88,6 +97,10 @@ def problems(dtype):
     yield GATED_LINEAR_QUANTIZE, replace(block, tokens=BUCKETS[7], n=24576)
     yield GROUPED_GATED_LINEAR_QUANTIZE, replace(grouped, tokens=BUCKETS[7])
     yield GROUPED_GATED_LINEAR, replace(grouped, tokens=BUCKETS[1])
+    lora = LoraProblem(dtype=dtype, tokens=FEW, k=4096, widths=(12288, 12288), rank=16, slots=4, normed=True)
+    yield from ((op, lora) for op in (NORM_LORA_SHRINK, LORA_EXPAND_GATED))
+    lora = replace(lora, tokens=MANY, widths=(4096, 1024, 1024), rank=64, normed=False)
+    yield from ((op, lora) for op in (LORA_SHRINK, LORA_EXPAND))
     combine = CombineProblem(dtype=dtype, width=7168, top_k=8, shared=True)
     yield from ((op, combine) for op in (COMBINE, COMBINE_NORM, COMBINE_NORM_QUANTIZE))
     yield EMBED, EmbedProblem(dtype=dtype, width=4096)
@@ -103,7 +116,7 @@ def expected_instruction(job):
         return r"mma\.sync.*m16n8k8.*f16"
     if job.kernel.name == "cuda_w4a16":
         return r"mma\.sync.*m16n8k8.*f16"
-    if wide and job.kernel.name == "triton_w4a16":
+    if wide and (job.kernel.name == "triton_w4a16" or "lora" in job.op.name):
         return "mma|mfma"
     if job.kernel.takes_fp8 or job.kernel.name == "stream_w8a16":
         return fp8

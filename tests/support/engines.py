@@ -29,9 +29,9 @@ def greedy(count, **rest):
     return SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, **rest)
 
 
-def generate(llm, prompts, params):
+def generate(llm, prompts, params, lora=None):
     """Token ids in, each request's first completion's token ids out."""
-    outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params)
+    outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, lora_request=lora)
     return [output.outputs[0].token_ids for output in outputs]
 
 
@@ -41,11 +41,18 @@ def as_table(positions):
 
 
 def logprob_errors(llm, tiny, prompts, count):
-    """How far each position's logprobs are from the twin's, through prefill and then decode."""
-    errors = []
-    for output in llm.generate(prompts, greedy(count, logprobs=-1, prompt_logprobs=-1)):
+    """How far each position's logprobs are from the twin's, through prefill and then decode.
+
+    `tiny` may be a list, of the model or an adapter for each prompt.
+    """
+    errors, each = [], tiny if isinstance(tiny, list) else [tiny] * len(prompts)
+    params, loras = (
+        greedy(count, logprobs=-1, prompt_logprobs=-1),
+        [getattr(own, "request", None) for own in each],
+    )
+    for output, own in zip(llm.generate(prompts, params, lora_request=loras), each, strict=True):
         answer = output.outputs[0]
-        expected = tiny.logprobs(output.prompt_token_ids + answer.token_ids[:-1])
+        expected = own.logprobs(output.prompt_token_ids + answer.token_ids[:-1])
         errors.append(as_table(output.prompt_logprobs[1:] + answer.logprobs) - expected)
     return torch.cat(errors)
 
@@ -67,7 +74,9 @@ def fp8_noise(tiny, prompts, count):
         return typical(logprob_errors(llm, tiny, prompts, count))
 
 
-def prompt_table(llm, token_ids):
+def prompt_table(llm, token_ids, lora=None):
     """Row p: the logprobs of every token after the first p + 1."""
-    (output,) = llm.generate({"prompt_token_ids": token_ids}, greedy(1, prompt_logprobs=-1, logprobs=-1))
+    (output,) = llm.generate(
+        {"prompt_token_ids": token_ids}, greedy(1, prompt_logprobs=-1, logprobs=-1), lora_request=lora
+    )
     return as_table([*output.prompt_logprobs[1:], *output.outputs[0].logprobs])

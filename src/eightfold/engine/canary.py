@@ -7,6 +7,7 @@ inputs that it really gets, and every graph that the batch uses must equal an ea
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -61,6 +62,9 @@ class Canary:
         self._caches = [
             KVCache(keys[:_PAGES], values[:_PAGES], scales) for keys, values, scales in runner.caches
         ]
+        slots, device = runner.model.adapters, runner.model.device.torch
+        made_up = [slots.made_up(seed, device) for seed in range(min(slots.count, 2))] if slots else []
+        self._adapters = [*made_up, None]
 
     def run(self) -> None:
         """Raises Disagreement at the first."""
@@ -141,6 +145,8 @@ class Canary:
             self._sequence(length + 2, [2 * index + 1, 2 * index] if pages > 1 else [0])
             for index, length in enumerate(lengths[: min(limits.sequences, max(pages // 2, 1))])
         ]
+        for sequence, adapter in zip(sequences, cycle(self._adapters)):
+            sequence.adapter = adapter
         prefills = [Chunk(sequence, 0, sequence.length - 2, False) for sequence in sequences]
         yield from ((step, True) for step in _within_budget(prefills, limits.tokens))
         for back in (2, 1):
@@ -166,6 +172,7 @@ class Canary:
     def _sequence(self, length: int, pages: list[int]) -> Sequence:
         vocabulary = self._runner.model.config.vocabulary
         sequence = Sequence([(7919 * (index + length)) % vocabulary for index in range(length)], length)
+        sequence.adapter = self._adapters[0]
         sequence.pages.extend(pages[: cdiv(length, PAGE_SIZE)])
         return sequence
 

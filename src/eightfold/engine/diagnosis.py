@@ -17,7 +17,7 @@ from eightfold.engine.limits import resolve_limits
 from eightfold.engine.memory import MemoryBudget
 from eightfold.engine.model_spec import read_spec
 from eightfold.engine.options import EngineOptions
-from eightfold.engine.startup import new_plan, settle_plan
+from eightfold.engine.startup import new_plan, settle_plan, with_lora
 from eightfold.errors import EightfoldError, one_line
 from eightfold.kernels.paged import PAGE_SIZE
 
@@ -100,7 +100,7 @@ def examine(options: EngineOptions, device: Device) -> tuple[Plan, Fit]:
     plan = new_plan(options, device)
     spec = read_spec(options, device)
     limits = resolve_limits(options, spec.config, device)
-    model = spec.with_dummy_weights()
+    model = with_lora(spec.with_dummy_weights(), options)
     budget, problem, pages, context = MemoryBudget(options, device), None, 0, 0
     settle_plan(plan, model, limits)
     budget.count_free()

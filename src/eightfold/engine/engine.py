@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from eightfold.checkpoint.adapter import Adapter
 from eightfold.checkpoint.files import ModelFiles
 from eightfold.dispatch.cards import find_device
+from eightfold.engine.adapters import AdapterCache
+from eightfold.engine.lora_request import LoRARequest
 from eightfold.engine.model_spec import read_spec
 from eightfold.engine.options import EngineOptions
 from eightfold.engine.request import Completion, ModelFacts, Request, TokenScore
@@ -45,7 +48,9 @@ class Engine:
             max_sequences=self.limits.sequences,
             token_budget=self.limits.tokens,
             prefix_caching=options.enable_prefix_caching,
+            max_adapters=options.max_loras,
         )
+        self._adapters = AdapterCache(self.runner.model, options.max_cpu_loras or options.max_loras)
         vocabulary = spec.config.vocabulary
         eos_ids = {*spec.eos_ids, self.tokenizer.eos_id if self.tokenizer else None}
         known = frozenset(token for token in eos_ids if token is not None and 0 <= token < vocabulary)
@@ -68,19 +73,28 @@ class Engine:
     def next_name(self) -> str:
         return str(next(self._numbers))
 
+    def load_adapter(self, lora: LoRARequest) -> Adapter:
+        """Reads and checks it, unless that has been done. Raises RequestError if it cannot be served."""
+        with self.on_device():
+            return self._adapters.get(lora)
+
     def add(
         self,
         token_ids: list[int],
         params: SamplingParams,
         text: str | None = None,
+        lora: LoRARequest | None = None,
         *,
         grammar: "LLMatcher | None" = None,
         cache_salt: str = "",
     ) -> Request:
         request = Request(self.next_name(), text, token_ids, params, self.facts, grammar)
         salt = hashlib.sha256(cache_salt.encode(errors="surrogatepass")).digest()
+        adapter = None if lora is None else self.load_adapter(lora)
+        if adapter:
+            salt, request.output.lora_request = salt + adapter.digest, lora
         for completion in request.completions:
-            completion.sequence.salt = salt
+            completion.sequence.salt, completion.sequence.adapter = salt, adapter
             self._live[completion.sequence] = completion
             self.scheduler.add(completion.sequence)
         return request

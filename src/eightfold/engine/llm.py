@@ -12,6 +12,7 @@ import torch
 from eightfold.console import notice, progress
 from eightfold.dispatch import Plan
 from eightfold.engine.engine import Engine
+from eightfold.engine.lora_request import LoRARequest
 from eightfold.engine.options import EngineOptions
 from eightfold.engine.outputs import CompletionOutput, RequestOutput
 from eightfold.engine.prompts import Prompt, read_conversation, read_prompt, tokenizer_of
@@ -19,6 +20,7 @@ from eightfold.engine.sampling_params import SamplingParams
 from eightfold.errors import EightfoldError, RequestError
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Loras = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
@@ -44,7 +46,12 @@ class LLM:
         return SamplingParams(**self._open().spec.sampling_defaults)
 
     def generate(
-        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: Any,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: Loras = None,
     ) -> list[RequestOutput]:
         """Completes one prompt or a list of them: text, or {"prompt_token_ids": [...]}.
 
@@ -56,7 +63,7 @@ class LLM:
         prompts = list(prompts)
         if prompts and all(isinstance(token, int) for token in prompts):
             prompts = [prompts]
-        return self._run(prompts, read_prompt, sampling_params, use_tqdm)
+        return self._run(prompts, read_prompt, sampling_params, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -64,6 +71,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Loras = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -86,7 +94,9 @@ class LLM:
         def read(engine: Engine, conversation: Any) -> Prompt:
             return read_conversation(engine, conversation, chat_template, arguments)
 
-        return self._run(list(messages) if several else [messages], read, sampling_params, use_tqdm)
+        return self._run(
+            list(messages) if several else [messages], read, sampling_params, lora_request, use_tqdm
+        )
 
     def close(self) -> None:
         with self._lock:
@@ -106,21 +116,24 @@ class LLM:
         return self._engine
 
     def _run(
-        self, inputs: list[Any], read: Callable[[Engine, Any], Prompt], params: Params, show_progress: bool
+        self,
+        inputs: list[Any],
+        read: Callable[[Engine, Any], Prompt],
+        params: Params,
+        loras: Loras,
+        show_progress: bool,
     ) -> list[RequestOutput]:
         if params is None:
             params = self.get_default_sampling_params()
-        each = params if isinstance(params, Sequence) else [params] * len(inputs)
-        if len(each) != len(inputs):
-            raise RequestError(f"There are {len(inputs)} prompts but {len(each)} sampling parameters.")
+        each = _for_each(params, inputs, "sampling parameters"), _for_each(loras, inputs, "LoRA requests")
 
         with self._lock:
             engine, requests, outputs = self._open(), [], []
             try:
-                for given, own_params in zip(inputs, each, strict=True):
+                for given, own_params, lora in zip(inputs, *each, strict=True):
                     try:
                         prompt = read(engine, given)
-                        requests.append(engine.add(prompt.token_ids, own_params, prompt.text))
+                        requests.append(engine.add(prompt.token_ids, own_params, prompt.text, lora))
                         outputs.append(requests[-1].output)
                     except RequestError as error:
                         outputs.append(_refused(engine.next_name(), given, error))
@@ -139,6 +152,15 @@ class LLM:
         for index, failure in errors.items():
             notice(f"Request {index} of this call failed: {failure}")
         return outputs
+
+
+def _for_each(given: Any, inputs: list[Any], what: str) -> Sequence[Any]:
+    """One for all the inputs, or one for each."""
+    if not isinstance(given, Sequence) or isinstance(given, str):
+        return [given] * len(inputs)
+    if len(given) != len(inputs):
+        raise RequestError(f"There are {len(inputs)} prompts but {len(given)} {what}.")
+    return given
 
 
 def _refused(name: str, given: Any, error: RequestError) -> RequestOutput:

@@ -59,6 +59,8 @@ class MemoryBudget:
             remedies.append("a smaller --kv-cache-memory-bytes" if chosen else "a lower --max-model-len")
             if not chosen and not model.cache_shape.fp8_cache:
                 remedies.append("--kv-cache-dtype fp8")
+        if model.adapters:
+            remedies.append(f"a lower --max-loras or --max-lora-rank (now {gib(model.adapters.size)})")
         if model.dtype == torch.float32:
             remedies.append("--dtype bfloat16")
         if self._device.is_gpu:

@@ -25,7 +25,6 @@ DTYPES = {
 _NOT_YET = {
     "tensor_parallel_size": (1, "Tensor parallelism"),
     "enable_expert_parallel": (False, "Expert parallelism"),
-    "enable_lora": (False, "LoRA"),
 }
 
 
@@ -62,7 +61,10 @@ class EngineOptions:
     kv_cache_dtype: str = _option("auto", "auto (the model's dtype) or fp8, which halves the cache.")
     tensor_parallel_size: int = _option(1, "GPUs to split the model over.", "-tp", hidden=True)
     enable_expert_parallel: bool = _option(False, "Give each GPU whole experts.", hidden=True)
-    enable_lora: bool = _option(False, "Serve LoRA adapters.", hidden=True)
+    enable_lora: bool = _option(False, "Serve LoRA adapters.")
+    max_loras: int = _option(1, "Most adapters in one step. Requests for others wait their turn.")
+    max_lora_rank: int = _option(16, "Highest rank of an adapter.")
+    max_cpu_loras: int | None = _option(None, "Idle adapters kept in host memory. Default: max_loras.")
     compilation_config: Any = _option(None, "vLLM's, as JSON or a key at a time: -cc.KEY=VALUE.", "-cc")
 
     @classmethod
@@ -85,7 +87,7 @@ class EngineOptions:
         )
         self.kv_cache_dtype = self.kv_cache_dtype.removesuffix("_e4m3")
         self.compilation_config = Switches.read(self.compilation_config)
-        _check.choice("load_format", self.load_format, ["auto", "safetensors", "dummy"])
+        _check.choice("load_format", self.load_format, ["auto", "safetensors", "bitsandbytes", "dummy"])
         _check.choice("generation_config", self.generation_config, ["auto", "vllm"])
         self.seed = _check.integer("seed", self.seed or 0, -(2**62), 2**62)
         self.max_num_seqs = _check.integer("max_num_seqs", self.max_num_seqs, 1, 2**14)
@@ -102,6 +104,11 @@ class EngineOptions:
         _check.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
         for name in ("enable_prefix_caching", "enforce_eager", "skip_tokenizer_init", "trust_remote_code"):
             _check.flag(name, getattr(self, name))
+        _check.flag("enable_lora", self.enable_lora)
+        self.max_loras = _check.integer("max_loras", self.max_loras, 1, 1024)
+        self.max_lora_rank = _check.integer("max_lora_rank", self.max_lora_rank, 1, 512)
+        if self.max_cpu_loras is not None:
+            self.max_cpu_loras = _check.integer("max_cpu_loras", self.max_cpu_loras, self.max_loras)
         self.kernel = _forced_kernels(self.kernel)
         self.hf_overrides = _json_object("hf_overrides", self.hf_overrides)
         for name, (default, feature) in _NOT_YET.items():

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from eightfold.engine.lora_request import LoRARequest
 from eightfold.errors import RequestError
 
 
@@ -35,6 +36,7 @@ class RequestOutput:
     prompt_logprobs: list[Logprobs | None] | None = None  # None for the first token, which nothing predicts
     num_cached_tokens: int = 0
     error: RequestError | None = None
+    lora_request: LoRARequest | None = None
 
     @property
     def finished(self) -> bool:

@@ -36,7 +36,9 @@ class Runner:
         self.model, self.graphs = model, Graphs()
         self._limits, self._device = limits, model.device.torch
         self.shapes = Shapes(limits.sequences, limits.tokens)
-        self.buffer = StepBuffer(limits.sequences, limits.tokens, limits.context, self._device)
+        self.buffer = StepBuffer(
+            limits.sequences, limits.tokens, limits.context, self._device, lora=model.adapters is not None
+        )
         self._sampler = Sampler(seed, self._device, lambda logits: model.argmax.run(logits))
         self.allocate_cache(pages=1)  # enough for steps of nothing but padding
 
@@ -70,6 +72,14 @@ class Runner:
         shape = exact_shape(chunks)
         if self.model.device.runs_triton:  # with graphs or without, so that both give the same bits
             shape = self.shapes.pad(shape)
+        if self.model.adapters:
+            adapted = [chunk.sequence for chunk in chunks if chunk.sequence.adapter]
+            slots = self.model.adapters.place(
+                [sequence.adapter for sequence in adapted], self.model.adapters.write
+            )
+            for sequence in adapted:
+                sequence.adapter_slot = slots[sequence.adapter.digest]
+        # Last, since no kernel starts early past this copy, and kernels read adapters early.
         self.buffer.fill(shape, chunks)
         return shape
 

@@ -16,7 +16,14 @@ from eightfold.engine.sequence import Chunk, Sequence
 
 class Scheduler:
     def __init__(
-        self, *, pages: int, page_size: int, max_sequences: int, token_budget: int, prefix_caching: bool
+        self,
+        *,
+        pages: int,
+        page_size: int,
+        max_sequences: int,
+        token_budget: int,
+        prefix_caching: bool,
+        max_adapters: int = 1,
     ) -> None:
         """The pages must hold the longest sequence, so that the oldest one can always finish."""
         self.pool = PagePool(pages)
@@ -25,8 +32,10 @@ class Scheduler:
         self.preemptions = 0
         self._page_size, self._prefix_caching = page_size, prefix_caching
         self._max_sequences, self._token_budget = max_sequences, token_budget
+        self._max_adapters, self._arrivals = max_adapters, 0
 
     def add(self, sequence: Sequence) -> None:
+        sequence.arrival, self._arrivals = self._arrivals, self._arrivals + 1
         self.waiting[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
@@ -86,10 +95,28 @@ class Scheduler:
                 return False
         return True
 
+    def _next_in_line(self) -> Sequence | None:
+        """The oldest waiting sequence that needs no adapter, or whose adapter can have a slot.
+
+        One that finds no slot lets those pass that were waiting by then. Later ones with an adapter stay
+        behind it, so a busy adapter cannot keep its slot for ever.
+        """
+        in_use, last_to_pass = None, self._arrivals
+        for sequence in self.waiting:
+            if sequence.adapter is None:
+                return sequence
+            in_use = in_use or {other.adapter for other in self.running} - {None}
+            has_slot = sequence.adapter in in_use or len(in_use) < self._max_adapters
+            if has_slot and sequence.arrival <= last_to_pass:
+                return sequence
+            if sequence.passed_by is None:
+                sequence.passed_by = self._arrivals - 1
+            last_to_pass = min(last_to_pass, sequence.passed_by)
+        return None
+
     def _admit_next(self) -> bool:
-        """Starts the oldest waiting sequence, if all of its tokens so far would fit."""
-        sequence = next(iter(self.waiting))
-        if len(self.running) >= self._max_sequences:
+        """Starts the next in line, if all of its tokens so far would fit."""
+        if len(self.running) >= self._max_sequences or (sequence := self._next_in_line()) is None:
             return False
         cached = []
         if self._prefix_caching and not sequence.unscored:  # cached tokens would yield no logprobs

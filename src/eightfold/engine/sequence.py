@@ -2,7 +2,7 @@
 
 from array import array
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from eightfold.engine.constraint import Constraint
 from eightfold.engine.sampling_params import SamplingParams
@@ -18,6 +18,7 @@ class Sequence:
     unscored: range = range(0)  # prompt positions whose logprobs are wanted and not yet scheduled
     constraint: Constraint | None = None
     salt: bytes = b""  # only sequences with the same one share cached pages
+    adapter: Any = None  # the scheduler only asks whether two are the same
 
     prompt_length: int = field(init=False)
     pending: int = 0  # tokens that launched steps will sample, whose ids only the device knows yet
@@ -25,6 +26,9 @@ class Sequence:
     computed: int = 0  # tokens whose keys and values are in the cache, or will be when launched steps end
     reused: int | None = None  # prompt tokens that came from the prefix cache
     admitted: float | None = None  # when it first ran, by the monotonic clock
+    arrival: int = 0  # how many sequences came before it
+    passed_by: int | None = None  # while it waits for an adapter's slot, the last arrival that may go first
+    adapter_slot: int = -1  # in the newest step that it is in
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     digests: list[bytes] = field(default_factory=list)  # of each full page, with everything before it
     published: int = 0  # pages offered to the prefix cache

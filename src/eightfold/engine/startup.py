@@ -61,12 +61,18 @@ def settle_plan(plan: Plan, model: Decoder, limits: Limits, trials: Trials | Non
         plan.settle(lambda plan: model.bind(plan, limits.tokens, limits.logit_rows), held)
 
 
+def with_lora(model: Decoder, options: EngineOptions) -> Decoder:
+    if options.enable_lora:
+        model.adapt(options.max_loras, options.max_lora_rank)
+    return model
+
+
 def _declare(spec: ModelSpec, options: EngineOptions, budget: MemoryBudget) -> Decoder:
     # First by the config alone, so that a model which cannot fit is not even downloaded.
-    model = spec.with_dummy_weights(options.seed)
+    model = with_lora(spec.with_dummy_weights(options.seed), options)
     budget.require_fit(model, spec.could_be_quantized)
     if options.load_format != "dummy":
-        model = spec.with_stored_weights()
+        model = with_lora(spec.with_stored_weights(), options)
         budget.require_fit(model, spec.could_be_quantized)
     return model
 

@@ -65,6 +65,7 @@ class _Sections(NamedTuple, Generic[Column]):
     token_source: Column  # where in the buffer each row's id is: in token_ids, or among the last samples
     positions: Column
     slots: Column
+    adapters: Column  # empty without LoRA
     query_start: Column
     lengths: Column
     page_start: Column
@@ -76,16 +77,16 @@ def _aligned(count: int) -> int:
     return cdiv(count, 4) * 4  # Triton compiles another binary for a pointer that is not on 16 bytes
 
 
-def _offsets(shape: Shape) -> list[int]:
-    sizes = [shape.tokens] * 4 + [shape.sequences + 1] * 4
+def _offsets(shape: Shape, lora: bool) -> list[int]:
+    sizes = [shape.tokens] * 4 + [shape.tokens * lora] + [shape.sequences + 1] * 4
     return [0, *accumulate(map(_aligned, sizes))]
 
 
-def _split(buffer: Any, shape: Shape) -> _Sections[Any]:
+def _split(buffer: Any, shape: Shape, lora: bool) -> _Sections[Any]:
     tokens, sequences = shape.tokens, shape.sequences
-    sizes = [tokens] * 4 + [sequences + 1] + [sequences] * 3 + [len(buffer)]
+    sizes = [tokens] * 4 + [tokens * lora, sequences + 1] + [sequences] * 3 + [len(buffer)]
     return _Sections(
-        *(buffer[start : start + size] for start, size in zip(_offsets(shape), sizes, strict=True))
+        *(buffer[start : start + size] for start, size in zip(_offsets(shape, lora), sizes, strict=True))
     )
 
 
@@ -102,9 +103,11 @@ def _staged(values: NDArray[Any], device: torch.device) -> Tensor:
 class StepBuffer:
     """The buffer starts with the last step's sampled tokens, so a step can use them before the host has."""
 
-    def __init__(self, max_sequences: int, token_budget: int, context: int, device: torch.device) -> None:
-        self._first = _aligned(max_sequences)
-        sections = _offsets(Shape(token_budget, max_sequences + 1, False))[-1]
+    def __init__(
+        self, max_sequences: int, token_budget: int, context: int, device: torch.device, lora: bool = False
+    ) -> None:
+        self._first, self._lora = _aligned(max_sequences), lora
+        sections = _offsets(Shape(token_budget, max_sequences + 1, False), lora)[-1]
         size = self._first + sections + max_sequences * cdiv(context, PAGE_SIZE)
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
 
@@ -120,8 +123,8 @@ class StepBuffer:
             page_start.append(len(pages))
             pages.extend(sequence.pages)
 
-        host = np.zeros(_offsets(shape)[-1] + len(pages), dtype=np.int32)
-        into = _split(host, shape)
+        host = np.zeros(_offsets(shape, self._lora)[-1] + len(pages), dtype=np.int32)
+        into = _split(host, shape, self._lora)
         tokens, count = len(ids), len(chunks)
         into.token_ids[:tokens], into.pages[:], into.page_start[:count] = ids, pages, page_start
         into.token_source[:] = self._first + np.arange(shape.tokens)
@@ -140,6 +143,9 @@ class StepBuffer:
         into.positions[:tokens] = positions
         into.slots[:tokens] = into.pages[listed] * PAGE_SIZE + positions % PAGE_SIZE
         into.slots[tokens:] = -1
+        if self._lora:
+            into.adapters[:tokens] = np.repeat([chunk.sequence.adapter_slot for chunk in chunks], queries)
+            into.adapters[tokens:] = -1
         target = self._buffer[self._first : self._first + len(host)]
         target.copy_(_staged(host, target.device), non_blocking=True)
 
@@ -147,7 +153,8 @@ class StepBuffer:
         """The token ids and the step that the model takes."""
         view = self._view(shape)
         batch = PagedBatch(view.query_start, view.lengths, view.page_start, view.pages)
-        step = Step(view.positions, view.slots, batch, shape.decode_only, bucket_of(shape.tokens))
+        adapters = view.adapters if self._lora else None
+        step = Step(view.positions, view.slots, batch, shape.decode_only, bucket_of(shape.tokens), adapters)
         return TokenIds(self._buffer, view.token_source), step
 
     def sampled_rows(self, shape: Shape, count: int) -> Tensor:
@@ -158,4 +165,4 @@ class StepBuffer:
         return torch.clamp(tokens, min=0, out=self._buffer[: len(tokens)])
 
     def _view(self, shape: Shape) -> _Sections[Tensor]:
-        return _split(self._buffer[self._first :], shape)
+        return _split(self._buffer[self._first :], shape, self._lora)

@@ -21,6 +21,7 @@ from eightfold.kernels.gated import (
 )
 from eightfold.kernels.latent import LATENT_CACHE, LATENT_OUTPUT, LATENT_QUERY
 from eightfold.kernels.linear import LINEAR
+from eightfold.kernels.lora import LORA_EXPAND, LORA_EXPAND_GATED, LORA_SHRINK, NORM_LORA_SHRINK
 from eightfold.kernels.norm import ADD_NORM, ADD_NORM_QUANTIZE
 from eightfold.kernels.norm_route import NORM_ROUTE
 from eightfold.kernels.normed import NORM_GATED_LINEAR, NORM_LINEAR
@@ -62,6 +63,10 @@ OPS = {
         GATED_LINEAR_QUANTIZE,
         GROUPED_GATED_LINEAR,
         GROUPED_GATED_LINEAR_QUANTIZE,
+        LORA_SHRINK,
+        NORM_LORA_SHRINK,
+        LORA_EXPAND,
+        LORA_EXPAND_GATED,
     )
 }
 

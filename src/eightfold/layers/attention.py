@@ -24,6 +24,7 @@ class Step(NamedTuple):
     batch: PagedBatch
     decode_only: bool
     bucket: Bucket
+    adapters: Tensor | None = None  # int32 [tokens]: each row's adapter slot, or -1; None without LoRA
 
 
 class AttentionTraits(NamedTuple):
@@ -53,6 +54,7 @@ class Attention:
         widths = {f"{name}.q_proj": q_width, f"{name}.k_proj": kv_width, f"{name}.v_proj": kv_width}
         self.first = Linear.declare(source, widths, hidden, traits.qkv_bias)
         self._out = Linear.declare(source, {f"{name}.o_proj": hidden}, q_width, traits.out_bias)
+        self.linears = [self.first, self._out]
         self._norm: QKNorm | None = None
         if traits.qk_norm == "learned":
             self._read_norms = [source.tensor(f"{name}.{part}_norm.weight", size) for part in "qk"]
@@ -89,7 +91,7 @@ class Attention:
             self._norm = QKNorm(q_weight, k_weight, self._eps)
 
     def __call__(self, qkv: Tensor, step: Step, cos_sin: Tensor, cache: KVCache) -> Tensor:
-        return self._out(self._attended(qkv, step, cos_sin, cache), step.bucket)
+        return self._out(self._attended(qkv, step, cos_sin, cache), step.bucket, step.adapters)
 
     def _attended(self, qkv: Tensor, step: Step, cos_sin: Tensor, cache: KVCache) -> Any:
         traits, scale = self._traits, self._shape.head_size**-0.5

@@ -48,6 +48,8 @@ class CombinedLinear:
         self._norm.load()
         self.linear.load()
 
-    def __call__(self, x: ExpertRows, residual: Tensor, bucket: Bucket) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, x: ExpertRows, residual: Tensor, bucket: Bucket, adapters: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         normed, residual = self._norms[bucket].run(*x, residual, self._norm.weight, self._norm.eps)
-        return self.linear(normed, bucket), residual
+        return self.linear(normed, bucket, adapters), residual

@@ -43,6 +43,7 @@ class LatentAttention:
             source, {f"{name}.o_proj": hidden}, shape.heads * traits.out_size, False
         )
         self._linears = [linear for linear in (self._expand, self._out) if linear]
+        self.linears = [self.first, *self._linears]
         self._read_query_norm = source.tensor(f"{name}.q_a_layernorm.weight", rank) if rank else lambda: None
         self._read_latent_norm = source.tensor(f"{name}.kv_a_layernorm.weight", traits.latent)
         # Transposed, its scales would run along K, which no fast GEMM takes.
@@ -82,7 +83,7 @@ class LatentAttention:
         rotation = Rotation(cos_sin, self._traits.interleaved)
         q = self._cache.run(compressed, rotation, step.positions, step.slots, cache, *self._norms, _EPS)
         if self._expand:
-            q = self._expand(q, step.bucket)
+            q = self._expand(q, step.bucket, step.adapters)
         queries = self._query.run(q, self._for_keys, rotation, step.positions)
         attended = self._attend[step.decode_only].run(*queries, cache, step.batch, self._traits.scale)
-        return self._out(self._output.run(attended, self._for_values), step.bucket)
+        return self._out(self._output.run(attended, self._for_values), step.bucket, step.adapters)

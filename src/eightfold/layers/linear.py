@@ -12,20 +12,27 @@ from eightfold.dispatch import Binding, Bucket, Op, Plan, Problem
 from eightfold.kernels.four_bit import LINEAR_4BIT, FourBitProblem
 from eightfold.kernels.fp8 import GROUP, Quantized
 from eightfold.kernels.linear import LINEAR, LinearProblem
+from eightfold.kernels.lora import LORA_EXPAND
 from eightfold.kernels.normed import NORM_LINEAR
 from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
+from eightfold.layers.lora import Lora
 
 
 class Linear:
     """Checkpoint modules that share an input, stacked along N so that one GEMM serves them all."""
 
+    quantizes = False  # its producer cannot, so it does that itself where its kernel wants it
+    expand = LORA_EXPAND
+
     @classmethod
     def declare(cls, source: WeightSource, modules: dict[str, int], k: int, bias: bool) -> Self:
         """`modules` maps each module's name to its N."""
         parts = [source.linear(name, n, k) for name, n in modules.items()]
-        return cls(
+        linear = cls(
             parts, source.dtype, [source.tensor(f"{name}.bias", n) for name, n in modules.items() if bias]
         )
+        linear._modules = modules
+        return linear
 
     def __init__(
         self, parts: list[LazyWeight], dtype: torch.dtype, read_biases: Sequence[Callable[[], Tensor]] = ()
@@ -34,8 +41,16 @@ class Linear:
         # A checkpoint may leave one of q, k and v unquantized. Then each gets a GEMM of its own.
         self._lazy = [fuse(parts)] if alike(parts) else parts
         self._bindings: dict[Bucket, list[Binding]] = {}
+        self._quantizers: dict[Bucket, Binding] = {}
         self.weights: list[Weight] = []
         self._biases: Sequence[Tensor | None] = [None] * len(self._lazy)
+        self._modules: dict[str, int] = {}
+        self.lora: Lora | None = None
+
+    def adapt(self, slots: int, rank: int) -> Lora:
+        """An adapter takes unquantized activations, so the producer must leave them so."""
+        self.lora, self.quantizes = Lora(self._modules, self.k, self.dtype, slots, rank, self.expand), True
+        return self.lora
 
     def problem(self, bucket: Bucket, part: int = 0) -> LinearProblem:
         weight, keep_float = self._lazy[part], len(self._lazy) > 1 or self._lazy[0].weight_only
@@ -57,6 +72,13 @@ class Linear:
             bucket: [plan.bind(op, self.problem(bucket, part)) for part, op in enumerate(ops)]
             for bucket in buckets
         }
+        self._quantizers = {
+            bucket: plan.bind(QUANTIZE, QuantizeProblem(dtype=self.dtype, width=self.k))
+            for bucket in buckets
+            if self.quantizes and self._bindings[bucket][0].kernel.takes_fp8
+        }
+        if self.lora:
+            self.lora.bind(plan, buckets)
 
     def bind_fusion(self, plan: Plan, op: Op, bucket: Bucket) -> Binding | None:
         """An op that holds this GEMM, and ends with its `arguments`."""
@@ -64,11 +86,15 @@ class Linear:
         return plan.bind_fusion(op, self.problem(bucket)) if fusable else None
 
     def bind_with_norm(self, plan: Plan, bucket: Bucket) -> Binding | None:
-        return self.bind_fusion(plan, NORM_LINEAR, bucket)
+        fused = self.bind_fusion(plan, NORM_LINEAR, bucket)
+        return None if fused and self.lora and not self.lora.bind_with_norm(plan, bucket) else fused
 
     def takes_fp8(self) -> dict[Bucket, bool]:
-        """Whether the bound kernel wants its input quantized."""
-        return {bucket: bindings[0].kernel.takes_fp8 for bucket, bindings in self._bindings.items()}
+        """Whether its input must arrive quantized."""
+        return {
+            bucket: bindings[0].kernel.takes_fp8 and not self.quantizes
+            for bucket, bindings in self._bindings.items()
+        }
 
     def bind_producer(self, plan: Plan, plain: Op, quantizing: Op, problem: Problem) -> dict[Bucket, Binding]:
         """Whichever of two ops leaves its result in the form that this layer takes."""
@@ -87,23 +113,24 @@ class Linear:
         """Those of the linear op, after x."""
         return *self.weights[part], self._lazy[part].coding, self._biases[part], self.dtype
 
-    def __call__(self, x: Tensor | Quantized, bucket: Bucket) -> Tensor:
+    def after_norm(
+        self, fused: Binding, inputs: tuple[Any, ...], bucket: Bucket, adapters: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Runs what `bind_with_norm` gave on the norm's `inputs`. Returns the result and the new residual."""
+        shrunk = self.lora.shrink(inputs, bucket, adapters) if self.lora else None
+        out, residual = fused.run(*inputs, *self.arguments())
+        return self.lora.expand(out, shrunk, bucket, adapters) if self.lora and shrunk else out, residual
+
+    def __call__(self, x: Tensor | Quantized, bucket: Bucket, adapters: Tensor | None = None) -> Tensor:
+        shrunk = self.lora.shrink((x,), bucket, adapters) if self.lora else None
+        if quantizer := self._quantizers.get(bucket):
+            x = quantizer.run(x, (1, GROUP))
         outputs: list[Tensor] = [
             binding.run(x, *self.arguments(part)) for part, binding in enumerate(self._bindings[bucket])
         ]
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+        out = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+        return self.lora.expand(out, shrunk, bucket, adapters) if self.lora and shrunk else out
 
 
 class QuantizingLinear(Linear):
-    """A linear layer whose producer cannot quantize, so it does that itself where its kernel wants it."""
-
-    def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
-        super().bind(plan, buckets)
-        problem = QuantizeProblem(dtype=self.dtype, width=self.k)
-        self._quantizers = {
-            bucket: plan.bind(QUANTIZE, problem) for bucket, fp8 in self.takes_fp8().items() if fp8
-        }
-
-    def __call__(self, x: Tensor | Quantized, bucket: Bucket) -> Tensor:
-        quantizer = self._quantizers.get(bucket)
-        return super().__call__(x if quantizer is None else quantizer.run(x, (1, GROUP)), bucket)
+    quantizes = True

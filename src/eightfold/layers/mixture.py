@@ -11,6 +11,7 @@ from eightfold.checkpoint.source import WeightSource
 from eightfold.checkpoint.weight import LazyWeight
 from eightfold.dispatch import Binding, Bucket, Op, Plan
 from eightfold.kernels.experts import GROUPED_LINEAR, CombineProblem, GroupedProblem
+from eightfold.kernels.four_bit import GROUPED_LINEAR_4BIT, GroupedFourBitProblem
 from eightfold.kernels.fp8 import GROUP, Quantized
 from eightfold.kernels.gated import GROUPED_GATED_LINEAR, GROUPED_GATED_LINEAR_QUANTIZE
 from eightfold.kernels.norm_route import NORM_ROUTE, NormRouteProblem, Routed
@@ -60,8 +61,11 @@ class _Experts:
     def bind(self, plan: Plan, bucket: Bucket, fusion: Op | None = None) -> Binding:
         """Binds the `fusion` if a kernel serves it, and else the GEMM alone."""
         problem = self._problem(bucket)
-        fused = plan.bind_fusion(fusion, problem) if fusion else None
-        self._bindings[bucket] = fused or plan.bind(GROUPED_LINEAR, problem)
+        if table := self._lazy.table:
+            binding = plan.bind(GROUPED_LINEAR_4BIT, GroupedFourBitProblem(**vars(problem), table=table))
+        else:
+            binding = (fusion and plan.bind_fusion(fusion, problem)) or plan.bind(GROUPED_LINEAR, problem)
+        self._bindings[bucket] = binding
         return self._bindings[bucket]
 
     def load(self) -> None:
@@ -74,7 +78,7 @@ class _Experts:
         weights = routes.weights if self._weighted else None
         run = self._bindings[bucket].run
         out: Tensor = run(
-            x, *self.weight, self._lazy.block, routes.order, routes.starts, weights, self._dtype
+            x, *self.weight, self._lazy.coding, routes.order, routes.starts, weights, self._dtype
         )
         return out
 
@@ -148,6 +152,7 @@ class Mixture:
             self._shared = GatedMLP(
                 source, f"{name}.{traits.shared_name}", hidden, MlpTraits(traits.shared_width)
             )
+        self.linears = self._shared.linears if self._shared else []
         self.result = CombineProblem(
             dtype=source.dtype, width=hidden, top_k=traits.routing.top_k, shared=bool(self._shared)
         )
@@ -164,7 +169,7 @@ class Mixture:
             first = self.gate_up.bind(
                 plan, bucket, GROUPED_GATED_LINEAR_QUANTIZE if fp8 else GROUPED_GATED_LINEAR
             )
-            if first.op is GROUPED_LINEAR:
+            if first.op in (GROUPED_LINEAR, GROUPED_LINEAR_4BIT):
                 silu = SiluProblem(dtype=dtype, width=traits.width)
                 self._silu[bucket] = plan.bind(SILU_MUL_QUANTIZE if fp8 else SILU_MUL, silu)
             self._experts_take_fp8[bucket] = first.kernel.takes_fp8
@@ -177,11 +182,15 @@ class Mixture:
         if self._shared:
             self._shared.load()
 
-    def __call__(self, x: Tensor, residual: Tensor, bucket: Bucket) -> tuple[ExpertRows, Tensor]:
+    def __call__(
+        self, x: Tensor, residual: Tensor, bucket: Bucket, adapters: Tensor | None = None
+    ) -> tuple[ExpertRows, Tensor]:
         """Returns the experts' rows, which the next norm sums, and `x + residual`."""
         x, quantized, residual, routes = self.router(x, residual, bucket)
         fp8, silu = quantized or x, self._silu.get(bucket)
         gate_up = self.gate_up(fp8 if self._experts_take_fp8[bucket] else x, routes, bucket)
         pairs = self.down(silu.run(gate_up) if silu else gate_up, routes, bucket)
-        shared = self._shared(fp8 if self._shared_takes_fp8[bucket] else x, bucket) if self._shared else None
+        shared = None
+        if self._shared:
+            shared = self._shared(fp8 if self._shared_takes_fp8[bucket] else x, bucket, adapters)
         return ExpertRows(pairs.unflatten(0, routes.experts.shape), shared), residual

@@ -9,6 +9,7 @@ from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Binding, Bucket, Plan
 from eightfold.kernels.fp8 import Quantized
 from eightfold.kernels.gated import GATED_LINEAR, GATED_LINEAR_QUANTIZE
+from eightfold.kernels.lora import LORA_EXPAND_GATED
 from eightfold.kernels.normed import NORM_GATED_LINEAR
 from eightfold.kernels.silu import SILU_MUL, SILU_MUL_QUANTIZE, SiluProblem
 from eightfold.layers.linear import Linear
@@ -24,8 +25,13 @@ class GatedLinear(Linear):
     """Gate and up, with their SiLU-multiply. `down` is bound first, and sets the result's form."""
 
     down: Linear
+    expand = LORA_EXPAND_GATED
 
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
+        self._silu: dict[Bucket, Binding] = {}
+        if self.lora:  # its product is added before the SiLU, so the expand holds that
+            super().bind(plan, buckets)
+            return
         fp8 = self.down.takes_fp8()
         offers = {
             b: self.bind_fusion(plan, GATED_LINEAR_QUANTIZE if fp8[b] else GATED_LINEAR, b) for b in buckets
@@ -37,10 +43,12 @@ class GatedLinear(Linear):
         self._silu = {b: plan.bind(SILU_MUL_QUANTIZE if fp8[b] else SILU_MUL, problem) for b in apart}
 
     def bind_with_norm(self, plan: Plan, bucket: Bucket) -> Binding | None:
+        if self.lora:
+            return super().bind_with_norm(plan, bucket)
         return None if self.down.takes_fp8()[bucket] else self.bind_fusion(plan, NORM_GATED_LINEAR, bucket)
 
-    def __call__(self, x: Tensor | Quantized, bucket: Bucket) -> Any:
-        out = super().__call__(x, bucket)
+    def __call__(self, x: Tensor | Quantized, bucket: Bucket, adapters: Tensor | None = None) -> Any:
+        out = super().__call__(x, bucket, adapters)
         return self._silu[bucket].run(out) if bucket in self._silu else out
 
 
@@ -50,6 +58,7 @@ class GatedMLP:
         widths = {f"{name}.gate_proj": width, f"{name}.up_proj": width}
         self.first = GatedLinear.declare(source, widths, hidden, bias)
         self.down = self.first.down = Linear.declare(source, {f"{name}.down_proj": hidden}, width, bias)
+        self.linears = [self.first, self.down]
 
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
         self.down.bind(plan, buckets)
@@ -59,8 +68,8 @@ class GatedMLP:
         self.first.load()
         self.down.load()
 
-    def __call__(self, x: Tensor | Quantized, bucket: Bucket) -> Tensor:
-        return self.down(self.first(x, bucket), bucket)
+    def __call__(self, x: Tensor | Quantized, bucket: Bucket, adapters: Tensor | None = None) -> Tensor:
+        return self.down(self.first(x, bucket, adapters), bucket, adapters)
 
 
 class NormedMLP:
@@ -68,6 +77,7 @@ class NormedMLP:
 
     def __init__(self, norm: AddNorm, mlp: GatedMLP) -> None:
         self._first, self.down = NormedLinear(norm, mlp.first), mlp.down
+        self.linears = mlp.linears
 
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
         self.down.bind(plan, buckets)
@@ -77,7 +87,9 @@ class NormedMLP:
         self._first.load()
         self.down.load()
 
-    def __call__(self, x: Tensor, residual: Tensor, bucket: Bucket) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, x: Tensor, residual: Tensor, bucket: Bucket, adapters: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Returns the MLP's result, and `x + residual`."""
-        gated, residual = self._first(x, residual, bucket)
-        return self.down(gated, bucket), residual
+        gated, residual = self._first(x, residual, bucket, adapters)
+        return self.down(gated, bucket, adapters), residual

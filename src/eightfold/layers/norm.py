@@ -42,11 +42,12 @@ class NormedLinear:
         self._norm.load()
         self.linear.load()
 
-    def __call__(self, x: Tensor, residual: Tensor, bucket: Bucket) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, x: Tensor, residual: Tensor, bucket: Bucket, adapters: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Returns the linear layer's result, and `x + residual`."""
         arguments = x, residual, self._norm.weight, self._norm.eps
         if fused := self._fused[bucket]:
-            out, residual = fused.run(*arguments, *self.linear.arguments())
-            return out, residual
+            return self.linear.after_norm(fused, arguments, bucket, adapters)
         normed, residual = self._norms[bucket].run(*arguments)
-        return self.linear(normed, bucket), residual
+        return self.linear(normed, bucket, adapters), residual

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from eightfold.layers.latent_attention import LatentAttention, LatentTraits
 from eightfold.layers.mixture import Mixture, MixtureTraits
 from eightfold.layers.mlp import GatedMLP, NormedMLP
 from eightfold.layers.norm import AddNorm, NormedLinear
+from eightfold.models.adapter_slots import AdapterSlots
 from eightfold.models.config import ModelConfig
 from eightfold.models.families import FAMILIES, LayerTraits
 
@@ -82,8 +84,8 @@ class Block:
         self, x: Any, residual: Tensor, step: Step, cos_sin: Tensor, cache: KVCache
     ) -> tuple[Any, Tensor]:
         """The hidden state travels as `x + residual`, so that each add runs inside the next norm."""
-        projected, residual = self.projection(x, residual, step.bucket)
-        return self.mlp(self.attention(projected, step, cos_sin, cache), residual, step.bucket)
+        projected, residual = self.projection(x, residual, step.bucket, step.adapters)
+        return self.mlp(self.attention(projected, step, cos_sin, cache), residual, step.bucket, step.adapters)
 
 
 class Decoder:
@@ -104,6 +106,15 @@ class Decoder:
         self.norm = CombinedNorm(incoming, norm) if incoming else norm
         source.finish(lambda name: _is_not_for_text(config, name))
         self.size = source.size
+        self.adapters: AdapterSlots | None = None
+
+    def adapt(self, slots: int, rank: int) -> None:
+        """Declares room for adapters on every projection but those of routed experts."""
+        linears = [
+            linear for block in self.blocks for linear in (*block.attention.linears, *block.mlp.linears)
+        ]
+        self.adapters = AdapterSlots(linears, slots, rank, partial(_is_not_for_text, self.config))
+        self.size += self.adapters.size
 
     @property
     def cache_bytes_per_token(self) -> int:
@@ -140,6 +151,8 @@ class Decoder:
         """Reads the weights a layer at a time, calling `advance(1)` after each and once for the rest."""
         self.vocabulary.load()
         self.norm.load()
+        if self.adapters:
+            self.adapters.load(self.device.torch)
         self._cos_sin = self.config.rope.table(context).to(self.device.torch)
         advance(1)
         for block in self.blocks:

@@ -10,7 +10,7 @@ from eightfold.kernels.experts import as_grouped_linear
 from eightfold.kernels.four_bit import FourBitProblem, GroupedFourBitProblem
 from eightfold.kernels.four_bit.coding import Coding, table_on
 from eightfold.kernels.fp8 import cdiv, next_power_of_two
-from eightfold.kernels.linear.portable import _find_expert
+from eightfold.kernels.linear.portable import find_expert
 from eightfold.kernels.linear.tiles import most_row_tiles
 
 _BAND_BYTES = 64 * 2**20
@@ -68,7 +68,7 @@ def _gemm(
     if Order is None:
         m = row_tile * TILE_M + tl.arange(0, TILE_M)
     else:
-        expert, first, stop = _find_expert(Starts, experts, row_tile, EXPERTS, TILE_M)
+        expert, first, stop = find_expert(Starts, experts, row_tile, EXPERTS, TILE_M)
         if first == stop:
             return
         m = tl.load(Order + first + tl.arange(0, TILE_M), mask=tl.arange(0, TILE_M) < stop - first, other=M)

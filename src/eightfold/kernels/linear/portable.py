@@ -32,7 +32,7 @@ def _along_n(vector: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _find_expert(
+def find_expert(
     Starts: tl.tensor, experts: int, tile: tl.tensor, EXPERTS: tl.constexpr, TILE_M: tl.constexpr
 ) -> tl.tuple:
     """With each expert's rows cut into tiles: the expert of one tile, its first row, and the expert's end.
@@ -108,7 +108,7 @@ def _gemm(
     if Order is None:
         m = row_tile * TILE_M + tl.arange(0, TILE_M)
     else:
-        expert, first_row, stop = _find_expert(Starts, experts, row_tile, EXPERTS, TILE_M)
+        expert, first_row, stop = find_expert(Starts, experts, row_tile, EXPERTS, TILE_M)
         if first_row == stop:
             return
         listed = first_row + tl.arange(0, TILE_M)

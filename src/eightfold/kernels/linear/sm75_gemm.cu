@@ -30,37 +30,7 @@ struct Operands {
   int spread;
 };
 
-// The output rows of one tile.
-struct Tokens {
-  const int* order;
-  int expert, first, stop;
-
-  // -1 past the last.
-  __device__ int operator[](int index) const {
-    return first + index >= stop ? -1 : order ? __ldg(order + first + index) : first + index;
-  }
-};
-
-// Cuts each expert's rows into tiles, and finds one. The grid allows for the worst routing, so there are
-// tiles past the last; those get no rows. A warp looks at 32 experts at a time.
-__device__ __forceinline__ Tokens find_tile(const int* order, const int* starts, int experts, int tile) {
-  const int lane = threadIdx.x % 32;
-  for (int base = 0; base < experts; base += 32) {
-    const int start = starts[min(base + lane, experts)], stop = starts[min(base + lane + 1, experts)];
-    const int tiles = (stop - start + TOKENS - 1) / TOKENS;
-    int through = tiles;
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int earlier = __shfl_up_sync(~0u, through, distance);
-      if (lane >= distance) through += earlier;
-    }
-    if (const u32 later = __ballot_sync(~0u, tile < through)) {
-      const int owner = __ffs(later) - 1, first = start + (tile - through + tiles) * TOKENS;
-      return {order, base + owner, __shfl_sync(~0u, first, owner), __shfl_sync(~0u, stop, owner)};
-    }
-    tile -= __shfl_sync(~0u, through, 31);
-  }
-  return {order, 0, 0, 0};
-}
+#include "token_tiles.cuh"
 
 // 16 bytes, of which only the first `valid` exist. The rest read as zero.
 __device__ __forceinline__ uint4 load16(const void* address, i64 valid, bool aligned) {

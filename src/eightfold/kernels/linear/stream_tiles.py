@@ -56,7 +56,9 @@ class Tiling:
         Blocks that start early go wherever there is room, so some SMs get two and others none. A layer's
         longest launch claims just too much for that, and those after it inherit its even spread.
         """
-        return _half_an_sm(device) + _GRAIN if form.gated else self.shared_memory(form)
+        # Under LoRA, gate and up are not gated here. Nothing else after a norm is so wide.
+        longest = form.gated or (form.norm and self.splits == 1 and self.rows > 160)
+        return _half_an_sm(device) + _GRAIN if longest else self.shared_memory(form)
 
 
 def _half_an_sm(device: Device) -> int:

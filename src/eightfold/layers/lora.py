@@ -1,0 +1,74 @@
+"""One linear layer's share of the adapters that are on the device."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eightfold.checkpoint.adapter import Adapter, plain_name
+from eightfold.dispatch import Binding, Bucket, Op, Plan
+from eightfold.kernels.fp8 import cdiv
+from eightfold.kernels.lora import (
+    LORA_SHRINK,
+    NORM_LORA_SHRINK,
+    RANK_UNIT,
+    LoraProblem,
+    Shrunk,
+    lora_bucket,
+)
+
+
+class Lora:
+    """`adapters` is int32 [tokens]: each row's slot, or -1."""
+
+    def __init__(
+        self, modules: dict[str, int], k: int, dtype: torch.dtype, slots: int, rank: int, expand: Op
+    ) -> None:
+        self.shapes = {plain_name(name): (n, k) for name, n in modules.items()}
+        rank, widths = cdiv(rank, RANK_UNIT) * RANK_UNIT, tuple(modules.values())
+        self._problem = LoraProblem(dtype=dtype, k=k, widths=widths, rank=rank, slots=slots)
+        self._sizes = (slots, self._problem.ranks, k), (slots, sum(widths), rank)
+        self.size = sum(torch.Size(size).numel() for size in self._sizes) * dtype.itemsize
+        self._expand = expand
+        self._bindings: dict[Bucket, tuple[LoraProblem, Binding, Binding]] = {}
+
+    def bind(self, plan: Plan, buckets: Iterable[Bucket]) -> None:
+        for bucket in buckets:
+            problem = replace(self._problem, tokens=lora_bucket(bucket.low))
+            self._bindings[bucket] = (
+                problem,
+                plan.bind(LORA_SHRINK, problem),
+                plan.bind(self._expand, problem),
+            )
+
+    def bind_with_norm(self, plan: Plan, bucket: Bucket) -> bool:
+        """Whether a kernel serves. `shrink` then takes the norm's arguments in place of its result."""
+        problem = replace(self._problem, tokens=lora_bucket(bucket.low), normed=True)
+        if shrink := plan.bind_fusion(NORM_LORA_SHRINK, problem):
+            self._bindings[bucket] = problem, shrink, plan.bind(self._expand, problem)
+        return shrink is not None
+
+    def load(self, device: torch.device) -> None:
+        self._a, self._b = (
+            torch.zeros(size, dtype=self._problem.dtype, device=device) for size in self._sizes
+        )
+
+    def write(self, slot: int, adapter: Adapter) -> None:
+        """Queued behind the steps that still read the slot, so the host need not wait for them."""
+        a_parts, b_parts = self._a[slot].zero_().chunk(len(self.shapes)), self._b[slot].zero_()
+        for name, a, b in zip(self.shapes, a_parts, b_parts.split(self._problem.widths), strict=True):
+            if factors := adapter.modules.get(name):
+                a[: len(factors.a)].copy_(factors.a, non_blocking=True)
+                b[:, : len(factors.a)].copy_(factors.b, non_blocking=True)
+
+    def shrink(self, inputs: tuple[Any, ...], bucket: Bucket, adapters: Tensor | None) -> Shrunk:
+        problem, shrink, _ = self._bindings[bucket]
+        shrunk: Shrunk = shrink.run(*inputs, self._a, adapters, problem.depth)
+        return shrunk
+
+    def expand(self, y: Tensor, shrunk: Shrunk, bucket: Bucket, adapters: Tensor | None) -> Tensor:
+        problem, _, expand = self._bindings[bucket]
+        out: Tensor = expand.run(y, shrunk, self._b, adapters, problem.widths)
+        return out
