@@ -63,6 +63,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "device" in item.fixturenames:
             item.add_marker(pytest.mark.gpu)
+    if "PYTEST_XDIST_WORKER" in os.environ:  # the longest go first, so that the workers end together
+        items.sort(key=lambda item: item.path.name != "test_compile_matrix.py")
 
 
 @pytest.fixture(scope="session")
