@@ -9,7 +9,7 @@ demo: $(READY)
 		--temperature 0 --max-tokens 200 -q "Why is the sky blue? Answer in two sentences."
 
 test: $(READY)
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
 lint: $(READY)
 	$(BIN)/ruff check .

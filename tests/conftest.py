@@ -64,7 +64,7 @@ def pytest_collection_modifyitems(items):
         if "device" in item.fixturenames:
             item.add_marker(pytest.mark.gpu)
     if "PYTEST_XDIST_WORKER" in os.environ:  # the longest go first, so that the workers end together
-        items.sort(key=lambda item: item.path.name != "test_compile_matrix.py")
+        items.sort(key=lambda item: item.path.name not in ("test_compile_matrix.py", "test_smollm2.py"))
 
 
 @pytest.fixture(scope="session")
