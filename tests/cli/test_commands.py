@@ -99,7 +99,7 @@ def test_bench_reports_each_workload(run, tiny):
         (["generate", "MODEL", "x", "--kernel", "linear=torch", "--kernel", "attention=x"], "no kernel 'x'"),
         (["doctor", "--gpu", "rtx3900"], "Did you mean 'rtx3090'"),
         (["doctor", "--arch", "sm_61"], "Unknown architecture"),
-        (["chat", "MODEL", "-tp", 2], "Tensor parallelism"),
+        (["chat", "MODEL", "-tp", 0], "tensor_parallel_size must be"),
         (["bench", "MODEL", "--workload", "serve"], "--workload must be one of"),
         (["bench", "MODEL", "--json"], "needs a context of 769"),
     ],

@@ -70,7 +70,7 @@ def test_keys_for_vllms_compiler_get_one_line(tiny, caplog):
     }
     on_cpu(tiny.folder, compilation_config=config)
     (line,) = caplog.messages
-    assert line.endswith("level, compile_sizes, enable_async_tp.") and "pass_config" in config
+    assert line.endswith("level, compile_sizes.") and "pass_config" in config
 
 
 @pytest.mark.parametrize(

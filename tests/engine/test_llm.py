@@ -205,7 +205,7 @@ def test_parameters_changed_after_construction_are_checked(llm):
         ({"max_model_len": 100, "num_gpu_blocks_override": 2}, "Try --max-model-len 32"),
         ({"kv_cache_memory_bytes": 2**60}, "smaller --kv-cache-memory-bytes"),
         ({"hf_overrides": "{"}, "not valid JSON"),
-        ({"tensor_parallel_size": 2}, "Tensor parallelism"),
+        ({"tensor_parallel_size": 0}, "tensor_parallel_size must be"),
     ],
     ids=str,
 )

@@ -3,13 +3,16 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from eightfold.cli.flags import with_engine_flags
 from eightfold.console import gib
 from eightfold.engine.options import EngineOptions
+
+if TYPE_CHECKING:
+    from eightfold.engine.diagnosis import Share
 
 _SAMPLE_MODEL = Path(__file__).with_name("sample_model")
 
@@ -29,32 +32,54 @@ def doctor(
     from eightfold.dispatch.cards import absent_device, find_device
     from eightfold.engine.diagnosis import describe, environment, examine
 
-    device = absent_device(gpu, options.arch) if gpu or options.arch else find_device(options.device)
+    device = absent_device(gpu, options.arch) if gpu or options.arch else find_device(options.first_device)
     report: dict[str, Any] = {"environment": environment()}
     if not as_json:
         _print_environment(report["environment"])
     if options.model or device.absent:
-        plan, fit = examine(replace(options, model=options.model or str(_SAMPLE_MODEL)), device)
+        shares = examine(replace(options, model=options.model or str(_SAMPLE_MODEL)), device)
+        ranks = [
+            {
+                "rank": rank,
+                "shapes": shapes,
+                "plan": [row._asdict() for row in plan.rows()],
+                "memory": fit._asdict(),
+            }
+            for rank, (shapes, plan, fit) in enumerate(shares)
+        ]
         report |= {
             "model": options.model or "a sample with the shape of Qwen3-0.6B in block FP8",
             "device": describe(device),
             "compiled_only": device.absent,
-            "plan": [row._asdict() for row in plan.rows()],
-            "memory": fit._asdict(),
+            "plan": ranks[0]["plan"],
+            "memory": max(shares, key=lambda share: share.fit.weight_bytes).fit._asdict(),
+            "ranks": ranks,
         }
         if not as_json:
             print(f"\nModel: {report['model']}")
             if device.absent:
                 print(f"Compiled only: nothing was run on {device}, so results there are unchecked.")
-            print(f"\n{plan}\n")
-            print(
-                f"Does not fit. {fit.problem}"
-                if fit.problem
-                else f"Fits: {gib(fit.weight_bytes)} of weights in {gib(fit.available_bytes)}, with room for "
-                f"about {fit.kv_tokens:,} tokens of KV cache and a context of {fit.context:,}."
-            )
+            _print_shares(shares)
     if as_json:
         print(json.dumps(report, indent=2))
+
+
+def _print_shares(shares: list["Share"]) -> None:
+    """Ranks that come out alike are shown once."""
+    ranks_by_text: dict[str, list[str]] = {}
+    for rank, (shapes, plan, fit) in enumerate(shares):
+        listed = "".join(f"  {shape}\n" for shape in shapes) if len(shares) > 1 else ""
+        verdict = (
+            f"Does not fit. {fit.problem}"
+            if fit.problem
+            else f"Fits: {gib(fit.weight_bytes)} of weights in {gib(fit.available_bytes)}, with room for "
+            f"about {fit.kv_tokens:,} tokens of KV cache and a context of {fit.context:,}."
+        )
+        ranks_by_text.setdefault(f"{listed}\n{plan}\n\n{verdict}", []).append(str(rank))
+    for text, ranks in ranks_by_text.items():
+        if len(shares) > 1:
+            print(f"\nOn {'each of ranks' if ranks[1:] else 'rank'} {', '.join(ranks)} of {len(shares)}:")
+        print(text)
 
 
 def _print_environment(found: dict[str, Any]) -> None:

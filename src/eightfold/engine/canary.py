@@ -2,11 +2,12 @@
 
 A short made-up batch goes through the loaded model. Every kernel must agree with its reference on the
 inputs that it really gets, and every graph that the batch uses must equal an eager step bit for bit.
+Several ranks go through it together, and must end each step with the same bits.
 """
 
+import zlib
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import cycle
 from typing import Any
 
@@ -15,12 +16,12 @@ import torch
 from eightfold.dispatch import Binding, Plan, Run
 from eightfold.dispatch.check import disagreement
 from eightfold.dispatch.compare import map_tensors, same_bits
+from eightfold.engine.findings import Findings
 from eightfold.engine.graphs import Graphs
 from eightfold.engine.limits import Limits
 from eightfold.engine.runner import Runner
 from eightfold.engine.sequence import Chunk, Sequence
 from eightfold.engine.step_buffer import Shape
-from eightfold.errors import summarize
 from eightfold.kernels.fp8 import cdiv
 from eightfold.kernels.linear import BUCKETS
 from eightfold.kernels.paged import PAGE_SIZE, KVCache
@@ -31,32 +32,9 @@ _LARGEST_COPY = 2**25  # bytes; no memory is left for a second copy of a large w
 _CALLS_IN_LARGE_STEPS = 2  # for each kernel; small steps have every call of every layer checked
 
 
-class Disagreement(Exception):
-    """`culprit` is None where no kernel could be blamed."""
-
-    def __init__(self, culprit: Binding | None, reason: str) -> None:
-        super().__init__(reason)
-        self.culprit = culprit
-
-
-@contextmanager
-def blaming_kernels(plan: Plan) -> Iterator[None]:
-    """Inside, an exception from a kernel becomes a Disagreement that names it."""
-
-    def call(binding: Binding, run: Run, *arguments: Any) -> Any:
-        try:
-            return run(*arguments)
-        except Exception as error:
-            if binding.is_last_resort or isinstance(error, torch.OutOfMemoryError | MemoryError):
-                raise
-            raise Disagreement(binding, f"raised {summarize(error)}") from error
-
-    with plan.wrapped(call):
-        yield
-
-
 class Canary:
-    def __init__(self, runner: Runner, plan: Plan, limits: Limits) -> None:
+    def __init__(self, runner: Runner, plan: Plan, limits: Limits, findings: Findings) -> None:
+        self._findings, self._team = findings, findings.team
         self._runner, self._plan, self._limits = runner, plan, limits
         # The references work on copies of their arguments, so they are shown a few pages and not all.
         self._caches = [
@@ -76,8 +54,18 @@ class Canary:
             replayed = self._runner.graphs.replay(shape).clone() if shape in self._runner.graphs else None
             eager = self._checked_step(shape, thorough)
             again = self._forward(shape) if replayed is None else replayed
-            if not same_bits(again, eager):
-                raise self._find_unrepeatable(shape, chunks, in_graph=replayed is not None)
+            self._findings.confer()
+            if not all(self._team.exchange(same_bits(again, eager))):
+                self._report_unrepeatable(shape, chunks, in_graph=replayed is not None)
+            elif self._team.group.size > 1:
+                self._compare_ranks(eager[: sum(chunk.stop - chunk.start for chunk in chunks)])
+            self._findings.confer()
+
+    def _compare_ranks(self, hidden: torch.Tensor) -> None:
+        """Ranks that drift apart would send a token to different experts."""
+        digest = zlib.crc32(hidden.contiguous().view(torch.uint8).cpu().numpy().tobytes())
+        if digest != self._team.exchange(digest)[0]:
+            self._findings.report(None, "gives other bits than on rank 0")
 
     def _forward(self, shape: Shape) -> torch.Tensor:
         return self._runner.model(*self._runner.buffer.inputs(shape), self._caches)
@@ -95,7 +83,7 @@ class Canary:
             result = run(*arguments)
             tolerance = binding.op.tolerance(binding.problem, binding.kernel.takes_fp8)
             if fault := disagreement(binding.op, result, arguments, copies, tolerance):
-                raise Disagreement(binding, f"differs from its reference inside the model: {fault}")
+                self._findings.report(binding, f"differs from its reference inside the model: {fault}")
             return result
 
         with self._plan.wrapped(compare):
@@ -103,8 +91,14 @@ class Canary:
             model.argmax.run(model.vocabulary.logits(hidden[: self._limits.logit_rows]))
         return hidden
 
-    def _find_unrepeatable(self, shape: Shape, chunks: list[Chunk], in_graph: bool) -> Disagreement:
+    def _report_unrepeatable(self, shape: Shape, chunks: list[Chunk], in_graph: bool) -> None:
         """Runs the step both ways again, keeping every op's result. The first that differs is to blame."""
+        reason = (
+            "gives other bits in a CUDA graph than outside it" if in_graph else "gives other bits each time"
+        )
+        if in_graph and self._team.group.communicates:  # a collective may be the cause, and is no op
+            self._findings.report(None, reason)
+            return
         kept: list[tuple[Binding, Any]] = []
 
         def keep(binding: Binding, run: Run, *arguments: Any) -> Any:
@@ -127,14 +121,10 @@ class Canary:
                 graphs.replay(shape)
             else:
                 step(shape)
-        differing = (
-            b for (b, ours), (_, theirs) in zip(kept, eager, strict=True) if not same_bits(ours, theirs)
-        )
-        culprit = next(differing, None)
-        reason = (
-            "gives other bits in a CUDA graph than outside it" if in_graph else "gives other bits each time"
-        )
-        return Disagreement(None if culprit is None or culprit.is_last_resort else culprit, reason)
+        for position, ((binding, ours), (_, theirs)) in enumerate(zip(kept, eager, strict=True)):
+            if not same_bits(ours, theirs):
+                self._findings.report(None if binding.is_last_resort else binding, reason, position)
+        self._findings.report(None, reason, len(kept))
 
     def _steps(self) -> Iterator[tuple[list[Chunk], bool]]:
         """Each step's chunks, and whether to check all of its layers. Each is cut to the engine's limits."""

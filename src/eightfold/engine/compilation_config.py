@@ -17,15 +17,16 @@ _FUSIONS = {
     "fuse_act_quant": ("silu_mul_quantize",),
     "fuse_attn_quant": ("attention_quantize",),
 }
+_SEQUENCE_KEYS = ("enable_sequence_parallelism", "enable_sp")
+_OVERLAP_KEYS = ("enable_async_tp", "fuse_gemm_comms")
 _OTHER_PASS_KEYS = (
     *("eliminate_noops", "enable_noop", "enable_qk_norm_rope_fusion", "fuse_act_padding"),
     *("fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache", "rope_kvcache_fusion_max_token_num"),
     *("fuse_rope_kvcache_cat_mla", "fuse_mla_dual_rms_norm"),
-    *("enable_async_tp", "enable_sequence_parallelism", "enable_sp", "sp_min_token_num", "fuse_gemm_comms"),
-    *("fuse_allreduce_rms", "enable_fi_allreduce_fusion"),
+    *("sp_min_token_num", "fuse_allreduce_rms", "enable_fi_allreduce_fusion"),
     *("fi_allreduce_fusion_max_size_mb", "fi_allreduce_fusion_max_token_num"),
 )
-_PASS_KEYS = (*_FUSIONS, *_OTHER_PASS_KEYS)
+_PASS_KEYS = (*_FUSIONS, *_SEQUENCE_KEYS, *_OVERLAP_KEYS, *_OTHER_PASS_KEYS)
 _COMPILER_KEYS = (
     *(
         "mode",
@@ -69,6 +70,8 @@ class Switches(NamedTuple):
     unfused: frozenset[str]  # the ops that it turns off
     graphs: bool
     ignored: tuple[str, ...]  # its keys that mean nothing here
+    sequence_parallel: bool
+    async_tp: bool
 
     @classmethod
     def read(cls, given: Any) -> Self:
@@ -94,7 +97,13 @@ class Switches(NamedTuple):
             frozenset(op for op, wanted in fused.items() if not wanted),
             _check.flag("use_cudagraph", settings.get("use_cudagraph", True)) and graphs,
             tuple(key for key in settings if key in _COMPILER_KEYS + _OTHER_PASS_KEYS),
+            _last_given(settings, _SEQUENCE_KEYS),
+            _last_given(settings, _OVERLAP_KEYS),
         )
+
+
+def _last_given(settings: Mapping[str, Any], spellings: tuple[str, ...]) -> bool:
+    return [False, *(_check.flag(key, settings[key]) for key in spellings if key in settings)][-1]
 
 
 def _as_dict(name: str, given: Any) -> dict[str, Any]:

@@ -4,6 +4,8 @@ import os
 import platform
 import subprocess
 from collections.abc import Iterator
+from copy import copy
+from dataclasses import replace
 from importlib import metadata
 from typing import Any, NamedTuple
 
@@ -17,9 +19,14 @@ from eightfold.engine.limits import resolve_limits
 from eightfold.engine.memory import MemoryBudget
 from eightfold.engine.model_spec import read_spec
 from eightfold.engine.options import EngineOptions
+from eightfold.engine.ranks import local_devices
 from eightfold.engine.startup import new_plan, settle_plan, with_lora
 from eightfold.errors import EightfoldError, one_line
+from eightfold.kernels.attention import AttentionProblem
+from eightfold.kernels.linear import LinearProblem
 from eightfold.kernels.paged import PAGE_SIZE
+from eightfold.models.decoder import Decoder
+from eightfold.parallel import Group
 
 _PACKAGES = (
     "eightfold",
@@ -40,6 +47,8 @@ _VARIABLES = (
     "TRITON_INTERPRET",
     "TRITON_OVERRIDE_ARCH",
     "EIGHTFOLD_TRIAL_TIMEOUT",
+    "NCCL_P2P_DISABLE",
+    "NCCL_SOCKET_IFNAME",
 )
 
 
@@ -95,19 +104,46 @@ class Fit(NamedTuple):
     problem: str | None
 
 
-def examine(options: EngineOptions, device: Device) -> tuple[Plan, Fit]:
+class Share(NamedTuple):
+    """What becomes of one rank's share of a model."""
+
+    shapes: list[str]  # of its weights and heads
+    plan: Plan
+    fit: Fit
+
+
+def examine(options: EngineOptions, device: Device) -> list[Share]:
     """From the config alone. On a GPU that is here the trials are real, and the engine will reuse them."""
-    plan = new_plan(options, device)
+    plan = new_plan(options, device, tuned=options.nnodes == 1)
     spec = read_spec(options, device)
-    limits = resolve_limits(options, spec.config, device)
-    model = with_lora(spec.with_dummy_weights(), options)
-    budget, problem, pages, context = MemoryBudget(options, device), None, 0, 0
-    settle_plan(plan, model, limits)
+    limits, size = resolve_limits(options, spec.config, device), options.tensor_parallel_size
+    budget = MemoryBudget(options, device, 1 if device.is_gpu else size // options.nnodes)
+    models = [
+        with_lora(replace(spec, group=Group(r, size)).with_dummy_weights(), options) for r in range(size)
+    ]
+    plans = [copy(plan) for _ in models]  # they share their verdicts
+    for own, model in zip(plans, models, strict=True):
+        settle_plan(own, model, limits)
     budget.count_free()
-    try:
-        budget.require_fit(model, spec.could_be_quantized)
-        pages = budget.estimate_pages(model, limits)
-        context = budget.fit_context(model, limits, pages)
-    except EightfoldError as error:
-        problem = str(error)
-    return plan, Fit(problem is None, model.size, budget.allowed, pages * PAGE_SIZE, context, problem)
+
+    def fit(model: Decoder) -> Fit:
+        problem, pages, context = None, 0, 0
+        try:
+            if not device.absent:
+                local_devices(options, device)
+            budget.require_fit(model, spec.could_be_quantized)
+            pages = budget.estimate_pages(model, limits)
+            context = budget.fit_context(model, limits, pages)
+        except EightfoldError as error:
+            problem = str(error)
+        return Fit(problem is None, model.size, budget.allowed, pages * PAGE_SIZE, context, problem)
+
+    fits = {size: fit(model) for size, model in {model.size: model for model in models}.items()}
+    return [Share(_shapes(own), own, fits[model.size]) for own, model in zip(plans, models, strict=True)]
+
+
+def _shapes(plan: Plan) -> list[str]:
+    sized = (
+        binding.problem for binding in plan if isinstance(binding.problem, LinearProblem | AttentionProblem)
+    )
+    return list(dict.fromkeys(problem.describe() for problem in sized))

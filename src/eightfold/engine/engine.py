@@ -1,6 +1,7 @@
 """The loop: launch the next step, then handle the last one's results while the device is busy."""
 
 import hashlib
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import count
@@ -15,6 +16,7 @@ from eightfold.engine.adapters import AdapterCache
 from eightfold.engine.lora_request import LoRARequest
 from eightfold.engine.model_spec import read_spec
 from eightfold.engine.options import EngineOptions
+from eightfold.engine.ranks import follow, form_team
 from eightfold.engine.request import Completion, ModelFacts, Request, TokenScore
 from eightfold.engine.runner import LaunchedStep
 from eightfold.engine.sampler import Scores
@@ -31,17 +33,30 @@ if TYPE_CHECKING:
 
 
 class Engine:
-    """Not thread-safe: one thread adds requests and calls `step`."""
+    """Not thread-safe: one thread adds requests and calls `step`.
+
+    With a node_rank above 0 there are no requests to take. Making one then serves the first machine's engine
+    until that closes, and exits the program.
+    """
 
     def __init__(self, options: EngineOptions) -> None:
-        self.device = find_device(options.device, options.arch)
+        if options.node_rank > 0:
+            follow(options)
+            raise SystemExit(0)
+        self.device = find_device(options.first_device, options.arch)
         self.spec = spec = read_spec(options, self.device)
         self.tokenizer = None
         if not options.skip_tokenizer_init and (options.tokenizer or has_tokenizer(spec.files)):
             files = ModelFiles(options.tokenizer) if options.tokenizer else spec.files
             self.tokenizer = Tokenizer(files, spec.config.family)
         with self.on_device():
-            self.runner, self.plan, self.limits, pages = start(spec, options)
+            self._team = form_team(spec, options)
+            weakref.finalize(self, self._team.close)
+            try:
+                self.runner, self.plan, self.limits, pages = start(spec, options, self._team)
+            except BaseException as error:
+                self._team.give_up(error)
+                raise
         self.scheduler = Scheduler(
             pages=pages,
             page_size=PAGE_SIZE,
@@ -69,6 +84,14 @@ class Engine:
     @property
     def busy(self) -> bool:
         return bool(self._live) or self._launched is not None
+
+    def check_health(self) -> None:
+        """Raises EightfoldError if a rank is lost."""
+        self._team.check()
+
+    def close(self) -> None:
+        """Ends the other ranks' processes."""
+        self._team.close()
 
     def next_name(self) -> str:
         return str(next(self._numbers))
@@ -117,13 +140,14 @@ class Engine:
                 changed.extend(self._collect(last))
 
         try:
-            with self.on_device():
+            with self.on_device(), self._team.watched():
                 chunks = self.scheduler.schedule()
                 launched = self.runner.launch(chunks, catch_up) if chunks else None
                 catch_up()
                 self._launched = launched
                 return changed
-        except BaseException:
+        except BaseException as error:
+            self._team.give_up(error)
             # After Ctrl-C in mid-step, pages may be listed with content that was never written.
             for completion in self._live.values():
                 completion.finish("abort")

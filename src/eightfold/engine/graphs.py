@@ -21,6 +21,9 @@ class Graphs:
     def __len__(self) -> int:
         return len(self._graphs)
 
+    def clear(self) -> None:
+        self._graphs.clear()
+
     def capture(self, shapes: list[Shape], forward: Callable[[Shape], Tensor]) -> None:
         """Every kernel must have run before. With the largest shape first, the others reuse its memory."""
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()

@@ -100,6 +100,8 @@ class LLM:
 
     def close(self) -> None:
         with self._lock:
+            if self._engine:
+                self._engine.close()
             self._engine = None
         gc.collect()
         torch.cuda.empty_cache()

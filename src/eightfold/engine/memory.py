@@ -22,10 +22,10 @@ _FRAGMENTATION = 1.5  # the allocator's need over the bytes in use, as steps of 
 
 
 class MemoryBudget:
-    """Until `count_free` is called, all of a GPU's memory counts as free."""
+    """Until `count_free` is called, all of a GPU's memory counts as free. `sharers` ranks divide it."""
 
-    def __init__(self, options: EngineOptions, device: Device) -> None:
-        self._options, self._device = options, device
+    def __init__(self, options: EngineOptions, device: Device, sharers: int = 1) -> None:
+        self._options, self._device, self._sharers = options, device, sharers
         self._free = self._total = device.memory if device.is_gpu else psutil.virtual_memory().available
         if device.is_gpu:
             self.release_unused()
@@ -33,7 +33,7 @@ class MemoryBudget:
     @property
     def allowed(self) -> int:
         share = self._options.gpu_memory_utilization if self._device.is_gpu else 1
-        return min(self._free, int(self._total * share))
+        return min(self._free, int(self._total * share)) // self._sharers
 
     def count_free(self) -> None:
         """Call it before loading, but after the trials: it opens the GPU, and some take one process only."""
@@ -53,7 +53,7 @@ class MemoryBudget:
         needed = model.size + cache
         if needed <= self.allowed:
             return
-        remedies = []
+        remedies, ranks = [], self._options.tensor_parallel_size
         if model.size < self.allowed:
             chosen = self._chosen_pages(model) is not None
             remedies.append("a smaller --kv-cache-memory-bytes" if chosen else "a lower --max-model-len")
@@ -65,16 +65,18 @@ class MemoryBudget:
             remedies.append("--dtype bfloat16")
         if self._device.is_gpu:
             if can_quantize:
-                saved = model.config.block_parameters(active=False) * (model.dtype.itemsize - 1)
+                saved = model.config.block_parameters(active=False) * (model.dtype.itemsize - 1) // ranks
                 remedies.append(f"--quantization fp8 (weights of {gib(model.size - saved)})")
-            if needed < self._free:
+            if needed * self._sharers < self._free:
                 remedies.append("a higher --gpu-memory-utilization")
-            elif needed < self._total:
+            elif needed * self._sharers < self._total:
                 remedies.append(f"freeing the {gib(self._total - self._free)} that is in use on this GPU")
+            remedies.append("more GPUs (--tensor-parallel-size)")
         else:
             remedies.append("a GPU (--device cuda), where FP8 weights stay one byte each")
         raise EightfoldError(
-            f"The model needs {gib(needed)} ({gib(model.size)} of weights, and a KV cache), but only "
+            f"{'Each rank' if ranks > 1 else 'The model'} needs {gib(needed)} "
+            f"({gib(model.size)} of weights, and a KV cache), but only "
             f"{gib(self.allowed)} is available on {self._device.name}. "
             f"Try {', or '.join([*remedies, 'a smaller model'])}."
         )
@@ -100,7 +102,7 @@ class MemoryBudget:
         left = self.allowed - model.size
         if self._device.is_gpu:
             taken = torch.cuda.memory_allocated() - self._in_use_before
-            left = min(self.allowed - taken, torch.cuda.mem_get_info()[0])
+            left = min(self.allowed - taken, torch.cuda.mem_get_info()[0] // self._sharers)
         return self._pages_in(left, model, limits, step_bytes)
 
     def estimate_pages(self, model: Decoder, limits: Limits) -> int:

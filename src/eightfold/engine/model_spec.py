@@ -18,6 +18,7 @@ from eightfold.engine.sampling_params import SamplingParams
 from eightfold.errors import EightfoldError, RequestError
 from eightfold.models.config import ModelConfig, read_config, with_overrides
 from eightfold.models.decoder import Decoder
+from eightfold.parallel import Group
 
 _SAMPLING_DEFAULTS = {
     "temperature": "temperature",
@@ -40,18 +41,21 @@ class ModelSpec:
     fp8_cache: bool
     eos_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
+    group: Group  # with no processes behind it, until an engine has started them
 
     @property
     def could_be_quantized(self) -> bool:
         return self.scheme.method is None and not self.quantize_at_load
 
     def with_dummy_weights(self, seed: int = 0) -> Decoder:
-        source = DummyWeights(self.scheme, self.device, self.dtype, self.quantize_at_load, seed)
+        source = DummyWeights(self.scheme, self.device, self.dtype, self.quantize_at_load, seed, self.group)
         return Decoder(self.config, source, self.fp8_cache)
 
     def with_stored_weights(self) -> Decoder:
         tensors = TensorFiles(self.files.weight_files())
-        source = StoredWeights(tensors, self.scheme, self.device, self.dtype, self.quantize_at_load)
+        source = StoredWeights(
+            tensors, self.scheme, self.device, self.dtype, self.quantize_at_load, self.group
+        )
         model = Decoder(self.config, source, self.fp8_cache)
         if self.fp8_cache and (unscaled := sum(block.cache_scales is None for block in model.blocks)):
             where = f" in {unscaled} of {len(model.blocks)} layers" if unscaled < len(model.blocks) else ""
@@ -62,7 +66,7 @@ class ModelSpec:
         return model
 
 
-def read_spec(options: EngineOptions, device: Device) -> ModelSpec:
+def read_spec(options: EngineOptions, device: Device, rank: int = 0) -> ModelSpec:
     files = ModelFiles(options.model, options.revision)
     values = files.json("config.json")
     if values is None:
@@ -84,6 +88,7 @@ def read_spec(options: EngineOptions, device: Device) -> ModelSpec:
         fp8_cache=_has_fp8_cache(options.kv_cache_dtype, dtype),
         eos_ids=_eos_ids(generation, "generation_config.json") or _eos_ids(values, "config.json"),
         sampling_defaults=_sampling_defaults(generation) if options.generation_config == "auto" else {},
+        group=Group(rank, options.tensor_parallel_size),
     )
 
 

@@ -22,10 +22,6 @@ DTYPES = {
     "float32": "float32",
     "float": "float32",
 }
-_NOT_YET = {
-    "tensor_parallel_size": (1, "Tensor parallelism"),
-    "enable_expert_parallel": (False, "Expert parallelism"),
-}
 
 
 def _option(default: Any, meaning: str, short: str | None = None, *, hidden: bool = False) -> Any:
@@ -42,7 +38,7 @@ class EngineOptions:
     load_format: str = _option(
         "auto", "auto, safetensors, or dummy for random weights from the config alone."
     )
-    device: str = _option("auto", "auto, cpu, cuda or cuda:N.")
+    device: str = _option("auto", "auto, cpu, cuda or cuda:N; or one for each rank: cuda:0,cuda:2.")
     arch: str | None = _option(None, "Run an older GPU's code path, such as sm_80, with that card's limits.")
     kernel: Any = _option(None, "OP=NAME forces a kernel; its failure is then an error. May be repeated.")
     seed: int = _option(0, "Seeds dummy weights, and sampling for requests with no seed of their own.")
@@ -59,8 +55,13 @@ class EngineOptions:
     hf_overrides: Any = _option(None, "JSON object whose keys replace those of config.json.")
     trust_remote_code: bool = _option(False, "Accepted and ignored: a checkpoint's code is never run.")
     kv_cache_dtype: str = _option("auto", "auto (the model's dtype) or fp8, which halves the cache.")
-    tensor_parallel_size: int = _option(1, "GPUs to split the model over.", "-tp", hidden=True)
-    enable_expert_parallel: bool = _option(False, "Give each GPU whole experts.", hidden=True)
+    tensor_parallel_size: int = _option(1, "GPUs to split the model over.", "-tp")
+    enable_expert_parallel: bool = _option(False, "Give each GPU whole experts, not a slice of each.")
+    nnodes: int = _option(1, "Machines that those GPUs are spread over, evenly.")
+    node_rank: int = _option(0, "Which of them this is. 0 takes the requests.")
+    master_addr: str = _option("127.0.0.1", "With several machines, an address of the one with node_rank 0.")
+    master_port: int = _option(29501, "With several machines, a free port there.")
+    distributed_timeout_seconds: float = _option(60.0, "A rank that is stuck for this long ends the engine.")
     enable_lora: bool = _option(False, "Serve LoRA adapters.")
     max_loras: int = _option(1, "Most adapters in one step. Requests for others wait their turn.")
     max_lora_rank: int = _option(16, "Highest rank of an adapter.")
@@ -111,10 +112,34 @@ class EngineOptions:
             self.max_cpu_loras = _check.integer("max_cpu_loras", self.max_cpu_loras, self.max_loras)
         self.kernel = _forced_kernels(self.kernel)
         self.hf_overrides = _json_object("hf_overrides", self.hf_overrides)
-        for name, (default, feature) in _NOT_YET.items():
-            if (value := getattr(self, name)) != default:
-                raise EightfoldError(
-                    f"{feature} ({name}={value!r}) is not supported. Leave it at {default!r}."
+        self._check_ranks()
+
+    @property
+    def first_device(self) -> str:
+        return self.device.partition(",")[0]
+
+    def _check_ranks(self) -> None:
+        size = self.tensor_parallel_size = _check.integer(
+            "tensor_parallel_size", self.tensor_parallel_size, 1, 256
+        )
+        self.nnodes = _check.integer("nnodes", self.nnodes, 1, 256)
+        self.node_rank = _check.integer("node_rank", self.node_rank, 0, self.nnodes - 1)
+        self.master_port = _check.integer("master_port", self.master_port, 1, 65_535)
+        self.distributed_timeout_seconds = _check.number(
+            "distributed_timeout_seconds", self.distributed_timeout_seconds, 1, 86_400
+        )
+        _check.flag("enable_expert_parallel", self.enable_expert_parallel)
+        if not isinstance(self.master_addr, str) or not re.fullmatch(
+            r"[\w:%-]{1,63}(\.[\w-]{1,63})*", self.master_addr
+        ):
+            raise _check.refuse("master_addr", "a host name or an address", self.master_addr)
+        if size % self.nnodes:
+            raise _check.refuse("tensor_parallel_size", f"a multiple of nnodes, which is {self.nnodes}", size)
+        if "," in self.device:
+            count = size // self.nnodes
+            if not re.fullmatch(rf"cuda:\d+(,cuda:\d+){{{count - 1}}}", self.device):
+                raise _check.refuse(
+                    "device", f"one device, or a cuda:N for each of {count} rank(s)", self.device
                 )
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eightfold.checkpoint.adapter import Adapter
 from eightfold.engine.graphs import Graphs
 from eightfold.engine.limits import Limits
 from eightfold.engine.sampler import Sampler, Scores, score
@@ -68,14 +69,15 @@ class Runner:
         """Runs the model eagerly on what the buffer holds."""
         return self.model(*self.buffer.inputs(shape), self.caches)
 
-    def fill(self, chunks: list[Chunk]) -> Shape:
+    def fill(self, chunks: list[Chunk], write: Callable[[int, Adapter], None] | None = None) -> Shape:
+        """`write` puts an adapter in a slot, if that is to do more than on this rank."""
         shape = exact_shape(chunks)
         if self.model.device.runs_triton:  # with graphs or without, so that both give the same bits
             shape = self.shapes.pad(shape)
         if self.model.adapters:
             adapted = [chunk.sequence for chunk in chunks if chunk.sequence.adapter]
             slots = self.model.adapters.place(
-                [sequence.adapter for sequence in adapted], self.model.adapters.write
+                [sequence.adapter for sequence in adapted], write or self.model.adapters.write
             )
             for sequence in adapted:
                 sequence.adapter_slot = slots[sequence.adapter.digest]
@@ -89,8 +91,8 @@ class Runner:
         A constraint must have seen the last step's token. So with one, `catch_up` is called before sampling,
         when the model's pass is queued and keeps the device busy.
         """
-        shape = self.fill(chunks)
-        hidden = self.graphs.replay(shape) if shape in self.graphs else self.forward(shape)
+        shape = self.fill(chunks, self._write_adapter)
+        hidden = self._run(shape)
 
         step = LaunchedStep([chunk.sequence for chunk in chunks if chunk.samples])
         if any(sequence.constraint for sequence in step.sequences):
@@ -109,8 +111,20 @@ class Runner:
             step.done = torch.cuda.current_stream().record_event()
         return step
 
+    # What needs weights, and so needs the other ranks if there are any.
+
+    def _run(self, shape: Shape) -> Tensor:
+        return self.graphs.replay(shape) if shape in self.graphs else self.forward(shape)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return self.model.vocabulary.logits(hidden)
+
+    def _write_adapter(self, slot: int, adapter: Adapter) -> None:
+        assert self.model.adapters is not None
+        self.model.adapters.write(slot, adapter)
+
     def _sample(self, step: LaunchedStep, hidden: Tensor) -> None:
-        logits = self.model.vocabulary.logits(hidden)
+        logits = self._logits(hidden)
         tokens = self._sampler.sample(logits, step.sequences)
         valid = self.buffer.keep_samples(tokens)
         rows_by_top: dict[int, list[int]] = {}  # one request for many logprobs must not slow the others
@@ -128,7 +142,7 @@ class Runner:
         sequence, rows = chunk.sequence, self._limits.logit_rows
         for first in chunk.scores[::rows]:
             tokens = sequence.token_ids[first : min(first + rows, chunk.scores.stop)]
-            logits = self.model.vocabulary.logits(hidden[first - 1 - chunk.start :][: len(tokens)].clone())
+            logits = self._logits(hidden[first - 1 - chunk.start :][: len(tokens)].clone())
             targets = upload(np.array(tokens, dtype=np.int64), self._device)
             scores = score(logits, targets, sequence.params.prompt_logprobs or 0)
             step.prompt_scores.append((sequence, Scores(*map(_to_host, scores))))

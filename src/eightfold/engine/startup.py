@@ -1,23 +1,29 @@
-"""From options to a runner that is ready to serve."""
+"""From options to a runner that is ready to serve. Every rank goes through all of it."""
 
 from contextlib import closing, nullcontext
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
 from eightfold.console import gib, notice, progress
 from eightfold.dispatch import Device, Plan
 from eightfold.dispatch.trials import Trials
-from eightfold.engine.canary import Canary, Disagreement, blaming_kernels
+from eightfold.engine.agreement import SharedTrials, require_one_plan
+from eightfold.engine.canary import Canary
+from eightfold.engine.collective_check import check_collectives
+from eightfold.engine.findings import Disagreement, Findings
 from eightfold.engine.limits import Limits, resolve_limits
 from eightfold.engine.memory import MemoryBudget
 from eightfold.engine.model_spec import ModelSpec
 from eightfold.engine.options import EngineOptions
 from eightfold.engine.runner import Runner
+from eightfold.engine.shared_runner import SharedRunner
 from eightfold.engine.step_buffer import LARGEST_GRAPH
-from eightfold.errors import EightfoldError
+from eightfold.errors import EightfoldError, summarize
 from eightfold.kernels.catalog import require_kernels
 from eightfold.models.decoder import Decoder
+from eightfold.parallel.team import Member, Team
 
 
 class Started(NamedTuple):
@@ -27,20 +33,26 @@ class Started(NamedTuple):
     pages: int
 
 
-def start(spec: ModelSpec, options: EngineOptions) -> Started:
-    plan = new_plan(options, spec.device)
+def start(spec: ModelSpec, options: EngineOptions, team: Team) -> Started:
+    # Each machine has winners of its own, which could bind its ranks otherwise.
+    spec, plan = replace(spec, group=team.group), new_plan(options, spec.device, tuned=options.nnodes == 1)
     limits = resolve_limits(options, spec.config, spec.device)
-    budget = MemoryBudget(options, spec.device)
+    budget = MemoryBudget(options, spec.device, team.sharers)
     model = _declare(spec, options, budget)
     # Before the weights load, while the trials have the memory to themselves.
-    settle_plan(plan, model, limits)
+    _settle_together(plan, model, limits, team)
     budget.count_free()
     budget.require_fit(model, spec.could_be_quantized)
-    limits = budget.bound_context(model, limits)
+    limits = limits._replace(context=min(team.exchange(budget.bound_context(model, limits).context)))
     try:
-        with progress(f"Loading {gib(model.size)} of weights", len(model.blocks) + 1) as advance:
+        graphs = model.device.is_gpu and options.compilation_config.graphs and not options.enforce_eager
+        if isinstance(team, Member):  # before the weights, which can take long
+            graphs = check_collectives(team, model.dtype, model.device.torch, graphs)
+        title = f"Loading {gib(model.size)} of weights" + " on each rank" * (team.group.size > 1)
+        with progress(title, len(model.blocks) + 1, show=team.group.rank == 0) as advance:
             model.load(limits.context, advance)
-        return _assemble_until_sound(model, plan, limits, budget, options)
+        team.exchange("loaded")
+        return _assemble_until_sound(model, plan, limits, budget, options.seed, graphs, team)
     except torch.OutOfMemoryError as error:
         raise EightfoldError(
             f"{spec.device.name} ran out of memory at start-up, with {gib(model.size)} of weights. Try a "
@@ -67,6 +79,20 @@ def with_lora(model: Decoder, options: EngineOptions) -> Decoder:
     return model
 
 
+def _settle_together(plan: Plan, model: Decoder, limits: Limits, team: Team) -> None:
+    """Rank 0 holds the trials, and the others take its verdicts."""
+    if team.group.size == 1:
+        settle_plan(plan, model, limits)
+        return
+    first = team.group.rank == 0
+    verdicts: dict[str, Any] = {} if first else team.exchange(None)[0]
+    with closing(SharedTrials(plan.device, verdicts, quiet=not first)) as trials:
+        settle_plan(plan, model, limits, trials)
+    if first:
+        team.exchange(verdicts)
+    require_one_plan(team, plan)
+
+
 def _declare(spec: ModelSpec, options: EngineOptions, budget: MemoryBudget) -> Decoder:
     # First by the config alone, so that a model which cannot fit is not even downloaded.
     model = with_lora(spec.with_dummy_weights(options.seed), options)
@@ -78,15 +104,20 @@ def _declare(spec: ModelSpec, options: EngineOptions, budget: MemoryBudget) -> D
 
 
 def _assemble_until_sound(
-    model: Decoder, plan: Plan, limits: Limits, budget: MemoryBudget, options: EngineOptions
+    model: Decoder,
+    plan: Plan,
+    limits: Limits,
+    budget: MemoryBudget,
+    seed: int,
+    allow_graphs: bool,
+    team: Team,
 ) -> Started:
     """Each round either passes the canary, or takes away a kernel or the graphs; so it ends."""
-    allow_graphs = model.device.is_gpu and options.compilation_config.graphs and not options.enforce_eager
     while True:
-        graphs = allow_graphs and _capturable(plan)
+        graphs, findings = all(team.exchange(allow_graphs and _capturable(plan))), Findings(plan, team)
         try:
-            with blaming_kernels(plan):
-                return _assemble(model, plan, limits, budget, options.seed, graphs)
+            with team.watched(), findings.blaming_kernels():
+                return _assemble(model, plan, limits, budget, seed, graphs, findings)
         except Disagreement as found:
             culprit, reason = found.culprit, str(found)
         if culprit is not None:
@@ -101,22 +132,43 @@ def _assemble_until_sound(
                 "The hardware may be at fault. Please report this with the output of `eightfold doctor`."
             )
         budget.release_unused()
-        settle_plan(plan, model, limits)
+        _settle_together(plan, model, limits, team)
 
 
 def _assemble(
-    model: Decoder, plan: Plan, limits: Limits, budget: MemoryBudget, seed: int, graphs: bool
+    model: Decoder,
+    plan: Plan,
+    limits: Limits,
+    budget: MemoryBudget,
+    seed: int,
+    graphs: bool,
+    findings: Findings,
 ) -> Started:
-    runner = Runner(model, limits, seed)
+    team = findings.team
+    runner = (
+        SharedRunner(model, limits, seed, team) if isinstance(team, Member) else Runner(model, limits, seed)
+    )
     pages = budget.count_pages(model, limits, budget.measure(runner.warm_up) if model.device.is_gpu else 0)
+    findings.confer()
+    pages = min(team.exchange(pages))
     limits = limits._replace(context=budget.fit_context(model, limits, pages))
     runner.allocate_cache(pages)
     if graphs:
-        runner.capture_graphs()
+        _capture(runner, findings)
     # With nothing but PyTorch's own CPU code bound, there is no second opinion to get.
-    if model.device.is_gpu or any(binding.kernel.third_party for binding in plan):
-        Canary(runner, plan, limits).run()
+    if any(team.exchange(model.device.is_gpu or any(binding.kernel.third_party for binding in plan))):
+        Canary(runner, plan, limits, findings).run()
     return Started(runner, plan, limits, pages)
+
+
+def _capture(runner: Runner, findings: Findings) -> None:
+    try:
+        runner.capture_graphs()
+    except (Disagreement, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        findings.report(None, f"cannot be captured ({summarize(error)})")
+    findings.confer()
 
 
 def _capturable(plan: Plan) -> bool:

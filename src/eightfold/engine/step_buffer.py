@@ -110,6 +110,7 @@ class StepBuffer:
         sections = _offsets(Shape(token_budget, max_sequences + 1, False), lora)[-1]
         size = self._first + sections + max_sequences * cdiv(context, PAGE_SIZE)
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
+        self.length = 0  # of the part that the last step uses
 
     def fill(self, shape: Shape, chunks: list[Chunk]) -> None:
         """Rows and sequences beyond the chunks' become padding."""
@@ -146,8 +147,12 @@ class StepBuffer:
         if self._lora:
             into.adapters[:tokens] = np.repeat([chunk.sequence.adapter_slot for chunk in chunks], queries)
             into.adapters[tokens:] = -1
-        target = self._buffer[self._first : self._first + len(host)]
+        self.length = self._first + len(host)
+        target = self._buffer[self._first : self.length]
         target.copy_(_staged(host, target.device), non_blocking=True)
+
+    def head(self, length: int) -> Tensor:
+        return self._buffer[:length]
 
     def inputs(self, shape: Shape) -> tuple[TokenIds, Step]:
         """The token ids and the step that the model takes."""

@@ -43,8 +43,6 @@ def communicating() -> Iterator[None]:
 
 
 class ConnectedGroup(Group):
-    capturable: bool  # its collectives may run inside a CUDA graph
-
     def __init__(self, backend: Any) -> None:
         super().__init__(backend.rank(), backend.size())
         self._backend = backend
@@ -54,6 +52,9 @@ class ConnectedGroup(Group):
     def abort(self) -> None:
         """From any thread: releases whatever waits for another rank."""
         self._backend.abort()
+
+    def disconnect(self) -> None:
+        self._backend = None
 
     def _start(self, collective: Collective, x: Tensor, overlap: bool) -> Pending:
         self.started += 1
@@ -87,14 +88,23 @@ def _bytes(tensor: Tensor) -> Tensor:
 class GlooGroup(ConnectedGroup):
     """A GPU's tensors go through host memory, which serves ranks that share one card: NCCL refuses those."""
 
-    capturable = False
-
     def __init__(self, store: Any, rank: int, size: int, timeout: float, address: str = LOOPBACK) -> None:
         options = _c10d.ProcessGroupGloo._Options()
         options._timeout = timedelta(seconds=timeout)
         with communicating():
             options._devices = [_c10d.ProcessGroupGloo.create_device(hostname=address)]
             super().__init__(_c10d.ProcessGroupGloo(store, rank, size, options))
+
+    def send_to_all(self, x: Tensor) -> None:
+        with communicating():
+            for work in [self._backend.send([x], rank, 0) for rank in range(1, self.size)]:
+                work.wait()
+
+    def receive(self, into: Tensor) -> Tensor:
+        """From rank 0. Unlike a collective, it waits without limit."""
+        with communicating():
+            self._backend.recv([into], 0, 0).wait(timedelta(seconds=FOREVER))
+        return into
 
     def _start(self, collective: Collective, x: Tensor, overlap: bool) -> Pending:
         if x.is_cpu:

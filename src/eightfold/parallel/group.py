@@ -21,6 +21,8 @@ class Group:
     go along the first axis, in the order of the ranks. A tensor that is being sent must not be written to.
     """
 
+    capturable = False  # whether its collectives may run inside a CUDA graph
+
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size
         self.communicates = size > 1  # layers call no collective otherwise

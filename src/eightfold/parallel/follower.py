@@ -1,0 +1,90 @@
+"""Every rank but the first, and the process that minds them on another machine."""
+
+import os
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from typing import Any, NoReturn
+
+from eightfold.errors import EightfoldError, one_line, summarize
+from eightfold.parallel.backends import CollectiveError
+from eightfold.parallel.meeting import CLOSED, TICK, Meeting, declare_end, declared_end
+from eightfold.parallel.processes import Processes
+from eightfold.parallel.team import Member
+
+_ECHO_SECONDS = 2
+
+
+def serve_as(meeting: Meeting, rank: int, parent: int, work: Callable[[Member], None]) -> NoReturn:
+    """Runs `work` in a process of its own, and reports how it failed."""
+    threading.Thread(target=_outlive_nobody, args=(parent,), daemon=True).start()
+    with suppress(RuntimeError):  # the store's: rank 0 is gone, and there is nobody to tell
+        store = meeting.connect()
+        team = Member(meeting, store, rank, int(store.get("size")))
+        threading.Thread(target=_beat, args=(meeting, team), daemon=True).start()
+        try:
+            work(team)
+        except CollectiveError as error:
+            time.sleep(_ECHO_SECONDS)  # another rank's failure, if that is what it was, should come first
+            declare_end(store, f"Rank {rank} cannot communicate: {error}")
+        except EightfoldError as error:
+            declare_end(store, f"Rank {rank}: {error}")
+        except Exception as error:
+            if declared_end(store) is None:
+                traceback.print_exc()
+            declare_end(store, f"Rank {rank} failed: {summarize(error)}")
+    _leave()
+
+
+def _beat(meeting: Meeting, team: Member) -> None:
+    with suppress(RuntimeError):
+        store = meeting.connect()
+        for beat in count():
+            store.set(f"beat/{team.group.rank}", f"{beat} {team.progress}")
+            time.sleep(TICK)
+    _leave()
+
+
+def _outlive_nobody(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(TICK)
+    _leave()
+
+
+def _leave() -> NoReturn:
+    os.killpg(0, signal.SIGKILL)  # with its trial processes and compilers
+    os._exit(1)
+
+
+@contextmanager
+def minding(meeting: Meeting, machine: int) -> Iterator[tuple[Any, Processes]]:
+    """The block starts this machine's ranks. Leaving it waits for the engine's end, and raises a failure."""
+    processes = Processes()
+    try:
+        store = meeting.connect()
+        if store.add(f"machine/{machine}", 1) > 1:
+            raise EightfoldError(f"The engine at {meeting} has a machine with node_rank {machine} already.")
+        store.add("came", 1)
+        try:
+            yield store, processes
+            while (end := declared_end(store)) is None:
+                if death := processes.death():
+                    declare_end(store, death)
+                time.sleep(TICK)
+        except (EightfoldError, KeyboardInterrupt) as error:
+            declare_end(
+                store, f"The machine with node_rank {machine} left: {str(error) or 'it was interrupted.'}"
+            )
+            raise
+        finally:
+            store.add("left", 1)
+    except RuntimeError as error:
+        raise EightfoldError(f"Rank 0, at {meeting}, is gone: {one_line(error)}") from error
+    finally:
+        processes.kill()
+    if end != CLOSED:
+        raise EightfoldError(end)

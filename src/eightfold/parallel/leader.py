@@ -1,0 +1,123 @@
+"""Rank 0, which keeps watch over the others and ends them all if one fails."""
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import Any, NoReturn
+
+from eightfold.errors import EightfoldError, summarize
+from eightfold.parallel.backends import CollectiveError, ConnectedGroup
+from eightfold.parallel.meeting import CLOSED, PATIENCE, TICK, Meeting, declare_end, declared_end
+from eightfold.parallel.processes import Processes
+from eightfold.parallel.team import Member
+
+_ECHO_SECONDS = 3  # for the cause of a broken collective to become known
+
+
+class Leader(Member):
+    def __init__(self, meeting: Meeting, size: int) -> None:
+        super().__init__(*meeting.host(), 0, size)
+        self.processes, self._pid = Processes(), os.getpid()
+        self._end: str | None = None
+        self._ended, self._ending = threading.Event(), threading.RLock()
+        self._section: object = None  # stands for the `watched` section that is under way
+        self._aborting = threading.Thread(target=self._abort, daemon=True)
+        self.store.multi_set(["size", *self._beats()], [str(size), *[""] * (size - 1)])
+        self._watch = threading.Thread(target=self._keep_watch, args=(self.meeting.connect(),), daemon=True)
+        self._watch.start()
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        self.check()
+        self._section = object()
+        try:
+            yield
+        except CollectiveError as error:
+            self._ended.wait(_ECHO_SECONDS)
+            self._fail(f"The ranks cannot communicate: {error}")
+        except Exception:
+            self.check()  # after an abort, anything may be raised
+            raise
+        finally:
+            self._section = None
+        self.check()  # an aborted collective leaves garbage
+
+    def check(self) -> None:
+        if self._end is not None:
+            self._fail(self._end)
+
+    def give_up(self, error: BaseException) -> None:
+        """The ranks are then out of step for good."""
+        interrupted = isinstance(error, KeyboardInterrupt | SystemExit)
+        self._stop("Rank 0 was interrupted." if interrupted else f"Rank 0 failed: {summarize(error)}")
+        self.close()
+
+    def close(self) -> None:
+        if os.getpid() != self._pid:  # a fork's exit must not end its parent's engine
+            return
+        self._stop(CLOSED)
+        self.processes.kill()  # again, in case a second Ctrl-C cut that short
+        self.release()  # NCCL's abort does not return while a graph holds its collectives
+        for thread in (self._aborting, self._watch):
+            if thread.is_alive() and thread is not threading.current_thread():
+                thread.join(10)
+        self.disconnect()
+
+    def _fail(self, reason: str) -> NoReturn:
+        self._stop(reason)
+        if self._end == CLOSED:
+            raise EightfoldError("This engine is closed. Make a new one.")
+        raise EightfoldError(f"{self._end} All ranks were stopped; start the engine again.") from None
+
+    def _stop(self, reason: str) -> None:
+        with self._ending:
+            if self._end is not None:
+                return
+            self._end = declare_end(self.store, reason)
+            self._ended.set()
+            self._aborting.start()
+            self.processes.kill()
+            deadline = time.monotonic() + _ECHO_SECONDS  # the store must outlive the others' reading of it
+            while self.store.add("left", 0) < self.store.add("came", 0) and time.monotonic() < deadline:
+                time.sleep(0.02)
+
+    def _abort(self) -> None:
+        if isinstance(self.group, ConnectedGroup):
+            self.group.abort()
+
+    def _beats(self) -> list[str]:
+        return [f"beat/{rank}" for rank in range(1, self.group.size)]
+
+    def _keep_watch(self, store: Any) -> None:
+        """Time is counted in looks, so that a suspended engine does not find the others late on waking."""
+        timeout = self.meeting.timeout
+        last_changed: dict[int, tuple[object, int]] = {}
+
+        def seconds_since_change(rank: int, value: object, look: int) -> float:
+            if rank not in last_changed or last_changed[rank][0] != value:
+                last_changed[rank] = value, look
+            return (look - last_changed[rank][1]) * TICK
+
+        for look in count():
+            if self._ended.wait(TICK):
+                return
+            failure = declared_end(store) or self.processes.death()
+            beats = dict(enumerate(store.multi_get(self._beats()) if self._beats() else (), 1))
+            for rank, beat in beats.items():
+                if seconds_since_change(rank, beat, look) >= (timeout if beat else PATIENCE):
+                    silent = (
+                        f"has not answered for {timeout:g} s" if beat else f"never came to {self.meeting}"
+                    )
+                    failure = failure or f"Rank {rank} {silent}."
+            section = self._section
+            if seconds_since_change(0, (section, self.progress), look) >= timeout and section:
+                late = [rank for rank, beat in beats.items() if int(beat.split()[-1]) < self.progress]
+                who = f"Rank {late[0]} has" if late else "The ranks have"
+                failure = (
+                    failure or f"{who} made no progress for {timeout:g} s (distributed_timeout_seconds)."
+                )
+            if failure:
+                self._stop(failure)

@@ -1,0 +1,63 @@
+"""What is refused before ranks serve, and what `doctor` says of them."""
+
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from eightfold import EightfoldError
+from eightfold.dispatch.cards import absent_device
+from eightfold.engine.agreement import require_alike
+from eightfold.engine.collective_check import check_collectives
+from eightfold.engine.model_spec import read_spec
+from eightfold.engine.options import EngineOptions
+from eightfold.engine.ranks import local_devices
+from eightfold.parallel.backends import GlooGroup
+from eightfold.parallel.team import Team
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tensor_parallel_size": 0}, "tensor_parallel_size must be an integer from 1"),
+        ({"tensor_parallel_size": 3, "nnodes": 2}, "a multiple of nnodes, which is 2"),
+        ({"node_rank": 1}, "node_rank must be an integer from 0 to 0"),
+        ({"master_addr": "tcp://host"}, "master_addr must be a host name or an address"),
+        ({"tensor_parallel_size": 4, "device": "cuda:0,cuda:1"}, "a cuda:N for each of 4 rank"),
+    ],
+)
+def test_options(options, message):
+    with pytest.raises(EightfoldError, match=message):
+        EngineOptions(model="any", **options)
+
+
+def test_too_few_gpus(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    card, options = replace(absent_device("t4"), index=2), EngineOptions(model="any", tensor_parallel_size=4)
+    assert local_devices(replace(options, nnodes=2), card) == ["cuda:2", "cuda:3"]
+    with pytest.raises(
+        EightfoldError, match="needs 4 GPUs on this machine, from cuda:2 on, but PyTorch sees 4"
+    ):
+        local_devices(options, card)
+
+
+def test_unlike_cards_are_named(tiny):
+    options, said = EngineOptions(model=tiny.folder), []
+    team = mock.Mock(exchange=lambda facts: said.append(facts) or said)
+    for _ in range(2):
+        require_alike(team, read_spec(options, absent_device("rtx3090")))
+    with pytest.raises(
+        EightfoldError, match=r"like cards, but rank 0 has rtx3090 .* rank 2 has a10 \(sm_86\)"
+    ):
+        require_alike(team, read_spec(options, absent_device("a10")))
+
+
+def test_a_wrong_collective_stops_the_start():
+    team = Team()
+    team.group = GlooGroup(dist.HashStore(), 0, 1, timeout=30)
+    assert not check_collectives(team, torch.bfloat16, torch.device("cpu"), graphs=True)
+    team.group.reduce_scatter = lambda x: x.roll(1)
+    with pytest.raises(EightfoldError, match=r"wrong results.*NCCL_P2P_DISABLE"):
+        check_collectives(team, torch.bfloat16, torch.device("cpu"), graphs=True)
