@@ -1,12 +1,13 @@
 """Grouped-query attention over the paged cache."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from eightfold.checkpoint.area import Area
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Bucket, Plan
 from eightfold.kernels.attention import ATTENTION, ATTENTION_QUANTIZE, AttentionProblem
@@ -14,6 +15,8 @@ from eightfold.kernels.attention.with_rope import ROPE_ATTENTION, RopeAttentionP
 from eightfold.kernels.paged import HeadsProblem, KVCache, PagedBatch
 from eightfold.kernels.rope import ROPE_CACHE, QKNorm, RopeProblem, Rotation, Temperature
 from eightfold.layers.linear import Linear
+from eightfold.layers.pieces import Pieces
+from eightfold.parallel import Group
 
 
 class Step(NamedTuple):
@@ -25,6 +28,7 @@ class Step(NamedTuple):
     decode_only: bool
     bucket: Bucket
     adapters: Tensor | None = None  # int32 [tokens]: each row's adapter slot, or -1; None without LoRA
+    pieces: Pieces | None = None  # with sequence parallelism
 
 
 class AttentionTraits(NamedTuple):
@@ -36,8 +40,18 @@ class AttentionTraits(NamedTuple):
     chunk: int | None = None
 
 
+def own_kv_heads(shape: HeadsProblem, group: Group) -> range:
+    """With more ranks than KV heads, neighbouring ranks have copies of one."""
+    first = group.share(shape.kv_heads).start
+    return range(first, first + max(shape.kv_heads // group.size, 1))
+
+
+def own_heads(shape: HeadsProblem, group: Group) -> HeadsProblem:
+    return replace(shape, heads=shape.heads // group.size, kv_heads=len(own_kv_heads(shape, group)))
+
+
 class Attention:
-    """It starts from the result of `first`, which the block runs together with the norm before it."""
+    """What lies between `first` and `out`, which the block runs. `shape` is the whole model's."""
 
     def __init__(
         self,
@@ -48,13 +62,16 @@ class Attention:
         traits: AttentionTraits,
         eps: float,
     ) -> None:
-        self._shape, self._traits, self._eps = shape, traits, eps
-        size = shape.head_size
-        q_width, kv_width = shape.heads * size, shape.kv_heads * size
-        widths = {f"{name}.q_proj": q_width, f"{name}.k_proj": kv_width, f"{name}.v_proj": kv_width}
-        self.first = Linear.declare(source, widths, hidden, traits.qkv_bias)
-        self._out = Linear.declare(source, {f"{name}.o_proj": hidden}, q_width, traits.out_bias)
-        self.linears = [self.first, self._out]
+        self._shape, self._traits, self._eps = own_heads(shape, source.group), traits, eps
+        size, kv_heads = shape.head_size, own_kv_heads(shape, source.group)
+        q = Area.of(shape.heads * size, hidden, source.group.share(shape.heads * size))
+        kv = Area.of(shape.kv_heads * size, hidden, range(kv_heads.start * size, kv_heads.stop * size))
+        areas = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
+        self.first = Linear.declare(source, areas, traits.qkv_bias)
+        self.out = Linear.declare(
+            source, {f"{name}.o_proj": Area.of(hidden, q.n, columns=q.rows)}, traits.out_bias
+        )
+        self.linears = [self.first, self.out]
         self._norm: QKNorm | None = None
         if traits.qk_norm == "learned":
             self._read_norms = [source.tensor(f"{name}.{part}_norm.weight", size) for part in "qk"]
@@ -62,7 +79,7 @@ class Attention:
             self._read_norms = [lambda: torch.ones(size, dtype=source.dtype, device=source.device.torch)] * 2
 
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
-        self._out.bind(plan, buckets)
+        self.out.bind(plan, buckets)
         shape, traits = asdict(self._shape), self._traits
         rope = RopeProblem(
             **shape, qk_norm=bool(traits.qk_norm), rope=traits.rope, temperature=bool(traits.temperature)
@@ -72,10 +89,10 @@ class Attention:
             bucket: plan.bind_fusion(
                 ROPE_ATTENTION, RopeAttentionProblem(**asdict(rope), chunk=traits.chunk, quantizes=fp8)
             )
-            for bucket, fp8 in self._out.takes_fp8().items()
+            for bucket, fp8 in self.out.takes_fp8().items()
         }
         self._attend = {
-            decode_only: self._out.bind_producer(
+            decode_only: self.out.bind_producer(
                 plan,
                 ATTENTION,
                 ATTENTION_QUANTIZE,
@@ -85,19 +102,17 @@ class Attention:
         }
 
     def load(self) -> None:
-        self._out.load()
+        self.out.load()
         if self._traits.qk_norm:
             q_weight, k_weight = (read() for read in self._read_norms)
             self._norm = QKNorm(q_weight, k_weight, self._eps)
 
-    def __call__(self, qkv: Tensor, step: Step, cos_sin: Tensor, cache: KVCache) -> Tensor:
-        return self._out(self._attended(qkv, step, cos_sin, cache), step.bucket, step.adapters)
-
-    def _attended(self, qkv: Tensor, step: Step, cos_sin: Tensor, cache: KVCache) -> Any:
+    def __call__(self, qkv: Tensor, step: Step, cos_sin: Tensor, cache: KVCache, out_bucket: Bucket) -> Any:
+        """The result has the form that `out` takes in `out_bucket`."""
         traits, scale = self._traits, self._shape.head_size**-0.5
         rotation = None if traits.rope == "none" else Rotation(cos_sin, traits.rope == "interleaved")
-        if step.decode_only and (fused := self._decode[step.bucket]):
-            rest = traits.temperature, traits.chunk, self._out.takes_fp8()[step.bucket]
+        if step.decode_only and (fused := self._decode[out_bucket]):
+            rest = traits.temperature, traits.chunk, self.out.takes_fp8()[out_bucket]
             return fused.run(qkv, rotation, self._norm, cache, step.batch, scale, *rest)
         q = self._rope.run(qkv, rotation, step.positions, step.slots, cache, self._norm, traits.temperature)
-        return self._attend[step.decode_only][step.bucket].run(q, cache, step.batch, scale, traits.chunk)
+        return self._attend[step.decode_only][out_bucket].run(q, cache, step.batch, scale, traits.chunk)

@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from eightfold.checkpoint.area import Area
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Bucket, Plan
 from eightfold.kernels.attention import LATENT_ATTENTION, AttentionProblem
 from eightfold.kernels.latent import LATENT_CACHE, LATENT_OUTPUT, LATENT_QUERY, LatentProblem
 from eightfold.kernels.paged import HeadsProblem, KVCache
 from eightfold.kernels.rope import Rotation
-from eightfold.layers.attention import Step
+from eightfold.layers.attention import Step, own_heads
 from eightfold.layers.linear import Linear, QuantizingLinear
 
 _EPS = 1e-6  # of the two latents' norms, whatever the config's rms_norm_eps
@@ -28,30 +29,40 @@ class LatentTraits(NamedTuple):
 
 
 class LatentAttention:
+    """As `Attention`. Ranks share out the heads, and each computes and caches all of the latents."""
+
     def __init__(
         self, source: WeightSource, name: str, hidden: int, shape: HeadsProblem, traits: LatentTraits
     ) -> None:
+        shape, heads, share = own_heads(shape, source.group), shape.heads, source.group.share
         self._shape, self._traits = shape, traits
-        rank, q_width = traits.query_rank, shape.heads * (traits.plain_size + shape.head_size)
-        query = {f"{name}.q_a_proj": rank} if rank else {f"{name}.q_proj": q_width}
-        widths = query | {f"{name}.kv_a_proj_with_mqa": traits.latent + shape.head_size}
-        self.first = Linear.declare(source, widths, hidden, False)
+        rank, q_width, out_width = (
+            traits.query_rank,
+            heads * (traits.plain_size + shape.head_size),
+            heads * traits.out_size,
+        )
+        queries = Area.of(q_width, rank or hidden, share(q_width))
+        areas = {f"{name}.q_a_proj": Area.of(rank, hidden)} if rank else {f"{name}.q_proj": queries}
+        areas[f"{name}.kv_a_proj_with_mqa"] = Area.of(traits.latent + shape.head_size, hidden)
+        self.first = Linear.declare(source, areas, False)
         self._expand = (
-            QuantizingLinear.declare(source, {f"{name}.q_b_proj": q_width}, rank, False) if rank else None
+            QuantizingLinear.declare(source, {f"{name}.q_b_proj": queries}, False) if rank else None
         )
-        self._out = QuantizingLinear.declare(
-            source, {f"{name}.o_proj": hidden}, shape.heads * traits.out_size, False
+        self.out = QuantizingLinear.declare(
+            source, {f"{name}.o_proj": Area.of(hidden, out_width, columns=share(out_width))}, False
         )
-        self._linears = [linear for linear in (self._expand, self._out) if linear]
+        self._linears = [linear for linear in (self._expand, self.out) if linear]
         self.linears = [self.first, *self._linears]
         self._read_query_norm = source.tensor(f"{name}.q_a_layernorm.weight", rank) if rank else lambda: None
         self._read_latent_norm = source.tensor(f"{name}.kv_a_layernorm.weight", traits.latent)
         # Transposed, its scales would run along K, which no fast GEMM takes.
-        absorbed_rows = shape.heads * (traits.plain_size + traits.out_size)
-        self._read_absorbed = source.decoded(f"{name}.kv_b_proj", absorbed_rows, traits.latent)
+        absorbed_rows = heads * (traits.plain_size + traits.out_size)
+        self._read_absorbed = source.decoded(
+            f"{name}.kv_b_proj", absorbed_rows, traits.latent, share(absorbed_rows)
+        )
         self._problem = LatentProblem(
             **asdict(shape),
-            query_width=rank or q_width,
+            query_width=rank or len(queries.rows),
             query_norm=bool(rank),
             plain_size=traits.plain_size,
             out_size=traits.out_size,
@@ -79,11 +90,13 @@ class LatentAttention:
         self._for_keys = absorbed[:, :plain].transpose(1, 2).contiguous()
         self._for_values = absorbed[:, plain:].contiguous()
 
-    def __call__(self, compressed: Tensor, step: Step, cos_sin: Tensor, cache: KVCache) -> Tensor:
+    def __call__(
+        self, compressed: Tensor, step: Step, cos_sin: Tensor, cache: KVCache, out_bucket: Bucket
+    ) -> Any:
         rotation = Rotation(cos_sin, self._traits.interleaved)
         q = self._cache.run(compressed, rotation, step.positions, step.slots, cache, *self._norms, _EPS)
         if self._expand:
             q = self._expand(q, step.bucket, step.adapters)
         queries = self._query.run(q, self._for_keys, rotation, step.positions)
         attended = self._attend[step.decode_only].run(*queries, cache, step.batch, self._traits.scale)
-        return self._out(self._output.run(attended, self._for_values), step.bucket, step.adapters)
+        return self._output.run(attended, self._for_values)

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from eightfold.checkpoint.area import Area
 from eightfold.checkpoint.source import WeightSource
 from eightfold.checkpoint.weight import LazyWeight, Weight, alike, fuse
 from eightfold.dispatch import Binding, Bucket, Op, Plan, Problem
@@ -18,6 +19,12 @@ from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
 from eightfold.layers.lora import Lora
 
 
+def _declare_bias(source: WeightSource, module: str, area: Area) -> Callable[[], Tensor]:
+    read = source.tensor(f"{module}.bias", area.n, rows=area.rows)
+    # Where results are summed, one rank has the bias. The others add zeros, so that all bind one problem.
+    return read if area.columns.start == 0 else lambda: read().zero_()
+
+
 class Linear:
     """Checkpoint modules that share an input, stacked along N so that one GEMM serves them all."""
 
@@ -25,11 +32,11 @@ class Linear:
     expand = LORA_EXPAND
 
     @classmethod
-    def declare(cls, source: WeightSource, modules: dict[str, int], k: int, bias: bool) -> Self:
-        """`modules` maps each module's name to its N."""
-        parts = [source.linear(name, n, k) for name, n in modules.items()]
+    def declare(cls, source: WeightSource, modules: dict[str, Area], bias: bool) -> Self:
+        """`modules` maps each module's name to this rank's area of its weight."""
+        parts = [source.linear(name, *area) for name, area in modules.items()]
         linear = cls(
-            parts, source.dtype, [source.tensor(f"{name}.bias", n) for name, n in modules.items() if bias]
+            parts, source.dtype, [_declare_bias(source, *module) for module in modules.items() if bias]
         )
         linear._modules = modules
         return linear
@@ -44,12 +51,12 @@ class Linear:
         self._quantizers: dict[Bucket, Binding] = {}
         self.weights: list[Weight] = []
         self._biases: Sequence[Tensor | None] = [None] * len(self._lazy)
-        self._modules: dict[str, int] = {}
+        self._modules: dict[str, Area] = {}
         self.lora: Lora | None = None
 
     def adapt(self, slots: int, rank: int) -> Lora:
         """An adapter takes unquantized activations, so the producer must leave them so."""
-        self.lora, self.quantizes = Lora(self._modules, self.k, self.dtype, slots, rank, self.expand), True
+        self.lora, self.quantizes = Lora(self._modules, self.dtype, slots, rank, self.expand), True
         return self.lora
 
     def problem(self, bucket: Bucket, part: int = 0) -> LinearProblem:

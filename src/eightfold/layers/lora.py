@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from eightfold.checkpoint.adapter import Adapter, plain_name
+from eightfold.checkpoint.area import Area
 from eightfold.dispatch import Binding, Bucket, Op, Plan
 from eightfold.kernels.fp8 import cdiv
 from eightfold.kernels.lora import (
@@ -21,13 +22,17 @@ from eightfold.kernels.lora import (
 
 
 class Lora:
-    """`adapters` is int32 [tokens]: each row's slot, or -1."""
+    """`adapters` is int32 [tokens]: each row's slot, or -1.
+
+    A rank has the columns of A and the rows of B that it has of the weight, so LoRA adds no collective.
+    """
 
     def __init__(
-        self, modules: dict[str, int], k: int, dtype: torch.dtype, slots: int, rank: int, expand: Op
+        self, modules: dict[str, Area], dtype: torch.dtype, slots: int, rank: int, expand: Op
     ) -> None:
-        self.shapes = {plain_name(name): (n, k) for name, n in modules.items()}
-        rank, widths = cdiv(rank, RANK_UNIT) * RANK_UNIT, tuple(modules.values())
+        self.areas = {plain_name(name): area for name, area in modules.items()}
+        widths, (k, *_) = zip(*(area.shape for area in modules.values()), strict=True)
+        rank = cdiv(rank, RANK_UNIT) * RANK_UNIT
         self._problem = LoraProblem(dtype=dtype, k=k, widths=widths, rank=rank, slots=slots)
         self._sizes = (slots, self._problem.ranks, k), (slots, sum(widths), rank)
         self.size = sum(torch.Size(size).numel() for size in self._sizes) * dtype.itemsize
@@ -57,11 +62,15 @@ class Lora:
 
     def write(self, slot: int, adapter: Adapter) -> None:
         """Queued behind the steps that still read the slot, so the host need not wait for them."""
-        a_parts, b_parts = self._a[slot].zero_().chunk(len(self.shapes)), self._b[slot].zero_()
-        for name, a, b in zip(self.shapes, a_parts, b_parts.split(self._problem.widths), strict=True):
+        a_parts, b_parts = self._a[slot].zero_().chunk(len(self.areas)), self._b[slot].zero_()
+        for (name, area), a, b in zip(
+            self.areas.items(), a_parts, b_parts.split(self._problem.widths), strict=True
+        ):
             if factors := adapter.modules.get(name):
-                a[: len(factors.a)].copy_(factors.a, non_blocking=True)
-                b[:, : len(factors.a)].copy_(factors.b, non_blocking=True)
+                a[: len(factors.a)].copy_(
+                    factors.a[:, area.columns.start : area.columns.stop], non_blocking=True
+                )
+                b[:, : len(factors.a)].copy_(factors.b[area.rows.start : area.rows.stop], non_blocking=True)
 
     def shrink(self, inputs: tuple[Any, ...], bucket: Bucket, adapters: Tensor | None) -> Shrunk:
         problem, shrink, _ = self._bindings[bucket]

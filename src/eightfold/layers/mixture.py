@@ -35,9 +35,12 @@ class MixtureTraits(NamedTuple):
 
 
 class _Experts:
-    """One projection of every expert."""
+    """One projection of `count` experts. Its problem has all the mixture's, which set each one's rows."""
 
-    def __init__(self, weight: LazyWeight, dtype: torch.dtype, traits: MixtureTraits, first: bool) -> None:
+    def __init__(
+        self, weight: LazyWeight, dtype: torch.dtype, traits: MixtureTraits, count: int, first: bool
+    ) -> None:
+        self._count = count
         self._lazy, self._dtype, self._traits, self._first = weight, dtype, traits, first
         # The first projection is linear, so weighing its result is weighing its input.
         self._weighted = traits.weigh_input == first
@@ -48,7 +51,7 @@ class _Experts:
         return GroupedProblem(
             dtype=self._dtype,
             tokens=bucket,
-            n=lazy.n // traits.experts,
+            n=lazy.n // self._count,
             k=lazy.k,
             block=lazy.block,
             activations="float" if lazy.weight_only else "either",
@@ -70,8 +73,7 @@ class _Experts:
 
     def load(self) -> None:
         self.weight = [
-            None if part is None else part.unflatten(0, (self._traits.experts, -1))
-            for part in self._lazy.read()
+            None if part is None else part.unflatten(0, (self._count, -1)) for part in self._lazy.read()
         ]
 
     def __call__(self, x: Tensor | Quantized, routes: Routes, bucket: Bucket) -> Tensor:
@@ -133,19 +135,33 @@ class _Router:
 
 
 class Mixture:
-    """A block's experts, with the norm before them."""
+    """A block's experts, with the norm before them.
+
+    Every rank routes every token. It has a slice of every expert, or some `whole_experts`.
+    """
 
     def __init__(
-        self, source: WeightSource, name: str, hidden: int, traits: MixtureTraits, norm: AddNorm
+        self,
+        source: WeightSource,
+        name: str,
+        hidden: int,
+        traits: MixtureTraits,
+        norm: AddNorm,
+        whole_experts: bool,
     ) -> None:
-        self._dtype, self._traits = source.dtype, traits
+        self._dtype = source.dtype
         self.router = _Router(source, f"{name}.{traits.router_name}", traits, norm)
-        gate_up, down = source.experts(f"{name}.experts", traits.experts, hidden, traits.width)
+        self._own = source.group.share(traits.experts) if whole_experts else None
+        channels = None if whole_experts else source.group.share(traits.width)
+        gate_up, down = source.experts(
+            f"{name}.experts", traits.experts, hidden, traits.width, self._own, channels
+        )
+        self._width, count = down.k, len(self._own) if self._own else traits.experts
         self.experts = traits.experts
         self.expert_bytes = (gate_up.size(source.dtype) + down.size(source.dtype)) // traits.experts
         self.gate_up, self.down = (
-            _Experts(gate_up, source.dtype, traits, True),
-            _Experts(down, source.dtype, traits, False),
+            _Experts(gate_up, source.dtype, traits, count, True),
+            _Experts(down, source.dtype, traits, count, False),
         )
         self._shared = None
         if traits.shared_width:
@@ -158,7 +174,6 @@ class Mixture:
         )
 
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
-        dtype, traits = self._dtype, self._traits
         self._shared_takes_fp8 = dict.fromkeys(buckets, False)
         if self._shared:
             self._shared.bind(plan, buckets)
@@ -170,7 +185,7 @@ class Mixture:
                 plan, bucket, GROUPED_GATED_LINEAR_QUANTIZE if fp8 else GROUPED_GATED_LINEAR
             )
             if first.op in (GROUPED_LINEAR, GROUPED_LINEAR_4BIT):
-                silu = SiluProblem(dtype=dtype, width=traits.width)
+                silu = SiluProblem(dtype=self._dtype, width=self._width)
                 self._silu[bucket] = plan.bind(SILU_MUL_QUANTIZE if fp8 else SILU_MUL, silu)
             self._experts_take_fp8[bucket] = first.kernel.takes_fp8
         self.router.bind(plan, {b: self._experts_take_fp8[b] or self._shared_takes_fp8[b] for b in buckets})
@@ -188,9 +203,19 @@ class Mixture:
         """Returns the experts' rows, which the next norm sums, and `x + residual`."""
         x, quantized, residual, routes = self.router(x, residual, bucket)
         fp8, silu = quantized or x, self._silu.get(bucket)
+        others = None
+        if own := self._own:
+            # The GEMMs leave the rows of other ranks' pairs unwritten. The copy aligns `starts`.
+            others = ((routes.experts < own.start) | (routes.experts >= own.stop)).view(-1, 1)
+            routes = routes._replace(starts=routes.starts[own.start : own.stop + 1].clone())
         gate_up = self.gate_up(fp8 if self._experts_take_fp8[bucket] else x, routes, bucket)
-        pairs = self.down(silu.run(gate_up) if silu else gate_up, routes, bucket)
+        gated = silu.run(_zeroed(gate_up, others)) if silu else gate_up
+        pairs = _zeroed(self.down(gated, routes, bucket), others)
         shared = None
         if self._shared:
             shared = self._shared(fp8 if self._shared_takes_fp8[bucket] else x, bucket, adapters)
         return ExpertRows(pairs.unflatten(0, routes.experts.shape), shared), residual
+
+
+def _zeroed(x: Tensor, rows: Tensor | None) -> Tensor:
+    return x if rows is None else x.masked_fill_(rows, 0)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from eightfold.checkpoint.area import Area
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Binding, Bucket, Plan
 from eightfold.kernels.fp8 import Quantized
@@ -55,9 +56,10 @@ class GatedLinear(Linear):
 class GatedMLP:
     def __init__(self, source: WeightSource, name: str, hidden: int, traits: MlpTraits) -> None:
         width, bias = traits
-        widths = {f"{name}.gate_proj": width, f"{name}.up_proj": width}
-        self.first = GatedLinear.declare(source, widths, hidden, bias)
-        self.down = self.first.down = Linear.declare(source, {f"{name}.down_proj": hidden}, width, bias)
+        own = source.group.share(width)
+        first, down = Area.of(width, hidden, rows=own), Area.of(hidden, width, columns=own)
+        self.first = GatedLinear.declare(source, {f"{name}.gate_proj": first, f"{name}.up_proj": first}, bias)
+        self.down = self.first.down = Linear.declare(source, {f"{name}.down_proj": down}, bias)
         self.linears = [self.first, self.down]
 
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
@@ -77,7 +79,7 @@ class NormedMLP:
 
     def __init__(self, norm: AddNorm, mlp: GatedMLP) -> None:
         self._first, self.down = NormedLinear(norm, mlp.first), mlp.down
-        self.linears = mlp.linears
+        self.gated, self.linears = mlp, mlp.linears
 
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
         self.down.bind(plan, buckets)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Bucket, Plan
+from eightfold.kernels.fp8 import Quantized
 from eightfold.kernels.norm import ADD_NORM, ADD_NORM_QUANTIZE, NormProblem
 from eightfold.layers.linear import Linear
 
@@ -27,8 +28,20 @@ class AddNorm:
         return normed, total
 
 
+class NormFor:
+    """A norm that leaves its result in the form that a bound linear layer takes."""
+
+    def __init__(self, plan: Plan, norm: AddNorm, linear: Linear) -> None:
+        self._norm = norm
+        self._bindings = linear.bind_producer(plan, ADD_NORM, ADD_NORM_QUANTIZE, norm.problem)
+
+    def __call__(self, x: Tensor, residual: Tensor, bucket: Bucket) -> tuple[Tensor | Quantized, Tensor]:
+        normed, total = self._bindings[bucket].run(x, residual, self._norm.weight, self._norm.eps)
+        return normed, total
+
+
 class NormedLinear:
-    """One kernel where there is one. Otherwise the norm leaves its result in the form that the GEMM takes."""
+    """One kernel where there is one."""
 
     def __init__(self, norm: AddNorm, linear: Linear) -> None:
         self._norm, self.linear = norm, linear
@@ -36,7 +49,7 @@ class NormedLinear:
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
         self._fused = {bucket: self.linear.bind_with_norm(plan, bucket) for bucket in buckets}
         self.linear.bind(plan, [bucket for bucket in buckets if not self._fused[bucket]])
-        self._norms = self.linear.bind_producer(plan, ADD_NORM, ADD_NORM_QUANTIZE, self._norm.problem)
+        self._apart = NormFor(plan, self._norm, self.linear)
 
     def load(self) -> None:
         self._norm.load()
@@ -46,8 +59,8 @@ class NormedLinear:
         self, x: Tensor, residual: Tensor, bucket: Bucket, adapters: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Returns the linear layer's result, and `x + residual`."""
-        arguments = x, residual, self._norm.weight, self._norm.eps
         if fused := self._fused[bucket]:
+            arguments = x, residual, self._norm.weight, self._norm.eps
             return self.linear.after_norm(fused, arguments, bucket, adapters)
-        normed, residual = self._norms[bucket].run(*arguments)
+        normed, residual = self._apart(x, residual, bucket)
         return self.linear(normed, bucket, adapters), residual

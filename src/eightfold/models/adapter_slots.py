@@ -13,7 +13,7 @@ class AdapterSlots:
     def __init__(self, linears: list[Linear], count: int, rank: int, skipped: Callable[[str], bool]) -> None:
         self._layers = [linear.adapt(count, rank) for linear in linears]
         self.count, self.size = count, sum(layer.size for layer in self._layers)
-        shapes = {name: shape for layer in self._layers for name, shape in layer.shapes.items()}
+        shapes = {name: (area.n, area.k) for layer in self._layers for name, area in layer.areas.items()}
         self.targets = Targets(shapes, rank, linears[0].dtype, skipped)
         self._slots: dict[bytes, int] = {}  # by digest, the longest unused first
 

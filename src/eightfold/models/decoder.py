@@ -9,24 +9,23 @@ import torch
 from torch import Tensor
 
 from eightfold.checkpoint.source import WeightSource
-from eightfold.dispatch import Bucket, Plan
+from eightfold.dispatch import Plan
 from eightfold.kernels.argmax import ARGMAX, ArgmaxProblem
 from eightfold.kernels.embed import TokenIds
-from eightfold.kernels.experts import CombineProblem
 from eightfold.kernels.linear import BUCKETS, bucket_index
-from eightfold.kernels.paged import PAGE_SIZE, HeadsProblem, KVCache
-from eightfold.layers.attention import Attention, Step
-from eightfold.layers.combine import CombinedLinear, CombinedNorm
+from eightfold.kernels.paged import PAGE_SIZE, KVCache
+from eightfold.layers.attention import Step, own_heads
+from eightfold.layers.combine import CombinedNorm
 from eightfold.layers.embedding import Vocabulary
-from eightfold.layers.latent_attention import LatentAttention, LatentTraits
-from eightfold.layers.mixture import Mixture, MixtureTraits
-from eightfold.layers.mlp import GatedMLP, NormedMLP
-from eightfold.layers.norm import AddNorm, NormedLinear
+from eightfold.layers.norm import AddNorm
+from eightfold.layers.pieces import Pieces
 from eightfold.models.adapter_slots import AdapterSlots
+from eightfold.models.blocks import Block, SequenceBlock, SplitBlock
 from eightfold.models.config import ModelConfig
-from eightfold.models.families import FAMILIES, LayerTraits
+from eightfold.models.split import Split, require_even_split
 
 _LANGUAGE_MODEL = "language_model."  # of a multimodal checkpoint
+_PLAIN = Split()
 
 
 def _is_not_for_text(config: ModelConfig, name: str) -> bool:
@@ -37,71 +36,33 @@ def _is_not_for_text(config: ModelConfig, name: str) -> bool:
     return config.family == "deepseek_v3" and layer is not None and int(layer[1]) >= len(config.layers)
 
 
-class Block:
-    """After a mixture, `incoming` describes the experts' rows, which arrive as `x`."""
+class Decoder:
+    """Building one declares its weights and checks them against the source; it reads none.
+
+    It holds one rank's share. All ranks call it with the same inputs, and get the same result.
+    """
 
     def __init__(
-        self,
-        config: ModelConfig,
-        source: WeightSource,
-        name: str,
-        traits: LayerTraits,
-        shape: HeadsProblem,
-        incoming: CombineProblem | None,
+        self, config: ModelConfig, source: WeightSource, fp8_cache: bool, split: Split = _PLAIN
     ) -> None:
-        hidden, eps = config.hidden, config.norm_eps
-        attention, mlp = f"{name}.self_attn", f"{name}.{FAMILIES[config.family].mlp_name}"
-        attention_norm = AddNorm(source, f"{name}.input_layernorm", hidden, eps)
-        self.attention = (
-            LatentAttention(source, attention, hidden, shape, traits.attention)
-            if isinstance(traits.attention, LatentTraits)
-            else Attention(source, attention, hidden, shape, traits.attention, eps)
+        require_even_split(config, source.group.size, split)
+        self.config, self.dtype, self.device, self.group = config, source.dtype, source.device, source.group
+        self.split = (
+            split._replace(sequence=split.sequence or split.overlap) if self.group.communicates else _PLAIN
         )
-        self.projection = (
-            CombinedLinear(incoming, attention_norm, self.attention.first)
-            if incoming
-            else NormedLinear(attention_norm, self.attention.first)
-        )
-        mlp_norm = AddNorm(source, f"{name}.post_attention_layernorm", hidden, eps)
-        self.mlp = (
-            Mixture(source, mlp, hidden, traits.mlp, mlp_norm)
-            if isinstance(traits.mlp, MixtureTraits)
-            else NormedMLP(mlp_norm, GatedMLP(source, mlp, hidden, traits.mlp))
-        )
-        self.cache_scales = None
-        if shape.fp8_cache:
-            self.cache_scales = source.cache_scales(attention, shape.kv_heads, keys_only=bool(shape.latent))
-
-    def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
-        for layer in (self.projection, self.attention, self.mlp):
-            layer.bind(plan, buckets)
-
-    def load(self) -> None:
-        for layer in (self.projection, self.attention, self.mlp):
-            layer.load()
-
-    def __call__(
-        self, x: Any, residual: Tensor, step: Step, cos_sin: Tensor, cache: KVCache
-    ) -> tuple[Any, Tensor]:
-        """The hidden state travels as `x + residual`, so that each add runs inside the next norm."""
-        projected, residual = self.projection(x, residual, step.bucket, step.adapters)
-        return self.mlp(self.attention(projected, step, cos_sin, cache), residual, step.bucket, step.adapters)
-
-
-class Decoder:
-    """Building one declares its weights and checks them against the source; it reads none."""
-
-    def __init__(self, config: ModelConfig, source: WeightSource, fp8_cache: bool) -> None:
-        self.config, self.dtype, self.device = config, source.dtype, source.device
-        self.cache_shape = config.cache_shape(self.dtype, fp8_cache)
+        kind = SequenceBlock if self.split.sequence else SplitBlock if self.group.communicates else Block
+        shape = config.cache_shape(self.dtype, fp8_cache)
+        self.cache_shape = own_heads(shape, self.group)
         prefix = _LANGUAGE_MODEL if source.has(f"{_LANGUAGE_MODEL}model.norm.weight") else ""
         self.vocabulary = Vocabulary(source, prefix, config.vocabulary, config.hidden, config.tied)
         self.blocks: list[Block] = []
         incoming = None
         for index, traits in enumerate(config.layers):
-            block = Block(config, source, f"{prefix}model.layers.{index}", traits, self.cache_shape, incoming)
+            block = kind(
+                config, source, f"{prefix}model.layers.{index}", traits, shape, incoming, self.split.experts
+            )
             self.blocks.append(block)
-            incoming = block.mlp.result if isinstance(block.mlp, Mixture) else None
+            incoming = block.outgoing
         norm = AddNorm(source, f"{prefix}model.norm", config.hidden, config.norm_eps)
         self.norm = CombinedNorm(incoming, norm) if incoming else norm
         source.finish(lambda name: _is_not_for_text(config, name))
@@ -163,6 +124,13 @@ class Decoder:
         """The normed hidden state of every row, [tokens, hidden]."""
         x: Any
         x, residual = self.vocabulary.embed(token_ids)
+        if self.split.sequence:
+            pieces = Pieces(self.group, len(x), step.adapters, self.split.overlap)
+            x, step = pieces.scatter(x), step._replace(pieces=pieces)
+            residual = torch.zeros_like(x)
+        elif self.group.communicates:
+            x = self.group.all_reduce(x)
         for block, cache in zip(self.blocks, caches, strict=True):
             x, residual = block(x, residual, step, self._cos_sin, cache)
-        return self.norm(x, residual)[0]
+        hidden = self.norm(x, residual)[0]
+        return step.pieces.gather(hidden) if step.pieces else hidden

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from eightfold.dispatch import Draw, Kernel, Op, Problem, Run, build_from, tilings_from
+from eightfold.dispatch.compare import tensors_in
 from eightfold.kernels.common import rounding_tolerance, triton_objections
 from eightfold.kernels.fp8 import Block, Quantized, dequantize, grid_shape, quantize
 from eightfold.kernels.linear import (
@@ -72,6 +74,8 @@ def grouped_linear(
 
     `weight` is contiguous [experts, N, K], and `scale` has a grid for each expert. `x` has a row for each
     pair, or one for each token. `row_weights`, float32 with P entries, multiplies the result's rows.
+
+    With expert parallelism, `starts` covers only a stretch of `order`. Other pairs' rows may hold anything.
     """
     values = dequantize(*x) if isinstance(x, Quantized) else x
     out = values.new_empty((len(order), weight.shape[1]), dtype=out_dtype)
@@ -84,6 +88,17 @@ def grouped_linear(
                 out.dtype
             )
     return out
+
+
+def following_unlisted(reference: Run, result: Any, *arguments: Any) -> Any:
+    """A grouped GEMM's `reference`, with a kernel's `result` in the rows that `starts` leaves out."""
+    expected, (order, starts) = reference(*arguments), arguments[4:6]
+    first, *_, last = starts.tolist()
+    unlisted = torch.cat([order[:first], order[last:]]).long()
+    for ours, theirs in zip(tensors_in(expected), tensors_in(result), strict=False):
+        if (ours.shape, ours.dtype, ours.device) == (theirs.shape, theirs.dtype, theirs.device):
+            ours.view(torch.uint8)[unlisted] = theirs[unlisted].view(torch.uint8)
+    return expected
 
 
 def as_grouped_linear(launch: Run) -> Run:
@@ -156,6 +171,7 @@ GROUPED_LINEAR = Op(
         ),
     ),
     reference_capturable=False,
+    following=partial(following_unlisted, grouped_linear),
     typical_inputs=_evenly_routed_inputs,
 )
 

@@ -1,6 +1,7 @@
 """`linear` and `grouped_linear` for 4-bit weights. Activations are never quantized."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from eightfold.dispatch import Device, Draw, Kernel, Op, build_from
 from eightfold.kernels.common import triton_objections
-from eightfold.kernels.experts import GROUPED_LINEAR, GroupedProblem
+from eightfold.kernels.experts import GROUPED_LINEAR, GroupedProblem, following_unlisted
 from eightfold.kernels.four_bit.coding import Coding, Table, dequantize, draw_weight
 from eightfold.kernels.fp8 import cdiv
 from eightfold.kernels.linear import LinearProblem, gemm_tolerance
@@ -128,4 +129,5 @@ GROUPED_LINEAR_4BIT = Op(
         Kernel("triton_w4a16", triton_objections, build_from(f"{__name__}.portable", "build_grouped")),
     ),
     reference_capturable=False,
+    following=partial(following_unlisted, grouped_linear_4bit),
 )

@@ -4,12 +4,13 @@ Each op takes the arguments of its GEMM. The first half of a weight's rows is th
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from eightfold.dispatch import Device, Kernel, Op, Run, build_from
-from eightfold.kernels.experts import GROUPED_LINEAR, GroupedProblem, grouped_linear
+from eightfold.kernels.experts import GROUPED_LINEAR, GroupedProblem, following_unlisted, grouped_linear
 from eightfold.kernels.fp8 import GROUP, Quantized
 from eightfold.kernels.linear import LINEAR, LinearProblem, linear, sm90_objections, streaming_kernel
 from eightfold.kernels.linear.sm90_tiles import gating_pays
@@ -57,6 +58,7 @@ def _gated(reference: Run, gemm: Op, *kernels: Kernel, quantizes: bool = False) 
         kernels=kernels,
         base=gemm,
         parts=parts,
+        following=gemm.following and partial(following_unlisted, reference),
         cancels=quantizes,
     )
 
