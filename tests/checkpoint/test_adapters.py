@@ -69,7 +69,6 @@ def test_what_cannot_be_served_is_refused_by_name(config, named, llm, tiny, tmp_
     [
         (f"{LAYER}.self_attn.q_proj.lora_magnitude_vector", "DoRA"),
         (f"{LAYER}.self_attn.q_proj.lora_B.bias", "lora_B.bias"),
-        (f"{LAYER}.self_attn.kv_b_proj.lora_A.weight", "LoRA on kv_b_proj"),
         (f"{LAYER}.mlp.experts.base_layer.lora_A.weight", "routed experts"),
         (f"{LAYER}.mlp.gate.lora_A.weight", "router"),
         ("base_model.model.model.embed_tokens.lora_embedding_A", "embedding"),

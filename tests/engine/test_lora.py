@@ -164,6 +164,14 @@ def test_the_wiring_beside_a_gemm_that_holds_the_norm(tiny, tmp_path, monkeypatc
     assert logprob_errors(llm, mixed(tmp_path, tiny), PROMPTS, 2).abs().max() < 1e-3
 
 
+def test_absorbed_adapters_on_the_gpu(gpu, tmp_path):
+    tiny = write_tiny(tmp_path / "model", "deepseek_v3", "block", num_hidden_layers=1)
+    options = {"dtype": "float32", "max_num_batched_tokens": 16, "max_loras": 2}
+    llm = on_kernels(tiny.folder, gpu, enable_lora=True, **options)
+    assert len(llm._engine.runner.graphs) > 0
+    assert logprob_errors(llm, mixed(tmp_path, tiny), PROMPTS, 3).abs().max() < 1e-3
+
+
 def test_on_the_kernels_over_fp8_weights(device, half, tmp_path):
     aligned = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 2, "head_dim": 128}
     tiny = write_tiny(tmp_path / "model", "qwen3", "block", num_hidden_layers=1, **aligned)

@@ -25,7 +25,6 @@ _LACKING = {
     r"lora_magnitude_vector": "DoRA",
     r"\.experts\.": "LoRA on routed experts",
     r"\.(gate|router)\.": "LoRA on a router",
-    r"\.kv_b_proj\.": "LoRA on kv_b_proj",
     r"embed_tokens|lm_head": "Adapting the embedding or the head",
 }
 

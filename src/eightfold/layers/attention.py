@@ -71,7 +71,7 @@ class Attention:
         self.out = Linear.declare(
             source, {f"{name}.o_proj": Area.of(hidden, q.n, columns=q.rows)}, traits.out_bias
         )
-        self.linears = [self.first, self.out]
+        self.adaptable = [self.first, self.out]
         self._norm: QKNorm | None = None
         if traits.qk_norm == "learned":
             self._read_norms = [source.tensor(f"{name}.{part}_norm.weight", size) for part in "qk"]

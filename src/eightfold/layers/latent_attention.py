@@ -14,7 +14,9 @@ from eightfold.kernels.latent import LATENT_CACHE, LATENT_OUTPUT, LATENT_QUERY, 
 from eightfold.kernels.paged import HeadsProblem, KVCache
 from eightfold.kernels.rope import Rotation
 from eightfold.layers.attention import Step, own_heads
+from eightfold.layers.latent_lora import LatentLora
 from eightfold.layers.linear import Linear, QuantizingLinear
+from eightfold.layers.lora import Adaptable
 
 _EPS = 1e-6  # of the two latents' norms, whatever the config's rms_norm_eps
 
@@ -52,14 +54,14 @@ class LatentAttention:
             source, {f"{name}.o_proj": Area.of(hidden, out_width, columns=share(out_width))}, False
         )
         self._linears = [linear for linear in (self._expand, self.out) if linear]
-        self.linears = [self.first, *self._linears]
+        self.adaptable: list[Adaptable] = [self.first, *self._linears, self]
+        self._lora: LatentLora | None = None
         self._read_query_norm = source.tensor(f"{name}.q_a_layernorm.weight", rank) if rank else lambda: None
         self._read_latent_norm = source.tensor(f"{name}.kv_a_layernorm.weight", traits.latent)
         # Transposed, its scales would run along K, which no fast GEMM takes.
         absorbed_rows = heads * (traits.plain_size + traits.out_size)
-        self._read_absorbed = source.decoded(
-            f"{name}.kv_b_proj", absorbed_rows, traits.latent, share(absorbed_rows)
-        )
+        self._absorbed = f"{name}.kv_b_proj", Area.of(absorbed_rows, traits.latent, share(absorbed_rows))
+        self._read_absorbed = source.decoded(self._absorbed[0], *self._absorbed[1][:3])
         self._problem = LatentProblem(
             **asdict(shape),
             query_width=rank or len(queries.rows),
@@ -69,7 +71,13 @@ class LatentAttention:
             interleaved=traits.interleaved,
         )
 
+    def adapt(self, slots: int, rank: int) -> LatentLora:
+        self._lora = LatentLora(*self._absorbed, self._problem, slots, rank)
+        return self._lora
+
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
+        if self._lora:
+            self._lora.bind(plan)
         for linear in self._linears:
             linear.bind(plan, buckets)
         self._cache, self._query, self._output = (
@@ -97,6 +105,9 @@ class LatentAttention:
         q = self._cache.run(compressed, rotation, step.positions, step.slots, cache, *self._norms, _EPS)
         if self._expand:
             q = self._expand(q, step.bucket, step.adapters)
-        queries = self._query.run(q, self._for_keys, rotation, step.positions)
-        attended = self._attend[step.decode_only].run(*queries, cache, step.batch, self._traits.scale)
-        return self._output.run(attended, self._for_values)
+        turned, latent = self._query.run(q, self._for_keys, rotation, step.positions)
+        if self._lora:
+            latent = latent + self._lora.on_queries(q, step.adapters).view_as(latent)
+        attended = self._attend[step.decode_only].run(turned, latent, cache, step.batch, self._traits.scale)
+        out = self._output.run(attended, self._for_values)
+        return out + self._lora.on_result(attended, step.adapters) if self._lora else out

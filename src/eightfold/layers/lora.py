@@ -1,8 +1,8 @@
-"""One linear layer's share of the adapters that are on the device."""
+"""A layer's share of the adapters that are on the device."""
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -19,6 +19,21 @@ from eightfold.kernels.lora import (
     Shrunk,
     lora_bucket,
 )
+
+
+class Slots(Protocol):
+    """A layer's room for adapters."""
+
+    areas: dict[str, Area]  # of each module's weight, by `plain_name`
+    size: int  # bytes
+
+    def load(self, device: torch.device) -> None: ...
+
+    def write(self, slot: int, adapter: Adapter) -> None: ...
+
+
+class Adaptable(Protocol):
+    def adapt(self, slots: int, rank: int) -> Slots: ...
 
 
 class Lora:

@@ -168,7 +168,7 @@ class Mixture:
             self._shared = GatedMLP(
                 source, f"{name}.{traits.shared_name}", hidden, MlpTraits(traits.shared_width)
             )
-        self.linears = self._shared.linears if self._shared else []
+        self.adaptable = self._shared.adaptable if self._shared else []
         self.result = CombineProblem(
             dtype=source.dtype, width=hidden, top_k=traits.routing.top_k, shared=bool(self._shared)
         )

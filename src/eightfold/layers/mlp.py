@@ -60,7 +60,7 @@ class GatedMLP:
         first, down = Area.of(width, hidden, rows=own), Area.of(hidden, width, columns=own)
         self.first = GatedLinear.declare(source, {f"{name}.gate_proj": first, f"{name}.up_proj": first}, bias)
         self.down = self.first.down = Linear.declare(source, {f"{name}.down_proj": down}, bias)
-        self.linears = [self.first, self.down]
+        self.adaptable = [self.first, self.down]
 
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
         self.down.bind(plan, buckets)
@@ -79,7 +79,7 @@ class NormedMLP:
 
     def __init__(self, norm: AddNorm, mlp: GatedMLP) -> None:
         self._first, self.down = NormedLinear(norm, mlp.first), mlp.down
-        self.gated, self.linears = mlp, mlp.linears
+        self.gated, self.adaptable = mlp, mlp.adaptable
 
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
         self.down.bind(plan, buckets)

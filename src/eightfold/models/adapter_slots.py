@@ -1,4 +1,4 @@
-"""Room on the device for a few adapters, across all of a model's linear layers."""
+"""Room on the device for a few adapters, across all of a model's layers."""
 
 from collections.abc import Callable, Iterable
 
@@ -6,15 +6,22 @@ import torch
 
 from eightfold.checkpoint.adapter import Adapter, Factors, Targets
 from eightfold.dispatch import Draw
-from eightfold.layers.linear import Linear
+from eightfold.layers.lora import Adaptable
 
 
 class AdapterSlots:
-    def __init__(self, linears: list[Linear], count: int, rank: int, skipped: Callable[[str], bool]) -> None:
-        self._layers = [linear.adapt(count, rank) for linear in linears]
+    def __init__(
+        self,
+        layers: list[Adaptable],
+        count: int,
+        rank: int,
+        dtype: torch.dtype,
+        skipped: Callable[[str], bool],
+    ) -> None:
+        self._layers = [layer.adapt(count, rank) for layer in layers]
         self.count, self.size = count, sum(layer.size for layer in self._layers)
         shapes = {name: (area.n, area.k) for layer in self._layers for name, area in layer.areas.items()}
-        self.targets = Targets(shapes, rank, linears[0].dtype, skipped)
+        self.targets = Targets(shapes, rank, dtype, skipped)
         self._slots: dict[bytes, int] = {}  # by digest, the longest unused first
 
     def load(self, device: torch.device) -> None:

@@ -17,6 +17,7 @@ from eightfold.kernels.paged import PAGE_SIZE, KVCache
 from eightfold.layers.attention import Step, own_heads
 from eightfold.layers.combine import CombinedNorm
 from eightfold.layers.embedding import Vocabulary
+from eightfold.layers.lora import Adaptable
 from eightfold.layers.norm import AddNorm
 from eightfold.layers.pieces import Pieces
 from eightfold.models.adapter_slots import AdapterSlots
@@ -71,10 +72,13 @@ class Decoder:
 
     def adapt(self, slots: int, rank: int) -> None:
         """Declares room for adapters on every projection but those of routed experts."""
-        linears = [
-            linear for block in self.blocks for linear in (*block.attention.linears, *block.mlp.linears)
+        layers: list[Adaptable] = [
+            layer
+            for block in self.blocks
+            for part in (block.attention, block.mlp)
+            for layer in part.adaptable
         ]
-        self.adapters = AdapterSlots(linears, slots, rank, partial(_is_not_for_text, self.config))
+        self.adapters = AdapterSlots(layers, slots, rank, self.dtype, partial(_is_not_for_text, self.config))
         self.size += self.adapters.size
 
     @property
