@@ -1,13 +1,16 @@
 """What is refused before ranks serve, and what `doctor` says of them."""
 
+import json
 from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from typer.testing import CliRunner
 
 from eightfold import EightfoldError
+from eightfold.cli import app
 from eightfold.dispatch.cards import absent_device
 from eightfold.engine.agreement import require_alike
 from eightfold.engine.collective_check import check_collectives
@@ -61,3 +64,16 @@ def test_a_wrong_collective_stops_the_start():
     team.group.reduce_scatter = lambda x: x.roll(1)
     with pytest.raises(EightfoldError, match=r"wrong results.*NCCL_P2P_DISABLE"):
         check_collectives(team, torch.bfloat16, torch.device("cpu"), graphs=True)
+
+
+def test_doctor_shows_each_rank(real_configs, monkeypatch):
+    monkeypatch.setattr("eightfold.dispatch.trials.Trials.applies_to", lambda *_: False)  # compiles nothing
+    arguments = ["doctor", str(real_configs / "qwen3-30b-a3b"), "-tp", "8", "--gpu", "h200"]
+    arguments += ["--hf-overrides", '{"num_hidden_layers": 2}']
+    ranks = json.loads(CliRunner().invoke(app, [*arguments, "--json"], catch_exceptions=False).stdout)[
+        "ranks"
+    ]
+    assert [rank["rank"] for rank in ranks] == [*range(8)]
+    assert all("128 of 2048x96 FP8 128x32" in rank["shapes"] and rank["memory"]["fits"] for rank in ranks)
+    text = CliRunner().invoke(app, arguments).stdout
+    assert "On each of ranks 0, 1, 2, 3, 4, 5, 6, 7 of 8:" in text and text.count("Kernels on h200") == 1

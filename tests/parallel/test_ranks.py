@@ -127,7 +127,7 @@ def test_the_canary_of_one_rank_changes_the_plan_of_all(fault, reason, tiny, sta
 @pytest.mark.usefixtures("own_kernels", "forked_trials")
 def test_a_rank_that_lives_but_is_stuck(tiny, started):
     on_rank_1("silu_mul", lambda _: time.sleep(600))
-    with pytest.raises(EightfoldError, match="made no progress for 3 s"):
+    with pytest.raises(EightfoldError, match="Rank 1 has made no progress for 3 s"):
         on_cpu(tiny.folder, **TWO, distributed_timeout_seconds=3)
 
 

@@ -43,11 +43,12 @@ class Work(NamedTuple):
 
 class Roofline:
     def __init__(self, model: Decoder, peaks: Peaks, fp8: bool) -> None:
-        self._config, self._peaks = model.config, peaks
+        """With several ranks, all work is one rank's share. Communication counts as free."""
+        self._config, self._peaks, self._ranks = model.config, peaks, model.group.size
         self._linear_peak = peaks.fp8_flops if fp8 else peaks.flops
         self._kv_bytes = model.cache_bytes_per_token
         # A step reads a few rows of the embedding, and all of it only where it is the head too.
-        table = model.config.vocabulary * model.config.hidden * model.dtype.itemsize
+        table = model.config.vocabulary * model.config.hidden * model.dtype.itemsize // self._ranks
         self._weight_bytes = model.size - table * (not model.vocabulary.head_is_table)
         self.mixtures = [block.mlp for block in model.blocks if isinstance(block.mlp, Mixture)]
 
@@ -73,8 +74,8 @@ class Roofline:
         )
         return Work(
             bytes=cdiv(tokens, token_budget) * self._weight_bytes + tokens * self._kv_bytes,
-            linear_flops=2 * config.block_parameters(active=True) * tokens,
-            attention_flops=2 * len(config.layers) * config.heads * width * pairs,
+            linear_flops=2 * config.block_parameters(active=True) * tokens / self._ranks,
+            attention_flops=2 * len(config.layers) * config.heads * width * pairs / self._ranks,
         )
 
     def least_seconds(self, work: Work) -> float | None:

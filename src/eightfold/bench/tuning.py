@@ -20,6 +20,7 @@ from eightfold.dispatch.tuned import Outcome, TunedTable, choices
 from eightfold.dispatch.verdicts import Timed
 from eightfold.errors import EightfoldError
 from eightfold.kernels.experts import GroupedProblem
+from eightfold.kernels.four_bit import FourBitProblem
 from eightfold.kernels.linear import LinearProblem
 from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
 
@@ -39,7 +40,7 @@ def time_on_gpu(token_counts: Sequence[int], job: Job) -> Times:
     for tokens in token_counts:
         turns = [make_inputs(problem, tokens, job.kernel.takes_fp8, Draw(0, job.device.torch))]
         if isinstance(problem, LinearProblem):
-            shape = problem.n, problem.k
+            shape = problem.n, problem.k // 2 if isinstance(problem, FourBitProblem) else problem.k
             size = problem.matrices * math.prod(shape) * (1 if problem.block else problem.dtype.itemsize)
             turns += [
                 map_tensors(lambda t: t.clone() if t.shape[-2:] == shape else t, turns[0])  # noqa: B023

@@ -41,7 +41,7 @@ def tune(
 
     from eightfold.dispatch.cards import find_device
 
-    device = find_device(options.device, options.arch)
+    device = find_device(options.first_device, options.arch)
     if not device.is_gpu:
         raise EightfoldError(
             "Tuning needs a GPU, and on a CPU there is nothing to choose. Run it on the card that will "
@@ -74,10 +74,11 @@ def _hold_contests(options: EngineOptions, device: "Device", again: bool) -> tup
     from eightfold.dispatch.trials import Trials
     from eightfold.engine.limits import resolve_limits
     from eightfold.engine.model_spec import read_spec
-    from eightfold.engine.startup import new_plan, settle_plan
+    from eightfold.engine.startup import new_plan, settle_plan, with_lora
 
     spec = read_spec(options, device)
-    model, limits = spec.with_dummy_weights(), resolve_limits(options, spec.config, device)
+    model = with_lora(spec.with_dummy_weights(), options)
+    limits = resolve_limits(options, spec.config, device)
     contests: list[Contest] = []
     try:
         with closing(Trials(device)) as trials:

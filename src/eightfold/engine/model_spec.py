@@ -16,8 +16,10 @@ from eightfold.dispatch import Device
 from eightfold.engine.options import EngineOptions
 from eightfold.engine.sampling_params import SamplingParams
 from eightfold.errors import EightfoldError, RequestError
+from eightfold.layers.mixture import MixtureTraits
 from eightfold.models.config import ModelConfig, read_config, with_overrides
 from eightfold.models.decoder import Decoder
+from eightfold.models.split import Split
 from eightfold.parallel import Group
 
 _SAMPLING_DEFAULTS = {
@@ -41,6 +43,7 @@ class ModelSpec:
     fp8_cache: bool
     eos_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
+    split: Split
     group: Group  # with no processes behind it, until an engine has started them
 
     @property
@@ -49,14 +52,14 @@ class ModelSpec:
 
     def with_dummy_weights(self, seed: int = 0) -> Decoder:
         source = DummyWeights(self.scheme, self.device, self.dtype, self.quantize_at_load, seed, self.group)
-        return Decoder(self.config, source, self.fp8_cache)
+        return Decoder(self.config, source, self.fp8_cache, self.split)
 
     def with_stored_weights(self) -> Decoder:
         tensors = TensorFiles(self.files.weight_files())
         source = StoredWeights(
             tensors, self.scheme, self.device, self.dtype, self.quantize_at_load, self.group
         )
-        model = Decoder(self.config, source, self.fp8_cache)
+        model = Decoder(self.config, source, self.fp8_cache, self.split)
         if self.fp8_cache and (unscaled := sum(block.cache_scales is None for block in model.blocks)):
             where = f" in {unscaled} of {len(model.blocks)} layers" if unscaled < len(model.blocks) else ""
             notice(
@@ -88,8 +91,16 @@ def read_spec(options: EngineOptions, device: Device, rank: int = 0) -> ModelSpe
         fp8_cache=_has_fp8_cache(options.kv_cache_dtype, dtype),
         eos_ids=_eos_ids(generation, "generation_config.json") or _eos_ids(values, "config.json"),
         sampling_defaults=_sampling_defaults(generation) if options.generation_config == "auto" else {},
+        split=_split(options, config),
         group=Group(rank, options.tensor_parallel_size),
     )
+
+
+def _split(options: EngineOptions, config: ModelConfig) -> Split:
+    switches, experts = options.compilation_config, options.enable_expert_parallel
+    if experts and not any(isinstance(layer.mlp, MixtureTraits) for layer in config.layers):
+        notice("This model has no experts, so enable_expert_parallel has no effect.")
+    return Split(experts, switches.sequence_parallel, switches.async_tp)
 
 
 def _dtype(name: str, config: ModelConfig, device: Device) -> torch.dtype:

@@ -133,6 +133,10 @@ class EngineOptions:
             r"[\w:%-]{1,63}(\.[\w-]{1,63})*", self.master_addr
         ):
             raise _check.refuse("master_addr", "a host name or an address", self.master_addr)
+        if self.nnodes > 1 and self.master_addr in ("0.0.0.0", "::"):
+            raise _check.refuse(
+                "master_addr", "an address that the other machines can reach", self.master_addr
+            )
         if size % self.nnodes:
             raise _check.refuse("tensor_parallel_size", f"a multiple of nnodes, which is {self.nnodes}", size)
         if "," in self.device:

@@ -20,7 +20,7 @@ from eightfold.engine.options import EngineOptions
 from eightfold.errors import EightfoldError, summarize
 from eightfold.kernels.catalog import OPS
 from eightfold.parallel.backends import LOOPBACK
-from eightfold.parallel.follower import minding
+from eightfold.parallel.follower import mind
 from eightfold.parallel.leader import Leader
 from eightfold.parallel.meeting import Meeting
 from eightfold.parallel.processes import Processes
@@ -63,14 +63,16 @@ def follow(options: EngineOptions) -> None:
     """What a machine with a node_rank above 0 does: runs its ranks until the engine closes, or fails."""
     meeting = _meeting(options)
     notice(f"Joining the engine at {meeting} as node_rank {options.node_rank}.")
-    address = meeting.own_address()
-    with minding(meeting, options.node_rank) as (store, processes):
+
+    def start(store: Any, processes: Processes, address: str) -> None:
         leaders = shared_options(store)
         for name in ("tensor_parallel_size", "nnodes"):
             if (own := getattr(options, name)) != (wanted := getattr(leaders, name)):
                 raise EightfoldError(f"{name} is {own} here, but {wanted} on the machine with node_rank 0.")
         devices = local_devices(options, find_device(options.first_device))
         _start_ranks(processes, meeting, address, options, devices)
+
+    mind(meeting, options.node_rank, start)
 
 
 def join(team: Member, spec: ModelSpec, options: EngineOptions, address: str) -> None:

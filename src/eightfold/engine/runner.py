@@ -50,7 +50,9 @@ class Runner:
         """Runs every bound kernel once, and the largest step, so that nothing is left to compile."""
         limits = self._limits
         sizes = [bucket.high or limits.tokens for bucket in BUCKETS[: bucket_index(limits.tokens) + 1]]
-        sizes = [min(size, limits.tokens) for size in sizes]
+        if self.model.split.overlap:  # its two pieces are the only ones in the last bucket but one
+            sizes.append(2 * BUCKETS[-1].low - 2)
+        sizes = list(dict.fromkeys(min(size, limits.tokens) for size in sizes))
         for shape in [
             *(
                 Shape(size, size, True)

@@ -47,6 +47,7 @@ def start(spec: ModelSpec, options: EngineOptions, team: Team) -> Started:
     try:
         graphs = model.device.is_gpu and options.compilation_config.graphs and not options.enforce_eager
         if isinstance(team, Member):  # before the weights, which can take long
+            team.open()
             graphs = check_collectives(team, model.dtype, model.device.torch, graphs)
         title = f"Loading {gib(model.size)} of weights" + " on each rank" * (team.group.size > 1)
         with progress(title, len(model.blocks) + 1, show=team.group.rank == 0) as advance:

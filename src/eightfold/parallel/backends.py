@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -18,6 +17,12 @@ from eightfold.parallel.group import Collective, Group, Pending
 
 LOOPBACK = "127.0.0.1"
 FOREVER = 365 * 86_400  # seconds
+# It would end the user's process, and cannot see into a graph. Rank 0 keeps a watch of its own.
+_PYTORCHS_WATCH = (
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING",
+    "TORCH_NCCL_ENABLE_MONITORING",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT",
+)
 
 _c10d: Any = torch._C._distributed_c10d
 _OPTIONS = {
@@ -48,6 +53,9 @@ class ConnectedGroup(Group):
         self._backend = backend
         self.communicates = True
         self.started = 0  # collectives so far, which shows which rank the others wait for
+
+    def open(self) -> None:
+        """Before the first collective. Until then the trials have the GPU, as some take one process only."""
 
     def abort(self) -> None:
         """From any thread: releases whatever waits for another rank."""
@@ -123,14 +131,26 @@ class NcclGroup(ConnectedGroup):
     def __init__(
         self, store: Any, rank: int, size: int, device: torch.device, one_machine: bool = True
     ) -> None:
+        self._device, self._one_machine = device, one_machine
         # Transfers get SMs ahead of the GEMMs that they overlap.
         options = _c10d.ProcessGroupNCCL.Options(is_high_priority_stream=True)
         options._timeout = timedelta(seconds=FOREVER)
-        # PyTorch's own watch would end the user's process, and cannot see into a graph. The engine keeps one.
-        settings = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
-        settings |= {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0"} | (
-            {"NCCL_SOCKET_IFNAME": "lo"} if one_machine else {}
-        )
-        with mock.patch.dict(os.environ, settings), communicating():
+        with _environment(dict.fromkeys(_PYTORCHS_WATCH, "0")), communicating():
             super().__init__(_c10d.ProcessGroupNCCL(store, rank, size, options))
-            self._backend.eager_connect_single_device(device)
+
+    def open(self) -> None:
+        interface = {"NCCL_SOCKET_IFNAME": "lo"} if self._one_machine else {}
+        with _environment(interface), torch.cuda.device(self._device), communicating():
+            self._backend.eager_connect_single_device(self._device)
+
+
+@contextmanager
+def _environment(settings: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            del os.environ[name]
+        os.environ.update(before)

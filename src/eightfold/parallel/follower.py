@@ -5,12 +5,13 @@ import signal
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
+from selectors import EVENT_READ, DefaultSelector
 from typing import Any, NoReturn
 
-from eightfold.errors import EightfoldError, one_line, summarize
+from eightfold.errors import EightfoldError, summarize
 from eightfold.parallel.backends import CollectiveError
 from eightfold.parallel.meeting import CLOSED, TICK, Meeting, declare_end, declared_end
 from eightfold.parallel.processes import Processes
@@ -60,31 +61,34 @@ def _leave() -> NoReturn:
     os._exit(1)
 
 
-@contextmanager
-def minding(meeting: Meeting, machine: int) -> Iterator[tuple[Any, Processes]]:
-    """The block starts this machine's ranks. Leaving it waits for the engine's end, and raises a failure."""
+def mind(meeting: Meeting, machine: int, start: Callable[[Any, Processes, str], None]) -> None:
+    """Calls `start(store, processes, this machine's address)`, and waits for the engine's end."""
     processes = Processes()
-    try:
-        store = meeting.connect()
-        if store.add(f"machine/{machine}", 1) > 1:
-            raise EightfoldError(f"The engine at {meeting} has a machine with node_rank {machine} already.")
-        store.add("came", 1)
+    with meeting.reach() as line, DefaultSelector() as selector:
+        selector.register(line, EVENT_READ)
         try:
-            yield store, processes
-            while (end := declared_end(store)) is None:
-                if death := processes.death():
-                    declare_end(store, death)
-                time.sleep(TICK)
-        except (EightfoldError, KeyboardInterrupt) as error:
-            declare_end(
-                store, f"The machine with node_rank {machine} left: {str(error) or 'it was interrupted.'}"
-            )
-            raise
-        finally:
+            store = meeting.connect()
+            if store.add(f"machine/{machine}", 1) > 1:
+                raise EightfoldError(
+                    f"The engine at {meeting} has a machine with node_rank {machine} already."
+                )
+            store.add("came", 1)
+            try:
+                start(store, processes, line.getsockname()[0])
+                while (end := declared_end(store)) is None:
+                    if selector.select(TICK):  # the store would say the same, under a stack trace
+                        raise ConnectionError
+                    if death := processes.death():
+                        declare_end(store, death)
+            except (EightfoldError, KeyboardInterrupt) as error:
+                why = str(error) or "It was interrupted."
+                declare_end(store, f"The machine with node_rank {machine} left. {why}")
+                store.add("left", 1)
+                raise
             store.add("left", 1)
-    except RuntimeError as error:
-        raise EightfoldError(f"Rank 0, at {meeting}, is gone: {one_line(error)}") from error
-    finally:
-        processes.kill()
+        except (RuntimeError, ConnectionError) as error:
+            raise EightfoldError(f"Rank 0, at {meeting}, is gone.") from error
+        finally:
+            processes.kill()
     if end != CLOSED:
         raise EightfoldError(end)

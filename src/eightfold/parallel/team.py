@@ -1,11 +1,13 @@
 """One rank's dealings with the others, beyond a model's collectives: agreeing, and taking orders."""
 
 import json
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, nullcontext
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._C._distributed_c10d import PrefixStore
@@ -13,6 +15,8 @@ from torch._C._distributed_c10d import PrefixStore
 from eightfold.parallel.backends import ConnectedGroup, GlooGroup, NcclGroup
 from eightfold.parallel.group import ALONE, Group
 from eightfold.parallel.meeting import TICK, Meeting
+
+Result = TypeVar("Result")
 
 _ORDER_LENGTH = 8
 _SPARE_SECONDS = 5  # before gloo gives up, so that rank 0's watch, which knows more, speaks first
@@ -69,12 +73,31 @@ class Member(Team):
         memories, place = self.exchange(memory), (self.group.rank, self.group.size)
         self.sharers, timeout = memories.count(memory), self.meeting.timeout + _SPARE_SECONDS
         orders, tensors = (PrefixStore(name, self.store) for name in ("orders", "tensors"))
+        self._orders = self._unless_lost(lambda: GlooGroup(orders, *place, timeout, address))
+        if device.type == "cuda" and len(set(memories)) == len(memories):
+            self.group = self._unless_lost(lambda: NcclGroup(tensors, *place, device, one_machine))
+        else:
+            self.group = self._unless_lost(lambda: GlooGroup(tensors, *place, timeout, address))
+
+    def open(self) -> None:
+        assert isinstance(self.group, ConnectedGroup)
+        self._unless_lost(self.group.open)
+
+    def _unless_lost(self, connect: Callable[[], Result]) -> Result:
+        """A backend cannot be aborted while it connects, so that gets a thread which can be left behind."""
+        outcome: Future[Result] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(connect())
+            except Exception as error:
+                outcome.set_exception(error)
+
         with self.watched():
-            self._orders = GlooGroup(orders, *place, timeout, address)
-            if device.type == "cuda" and len(set(memories)) == len(memories):
-                self.group = NcclGroup(tensors, *place, device, one_machine)
-            else:
-                self.group = GlooGroup(tensors, *place, timeout, address)
+            threading.Thread(target=run, daemon=True).start()
+            while not wait([outcome], TICK).done:
+                self.check()
+            return outcome.result()
 
     def release(self) -> None:
         while self.releases:
