@@ -55,6 +55,26 @@ def test_uneven_routing(kernel, choices, device, half):
     assert_agrees(GROUPED_LINEAR, problem, device, arguments=arguments, kernel=kernel)
 
 
+@pytest.mark.parametrize("kernel", ["triton_w8a16", "triton_w8a8", "cuda_sm75", "cuda_sm90", "stream_w8a16"])
+@pytest.mark.parametrize("own", [range(2, 4), range(1, 2)], ids=["two of five", "one with no token"])
+def test_a_ranks_own_experts(kernel, own, device, half):
+    tokens = 9 if kernel == "stream_w8a16" else 33
+    problem = problem_for(tokens, half, n=128, k=256)
+    takes_fp8 = kernel_named(GROUPED_LINEAR, kernel, problem, device).takes_fp8
+    x, weight, scale, block, order, starts, *rest = inputs(GROUPED_LINEAR, problem, tokens, device, takes_fp8)
+    whole = GROUPED_LINEAR.reference(x, weight, scale, block, order, starts, *rest)
+    weight, scale, starts = (
+        weight[own.start : own.stop],
+        scale[own.start : own.stop],
+        starts[own.start : own.stop + 1],
+    )
+    arguments = x, weight, scale, block, order, starts, *rest
+    out = assert_agrees(GROUPED_LINEAR, problem, device, arguments=arguments, kernel=kernel)
+    listed = order[starts[0] : starts[-1]].long()
+    assert (~out.isnan().any(1)).sum() == len(listed)
+    assert (out - whole)[listed].float().norm() <= 0.02 * whole[listed].float().norm()
+
+
 @KERNELS
 def test_stacked_experts_past_two_to_the_31(kernel, gpu, half):
     problem = problem_for(4096, half, experts=258, n=2048, k=4096)
