@@ -15,6 +15,13 @@ def notice(message: str) -> None:
     log.warning("%s", message)
 
 
+def show_notices() -> None:
+    """For our own programs. A library leaves logging to its caller."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("note: %(message)s"))
+    log.addHandler(handler)
+
+
 def gib(size: float) -> str:
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
 

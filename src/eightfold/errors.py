@@ -12,13 +12,17 @@ class RequestError(EightfoldError, ValueError):
     """One request cannot be served. It is a ValueError because that is what vLLM's callers catch."""
 
 
+class ModelError(RequestError):
+    """One request failed, through no fault of its own."""
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to append to an error about an unknown name; empty if nothing is close."""
     close = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
-def one_line(error: BaseException) -> str:
+def one_line(error: BaseException | str) -> str:
     """Another library's exception, short enough to quote in a message of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
@@ -29,5 +33,5 @@ def summarize(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     complaint = getattr(error, "error_message", None)
-    text = one_line(Exception(complaint) if isinstance(complaint, str) else error)
+    text = one_line(complaint if isinstance(complaint, str) else error)
     return f"{type(error).__name__}: {text}" if str(error).strip() else type(error).__name__

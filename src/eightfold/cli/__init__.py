@@ -1,7 +1,6 @@
 """The `eightfold` command. Its modules import the engine only when they run, so `--help` is instant."""
 
 import io
-import logging
 import os
 import sys
 
@@ -12,8 +11,10 @@ from eightfold.cli.chat import chat
 from eightfold.cli.doctor import doctor
 from eightfold.cli.dotted import DottedCommand
 from eightfold.cli.generate import generate
+from eightfold.cli.serve import serve
+from eightfold.cli.serve_arguments import ServeCommand
 from eightfold.cli.tune import tune
-from eightfold.console import log
+from eightfold.console import show_notices
 from eightfold.errors import EightfoldError
 
 app = typer.Typer(
@@ -27,6 +28,7 @@ app = typer.Typer(
         "help_option_names": ["-h", "--help"],
     },
 )
+app.command(cls=ServeCommand)(serve)
 for command in (generate, chat, doctor, tune, bench):
     app.command(cls=DottedCommand)(command)
 
@@ -38,9 +40,7 @@ def main() -> None:
     for stream, errors in ((sys.stdout, "replace"), (sys.stdin, "surrogateescape")):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors=errors)
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("note: %(message)s"))
-    log.addHandler(handler)
+    show_notices()
     try:
         app(prog_name="eightfold")
     except EightfoldError as error:

@@ -3,13 +3,14 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import fields
+from dataclasses import Field, fields
 from typing import Annotated, Any
 
 import typer
 
 from eightfold.engine.options import Count, EngineOptions
 from eightfold.engine.sampling_params import SamplingParams
+from eightfold.server.options import ServerOptions
 
 Command = Callable[..., None]
 
@@ -34,6 +35,12 @@ def with_engine_flags(**defaults: Any) -> Callable[[Command], Command]:
     return decorate
 
 
+def with_server_flags(command: Command) -> Command:
+    """Turns a command's `server` parameter into a flag for each server option."""
+    flags = [_flag_for(field, field.default) for field in fields(ServerOptions)]
+    return _expand(command, "server", [], flags, ServerOptions)
+
+
 def with_sampling_flags(command: Command) -> Command:
     """Turns a command's `sampling` parameter into flags. It gets a dict of those that were given."""
 
@@ -55,19 +62,15 @@ def _engine_parameters(defaults: dict[str, Any]) -> Iterator[inspect.Parameter]:
     )
     yield _parameter("model", str, defaults.get("model", inspect.Parameter.empty), argument)
     for field in fields(EngineOptions)[1:]:
-        flag = field.name.replace("_", "-")
-        names = [f"--{flag}/--no-{flag}" if field.type is bool else f"--{flag}", field.metadata["short"]]
-        option = typer.Option(
-            *filter(None, names), help=field.metadata["help"], hidden=field.metadata["hidden"]
-        )
-        kind = (
-            list[str] | None
-            if field.name == "kernel"
-            else str | None
-            if field.type in (Any, Count)
-            else field.type
-        )
-        yield _parameter(field.name, kind, defaults.get(field.name, field.default), option)
+        yield _flag_for(field, defaults.get(field.name, field.default))
+
+
+def _flag_for(field: Field[Any], default: Any) -> inspect.Parameter:
+    flag, about = field.name.replace("_", "-"), field.metadata
+    names = [f"--{flag}/--no-{flag}" if field.type is bool else f"--{flag}", about.get("short")]
+    option = typer.Option(*filter(None, names), help=about["help"], hidden=about.get("hidden", False))
+    kind: Any = str | None if field.type in (Any, Count) else field.type
+    return _parameter(field.name, list[str] | None if field.name == "kernel" else kind, default, option)
 
 
 def _parameter(name: str, kind: Any, default: Any, info: Any) -> inspect.Parameter:

@@ -49,7 +49,7 @@ class Constraint:
             if allowed:
                 self._matcher.consume_token(token)
             if self._matcher.is_error():
-                reason = one_line(Exception(self._matcher.get_error()))
+                reason = one_line(self._matcher.get_error())
                 raise RequestError(f"The output's format could not be enforced: {reason}")
         if not allowed:
             raise RequestError(

@@ -6,6 +6,16 @@ from eightfold.engine.tokenizer import Tokenizer
 _UNFINISHED = "\ufffd"  # what a character decodes to while some of its bytes are still to come
 _CONTEXT_TOKENS = 8
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
+_LONGEST_WAIT = 32  # tokens that all end inside a character. Each one more would make every step slower
+
+
+def start_of_partial(text: str, marker: str) -> int:
+    """Where the longest ending of `text` starts that more text could make into `marker`."""
+    index = max(len(text) - len(marker), -1)
+    while (index := text.find(marker[0], index + 1)) >= 0:
+        if marker.startswith(text[index:]):
+            return index
+    return len(text)
 
 
 class Detokenizer:
@@ -19,6 +29,7 @@ class Detokenizer:
         self._old: list[int] = []
         self._old_texts: list[str] = []  # what the old tokens decode to, the longest reading first
         self._new: list[int] = []
+        self._carried = False  # the old tokens end in a character that is not in the text yet
         self._start_from_prompt(prompt)
 
     @property
@@ -26,10 +37,7 @@ class Detokenizer:
         """The text without any ending that might yet turn out to begin a stop string. Safe to stream."""
         if self._params.include_stop_str_in_output:
             return self.text
-        overlaps = (
-            size for stop in self._stops for size in range(1, len(stop)) if self.text.endswith(stop[:size])
-        )
-        return self.text[: len(self.text) - max(overlaps, default=0)]
+        return self.text[: min((start_of_partial(self.text, stop) for stop in self._stops), default=None)]
 
     def add(self, token: int, may_stop: bool) -> str | None:
         """Returns the stop string that this token completes, if any. The text then ends there."""
@@ -48,14 +56,18 @@ class Detokenizer:
                 context = self._decode(self._old)
             else:
                 self._old = self._new
-            self._old_texts, self._new = [context], []
+            self._old_texts, self._new, self._carried = [context], [], False
+        elif len(self._new) == _LONGEST_WAIT:
+            self.text += addition.removesuffix(_UNFINISHED)
+            self._old, self._new, self._carried = self._new[-_CONTEXT_TOKENS:], [], True
+            self._old_texts = [self._decode(self._old).removesuffix(_UNFINISHED)]
         return None
 
     def flush(self) -> None:
         """At the end: shows an unfinished character for what it is."""
-        if self._new:
+        if self._new or self._carried:
             self.text += self._addition()
-            self._new = []
+            self._new, self._carried = [], False
 
     def _start_from_prompt(self, prompt: list[int]) -> None:
         # The context must not begin inside a character, which some decoders answer by spoiling all of it.
@@ -87,7 +99,8 @@ class Detokenizer:
         if not (hits := [(index + len(stop), index, stop) for index, stop in found if index >= 0]):
             return None
         end, start, stop = min(hits)
-        self.text, self._new = text[: end if self._params.include_stop_str_in_output else start], []
+        self.text = text[: end if self._params.include_stop_str_in_output else start]
+        self._new, self._carried = [], False
         return stop
 
     def _decode(self, tokens: list[int]) -> str:

@@ -1,0 +1,112 @@
+"""A command line as `vllm serve` takes it, into one that our parser does."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from eightfold.cli import vllm_flags
+from eightfold.cli.dotted import DottedCommand
+from eightfold.errors import EightfoldError, one_line
+
+_LISTS = ("--api-key", "--served-model-name", "--lora-modules", *vllm_flags.NO_EFFECT_LISTS)
+_FLAG = re.compile(r"(--?[A-Za-z][\w-]*)([.+][^=\s]*)?(?:=(.*))?", re.DOTALL)
+
+
+class _Given(NamedTuple):
+    flag: str
+    values: list[str]
+
+
+class ServeCommand(DottedCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = [option for option in self.get_params(ctx) if getattr(option, "is_flag", False)]
+        switches = {name for option in options for name in (*option.opts, *option.secondary_opts)}
+        return super().parse_args(ctx, translate(args, switches | set(vllm_flags.NO_EFFECT_SWITCHES)))
+
+
+def translate(arguments: list[str], switches: set[str]) -> list[str]:
+    given, models = _split(arguments, switches)
+    for flag, values in [entry for entry in given if entry.flag == "--config"]:
+        if not values:
+            raise EightfoldError(f"{flag} needs a YAML file.")
+        named = {entry.flag for entry in given} | ({"--model"} if models else set())
+        given = [entry for entry in _read_config(values[0], switches) if entry.flag not in named] + given
+    models += [value for flag, values in given if flag == "--model" for value in values]
+    if not models and (greedy := [values for flag, values in given if flag in _LISTS and len(values) > 1]):
+        models.append(greedy[-1].pop())  # a list flag stood right before it
+    if len(models) > 1:  # they are not repeated, as a stray one may be a key
+        raise EightfoldError("More than one value follows no flag. Only MODEL may.")
+
+    result = []
+    for flag, values in given:
+        if flag not in ("--config", "--model") and not vllm_flags.judge(flag, values):
+            # A short flag takes no "=", but for the dotted ones.
+            joined = flag.startswith("--") or "." in flag
+            written = ([f"{flag}={value}"] if joined else [flag, value] for value in values)
+            result += [part for parts in written for part in parts] or [flag]
+    return [*models, *result]
+
+
+def _usual(name: str) -> str:
+    name = name.replace("_", "-")
+    return vllm_flags.OTHER_SPELLINGS.get(name, name)
+
+
+def _split(arguments: list[str], switches: set[str]) -> tuple[list[_Given], list[str]]:
+    """The flags, and the values that belong to none."""
+    given, loose, wanted = list[_Given](), list[str](), 0
+    for argument in arguments:
+        if match := _FLAG.fullmatch(argument):
+            name, path, value = _usual(match[1]), match[2] or "", match[3]
+            given.append(_Given(name + path, [] if value is None else [value]))
+            is_switch = name in switches or name.startswith("--no-") or re.fullmatch(r"-O\d", name)
+            wanted = 0 if is_switch or value is not None else len(arguments) if name in _LISTS else 1
+        elif wanted:
+            given[-1].values.append(argument)
+            wanted -= 1
+        elif argument != "--":
+            loose.append(argument)
+    return given, loose
+
+
+def _read_config(name: str, switches: set[str]) -> Iterator[_Given]:
+    import yaml
+
+    try:
+        # Every scalar stays text, or a key of 0123 would be read as octal and a name of 3.10 as 3.1.
+        content = Path(name).expanduser().read_bytes()
+        texts, typed = yaml.load(content, yaml.BaseLoader), yaml.safe_load(content)
+    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise EightfoldError(f"Line {line} of {name} is not valid YAML: {error.problem}.") from None
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise EightfoldError(f"Cannot read {name}: {one_line(error)}") from None
+    if not isinstance(typed, dict | None):
+        raise EightfoldError(f"{name} should hold a flag and its value on each line, such as `port: 8000`.")
+    for key, value in (typed or {}).items():
+        head, dot, path = str(key).lstrip("-").partition(".")
+        short = (
+            _usual(f"-{head}") if head in ("tp", "cc") or f"-{head}" in vllm_flags.OTHER_SPELLINGS else None
+        )
+        flag, text = (short or _usual(f"--{head}")) + dot + path, texts.get(key, value)
+        if value is None or value == []:
+            continue
+        if flag in switches or (isinstance(value, bool) and flag not in _LISTS and not dot):
+            if not isinstance(value, bool):
+                raise EightfoldError(f"In {name}, {key} should be true or false.")
+            yield _Given(flag if value else _opposite(flag), [])
+        elif flag in _LISTS:
+            pairs = zip(text, value, strict=True) if isinstance(value, list) else [(text, value)]
+            yield _Given(flag, [_written(*pair) for pair in pairs])
+        else:
+            yield _Given(flag, [_written(text, value)])
+
+
+def _opposite(flag: str) -> str:
+    return flag.replace("--no-", "--", 1) if flag.startswith("--no-") else flag.replace("--", "--no-", 1)
+
+
+def _written(text: Any, value: Any) -> str:
+    return text if isinstance(text, str) else json.dumps(value, default=str)

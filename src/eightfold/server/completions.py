@@ -1,0 +1,106 @@
+"""`/v1/completions`."""
+
+import codecs
+from collections import defaultdict
+from typing import Any
+
+from eightfold.engine.outputs import Logprobs
+from eightfold.server.answer import Json, Writer, finite
+from eightfold.server.formats import Grammar, content_rule
+from eightfold.server.protocol import Completion
+from eightfold.server.refusals import Refusal
+from eightfold.server.served import Served
+from eightfold.server.wire import Delta
+
+
+class _Offsets:
+    """Counts the characters of a text that comes as tokens' bytes."""
+
+    def __init__(self) -> None:
+        self._count, self._decoder = 0, codecs.getincrementaldecoder("utf-8")("replace")
+
+    def place(self, data: bytes) -> int:
+        start, self._count = self._count, self._count + len(self._decoder.decode(data))
+        return start
+
+
+class CompletionWriter(Writer):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+    body: Completion
+
+    def __init__(self, served: Served, body: Completion) -> None:
+        super().__init__(served, body)
+        grammar = Grammar(served.special_rule)
+        if rule := content_rule(body):
+            grammar.allow_content(rule)
+        # Evaluation harnesses score a text by asking for its echo and no more.
+        self._echo_only = body.echo and body.max_tokens == 0
+        echoed = body.logprobs if body.echo and body.prompt_logprobs is None else body.prompt_logprobs
+        self.submission = served.submission(
+            body,
+            [self._token_ids(prompt) for prompt in body.prompts],
+            grammar.text(),
+            max_tokens=1 if self._echo_only else body.max_tokens,
+            logprobs=body.logprobs,
+            prompt_logprobs=echoed,
+        )
+        self._echoes = list(map(self._echo, body.prompts, self.submission.prompts)) if body.echo else []
+        self._offsets: dict[int, _Offsets] = defaultdict(_Offsets)
+
+    def _token_ids(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str) and prompt:
+            truncates = bool(self.body.truncate_prompt_tokens)
+            return self.served.encode(prompt, self.body.add_special_tokens, whole=truncates)
+        if prompt in ("", []):
+            raise Refusal(400, "The prompt is empty.", "prompt")
+        if not isinstance(prompt, list) or set(map(type, prompt)) != {int}:
+            raise Refusal(400, "prompt must be text, a list of token ids, or a list of either.", "prompt")
+        self.served.require_known(prompt, "prompt")
+        return prompt
+
+    def _echo(self, prompt: Any, token_ids: list[int]) -> str:
+        if isinstance(prompt, str) and not self.body.truncate_prompt_tokens:
+            return prompt
+        if self.served.engine.tokenizer is None:
+            return ""
+        text = self.served.tokenizer.decode(token_ids)
+        # A character that the prompt leaves unfinished is the output's to give.
+        return text if self._echo_only else text.removesuffix("\ufffd")
+
+    def choices(self, delta: Delta) -> list[Json]:
+        if self._echo_only:
+            delta = delta._replace(
+                text="", token_ids=[], logprobs=[], finish_reason="length", stop_reason=None
+            )
+        text, tokens = delta.text, delta.token_ids
+        scores: list[Logprobs | None] = [*(delta.logprobs or ())]
+        if delta.start and self.body.echo:
+            text = self._echoes[delta.choice // self.body.n] + text
+            tokens = self.prompt_of(delta.choice) + tokens
+            scores = [*(delta.start.prompt_logprobs or ()), *scores]
+        choice = {
+            "index": delta.choice,
+            "text": text,
+            "logprobs": None if self.body.logprobs is None else self._logprobs(delta.choice, tokens, scores),
+            "finish_reason": delta.finish_reason,
+            "stop_reason": delta.stop_reason,
+        }
+        if self.body.return_token_ids:
+            choice["token_ids"] = delta.token_ids
+        return [choice | self.about_prompt(delta)]
+
+    def _logprobs(self, choice: int, tokens: list[int], scores: list[Logprobs | None]) -> Json:
+        return {
+            "tokens": [self.token_text(token) for token in tokens],
+            "token_logprobs": [found and finite(found[t]) for t, found in zip(tokens, scores, strict=True)],
+            "top_logprobs": [found and self._by_text(found) for found in scores],
+            "text_offset": [self._offsets[choice].place(self.served.token_bytes(token)) for token in tokens],
+        }
+
+    def _by_text(self, found: Logprobs) -> dict[str, float]:
+        """Likeliest first. Where two tokens read alike, the likelier stands."""
+        named: dict[str, float] = {}
+        for token, score in sorted(found.items(), key=lambda item: item[1].rank):
+            named.setdefault(self.token_text(token), finite(score))
+        return named

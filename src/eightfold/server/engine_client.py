@@ -1,0 +1,137 @@
+"""The HTTP process's end of the engine's."""
+
+import asyncio
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from eightfold.engine.options import EngineOptions
+from eightfold.errors import EightfoldError
+from eightfold.server.metrics import Metrics, Tally
+from eightfold.server.options import ServerOptions
+from eightfold.server.refusals import Refusal
+from eightfold.server.wire import HEADER, Delta, Ready, Submission, frame, read_frame
+
+
+class Updates:
+    """One submission's deltas, from when they come until they are taken."""
+
+    def __init__(self, tally: Tally, choices: int) -> None:
+        self.unfinished, self._tally = choices, tally
+        self._deltas: list[Delta] = []
+        self._error: Exception | None = None
+        self._changed = asyncio.Event()
+
+    def put(self, update: Delta | Exception) -> None:
+        if isinstance(update, Exception):
+            self._error = update
+            self._tally.close("error")
+        else:
+            self._deltas.append(update)
+            self._tally.add(update)
+        self._changed.set()
+
+    async def take(self) -> list[Delta]:
+        """All that has come, so a reader who falls behind catches up at once."""
+        await self._changed.wait()
+        if not self._deltas and self._error:
+            raise self._error
+        if not self._error:
+            self._changed.clear()
+        deltas, self._deltas = self._deltas, []
+        self.unfinished -= sum(delta.finish_reason is not None for delta in deltas)
+        return deltas
+
+
+class EngineClient:
+    """Making one starts the engine's process. Then come `wait_until_ready`, and `attach` in the loop."""
+
+    def __init__(self, engine: EngineOptions, server: ServerOptions) -> None:
+        self._socket, theirs = socket.socketpair()
+        # The process must find this very package, however this one found it.
+        paths = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(Path(__file__).parents[2])]))
+        variables = {"PYTHONPATH": paths, "HF_HUB_CACHE": server.download_dir, "HF_TOKEN": server.hf_token}
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "eightfold.server.engine_process", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {name: value for name, value in variables.items() if value},
+                start_new_session=True,
+            )
+        self._socket.sendall(frame((engine, list(server.adapters.values()))))
+        self._numbers, self._updates = count(), dict[int, Updates]()
+        self.death: str | None = None  # why the engine is gone
+
+    def wait_until_ready(self) -> Ready:
+        try:
+            with self._socket.makefile("rb") as file:
+                message: Ready | EightfoldError = read_frame(file)
+        except (EOFError, OSError):
+            raise EightfoldError(f"The engine did not start. {self._describe_exit()}") from None
+        if isinstance(message, EightfoldError):
+            raise message
+        return message
+
+    async def attach(self, metrics: Metrics, on_death: Callable[[], None]) -> None:
+        self._metrics = metrics
+        reader, self._writer = await asyncio.open_connection(sock=self._socket.dup())
+        self._listener = asyncio.create_task(self._listen(reader, on_death))
+
+    def close(self) -> None:
+        self._socket.close()
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)  # it has nothing to save
+        self._process.wait()
+
+    def require_alive(self) -> None:
+        if self.death:
+            raise Refusal(503, f"The engine has stopped. {self.death}")
+
+    @contextmanager
+    def submit(self, submission: Submission, arrived: float) -> Iterator[Updates]:
+        """Whatever has not finished when the block ends is stopped, and its pages are freed."""
+        self.require_alive()
+        number, tally = next(self._numbers), self._metrics.tally(submission, arrived)
+        self._writer.write(frame((number, submission)))
+        updates = self._updates[number] = Updates(tally, submission.choices)
+        try:
+            yield updates
+        finally:
+            del self._updates[number]
+            tally.close("abort")
+            if updates.unfinished and not self.death:
+                self._writer.write(frame((number, None)))
+
+    async def _listen(self, reader: asyncio.StreamReader, on_death: Callable[[], None]) -> None:
+        message: Any = None
+        with suppress(EOFError, OSError):
+            while True:
+                size = int.from_bytes(await reader.readexactly(HEADER))
+                if isinstance(message := pickle.loads(await reader.readexactly(size)), EightfoldError):
+                    break
+                self._metrics.set_load(message.load)
+                for number, update in message.updates:
+                    if number in self._updates:
+                        self._updates[number].put(update)
+        self.death = str(message) if isinstance(message, EightfoldError) else self._describe_exit()
+        for updates in self._updates.values():
+            updates.put(Refusal(503, f"The engine has stopped. {self.death}"))
+        on_death()
+
+    def _describe_exit(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(0.5)
+        status = self._process.returncode
+        if status is not None and status < 0:
+            hint = ", perhaps for want of memory" if -status == signal.SIGKILL else ""
+            return f"Its process ended by signal {-status} ({signal.strsignal(-status)}){hint}."
+        return "The server's log has the cause."

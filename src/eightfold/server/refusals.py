@@ -1,0 +1,36 @@
+"""Errors, in OpenAI's shape."""
+
+from typing import Any
+
+from eightfold.console import log
+from eightfold.errors import ModelError, RequestError
+
+_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.headers = status, param, _HEADERS.get(status)
+
+    @staticmethod
+    def of(error: Exception) -> "Refusal":
+        if isinstance(error, Refusal):
+            return error
+        if isinstance(error, ModelError):
+            return Refusal(500, str(error))
+        if isinstance(error, RequestError):
+            return Refusal(400, str(error))
+        log.error("A request failed.", exc_info=error)
+        return Refusal(500, "The server failed on this request. Its log has the cause.")
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.status}}

@@ -1,0 +1,124 @@
+"""Launch commands as people have them for vLLM."""
+
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from eightfold.cli import main, vllm_flags
+
+
+@pytest.fixture
+def serve(monkeypatch, capsys, tmp_path):
+    """Returns the engine's and the server's options and the notices, or else the error."""
+
+    def serve(line):
+        started = []
+        monkeypatch.setattr("eightfold.server.run.run", lambda *options: started.extend(options))
+        monkeypatch.setattr(sys, "argv", ["eightfold", "serve", *shlex.split(line)])
+        monkeypatch.setattr("eightfold.console.log.handlers", [])
+        with pytest.raises(SystemExit) as exited:
+            main()
+        said = capsys.readouterr().err
+        assert exited.value.code == (0 if started else 2)
+        return (*started, said) if started else said
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+    return serve
+
+
+@pytest.mark.parametrize("joint", "-_")
+def test_the_turing_users_command(serve, joint):
+    flags = """--dtype float16 --enable.chunked.prefill --enable.prefix.caching --gpu.memory.utilization 1
+        -tp 1 Qwen/Qwen3-30B-A3B --max.model.len 32768 --max.seq.len.to.capture 32768
+        --served.model.name Qwen3-30B-A3B --enable.reasoning --reasoning.parser qwen3"""
+    engine, server, said = serve(flags.replace(".", joint))
+    assert (engine.model, engine.dtype, engine.max_model_len) == ("Qwen/Qwen3-30B-A3B", "float16", 32768)
+    assert (server.served_model_name, server.reasoning_parser) == (["Qwen3-30B-A3B"], "qwen3")
+    idle = ["enable-chunked-prefill", "max-seq-len-to-capture", "enable-reasoning"]
+    assert said.splitlines() == [f"note: --{flag} has no effect in Eightfold." for flag in idle]
+
+
+def test_dotted_flags_and_other_spellings(serve):
+    engine, _, _ = serve(
+        "--model m --trust-remote-code --compilation_config.pass_config.fuse_act_quant=false -O3 -q fp8 "
+        "--kv-cache-dtype=fp8 -O.enable_noop=true -O.enable_attn_fusion false --max-model-len -1 -pp 1 "
+        """--rope-scaling '{"rope_type": "yarn"}' --limit-mm-per-prompt.image 0 --no-enable-sleep-mode"""
+    )
+    assert engine.compilation_config.unfused == {"silu_mul_quantize", "attention_quantize"}
+    assert (engine.model, engine.quantization, engine.kv_cache_dtype) == ("m", "fp8", "fp8")
+    assert engine.hf_overrides == {"rope_scaling": {"rope_type": "yarn"}}
+
+
+def test_lists(serve, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "k")
+    adapters = """--lora-modules a=x=1 '{"name": "b", "path": "y"}'"""
+    engine, server, _ = serve(f"{adapters} --served-model-name c d m")
+    assert (engine.model, server.served_model_name, server.api_key) == ("m", ["c", "d"], ["k"])
+    assert {name: adapter.lora_path for name, adapter in server.adapters.items()} == {"a": "x=1", "b": "y"}
+
+
+CONFIG = """# Served on Fridays
+model: m
+port: 9000
+api_key: 0123
+served-model-name: [3.10, b]
+enforce-eager: yes
+enable-prefix-caching: false
+max-model-len: 8k
+revision:
+hf-overrides: {num_hidden_layers: 2}
+chat-template: chat.jinja
+"""
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_a_config_file(serve, encoding, newline):
+    Path("c.yaml").write_text(CONFIG, encoding, newline=newline)
+    Path("chat.jinja").write_text("{{ a }}\né", encoding.replace("16", "8"), newline=newline)
+    engine, server, _ = serve("--config c.yaml")
+    assert (engine.model, engine.max_model_len, engine.hf_overrides) == ("m", 8000, {"num_hidden_layers": 2})
+    assert engine.enforce_eager and not engine.enable_prefix_caching
+    assert (server.port, server.api_key, server.served_model_name) == (9000, ["0123"], ["3.10", "b"])
+    assert server.chat_template == "{{ a }}\né"
+
+    engine, server, _ = serve("other --api-key new --no-enforce-eager --config c.yaml")
+    assert (engine.model, engine.enforce_eager, server.api_key) == ("other", False, ["new"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "config", "cause"),
+    [
+        ("--speculative-config {}", "", "--speculative-config is not supported"),
+        ("--enable_sleep_mode", "", "lacks sleep mode"),
+        ("-pp 2", "", "--pipeline-parallel-size is supported only as 1"),
+        ("--max-modle-len 3", "", "--max-model-len"),
+        ("--tool-call-parser mistral", "", "one of hermes"),
+        ("--enable-auto-tool-choice", "", "needs --tool-call-parser"),
+        ("--api-key ''", "", "key is empty"),
+        ("--api-key=a s3cret", "", "More than one value"),
+        ("--chat-template absent.jinja", "", "absent.jinja"),
+        ("--lora-modules a", "", "NAME=PATH"),
+        ("--lora-modules a=x a=y", "", "two adapters"),
+        ("--config absent.yaml", "", "Cannot read absent.yaml"),
+        ("--config c.yaml", "port: 1\napi-key: s3cret: x", "Line 2 of c.yaml"),
+        ("--config c.yaml", "port=1", "a flag and its value"),
+        ("--config c.yaml", "enforce-eager: 3", "true or false"),
+        ("--config c.yaml", "enable-eplb: true", "--enable-eplb is not supported"),
+    ],
+)
+def test_refusals_name_their_cause(serve, flags, config, cause):
+    Path("c.yaml").write_text(config)
+    said = serve(f"m {flags}")
+    assert cause in said and "s3cret" not in said
+
+
+def test_the_manual_lists_every_flag_of_vllms_that_is_not_ours():
+    manual = (Path(__file__).parents[2] / "docs/from-vllm.md").read_text()
+    groups = [vllm_flags.NO_EFFECT_SWITCHES, vllm_flags.NO_EFFECT_SETTINGS, vllm_flags.NO_EFFECT_LISTS]
+    groups += [vllm_flags.ONLY_AT, vllm_flags.OTHER_SPELLINGS, *vllm_flags.LACKING.values()]
+    assert [flag for group in groups for flag in group if f"`{flag}`" not in manual] == []

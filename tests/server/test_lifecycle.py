@@ -1,0 +1,71 @@
+"""How the server starts and ends."""
+
+import socket
+import subprocess
+import sys
+
+import openai
+import psutil
+import pytest
+
+from tests.support.server import Server, wait_for
+
+FLAGS = ["--device", "cpu", "--dtype", "float32", "--skip-tokenizer-init"]
+
+
+def long_stream(server, tokens):
+    stream = server.complete(
+        [1], {"ignore_eos": True, "return_token_ids": True}, max_tokens=tokens, stream=True
+    )
+    return stream, next(stream)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_sigterm_lets_running_requests_finish(tiny):
+    with Server(tiny.folder, *FLAGS) as server:
+        stream, first = long_stream(server, 200)
+        server.process.terminate()
+        server.engine.terminate()  # as systemd does
+        chunks = [first, *stream]
+        assert sum(len(chunk.choices[0].token_ids) for chunk in chunks) == 200
+        assert server.process.wait(60) == 0 and is_gone(server.engine)
+
+
+def test_when_the_engine_dies_everyone_is_told(tiny):
+    with Server(tiny.folder, *FLAGS) as server:
+        stream, _ = long_stream(server, 500)
+        server.engine.kill()
+        with pytest.raises(openai.APIError, match="engine has stopped"):
+            list(stream)
+        assert server.http.get("/health").status_code == 503
+        assert server.http.post("/v1/completions", json={"prompt": [1]}).status_code == 503
+        assert server.process.wait(60) == 1 and "signal 9" in server.log
+
+
+def serve(*arguments):
+    command = [sys.executable, "-m", "eightfold", "serve", *map(str, arguments)]
+    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+
+
+def test_a_killed_server_takes_its_engine_along_even_while_it_loads(tiny):
+    with serve(tiny.folder, "--port", 0, *FLAGS) as process:
+        (engine,) = wait_for(psutil.Process(process.pid).children)
+        process.kill()
+        wait_for(lambda: is_gone(engine), 120)
+
+
+def test_a_port_in_use_is_reported_before_the_model_is_looked_at():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        process = serve("./absent", "--port", port := taken.getsockname()[1])
+        assert f"port {port} of '127.0.0.1': " in process.communicate()[1] and process.returncode == 2
+
+
+def test_the_engines_refusal_is_one_line():
+    process = serve("./absent", "--port", 0, *FLAGS)
+    assert (process.communicate()[1], process.returncode) == ("error: There is no folder './absent'.\n", 2)

@@ -1,0 +1,91 @@
+"""A real `eightfold serve`, in its own process and on a port of its own."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+
+def wait_for(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return result
+
+
+class Server:
+    def __init__(self, *arguments, key=None):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        keys = ["--api-key", key] if key else []
+        command = [sys.executable, "-m", "eightfold", "serve", *map(str, arguments), "--port", "0", *keys]
+        environment = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
+        self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, env=environment)
+        self._key = key
+
+    def __enter__(self):
+        found = wait_for(lambda: re.search(r"at (http://\S+)", self.log) or self.process.poll() is not None)
+        assert found is not True, self.log
+        self.url, (self.engine,) = found[1], psutil.Process(self.process.pid).children()
+        self.headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        self.http = httpx.Client(base_url=self.url, headers=self.headers, timeout=60, trust_env=False)
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=self._key or "none", max_retries=0, timeout=60
+        )
+        self.model = self.client.models.list().data[0].id
+        return self
+
+    def __exit__(self, *_):
+        self.client.close()
+        self.http.close()
+        self.process.kill()
+        self.process.wait()
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def complete(self, prompt, extra=None, **fields):
+        fields = {"model": self.model, "temperature": 0} | fields
+        return self.client.completions.create(prompt=prompt, extra_body=extra, **fields)
+
+    def chat(self, messages, extra=None, **fields):
+        messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        fields = {"model": self.model, "temperature": 0} | fields
+        return self.client.chat.completions.create(messages=messages, extra_body=extra, **fields)
+
+    def chat_both_ways(self, messages, extra=None, **fields):
+        """The first choice, once it is known that a stream adds up to the same."""
+        choice = self.chat(messages, extra, **fields).choices[0]
+        chunks = [chunk.choices[0] for chunk in self.chat(messages, extra, stream=True, **fields)]
+        for field in ("content", "reasoning", "reasoning_content"):
+            streamed = "".join(getattr(chunk.delta, field, None) or "" for chunk in chunks)
+            assert streamed == (getattr(choice.message, field, None) or "")
+        calls = [call for chunk in chunks for call in chunk.delta.tool_calls or ()]
+        assert [(call.index, call.function.model_dump()) for call in calls] == [
+            (index, call.function.model_dump()) for index, call in enumerate(choice.message.tool_calls or ())
+        ]
+        assert [chunk.finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + [
+            choice.finish_reason
+        ]
+        return choice
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [
+            sample for family in families for sample in family.samples if sample.name == f"vllm:{name}"
+        ]
+        (value,) = [sample.value for sample in samples if labels.items() <= sample.labels.items()]
+        return value
+
+    def wait_until_idle(self):
+        gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+        wait_for(lambda: not any(map(self.metric, gauges)), 60)
