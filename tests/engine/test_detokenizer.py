@@ -85,3 +85,13 @@ def test_a_prompt_that_ends_inside_a_character_is_not_echoed(tokenizer, cut):
 def test_an_output_that_ends_inside_a_character_says_so(tokenizer):
     assert stream(tokenizer, ids(tokenizer, "p"), ids(tokenizer, "aé")[:-1])[1] == "a\ufffd"
     assert stream(tokenizer, ids(tokenizer, "p語"), ids(tokenizer, "你é")[:-1])[1] == "你\ufffd"
+
+
+@pytest.mark.parametrize("count", [31, 32, 33, 64, 200])
+def test_bytes_that_never_make_a_character_cost_no_more_as_they_go_on(tokenizer, count, monkeypatch):
+    stray, sizes, decode = ids(tokenizer, "é")[-1], [], tokenizer.decode
+    monkeypatch.setattr(tokenizer, "decode", lambda ids, *rest: sizes.append(len(ids)) or decode(ids, *rest))
+    for ending in ("", "ok"):
+        final = stream(tokenizer, ids(tokenizer, "p"), [stray] * count + ids(tokenizer, ending))[1]
+        assert final == "\ufffd" * count + ending
+    assert max(sizes) <= 41

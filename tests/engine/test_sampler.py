@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from eightfold import SamplingParams
+from eightfold.engine.constraint import Constraint, mask_of
 from eightfold.engine.sampler import Sampler
 from eightfold.engine.sequence import Sequence
 
@@ -87,3 +88,13 @@ def test_min_tokens_bars_stop_tokens_for_that_long(where):
 def test_a_row_that_is_not_finite_is_flagged_alone(bad, params, where):
     logits = torch.tensor([[0.0, bad, 1], [0, 9, 1]], device=where)
     assert Sampler(0, where).sample(logits, [sequence(**params), sequence(**params)]).tolist() == [-1, 1]
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_constraint_masks_its_own_row_only(where, temperature):
+    logits = torch.arange(21.0, device=where).mul(100).repeat(3, 1)
+    sequences = [sequence(temperature=temperature) for _ in range(3)]
+    sequences[0].constraint = Constraint(mask_of([3, 9, 17], 21), [[17]], None)
+    sequences[2].constraint = Constraint(mask_of(None, 21), [[5, 20], [6, 19]], None)
+    sequences[2].constraint.accept(5, never=frozenset())
+    assert Sampler(0, where).sample(logits, sequences).tolist() == [9, 20, 19]

@@ -28,10 +28,10 @@ def test_the_scores_are_those_of_transformers(tmp_path, monkeypatch):
     write = {"output_type": "generate_until", "doc_to_target": " {{ends[right]}}"}
     write["generation_kwargs"] = {"until": [".", ","], "max_gen_toks": 8, "do_sample": False}
 
-    def evaluate(model, **arguments):
+    def evaluate(client, **arguments):
         tasks = [{"task": "choose", **common, **choose}, {"task": "write", **common, **write}]
         found = lm_eval.simple_evaluate(
-            model, arguments, tasks, batch_size=4, device="cpu", bootstrap_iters=0
+            client, arguments, tasks, batch_size=4, device="cpu", bootstrap_iters=0
         )
         answers = {task: [s["filtered_resps"] for s in samples] for task, samples in found["samples"].items()}
         scores, greedy = zip(*(pair for pairs in answers["choose"] for pair in pairs), strict=True)

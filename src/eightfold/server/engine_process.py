@@ -69,6 +69,7 @@ class _Loop:
         inbox = self._channel.inbox
         while True:
             if not self._engine.busy:
+                self._engine.check_health()
                 with suppress(queue.Empty):
                     self._take(*inbox.get(timeout=_IDLE_CHECK_SECONDS))
             for _ in range(inbox.qsize()):

@@ -22,8 +22,14 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients and balancers keep theirs, so th
 
 
 def run(engine_options: EngineOptions, options: ServerOptions) -> None:
+    if engine_options.node_rank > 0:  # the first machine takes the requests
+        from eightfold.engine.ranks import follow
+
+        return follow(engine_options)
     if options.adapters and not engine_options.enable_lora:
         raise EightfoldError("--lora-modules needs --enable-lora.")
+    if engine_options.max_cpu_loras is None:  # reading one again would hold up every request
+        engine_options.max_cpu_loras = max(len(options.adapters), engine_options.max_loras)
     _check_certificate(options)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn passes it on once requests are done
     with _listen(options) as listener, closing(EngineClient(engine_options, options)) as engine:
@@ -34,6 +40,7 @@ def run(engine_options: EngineOptions, options: ServerOptions) -> None:
     if engine.death:
         print(f"error: The engine has stopped. {engine.death}", file=sys.stderr)
         sys.exit(1)
+    return None
 
 
 def _listen(options: ServerOptions) -> socket.socket:
