@@ -35,18 +35,18 @@ def nf4(tmp_path_factory):
 )
 def test_against_transformers(family, fmt, changes, tmp_path):
     tiny = write_tiny(tmp_path, family, fmt, **{"num_hidden_layers": 1} | changes)
-    llm = on_cpu(tiny.folder, quantization="bitsandbytes")
+    llm = on_cpu(tiny.folder, quantization="bitsandbytes", load_format="bitsandbytes")
     assert logprob_errors(llm, tiny, PROMPTS, 2).abs().max() < 1e-3
 
 
 def test_weights_stay_in_4_bits_on_the_kernels(tmp_path, device):
-    sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 64}
-    tiny = write_tiny(tmp_path, "qwen3", "nf4", keep=("v_proj", "lm_head"), **sizes)
+    sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1, "moe_intermediate_size": 64}
+    tiny = write_tiny(tmp_path, "qwen3_moe", "nf4", keep=("v_proj", "lm_head"), **sizes)
     llm = on_kernels(tiny.folder, device, dtype="float16", max_num_batched_tokens=16)
     assert typical(logprob_errors(llm, tiny, PROMPTS, 2)) < 5e-3
-    kernels = {binding.kernel.name for binding in llm.plan if binding.op.name == "linear_4bit"}
+    kernels = {binding.kernel.name for binding in llm.plan if binding.op.name.endswith("linear_4bit")}
     assert kernels == {"cuda_w4a16" if device.vendor == "nvidia" else "triton_w4a16"}
-    assert llm._engine.runner.model.blocks[0].mlp.down.weights[0].values.nbytes == 64 * 64 // 2
+    assert llm._engine.runner.model.blocks[0].mlp.down.weight[0].nbytes == 6 * 64 * 64 // 2
 
 
 def test_the_config_alone_gives_the_size(real_configs):

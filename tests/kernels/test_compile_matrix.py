@@ -90,8 +90,8 @@ def problems(dtype):
     yield from ((GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[index])) for index in (1, 7))
     yield GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[5], block=None)
     coded = {"block": (1, 64), "table": TABLES["nf4"]}
-    yield LINEAR_4BIT, FourBitProblem(**vars(block) | coded | {"tokens": BUCKETS[0]})
-    yield GROUPED_LINEAR_4BIT, GroupedFourBitProblem(**vars(grouped) | coded | {"tokens": BUCKETS[7]})
+    yield LINEAR_4BIT, FourBitProblem(**vars(block) | coded | {"tokens": BUCKETS[7]})
+    yield GROUPED_LINEAR_4BIT, GroupedFourBitProblem(**vars(grouped) | coded | {"tokens": BUCKETS[1]})
     for op in (GATED_LINEAR, NORM_LINEAR, NORM_GATED_LINEAR):
         yield op, replace(block, tokens=BUCKETS[0], constant_weight=True)
     yield GATED_LINEAR_QUANTIZE, replace(block, tokens=BUCKETS[7], n=24576)

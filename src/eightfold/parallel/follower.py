@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
-from selectors import EVENT_READ, DefaultSelector
+from pathlib import Path
 from typing import Any, NoReturn
 
 from eightfold.errors import EightfoldError, summarize
@@ -63,32 +63,39 @@ def _leave() -> NoReturn:
 
 def mind(meeting: Meeting, machine: int, start: Callable[[Any, Processes, str], None]) -> None:
     """Calls `start(store, processes, this machine's address)`, and waits for the engine's end."""
-    processes = Processes()
-    with meeting.reach() as line, DefaultSelector() as selector:
-        selector.register(line, EVENT_READ)
+    processes, address = Processes(), meeting.own_address()
+    try:
+        store = meeting.connect()
+        if store.add(f"machine/{machine}", 1) > 1:
+            raise EightfoldError(f"The engine at {meeting} has a machine with node_rank {machine} already.")
+        store.add("came", 1)
         try:
-            store = meeting.connect()
-            if store.add(f"machine/{machine}", 1) > 1:
-                raise EightfoldError(
-                    f"The engine at {meeting} has a machine with node_rank {machine} already."
-                )
-            store.add("came", 1)
-            try:
-                start(store, processes, line.getsockname()[0])
-                while (end := declared_end(store)) is None:
-                    if selector.select(TICK):  # the store would say the same, under a stack trace
-                        raise ConnectionError
-                    if death := processes.death():
-                        declare_end(store, death)
-            except (EightfoldError, KeyboardInterrupt) as error:
-                why = str(error) or "It was interrupted."
-                declare_end(store, f"The machine with node_rank {machine} left. {why}")
-                store.add("left", 1)
-                raise
+            start(store, processes, address)
+            while (end := _look_quietly(store)) is None:
+                if death := processes.death():
+                    declare_end(store, death)
+                time.sleep(TICK)
+        except (EightfoldError, KeyboardInterrupt) as error:
+            why = str(error) or "It was interrupted."
+            declare_end(store, f"The machine with node_rank {machine} left. {why}")
             store.add("left", 1)
-        except (RuntimeError, ConnectionError) as error:
-            raise EightfoldError(f"Rank 0, at {meeting}, is gone.") from error
-        finally:
-            processes.kill()
+            raise
+        store.add("left", 1)
+    except RuntimeError as error:
+        raise EightfoldError(f"Rank 0, at {meeting}, is gone.") from error
+    finally:
+        processes.kill()
     if end != CLOSED:
         raise EightfoldError(end)
+
+
+def _look_quietly(store: Any) -> str | None:
+    """If rank 0 is gone, the store prints a C++ stack trace before it raises."""
+    errors = os.dup(2)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        return declared_end(store)
+    finally:
+        os.dup2(errors, 2)
+        os.close(errors)

@@ -51,8 +51,10 @@ class Leader(Member):
 
     def give_up(self, error: BaseException) -> None:
         """The ranks are then out of step for good."""
-        interrupted = isinstance(error, KeyboardInterrupt | SystemExit)
-        self._stop("Rank 0 was interrupted." if interrupted else f"Rank 0 failed: {summarize(error)}")
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            self._stop("Rank 0 was interrupted.")
+        else:
+            self._stop(f"Rank 0 failed: {error if isinstance(error, EightfoldError) else summarize(error)}")
         self.close()
 
     def close(self) -> None:

@@ -41,12 +41,13 @@ class Meeting(NamedTuple):
     def connect(self, **options: Any) -> Any:
         return TCPStore(self.address, self.port, timeout=timedelta(seconds=self.timeout), **options)
 
-    def reach(self) -> socket.socket:
-        """A connection that carries nothing, and ends when rank 0 does. It waits until somebody listens."""
+    def own_address(self) -> str:
+        """This machine's address on the way to the meeting. It waits until somebody listens there."""
         deadline = time.monotonic() + PATIENCE
         while True:
             try:
-                return socket.create_connection((self.address, self.port), timeout=5)
+                with socket.create_connection((self.address, self.port), timeout=5) as connection:
+                    return str(connection.getsockname()[0])
             except OSError as error:
                 if isinstance(error, socket.gaierror) or time.monotonic() > deadline:
                     raise EightfoldError(
