@@ -10,7 +10,7 @@ from eightfold.engine.outputs import CompletionOutput, Logprob, Logprobs, Reques
 from eightfold.engine.sampling_params import SamplingParams
 from eightfold.engine.sequence import Sequence
 from eightfold.engine.tokenizer import Tokenizer
-from eightfold.errors import RequestError
+from eightfold.errors import ModelError, RequestError
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -135,8 +135,8 @@ class Completion:
             self.output.text = self._text.text
 
 
-def _not_finite() -> RequestError:
-    return RequestError(
+def _not_finite() -> ModelError:
+    return ModelError(
         "The model's logits are not finite. In float16 an activation may have overflowed: "
         "try --dtype bfloat16 or float32. Otherwise the checkpoint is probably damaged."
     )
