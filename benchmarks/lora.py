@@ -15,6 +15,8 @@ import torch
 from safetensors.torch import save_file
 
 from eightfold import LLM, LoRARequest, SamplingParams
+from eightfold.kernels.fp8 import cdiv
+from eightfold.kernels.paged import PAGE_SIZE
 
 
 def write_adapter(folder: Path, shapes: dict[str, tuple[int, int]], rank: int) -> None:
@@ -57,6 +59,7 @@ def main() -> None:
         "enable_prefix_caching": False,
         "max_num_seqs": given.batch,
         "max_model_len": context,
+        "num_gpu_blocks_override": given.batch * cdiv(context, PAGE_SIZE),
     }
     plain = LLM(given.model, **options)
     adapted = LLM(

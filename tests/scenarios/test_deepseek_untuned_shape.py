@@ -1,8 +1,5 @@
 """DeepSeek-R1 after a library upgrade: a block GEMM refuses one shape, which others meet in capture."""
 
-import shlex
-import subprocess
-import sys
 from contextlib import closing
 
 import pytest
@@ -13,15 +10,19 @@ from eightfold.dispatch import Plan
 from eightfold.dispatch.cards import absent_device
 from eightfold.dispatch.check import check
 from eightfold.dispatch.trials import Trials
+from eightfold.engine.model_spec import read_spec
+from eightfold.engine.options import EngineOptions
 from eightfold.engine.step_buffer import Shapes
 from eightfold.kernels.linear import LINEAR
-from tests.support.engines import logprob_errors, on_cpu, on_kernels, random_tokens
+from tests.support.commands import engine_of_serve
+from tests.support.engines import logprob_errors, on_kernels, random_tokens
 from tests.support.kernels import inputs, linear_problem
+from tests.support.ranks import forked_ranks
 from tests.support.tiny import write_tiny
 
 pytestmark = pytest.mark.usefixtures("own_kernels")
 
-FLAGS = "--trust-remote-code --compilation_config.pass_config.fuse_act_quant=false"
+FLAGS = "--tensor-parallel-size 8 --trust-remote-code --compilation_config.pass_config.fuse_act_quant=false"
 # (N, K) at eight ranks.
 SHAPES = [(2112, 7168), (3072, 1536), (7168, 2048), (4608, 7168), (7168, 2304), (512, 7168), (7168, 256)]
 BATCH_SIZES = sorted({shape.tokens for shape in Shapes(512, 512).all} | {72})
@@ -40,24 +41,25 @@ def register_a_kernel_that_refuses(shape):
     )
 
 
-@pytest.fixture(scope="module")
-def r1(tmp_path_factory):
-    return write_tiny(tmp_path_factory.mktemp("r1"), "deepseek_v3", "block", tokenizer=True)
+def test_the_users_command_on_eight_ranks(tmp_path, caplog):
+    tiny = write_tiny(tmp_path, "deepseek_v3", "block", num_attention_heads=8, num_key_value_heads=8)
+    register_a_kernel_that_refuses((80, 128))  # a rank's share of q_b_proj
+    small = "--device cpu --dtype float32 --max-num-batched-tokens 128"
+    with forked_ranks() as others, engine_of_serve(f"{tmp_path} {FLAGS} {small}") as llm:
+        assert len(others) == 7
+        assert_serves_the_refused_batch(llm, tiny)
+    (note,) = caplog.messages
+    assert "'tuned' is set aside for 1 problem(s)" in note
 
 
-def test_the_users_flags(r1):
-    command = [
-        sys.executable,
-        "-m",
-        "eightfold",
-        "generate",
-        r1.folder,
-        "Hi",
-        "--device=cpu",
-        "--max-tokens=2",
-    ]
-    done = subprocess.run(command + shlex.split(FLAGS), capture_output=True, text=True)
-    assert done.returncode == 0 and "note:" not in done.stderr
+def test_these_are_the_shapes_of_a_rank_and_it_fits_an_mi300(real_configs):
+    device = absent_device("mi300x")
+    options = EngineOptions(model=real_configs / "deepseek-r1", tensor_parallel_size=8)
+    model = read_spec(options, device, rank=7).with_dummy_weights()
+    model.bind(plan := Plan(device), 8192, 256)
+    gemms = {(b.problem.n, b.problem.k) for b in plan if b.op.name.endswith("linear") and b.problem.block}
+    assert gemms == set(SHAPES) and model.size < 0.5 * device.memory
+    assert not any(binding.is_last_resort for binding in plan)
 
 
 def test_every_shape_has_a_kernel_on_an_mi300():
@@ -85,19 +87,15 @@ def test_every_shape_at_every_captured_batch_size(gpu, half, caplog):
         assert check(LINEAR, binding.run, tuple(arguments), tolerance)[1] is None
 
 
-def assert_serves_the_refused_batch(start, r1):
-    register_a_kernel_that_refuses((480, 128))  # q_b_proj
-    llm = start(dtype="float32", max_num_seqs=80, max_num_batched_tokens=128, num_gpu_blocks_override=128)
+def assert_serves_the_refused_batch(llm, tiny):
     refused = [binding.problem.tokens.low for binding in llm.plan if "raised" in str(binding.set_aside)]
     assert refused == [65]
-    assert logprob_errors(llm, r1, [random_tokens(1, seed) for seed in range(72)], 3).abs().max() < 1e-3
-    return llm
+    assert logprob_errors(llm, tiny, [random_tokens(1, seed) for seed in range(72)], 3).abs().max() < 1e-3
 
 
-def test_the_engine_on_the_cpu(r1):
-    assert_serves_the_refused_batch(lambda **options: on_cpu(r1.folder, **options), r1)
-
-
-def test_the_engine_captures_every_batch_size(r1, gpu):
-    llm = assert_serves_the_refused_batch(lambda **options: on_kernels(r1.folder, gpu, **options), r1)
+def test_the_engine_captures_every_batch_size(gpu, tmp_path):
+    tiny = write_tiny(tmp_path, "deepseek_v3", "block")
+    register_a_kernel_that_refuses((480, 128))  # q_b_proj
+    llm = on_kernels(tmp_path, gpu, dtype="float32", max_num_seqs=80, max_num_batched_tokens=128)
+    assert_serves_the_refused_batch(llm, tiny)
     assert len(llm._engine.runner.graphs) == len(llm._engine.runner.shapes.all)

@@ -10,11 +10,19 @@ from pathlib import Path
 import pytest
 
 import eightfold
-from eightfold.dispatch.cards import find_device
-from tests.support.engines import logprob_errors, on_cpu, on_kernels, random_tokens, typical
+from eightfold.dispatch import Plan
+from eightfold.dispatch.cards import absent_device, find_device
+from eightfold.engine.model_spec import read_spec
+from eightfold.engine.options import EngineOptions
+from tests.support.commands import engine_of_serve
+from tests.support.engines import logprob_errors, on_kernels, random_tokens, typical
+from tests.support.ranks import forked_ranks
 from tests.support.tiny import write_tiny
 
 PROMPTS = [random_tokens(45), random_tokens(3, 1)]
+COMMAND = """--dtype float16 --enable-chunked-prefill --enable-prefix-caching --gpu-memory-utilization 0.95
+    -tp 4 {model} --max-model-len 32768 --max-seq-len-to-capture 32768 --served-model-name Qwen3-30B-A3B
+    --enable-reasoning --reasoning-parser qwen3"""
 OPTIONS = {"enable_prefix_caching": True, "gpu_memory_utilization": 0.95, "max_model_len": 512}
 
 
@@ -32,11 +40,25 @@ def assert_one_line_and_right(llm, tiny, caplog, capfd):
     assert typical(logprob_errors(llm, tiny, PROMPTS, 3)) < 0.01
 
 
-def test_on_the_cpu(tmp_path, own_kernels, caplog, capfd):
-    tiny = write_tiny(tmp_path, "qwen3_moe")
+def test_the_users_command_on_four_ranks(tmp_path, own_kernels, forked_trials, caplog, capfd):
+    tiny = write_tiny(tmp_path, "qwen3_moe", num_attention_heads=8, max_position_embeddings=32768)
     register_experts_that_do_not_compile()
-    llm = on_cpu(tmp_path, dtype="float16", max_num_batched_tokens=32, **OPTIONS)
-    assert_one_line_and_right(llm, tiny, caplog, capfd)
+    small = "--device cpu --max-num-batched-tokens 32"
+    with forked_ranks() as others, engine_of_serve(f"{COMMAND.format(model=tmp_path)} {small}") as llm:
+        assert len(others) == 3
+        assert_one_line_and_right(llm, tiny, caplog, capfd)
+
+
+def test_a_rank_of_the_real_model_has_its_experts_on_tensor_cores(real_configs):
+    unquantized = {"quantization_config": None}
+    options = EngineOptions(
+        model=real_configs / "qwen3-30b-a3b", tensor_parallel_size=4, hf_overrides=unquantized
+    )
+    model = read_spec(options, absent_device(arch="sm_75"), rank=3).with_dummy_weights()
+    model.bind(plan := Plan(model.device), 8192, 256)
+    experts = {(b.problem.k, b.problem.block, b.kernel.name) for b in plan if b.op.name == "grouped_linear"}
+    assert experts == {(2048, None, "cuda_sm75"), (192, None, "cuda_sm75")}
+    assert not any(binding.kernel.name == "reference" for binding in plan)
 
 
 def test_on_turings_path(gpu, tmp_path, own_kernels, caplog, capfd):
