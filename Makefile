@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint format compile-matrix
+.PHONY: demo test lint format compile-matrix lm-eval
 
 demo: $(READY)
 	$(BIN)/eightfold chat HuggingFaceTB/SmolLM2-135M-Instruct --quantization fp8 \
@@ -26,6 +26,10 @@ compile-matrix: .venv/triton-3.6.0 .venv/triton-3.9.0 .venv/triton-3.3.0
 	PYTHONPATH=.venv/triton-3.6.0 $(BIN)/pytest -q tests/kernels/test_compile_matrix.py
 	PYTHONPATH=.venv/triton-3.9.0 $(BIN)/pytest -q tests/kernels/test_compile_matrix.py
 	PYTHONPATH=.venv/triton-3.3.0 $(BIN)/pytest -q tests/scenarios/test_turing_compiler_bug.py
+
+lm-eval: $(READY)
+	$(BIN)/pip install --quiet -c requirements-dev.txt 'lm-eval[api]==0.4.13' accelerate
+	$(BIN)/pytest -q tests/server/test_lm_eval.py
 
 .venv/triton-%: | $(READY)
 	$(BIN)/pip install --quiet --no-deps --target $@ triton==$*
