@@ -116,10 +116,10 @@ def test_nothing_compiles_or_waits_after_start_up(graphed):
 
     runner = graphed._engine.runner
 
-    def launch_without_waiting(chunks, launch=runner.launch):
+    def launch_without_waiting(*arguments, launch=runner.launch):
         torch.cuda.set_sync_debug_mode("error")
         try:
-            return launch(chunks)
+            return launch(*arguments)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
