@@ -8,6 +8,8 @@ import openai
 import psutil
 import pytest
 
+from tests.support.adapters import write_adapter
+from tests.support.ranks import is_gone
 from tests.support.server import Server, wait_for
 
 FLAGS = ["--device", "cpu", "--dtype", "float32", "--skip-tokenizer-init"]
@@ -20,13 +22,6 @@ def long_stream(server, tokens):
     return stream, next(stream)
 
 
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 def test_sigterm_lets_running_requests_finish(tiny):
     with Server(tiny.folder, *FLAGS) as server:
         stream, first = long_stream(server, 200)
@@ -34,7 +29,7 @@ def test_sigterm_lets_running_requests_finish(tiny):
         server.engine.terminate()  # as systemd does
         chunks = [first, *stream]
         assert sum(len(chunk.choices[0].token_ids) for chunk in chunks) == 200
-        assert server.process.wait(60) == 0 and is_gone(server.engine)
+        assert server.process.wait(60) == 0 and is_gone(server.engine.pid)
 
 
 def test_when_the_engine_dies_everyone_is_told(tiny):
@@ -48,6 +43,25 @@ def test_when_the_engine_dies_everyone_is_told(tiny):
         assert server.process.wait(60) == 1 and "signal 9" in server.log
 
 
+def test_two_ranks_serve_an_adapter_until_one_is_lost(tiny, tmp_path):
+    adapter = write_adapter(tmp_path, tiny)
+    flags = ["-tp", 2, "--enable-lora", "--lora-modules", f"tuned={tmp_path}"]
+    with Server(tiny.folder, *FLAGS, *flags) as server:
+        prompt, extra = [5, 9, 3], {"ignore_eos": True, "return_token_ids": True}
+        assert adapter.greedy(prompt, 8) != tiny.greedy(prompt, 8)
+        for name, model in ((server.model, tiny), ("tuned", adapter)):
+            (choice,) = server.complete(prompt, extra, model=name, max_tokens=8).choices
+            assert choice.token_ids == model.greedy(prompt, 8)
+
+        (rank,) = server.engine.children()
+        stream, _ = long_stream(server, 500)
+        rank.kill()
+        with pytest.raises(openai.APIError, match="engine has stopped"):
+            list(stream)
+        assert server.process.wait(60) == 1 and is_gone(server.engine.pid)
+        assert "Rank 1" in server.log and "Traceback" not in server.log, server.log
+
+
 def serve(*arguments):
     command = [sys.executable, "-m", "eightfold", "serve", *map(str, arguments)]
     return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
@@ -57,7 +71,7 @@ def test_a_killed_server_takes_its_engine_along_even_while_it_loads(tiny):
     with serve(tiny.folder, "--port", 0, *FLAGS) as process:
         (engine,) = wait_for(psutil.Process(process.pid).children)
         process.kill()
-        wait_for(lambda: is_gone(engine), 120)
+        wait_for(lambda: is_gone(engine.pid), 120)
 
 
 def test_a_port_in_use_is_reported_before_the_model_is_looked_at():
