@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint format compile-matrix lm-eval
+.PHONY: demo test lint format compile-matrix memcheck lm-eval
 
 demo: $(READY)
 	$(BIN)/eightfold chat HuggingFaceTB/SmolLM2-135M-Instruct --quantization fp8 \
@@ -26,6 +26,12 @@ compile-matrix: .venv/triton-3.6.0 .venv/triton-3.9.0 .venv/triton-3.3.0
 	PYTHONPATH=.venv/triton-3.6.0 $(BIN)/pytest -q tests/kernels/test_compile_matrix.py
 	PYTHONPATH=.venv/triton-3.9.0 $(BIN)/pytest -q tests/kernels/test_compile_matrix.py
 	PYTHONPATH=.venv/triton-3.3.0 $(BIN)/pytest -q tests/scenarios/test_turing_compiler_bug.py
+
+# Each tensor is an allocation of its own, so that one byte too far shows. Graphs and the giant tensors stay out.
+memcheck: $(READY)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
+		--kernel-name-exclude kns=_ZN $(BIN)/pytest -q -m gpu --no-guards $(ARCH:%=--arch %) tests/kernels \
+		-k 'not (test_ops or trial or launch or two_to_the_31 or more_tokens)'
 
 lm-eval: $(READY)
 	$(BIN)/pip install --quiet -c requirements-dev.txt 'lm-eval[api]==0.4.13' accelerate

@@ -1,5 +1,6 @@
 """Without a GPU, the Triton kernels run in the interpreter. Triton settles that when it is imported."""
 
+import gc
 import os
 import subprocess
 import tempfile
@@ -31,8 +32,30 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     trials._MOST_COMPILERS = max(os.cpu_count() // int(os.environ["PYTEST_XDIST_WORKER_COUNT"]), 1)
 
 
+def nan_like(_, like):
+    copy = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+    copy.untyped_storage().fill_(0xFF)
+    return copy
+
+
 def pytest_addoption(parser):
     parser.addoption("--arch", help="run the GPU tests on an older generation's path, such as sm_80")
+    parser.addoption("--no-guards", action="store_true", help="for memcheck, to which guard bytes are valid")
+
+
+@pytest.fixture(autouse=True)
+def no_guards_if_asked(pytestconfig, monkeypatch):
+    if pytestconfig.getoption("no_guards"):
+        monkeypatch.setattr("eightfold.dispatch.guarded.GuardedMemory._allocate_like", nan_like)
+
+
+@pytest.fixture(autouse=True)
+def gpu_memory_given_back():
+    """Some tests take many GiB, which workers that share the card must not keep from each other."""
+    yield
+    if HAS_GPU and torch.cuda.memory_reserved() > 2**30:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="session")

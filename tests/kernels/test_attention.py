@@ -71,11 +71,12 @@ def test_an_fp8_cache(shape, decode_only, device, half):
     assert_agrees(ATTENTION, problem, device, tokens=7 if decode_only else 45)
 
 
-def test_nan_in_an_fp8_cache_is_not_read_as_a_number(device, half):
+@pytest.mark.parametrize("kernel", ["triton", "cuda_sm90"])
+def test_nan_in_an_fp8_cache_is_not_read_as_a_number(kernel, device, half):
     problem = problem_for(half, True, 8, 2, 128, fp8_cache=True)
     arguments = inputs_for(problem, [(1, 20)], Draw(0, device.torch))
     arguments[1].values.view(torch.uint8)[arguments[2].pages[0], 3, 0, 5] = 0x7F
-    assert assert_agrees(ATTENTION, problem, device, arguments=arguments)[0, 5].isnan()
+    assert assert_agrees(ATTENTION, problem, device, arguments=arguments, kernel=kernel)[0, 5].isnan()
 
 
 @pytest.mark.parametrize("chunk", [5, 24, 192])

@@ -73,6 +73,7 @@ def problems(dtype):
     heads = {"dtype": dtype, "heads": 32, "kv_heads": 8, "head_size": 128}
     yield ATTENTION, AttentionProblem(**heads, decode_only=False)
     yield ATTENTION_QUANTIZE, AttentionProblem(**heads, decode_only=False, fp8_cache=True, chunk=8192)
+    yield ATTENTION_QUANTIZE, AttentionProblem(**heads, decode_only=True, fp8_cache=True)
     yield ROPE_CACHE, RopeProblem(**heads, qk_norm=True, rope="interleaved", fp8_cache=True)
     yield ROPE_ATTENTION, RopeAttentionProblem(**heads, qk_norm=True, quantizes=True)
     heads |= {"heads": 128, "kv_heads": 1, "head_size": 64, "latent": 512}

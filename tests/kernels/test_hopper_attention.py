@@ -20,9 +20,9 @@ DECODES = [(1, length) for length in (700, 1, 15, 16, 17, 0, 129, 9001)]
 PROMPTS = [(300, 300), (77, 1000), (40, 0), (0, 0), (2, 2), (128, 256), (129, 129), (1500, 1531)]
 
 
-def problem_for(heads, kv_heads, size=128, dtype=torch.bfloat16, decode_only=False, chunk=None):
+def problem_for(heads, kv_heads, size=128, dtype=torch.bfloat16, decode_only=False, **rest):
     return AttentionProblem(
-        dtype=dtype, heads=heads, kv_heads=kv_heads, head_size=size, decode_only=decode_only, chunk=chunk
+        dtype=dtype, heads=heads, kv_heads=kv_heads, head_size=size, decode_only=decode_only, **rest
     )
 
 
@@ -57,9 +57,28 @@ def test_decoding_at_every_size_of_cluster(shape, gpu):
         run_sequences(ATTENTION, problem_for(*shape, decode_only=True), (DECODES * 17)[:sequences], gpu)
 
 
-@pytest.mark.parametrize("decode_only", [True, False])
-def test_the_trial(decode_only, gpu):
-    problem = problem_for(32, 8, decode_only=decode_only)
+@pytest.mark.parametrize(
+    "problem",
+    [
+        problem_for(32, 8, decode_only=True, fp8_cache=True),
+        problem_for(28, 4, dtype=torch.float16, decode_only=True, fp8_cache=True),
+        problem_for(16, 1, decode_only=True, fp8_cache=True),
+        problem_for(10, 2, decode_only=True, fp8_cache=True, chunk=200),
+    ],
+    ids=AttentionProblem.describe,
+)
+def test_decoding_from_an_fp8_cache(problem, gpu):
+    for sequences in (1, 3, 8, 130):
+        plain, fused = (
+            run_sequences(op, problem, (DECODES * 17)[:sequences], gpu)
+            for op in (ATTENTION, ATTENTION_QUANTIZE)
+        )
+        assert same_bits(fused, quantize(plain))
+
+
+@pytest.mark.parametrize(("decode_only", "fp8_cache"), [(True, False), (False, False), (True, True)])
+def test_the_trial(decode_only, fp8_cache, gpu):
+    problem = problem_for(32, 8, decode_only=decode_only, fp8_cache=fp8_cache)
     job = Job(ATTENTION_QUANTIZE, kernel_named(ATTENTION_QUANTIZE, KERNEL, problem, gpu), problem, gpu)
     verdict = run_trial(job, nullcontext)
     assert verdict.fault is None and verdict.capturable

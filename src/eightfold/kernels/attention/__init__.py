@@ -171,8 +171,10 @@ def sm90_objections(problem: AttentionProblem, device: Device) -> list[str]:
     if device.capability != 90:
         return ["for sm_90 only"]
     objections = []
-    if problem.cache_dtype.itemsize != 2:
-        objections.append("reads 16-bit caches only")
+    if problem.dtype.itemsize != 2:
+        objections.append("for 16-bit activations only")
+    if problem.fp8_cache and not (problem.decode_only and problem.head_size == 128):
+        objections.append("reads an FP8 cache only in decode, with heads of 128")
     if problem.head_size not in (64, 128):
         objections.append("for heads of 64 or 128 only")
     if problem.heads > _LARGEST_SM90_SHARE * problem.kv_heads:

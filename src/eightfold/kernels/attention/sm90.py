@@ -19,7 +19,7 @@ from eightfold.kernels.rope import QKNorm, Rotation
 
 _TILE = 128  # rows, and keys at a time, in prefill
 _SLOTS = 5  # for 128 keys or values each; with heads of 128, no more fit
-_WARPS, _STAGES = 6, 2  # in decode: as many pages in flight as fit in half an SM, beside one of the GEMMs
+_WARPS = 6  # in decode, with as many pages in flight as fit in half an SM, beside one of the GEMMs
 _MOST_SPLITS = 16
 _RESERVED_BYTES = 1024  # of shared memory, for each block
 
@@ -55,7 +55,11 @@ class _Decode:
         rope, qk_norm = 0, False
         if isinstance(problem, RopeAttentionProblem):
             rope, qk_norm = 1 if problem.rope == "halves" else 2, problem.qk_norm
-        rings = _WARPS * (_STAGES * (4 * PAGE_SIZE * size + 8) + 128)  # with their barriers and softmaxes
+        stages, stage_bytes = (
+            4 if problem.fp8_cache else 2,
+            2 * PAGE_SIZE * size * problem.cache_dtype.itemsize,
+        )
+        rings = _WARPS * (stages * (stage_bytes + 8) + 128)  # with their barriers and softmaxes
         heads, inbox = (problem.heads // problem.kv_heads + 2) * (2 * size + 16), 16 + _MOST_SPLITS * 528
         over_half_an_sm = (device.shared_memory - _RESERVED_BYTES) // 2 + 128
         self._spare = over_half_an_sm - (rings + heads + inbox)
@@ -67,7 +71,7 @@ class _Decode:
             ROPE=rope,
             QK_NORM=int(qk_norm),
             WARPS=_WARPS,
-            STAGES=_STAGES,
+            STAGES=stages,
             **_macros(problem, quantized),
         )
 
@@ -88,7 +92,7 @@ class _Decode:
             blocks,
             32 * _WARPS,
             *(*operands.maps, heads, *operands.pointers, splits.bit_length() - 1, operands.scale),
-            *(cache.keys, cache.values, cos_sin),
+            *(*cache, cos_sin),
             *((norm.q_weight, norm.k_weight, float(norm.eps)) if norm else (None, None, 0.0)),
             cluster=splits,
             spare=0 if spread else self._spare,
@@ -172,6 +176,7 @@ def _macros(problem: AttentionProblem | RopeAttentionProblem, quantized: bool) -
         "CHUNK": problem.chunk or 0,
         "QUANTIZED": int(quantized),
         "BFLOAT16": int(problem.dtype == torch.bfloat16),
+        "FP8_CACHE": int(problem.fp8_cache),
     }
 
 
@@ -188,5 +193,6 @@ def count_splits(clusters: int, device: Device) -> int:
 def _page_map(part: Tensor) -> Any:
     """Its box is one head of one page, in the layout that sm90_pages.cuh describes."""
     pages, _, kv_heads, size = part.shape
-    groups = part.view(2 * pages, 8, kv_heads * size // 64, 64).transpose(1, 2)
-    return tensor_map(groups, (2, size // 64, 8, 64))
+    width = 128 // part.itemsize
+    groups = part.view(2 * pages, 8, kv_heads * size // width, width).transpose(1, 2)
+    return tensor_map(groups, (2, size // width, 8, width))

@@ -9,10 +9,11 @@
 //  - With ROPE, this kernel also makes the new token's key and value, and caches them. Then the kernel before writes
 //    nothing to the cache, so the first pages are fetched while it runs, and a short sequence is there in whole.
 //
-// Macros: WARPS; STAGES (pages that each has in flight); and those of the two headers.
+// Macros: WARPS; STAGES (pages that each has in flight); and those of the headers.
 
 #include "sm90_pages.cuh"
 #include "sm90_heads.cuh"
+#include "sm90_operands.cuh"
 
 namespace attention {
 
@@ -35,23 +36,7 @@ extern __shared__ __align__(1024) u8 shared[];
 template <class T>
 INLINE T& shared_at(u32 offset) { return *reinterpret_cast<T*>(shared + offset); }
 
-// ---- Instructions
-
-INLINE void multiply_add(float (&sum)[4], const u32 (&a)[4], const u32 (&b)[2]) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-      "{%0, %1, %2, %3};" : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-}
-
-INLINE void read_transposed_matrices(u32 (&pairs)[4], u32 source) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(source) : "memory");
-}
-
-INLINE u32 transpose_matrix(u32 pair) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-  return pair;
-}
+// ---- Letters between the blocks of a cluster
 
 INLINE u32 in_block(u32 address, u32 rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
@@ -77,7 +62,7 @@ INLINE void wait_for_letters(u32 barrier) {
 
 // ---- One warp's pages
 //
-// A thread has heads 2 * (lane % 4) and the next of each octet. Of 16 keys, or 16 dimensions of the output, it has
+// A thread has heads 2 * (lane % 4) and the next of each octet. Of 16 keys, or 16 rows of the output, it has
 // lane / 4 and that plus 8. So value i of four is of its head i % 2.
 
 // Swizzled, so that the four pairs of heads that a warp stores at once fall into different banks.
@@ -92,10 +77,7 @@ class Sums {
   INLINE Sums(u32 rows, int lane) {
 #pragma unroll
     for (int octet = 0; octet < OCTETS; ++octet) {
-      const u32 row = rows + min(8 * octet + lane % 8, SHARE - 1) * HEAD_ROW_BYTES + lane / 8 * 16;
-#pragma unroll
-      for (int i = 0; i < SIZE / 32; ++i)
-        read_matrices(reinterpret_cast<u32(&)[4]>(queries[octet][2 * i]), row + 64 * i);
+      read_queries(queries[octet], rows, 8 * octet, lane);
       softmax[octet][0] = softmax[octet][1] = {NO_SCORE, 0};
     }
   }
@@ -103,12 +85,13 @@ class Sums {
   // The page's keys from `start` up to `stop` count.
   INLINE void add_page(u32 keys, u32 values, int start, int stop, float scale, int lane) {
     float scores[OCTETS][2][4] = {};  // two chains, for latency
+    Left left;
 #pragma unroll
     for (int i = 0; i < SIZE / 16; ++i) {
-      u32 pairs[4];
-      read_matrices(pairs, keys + piece_offset(lane % 16, 2 * i + lane / 16));
+      if (i % PER_READ == 0) read_keys(left, keys, i / PER_READ, lane);
 #pragma unroll
-      for (int octet = 0; octet < OCTETS; ++octet) multiply_add(scores[octet][i % 2], pairs, queries[octet][i]);
+      for (int octet = 0; octet < OCTETS; ++octet)
+        multiply_add(scores[octet][i % 2], left[i % PER_READ], queries[octet][i]);
     }
 
     u32 weights[OCTETS][2];
@@ -132,19 +115,18 @@ class Sums {
         for (int i = 0; i < SIZE / 8; ++i) out[octet][i / 2][i % 2 * 2 + head] *= decay;
       }
 #pragma unroll
-      for (int i = 0; i < 2; ++i) weights[octet][i] = transpose_matrix(round_pair(own[2 * i], own[2 * i + 1]));
+      for (int i = 0; i < 2; ++i) weights[octet][i] = transpose_matrix(operand_pair(own[2 * i], own[2 * i + 1]));
     }
 
 #pragma unroll
     for (int i = 0; i < SIZE / 16; ++i) {
-      u32 pairs[4];
-      read_transposed_matrices(pairs, values + piece_offset(lane / 16 * 8 + lane % 8, 2 * i + lane / 8 % 2));
+      if (i % PER_READ == 0) read_values(left, values, i / PER_READ, lane);
 #pragma unroll
-      for (int octet = 0; octet < OCTETS; ++octet) multiply_add(out[octet][i], pairs, weights[octet]);
+      for (int octet = 0; octet < OCTETS; ++octet) multiply_add(out[octet][i], left[i % PER_READ], weights[octet]);
     }
   }
 
-  INLINE void publish(int warp, int lane) const {
+  INLINE void publish(float value_scale, int warp, int lane) const {
 #pragma unroll
     for (int i = 0; i < 2 * OCTETS; ++i) {
       const int head = i / 2 * 8 + lane % 4 * 2 + i % 2;
@@ -152,9 +134,10 @@ class Sums {
       const float total = sum_across<4, 16>(own.total);
       if (lane < 4) shared_at<Softmax>(SOFTMAXES + 8 * (16 * warp + head)) = {own.best, total};
 #pragma unroll
-      for (int j = 0; j < SIZE / 8; ++j)
-        shared_at<float>(RINGS + warp * RING_BYTES + sum_offset(head, j % 4 * 8 + lane / 4) + j / 4 * 128) =
-            out[i / 2][j / 2][j % 2 * 2 + i % 2];
+      for (int j = 0; j < SIZE / 8; ++j) {
+        const u32 offset = sum_offset(head, j / 2 % 2 * 16 + dimension_of(j % 2, lane)) + j / 4 * 128;
+        shared_at<float>(RINGS + warp * RING_BYTES + offset) = out[i / 2][j / 2][j % 2 * 2 + i % 2] * value_scale;
+      }
     }
   }
 };
@@ -223,8 +206,8 @@ INLINE void store_group(const Part& part, u8* out, float* out_scales, i64 first_
 extern "C" __global__ void __launch_bounds__(32 * WARPS, OCTETS == 1 ? 20 / WARPS : 1)
 sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map, const u16* heads, u8* out,
             float* out_scales, const int* query_start, const int* lengths, const int* page_start, const int* pages,
-            i64 split_bits, float scale, u16* k_cache, u16* v_cache, const float* cos_sin, const u16* q_weight,
-            const u16* k_weight, float eps) {
+            i64 split_bits, float scale, u16* k_cache, u16* v_cache, const float* cache_scales, const float* cos_sin,
+            const u16* q_weight, const u16* k_weight, float eps) {
   const u32 base = __cvta_generic_to_shared(shared);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const int bits = split_bits, splits = 1 << bits, split = blockIdx.x & (splits - 1);
@@ -270,6 +253,8 @@ sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ Ten
   if (lane < STAGES && listed != NO_PAGE) request(listed, lane);
   if (splits > 1) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");  // every inbox is ready
   if (ROPE) wait_for_earlier_kernels();
+  if (FP8_CACHE) scale *= __ldcg(cache_scales + kv_head);
+  const float value_scale = FP8_CACHE ? __ldcg(cache_scales + KV_HEADS + kv_head) : 1;
   head_part.move_to(shared + HEADS, eps);
   __syncthreads();
   Sums sums(base + HEADS, lane);
@@ -289,7 +274,7 @@ sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ Ten
     __syncwarp();
     if (lane == ahead % 32 && listed != NO_PAGE) request(listed, stage);
   }
-  sums.publish(warp, lane);
+  sums.publish(value_scale, warp, lane);
   __syncthreads();
 
   const i64 first_value = (i64(token) * KV_HEADS + kv_head) * SHARE * SIZE;

@@ -1,15 +1,16 @@
 // What Hopper's attention kernels share: pages in shared memory, softmax in base 2, and quantized output.
 //
-// One TMA request brings one head of one page, as [2 groups of keys][SIZE / 64][8 keys][64 values] under the
+// One TMA request brings one head of one page, as [2 groups of keys][HALVES][8 keys][128 bytes] under the
 // 128-byte swizzle. So in a run of pages, groups of eight keys lie evenly apart, which wgmma needs.
 //
-// Macros: KV_HEADS; SHARE (query heads for each); SIZE (of a head); CHUNK (or 0); QUANTIZED; BFLOAT16.
+// Macros: KV_HEADS; SHARE (query heads for each); SIZE (of a head); CHUNK (or 0); QUANTIZED; BFLOAT16; FP8_CACHE.
 
 #include "sm90.cuh"
 
 namespace attention {
 
-constexpr int PAGE = 16, HALVES = SIZE / 64, GROUP_BYTES = 8 * 2 * SIZE, PAGE_BYTES = 2 * GROUP_BYTES;
+constexpr int PAGE = 16, PIECES = SIZE / (FP8_CACHE ? 16 : 8);  // of 16 bytes, in a key
+constexpr int HALVES = PIECES / 8, GROUP_BYTES = 8 * 16 * PIECES, PAGE_BYTES = 2 * GROUP_BYTES;
 constexpr int NO_PAGE = -1;  // TMA fills in zeros, and reads nothing
 constexpr float NO_SCORE = -1e30f;  // finite, because a row may see nothing at first, and inf - inf is NaN
 
@@ -48,9 +49,8 @@ INLINE u32 piece_offset(u32 key, u32 piece) {
 // A warp zeroes values from key `used` to the end of its page. Unused slots may hold NaN, and 0 x NaN is NaN.
 INLINE void clear_rest_of_page(u32 values, u32 used, int lane) {
 #pragma unroll 1
-  for (u32 key = used + lane / (SIZE / 8); key < PAGE * pages_for(used); key += 256 / SIZE)
-    asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(values + piece_offset(key, lane % (SIZE / 8)))
-                 : "memory");
+  for (u32 key = used + lane / PIECES; key < PAGE * pages_for(used); key += 32 / PIECES)
+    asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(values + piece_offset(key, lane % PIECES)) : "memory");
 }
 
 // Four matrices of 8 x 8. Lane l names row l % 8 of matrix l / 8.

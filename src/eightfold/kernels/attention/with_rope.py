@@ -105,6 +105,8 @@ def _sm90_objections(problem: RopeAttentionProblem, device: Device) -> list[str]
     )
     if problem.rope == "none" or problem.temperature:
         objections.append("for layers with rope and no temperature only")
+    if problem.fp8_cache:
+        objections.append("writes 16-bit caches only")
     return objections
 
 
