@@ -62,12 +62,15 @@ class CudaKernel:
         _checked(driver.cuLaunchKernelEx(config, function, (values, types), 0))
 
 
-def tensor_map(tensor: Tensor, box: Sizes) -> Any:
-    """For TMA, which moves one `box` of up to five axes at a time, under a swizzle as wide as its last."""
+def tensor_map(tensor: Tensor, box: Sizes, fetch_bytes: int = 256) -> Any:
+    """For TMA, which moves one `box` of up to five axes at a time, under a swizzle as wide as its last.
+
+    L2 fetches `fetch_bytes` from memory at a time: 64, 128 or 256.
+    """
     if compiled.get() is not None:
         return None
     _give_this_thread_a_context()
-    return _tensor_map(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize, box)
+    return _tensor_map(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize, box, fetch_bytes)
 
 
 def _give_this_thread_a_context() -> None:
@@ -77,7 +80,7 @@ def _give_this_thread_a_context() -> None:
 
 
 @lru_cache(maxsize=4096)
-def _tensor_map(address: int, shape: Sizes, strides: Sizes, size: int, box: Sizes) -> Any:
+def _tensor_map(address: int, shape: Sizes, strides: Sizes, size: int, box: Sizes, fetch_bytes: int) -> Any:
     swizzle = "NONE" if box[-1] * size == 16 else f"{box[-1] * size}B"
     return _checked(
         driver.cuTensorMapEncodeTiled(
@@ -90,7 +93,7 @@ def _tensor_map(address: int, shape: Sizes, strides: Sizes, size: int, box: Size
             [driver.cuuint32_t(1) for _ in box],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{fetch_bytes}B"),
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )

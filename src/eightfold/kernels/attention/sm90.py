@@ -55,10 +55,8 @@ class _Decode:
         rope, qk_norm = 0, False
         if isinstance(problem, RopeAttentionProblem):
             rope, qk_norm = 1 if problem.rope == "halves" else 2, problem.qk_norm
-        stages, stage_bytes = (
-            4 if problem.fp8_cache else 2,
-            2 * PAGE_SIZE * size * problem.cache_dtype.itemsize,
-        )
+        stages = 4 if problem.fp8_cache else 2
+        stage_bytes = 2 * PAGE_SIZE * size * problem.cache_dtype.itemsize
         rings = _WARPS * (stages * (stage_bytes + 8) + 128)  # with their barriers and softmaxes
         heads, inbox = (problem.heads // problem.kv_heads + 2) * (2 * size + 16), 16 + _MOST_SPLITS * 528
         over_half_an_sm = (device.shared_memory - _RESERVED_BYTES) // 2 + 128
@@ -195,4 +193,5 @@ def _page_map(part: Tensor) -> Any:
     pages, _, kv_heads, size = part.shape
     width = 128 // part.itemsize
     groups = part.view(2 * pages, 8, kv_heads * size // width, width).transpose(1, 2)
-    return tensor_map(groups, (2, size // width, 8, width))
+    # A wider fetch would bring the next head's key, which another block reads at another time.
+    return tensor_map(groups, (2, size // width, 8, width), fetch_bytes=size * part.itemsize)
