@@ -41,6 +41,9 @@ def run_sequences(op, problem, sequences, gpu):
         problem_for(3, 3),
         problem_for(10, 2, chunk=200),
         problem_for(12, 2, 64, chunk=24),
+        problem_for(32, 8, fp8_cache=True),
+        problem_for(28, 4, dtype=torch.float16, fp8_cache=True),
+        problem_for(10, 2, chunk=200, fp8_cache=True),
     ],
     ids=AttentionProblem.describe,
 )
@@ -76,7 +79,8 @@ def test_decoding_from_an_fp8_cache(problem, gpu):
         assert same_bits(fused, quantize(plain))
 
 
-@pytest.mark.parametrize(("decode_only", "fp8_cache"), [(True, False), (False, False), (True, True)])
+@pytest.mark.parametrize("fp8_cache", [False, True])
+@pytest.mark.parametrize("decode_only", [True, False])
 def test_the_trial(decode_only, fp8_cache, gpu):
     problem = problem_for(32, 8, decode_only=decode_only, fp8_cache=fp8_cache)
     job = Job(ATTENTION_QUANTIZE, kernel_named(ATTENTION_QUANTIZE, KERNEL, problem, gpu), problem, gpu)
@@ -84,8 +88,9 @@ def test_the_trial(decode_only, fp8_cache, gpu):
     assert verdict.fault is None and verdict.capturable
 
 
-def test_many_sequences_and_nan_padding(gpu):
-    problem = problem_for(32, 8)
+@pytest.mark.parametrize("fp8_cache", [False, True])
+def test_many_sequences_and_nan_padding(fp8_cache, gpu):
+    problem = problem_for(32, 8, fp8_cache=fp8_cache)
     sequences = [(0, 0)] * 70 + [(1, 5), (3, 9)] * 40 + [(500, 0)]
     arguments = inputs_for(problem, sequences, Draw(0, gpu.torch))
     arguments[0][160:] = torch.nan

@@ -173,8 +173,8 @@ def sm90_objections(problem: AttentionProblem, device: Device) -> list[str]:
     objections = []
     if problem.dtype.itemsize != 2:
         objections.append("for 16-bit activations only")
-    if problem.fp8_cache and not (problem.decode_only and problem.head_size == 128):
-        objections.append("reads an FP8 cache only in decode, with heads of 128")
+    if problem.fp8_cache and problem.head_size != 128:
+        objections.append("reads an FP8 cache only with heads of 128")
     if problem.head_size not in (64, 128):
         objections.append("for heads of 64 or 128 only")
     if problem.heads > _LARGEST_SM90_SHARE * problem.kv_heads:
@@ -184,6 +184,19 @@ def sm90_objections(problem: AttentionProblem, device: Device) -> list[str]:
 
 def sm90_quantizing_objections(problem: AttentionProblem, device: Device) -> list[str]:
     return sm90_objections(problem, device) or _group_objections(problem)
+
+
+def _sm90_latent_objections(problem: AttentionProblem, device: Device) -> list[str]:
+    if device.capability != 90:
+        return ["for sm_90 only"]
+    objections = []
+    if problem.dtype.itemsize != 2:
+        objections.append("for 16-bit activations only")
+    if (problem.latent, problem.head_size) != (512, 64):
+        objections.append("for latents of 512 with a rotary part of 64 only")
+    if problem.heads % 8:
+        objections.append("the heads are not a multiple of 8")
+    return objections
 
 
 _TOLERANCE = rounding_tolerance(4)  # probabilities are rounded to 16 bits before they meet the values
@@ -214,6 +227,9 @@ LATENT_ATTENTION = Op(
     reference=latent_attention,
     make_inputs=make_inputs,
     tolerance=_TOLERANCE,
-    kernels=(Kernel("triton", _objections, build_from(f"{__name__}.portable")),),
+    kernels=(
+        Kernel("cuda_sm90", _sm90_latent_objections, build_from(f"{__name__}.sm90_latent")),
+        Kernel("triton", _objections, build_from(f"{__name__}.portable")),
+    ),
     reference_capturable=False,
 )

@@ -41,7 +41,7 @@ class _Operands(NamedTuple):
         out_scale = x.new_empty((len(x), width // GROUP), dtype=torch.float32) if quantized else None
         return _Operands(
             out if out_scale is None else Quantized(out, out_scale),
-            (_page_map(cache.keys), _page_map(cache.values)),
+            (page_map(cache.keys), page_map(cache.values)),
             (out, out_scale, *batch),
             scale * math.log2(math.e),
         )
@@ -70,6 +70,7 @@ class _Decode:
             QK_NORM=int(qk_norm),
             WARPS=_WARPS,
             STAGES=stages,
+            VALUE_BYTES=problem.cache_dtype.itemsize,
             **_macros(problem, quantized),
         )
 
@@ -101,17 +102,18 @@ class _Prefill:
     def __init__(self, problem: AttentionProblem, device: Device, quantized: bool) -> None:
         self._kv_heads, self._sm_count = problem.kv_heads, device.sm_count
         # The ring, the queries and the output, which is padded; then the tile and the barriers.
-        shared_memory = (_SLOTS + 2) * 2 * _TILE * problem.head_size + 16 * _TILE + 48 + 16 * _SLOTS
+        shared_memory = (_SLOTS + 2) * 2 * _TILE * problem.head_size + 16 * _TILE + 48 + 24 * _SLOTS
         self._kernel = CudaKernel(
             Path(__file__).with_name("sm90_prefill.cu"),
             device,
             shared_memory,
             overlaps=True,
             SLOTS=_SLOTS,
+            VALUE_BYTES=2,
             **_macros(problem, quantized),
         )
 
-    def launch(self, q: Tensor, operands: _Operands, sequences: int) -> None:
+    def launch(self, q: Tensor, operands: _Operands, cache: KVCache, sequences: int) -> None:
         share = q.shape[1] // self._kv_heads
         q_map = tensor_map(q.unflatten(1, (self._kv_heads, share)), (_TILE // share, 1, share, 64))
         most_tiles = (len(q) // (_TILE // share) + sequences) * self._kv_heads
@@ -125,6 +127,7 @@ class _Prefill:
                 arrival_counters(q.device),
                 sequences,
                 operands.scale,
+                cache.scales,
             ),
         )
 
@@ -138,7 +141,7 @@ def build(problem: AttentionProblem, device: Device, quantized: bool = False) ->
         operands = _Operands.of(problem, quantized, q, cache, batch, scale)
         decode.launch(q, operands, cache, len(batch.lengths))
         if not problem.decode_only:
-            prefill.launch(q, operands, len(batch.lengths))
+            prefill.launch(q, operands, cache, len(batch.lengths))
         return operands.result
 
     return launch
@@ -188,10 +191,10 @@ def count_splits(clusters: int, device: Device) -> int:
     return min(1 << max(device.sm_count // clusters, 1).bit_length() - 1, _MOST_SPLITS // 2)
 
 
-def _page_map(part: Tensor) -> Any:
-    """Its box is one head of one page, in the layout that sm90_pages.cuh describes."""
-    pages, _, kv_heads, size = part.shape
+def page_map(part: Tensor) -> Any:
+    """Its box is one head of 16 rows, in the layout that sm90_pages.cuh describes."""
+    kv_heads, size = part.shape[2:]
     width = 128 // part.itemsize
-    groups = part.view(2 * pages, 8, kv_heads * size // width, width).transpose(1, 2)
+    groups = part.view(-1, 8, kv_heads * size // width, width).transpose(1, 2)
     # A wider fetch would bring the next head's key, which another block reads at another time.
-    return tensor_map(groups, (2, size // width, 8, width), fetch_bytes=size * part.itemsize)
+    return tensor_map(groups, (2, size // width, 8, width), fetch_bytes=min(size * part.itemsize, 256))

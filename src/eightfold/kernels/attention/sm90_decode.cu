@@ -31,11 +31,6 @@ constexpr int RINGS = 0, HEADS = RINGS + WARPS * RING_BYTES, SOFTMAXES = HEADS +
 constexpr int FULL = SOFTMAXES + WARPS * 16 * 8;
 constexpr int DELIVERED = FULL + 8 * WARPS * STAGES, INBOX = (DELIVERED + 8 + 15) / 16 * 16;
 
-extern __shared__ __align__(1024) u8 shared[];
-
-template <class T>
-INLINE T& shared_at(u32 offset) { return *reinterpret_cast<T*>(shared + offset); }
-
 // ---- Letters between the blocks of a cluster
 
 INLINE u32 in_block(u32 address, u32 rank) {

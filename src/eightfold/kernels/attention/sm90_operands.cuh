@@ -1,16 +1,9 @@
 // How decode feeds mma.sync: 16 keys, or 16 dimensions of their values, on the left, and 8 heads on the right.
 //
-// An e4m3 cache is multiplied in float16, to which two codes widen in one instruction. ldmatrix moves codes in pairs,
-// so within each 16 dimensions they land in another order. Queries and outputs follow that order, and no code has to
-// change lanes.
+// ldmatrix moves an e4m3 cache's codes in pairs, so within each 16 dimensions they land in another order. Queries and
+// outputs follow that order, and no code has to change lanes.
 
 namespace attention {
-
-#if FP8_CACHE
-#define OPERAND "f16"
-#else
-#define OPERAND ELEMENT
-#endif
 
 constexpr int READS = PIECES / 2, PER_READ = SIZE / 16 / READS;  // a read of a page feeds PER_READ multiplies
 using Left = u32[PER_READ][4];
@@ -31,17 +24,6 @@ INLINE u32 transpose_matrix(u32 pair) {
   return pair;
 }
 
-INLINE u32 operand_pair(float low, float high) {
-  u32 pair;
-  asm("cvt.rn." OPERAND "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
-INLINE void widen_codes(u32 codes, u32& low_pair, u32& high_pair) {
-  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
-      : "=r"(low_pair), "=r"(high_pair) : "r"(codes));
-}
-
 // In e4m3, a lane has four neighbouring dimensions of each 16.
 INLINE void read_keys(Left& left, u32 page, int read, int lane) {
   u32 words[4];
@@ -59,7 +41,7 @@ INLINE void read_queries(u32 (&right)[SIZE / 16][2], u32 rows, int first, int la
 #pragma unroll
     for (int i = 0; i < SIZE / 8; ++i) {
       const u32 pair = __float_as_uint(load_shared(row + i / 2 * 32 + lane % 4 * 8 + i % 2 * 4));
-      right[i / 2][i % 2] = operand_pair(widen(pair), widen(pair >> 16));
+      right[i / 2][i % 2] = as_operands(pair);
     }
   } else {
 #pragma unroll

@@ -10,6 +10,7 @@
 //  - Queries and weights are multiplied from registers, which leaves shared memory's bandwidth to the cache.
 //  - Keys go from last to first, and only runs that cross the diagonal or a chunk's border are masked.
 //  - Softmax may subtract any number near a row's best score. That number seldom moves, so sums are seldom rescaled.
+//  - Pages of an e4m3 cache land in the ring too. The producer's three other warps widen them to float16 in place.
 //
 // Macros: SLOTS (in the ring), and those of sm90_pages.cuh.
 
@@ -18,14 +19,15 @@
 
 namespace attention {
 
-constexpr int ROWS = 128, TOKENS = ROWS / SHARE, KEYS = 128, CONSUMER_WARPS = 8;
-constexpr int KEYS_IN_L2 = (20 << 20) / (4 * SIZE);  // with their values; each half of L2 keeps its own copy
-constexpr float SLACK = 8;  // weights may grow to 2^8, which float16 holds, before a row's sums are rescaled
+constexpr int ROWS = 128, TOKENS = ROWS / SHARE, KEYS = 128;
+constexpr int CONSUMER_WARPS = 8, WIDENERS = FP8_CACHE ? 3 : 0;
+constexpr int KEYS_IN_L2 = (20 << 20) / (FP8_CACHE ? 2 : 4) / SIZE;  // with values; each half of L2 has a copy
 
 struct Tile {
   int token, tokens, kv_head;
   int position, length;  // of its first token, and of its sequence
   int last_key, runs;    // where its last run of keys starts, and how many it has; none marks the end of work
+  float key_scale;       // of an e4m3 cache
 };
 
 // Shared memory. Whatever is swizzled comes first, to stay aligned to 1024 bytes.
@@ -33,13 +35,7 @@ constexpr int SLOT_BYTES = 2 * KEYS * SIZE, OUT_ROW_BYTES = 2 * SIZE + 16;  // p
 constexpr int RING = 0, QUERIES = RING + SLOTS * SLOT_BYTES, OUT_ROWS = QUERIES + 2 * ROWS * SIZE;
 constexpr int TILE = OUT_ROWS + ROWS * OUT_ROW_BYTES;
 constexpr int FULL = TILE + 32, EMPTY = FULL + 8 * SLOTS, TILE_FULL = EMPTY + 8 * SLOTS, TILE_EMPTY = TILE_FULL + 8;
-
-extern __shared__ __align__(1024) u8 shared[];
-
-struct Batch {
-  const int *query_start, *lengths, *page_start, *pages;
-  int sequences;
-};
+constexpr int LANDED = FP8_CACHE ? TILE_EMPTY + 8 : FULL;  // where TMA reports
 
 // A place in the ring. The parity flips on each lap.
 struct Slot {
@@ -66,13 +62,7 @@ class Schedule {
       length = read_batch(batch.lengths + sequence);
       page_start = read_batch(batch.page_start + sequence);
     }
-    end = tiles_for(queries) * KV_HEADS;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int before = __shfl_up_sync(~0u, end, distance);
-      if (lane >= distance) end += before;
-    }
-    end += tickets;
+    end = tickets + sum_up_to(lane, tiles_for(queries) * KV_HEADS);
     tickets = __shfl_sync(~0u, end, 31);
   }
 
@@ -102,17 +92,17 @@ class Schedule {
 };
 
 INLINE void fill_slot(Slot& slot, u32 base, const TensorMap& map, int page, int kv_head, int lane) {
-  const u32 full = base + FULL + 8 * slot.index;
+  const u32 landed = base + LANDED + 8 * slot.index;
   wait_barrier(base + EMPTY + 8 * slot.index, slot.parity ^ 1);
-  if (lane == 0) arrive_expecting(full, SLOT_BYTES);
+  if (lane == 0) arrive_expecting(landed, SLOT_BYTES / (FP8_CACHE ? 2 : 1));
   __syncwarp();
   if (lane < KEYS / PAGE)
-    load_page(base + RING + slot.index * SLOT_BYTES + lane * PAGE_BYTES, map, page, kv_head, full);
+    load_page(base + RING + slot.index * SLOT_BYTES + lane * PAGE_BYTES, map, page, kv_head, landed);
   slot = slot.next();
 }
 
 INLINE void announce(const Tile& tile, const TensorMap& q_map, u32 base) {
-  *reinterpret_cast<Tile*>(shared + TILE) = tile;
+  shared_at<Tile>(TILE) = tile;
   const u32 full = base + TILE_FULL;
   arrive_expecting(full, tile.runs ? 2 * TOKENS * SHARE * SIZE : 0);
 #pragma unroll
@@ -121,19 +111,20 @@ INLINE void announce(const Tile& tile, const TensorMap& q_map, u32 base) {
 }
 
 INLINE void produce(const Batch& batch, const TensorMap& q_map, const TensorMap& k_map, const TensorMap& v_map,
-                    u32* counter, u32 base, int lane) {
+                    const float* cache_scales, u32* counter, u32 base, int lane) {
   Schedule schedule;
   Slot slot;
   int ticket = blockIdx.x;
   for (u32 parity = 1;; parity ^= 1) {
     const int* pages;
-    const Tile tile = schedule.find(batch, ticket, lane, pages);
+    Tile tile = schedule.find(batch, ticket, lane, pages);
     const auto page_at = [&](int first_key) {
       const int key = first_key + PAGE * lane;
       return lane < KEYS / PAGE && key < tile.position + tile.tokens ? read_batch(pages + key / PAGE) : NO_PAGE;
     };
     int page = page_at(tile.last_key);
     wait_for_earlier_kernels();
+    if (FP8_CACHE) tile.key_scale = __ldcg(cache_scales + tile.kv_head);
     wait_barrier(base + TILE_EMPTY, parity);
     if (lane == 0) announce(tile, q_map, base);
     if (!tile.runs) break;
@@ -155,6 +146,42 @@ INLINE void produce(const Batch& batch, const TensorMap& q_map, const TensorMap&
   if (lane == 0 && ticket == gridDim.x + schedule.tickets - 1) *counter = 0;
 }
 
+// ---- The wideners
+
+// Codes fill the first half of their page. Eight neighbouring lanes take 64 codes of each of two keys, five apart
+// in the swizzle, so that neither their reads nor their writes share a bank.
+INLINE void widen_page(u32 page, int lane) {
+  const u32 piece = lane % 4 + lane / 8 % 2 * 4, first_key = lane / 16 * 2 ^ lane / 4 % 2 * 5;
+  uint4 codes[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) codes[i] = shared_at<uint4>(page + i / 2 * 1024 + swizzled(first_key ^ i % 2, piece));
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    widen_to(page + i / 2 * GROUP_BYTES + piece_offset(first_key ^ i % 2, 2 * piece), codes[i]);
+}
+
+INLINE void widen_slots(u32 base, int widener, int lane) {
+  Slot slot;
+  int page = widener;  // the turns run on from slot to slot
+  for (u32 parity = 0;; parity ^= 1) {
+    wait_barrier(base + TILE_FULL, parity);
+    const int runs = shared_at<Tile>(TILE).runs;
+    if (!runs) return;
+    __syncwarp();
+    if (lane == 0) arrive(base + TILE_EMPTY);
+#pragma unroll 1
+    for (int left = 2 * runs; left > 0; --left, page -= KEYS / PAGE, slot = slot.next()) {
+      wait_barrier(base + LANDED + 8 * slot.index, slot.parity);
+#pragma unroll 1
+      for (; page < KEYS / PAGE; page += WIDENERS) widen_page(RING + slot.index * SLOT_BYTES + page * PAGE_BYTES, lane);
+      fence_async_proxy();
+      __syncwarp();
+      if (lane == 0) arrive(base + FULL + 8 * slot.index);
+    }
+  }
+}
+
 // ---- The consumers
 //
 // A warp has 16 rows. A thread has rows lane / 4 and that plus 8, and of every 8 columns the two at 2 * (lane % 4).
@@ -163,10 +190,11 @@ INLINE void produce(const Batch& batch, const TensorMap& q_map, const TensorMap&
 class Consumer {
   const u32 base;
   const int warp, lane;
-  const float scale;
+  const float softmax_scale;
+  const float* const cache_scales;
 
   u32 queries[SIZE / 16][4], weights[KEYS / 16][4];
-  float scores[KEYS / 2], out[SIZE / 2], best[2], total[2];
+  float scores[KEYS / 2], out[SIZE / 2], best[2], total[2], scale;
   Slot slot;
   u32 tile_parity = 0;
 
@@ -185,7 +213,7 @@ class Consumer {
   INLINE Tile take_tile() {
     wait_barrier(base + TILE_FULL, tile_parity);
     tile_parity ^= 1;
-    Tile tile = *reinterpret_cast<const Tile*>(shared + TILE);
+    Tile tile = shared_at<Tile>(TILE);
     tile.runs = __shfl_sync(~0u, tile.runs, 0);  // so that the compiler keeps descriptors in uniform registers
     const u32 row = base + QUERIES + (16 * warp + lane % 16) * 128;
 #pragma unroll
@@ -193,6 +221,9 @@ class Consumer {
       read_matrices(queries[i], row + i / 4 * ROWS * 128 + 16 * ((i % 4 * 2 + lane / 16) ^ lane % 8));
     __syncwarp();
     if (lane == 0) arrive(base + TILE_EMPTY);
+#pragma unroll
+    for (int i = 0; i < SIZE / 4; ++i) queries[i / 4][i % 4] = as_operands(queries[i / 4][i % 4]);
+    scale = FP8_CACHE ? softmax_scale * tile.key_scale : softmax_scale;
     return tile;
   }
 
@@ -273,7 +304,7 @@ class Consumer {
 
   INLINE void round_weights() {
 #pragma unroll
-    for (int i = 0; i < KEYS / 4; ++i) weights[i / 4][i % 4] = round_pair(scores[2 * i], scores[2 * i + 1]);
+    for (int i = 0; i < KEYS / 4; ++i) weights[i / 4][i % 4] = operand_pair(scores[2 * i], scores[2 * i + 1]);
   }
 
   // Scores a run of keys, and meanwhile adds the values of the run before, of which `used` exist.
@@ -310,8 +341,9 @@ class Consumer {
 
   // Each warp sends its own 16 rows through shared memory, so that they leave in whole sectors.
   INLINE void store(const Tile& tile, const float (&totals)[2], u8* target, float* target_scales) {
-    const float inverse[2] = {inverse_or_zero(sum_across<1, 2>(totals[0])),
-                              inverse_or_zero(sum_across<1, 2>(totals[1]))};
+    const float value_scale = FP8_CACHE ? __ldg(cache_scales + KV_HEADS + tile.kv_head) : 1;
+    const float inverse[2] = {value_scale * inverse_or_zero(sum_across<1, 2>(totals[0])),
+                              value_scale * inverse_or_zero(sum_across<1, 2>(totals[1]))};
     const u32 rows = OUT_ROWS + 16 * warp * OUT_ROW_BYTES, own = rows + lane % 16 * OUT_ROW_BYTES;
     __syncwarp();
 #pragma unroll
@@ -357,7 +389,8 @@ class Consumer {
   }
 
  public:
-  INLINE Consumer(u32 base, int warp, int lane, float scale) : base(base), warp(warp), lane(lane), scale(scale) {}
+  INLINE Consumer(u32 base, int warp, int lane, float softmax_scale, const float* cache_scales)
+      : base(base), warp(warp), lane(lane), softmax_scale(softmax_scale), cache_scales(cache_scales) {}
 
   INLINE void run(u8* target, float* target_scales) {
     Tile tile = take_tile();
@@ -400,7 +433,8 @@ class Consumer {
 extern "C" __global__ void __launch_bounds__(384, 1)
 sm90_prefill(const __grid_constant__ TensorMap q_map, const __grid_constant__ TensorMap k_map,
              const __grid_constant__ TensorMap v_map, u8* out, float* out_scales, const int* query_start,
-             const int* lengths, const int* page_start, const int* pages, u32* counter, i64 sequences, float scale) {
+             const int* lengths, const int* page_start, const int* pages, u32* counter, i64 sequences, float scale,
+             const float* cache_scales) {
   const u32 base = __cvta_generic_to_shared(shared);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
 
@@ -408,11 +442,12 @@ sm90_prefill(const __grid_constant__ TensorMap q_map, const __grid_constant__ Te
   if (threadIdx.x == 0) {
     prefetch_map(q_map), prefetch_map(k_map), prefetch_map(v_map);
     for (int slot = 0; slot < SLOTS; ++slot) {
-      init_barrier(base + FULL + 8 * slot, 1);
+      init_barrier(base + LANDED + 8 * slot, 1);
+      if (FP8_CACHE) init_barrier(base + FULL + 8 * slot, WIDENERS);
       init_barrier(base + EMPTY + 8 * slot, CONSUMER_WARPS);
     }
     init_barrier(base + TILE_FULL, 1);
-    init_barrier(base + TILE_EMPTY, CONSUMER_WARPS);
+    init_barrier(base + TILE_EMPTY, CONSUMER_WARPS + WIDENERS);
     fence_async_proxy();
   }
   __syncthreads();
@@ -421,10 +456,11 @@ sm90_prefill(const __grid_constant__ TensorMap q_map, const __grid_constant__ Te
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     const Batch batch{query_start, lengths, page_start, pages, int(sequences)};
-    if (warp == 0) produce(batch, q_map, k_map, v_map, counter, base, lane);
+    if (warp == 0) produce(batch, q_map, k_map, v_map, cache_scales, counter, base, lane);
+    else if (FP8_CACHE) widen_slots(base, warp - 1, lane);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    Consumer(base, warp - 4, lane, scale).run(out, out_scales);
+    Consumer(base, warp - 4, lane, scale, cache_scales).run(out, out_scales);
   }
 }
 

@@ -1,4 +1,4 @@
-// Hopper's 16-bit matrix instruction, with the left operand in registers. It names every register of its sum.
+// Hopper's 16-bit matrix instruction. It names every register of its sum.
 
 namespace attention {
 
@@ -10,23 +10,31 @@ namespace attention {
 #define SECOND_32 \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define OPERANDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(keep_sum)), "n"(int(TRANSPOSED))
+#define INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(keep_sum)), "n"(int(TRANSPOSED))
 
 // Starts sum (64 x 128) += a (64 x 16) times b. Unless TRANSPOSED, b's 16 values lie side by side.
 template <bool TRANSPOSED>
 INLINE void start_multiply(float (&sum)[64], const u32 (&a)[4], u64 b, bool keep_sum) {
   asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %69, 0;\n"
-               "wgmma.mma_async.sync.aligned.m64n128k16.f32." ELEMENT "." ELEMENT " {" FIRST_32 ", " SECOND_32 "}, "
+               "wgmma.mma_async.sync.aligned.m64n128k16.f32." OPERAND "." OPERAND " {" FIRST_32 ", " SECOND_32 "}, "
                "{%64, %65, %66, %67}, %68, keep, 1, 1, %70; }"
-               : SIXTEEN_SUMS(0), SIXTEEN_SUMS(16), SIXTEEN_SUMS(32), SIXTEEN_SUMS(48) : OPERANDS);
+               : SIXTEEN_SUMS(0), SIXTEEN_SUMS(16), SIXTEEN_SUMS(32), SIXTEEN_SUMS(48) : INPUTS);
 }
 
 template <bool TRANSPOSED>
 INLINE void start_multiply(float (&sum)[32], const u32 (&a)[4], u64 b, bool keep_sum) {
   asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %37, 0;\n"
-               "wgmma.mma_async.sync.aligned.m64n64k16.f32." ELEMENT "." ELEMENT " {" FIRST_32 "}, "
+               "wgmma.mma_async.sync.aligned.m64n64k16.f32." OPERAND "." OPERAND " {" FIRST_32 "}, "
                "{%32, %33, %34, %35}, %36, keep, 1, 1, %38; }"
-               : SIXTEEN_SUMS(0), SIXTEEN_SUMS(16) : OPERANDS);
+               : SIXTEEN_SUMS(0), SIXTEEN_SUMS(16) : INPUTS);
+}
+
+// With both operands in shared memory, and neither transposed.
+INLINE void start_multiply(float (&sum)[32], u64 a, u64 b, bool keep_sum) {
+  asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %34, 0;\n"
+               "wgmma.mma_async.sync.aligned.m64n64k16.f32." OPERAND "." OPERAND " {" FIRST_32 "}, "
+               "%32, %33, keep, 1, 1, 0, 0; }"
+               : SIXTEEN_SUMS(0), SIXTEEN_SUMS(16) : "l"(a), "l"(b), "r"(int(keep_sum)));
 }
 
 // A transposed operand: rows of 64 values, whose next 64 are 1024 bytes on. Each group of eight rows starts
