@@ -122,3 +122,13 @@ def test_the_manual_lists_every_flag_of_vllms_that_is_not_ours():
     groups = [vllm_flags.NO_EFFECT_SWITCHES, vllm_flags.NO_EFFECT_SETTINGS, vllm_flags.NO_EFFECT_LISTS]
     groups += [vllm_flags.ONLY_AT, vllm_flags.OTHER_SPELLINGS, *vllm_flags.LACKING.values()]
     assert [flag for group in groups for flag in group if f"`{flag}`" not in manual] == []
+
+
+@pytest.mark.parametrize("flag", ["--served-model-name", "--root-path", "-tp", "-cc", "--hf-overrides.a"])
+def test_a_flag_without_its_value_does_not_swallow_the_next(serve, flag):
+    said = serve(f"m {flag} --api-key SECRET")
+    assert ("requires an argument" in said or "needs a value" in said) and "SECRET" not in said
+
+
+def test_a_default_that_no_request_would_get_is_refused(serve):
+    assert "n cannot have a default" in serve("""m --override-generation-config '{"n": 2}'""")

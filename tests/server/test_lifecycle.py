@@ -32,6 +32,24 @@ def test_sigterm_lets_running_requests_finish(tiny):
         assert server.process.wait(60) == 0 and is_gone(server.engine.pid)
 
 
+def test_requests_that_outlast_the_shutdown_timeout_get_an_error(tiny):
+    with Server(tiny.folder, *FLAGS, "--shutdown-timeout", 0, "--max-num-seqs", 2) as server:
+        stream = server.complete([1], {"ignore_eos": True}, max_tokens=500, n=128, stream=True)
+        server.process.terminate()
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert server.process.wait(60) == 0 and "Traceback" not in server.log, server.log
+
+
+def test_sigterm_ends_the_other_machines_cleanly(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = [*FLAGS, "-tp", 2, "--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", port]
+    with serve(tiny.folder, *flags, "--node-rank", 1) as second, Server(tiny.folder, *flags) as server:
+        server.process.terminate()
+        assert (server.process.wait(60), second.wait(60)) == (0, 0), second.stderr.read()
+
+
 def test_when_the_engine_dies_everyone_is_told(tiny):
     with Server(tiny.folder, *FLAGS) as server:
         stream, _ = long_stream(server, 500)

@@ -223,6 +223,21 @@ def test_formats_hold_for_every_choice_of_a_batch(server):
     assert len({choice.text for choice in choices}) > 8
 
 
+def test_a_format_may_spell_an_added_token(server):
+    pattern = "<think>[a-z]{3}</think>yes"
+    (choice,) = server.complete("a", {"structured_outputs": {"regex": pattern}}, max_tokens=40).choices
+    assert re.fullmatch(pattern, choice.text)
+
+
+def test_bulky_requests_and_answers_are_the_same_as_others(server):
+    extra = {"truncate_prompt_tokens": 200, "prompt_logprobs": 2}
+    (whole,) = server.complete("ab" * 100, extra, max_tokens=1).choices
+    chunks = list(server.complete("ab" * 150_000, extra, max_tokens=1, n=2, stream=True))
+    assert [chunk.choices[0].text for chunk in chunks] == [whole.text] * 2
+    for chunk in chunks:
+        assert [*map(list, chunk.choices[0].prompt_logprobs[1:])] == [*map(list, whole.prompt_logprobs[1:])]
+
+
 def test_thinking_is_set_apart_and_the_schema_follows_it(server):
     schema = {"type": "json_schema", "json_schema": {"name": "flag", "schema": FLAG}}
     extra = {"chat_template_kwargs": {"opening": "<think>\n"}}

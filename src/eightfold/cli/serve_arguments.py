@@ -46,12 +46,18 @@ def translate(arguments: list[str], switches: set[str]) -> list[str]:
             joined = flag.startswith("--") or "." in flag
             written = ([f"{flag}={value}"] if joined else [flag, value] for value in values)
             result += [part for parts in written for part in parts] or [flag]
+            if not values and not _is_switch(flag, switches):
+                break  # the parser refuses it, and must find no next flag to take for its value
     return [*models, *result]
 
 
 def _usual(name: str) -> str:
     name = name.replace("_", "-")
     return vllm_flags.OTHER_SPELLINGS.get(name, name)
+
+
+def _is_switch(name: str, switches: set[str]) -> bool:
+    return name in switches or name.startswith("--no-") or bool(re.fullmatch(r"-O\d", name))
 
 
 def _split(arguments: list[str], switches: set[str]) -> tuple[list[_Given], list[str]]:
@@ -61,8 +67,8 @@ def _split(arguments: list[str], switches: set[str]) -> tuple[list[_Given], list
         if match := _FLAG.fullmatch(argument):
             name, path, value = _usual(match[1]), match[2] or "", match[3]
             given.append(_Given(name + path, [] if value is None else [value]))
-            is_switch = name in switches or name.startswith("--no-") or re.fullmatch(r"-O\d", name)
-            wanted = 0 if is_switch or value is not None else len(arguments) if name in _LISTS else 1
+            complete = _is_switch(name, switches) or value is not None
+            wanted = 0 if complete else len(arguments) if name in _LISTS else 1
         elif wanted:
             given[-1].values.append(argument)
             wanted -= 1

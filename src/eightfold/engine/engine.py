@@ -13,11 +13,12 @@ from eightfold.checkpoint.adapter import Adapter
 from eightfold.checkpoint.files import ModelFiles
 from eightfold.dispatch.cards import find_device
 from eightfold.engine.adapters import AdapterCache
+from eightfold.engine.checked_params import CheckedParams, ModelFacts
 from eightfold.engine.lora_request import LoRARequest
 from eightfold.engine.model_spec import read_spec
 from eightfold.engine.options import EngineOptions
 from eightfold.engine.ranks import follow, form_team
-from eightfold.engine.request import Completion, ModelFacts, Request, TokenScore
+from eightfold.engine.request import Completion, Request, TokenScore
 from eightfold.engine.runner import LaunchedStep
 from eightfold.engine.sampler import Scores
 from eightfold.engine.sampling_params import SamplingParams
@@ -104,7 +105,7 @@ class Engine:
     def add(
         self,
         token_ids: list[int],
-        params: SamplingParams,
+        params: SamplingParams | CheckedParams,
         text: str | None = None,
         lora: LoRARequest | None = None,
         *,

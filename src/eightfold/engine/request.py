@@ -1,15 +1,14 @@
 """A request while it runs: its sequences, and the output that grows from their tokens."""
 
 import math
-from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from eightfold.engine.constraint import Constraint, mask_of
+from eightfold.engine.checked_params import CheckedParams, ModelFacts
+from eightfold.engine.constraint import Constraint
 from eightfold.engine.detokenizer import Detokenizer
 from eightfold.engine.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from eightfold.engine.sampling_params import SamplingParams
 from eightfold.engine.sequence import Sequence
-from eightfold.engine.tokenizer import Tokenizer
 from eightfold.errors import ModelError, RequestError
 
 if TYPE_CHECKING:
@@ -25,15 +24,6 @@ class TokenScore(NamedTuple):
     top_tokens: list[int]
 
 
-class ModelFacts(NamedTuple):
-    """What a request must know of the model."""
-
-    vocabulary: int
-    context: int
-    eos_ids: frozenset[int]
-    tokenizer: Tokenizer | None
-
-
 class Request:
     """Making one checks it against the model, and raises RequestError if it cannot be served."""
 
@@ -42,20 +32,20 @@ class Request:
         name: str,
         text: str | None,
         token_ids: list[int],
-        params: SamplingParams,
+        params: SamplingParams | CheckedParams,
         model: ModelFacts,
         grammar: "LLMatcher | None" = None,
     ) -> None:
-        self.params = params = _checked(token_ids, params, model)
+        checked = params if isinstance(params, CheckedParams) else CheckedParams(params, model)
+        _check_prompt(token_ids, model)
+        self.params = params = checked.params
         self.tokenizer = model.tokenizer if params.detokenize else None
         self.output = RequestOutput(name, text, token_ids, [])
         self.completions = [Completion(self, index, model) for index in range(params.n)]
         self.output.outputs = [completion.output for completion in self.completions]
         if grammar is not None or params.allowed_token_ids or params.bad_words:
-            allowed = mask_of(params.allowed_token_ids, model.vocabulary)
-            bad_words = _spellings(params.bad_words or [], model)
             for completion in self.completions:
-                completion.sequence.constraint = Constraint(allowed, bad_words, grammar)
+                completion.sequence.constraint = Constraint(checked.allowed, checked.bad_words, grammar)
         if params.prompt_logprobs is not None:
             self.output.prompt_logprobs = [None]
             self.completions[0].sequence.unscored = range(1, len(token_ids))
@@ -142,21 +132,7 @@ def _not_finite() -> ModelError:
     )
 
 
-def _spellings(words: list[str], model: ModelFacts) -> list[list[int]]:
-    """Each word's tokens, at the start of a text and after a space."""
-    if words and model.tokenizer is None:
-        raise RequestError("bad_words needs a tokenizer, and none is loaded. Use logit_bias.")
-    texts = [space + word.lstrip() for word in words for space in ("", " ")]
-    tokenizer = model.tokenizer
-    found = [tokenizer.encode(text, model.context, add_special_tokens=False) for text in texts if tokenizer]
-    return [tokens for tokens in found if tokens and max(tokens) < model.vocabulary]
-
-
-def _checked(prompt: list[int], params: SamplingParams, model: ModelFacts) -> SamplingParams:
-    """Returns a copy of `params`. Making it checks any field that was changed after construction."""
-    if not isinstance(params, SamplingParams):
-        raise RequestError(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
-    params = replace(params)
+def _check_prompt(prompt: list[int], model: ModelFacts) -> None:
     if not prompt:
         raise RequestError("The prompt is empty.")
     if len(prompt) >= model.context:
@@ -164,23 +140,4 @@ def _checked(prompt: list[int], params: SamplingParams, model: ModelFacts) -> Sa
             f"The prompt has {len(prompt)} tokens, which leaves no room for output in a context of "
             f"{model.context}. Shorten it, or raise max_model_len."
         )
-    listed = (
-        ("the prompt", prompt),
-        ("logit_bias", params.logit_bias),
-        ("stop_token_ids", params.stop_token_ids),
-        ("allowed_token_ids", params.allowed_token_ids),
-    )
-    for where, tokens in listed:
-        for token in (min(tokens), max(tokens)) if tokens else ():
-            if not 0 <= token < model.vocabulary:
-                raise RequestError(
-                    f"Token id {token} in {where} is outside the vocabulary (0 to {model.vocabulary - 1})."
-                )
-    for name in ("logprobs", "prompt_logprobs"):
-        if (top := getattr(params, name)) == -1:
-            setattr(params, name, model.vocabulary)
-        elif top is not None and top > model.vocabulary:
-            raise RequestError(f"{name} is {top}, but the vocabulary has only {model.vocabulary} tokens.")
-    if params.stop and model.tokenizer is None:
-        raise RequestError("Stop strings need a tokenizer, and none is loaded. Use stop_token_ids.")
-    return params
+    model.require_known("the prompt", prompt)

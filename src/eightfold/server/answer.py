@@ -6,7 +6,6 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from itertools import chain
 from typing import Any, ClassVar
 
@@ -23,6 +22,7 @@ from eightfold.server.wire import Delta, Submission
 Json = dict[str, Any]
 
 _LEAST_LOGPROB = -9999.0  # JSON has no -inf
+_BULKY_POSITIONS = 256  # with logprobs
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -88,7 +88,7 @@ def finite(score: Logprob) -> float:
 
 
 def _in_full(found: Logprobs) -> dict[int, Json]:
-    return {token: asdict(score) | {"logprob": finite(score)} for token, score in found.items()}
+    return {token: vars(score) | {"logprob": finite(score)} for token, score in found.items()}
 
 
 class Queue:
@@ -112,11 +112,17 @@ class Answer(Response):
     """The work is done while it is sent, so that whatever ends the sending also ends the work."""
 
     def __init__(
-        self, engine: EngineClient, queue: Queue, served: Served, body: Generation, kind: type[Writer]
+        self,
+        engine: EngineClient,
+        queue: Queue,
+        served: Served,
+        body: Generation,
+        kind: type[Writer],
+        bulky: bool,
     ) -> None:
         super().__init__()
         self._engine, self._queue, self._served, self._body, self._kind = engine, queue, served, body, kind
-        self._arrived, self._generated, self._cached = time.monotonic(), 0, 0
+        self._bulky, self._arrived, self._generated, self._cached = bulky, time.monotonic(), 0, 0
         self._head = {
             "id": f"{kind.id_prefix}-{uuid.uuid4().hex}",
             "object": kind.chunk_object if body.stream else kind.whole_object,
@@ -126,14 +132,16 @@ class Answer(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._queue.hold(self._body.count_choices()):
-            self._writer = await self._served.off_the_loop(self._kind, self._served, self._body)
+            self._writer = await self._served.off_the_loop(
+                self._kind, self._served, self._body, bulky=self._bulky
+            )
             with self._engine.submit(self._writer.submission, self._arrived) as updates:
                 if self._body.stream:
                     return await self._stream(updates, send)
                 deltas = []
                 while updates.unfinished:
                     deltas += await updates.take()
-            whole = await self._served.off_the_loop(self._whole, deltas)
+            whole = await self._served.off_the_loop(self._whole, deltas, bulky=_are_bulky(deltas))
         return await whole(scope, receive, send)
 
     def _whole(self, deltas: list[Delta]) -> Response:
@@ -147,17 +155,22 @@ class Answer(Response):
             data = "".join(f"data: {event}\n\n" for event in events).encode()
             await send({"type": "http.response.body", "body": data, "more_body": more})
 
+        async def next_events() -> list[str]:
+            if _are_bulky(deltas := await updates.take()):
+                return await self._served.off_the_loop(self._chunks, deltas, always, bulky=True)
+            return self._chunks(deltas, always)
+
         asked = self._body.stream_options
         counts = self._served.options.enable_force_include_usage or bool(asked and asked.include_usage)
         always = counts and bool(asked and asked.continuous_usage_stats)
         # The status waits for the first token: until then the engine may still refuse.
-        events = self._chunks(await updates.take(), always)
+        events = await next_events()
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
         try:
             while updates.unfinished:
                 if events:
                     await emit(events)
-                events = self._chunks(await updates.take(), always)
+                events = await next_events()
             if counts:
                 events.append(_to_json({**self._head, "choices": [], "usage": self._usage()}))
         except Exception as error:
@@ -190,6 +203,12 @@ class Answer(Response):
         if self._served.options.enable_prompt_tokens_details:
             usage["prompt_tokens_details"] = {"cached_tokens": self._cached}
         return usage
+
+
+def _are_bulky(deltas: list[Delta]) -> bool:
+    prompts = (delta.start.prompt_logprobs for delta in deltas if delta.start)
+    scored = chain(prompts, (delta.logprobs for delta in deltas))
+    return sum(len(positions or ()) for positions in scored) > _BULKY_POSITIONS
 
 
 def _joined(parts: list[Delta]) -> Delta:

@@ -1,5 +1,7 @@
 """The routes."""
 
+from collections.abc import Callable
+
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
@@ -17,6 +19,8 @@ from eightfold.server.metrics import Metrics
 from eightfold.server.refusals import Refusal
 from eightfold.server.served import Served
 
+_BULKY_BYTES = 256 * 1024
+
 
 def make_app(served: Served, engine: EngineClient, metrics: Metrics) -> FastAPI:
     options, queue = served.options, Queue(served.options.max_num_queued_reqs)
@@ -28,27 +32,29 @@ def make_app(served: Served, engine: EngineClient, metrics: Metrics) -> FastAPI:
     for kind in (Refusal, RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
 
-    def answer(body: protocol.Generation, writer: type[Writer]) -> Response:
-        served.adapter(body)
-        return Answer(engine, queue, served, body, writer)
+    def answer(raw: bytes, kind: type[protocol.Generation], writer: type[Writer]) -> Response:
+        served.adapter(body := kind.parse(raw))
+        return Answer(engine, queue, served, body, writer, bulky=len(raw) > _BULKY_BYTES)
+
+    async def convert(work: Callable[[Served, bytes], Response], raw: bytes) -> Response:
+        with queue.hold(1):
+            return await served.off_the_loop(work, served, raw, bulky=len(raw) > _BULKY_BYTES)
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return answer(protocol.Completion.parse(await request.body()), CompletionWriter)
+        return answer(await request.body(), protocol.Completion, CompletionWriter)
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return answer(protocol.Chat.parse(await request.body()), ChatWriter)
+        return answer(await request.body(), protocol.Chat, ChatWriter)
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        with queue.hold(1):
-            return await served.off_the_loop(_tokenize, served, await request.body())
+        return await convert(_tokenize, await request.body())
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        with queue.hold(1):
-            return await served.off_the_loop(_detokenize, served, await request.body())
+        return await convert(_detokenize, await request.body())
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -2,6 +2,7 @@
 
 import codecs
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from eightfold.engine.outputs import Logprobs
@@ -23,6 +24,14 @@ class _Offsets:
         start, self._count = self._count, self._count + len(self._decoder.decode(data))
         return start
 
+    def place_in(self, echo: str, data: bytes, special: bool) -> int:
+        """A tokenizer may add tokens to a prompt, and a space before its first word."""
+        start, piece = self._count, self._decoder.decode(data)
+        if not echo.startswith(piece, start):
+            piece = "" if special else piece.removeprefix(" ")
+        self._count = min(start + len(piece), len(echo))
+        return start
+
 
 class CompletionWriter(Writer):
     id_prefix = "cmpl"
@@ -41,12 +50,20 @@ class CompletionWriter(Writer):
             body,
             [self._token_ids(prompt) for prompt in body.prompts],
             grammar.text(),
-            max_tokens=1 if self._echo_only else body.max_tokens,
+            max_tokens=1 if self._echo_only else self._max_tokens(),
             logprobs=body.logprobs,
             prompt_logprobs=echoed,
         )
         self._echoes = list(map(self._echo, body.prompts, self.submission.prompts)) if body.echo else []
         self._offsets: dict[int, _Offsets] = defaultdict(_Offsets)
+
+    def _max_tokens(self) -> int | None:
+        asked, default = self.body.max_tokens, self.served.defaults.get("max_tokens")
+        return (
+            min(asked, default)
+            if asked and default and "max_tokens" not in self.body.model_fields_set
+            else asked
+        )
 
     def _token_ids(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str) and prompt:
@@ -82,7 +99,7 @@ class CompletionWriter(Writer):
         choice = {
             "index": delta.choice,
             "text": text,
-            "logprobs": None if self.body.logprobs is None else self._logprobs(delta.choice, tokens, scores),
+            "logprobs": None if self.body.logprobs is None else self._logprobs(delta, tokens, scores),
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
         }
@@ -90,13 +107,24 @@ class CompletionWriter(Writer):
             choice["token_ids"] = delta.token_ids
         return [choice | self.about_prompt(delta)]
 
-    def _logprobs(self, choice: int, tokens: list[int], scores: list[Logprobs | None]) -> Json:
+    def _logprobs(self, delta: Delta, tokens: list[int], scores: list[Logprobs | None]) -> Json:
         return {
             "tokens": [self.token_text(token) for token in tokens],
             "token_logprobs": [found and finite(found[t]) for t, found in zip(tokens, scores, strict=True)],
             "top_logprobs": [found and self._by_text(found) for found in scores],
-            "text_offset": [self._offsets[choice].place(self.served.token_bytes(token)) for token in tokens],
+            "text_offset": list(self._text_offsets(delta)),
         }
+
+    def _text_offsets(self, delta: Delta) -> Iterator[int]:
+        offsets, spell = self._offsets[delta.choice], self.served.token_bytes
+        special = self.served.tokenizer.special_ids if self.served.engine.tokenizer else frozenset()
+        if delta.start and self.body.echo:
+            echo = self._echoes[delta.choice // self.body.n]
+            for token in self.prompt_of(delta.choice):
+                yield offsets.place_in(echo, spell(token), token in special)
+        for token in delta.token_ids:
+            hidden = self.submission.params.skip_special_tokens and token in special
+            yield offsets.place(b"" if hidden else spell(token))
 
     def _by_text(self, found: Logprobs) -> dict[str, float]:
         """Likeliest first. Where two tokens read alike, the likelier stands."""

@@ -18,7 +18,7 @@ from eightfold.errors import EightfoldError
 from eightfold.server.metrics import Metrics, Tally
 from eightfold.server.options import ServerOptions
 from eightfold.server.refusals import Refusal
-from eightfold.server.wire import HEADER, Delta, Ready, Submission, frame, read_frame
+from eightfold.server.wire import CLOSING_SECONDS, HEADER, Delta, Ready, Submission, frame, read_frame
 
 
 class Updates:
@@ -70,6 +70,8 @@ class EngineClient:
         self._socket.sendall(frame((engine, list(server.adapters.values()))))
         self._numbers, self._updates = count(), dict[int, Updates]()
         self.death: str | None = None  # why the engine is gone
+        self._listener: asyncio.Task[None] | None = None
+        self._refusal: str | None = None
 
     def wait_until_ready(self) -> Ready:
         try:
@@ -87,14 +89,22 @@ class EngineClient:
         self._listener = asyncio.create_task(self._listen(reader, on_death))
 
     def close(self) -> None:
-        self._socket.close()
+        with suppress(OSError, subprocess.TimeoutExpired), self._socket:
+            self._socket.shutdown(socket.SHUT_RDWR)
+            self._process.wait(CLOSING_SECONDS if self._listener else 0)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)  # it has nothing to save
         self._process.wait()
 
     def require_alive(self) -> None:
-        if self.death:
-            raise Refusal(503, f"The engine has stopped. {self.death}")
+        if self._refusal:
+            raise Refusal(503, self._refusal)
+
+    def refuse_all(self, reason: str) -> None:
+        """Ends the requests under way, and any that come."""
+        self._refusal = reason
+        for updates in self._updates.values():
+            updates.put(Refusal(503, reason))
 
     @contextmanager
     def submit(self, submission: Submission, arrived: float) -> Iterator[Updates]:
@@ -123,8 +133,7 @@ class EngineClient:
                     if number in self._updates:
                         self._updates[number].put(update)
         self.death = str(message) if isinstance(message, EightfoldError) else self._describe_exit()
-        for updates in self._updates.values():
-            updates.put(Refusal(503, f"The engine has stopped. {self.death}"))
+        self.refuse_all(f"The engine has stopped. {self.death}")
         on_death()
 
     def _describe_exit(self) -> str:

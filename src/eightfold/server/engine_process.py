@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,12 +16,23 @@ from typing import Any, NoReturn
 import torch
 
 from eightfold.console import log, show_notices
+from eightfold.engine.checked_params import CheckedParams
 from eightfold.engine.engine import Engine
 from eightfold.engine.request import Request
 from eightfold.errors import EightfoldError, RequestError, one_line
 from eightfold.kernels.paged import PAGE_SIZE
 from eightfold.server.grammars import Grammars
-from eightfold.server.wire import Delta, Load, Ready, Report, Start, Submission, frame, read_frame
+from eightfold.server.wire import (
+    CLOSING_SECONDS,
+    Delta,
+    Load,
+    Ready,
+    Report,
+    Start,
+    Submission,
+    frame,
+    read_frame,
+)
 
 _IDLE_CHECK_SECONDS = 1.0
 
@@ -30,6 +42,7 @@ class _Channel:
 
     def __init__(self, peer: socket.socket) -> None:
         self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.serving, self.hung_up = False, False
         self._peer, self._writer = peer, ThreadPoolExecutor(1)
         threading.Thread(target=self._read, daemon=True).start()
 
@@ -40,6 +53,10 @@ class _Channel:
         with suppress(EOFError, OSError), self._peer.makefile("rb") as file:
             while True:
                 self.inbox.put(read_frame(file))
+        self.hung_up = True
+        if self.serving:  # the main thread gets a moment to tell the other machines
+            self.inbox.put((-1, None))
+            time.sleep(CLOSING_SECONDS)
         os._exit(0)  # wherever the main thread is, which may be minutes into a load
 
 
@@ -65,9 +82,9 @@ class _Loop:
         self._updates: list[tuple[int, Delta | Exception]] = []
         self._load = Load()
 
-    def run(self) -> NoReturn:
-        inbox = self._channel.inbox
-        while True:
+    def run(self) -> None:
+        inbox, self._channel.serving = self._channel.inbox, True
+        while not self._channel.hung_up:
             if not self._engine.busy:
                 self._engine.check_health()
                 with suppress(queue.Empty):
@@ -96,8 +113,11 @@ class _Loop:
         requests = self._requests[number] = []
         try:
             grammar = compiled.result() if compiled else None
+            checked = CheckedParams(params, self._engine.facts)
             for index, prompt in enumerate(prompts):
-                requests.append(self._engine.add(prompt, params, lora=lora, grammar=grammar, cache_salt=salt))
+                requests.append(
+                    self._engine.add(prompt, checked, lora=lora, grammar=grammar, cache_salt=salt)
+                )
                 self._progress[requests[-1]] = _Progress(
                     number, index * params.n, [0] * params.n, [0] * params.n
                 )
@@ -196,6 +216,8 @@ def main() -> None:
         gc.freeze()  # or each full collection walks all of torch, in mid-step
         channel.send(_describe(engine))
         loop.run()
+        engine.close()
+        os._exit(0)
     except EightfoldError as error:
         channel.send(error).result()
     except Exception:

@@ -16,6 +16,8 @@ LARGEST_GRAMMAR = 256 * 1024  # characters, of all of a request's schemas togeth
 _check = Checks(RequestError)
 # With free whitespace a model can write it for ever. This also replaces a schema's own `lenient`.
 _ONE_LINE = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+# Or fixed text that spells an added token, such as <think>, is forced as that token and then refused.
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 _HINTS = ("disable_any_whitespace", "whitespace_pattern")  # of which the answer is valid either way
 
@@ -104,7 +106,7 @@ class Grammar:
         if not self._answers:
             return None
         rules = {"start": f"{self._thought} ({' | '.join(self._answers)})", **self._rules}
-        text = "".join(f"{name}: {rule}\n" for name, rule in rules.items())
+        text = _NO_FORCING + "".join(f"{name}: {rule}\n" for name, rule in rules.items())
         if len(text) > LARGEST_GRAMMAR:
             raise RequestError(
                 f"The schemas have {len(text)} characters, and the limit is {LARGEST_GRAMMAR}."

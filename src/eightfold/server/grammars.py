@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from eightfold.engine.request import ModelFacts
+from eightfold.engine.checked_params import ModelFacts
 from eightfold.errors import RequestError, one_line
 from eightfold.server import grammar_trial
 

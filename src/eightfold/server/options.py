@@ -87,7 +87,10 @@ class ServerOptions:
 def _sampling_defaults(given: dict[str, Any]) -> dict[str, Any]:
     defaults = {"max_tokens" if key == "max_new_tokens" else key: value for key, value in given.items()}
     try:
-        SamplingParams(**defaults)
+        params = SamplingParams(**defaults)
+        for name in ("n", "logprobs", "prompt_logprobs", "detokenize"):  # they shape the answer
+            if getattr(params, name) != getattr(SamplingParams, name):
+                raise EightfoldError(f"{name} cannot have a default.")
     except EightfoldError as error:
         raise EightfoldError(f"In --override-generation-config: {error}") from error
     return defaults

@@ -1,7 +1,7 @@
 """Request bodies. Types are checked here, and the ranges of sampling fields by `SamplingParams`."""
 
 import json
-from typing import Any, Literal, NoReturn, Self
+from typing import Annotated, Any, Literal, NoReturn, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
@@ -90,7 +90,7 @@ class Generation(Body):
     logit_bias: dict[str, Any] | None = Field(None, max_length=_MOST_LISTED_TOKENS)
     allowed_token_ids: list[StrictInt] | None = Field(None, max_length=2**18, fail_fast=True)
     bad_words: list[str] = Field([], max_length=_MOST_BAD_WORDS)
-    stop: str | list[str] = []
+    stop: str | Annotated[list[str], Field(fail_fast=True)] = []
     stop_token_ids: list[StrictInt] = Field([], max_length=_MOST_LISTED_TOKENS)
     include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
@@ -152,7 +152,7 @@ class Conversation(Body):
 
     messages: list[Any]
     tools: list[dict[str, Any]] = Field([], fail_fast=True)
-    documents: list[dict[str, str]] | None = Field(None, fail_fast=True)
+    documents: list[dict[str, Any]] | None = Field(None, fail_fast=True)
     reasoning_effort: str | None = None
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}

@@ -96,15 +96,23 @@ async def _serve(
         ws="none",
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=None
-        if options.shutdown_timeout is None
-        else math.ceil(options.shutdown_timeout),
         log_level=options.uvicorn_log_level,
         access_log=not options.disable_uvicorn_access_log,
         ssl_certfile=options.ssl_certfile,
         ssl_keyfile=options.ssl_keyfile,
     )
-    server = uvicorn.Server(config)
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            # Requests end with an error of ours. Uvicorn then cancels only those whose clients do not read.
+            if (seconds := options.shutdown_timeout) is not None and not engine.death:
+                config.timeout_graceful_shutdown = math.ceil(seconds) + _LINGER_SECONDS
+                asyncio.get_running_loop().call_later(
+                    seconds, engine.refuse_all, "The server is shutting down."
+                )
+            await super().shutdown(sockets)
+
+    server = Server(config)
 
     def stop_soon() -> None:
         config.timeout_graceful_shutdown = _LINGER_SECONDS

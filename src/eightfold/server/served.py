@@ -33,7 +33,7 @@ class Served:
         self._tokens = None
         with suppress(RequestError):  # the engine says so to whoever asks for a format
             self._tokens = self.tokenizer.for_grammars(engine.vocabulary, [])
-        self._reader = ThreadPoolExecutor(1)
+        self._workers = {bulky: ThreadPoolExecutor(1) for bulky in (False, True)}
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -41,9 +41,9 @@ class Served:
             raise RequestError("This server has no tokenizer, so it takes token ids only, and gives no text.")
         return self._tokenizer
 
-    async def off_the_loop(self, work: Callable[..., Result], *arguments: Any) -> Result:
-        """For tokenizing and templates, which take long enough to hold up other clients' streams."""
-        return await asyncio.get_running_loop().run_in_executor(self._reader, work, *arguments)
+    async def off_the_loop(self, work: Callable[..., Result], *arguments: Any, bulky: bool) -> Result:
+        """For work that would hold up other clients' streams. If it is `bulky`, it holds up only its like."""
+        return await asyncio.get_running_loop().run_in_executor(self._workers[bulky], work, *arguments)
 
     def adapter(self, body: Body) -> LoRARequest | None:
         if body.model and body.model not in (known := [*self.names, *self.options.adapters]):
@@ -98,9 +98,8 @@ class Served:
     ) -> Submission:
         """`sampling` has the fields that the route reads in a way of its own; None leaves a default."""
         body.require_short_words()
-        given = (
-            {name: getattr(body, name) for name in _SAMPLING_FIELDS} | {"stop": body.stop or None} | sampling
-        )
+        lists = {name: getattr(body, name) or None for name in ("stop", "stop_token_ids", "bad_words")}
+        given = {name: getattr(body, name) for name in _SAMPLING_FIELDS} | lists | sampling
         given = {name: value for name, value in given.items() if value is not None}
         params = SamplingParams(**{"max_tokens": None} | self.defaults | given)
         most = self.options.max_logprobs

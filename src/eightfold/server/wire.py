@@ -9,6 +9,7 @@ from eightfold.engine.outputs import Logprobs
 from eightfold.engine.sampling_params import SamplingParams
 
 HEADER = 8  # bytes, which hold the length of what follows
+CLOSING_SECONDS = 5  # that the engine's process may take to leave, after a hang-up
 
 
 class Ready(NamedTuple):
