@@ -11,6 +11,7 @@ from tests.support.engines import generate, greedy, logprob_errors, on_cpu, rand
 from tests.support.tiny import BLOCK, FORMATS, MIXTURES, encode_blocks, write_tiny
 
 PROMPTS = [random_tokens(70), random_tokens(9, 1)]
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
 
 
 def assert_matches(tiny, **options):
@@ -41,6 +42,9 @@ def test_formats(family, fmt, tmp_path):
             "deepseek_v3",
             {"rope_parameters": {"rope_type": "default", "rope_theta": 5e4}, "rms_norm_eps": 0.01},
         ),
+        ("qwen3_moe", {"num_experts": 0}),
+        ("deepseek_v3", {"rope_interleave": None}),
+        ("llama4_text", {"attn_scale": 0.0, "rms_norm_eps": 0.1, "rope_parameters": YARN}),
         ("llama4_text", {"interleave_moe_layer_step": 2, "use_qk_norm": False, "num_experts_per_tok": 2}),
         ("llama4_text", {"no_rope_layers": [0, 1], "attn_temperature_tuning": False, "attention_bias": True}),
     ],
@@ -86,6 +90,38 @@ def test_fused_experts_in_modelopts_blocks(tmp_path):
 
     tiny.edit_tensors(quantize_experts)
     tiny.edit_config(quantization_config=FORMATS["modelopt-block"].config)
+    assert_matches(tiny)
+
+
+@pytest.mark.parametrize("fmt", [None, "block", "quark-channel"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+def test_other_families_fused_experts_are_output_major(family, fmt, tmp_path):
+    tiny = write_tiny(tmp_path, family, fmt, moe_intermediate_size=128)
+
+    def fuse(tensors):
+        for first in [name for name in tensors if ".experts.0.down_proj." in name]:
+            stem, kind = first.split("0.down_proj.")
+            count = sum(name.startswith(stem) and name.endswith(f".down_proj.{kind}") for name in tensors)
+            for parts in (["gate", "up"], ["down"]):
+                experts = [
+                    [tensors.pop(f"{stem}{e}.{part}_proj.{kind}") for part in parts] for e in range(count)
+                ]
+                name = f"{stem}{'_'.join(parts)}_proj{kind.removeprefix('weight')}"
+                tensors[name] = torch.stack([torch.cat(own) for own in experts])
+
+    tiny.edit_tensors(fuse)
+    assert_matches(tiny)
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_no_shared_experts(tmp_path):
+    tiny, down = (
+        write_tiny(tmp_path, "deepseek_v3", n_shared_experts=0),
+        "model.layers.1.mlp.shared_experts.down_proj",
+    )
+    tiny.edit_tensors(lambda t: t.update({f"{down}.weight_scale": torch.ones(len(t[f"{down}.weight"]), 1)}))
+    assert_matches(tiny)
+    tiny.edit_config(n_shared_experts=None)
     assert_matches(tiny)
 
 

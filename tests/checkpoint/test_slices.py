@@ -54,8 +54,8 @@ def test_experts(fmt, tmp_path):
     if fmt == "fbgemm":
         tiny.fuse_experts(stack=lambda scales: torch.stack(scales).mT)
     source, declared = source_of(tiny.folder, fmt), ("model.layers.0.feed_forward.experts", 4, 192, 128)
-    gate_up, down = map(values, source.experts(*declared))
-    own_gate_up, own_down = map(values, source.experts(*declared, range(1, 3), range(32, 64)))
+    gate_up, down = map(values, source.experts(*declared, input_major=True))
+    own_gate_up, own_down = map(values, source.experts(*declared, range(1, 3), range(32, 64), True))
     assert torch.equal(own_gate_up, gate_up.view(4, 2, 128, 192)[1:3, :, 32:64].flatten(0, 2))
     assert torch.equal(own_down, down.view(4, 192, 128)[1:3, :, 32:64].flatten(0, 1))
 

@@ -2,11 +2,13 @@
 
 import shlex
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
 from eightfold.cli import main, vllm_flags
+from eightfold.engine.options import EngineOptions
 
 
 @pytest.fixture
@@ -132,3 +134,22 @@ def test_a_flag_without_its_value_does_not_swallow_the_next(serve, flag):
 
 def test_a_default_that_no_request_would_get_is_refused(serve):
     assert "n cannot have a default" in serve("""m --override-generation-config '{"n": 2}'""")
+
+
+@pytest.mark.parametrize("level", ["-O0", "-O 0", "--optimization-level=0"])
+def test_level_0_turns_off_what_no_key_turns_on(serve, level):
+    switches = serve(f"m {level} -cc.pass_config.fuse_act_quant=true")[0].compilation_config
+    assert switches[:3] == ({"add_norm_quantize", "attention_quantize"}, False, ())
+    assert serve("m -O3")[0].compilation_config[:3] == (set(), True, ("optimization_level",))
+
+
+def test_llama_4s_published_command(serve):
+    given = """'{"attn_temperature_tuning": true, "temperature": 0.5}'"""
+    engine, server, _ = serve(f"m --override-generation-config={given}")
+    assert engine.hf_overrides == {"attn_temperature_tuning": True}
+    assert server.override_generation_config == {"temperature": 0.5}
+
+
+@pytest.mark.parametrize("name", [field.name for field in fields(EngineOptions) if field.type == int | None])
+def test_every_optional_number_can_be_typed(serve, name):
+    assert getattr(serve(f"m --{name} 2")[0], name) == 2

@@ -37,6 +37,7 @@ def unfused_on_an_h100(real_configs):
     [
         (None, set()),
         (3, set()),
+        ({"fuse_act_quant": "FALSE", "use_breakable_cudagraph": True}, {ACT}),
         ({"pass_config": {"fuse_act_quant": False, "fuse_norm_quant": None}}, {ACT}),
         ('{"pass_config": {"enable_attn_fusion": false}}', {ATTENTION}),
         (CompilationConfig(level=3, pass_config={"enable_fusion": False}), {NORM, ACT}),
@@ -114,7 +115,7 @@ def test_mistakes_are_named(config, message):
     [
         ("--compilation_config.pass_config.fuse_act_quant=false", {"pass_config": {"fuse_act_quant": False}}),
         ("-O.enable_noop=true -O.enable_attn_fusion True", {"enable_noop": True, "enable_attn_fusion": True}),
-        ("-O3 -cc.cudagraph-mode=NONE", {"mode": 3, "cudagraph_mode": "NONE"}),
+        ("-cc 3 -cc.cudagraph-mode=NONE", {"mode": 3, "cudagraph_mode": "NONE"}),
         ('-O {"custom_ops":["a"]} -cc.custom_ops+=b,c', {"custom_ops": ["a", "b", "c"]}),
         (
             '-cc.pass_config.a=1 --compilation-config={"pass_config":{"b":2}}',

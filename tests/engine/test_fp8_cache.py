@@ -67,22 +67,47 @@ def test_a_scale_for_each_head_and_keys_that_saturate(tmp_path):
     assert error_with_fp8_cache(tiny) < 1e-3
 
 
-def test_a_latent_cache_takes_the_keys_scale(tmp_path):
-    tiny = write_tiny(tmp_path, "deepseek_v3", "modelopt-side-file")
-    assert 0.005 < error_with_fp8_cache(tiny) < 0.1
-    cache = on_cpu(tmp_path, kv_cache_dtype="fp8_e4m3")._engine.runner.caches[0]
-    assert cache.scales.flatten().tolist() == pytest.approx([KV_SCALES[0]] * 2)
-
-
 @pytest.mark.parametrize(
-    ("name", "stored"), [("kv_b_proj.output_scale", 0.03), ("k_scale", [[[0.01]], [[0.03]], [[0.02]]])]
+    ("stored", "scale"),
+    [
+        ({"kv_b_proj.output_scale": 0.3}, 0.3),
+        ({"k_scale": [[[0.1]], [[0.3]], [[0.2]]]}, 0.3),
+        ({"k_scale": 0.03, "v_scale": 0.3}, 0.3),  # llmcompressor's: the latent's, and the rotary key's
+        ({"k_proj.k_scale": 1e-4, "v_proj.v_scale": 1e-4}, None),
+    ],
 )
-def test_a_latent_caches_scale_from_quark_or_by_head(name, stored, tmp_path):
+def test_a_latent_caches_scale_clips_neither_part(stored, scale, tmp_path):
     tiny = write_tiny(tmp_path, "deepseek_v3", "block")
-    tiny.edit_tensors(lambda tensors: tensors.update({f"{ATTENTION}.{name}": torch.tensor(stored)}))
+    tiny.edit_tensors(lambda t: t.update({f"{ATTENTION}.{k}": torch.tensor(v) for k, v in stored.items()}))
+    on_cpu(tmp_path)
+    norm = tiny.twin.get_parameter(f"{ATTENTION}.kv_a_layernorm.weight")
+    scale = scale or norm.abs().max().item() * len(norm) ** 0.5 / 448
+    cache = on_cpu(tmp_path, kv_cache_dtype="fp8_e4m3")._engine.runner.caches[1]
+    assert cache.scales.flatten().tolist() == pytest.approx([scale] * 2)
+    assert 0.005 < error_with_fp8_cache(tiny) < 0.1
+
+
+def test_modelopts_affine_scales_are_widened(tmp_path):
+    tiny = write_tiny(tmp_path, "qwen3", "modelopt-side-file")
+    biases = {
+        f"{ATTENTION}.k_proj.k_bias": torch.tensor([1, -4.48]),
+        f"{ATTENTION}.v_proj.v_bias": torch.zeros(2),
+    }
+    tiny.edit_tensors(lambda tensors: tensors.update(biases))
     on_cpu(tmp_path)
     cache = on_cpu(tmp_path, kv_cache_dtype="fp8")._engine.runner.caches[1]
-    assert cache.scales.flatten().tolist() == pytest.approx([0.03] * 2)
+    assert cache.scales[:, 0].tolist() == pytest.approx([KV_SCALES[0] + 0.01, KV_SCALES[1]])
+
+
+def test_zero_points_of_attention_must_be_zero(tmp_path):
+    tiny = write_tiny(tmp_path, fmt="ct-tensor")
+    tiny.edit_tensors(
+        lambda t: t.update({f"{ATTENTION}.{x}_zero_point": torch.zeros(1).to(FP8) for x in "qkv"})
+    )
+    on_cpu(tmp_path, kv_cache_dtype="fp8")
+    tiny.edit_tensors(lambda t: t.update({f"{ATTENTION}.k_zero_point": torch.ones(1).to(FP8)}))
+    with pytest.raises(EightfoldError, match="k_zero_point' is not zero"):
+        on_cpu(tmp_path)
 
 
 @pytest.mark.parametrize(

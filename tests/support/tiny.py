@@ -379,7 +379,7 @@ def _random_like(name, parameter, generator):
     else:
         # Sizes differ from place to place, so that a scale taken from the wrong block shows.
         rows, columns = (0.5 + (torch.arange(size) // 32 * 0.37) % 1 for size in values.shape)
-        values *= rows[:, None] * columns * values.shape[1] ** -0.5
+        values *= rows[:, None] * columns * max(values.shape[1], 1) ** -0.5
     return values.bfloat16().float()
 
 

@@ -39,8 +39,8 @@ class DummyWeights(WeightSource):
     def has(self, name: str) -> bool:
         return False
 
-    def cache_scales(self, attention: str, kv_heads: int, keys_only: bool) -> Tensor:
-        keys, values = 0.017, 0.017 if keys_only else 0.013
+    def cache_scales(self, attention: str, kv_heads: int, latent: bool) -> Tensor:
+        keys, values = 0.017, 0.017 if latent else 0.013
         return torch.tensor([[keys], [values]]).repeat(1, kv_heads)
 
     def finish(self, skipped: Callable[[str], bool]) -> None:

@@ -65,10 +65,12 @@ class WeightSource(ABC):
         width: int,
         experts: range | None = None,
         channels: range | None = None,
+        input_major: bool = False,
     ) -> tuple[LazyWeight, LazyWeight]:
         """Declares a layer's experts as two weights: every gate and up in turn, and every down.
 
-        They hold only these `experts`, and only these `channels` of each one's width.
+        They hold only these `experts`, and only these `channels` of each one's width. A file may hold
+        all experts in one tensor, in which each is [K, N] if `input_major`.
         """
         gate, down = Area.of(width, hidden, channels), Area.of(hidden, width, None, channels)
         if fused := self.has(f"{name}.gate_up_proj"):
@@ -80,7 +82,7 @@ class WeightSource(ABC):
 
         def declare(index: int, part: str, area: Area) -> LazyWeight:
             if fused:
-                return self._input_major(f"{name}.{part}_proj", count, index, area)
+                return self._fused_expert(f"{name}.{part}_proj", count, index, area, input_major)
             return self._linear(f"{name}.{index}.{part}_proj", area)
 
         def stacked(pieces: list[tuple[str, Area]]) -> LazyWeight:
@@ -114,7 +116,7 @@ class WeightSource(ABC):
         """Whether an optional tensor is stored."""
 
     @abstractmethod
-    def cache_scales(self, attention: str, kv_heads: int, keys_only: bool) -> Tensor | None:
+    def cache_scales(self, attention: str, kv_heads: int, latent: bool) -> Tensor | None:
         """An FP8 cache's scales for one attention module, [2, KV heads], or None if it has none."""
 
     @abstractmethod
@@ -129,8 +131,8 @@ class WeightSource(ABC):
     @abstractmethod
     def _linear(self, module: str, area: Area) -> LazyWeight: ...
 
-    def _input_major(self, name: str, count: int, index: int, area: Area) -> LazyWeight:
-        """One expert's [N, K], out of one tensor of [experts, K, N]."""
+    def _fused_expert(self, name: str, count: int, index: int, area: Area, input_major: bool) -> LazyWeight:
+        """One expert's [N, K], out of one tensor of them all."""
         raise NotImplementedError
 
 

@@ -15,7 +15,7 @@ from eightfold.checkpoint.tensors import FLOATS, TensorFiles
 from eightfold.checkpoint.weight import LazyWeight, Weight
 from eightfold.dispatch import Device
 from eightfold.errors import EightfoldError
-from eightfold.kernels.fp8 import Block, cdiv, grid_shape
+from eightfold.kernels.fp8 import FP8_MAX, Block, grid_shape
 from eightfold.parallel import ALONE, Group
 
 _EXPONENTS = ("F8_E8M0", "U8")  # a scale of 2 ** (byte - 127)
@@ -34,7 +34,8 @@ _CACHE_SCALE_NAMES = (
 # For FP8 attention and caches. Those that nothing takes are only checked.
 _ATTENTION_SCALE = re.compile(
     r"(?P<layer>.+\.self_attn)\."
-    r"((q|k|v|kv|prob_output)_scale|(?P<of>[qkv])_proj\.(?P=of)_scale|([qkv]|q_a|q_b|kv_b)_proj\.output_scale)"
+    r"((q|k|v|kv|prob_output)_scale|([qkv]|q_a|q_b|kv_b)_proj\.output_scale"
+    r"|(?P<of>[qkv])_proj\.(?P=of)_(scale|bias)|(?P<zero>[qkv]_zero_point))"
 )
 _RECOMPUTED = re.compile(r".+\.rotary_emb\.(inv_freq|cos_cached|sin_cached)")
 
@@ -55,19 +56,38 @@ class StoredWeights(WeightSource):
     def has(self, name: str) -> bool:
         return name in self._files.headers
 
-    def cache_scales(self, attention: str, kv_heads: int, keys_only: bool) -> Tensor | None:
+    def cache_scales(self, attention: str, kv_heads: int, latent: bool) -> Tensor | None:
         for form in _CACHE_SCALE_NAMES:
-            keys, values = names = [f"{attention}.{form.format(part)}" for part in "kv"]
-            if keys_only and self.has(keys):
-                # All heads share the latent, so it takes the largest of their scales.
-                return self._cache_scale(keys, math.prod(self._files.headers[keys].shape)).max().repeat(2, 1)
-            if not keys_only and (self.has(keys) or self.has(values)):
-                if missing := [name for name in names if not self.has(name)]:
-                    raise EightfoldError(
-                        f"An FP8 KV cache needs {missing[0]!r}, as the checkpoint has its partner."
-                    )
-                return torch.stack([self._cache_scale(name, kv_heads) for name in names])
+            names = [f"{attention}.{form.format(part)}" for part in "kv"]
+            if not (found := list(filter(self.has, names))):
+                continue
+            # ModelOpt's affine scales are for values less their mean. Ours are cached whole.
+            means = [self._largest(f"{attention}.{part}_proj.{part}_bias") / FP8_MAX for part in "kv"]
+            if latent:
+                return torch.full((2, 1), self._latent_scale(attention, found) + max(means))
+            if missing := [name for name in names if name not in found]:
+                raise EightfoldError(
+                    f"An FP8 KV cache needs {missing[0]!r}, as the checkpoint has its partner."
+                )
+            return (
+                torch.stack([self._cache_scale(name, kv_heads) for name in names])
+                + torch.tensor(means)[:, None]
+            )
         return None
+
+    def _latent_scale(self, attention: str, names: list[str]) -> float:
+        """One scale serves the latent and the rotary key, and no writer calibrates one for both.
+
+        Some measure the expanded keys, and others call the rotary key V. So this is the largest of theirs, or
+        what the latent's norm can give at most. In a floating-point code, a scale too large costs little.
+        """
+        stored = (self._cache_scale(name, math.prod(self._files.headers[name].shape)) for name in names)
+        norm = f"{attention}.kv_a_layernorm.weight"
+        bound = self._largest(norm) * math.sqrt(self._files.headers[norm].shape[0]) / FP8_MAX
+        return max(bound, *(float(scale.max()) for scale in stored))
+
+    def _largest(self, name: str) -> float:
+        return float(self._read_scale(name).abs().max()) if self.has(name) else 0.0
 
     def _cache_scale(self, name: str, kv_heads: int) -> Tensor:
         if math.prod(shape := self._files.claim(name, FLOATS).shape) not in (1, kv_heads):
@@ -83,17 +103,25 @@ class StoredWeights(WeightSource):
         unused = []
         for name in sorted(name for name in self._files.unclaimed if not skipped(name)):
             scale = _ATTENTION_SCALE.fullmatch(name)
-            if scale and self.has(f"{scale['layer']}.o_proj.weight"):
+            if not scale or not self.has(f"{scale['layer']}.o_proj.weight"):
+                if not _RECOMPUTED.fullmatch(name) and not self._is_of_an_empty_module(name):
+                    unused.append(name)
+            elif scale["zero"]:
+                self._require_zero(name)
+            else:
                 self._files.claim(name, FLOATS)
                 self._read_scale(name)
-            elif not _RECOMPUTED.fullmatch(name):
-                unused.append(name)
         if unused:
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
             raise EightfoldError(
                 f"The checkpoint has tensors that the model does not use: {', '.join(map(repr, unused[:3]))}"
                 f"{more}. Its config.json may describe another model, or another format."
             )
+
+    def _is_of_an_empty_module(self, name: str) -> bool:
+        """A model with no shared experts is saved with some of width 0."""
+        weight = self._files.headers.get(f"{name.rpartition('.')[0]}.weight")
+        return weight is not None and 0 in weight.shape
 
     def _tensor(
         self, name: str, shape: tuple[int, ...], area: Area, dtype: torch.dtype
@@ -125,46 +153,55 @@ class StoredWeights(WeightSource):
 
         return LazyWeight(*area.shape, area.finer(block), read, self.scheme.weight_only)
 
-    def _input_major(self, name: str, count: int, index: int, area: Area) -> LazyWeight:
+    def _fused_expert(self, name: str, count: int, index: int, area: Area, input_major: bool) -> LazyWeight:
         n, k = area.n, area.k
+        shape = (count, k, n) if input_major else (count, n, k)
+
+        def turned(matrix: Tensor) -> Tensor:
+            return matrix.T if input_major else matrix
 
         def stored() -> Tensor:
-            """Still input-major, as a device transposes much faster."""
-            return area.cut(self._files.read(name)[index].T).T
+            """Still as it is stored, as a device transposes much faster."""
+            return turned(area.cut(turned(self._files.read(name)[index])))
 
-        if self._files.claim(name, (*FLOATS, "F8_E4M3"), (count, k, n)).dtype in FLOATS:
+        if self._files.claim(name, (*FLOATS, "F8_E4M3"), shape).dtype in FLOATS:
             return LazyWeight(
                 *area.shape,
                 None,
-                lambda: Weight(self._on_device(stored()).T.to(self.dtype).contiguous(), None),
+                lambda: Weight(turned(self._on_device(stored())).to(self.dtype).contiguous(), None),
             )
 
         scale_name = self._scale_of(name, f"{name}_")
-        shape = self._files.claim(scale_name, FLOATS).shape
-        blocks: dict[tuple[int, ...], Block] = {}
-        for rows, columns in reversed(self.scheme.blocks_for(n, k)):
-            blocks[count, *grid_shape(k, n, (columns, rows))] = rows, columns
-            # ModelOpt gives its grid an output-major shape, yet encodes as if it were input-major.
-            blocks[count, cdiv(n, rows), 1, cdiv(k, columns), 1] = rows, columns
-        # fbgemm's scales are one for each output, but along the last axis of gate_up and the middle of down.
-        blocks |= dict.fromkeys(
-            [(count, n), (count, 1, n), *[(count, n, 1)] * name.endswith("down_proj")], (1, k)
-        )
-        blocks |= dict.fromkeys([(), (1,), (count,), (count, 1), (count, 1, 1)], (n, k))
-        if (block := blocks.get(shape)) is None:
+        scale_shape = self._files.claim(scale_name, FLOATS).shape
+        if (block := self._fused_blocks(name, count, n, k, input_major).get(scale_shape)) is None:
             raise EightfoldError(
-                f"Tensor {scale_name!r} has shape {[*shape]}, which does not fit {[count, k, n]}."
+                f"Tensor {scale_name!r} has shape {[*scale_shape]}, which does not fit {[*shape]}."
             )
         self._check_activation_tensors(f"{name}_", count)
 
         def read() -> Weight:
-            grids = (
-                self._read_scale(scale_name).view(-1, *grid_shape(n, k, block)[::-1]).expand(count, -1, -1)
-            )
+            sizes = grid_shape(n, k, block)[:: -1 if input_major else 1]
+            grid = turned(self._read_scale(scale_name).view(-1, *sizes).expand(count, -1, -1)[index])
             codes = self._sound_codes(name, stored())
-            return Weight(codes.T.contiguous(), area.scales(grids[index].T, block).to(codes.device))
+            return Weight(turned(codes).contiguous(), area.scales(grid, block).to(codes.device))
 
         return LazyWeight(*area.shape, area.finer(block), read, self.scheme.weight_only)
+
+    def _fused_blocks(
+        self, name: str, count: int, n: int, k: int, input_major: bool
+    ) -> dict[tuple[int, ...], Block]:
+        """What each shape of fused experts' scales means."""
+        blocks: dict[tuple[int, ...], Block] = {}
+        for block in reversed(self.scheme.blocks_for(n, k)):
+            rows, columns = grid_shape(n, k, block)
+            blocks[(count, columns, rows) if input_major else (count, rows, columns)] = block
+            # ModelOpt gives its grid an output-major shape, yet encodes as if it were input-major.
+            blocks[count, rows, 1, columns, 1] = block
+        # fbgemm's scales are one for each output, but along the last axis of gate_up and the middle of down.
+        by_output = [(count, n), *[(count, 1, n)] * input_major]
+        by_output += [(count, n, 1)] * (name.endswith("down_proj") or not input_major)
+        blocks |= dict.fromkeys(by_output, (1, k))
+        return blocks | dict.fromkeys([(), (1,), (count,), (count, 1), (count, 1, 1)], (n, k))
 
     def _on_device(self, stored: Tensor) -> Tensor:
         # Always a copy: a view of the mapped file would change, or fault, if the file were overwritten.
@@ -209,9 +246,12 @@ class StoredWeights(WeightSource):
                 raise EightfoldError(f"Tensor {name!r} has shape {[*shape]}, but should be a single scale.")
             self._read_scale(name)
         for name in filter(self.has, (f"{stem}weight_zero_point", f"{stem}input_zero_point")):
-            self._files.unclaimed.discard(name)
-            if self._files.read(name).float().any():
-                raise EightfoldError(f"Tensor {name!r} is not zero. Asymmetric FP8 is not supported.")
+            self._require_zero(name)
+
+    def _require_zero(self, name: str) -> None:
+        self._files.unclaimed.discard(name)
+        if self._files.read(name).float().any():
+            raise EightfoldError(f"Tensor {name!r} is not zero. Asymmetric FP8 is not supported.")
 
     def _read_scale(self, name: str) -> Tensor:
         scale = self._files.read(name)

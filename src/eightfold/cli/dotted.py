@@ -11,7 +11,6 @@ from eightfold.errors import EightfoldError
 
 _OPTIONS = {
     "-O": "--compilation-config",
-    "--optimization-level": "--compilation-config",
     "-cc": "--compilation-config",
     "--compilation-config": "--compilation-config",
     "--hf-overrides": "--hf-overrides",
@@ -35,7 +34,10 @@ def gather(arguments: list[str], take_values: set[str]) -> list[str]:
         if match and name in _OPTIONS:
             if (text := next(rest, None) if match["value"] is None else match["value"]) is None:
                 raise EightfoldError(f"{argument} needs a value.")
-            _merge(gathered.setdefault(_OPTIONS[name], {}), _setting(match, text), bool(match["append"]))
+            if name == "-O" and not match["path"] and text.isdecimal():  # with anything else it is -cc
+                others.append(f"--optimization-level={text}")
+            else:
+                _merge(gathered.setdefault(_OPTIONS[name], {}), _setting(match, text), bool(match["append"]))
             continue
         others.append(argument)
         if argument == "--":

@@ -14,4 +14,5 @@ def serve(options: EngineOptions, server: ServerOptions) -> None:
     """
     from eightfold.server.run import run
 
+    options.hf_overrides = server.hf_overrides | options.hf_overrides
     run(options, server)

@@ -46,8 +46,13 @@ _COMPILER_KEYS = (
     *("cudagraph_decoder_replay", "decoder_replay_cudagraph_capture_sizes", "decoder_replay_trim_threshold"),
     *("compile_mm_encoder", "cudagraph_mm_encoder", "encoder_cudagraph_token_budgets"),
     *("encoder_cudagraph_max_vision_items_per_batch", "encoder_cudagraph_max_frames_per_batch"),
+    *("encoder_cudagraph_max_token_budget", "use_breakable_cudagraph"),
+    *("prefill_cudagraph_capture_token_sizes", "max_prefill_cudagraph_capture_tokens"),
+    *("decode_cudagraph_capture_request_sizes", "max_decode_cudagraph_capture_requests"),
+    "max_decode_cudagraph_capture_tokens",
 )
 _GRAPH_MODES = ("NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")
+_LEVEL_0 = {"enable_fusion": False, "enable_attn_fusion": False, "cudagraph_mode": "NONE"}
 
 
 class PassConfig(SimpleNamespace):
@@ -74,8 +79,8 @@ class Switches(NamedTuple):
     async_tp: bool
 
     @classmethod
-    def read(cls, given: Any) -> Self:
-        """From a CompilationConfig, a dict, a mode's number, or JSON for either."""
+    def read(cls, given: Any, level: int | None = None) -> Self:
+        """From a CompilationConfig, a dict, a mode's number, or JSON. Its keys win over `level`."""
         if isinstance(given, cls):
             return given
         given = _check.parsed("compilation_config", given)
@@ -86,24 +91,30 @@ class Switches(NamedTuple):
         )
         _require_known(passes, "pass_config.", _PASS_KEYS)
         settings = {key: value for key, value in (top | passes).items() if value is not None}
+        if level == 0:
+            settings = _LEVEL_0 | settings
+        ignored = [key for key in settings if key in _COMPILER_KEYS + _OTHER_PASS_KEYS]
 
-        fused = {
-            op: _check.flag(key, settings[key]) for key in _FUSIONS if key in settings for op in _FUSIONS[key]
-        }
+        fused = {op: _flag(key, settings[key]) for key in _FUSIONS if key in settings for op in _FUSIONS[key]}
         mode = settings.get("cudagraph_mode", "FULL")
         mode = _GRAPH_MODES[int(mode)] if mode in (0, 1, 2) else str(mode).upper().rpartition(".")[2]
         graphs = _check.choice("cudagraph_mode", mode, _GRAPH_MODES) != "NONE"
         return cls(
             frozenset(op for op, wanted in fused.items() if not wanted),
-            _check.flag("use_cudagraph", settings.get("use_cudagraph", True)) and graphs,
-            tuple(key for key in settings if key in _COMPILER_KEYS + _OTHER_PASS_KEYS),
+            _flag("use_cudagraph", settings.get("use_cudagraph", True)) and graphs,
+            (*ignored, "optimization_level") if level else tuple(ignored),
             _last_given(settings, _SEQUENCE_KEYS),
             _last_given(settings, _OVERLAP_KEYS),
         )
 
 
+def _flag(key: str, value: Any) -> bool:
+    words = {"true": True, "false": False}  # vLLM takes them as text too
+    return _check.flag(key, words.get(value.lower(), value) if isinstance(value, str) else value)
+
+
 def _last_given(settings: Mapping[str, Any], spellings: tuple[str, ...]) -> bool:
-    return [False, *(_check.flag(key, settings[key]) for key in spellings if key in settings)][-1]
+    return [False, *(_flag(key, settings[key]) for key in spellings if key in settings)][-1]
 
 
 def _as_dict(name: str, given: Any) -> dict[str, Any]:

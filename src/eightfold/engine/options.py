@@ -65,8 +65,9 @@ class EngineOptions:
     enable_lora: bool = _option(False, "Serve LoRA adapters.")
     max_loras: int = _option(1, "Most adapters in one step. Requests for others wait their turn.")
     max_lora_rank: int = _option(16, "Highest rank of an adapter.")
-    max_cpu_loras: int | None = _option(None, "Idle adapters kept in host memory. Default: max_loras.")
+    max_cpu_loras: Count = _option(None, "Idle adapters kept in host memory. Default: max_loras.")
     compilation_config: Any = _option(None, "vLLM's, as JSON or a key at a time: -cc.KEY=VALUE.", "-cc")
+    optimization_level: Count = _option(None, "0 turns off CUDA graphs and the fusions that quantize.", "-O")
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> Self:
@@ -87,7 +88,8 @@ class EngineOptions:
             "kv_cache_dtype", self.kv_cache_dtype, ["auto", "fp8", "fp8_e4m3", "bfloat16", "float16"]
         )
         self.kv_cache_dtype = self.kv_cache_dtype.removesuffix("_e4m3")
-        self.compilation_config = Switches.read(self.compilation_config)
+        self.optimization_level = _count("optimization_level", self.optimization_level, 0, 3)
+        self.compilation_config = Switches.read(self.compilation_config, self.optimization_level)
         _check.choice("load_format", self.load_format, ["auto", "safetensors", "bitsandbytes", "dummy"])
         _check.choice("generation_config", self.generation_config, ["auto", "vllm"])
         self.seed = _check.integer("seed", self.seed or 0, -(2**62), 2**62)
@@ -108,8 +110,7 @@ class EngineOptions:
         _check.flag("enable_lora", self.enable_lora)
         self.max_loras = _check.integer("max_loras", self.max_loras, 1, 1024)
         self.max_lora_rank = _check.integer("max_lora_rank", self.max_lora_rank, 1, 512)
-        if self.max_cpu_loras is not None:
-            self.max_cpu_loras = _check.integer("max_cpu_loras", self.max_cpu_loras, self.max_loras)
+        self.max_cpu_loras = _count("max_cpu_loras", self.max_cpu_loras, self.max_loras, 2**31)
         self.kernel = _forced_kernels(self.kernel)
         self.hf_overrides = _json_object("hf_overrides", self.hf_overrides)
         self._check_ranks()

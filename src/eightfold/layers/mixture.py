@@ -32,6 +32,7 @@ class MixtureTraits(NamedTuple):
     weigh_input: bool = False  # a routing weight multiplies the expert's input, and not its output
     shared_name: str = ""
     shared_width: int = 0
+    input_major: bool = False  # where all experts are stored in one tensor
 
 
 class _Experts:
@@ -154,7 +155,7 @@ class Mixture:
         self._own = source.group.share(traits.experts) if whole_experts else None
         channels = None if whole_experts else source.group.share(traits.width)
         gate_up, down = source.experts(
-            f"{name}.experts", traits.experts, hidden, traits.width, self._own, channels
+            f"{name}.experts", traits.experts, hidden, traits.width, self._own, channels, traits.input_major
         )
         self._width, count = down.k, len(self._own) if self._own else traits.experts
         self.experts = traits.experts

@@ -59,7 +59,7 @@ class Block:
         )
         self.cache_scales = None
         if shape.fp8_cache:
-            scales = source.cache_scales(attention, shape.kv_heads, keys_only=bool(shape.latent))
+            scales = source.cache_scales(attention, shape.kv_heads, latent=bool(shape.latent))
             self.cache_scales = None if scales is None else scales[:, own_kv_heads(shape, source.group)]
 
     @property

@@ -136,9 +136,7 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
         )
     if head_size % 2:
         raise EightfoldError(f"head_dim ({head_size}) must be even, as rope turns pairs of values.")
-    rope = read_rope(config, head_size)
-    if any(getattr(layer.attention, "qk_norm", None) == "weightless" for layer in layers):
-        rope = rope._replace(gain=1.0)  # the norm, which truly comes after rope, would undo it
+    rope, layers = _with_gain_normed_away(read_rope(config, head_size), layers)
     return ModelConfig(
         family=name,
         layers=layers,
@@ -154,6 +152,17 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
         window=_window(config, count),
         dtype=config.get("dtype", config.get("torch_dtype")),
     )
+
+
+def _with_gain_normed_away(
+    rope: Rope, layers: tuple[LayerTraits, ...]
+) -> tuple[Rope, tuple[LayerTraits, ...]]:
+    """A weightless qk norm truly comes after rope, and leaves of rope's gain only its effect on eps."""
+    changed = list(layers)
+    for index, (attention, mlp) in enumerate(layers):
+        if isinstance(attention, AttentionTraits) and attention.qk_norm == "weightless":
+            changed[index] = LayerTraits(attention._replace(eps_factor=rope.gain**-2), mlp)
+    return rope if tuple(changed) == layers else rope._replace(gain=1.0), tuple(changed)
 
 
 def _family(config: Fields) -> str:

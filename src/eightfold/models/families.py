@@ -49,7 +49,8 @@ def _qwen3(config: Fields, index: int) -> LayerTraits:
 def _qwen3_moe(config: Fields, index: int) -> LayerTraits:
     if index in config.integers("mlp_only_layers") or (index + 1) % config.count("decoder_sparse_step", 1):
         return _qwen3(config, index)
-    experts = config.count("num_experts", config.get("num_local_experts"))
+    if not (experts := config.count("num_experts", config.get("num_local_experts"), least=0)):
+        return _qwen3(config, index)
     routing = Routing(_top_k(config, experts), normalize=config.flag("norm_topk_prob"))
     return LayerTraits(
         _qwen3_attention(config), MixtureTraits(experts, config.count("moe_intermediate_size"), routing)
@@ -65,7 +66,7 @@ def _deepseek(config: Fields, index: int) -> LayerTraits:
         latent=config.count("kv_lora_rank"),
         plain_size=plain_size,
         out_size=config.count("v_head_dim"),
-        interleaved=config.flag("rope_interleave", True),
+        interleaved=config.flag("rope_interleave", "rope_interleave" not in config.values),
         scale=softmax_gain(config) * (plain_size + config.count("qk_rope_head_dim")) ** -0.5,
     )
     if index < config.count("first_k_dense_replace", 3, least=0) or index % config.count("moe_layer_freq", 1):
@@ -88,7 +89,7 @@ def _deepseek(config: Fields, index: int) -> LayerTraits:
         groups=groups,
         kept_groups=kept,
     )
-    shared = width * config.count("n_shared_experts", 1, least=0)
+    shared = width * config.count("n_shared_experts", int("n_shared_experts" not in config.values), least=0)
     mixture = MixtureTraits(
         experts, width, routing, router_bias=True, shared_name="shared_experts", shared_width=shared
     )
@@ -104,10 +105,12 @@ def _llama4(config: Fields, index: int) -> LayerTraits:
         qk_norm = config.flag("use_qk_norm", True)
         attention = AttentionTraits(bias, bias, "weightless" if qk_norm else None, "interleaved")
     else:
-        tuning = Temperature(config.number("attn_scale", 0.1), config.count("floor_scale", 8192))
         # Early configs have the integer 4.
         tuned = config.get("attn_temperature_tuning") == 4 or config.flag("attn_temperature_tuning", True)
-        attention = AttentionTraits(bias, bias, rope="none", temperature=tuning if tuned else None)
+        tuning = None
+        if tuned and config.get("attn_scale") != 0:
+            tuning = Temperature(config.number("attn_scale", 0.1), config.count("floor_scale", 8192))
+        attention = AttentionTraits(bias, bias, rope="none", temperature=tuning)
     kind = config.entry("layer_types", index, "chunked_attention" if has_rope else "full_attention")
     if kind not in ("chunked_attention", "full_attention"):
         raise EightfoldError(f"layer_types has {kind!r}; Eightfold has chunked_attention and full_attention.")
@@ -121,7 +124,14 @@ def _llama4(config: Fields, index: int) -> LayerTraits:
     experts, width = config.count("num_local_experts"), config.count("intermediate_size")
     routing = Routing(_top_k(config, experts), sigmoid=True)
     mixture = MixtureTraits(
-        experts, width, routing, "router", weigh_input=True, shared_name="shared_expert", shared_width=width
+        experts,
+        width,
+        routing,
+        "router",
+        weigh_input=True,
+        shared_name="shared_expert",
+        shared_width=width,
+        input_major=True,
     )
     return LayerTraits(attention, mixture)
 

@@ -73,7 +73,10 @@ class ServerOptions:
             raise EightfoldError("An API key is empty. To serve without a key, leave --api-key out.")
         self.default_chat_template_kwargs = self._json("default_chat_template_kwargs", dict)
         self.allowed_origins = self._json("allowed_origins", list)
-        self.override_generation_config = _sampling_defaults(self._json("override_generation_config", dict))
+        given = dict(self._json("override_generation_config", dict))
+        # Guides to Llama 4 put this key of the model's config there.
+        self.hf_overrides = {key: given.pop(key) for key in ["attn_temperature_tuning"] if key in given}
+        self.override_generation_config = _sampling_defaults(given)
         self.chat_template = self.chat_template and _template(self.chat_template)
         self.adapters = _adapters(self.lora_modules or [])
 
