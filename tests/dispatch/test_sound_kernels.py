@@ -27,6 +27,10 @@ def assert_passes_its_trials(seed, gpu, models, tokens, **options):
     plan = Plan(gpu)
     for model in models:
         read_spec(EngineOptions(model=model, **options), gpu).with_dummy_weights().bind(plan, tokens, 32)
+    assert_all_pass(plan, gpu, seed)
+
+
+def assert_all_pass(plan, gpu, seed):
     with torch.inference_mode():
         for binding in plan:
             if binding.kernel.name != "unfused":
@@ -40,6 +44,13 @@ def test_by_its_trial(seed, gpu):
 
 def test_by_its_trial_in_a_mixture(seed, gpu, mixtures):
     assert_passes_its_trials(seed, gpu, mixtures, 32, kv_cache_dtype="fp8")
+
+
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_by_its_trial_with_deepseeks_heads(seed, cache, gpu, real_configs):
+    options = EngineOptions(model=real_configs / "deepseek-r1", tensor_parallel_size=8, kv_cache_dtype=cache)
+    read_spec(options, gpu).with_dummy_weights().blocks[0].attention.bind(plan := Plan(gpu), [])
+    assert_all_pass(plan, gpu, seed)
 
 
 def test_by_the_canary(seed, gpu, caplog):

@@ -26,3 +26,16 @@ def test_float32_matches_transformers(family, device, tmp_path):
     tiny = write_tiny(tmp_path, family, "block")
     llm = on_kernels(tmp_path, device, dtype="float32", max_num_batched_tokens=16)
     assert logprob_errors(llm, tiny, [PROMPTS[0][:23], PROMPTS[1]], 3).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_deepseeks_own_head_shape(cache, gpu, half, tmp_path):
+    shape = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_attention_heads": 8, "num_key_value_heads": 8}
+    tiny, prompts = (
+        write_tiny(tmp_path, "deepseek_v3", "block", head_dim=64, **shape),
+        [random_tokens(200), *PROMPTS],
+    )
+    llm = on_kernels(tmp_path, gpu, dtype=half, kv_cache_dtype=cache, max_num_batched_tokens=128)
+    kernels = {binding.kernel.name for binding in llm.plan if binding.op.name == "latent_attention"}
+    assert kernels == {"cuda_sm90" if gpu.capability == 90 else "triton"}, llm.plan
+    assert typical(logprob_errors(llm, tiny, prompts, 5)) < 1.3 * fp8_noise(tiny, prompts, 5)

@@ -60,8 +60,10 @@ def test_across_chunk_borders_with_fusion_on_and_off(scout, device, half):
         with on_kernels(
             scout.folder, device, compilation_config=config, max_num_batched_tokens=32, **options
         ) as llm:
-            served = {(binding.op.name, binding.kernel.name) for binding in llm.plan}
-            assert (("attention_quantize", "triton") in served) == (fused and bool(device.fp8))
+            served = {
+                binding.op.name for binding in llm.plan if binding.kernel.name in ("cuda_sm90", "triton")
+            }
+            assert ("attention_quantize" in served) == (fused and bool(device.fp8))
             assert (len(llm._engine.runner.graphs) > 0) == (device.is_gpu and not eager)
             errors.append(logprob_errors(llm, scout, PROMPTS, 5))
     assert all(torch.equal(errors[0], other) for other in errors[1:])
