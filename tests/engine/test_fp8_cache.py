@@ -67,6 +67,10 @@ def test_a_scale_for_each_head_and_keys_that_saturate(tmp_path):
     assert error_with_fp8_cache(tiny) < 1e-3
 
 
+def test_a_latent_cache_with_modelopts_scales(tmp_path):
+    assert 0.005 < error_with_fp8_cache(write_tiny(tmp_path, "deepseek_v3", "modelopt-side-file")) < 0.1
+
+
 @pytest.mark.parametrize(
     ("stored", "scale"),
     [

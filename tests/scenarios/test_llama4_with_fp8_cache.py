@@ -53,17 +53,15 @@ def test_the_users_flags(scout):
 
 
 def test_across_chunk_borders_with_fusion_on_and_off(scout, device, half):
-    errors = []
+    errors, kernel = [], "cuda_sm90" if device.capability == 90 else "triton"
     for fused, eager in ((True, False), (False, False), (True, True))[: 3 if device.is_gpu else 2]:
         options = {"dtype": half, "kv_cache_dtype": "fp8", "max_model_len": 1024, "enforce_eager": eager}
         config = CompilationConfig(enable_attn_fusion=fused)
         with on_kernels(
             scout.folder, device, compilation_config=config, max_num_batched_tokens=32, **options
         ) as llm:
-            served = {
-                binding.op.name for binding in llm.plan if binding.kernel.name in ("cuda_sm90", "triton")
-            }
-            assert ("attention_quantize" in served) == (fused and bool(device.fp8))
+            served = {(binding.op.name, binding.kernel.name) for binding in llm.plan}
+            assert (("attention_quantize", kernel) in served) == (fused and bool(device.fp8))
             assert (len(llm._engine.runner.graphs) > 0) == (device.is_gpu and not eager)
             errors.append(logprob_errors(llm, scout, PROMPTS, 5))
     assert all(torch.equal(errors[0], other) for other in errors[1:])

@@ -152,7 +152,7 @@ class Conversation(Body):
 
     messages: list[Any]
     tools: list[dict[str, Any]] = Field([], fail_fast=True)
-    documents: list[dict[str, Any]] | None = Field(None, fail_fast=True)
+    documents: list[Annotated[dict[str, str], Field(fail_fast=True)]] | None = Field(None, fail_fast=True)
     reasoning_effort: str | None = None
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
