@@ -38,7 +38,6 @@ class AttentionTraits(NamedTuple):
     rope: Literal["halves", "interleaved", "none"] = "halves"
     temperature: Temperature | None = None
     chunk: int | None = None
-    eps_factor: float = 1.0  # for the qk norm
 
 
 def own_kv_heads(shape: HeadsProblem, group: Group) -> range:
@@ -63,7 +62,7 @@ class Attention:
         traits: AttentionTraits,
         eps: float,
     ) -> None:
-        self._shape, self._traits, self._eps = own_heads(shape, source.group), traits, eps * traits.eps_factor
+        self._shape, self._traits, self._eps = own_heads(shape, source.group), traits, eps
         size, kv_heads = shape.head_size, own_kv_heads(shape, source.group)
         q = Area.of(shape.heads * size, hidden, source.group.share(shape.heads * size))
         kv = Area.of(shape.kv_heads * size, hidden, range(kv_heads.start * size, kv_heads.stop * size))

@@ -44,7 +44,7 @@ class Block:
         self.attention = (
             LatentAttention(source, attention, hidden, shape, traits.attention)
             if isinstance(traits.attention, LatentTraits)
-            else Attention(source, attention, hidden, shape, traits.attention, eps)
+            else Attention(source, attention, hidden, shape, traits.attention, config.qk_norm_eps)
         )
         self.projection = (
             CombinedLinear(incoming, self._attention_norm, self.attention.first)

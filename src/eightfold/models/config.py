@@ -29,6 +29,7 @@ class ModelConfig:
     vocabulary: int
     tied: bool
     norm_eps: float
+    qk_norm_eps: float
     rope: Rope
     window: int | None  # some layers see only this many tokens back
     dtype: str | None
@@ -136,7 +137,11 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
         )
     if head_size % 2:
         raise EightfoldError(f"head_dim ({head_size}) must be even, as rope turns pairs of values.")
-    rope, layers = _with_gain_normed_away(read_rope(config, head_size), layers)
+    rope = read_rope(config, head_size)
+    norm_eps = qk_norm_eps = config.number("rms_norm_eps", 1e-6)
+    if any(getattr(layer.attention, "qk_norm", None) == "weightless" for layer in layers):
+        # That norm truly comes after rope, and leaves of rope's gain only its effect on eps.
+        rope, qk_norm_eps = rope._replace(gain=1.0), norm_eps * rope.gain**-2
     return ModelConfig(
         family=name,
         layers=layers,
@@ -147,22 +152,12 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
         latent=latent,
         vocabulary=config.count("vocab_size"),
         tied=config.flag("tie_word_embeddings"),
-        norm_eps=config.number("rms_norm_eps", 1e-6),
+        norm_eps=norm_eps,
+        qk_norm_eps=qk_norm_eps,
         rope=rope,
         window=_window(config, count),
         dtype=config.get("dtype", config.get("torch_dtype")),
     )
-
-
-def _with_gain_normed_away(
-    rope: Rope, layers: tuple[LayerTraits, ...]
-) -> tuple[Rope, tuple[LayerTraits, ...]]:
-    """A weightless qk norm truly comes after rope, and leaves of rope's gain only its effect on eps."""
-    changed = list(layers)
-    for index, (attention, mlp) in enumerate(layers):
-        if isinstance(attention, AttentionTraits) and attention.qk_norm == "weightless":
-            changed[index] = LayerTraits(attention._replace(eps_factor=rope.gain**-2), mlp)
-    return rope if tuple(changed) == layers else rope._replace(gain=1.0), tuple(changed)
 
 
 def _family(config: Fields) -> str:

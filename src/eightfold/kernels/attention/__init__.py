@@ -167,19 +167,21 @@ def _group_objections(problem: AttentionProblem) -> list[str]:
     return []
 
 
-def sm90_objections(problem: AttentionProblem, device: Device) -> list[str]:
+def _hopper_objections(problem: AttentionProblem, device: Device, about_shape: list[str]) -> list[str]:
     if device.capability != 90:
         return ["for sm_90 only"]
+    return about_shape if problem.dtype.itemsize == 2 else ["for 16-bit activations only", *about_shape]
+
+
+def sm90_objections(problem: AttentionProblem, device: Device) -> list[str]:
     objections = []
-    if problem.dtype.itemsize != 2:
-        objections.append("for 16-bit activations only")
     if problem.fp8_cache and problem.head_size != 128:
         objections.append("reads an FP8 cache only with heads of 128")
     if problem.head_size not in (64, 128):
         objections.append("for heads of 64 or 128 only")
     if problem.heads > _LARGEST_SM90_SHARE * problem.kv_heads:
         objections.append(f"at most {_LARGEST_SM90_SHARE} heads may share a KV head")
-    return objections
+    return _hopper_objections(problem, device, objections)
 
 
 def sm90_quantizing_objections(problem: AttentionProblem, device: Device) -> list[str]:
@@ -187,16 +189,12 @@ def sm90_quantizing_objections(problem: AttentionProblem, device: Device) -> lis
 
 
 def _sm90_latent_objections(problem: AttentionProblem, device: Device) -> list[str]:
-    if device.capability != 90:
-        return ["for sm_90 only"]
     objections = []
-    if problem.dtype.itemsize != 2:
-        objections.append("for 16-bit activations only")
     if (problem.latent, problem.head_size) != (512, 64):
         objections.append("for latents of 512 with a rotary part of 64 only")
     if problem.heads % 8:
         objections.append("the heads are not a multiple of 8")
-    return objections
+    return _hopper_objections(problem, device, objections)
 
 
 _TOLERANCE = rounding_tolerance(4)  # probabilities are rounded to 16 bits before they meet the values

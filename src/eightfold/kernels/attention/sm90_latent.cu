@@ -1,7 +1,7 @@
 // Attention over a latent cache for Hopper, for any mix of prefill and decode.
 //
 // All heads share one key of 512 + 64 dimensions, whose first 512 are also the value. So even decode is bound by
-// arithmetic from 64 heads up, and shared memory holds just one tile of queries and two runs of keys.
+// arithmetic with 128 heads, and shared memory holds just one tile of queries and two runs of keys.
 //
 //  - A tile's 64 x 512 sums are more than one warpgroup's registers hold, so each of two has half the dimensions.
 //  - The first, the leader, also scores the keys. It hands the weights to the follower in the place of the keys'
