@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, Literal, NoReturn, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
 
 from eightfold.errors import one_line
 from eightfold.server.refusals import Refusal
@@ -147,12 +147,21 @@ class Tool(BaseModel):
     function: Function
 
 
+def _first_wrong_entry(document: Any) -> Any:
+    """Or the whole, if none is wrong. Pydantic would build an error for each."""
+    entries = document.items() if isinstance(document, dict) else ()
+    return next(({key: value} for key, value in entries if not isinstance(value, str)), document)
+
+
+Document = Annotated[dict[str, str], BeforeValidator(_first_wrong_entry)]
+
+
 class Conversation(Body):
     """What the chat template takes."""
 
     messages: list[Any]
     tools: list[dict[str, Any]] = Field([], fail_fast=True)
-    documents: list[Annotated[dict[str, str], Field(fail_fast=True)]] | None = Field(None, fail_fast=True)
+    documents: list[Document] | None = Field(None, fail_fast=True)
     reasoning_effort: str | None = None
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
