@@ -77,6 +77,11 @@ class Plan:
     def __iter__(self) -> Iterator[Binding]:
         return iter(self._bindings.values())
 
+    @property
+    def provisional(self) -> bool:
+        """A trial could not be held, as when memory ran out, so a new plan may choose a better kernel."""
+        return any(not verdict.lasting for verdict in self._verdicts.values())
+
     def settle(self, bind_all: Callable[["Plan"], Any], trials: Trials | None) -> None:
         """Calls `bind_all` until every kernel that it is given has passed its trial, then builds them.
 
