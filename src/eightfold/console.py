@@ -1,8 +1,9 @@
 """Notices and progress bars. Both go to standard error, which leaves standard output to the results."""
 
 import logging
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,6 +14,12 @@ _showing: ContextVar[Any] = ContextVar("showing", default=None)
 def notice(message: str) -> None:
     """Tells the user of a choice made for them. Python shows warnings even with logging unconfigured."""
     log.warning("%s", message)
+
+
+def status(message: str) -> None:
+    """Says what a start-up is doing. It is no warning, so it is printed as the progress bars are."""
+    with suppress(OSError):  # nobody reads standard error any more
+        print(message, file=sys.stderr, flush=True)
 
 
 def show_notices() -> None:
