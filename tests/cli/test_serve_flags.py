@@ -102,6 +102,11 @@ def test_a_config_file(serve, encoding, newline):
         ("--tool-call-parser mistral", "", "one of hermes"),
         ("--enable-auto-tool-choice", "", "needs --tool-call-parser"),
         ("--api-key ''", "", "key is empty"),
+        ("--host ''", "", "--host is empty"),
+        ("--ssl-certfile ''", "", "--ssl-certfile is empty"),
+        ("--config c.yaml", "ssl-certfile:\nssl-keyfile:", "ssl-certfile is empty"),
+        ("--config c.yaml", "api-key: |\n  s3cret\n  other", "several lines"),
+        ("--config c.yaml", "config: keys.yaml", "names another config file"),
         ("--api-key=a s3cret", "", "More than one value"),
         ("--chat-template absent.jinja", "", "absent.jinja"),
         ("--lora-modules a", "", "NAME=PATH"),
@@ -117,6 +122,50 @@ def test_refusals_name_their_cause(serve, flags, config, cause):
     Path("c.yaml").write_text(config)
     said = serve(f"m {flags}")
     assert cause in said and "s3cret" not in said
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["#s3cret", "", "~", "null", "''", "[]", "[a, ~]", "{s3cret}", "&s3cret", "*s3cret", "!s3cret", "${KEY}"],
+)
+def test_a_key_that_a_config_file_garbles_is_refused_and_not_shown(serve, value):
+    Path("c.yaml").write_text(f"api-key: {value}\nport: 0\n")
+    said = serve("m --config c.yaml")
+    assert said.startswith("error: ") and "s3cret" not in said
+
+
+def test_a_key_with_punctuation_works_in_quotes(serve):
+    Path("c.yaml").write_text("api-key: '#s3cret'")
+    assert serve("m --config c.yaml")[1].api_key == ["#s3cret"]
+
+
+def test_an_empty_key_in_the_environment_is_refused(serve, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    assert "leave VLLM_API_KEY out" in serve("m")
+    assert serve("m --api-key k")[1].api_key == ["k"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--api-key first s3cret",
+        "--api-key first s3cret/Zm9v --port 1",
+        "--api-key=first s3cret",
+        "--hf-token first s3cret",
+        "--config c.yaml",
+    ],
+)
+def test_a_key_never_becomes_the_model(serve, line):
+    Path("c.yaml").write_text("api-key: [first, s3cret]")
+    said = serve(line)
+    assert "MODEL" in said and "s3cret" not in said
+
+
+@pytest.mark.parametrize("model", ["Qwen/Qwen3-8B", "folder"])
+def test_a_model_may_follow_the_keys(serve, model):
+    Path("folder").mkdir()
+    engine, server, _ = serve(f"--api-key a b {model}")
+    assert (engine.model, server.api_key) == (model, ["a", "b"])
 
 
 def test_the_manual_lists_every_flag_of_vllms_that_is_not_ours():

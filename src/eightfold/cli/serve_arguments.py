@@ -1,6 +1,7 @@
 """A command line as `vllm serve` takes it, into one that our parser does."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,12 +12,24 @@ from eightfold.cli.dotted import DottedCommand
 from eightfold.errors import EightfoldError, one_line
 
 _LISTS = ("--api-key", "--served-model-name", "--lora-modules", *vllm_flags.NO_EFFECT_LISTS)
+_SECRETS = ("--api-key", "--hf-token")
+# A config file may leave any other flag blank, which means its default. For these the default is no guard.
+_GUARDS = ("--api-key", "--ssl-certfile", "--ssl-keyfile")
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)([.+][^=\s]*)?(?:=(.*))?", re.DOTALL)
+# A key does not look like this: base64 has either slashes or dashes, and never both.
+_HUB_NAME = re.compile(r"(?=.*[-_.])\w[\w.-]*/\w[\w.-]*")
 
 
 class _Given(NamedTuple):
     flag: str
     values: list[str]
+
+
+class _Loose(NamedTuple):
+    """A value that belongs to no flag."""
+
+    value: str
+    flag_before: str | None
 
 
 class ServeCommand(DottedCommand):
@@ -27,17 +40,14 @@ class ServeCommand(DottedCommand):
 
 
 def translate(arguments: list[str], switches: set[str]) -> list[str]:
-    given, models = _split(arguments, switches)
-    for flag, values in [entry for entry in given if entry.flag == "--config"]:
+    typed, loose = _split(arguments, switches)
+    given = typed
+    for flag, values in [entry for entry in typed if entry.flag == "--config"]:
         if not values:
             raise EightfoldError(f"{flag} needs a YAML file.")
-        named = {entry.flag for entry in given} | ({"--model"} if models else set())
+        named = {entry.flag for entry in given} | ({"--model"} if loose else set())
         given = [entry for entry in _read_config(values[0], switches) if entry.flag not in named] + given
-    models += [value for flag, values in given if flag == "--model" for value in values]
-    if not models and (greedy := [values for flag, values in given if flag in _LISTS and len(values) > 1]):
-        models.append(greedy[-1].pop())  # a list flag stood right before it
-    if len(models) > 1:  # they are not repeated, as a stray one may be a key
-        raise EightfoldError("More than one value follows no flag. Only MODEL may.")
+    models = _find_model(typed, loose, [entry for entry in given if entry.flag == "--model"])
 
     result = []
     for flag, values in given:
@@ -51,6 +61,24 @@ def translate(arguments: list[str], switches: set[str]) -> list[str]:
     return [*models, *result]
 
 
+def _find_model(typed: list[_Given], loose: list[_Loose], model_flags: list[_Given]) -> list[str]:
+    """MODEL, in a list that is empty if there is none. No error quotes a value, which may be a key."""
+    flagged = [value for entry in model_flags for value in entry.values]
+    long_lists = [entry for entry in typed if entry.flag in _LISTS and len(entry.values) > 1]
+    if long_lists and not (loose or flagged):  # the list has swallowed the MODEL that followed it
+        loose = [_Loose(long_lists[-1].values.pop(), long_lists[-1].flag)]
+    if len(loose) + len(flagged) > 1:
+        raise EightfoldError("More than one value follows no flag. Only MODEL may.")
+    for value, flag_before in loose:
+        is_folder = os.path.isdir(os.path.expanduser(value))  # noqa: PTH111, PTH112 (these never raise)
+        if flag_before in _SECRETS and not (is_folder or _HUB_NAME.fullmatch(value)):
+            raise EightfoldError(
+                f"MODEL is missing, or cannot be told from a value of {flag_before}. "
+                "Put it first: eightfold serve MODEL [FLAGS]."
+            )
+    return [entry.value for entry in loose] + flagged
+
+
 def _usual(name: str) -> str:
     name = name.replace("_", "-")
     return vllm_flags.OTHER_SPELLINGS.get(name, name)
@@ -60,9 +88,9 @@ def _is_switch(name: str, switches: set[str]) -> bool:
     return name in switches or name.startswith("--no-") or bool(re.fullmatch(r"-O\d", name))
 
 
-def _split(arguments: list[str], switches: set[str]) -> tuple[list[_Given], list[str]]:
+def _split(arguments: list[str], switches: set[str]) -> tuple[list[_Given], list[_Loose]]:
     """The flags, and the values that belong to none."""
-    given, loose, wanted = list[_Given](), list[str](), 0
+    given, loose, wanted = list[_Given](), list[_Loose](), 0
     for argument in arguments:
         if match := _FLAG.fullmatch(argument):
             name, path, value = _usual(match[1]), match[2] or "", match[3]
@@ -73,7 +101,7 @@ def _split(arguments: list[str], switches: set[str]) -> tuple[list[_Given], list
             given[-1].values.append(argument)
             wanted -= 1
         elif argument != "--":
-            loose.append(argument)
+            loose.append(_Loose(argument, given[-1].flag if given else None))
     return given, loose
 
 
@@ -86,7 +114,10 @@ def _read_config(name: str, switches: set[str]) -> Iterator[_Given]:
         texts, typed = yaml.load(content, yaml.BaseLoader), yaml.safe_load(content)
     except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise EightfoldError(f"Line {line} of {name} is not valid YAML: {error.problem}.") from None
+        problem = re.sub(r" ?['\"].*", "", error.problem or "")  # and so may what the problem quotes
+        raise EightfoldError(
+            f"Line {line} of {name} is not valid YAML: {problem}. A value with punctuation may need quotes."
+        ) from None
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise EightfoldError(f"Cannot read {name}: {one_line(error)}") from None
     if not isinstance(typed, dict | None):
@@ -97,6 +128,10 @@ def _read_config(name: str, switches: set[str]) -> Iterator[_Given]:
             _usual(f"-{head}") if head in ("tp", "cc") or f"-{head}" in vllm_flags.OTHER_SPELLINGS else None
         )
         flag, text = (short or _usual(f"--{head}")) + dot + path, texts.get(key, value)
+        if flag == "--config":
+            raise EightfoldError(f"{name} names another config file. Give --config once for each file.")
+        if flag in _GUARDS:
+            _require_text(value, f"In {name}, {key}")
         if value is None or value == []:
             continue
         if flag in switches or (isinstance(value, bool) and flag not in _LISTS and not dot):
@@ -108,6 +143,16 @@ def _read_config(name: str, switches: set[str]) -> Iterator[_Given]:
             yield _Given(flag, [_written(*pair) for pair in pairs])
         else:
             yield _Given(flag, [_written(text, value)])
+
+
+def _require_text(value: Any, where: str) -> None:
+    """YAML reads `#abc` and `&abc` as nothing, and `{abc}` as a mapping."""
+    items = value if isinstance(value, list) and value else [value]
+    if any(isinstance(item, dict | list | None) for item in items):
+        raise EightfoldError(
+            f"{where} is empty or is not text. If it starts with punctuation such as #, put it in quotes. "
+            "To do without it, remove the line."
+        )
 
 
 def _opposite(flag: str) -> str:

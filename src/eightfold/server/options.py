@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ _check = Checks(EightfoldError)
 
 Several = list[str] | None
 _LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
+_PLACEHOLDER = re.compile(r"\$\{.*\}|\$\(.*\)|\{\{.*\}\}|\$[A-Z_]*(KEY|TOKEN|SECRET)[A-Z_]*")
 
 
 def _flag(default: Any, meaning: str) -> Any:
@@ -66,11 +68,13 @@ class ServerOptions:
             _check.choice("tool_call_parser", self.tool_call_parser, ["hermes"])
         elif self.enable_auto_tool_choice:
             raise EightfoldError("--enable-auto-tool-choice needs --tool-call-parser hermes.")
+        # An unset shell variable leaves these empty. That would mean every address, or no encryption.
+        for name in ("host", "ssl_certfile", "ssl_keyfile"):
+            if (value := getattr(self, name)) is not None and not value.strip("[] "):
+                raise EightfoldError(f"--{name.replace('_', '-')} is empty. Give a value, or leave it out.")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise EightfoldError("--ssl-keyfile needs --ssl-certfile.")
-        self.api_key = [key.strip() for key in self.api_key or filter(None, [os.getenv("VLLM_API_KEY")])]
-        if not all(self.api_key):
-            raise EightfoldError("An API key is empty. To serve without a key, leave --api-key out.")
+        self.api_key = _api_keys(self.api_key)
         self.default_chat_template_kwargs = self._json("default_chat_template_kwargs", dict)
         self.allowed_origins = self._json("allowed_origins", list)
         given = dict(self._json("override_generation_config", dict))
@@ -85,6 +89,21 @@ class ServerOptions:
         if not isinstance(value, kind | None):
             raise _check.refuse(name, "a JSON object" if kind is dict else "a JSON list", value)
         return value or kind()
+
+
+def _api_keys(given: list[str] | None) -> list[str]:
+    source = "--api-key"
+    if not given and "VLLM_API_KEY" in os.environ:
+        source, given = "VLLM_API_KEY", [os.environ["VLLM_API_KEY"]]
+    keys = [key.strip() for key in given or ()]
+    for key in keys:
+        if not key:
+            raise EightfoldError(f"An API key is empty. To serve without a key, leave {source} out.")
+        if _PLACEHOLDER.fullmatch(key):
+            raise EightfoldError(f"A key in {source} is a template's variable that was never filled in.")
+        if "\n" in key:
+            raise EightfoldError(f"A key in {source} has several lines, so no client could send it.")
+    return keys
 
 
 def _sampling_defaults(given: dict[str, Any]) -> dict[str, Any]:
