@@ -10,6 +10,18 @@ from typing import Any
 from eightfold.errors import EightfoldError, did_you_mean, one_line
 
 
+def plain(value: Any) -> Any:
+    """A NumPy or PyTorch scalar or array as Python's own types. Any other value is returned as it is."""
+    is_array = isinstance(getattr(value, "ndim", None), int) and hasattr(value, "tolist")
+    return value.tolist() if is_array else value
+
+
+def make_fields_plain(record: Any) -> None:
+    """For a dataclass. NumPy's scalars overflow in comparisons, and cannot go to other ranks as JSON."""
+    for field in fields(record):
+        setattr(record, field.name, plain(getattr(record, field.name)))
+
+
 class Checks:
     """Each method returns the value as a plain Python type, or raises an error that names it."""
 
@@ -20,6 +32,7 @@ class Checks:
         return self._error(f"{name} must be {wanted}, not {repr(value)[:80]}.")
 
     def integer(self, name: str, value: Any, low: int, high: float = math.inf) -> int:
+        value = plain(value)
         if (
             isinstance(value, bool)
             or not isinstance(value, numbers.Integral)
@@ -30,6 +43,7 @@ class Checks:
         return int(value)
 
     def number(self, name: str, value: Any, low: float, high: float, *, above_low: bool = False) -> float:
+        value = plain(value)
         real = isinstance(value, numbers.Real) and not isinstance(value, bool)
         if not real or not low <= value <= high or (above_low and value == low):
             limits = f"above {low:g} and at most {high:g}" if above_low else f"from {low:g} to {high:g}"
@@ -37,6 +51,7 @@ class Checks:
         return float(min(max(value, -1e300), 1e300))  # an integer may be too large for a float
 
     def flag(self, name: str, value: Any) -> bool:
+        value = plain(value)
         if value not in (True, False):
             raise self.refuse(name, "True or False", value)
         return bool(value)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, Self
 
-from eightfold.engine.checks import Checks
+from eightfold.engine.checks import Checks, make_fields_plain, plain
 from eightfold.engine.compilation_config import Switches
 from eightfold.errors import EightfoldError
 
@@ -75,6 +75,7 @@ class EngineOptions:
         return cls(**keywords)
 
     def __post_init__(self) -> None:
+        make_fields_plain(self)
         for name in ("model", "tokenizer", "revision", "quantization", "arch"):
             value = getattr(self, name)
             if isinstance(value, str | os.PathLike):
@@ -169,7 +170,15 @@ def _forced_kernels(given: Any) -> dict[str, str]:
 
 
 def _json_object(name: str, value: Any) -> dict[str, Any]:
-    value = _check.parsed(name, value)
+    value = _check.parsed(name, _plain_throughout(value))
     if value is not None and not isinstance(value, dict):
         raise _check.refuse(name, "a JSON object", value)
     return value or {}
+
+
+def _plain_throughout(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain_throughout(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain_throughout(item) for item in value]
+    return plain(value)

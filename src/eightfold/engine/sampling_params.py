@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from eightfold.engine.checks import Checks
+from eightfold.engine.checks import Checks, make_fields_plain
 from eightfold.errors import RequestError
 
 _check = Checks(RequestError)
@@ -44,6 +44,7 @@ class SamplingParams:
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
+        make_fields_plain(self)
         self.n = _check.integer("n", self.n, 1, _MOST_COMPLETIONS)
         self.temperature = _check.number("temperature", self.temperature, 0, 1e6)
         self.top_p = _check.number("top_p", self.top_p, 0, 1, above_low=True)
