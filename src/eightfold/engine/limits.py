@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from eightfold.console import notice
 from eightfold.dispatch import Device
 from eightfold.engine.options import EngineOptions
 from eightfold.errors import EightfoldError
@@ -21,10 +22,11 @@ class Limits(NamedTuple):
 
 def resolve_limits(options: EngineOptions, config: ModelConfig, device: Device) -> Limits:
     context = options.max_model_len or config.longest_context
+    missing = config.missing_feature
+    if missing and not options.max_model_len:
+        notice(f"{missing} is not supported, so the context is {context} tokens, not {config.rope.longest}.")
     if context > config.longest_context:
-        cause = (
-            "Sliding-window attention is not supported" if config.window else "Its rope reaches no further"
-        )
+        cause = f"{missing} is not supported" if missing else "Its rope reaches no further"
         raise EightfoldError(
             f"max_model_len is {context}, but this model's limit is {config.longest_context}. {cause}."
         )

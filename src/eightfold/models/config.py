@@ -32,12 +32,21 @@ class ModelConfig:
     qk_norm_eps: float
     rope: Rope
     window: int | None  # some layers see only this many tokens back
+    native_context: int | None  # beyond it, the model needs dual-chunk attention
     dtype: str | None
 
     @property
     def longest_context(self) -> int:
-        """Sliding windows are not implemented, but change nothing in a context that fits inside one."""
-        return min(self.rope.longest, self.window or self.rope.longest)
+        """Sliding-window and dual-chunk attention are not implemented. A shorter context needs neither."""
+        limits = (self.rope.longest, self.window, self.native_context)
+        return min(limit for limit in limits if limit is not None)
+
+    @property
+    def missing_feature(self) -> str | None:
+        """The kind of attention that Eightfold would need for the whole context that the config gives."""
+        if self.longest_context == self.rope.longest:
+            return None
+        return "Sliding-window attention" if self.longest_context == self.window else "Dual-chunk attention"
 
     @property
     def chunks(self) -> list[int | None]:
@@ -156,6 +165,7 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
         qk_norm_eps=qk_norm_eps,
         rope=rope,
         window=_window(config, count),
+        native_context=_native_context(config),
         dtype=config.get("dtype", config.get("torch_dtype")),
     )
 
@@ -171,6 +181,15 @@ def _family(config: Fields) -> str:
     raise EightfoldError(
         f"Architecture {classes!r} (model_type {kind!r}) is not supported. Eightfold runs {supported}."
     )
+
+
+def _native_context(config: Fields) -> int | None:
+    """The context that a model with dual-chunk attention, such as Qwen2.5-1M, was trained on."""
+    settings = config.get("dual_chunk_attention_config")
+    if not settings:
+        return None
+    dual_chunk = Fields(settings, "dual_chunk_attention_config")
+    return dual_chunk.count("original_max_position_embeddings", dual_chunk.get("chunk_size"))
 
 
 def _window(config: Fields, layers: int) -> int | None:
