@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from eightfold.console import notice
 from eightfold.errors import EightfoldError, one_line
 
 _SINGLE = "model.safetensors"
@@ -20,6 +21,7 @@ class ModelFiles:
 
     def __init__(self, model: str, revision: str | None = None) -> None:
         self.name, self._revision = model, revision
+        self._hub_error: Exception | None = None  # why the cache had to stand in for the hub
         try:
             path = Path(model).expanduser()
             self._on_hub = not path.exists()
@@ -61,6 +63,8 @@ class ModelFiles:
             return [self.folder / name for name in shards]
         # Adapters and other frameworks' copies often lie beside the model's own files.
         found = sorted(self.folder.glob("model*.safetensors")) or sorted(self.folder.glob("*.safetensors"))
+        if not found and self._hub_error:
+            raise self._unavailable(self._hub_error)
         if not found:
             raise EightfoldError(
                 f"{self.name!r} has no .safetensors file. Pickled weights (.bin, .pt) and GGUF are not read; "
@@ -83,17 +87,48 @@ class ModelFiles:
         return sorted(set(weight_map.values()))
 
     def _download(self, patterns: list[str]) -> Path:
-        from huggingface_hub import errors, snapshot_download
+        from huggingface_hub import snapshot_download
 
         try:
             folder = Path(snapshot_download(self.name, revision=self._revision, allow_patterns=patterns))
-        except errors.GatedRepoError as error:
-            raise EightfoldError(
-                f"{self.name!r} is gated. Accept its licence on huggingface.co, then run `hf auth login`."
-            ) from error
         except Exception as error:  # the hub client passes on its HTTP library's errors, which share no base
-            raise EightfoldError(
-                f"{self.name!r} is not a folder, and fetching it from the hub failed: {one_line(error)}"
-            ) from error
+            self._hub_error = error
+            cached = self._cached_snapshot(patterns)
+            if cached is None:
+                raise self._unavailable(error) from error
+            folder = cached
         self._revision = folder.name  # the commit, so that the weights match the config already read
         return folder
+
+    def _cached_snapshot(self, patterns: list[str]) -> Path | None:
+        """Given a commit, the hub's client goes online for its list of files, even if all are cached."""
+        from huggingface_hub import constants, snapshot_download
+
+        try:
+            folder = snapshot_download(
+                self.name, revision=self._revision, allow_patterns=patterns, local_files_only=True
+            )
+        except (OSError, ValueError) as error:
+            # Transformers caches only the files that it reads. Online, a gap is a download that broke off.
+            incomplete = getattr(error, "snapshot_path", None)
+            if incomplete is None or not constants.HF_HUB_OFFLINE:
+                return None
+            notice(f"HF_HUB_OFFLINE is set, so the cache is used as it is. {error}")
+            return Path(incomplete)
+        return Path(folder)
+
+    def _unavailable(self, error: Exception) -> EightfoldError:
+        from huggingface_hub import constants, errors
+
+        if isinstance(error, errors.GatedRepoError):
+            return EightfoldError(
+                f"{self.name!r} is gated. Accept its licence on huggingface.co, then run `hf auth login`."
+            )
+        if constants.HF_HUB_OFFLINE:
+            return EightfoldError(
+                f"{self.name!r} is not a folder, and the cache at {constants.HF_HUB_CACHE} lacks its files. "
+                "Unset HF_HUB_OFFLINE to download them."
+            )
+        return EightfoldError(
+            f"{self.name!r} is not a folder, and fetching it from the hub failed: {one_line(error)}"
+        )
