@@ -8,6 +8,7 @@ import torch
 
 from eightfold.console import gib, notice
 from eightfold.dispatch import Device
+from eightfold.engine.free_memory import free_and_total
 from eightfold.engine.limits import Limits
 from eightfold.engine.options import EngineOptions
 from eightfold.engine.sampler import WORKING_COPIES
@@ -38,7 +39,7 @@ class MemoryBudget:
     def count_free(self) -> None:
         """Call it before loading, but after the trials: it opens the GPU, and some take one process only."""
         if self._device.is_gpu and not self._device.absent:
-            self._free, self._total = torch.cuda.mem_get_info(self._device.torch)
+            self._free, self._total = free_and_total(self._device)
             self._in_use_before = torch.cuda.memory_allocated(self._device.torch)
 
     @staticmethod
@@ -102,7 +103,8 @@ class MemoryBudget:
         left = self.allowed - model.size
         if self._device.is_gpu:
             taken = torch.cuda.memory_allocated() - self._in_use_before
-            left = min(self.allowed - taken, torch.cuda.mem_get_info()[0] // self._sharers)
+            free, _ = free_and_total(self._device)
+            left = min(self.allowed - taken, free // self._sharers)
         return self._pages_in(left, model, limits, step_bytes)
 
     def estimate_pages(self, model: Decoder, limits: Limits) -> int:
