@@ -22,9 +22,9 @@ def library_versions(vendor: str) -> tuple[tuple[str, str], ...]:
         versions["triton"] = _installed("triton", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm")
     if vendor == "nvidia":
         # From CUDA 13 on, NVIDIA's wheels have no suffix.
-        for name, wheel in (("nvrtc", "nvidia-cuda-nvrtc"), ("cublas", "nvidia-cublas")):
-            versions[name] = _installed(wheel, f"{wheel}-cu12")
-        versions |= {"cuda": torch.version.cuda or _MISSING, "driver": _nvidia_driver()}
+        versions["nvrtc"] = _loaded_nvrtc(_installed("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12"))
+        versions["cublas"] = _installed("nvidia-cublas", "nvidia-cublas-cu12")
+        versions |= {"cuda": torch.version.cuda or _MISSING, "driver": nvidia_driver() or _MISSING}
     elif vendor == "amd":
         module = Path("/sys/module/amdgpu/version")
         versions["rocm"] = torch.version.hip or _MISSING
@@ -43,13 +43,28 @@ def _installed(*wheels: str) -> str:
     return ", ".join(wheel.version for wheel in found if wheel) or _MISSING
 
 
-def _nvidia_driver() -> str:
+def _loaded_nvrtc(wheel_versions: str) -> str:
+    """Several may be installed, or the system's may be loaded. Only a wheel's version has the patch level."""
+    try:
+        from cuda.bindings import nvrtc
+
+        _, major, minor = nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError):
+        return _MISSING
+    for version in wheel_versions.split(", "):
+        if version.startswith(f"{major}.{minor}."):
+            return version
+    return f"{major}.{minor}"
+
+
+def nvidia_driver() -> str | None:
+    """Its version, or None if no driver is running."""
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
-        return _MISSING
+        return None
     version = ctypes.create_string_buffer(80)
     if nvml.nvmlInit_v2() == 0:
         nvml.nvmlSystemGetDriverVersion(version, len(version))
         nvml.nvmlShutdown()
-    return version.value.decode() or _MISSING
+    return version.value.decode() or None

@@ -18,7 +18,9 @@ Defines = tuple[tuple[str, int | str], ...]
 Sizes = tuple[int, ...]
 
 _C_TYPES = {int: ctypes.c_longlong, float: ctypes.c_float}
-_PORTABLE_CLUSTER = 8  # blocks; Hopper takes 16 if asked
+_PORTABLE_CLUSTER = 8  # blocks
+_LARGEST_CLUSTER = 16  # on an H100, if the kernel opts in
+_CURRENT_NVRTC = (13, 0)
 
 
 class CudaKernel:
@@ -60,6 +62,20 @@ class CudaKernel:
         if cluster > _PORTABLE_CLUSTER:
             _allow_large_clusters(int(function), self._index)
         _checked(driver.cuLaunchKernelEx(config, function, (values, types), 0))
+
+    def largest_cluster(self, threads: int) -> int:
+        """The most blocks of this kernel that the driver can place in one cluster.
+
+        A cluster must fit in one group of SMs, and those are smaller on an H20 or a MIG slice.
+        """
+        if compiled.get() is not None:
+            return _LARGEST_CLUSTER
+        _give_this_thread_a_context()
+        kernel = int(_load(*self._recipe, self._shared_memory, self._index))
+        _allow_large_clusters(kernel, self._index)
+        function = _checked(driver.cuKernelGetFunction(driver.CUkernel(kernel)))
+        config = _launch_config(_LARGEST_CLUSTER, threads, 1, self._shared_memory, overlaps=False, stream=0)
+        return int(_checked(driver.cuOccupancyMaxPotentialClusterSize(function, config)))
 
 
 def tensor_map(tensor: Tensor, box: Sizes, fetch_bytes: int = 256) -> Any:
@@ -130,11 +146,30 @@ def _compile(source: Path, arch: str, defines: Defines) -> tuple[bytes, str]:
     text = "".join(f"#define {name} {value}\n" for name, value in defines) + f"#line 1\n{source.read_text()}"
     folders = Path(__file__).parent, source.parent
     headers = {path.name: path.read_bytes() for folder in folders for path in sorted(folder.glob("*.cuh"))}
-    key = hashlib.sha256(repr((text, headers, arch, nvrtc.nvrtcVersion()[1:])).encode()).hexdigest()
+    key = hashlib.sha256(repr((text, headers, arch, _nvrtc_version())).encode()).hexdigest()
     store = Store("binaries")
     if (kept := store.read(key)) is None:
         store.write(key, kept := _run_compiler(source.name, text, headers, arch))
     return bytes.fromhex(kept["cubin"]), kept["ptx"]
+
+
+def _nvrtc_version() -> tuple[int, int]:
+    try:
+        _, major, minor = nvrtc.nvrtcVersion()
+    except RuntimeError:
+        # Without the cause, because a notice quotes the innermost error.
+        raise RuntimeError(
+            "NVRTC was not found. Install PyTorch for CUDA, which brings it, or the package nvidia-cuda-nvrtc"
+        ) from None
+    return major, minor
+
+
+def _compile_error(log: str) -> RuntimeError:
+    """A notice quotes only the first line, so the remedy goes there."""
+    major, minor = _nvrtc_version()
+    if (major, minor) >= _CURRENT_NVRTC:
+        return RuntimeError(log)
+    return RuntimeError(f"NVRTC {major}.{minor} may be too old; install PyTorch for CUDA 13. {log}")
 
 
 def _run_compiler(name: str, text: str, headers: dict[str, bytes], arch: str) -> dict[str, str]:
@@ -150,7 +185,7 @@ def _run_compiler(name: str, text: str, headers: dict[str, bytes], arch: str) ->
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status:
-            raise RuntimeError(fetch("ProgramLog").decode())
+            raise _compile_error(fetch("ProgramLog").decode())
         return {"cubin": fetch("CUBIN").hex(), "ptx": fetch("PTX").decode()}
     finally:
         nvrtc.nvrtcDestroyProgram(program)

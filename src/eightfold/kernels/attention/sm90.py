@@ -1,7 +1,7 @@
 """Launches `sm90_decode.cu` for sequences with one query, and `sm90_prefill.cu` for the rest."""
 
 import math
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,6 +74,11 @@ class _Decode:
             **_macros(problem, quantized),
         )
 
+    @cached_property
+    def _largest_cluster(self) -> int:
+        """Asked at the first launch, as building a kernel must not open the GPU."""
+        return self._kernel.largest_cluster(32 * _WARPS)
+
     def launch(
         self,
         heads: Tensor,
@@ -83,7 +88,7 @@ class _Decode:
         cos_sin: Tensor | None = None,
         norm: QKNorm | None = None,
     ) -> None:
-        splits = count_splits(sequences * self._kv_heads, self._device)
+        splits = count_splits(sequences * self._kv_heads, self._device, self._largest_cluster)
         blocks = sequences * self._kv_heads * splits
         # Clusters that start early crowd in pairs onto the first SMs to come free, unless two cannot fit.
         spread = splits > 1 and 2 * blocks > self._device.sm_count
@@ -181,14 +186,17 @@ def _macros(problem: AttentionProblem | RopeAttentionProblem, quantized: bool) -
     }
 
 
-def count_splits(clusters: int, device: Device) -> int:
-    """The largest power of two that leaves each block an SM of its own.
+def count_splits(clusters: int, device: Device, largest_cluster: int) -> int:
+    """The largest power of two that leaves each block an SM of its own, and that the driver allows.
 
     A cluster cannot leave its group of SMs, and not every group has 16, so those may fill only half the card.
     """
     if 2 * clusters * _MOST_SPLITS <= device.sm_count:
-        return _MOST_SPLITS
-    return min(1 << max(device.sm_count // clusters, 1).bit_length() - 1, _MOST_SPLITS // 2)
+        wanted = _MOST_SPLITS
+    else:
+        wanted = min(device.sm_count // clusters, _MOST_SPLITS // 2)
+    allowed = max(min(wanted, largest_cluster), 1)
+    return 1 << (allowed.bit_length() - 1)
 
 
 def page_map(part: Tensor) -> Any:

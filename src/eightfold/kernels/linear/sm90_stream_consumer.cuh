@@ -87,8 +87,12 @@ INLINE void meet_in_block() { asm volatile("bar.sync 1, 128;" ::: "memory"); }
 
 // The other warps have left by now, and are not waited for. A fence on all of memory would be far slower.
 INLINE void meet_in_cluster() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;\n"
                "barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+#else  // CUDA 12.6 has only that slower fence, which is part of a releasing arrival.
+  asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait;" ::: "memory");
+#endif
 }
 
 INLINE void share_totals(const Totals& totals, int warp, int lane) {
