@@ -1,5 +1,6 @@
 """`eightfold doctor`."""
 
+import importlib.util
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,7 @@ import typer
 from eightfold.cli.flags import with_engine_flags
 from eightfold.console import gib
 from eightfold.engine.options import EngineOptions
+from eightfold.errors import EightfoldError
 
 if TYPE_CHECKING:
     from eightfold.engine.diagnosis import Share
@@ -30,12 +32,21 @@ def doctor(
     With --gpu or --arch it answers for a card that need not be here, by compiling only.
     """
     from eightfold.dispatch.cards import absent_device, find_device
+    from eightfold.dispatch.unused_gpu import why_gpu_is_unused
     from eightfold.engine.diagnosis import describe, environment, examine
 
     device = absent_device(gpu, options.arch) if gpu or options.arch else find_device(options.first_device)
-    report: dict[str, Any] = {"environment": environment()}
+    if device.absent and importlib.util.find_spec("triton") is None:
+        raise EightfoldError(
+            f"Compiling for {device} needs Triton, which this PyTorch did not bring. On Linux, install "
+            "Eightfold with its `compile` extra: pip install '.[compile]' in a clone."
+        )
+    machine = environment()
+    if not machine["gpus"]:
+        machine["gpu_error"] = why_gpu_is_unused() or machine["gpu_error"]
+    report: dict[str, Any] = {"environment": machine}
     if not as_json:
-        _print_environment(report["environment"])
+        _print_environment(machine)
     if options.model or device.absent:
         shares = examine(replace(options, model=options.model or str(_SAMPLE_MODEL)), device)
         ranks = [

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from eightfold.console import notice, status
 from eightfold.dispatch.device import CPU, Device
+from eightfold.dispatch.unused_gpu import why_gpu_is_unused
 from eightfold.dispatch.versions import library_versions
-from eightfold.errors import EightfoldError, did_you_mean
+from eightfold.errors import EightfoldError, did_you_mean, one_line
 
 # The supported architectures, and the shared memory that one block may use on each.
 SHARED_MEMORY = {
@@ -52,9 +54,16 @@ def find_device(name: str = "auto", arch: str | None = None) -> Device:
     """The device called `name` (auto, cpu, cuda or cuda:N), playing the older `arch` if one is given."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         device = replace(CPU, versions=library_versions("cpu"))
+        if name == "auto" and (reason := why_gpu_is_unused()):
+            notice(f"Falling back to the CPU. {reason}")
     else:
         device = _gpu(_gpu_index(name))
     return device if arch is None else _playing(device, known_arch(arch))
+
+
+def announce_device(device: Device) -> None:
+    """Every start names its device, so that a run on the wrong one is noticed at once."""
+    status(f"Running on {device}, {device.torch}." if device.is_gpu else f"Running on the {device.name}.")
 
 
 def absent_device(card: str | None = None, arch: str | None = None) -> Device:
@@ -87,10 +96,14 @@ def _gpu_index(name: str) -> int:
     if not match:
         raise EightfoldError(f"Unknown device {name!r}. Use auto, cpu, cuda or cuda:N.")
     if not torch.cuda.is_available():
+        reason = why_gpu_is_unused() or "None was found in this machine. Use device cpu."
         raise EightfoldError(
-            f"Device {name!r} was asked for, but PyTorch {torch.__version__} sees no GPU. "
-            "Check the driver and that this PyTorch build has CUDA, or use device cpu."
+            f"Device {name!r} was asked for, but PyTorch {torch.__version__} sees no GPU. {reason}"
         )
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:  # as in a child that was forked after CUDA had started
+        raise EightfoldError(f"PyTorch cannot start the GPU: {one_line(error)}") from error
     index = int(match[1]) if match[1] else torch.cuda.current_device()
     if index >= torch.cuda.device_count():
         raise EightfoldError(f"There is no {name}: PyTorch sees {torch.cuda.device_count()} GPU(s).")

@@ -11,9 +11,10 @@ import torch
 
 from eightfold.checkpoint.adapter import Adapter
 from eightfold.checkpoint.files import ModelFiles
-from eightfold.dispatch.cards import find_device
+from eightfold.dispatch.cards import announce_device, find_device
 from eightfold.engine.adapters import AdapterCache
 from eightfold.engine.checked_params import CheckedParams, ModelFacts
+from eightfold.engine.forks import register_engine
 from eightfold.engine.lora_request import LoRARequest
 from eightfold.engine.model_spec import read_spec
 from eightfold.engine.options import EngineOptions
@@ -44,7 +45,9 @@ class Engine:
         if options.node_rank > 0:
             follow(options)
             raise SystemExit(0)
+        register_engine(self)
         self.device = find_device(options.first_device, options.arch)
+        announce_device(self.device)
         self.spec = spec = read_spec(options, self.device)
         self.tokenizer = None
         if not options.skip_tokenizer_init and (options.tokenizer or has_tokenizer(spec.files)):

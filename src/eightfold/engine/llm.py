@@ -12,6 +12,7 @@ import torch
 from eightfold.console import notice, progress
 from eightfold.dispatch import Plan
 from eightfold.engine.engine import Engine
+from eightfold.engine.forks import require_owner
 from eightfold.engine.lora_request import LoRARequest
 from eightfold.engine.options import EngineOptions
 from eightfold.engine.outputs import CompletionOutput, RequestOutput
@@ -26,12 +27,14 @@ Loras = LoRARequest | Sequence[LoRARequest | None] | None
 class LLM:
     """A model, loaded and ready to generate. The keywords are the fields of `EngineOptions`.
 
-    As a context manager, it gives its memory back at the end of the block.
+    As a context manager, it gives its memory back at the end of the block. Threads may share it, but a
+    forked child cannot use it.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._engine: Engine | None = Engine(EngineOptions.from_keywords(model=model, **options))
         self._lock = threading.Lock()
+        self._owner_pid = os.getpid()
 
     @property
     def plan(self) -> Plan:
@@ -99,6 +102,8 @@ class LLM:
         )
 
     def close(self) -> None:
+        if os.getpid() != self._owner_pid:  # a forked child leaves the engine to its parent
+            return
         with self._lock:
             if self._engine:
                 self._engine.close()
@@ -107,12 +112,14 @@ class LLM:
         torch.cuda.empty_cache()
 
     def __enter__(self) -> Self:
+        require_owner(self._owner_pid)
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
     def _open(self) -> Engine:
+        require_owner(self._owner_pid)
         if self._engine is None:
             raise EightfoldError("This LLM is closed. Make a new one.")
         return self._engine
@@ -125,6 +132,7 @@ class LLM:
         loras: Loras,
         show_progress: bool,
     ) -> list[RequestOutput]:
+        require_owner(self._owner_pid)  # before the lock, which a fork may have copied while it was held
         if params is None:
             params = self.get_default_sampling_params()
         each = _for_each(params, inputs, "sampling parameters"), _for_each(loras, inputs, "LoRA requests")
