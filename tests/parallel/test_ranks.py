@@ -9,6 +9,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -18,6 +19,7 @@ from eightfold import EightfoldError, SamplingParams
 from eightfold.dispatch.worker import IN_TRIAL
 from eightfold.engine.options import EngineOptions
 from eightfold.engine.ranks import follow
+from eightfold.parallel import meeting
 from tests.support.adapters import write_adapter
 from tests.support.engines import generate, greedy, on_cpu, random_tokens
 from tests.support.ranks import forked_ranks, is_gone
@@ -152,6 +154,68 @@ def test_two_machines(tiny, machines, second_machine):
         with pytest.raises(EightfoldError, match=r"Cannot listen on 127.0.0.1.*master_port a free port"):
             on_cpu(tiny.folder, **machines)
     assert other.result(30) is None
+
+
+@pytest.fixture
+def name_server(monkeypatch):
+    """Gives the name "leader" each of these lists of addresses in turn, and then the last for good."""
+    resolve = socket.getaddrinfo
+
+    def answer_with(*answers):
+        remaining = list(answers)
+
+        def getaddrinfo(host, *rest, **options):
+            if host != "leader":
+                return resolve(host, *rest, **options)
+            addresses = remaining.pop(0) if len(remaining) > 1 else remaining[0]
+            if not addresses:
+                raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+            return [found for address in addresses for found in resolve(address, *rest, **options)]
+
+        monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+
+    monkeypatch.setattr(meeting, "_RESOLVE_PAUSE", 0.01)
+    return answer_with
+
+
+def test_both_machines_wait_for_the_leaders_name(name_server, caplog):
+    name_server([], [], ["127.0.0.1"])
+    hosted, store = meeting.Meeting("leader", 0, timeout=60).host()
+    name_server([], [], ["127.0.0.1"])
+    assert hosted._replace(address="leader").own_address() == "127.0.0.1"
+    assert store.port == hosted.port
+    assert caplog.text.count("master_addr 'leader' does not resolve yet") == 2
+
+
+def test_a_name_that_never_resolves_is_an_error(name_server, monkeypatch):
+    monkeypatch.setattr(meeting, "PATIENCE", 0.05)
+    name_server([])
+    nowhere = meeting.Meeting("leader", 29501, timeout=60)
+    for call in (nowhere.host, nowhere.own_address):
+        with pytest.raises(EightfoldError, match="leader:29501: Name or service not known"):
+            call()
+
+
+def test_the_leader_prefers_an_address_that_others_can_reach(name_server):
+    name_server(["127.0.1.1", "192.0.2.7"])
+    with (
+        mock.patch.object(socket, "create_server", side_effect=OSError) as create_server,
+        pytest.raises(EightfoldError, match="Cannot listen"),
+    ):
+        meeting.Meeting("leader", 29501, timeout=60).host()
+    assert create_server.call_args.args == (("192.0.2.7", 29501),)
+
+
+def test_a_leader_on_loopback_says_that_others_cannot_reach_it(
+    tiny, machines, second_machine, name_server, caplog, capsys
+):
+    name_server(["127.0.1.1"])
+    other = second_machine(master_addr="127.0.1.1")
+    with on_cpu(tiny.folder, **machines, master_addr="leader") as llm:
+        assert_right(llm, tiny)
+    assert other.result(30) is None
+    assert "can reach this one: master_addr 'leader' is the loopback address 127.0.1.1" in caplog.text
+    assert capsys.readouterr().err.count("Running on the CPU.") == 2
 
 
 @pytest.mark.parametrize(

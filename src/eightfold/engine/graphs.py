@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from eightfold.engine.step_buffer import Shape
+from eightfold.parallel.backends import drain_rocm_watchdogs
 
 
 class Graphs:
@@ -30,6 +31,8 @@ class Graphs:
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             forward(shapes[0])  # libraries set up a workspace for each stream that they meet
+            stream.synchronize()
+            drain_rocm_watchdogs()
             for shape in shapes:
                 graph = torch.cuda.CUDAGraph()
                 # Other threads of the user's program may go on using the GPU meanwhile.

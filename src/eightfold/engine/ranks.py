@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from eightfold.console import notice
+from eightfold.console import notice, status
 from eightfold.dispatch import Device
-from eightfold.dispatch.cards import find_device
+from eightfold.dispatch.cards import announce_device, find_device
 from eightfold.dispatch.registry import candidates
 from eightfold.dispatch.shipping import pack
 from eightfold.engine.agreement import require_alike
@@ -52,6 +52,12 @@ def lead(spec: ModelSpec, options: EngineOptions) -> Leader:
         _start_ranks(team.processes, team.meeting, team.meeting.address, options, devices)
         if options.nnodes > 1:
             notice(f"Waiting at {team.meeting} for {options.nnodes - 1} more machine(s).")
+            if team.meeting.on_loopback:
+                notice(
+                    f"No other machine can reach this one: master_addr {options.master_addr!r} is the "
+                    f"loopback address {team.meeting.address} here. On every machine, give --master-addr "
+                    "this machine's IP address on their network."
+                )
         join(team, spec, options, team.meeting.address)
     except BaseException as error:
         team.give_up(error)
@@ -69,7 +75,9 @@ def follow(options: EngineOptions) -> None:
         for name in ("tensor_parallel_size", "nnodes"):
             if (own := getattr(options, name)) != (wanted := getattr(leaders, name)):
                 raise EightfoldError(f"{name} is {own} here, but {wanted} on the machine with node_rank 0.")
-        devices = local_devices(options, find_device(options.first_device))
+        device = find_device(options.first_device)
+        announce_device(device)
+        devices = local_devices(options, device)
         _start_ranks(processes, meeting, address, options, devices)
 
     mind(meeting, options.node_rank, start)
@@ -119,6 +127,7 @@ def local_devices(options: EngineOptions, first: Device) -> list[str]:
 def _start_ranks(
     processes: Processes, meeting: Meeting, address: str, options: EngineOptions, devices: list[str]
 ) -> None:
+    status(f"This machine's ranks use {', '.join(devices)}.")
     kernels, threads = _registered_kernels(), max(torch.get_num_threads() // len(devices), 1)
     for rank, device in enumerate(devices, options.node_rank * len(devices)):
         if rank > 0:

@@ -4,9 +4,12 @@ Each has a backend of its own. PyTorch's default group is left to the user's pro
 """
 
 import os
+import re
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,7 +25,12 @@ _PYTORCHS_WATCH = (
     "TORCH_NCCL_ASYNC_ERROR_HANDLING",
     "TORCH_NCCL_ENABLE_MONITORING",
     "TORCH_NCCL_DUMP_ON_TIMEOUT",
+    "TORCH_NCCL_BLOCKING_WAIT",
 )
+_INTERFACE = "NCCL_SOCKET_IFNAME"
+_NCCL_CONFIG_FILES = ("~/.nccl.conf", "/etc/nccl.conf", "~/.rccl.conf", "/etc/rccl.conf")
+
+_nccl_groups: "weakref.WeakSet[NcclGroup]" = weakref.WeakSet()
 
 _c10d: Any = torch._C._distributed_c10d
 _OPTIONS = {
@@ -48,6 +56,8 @@ def communicating() -> Iterator[None]:
 
 
 class ConnectedGroup(Group):
+    start_seconds = 0.0  # for `open` and the first collectives, if they may take longer than a step
+
     def __init__(self, backend: Any) -> None:
         super().__init__(backend.rank(), backend.size())
         self._backend = backend
@@ -127,6 +137,7 @@ class NcclGroup(ConnectedGroup):
     """It runs its collectives even with one rank."""
 
     capturable = True
+    start_seconds = 300.0  # eight B200s can take a minute
 
     def __init__(
         self, store: Any, rank: int, size: int, device: torch.device, one_machine: bool = True
@@ -137,11 +148,47 @@ class NcclGroup(ConnectedGroup):
         options._timeout = timedelta(seconds=FOREVER)
         with _environment(dict.fromkeys(_PYTORCHS_WATCH, "0")), communicating():
             super().__init__(_c10d.ProcessGroupNCCL(store, rank, size, options))
+        _nccl_groups.add(self)
 
     def open(self) -> None:
-        interface = {"NCCL_SOCKET_IFNAME": "lo"} if self._one_machine else {}
+        # NCCL reads the interface once, so this also holds for every later group in the process.
+        interface = {_INTERFACE: "lo"} if self._one_machine and not _user_chose_interface() else {}
         with _environment(interface), torch.cuda.device(self._device), communicating():
             self._backend.eager_connect_single_device(self._device)
+
+    def drain_watchdog(self) -> None:
+        """Returns when PyTorch's watchdog thread has seen every collective finish, and polls no more."""
+        if self._backend is None:
+            return
+        # Python has this call only on a ProcessGroup, which passes it to its default backend.
+        wrapper = _c10d.ProcessGroup(self.rank, self.size)
+        backend_type = _c10d.ProcessGroup.BackendType.NCCL
+        wrapper._register_backend(self._device, backend_type, self._backend)
+        wrapper._set_default_backend(backend_type)
+        wrapper._wait_for_pending_works()
+
+
+def drain_rocm_watchdogs() -> None:
+    """Call it before a graph capture, once the GPU is idle.
+
+    The watchdog polls the events of past collectives. Before ROCm 7.2.1, a poll during a capture aborts the
+    process, even though it comes from another thread.
+    """
+    if torch.version.hip:
+        for group in list(_nccl_groups):
+            group.drain_watchdog()
+
+
+def _user_chose_interface() -> bool:
+    """In the environment, or in one of NCCL's files, which a variable of ours would override."""
+    if os.environ.get(_INTERFACE):
+        return True
+    for name in (os.environ.get("NCCL_CONF_FILE", ""), *_NCCL_CONFIG_FILES):
+        with suppress(OSError, RuntimeError):  # no such file, or no home folder
+            settings = Path(name).expanduser().read_text(errors="replace")
+            if re.search(rf"^{_INTERFACE}=", settings, re.MULTILINE):
+                return True
+    return False
 
 
 @contextmanager

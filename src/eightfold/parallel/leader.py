@@ -4,7 +4,8 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from itertools import count
 from typing import Any, NoReturn
 
@@ -17,22 +18,50 @@ from eightfold.parallel.team import Member
 _ECHO_SECONDS = 3  # for the cause of a broken collective to become known
 
 
+@dataclass(frozen=True, eq=False)
+class _Section:
+    """A stretch of work in which the ranks must make progress."""
+
+    limit: float  # seconds
+    is_nccl_start: bool = False
+
+    def describe_stall(self, late_ranks: list[int]) -> str:
+        if self.is_nccl_start:
+            return (
+                f"NCCL has not started after {self.limit:g} s. NCCL_DEBUG=INFO shows where it waits. "
+                "The usual causes are faulty peer access (try NCCL_P2P_DISABLE=1) and a wrong "
+                "NCCL_SOCKET_IFNAME. For a longer limit, raise distributed_timeout_seconds above this one."
+            )
+        who = f"Rank {late_ranks[0]} has" if late_ranks else "The ranks have"
+        return f"{who} made no progress for {self.limit:g} s (distributed_timeout_seconds)."
+
+
 class Leader(Member):
     def __init__(self, meeting: Meeting, size: int) -> None:
         super().__init__(*meeting.host(), 0, size)
         self.processes, self._pid = Processes(), os.getpid()
         self._end: str | None = None
         self._ended, self._ending = threading.Event(), threading.RLock()
-        self._section: object = None  # stands for the `watched` section that is under way
+        self._section: _Section | None = None  # the one that is under way
         self._aborting = threading.Thread(target=self._abort, daemon=True)
         self.store.multi_set(["size", *self._beats()], [str(size), *[""] * (size - 1)])
         self._watch = threading.Thread(target=self._keep_watch, args=(self.meeting.connect(),), daemon=True)
         self._watch.start()
 
+    def watched(self) -> AbstractContextManager[None]:
+        return self._watching(_Section(self.meeting.timeout))
+
+    def watched_start(self) -> AbstractContextManager[None]:
+        assert isinstance(self.group, ConnectedGroup)
+        if not self.group.start_seconds:
+            return self.watched()
+        limit = max(self.group.start_seconds, self.meeting.timeout)
+        return self._watching(_Section(limit, is_nccl_start=True))
+
     @contextmanager
-    def watched(self) -> Iterator[None]:
+    def _watching(self, section: _Section) -> Iterator[None]:
         self.check()
-        self._section = object()
+        self._section = section
         try:
             yield
         except CollectiveError as error:
@@ -115,11 +144,9 @@ class Leader(Member):
                     )
                     failure = failure or f"Rank {rank} {silent}."
             section = self._section
-            if seconds_since_change(0, (section, self.progress), look) >= timeout and section:
+            stalled_seconds = seconds_since_change(0, (section, self.progress), look)
+            if section and stalled_seconds >= section.limit:
                 late = [rank for rank, beat in beats.items() if int(beat.split()[-1]) < self.progress]
-                who = f"Rank {late[0]} has" if late else "The ranks have"
-                failure = (
-                    failure or f"{who} made no progress for {timeout:g} s (distributed_timeout_seconds)."
-                )
+                failure = failure or section.describe_stall(late)
             if failure:
                 self._stop(failure)

@@ -3,16 +3,19 @@
 import socket
 import time
 from datetime import timedelta
+from ipaddress import ip_address
 from typing import Any, NamedTuple
 
 from torch._C._distributed_c10d import TCPStore
 
+from eightfold.console import notice
 from eightfold.errors import EightfoldError
 
 PATIENCE = 600.0  # seconds for a process, or a machine, to turn up
 TICK = 0.2  # seconds between looks at the store
 CLOSED = "closed"  # the end that is no failure
 _END = "end"
+_RESOLVE_PAUSE = 1.0  # seconds between questions to the name server
 
 
 class Meeting(NamedTuple):
@@ -23,11 +26,18 @@ class Meeting(NamedTuple):
     def __str__(self) -> str:
         return f"{self.address}:{self.port}"
 
+    @property
+    def on_loopback(self) -> bool:
+        """For the meeting that `host` returned, whose address is numeric."""
+        return ip_address(self.address).is_loopback
+
     def host(self) -> tuple["Meeting", Any]:
         """Listens on its own address alone. Returns itself with the port that it got, and the store."""
         try:
-            family = socket.getaddrinfo(self.address, self.port, type=socket.SOCK_STREAM)[0][0]
-            listener = socket.create_server((self.address, self.port), family=family)
+            # Debian's /etc/hosts gives a machine's own name a loopback address, perhaps beside a real one.
+            address = min(self._resolve(), key=_is_local_only)
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            listener = socket.create_server((address, self.port), family=family)
         except OSError as error:
             raise EightfoldError(
                 f"Cannot listen on {self}: {error.strerror}. master_addr must be an address of the machine "
@@ -46,15 +56,39 @@ class Meeting(NamedTuple):
         deadline = time.monotonic() + PATIENCE
         while True:
             try:
+                self._resolve()
                 with socket.create_connection((self.address, self.port), timeout=5) as connection:
                     return str(connection.getsockname()[0])
             except OSError as error:
-                if isinstance(error, socket.gaierror) or time.monotonic() > deadline:
+                if time.monotonic() > deadline:
                     raise EightfoldError(
                         f"Cannot reach the machine with node_rank 0 at {self}: {error.strerror or error}. "
-                        "Start it with the same master_addr and master_port."
+                        "Start it with the same master_port, and its IP address as master_addr."
                     ) from error
             time.sleep(TICK)
+
+    def _resolve(self) -> list[str]:
+        """Waits until the name has addresses: a cluster may publish it only after its machine has started."""
+        deadline = time.monotonic() + PATIENCE
+        announced = False
+        while True:
+            try:
+                found = socket.getaddrinfo(self.address, self.port, type=socket.SOCK_STREAM)
+                return [str(socket_address[0]) for *_, socket_address in found]
+            except socket.gaierror as error:
+                if time.monotonic() > deadline:
+                    raise
+                if not announced:
+                    notice(
+                        f"master_addr {self.address!r} does not resolve yet ({error.strerror}). "
+                        f"Retrying for {PATIENCE:g} s."
+                    )
+                    announced = True
+            time.sleep(_RESOLVE_PAUSE)
+
+
+def _is_local_only(address: str) -> bool:
+    return ip_address(address).is_loopback or ip_address(address).is_link_local
 
 
 def declare_end(store: Any, reason: str) -> str:

@@ -36,6 +36,10 @@ class Team:
         """Inside, ranks that stop getting on are a failure."""
         return nullcontext()
 
+    def watched_start(self) -> AbstractContextManager[None]:
+        """As `watched`, with the longer limit that NCCL needs to start and to run its first collectives."""
+        return nullcontext()
+
     def check(self) -> None:
         """Raises if a rank is lost."""
 
@@ -72,16 +76,28 @@ class Member(Team):
         """`memory` names this rank's card or machine, and `address` is where the others can reach it."""
         memories, place = self.exchange(memory), (self.group.rank, self.group.size)
         self.sharers, timeout = memories.count(memory), self.meeting.timeout + _SPARE_SECONDS
-        orders, tensors = (PrefixStore(name, self.store) for name in ("orders", "tensors"))
-        self._orders = self._unless_lost(lambda: GlooGroup(orders, *place, timeout, address))
-        if device.type == "cuda" and len(set(memories)) == len(memories):
-            self.group = self._unless_lost(lambda: NcclGroup(tensors, *place, device, one_machine))
-        else:
-            self.group = self._unless_lost(lambda: GlooGroup(tensors, *place, timeout, address))
+
+        def gloo_group(name: str) -> GlooGroup:
+            return GlooGroup(PrefixStore(name, self.store), *place, timeout, address)
+
+        def nccl_group(name: str) -> NcclGroup:
+            # Ranks wait at the store while NCCL starts on rank 0, so this connection has NCCL's limit.
+            limit = max(NcclGroup.start_seconds, self.meeting.timeout) + _SPARE_SECONDS
+            store = self.meeting._replace(timeout=limit).connect()
+            return NcclGroup(PrefixStore(name, store), *place, device, one_machine)
+
+        uses_nccl = device.type == "cuda" and len(set(memories)) == len(memories)
+        tensor_group = nccl_group if uses_nccl else gloo_group
+        with self.watched():
+            self._orders = self._unless_lost(lambda: gloo_group("orders"))
+        with self.watched():
+            self.group = self._unless_lost(lambda: tensor_group("tensors"))
 
     def open(self) -> None:
         assert isinstance(self.group, ConnectedGroup)
-        self._unless_lost(self.group.open)
+        with self.watched_start():
+            self._unless_lost(self.group.open)
+            self.exchange("opened")
 
     def _unless_lost(self, connect: Callable[[], Result]) -> Result:
         """A backend cannot be aborted while it connects, so that gets a thread which can be left behind."""
@@ -93,11 +109,10 @@ class Member(Team):
             except Exception as error:
                 outcome.set_exception(error)
 
-        with self.watched():
-            threading.Thread(target=run, daemon=True).start()
-            while not wait([outcome], TICK).done:
-                self.check()
-            return outcome.result()
+        threading.Thread(target=run, daemon=True).start()
+        while not wait([outcome], TICK).done:
+            self.check()
+        return outcome.result()
 
     def release(self) -> None:
         while self.releases:
