@@ -17,7 +17,7 @@ _ANY = Shape(0, 0, False)
 def check_collectives(team: Member, dtype: torch.dtype, device: torch.device, graphs: bool) -> bool:
     """Returns whether graphs may still be used."""
     group, seed = team.group, torch.ones((), dtype=torch.int64, device=device)
-    with team.watched():
+    with team.watched_start():
         if not all(team.exchange(bool(_are_right(group, seed, dtype)))):
             raise EightfoldError(
                 "Collectives between the ranks give wrong results. On GPUs the usual cause is faulty peer "
