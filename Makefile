@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint format compile-matrix memcheck lm-eval
+.PHONY: demo test lint format compile-matrix compile-cuda-12.6 memcheck lm-eval
 
 demo: $(READY)
 	$(BIN)/eightfold chat HuggingFaceTB/SmolLM2-135M-Instruct --quantization fp8 \
@@ -27,6 +27,12 @@ compile-matrix: .venv/triton-3.6.0 .venv/triton-3.9.0 .venv/triton-3.3.0
 	PYTHONPATH=.venv/triton-3.9.0 $(BIN)/pytest -q tests/kernels/test_compile_matrix.py
 	PYTHONPATH=.venv/triton-3.3.0 $(BIN)/pytest -q tests/scenarios/test_turing_compiler_bug.py
 
+# The CUDA kernels, with the NVRTC that PyTorch for CUDA 12.6 loads.
+OLD_NVRTC := $(CURDIR)/.venv/cuda-12.6/nvidia/cuda_nvrtc/lib
+compile-cuda-12.6: .venv/cuda-12.6
+	LD_PRELOAD=$(OLD_NVRTC)/libnvrtc.so.12 LD_LIBRARY_PATH=$(OLD_NVRTC) PYTHONPATH=.venv/cuda-12.6 \
+		$(BIN)/pytest -q tests/kernels/test_compile_matrix.py -k 'test_every_kernel and (sm_75 or sm_90)'
+
 # Each tensor is an allocation of its own, so that one byte too far shows. Graphs and the giant tensors stay out.
 memcheck: $(READY)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
@@ -39,6 +45,9 @@ lm-eval: $(READY)
 
 .venv/triton-%: | $(READY)
 	$(BIN)/pip install --quiet --no-deps --target $@ triton==$*
+
+.venv/cuda-12.6: | $(READY)
+	$(BIN)/pip install --quiet --no-deps --target $@ nvidia-cuda-nvrtc-cu12==12.6.85 cuda-bindings==12.9.4
 
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
