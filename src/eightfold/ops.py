@@ -4,20 +4,14 @@ They work on the CPU and the GPU, under `torch.compile` and inside CUDA graphs, 
 argument is `float8_e4m3fn`, or the same bytes as `uint8`.
 """
 
-import atexit
 import math
-import threading
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from eightfold.dispatch import Binding, Op, Plan, Problem
-from eightfold.dispatch.cards import find_device
-from eightfold.dispatch.registry import candidates
-from eightfold.dispatch.trials import Trials
+from eightfold.dispatch.on_demand import bind_on_demand
 from eightfold.errors import EightfoldError
 from eightfold.kernels.fp8 import FP8, GROUP, Block, Quantized, cdiv, grid_shape
 from eightfold.kernels.linear import BUCKETS, LINEAR, LinearProblem, bucket_index
@@ -26,7 +20,6 @@ from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
 __all__ = ["fp8_linear", "quantize_fp8", "scaled_mm"]
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-_one_trial_at_a_time = threading.Lock()
 
 
 # In a schema, `int[2]? block=128` is the only spelling of an optional pair that defaults to (128, 128).
@@ -85,7 +78,7 @@ def quantize_fp8(t: Tensor, block: Sequence[int] = (1, 128)) -> tuple[Tensor, Te
         return t.new_empty(t.shape, dtype=FP8), t.new_empty(scale_shape, dtype=torch.float32)
     problem = QuantizeProblem(dtype=t.dtype, width=t.shape[-1], block=pair)
     with torch.cuda.device_of(t):
-        codes, scale = _bind(QUANTIZE, problem, t.device).run(_as_rows(t), pair)
+        codes, scale = bind_on_demand(QUANTIZE, problem, t.device).run(_as_rows(t), pair)
     return codes.view(t.shape), scale.reshape(scale_shape).contiguous()
 
 
@@ -172,36 +165,15 @@ def _multiply(
         activations="either" if x_scale is None else "fp8",
     )
     with torch.cuda.device_of(x):
-        binding = _bind(LINEAR, problem, x.device)
+        binding = bind_on_demand(LINEAR, problem, x.device)
         rows: Tensor | Quantized = _as_rows(x)
         if x_scale is not None:
             rows = Quantized(_as_rows(x), x_scale.float().reshape(m, -1))
         elif binding.kernel.takes_fp8:
-            rows = _bind(QUANTIZE, QuantizeProblem(dtype=dtype, width=k), x.device).run(rows, (1, GROUP))
+            quantizer = bind_on_demand(QUANTIZE, QuantizeProblem(dtype=dtype, width=k), x.device)
+            rows = quantizer.run(rows, (1, GROUP))
         out: Tensor = binding.run(rows, _as_rows(weight), scale, pair, bias, dtype)
     return out.view(shape)
-
-
-def _bind(op: Op, problem: Problem, device: torch.device) -> Binding:
-    return _settled(op, problem, device, candidates(op))
-
-
-@cache
-def _settled(op: Op, problem: Problem, device: torch.device, kernels: object) -> Binding:
-    """The first call on a problem holds its trial. A change in `kernels` brings a new choice."""
-    with _one_trial_at_a_time:
-        trials = _trials(device)
-        plan = Plan(trials.device)
-        plan.settle(lambda plan: plan.bind(op, problem), trials)
-        return plan.bind(op, problem)
-
-
-@cache
-def _trials(device: torch.device) -> Trials:
-    """Its process stays for the next shape, and leaves by itself when none comes."""
-    trials = Trials(find_device(str(device)), quiet=True)
-    atexit.register(trials.close)
-    return trials
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

@@ -1,0 +1,80 @@
+"""Binding a problem when it is first called, for callers that have no start-up: `eightfold.ops`."""
+
+import atexit
+import math
+import threading
+from functools import cache
+from time import monotonic
+
+import torch
+
+from eightfold.dispatch.cards import find_device
+from eightfold.dispatch.op import Kernel, Op, Problem
+from eightfold.dispatch.plan import Binding, Plan
+from eightfold.dispatch.registry import candidates
+from eightfold.dispatch.trials import Trials
+
+# Seconds before each new attempt at a trial that could not be held. The last repeats.
+_RETRY_DELAYS = (0, 10, 30, 100, 300)
+
+_one_trial_at_a_time = threading.Lock()
+
+
+def bind_on_demand(op: Op, problem: Problem, device: torch.device) -> Binding:
+    """The first call on a problem holds its trial. A newly registered kernel brings a new choice."""
+    return _choice(op, problem, device, candidates(op)).binding()
+
+
+class _Choice:
+    """The kernel for one problem. It is chosen again while a better kernel's trial is outstanding."""
+
+    def __init__(self, op: Op, problem: Problem, device: torch.device) -> None:
+        self._op = op
+        self._problem = problem
+        self._device = device
+        # The last one serves. Earlier ones stay alive, because a CUDA graph may hold their code and buffers.
+        self._bindings: list[Binding] = []
+        self._attempts = 0
+        self._retry_at = math.inf
+
+    def binding(self) -> Binding:
+        if self._needs_trial():
+            with _one_trial_at_a_time:
+                if self._needs_trial():  # another thread may have held it meanwhile
+                    self._choose()
+        return self._bindings[-1]
+
+    def _needs_trial(self) -> bool:
+        if not self._bindings:
+            return True
+        return monotonic() >= self._retry_at and not _is_capturing(self._device)
+
+    def _choose(self) -> None:
+        trials = _trials(self._device)
+        plan = Plan(trials.device)
+        plan.settle(lambda plan: plan.bind(self._op, self._problem), trials)
+        binding = plan.bind(self._op, self._problem)
+        if not self._bindings or binding.kernel.label != self._bindings[-1].kernel.label:
+            self._bindings.append(binding)
+
+        delay = _RETRY_DELAYS[min(self._attempts, len(_RETRY_DELAYS) - 1)]
+        self._retry_at = monotonic() + delay if plan.provisional else math.inf
+        self._attempts += 1
+
+
+@cache
+def _choice(op: Op, problem: Problem, device: torch.device, kernels: tuple[Kernel, ...]) -> _Choice:
+    """`kernels` is only part of the cache's key."""
+    return _Choice(op, problem, device)
+
+
+@cache
+def _trials(device: torch.device) -> Trials:
+    """Its process stays for the next shape, and leaves by itself when none comes."""
+    trials = Trials(find_device(str(device)), quiet=True)
+    atexit.register(trials.close)
+    return trials
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
