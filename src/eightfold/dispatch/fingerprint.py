@@ -1,4 +1,4 @@
-"""A digest of a kernel's source, which changes whenever its behaviour could."""
+"""Digests of source code, which change whenever its behaviour could: a kernel's, and the whole package's."""
 
 import dis
 import hashlib
@@ -30,6 +30,18 @@ def fingerprint(kernel: Kernel) -> str:
                 digest.update(fact.encode(errors="backslashreplace") + b"\0")
         except Exception:  # something in it cannot be looked into, so no earlier verdict may count
             digest.update(os.urandom(16))
+    return digest.hexdigest()
+
+
+def release_digest(package: Path = _OURS) -> str:
+    """Of every source file's name and text. Where it is installed, and its line endings, do not count."""
+    files = {path.relative_to(package).as_posix(): path for path in _source_files(package)}
+    digest = hashlib.sha256()
+    for name, path in sorted(files.items()):
+        if "/." in f"/{name}":  # hidden files are left by editors and tools
+            continue
+        text = path.read_bytes().replace(b"\r\n", b"\n")
+        digest.update(os.fsencode(name) + b"\0" + hashlib.sha256(text).digest())
     return digest.hexdigest()
 
 

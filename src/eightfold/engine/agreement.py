@@ -5,13 +5,12 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 from eightfold.dispatch import Device, Kernel, Plan
-from eightfold.dispatch.fingerprint import fingerprint
+from eightfold.dispatch.fingerprint import fingerprint, release_digest
 from eightfold.dispatch.trial import Job
 from eightfold.dispatch.trials import Trials
 from eightfold.dispatch.verdicts import Verdict
 from eightfold.engine.model_spec import ModelSpec
 from eightfold.errors import EightfoldError
-from eightfold.kernels.linear import LINEAR
 from eightfold.parallel.team import Team
 
 
@@ -21,9 +20,10 @@ def require_alike(team: Team, spec: ModelSpec) -> None:
     libraries = ", ".join(" ".join(version) for version in device.versions if version[0] != "driver")
     model = hashlib.sha256(repr((spec.config, spec.scheme)).encode()).hexdigest()
     facts = {
+        # First, because another release may describe the same card or model in other words.
+        "releases of Eightfold": f"source {release_digest()[:12]}",
         "cards": f"{device} with {device.sm_count} SMs" if device.is_gpu else str(device),
         "libraries": libraries,
-        "releases of Eightfold": f"kernels {fingerprint(LINEAR.kernels[0])[:8]}",
         "models": f"config {model[:8]}",
     }
     first, *others = team.exchange(facts)
