@@ -3,6 +3,7 @@
 Each NAME/ is a checkpoint, and expected/NAME.safetensors holds `input_ids` and their float32 `logits`.
 """
 
+import json
 import os
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.engines import on_cpu, on_kernels, prompt_table
+from tests.support.previews import of_the_engine, of_the_preview, without_weights
 
 
 def checkpoints():
@@ -35,3 +37,21 @@ def test_on_the_cpu(folder, step):
 
 def test_on_the_gpu(folder, gpu):
     assert_expected(on_kernels(folder, gpu, dtype="float32", max_num_batched_tokens=16), folder)
+
+
+def spare_head_bytes(folder):
+    """A tied checkpoint may store an output head as well, which its config does not tell."""
+    tied = json.loads((folder / "config.json").read_text()).get("tie_word_embeddings")
+    head = load_file(folder / "model.safetensors").get("lm_head.weight") if tied else None
+    return 0 if head is None else head.nbytes
+
+
+@pytest.mark.parametrize("options", [{}, {"tensor_parallel_size": 2, "rank": 1}], ids=["one rank", "two"])
+def test_doctor_and_tune_have_the_engines_size_and_problems(folder, options, tmp_path, caplog):
+    expected = of_the_engine(folder, **options)
+    assert of_the_preview(folder, **options) == expected
+    assert "config alone" not in caplog.text
+
+    size, problems = of_the_preview(without_weights(folder, tmp_path / "config"), **options)
+    size += spare_head_bytes(folder) // options.get("tensor_parallel_size", 1)
+    assert (size, problems) == expected

@@ -58,13 +58,24 @@ class DummyWeights(WeightSource):
         return lambda: self._drawn(name, area, dtype, make).view(-1, *area.shape[1:] * (len(shape) - 1))
 
     def _linear(self, module: str, area: Area) -> LazyWeight:
-        if module.endswith(HEAD) or not self.scheme.quantizes(module):
+        # Configs often leave the output head off their ignore lists, and it stays in 16 bits all the same.
+        block = None if module.endswith(HEAD) else self.scheme.block_of(module, area.n, area.k)
+        return self._random_weight(module, area, block)
+
+    def _has_fused_experts(self, name: str, input_major: bool) -> bool:
+        return input_major and self.scheme.fuses_experts
+
+    def _fused_expert(self, name: str, count: int, index: int, area: Area, input_major: bool) -> LazyWeight:
+        return self._random_weight(f"{name}.{index}", area, self.scheme.block_of(name, area.n, area.k))
+
+    def _random_weight(self, module: str, area: Area, block: Block | None) -> LazyWeight:
+        if block is None:
             values = self._tensor(module, area[:2], area, self.dtype)
             return LazyWeight(*area.shape, None, lambda: Weight(values(), None))
-        return self._four_bit(module, area) if self.scheme.table else self._fp8(module, area)
+        return self._four_bit(module, area) if self.scheme.table else self._fp8(module, area, block)
 
-    def _fp8(self, module: str, area: Area) -> LazyWeight:
-        block, spread = self.scheme.blocks_for(area.n, area.k)[0], FP8_MAX / 4
+    def _fp8(self, module: str, area: Area, block: Block) -> LazyWeight:
+        spread = FP8_MAX / 4
 
         def make(draw: Draw, *size: int) -> Tensor:
             return draw.normal(*size).mul_(spread).clamp_(-FP8_MAX, FP8_MAX)

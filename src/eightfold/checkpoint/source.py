@@ -73,7 +73,7 @@ class WeightSource(ABC):
         all experts in one tensor, in which each is [K, N] if `input_major`.
         """
         gate, down = Area.of(width, hidden, channels), Area.of(hidden, width, None, channels)
-        if fused := self.has(f"{name}.gate_up_proj"):
+        if fused := self._has_fused_experts(name, input_major):
             both, own = Area.of(2 * width, hidden), gate.rows
             halves = [both._replace(rows=range(start + own.start, start + own.stop)) for start in (0, width)]
             firsts = [("gate_up", area) for area in ([both] if len(own) == width else halves)]
@@ -131,9 +131,13 @@ class WeightSource(ABC):
     @abstractmethod
     def _linear(self, module: str, area: Area) -> LazyWeight: ...
 
+    @abstractmethod
+    def _has_fused_experts(self, name: str, input_major: bool) -> bool:
+        """Whether each projection of these experts is one tensor of them all."""
+
+    @abstractmethod
     def _fused_expert(self, name: str, count: int, index: int, area: Area, input_major: bool) -> LazyWeight:
         """One expert's [N, K], out of one tensor of them all."""
-        raise NotImplementedError
 
 
 def _quantized(declare: Callable[[Area], LazyWeight], area: Area) -> LazyWeight:

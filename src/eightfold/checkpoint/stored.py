@@ -153,6 +153,9 @@ class StoredWeights(WeightSource):
 
         return LazyWeight(*area.shape, area.finer(block), read, self.scheme.weight_only)
 
+    def _has_fused_experts(self, name: str, input_major: bool) -> bool:
+        return self.has(f"{name}.gate_up_proj")
+
     def _fused_expert(self, name: str, count: int, index: int, area: Area, input_major: bool) -> LazyWeight:
         n, k = area.n, area.k
         shape = (count, k, n) if input_major else (count, n, k)
@@ -261,6 +264,20 @@ class StoredWeights(WeightSource):
         if not scale.isfinite().all():
             raise EightfoldError(f"Scale {name!r} is not finite. The checkpoint is damaged.")
         return scale
+
+
+class StoredLayout(StoredWeights):
+    """A checkpoint's sizes and formats, for a model that is planned but never loaded.
+
+    It goes by the headers, and leaves out the checks that read scales. A 4-bit weight's block size and table
+    are in no header, so those few bytes are read.
+    """
+
+    def _require_zero(self, name: str) -> None:
+        self._files.unclaimed.discard(name)
+
+    def _read_scale(self, name: str) -> Tensor:
+        return torch.ones(self._files.headers[name].shape)
 
 
 def _spellings(grid: tuple[int, int]) -> set[tuple[int, ...]]:

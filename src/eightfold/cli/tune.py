@@ -73,11 +73,12 @@ def _hold_contests(options: EngineOptions, device: "Device", again: bool) -> tup
     from eightfold.bench.tuning import Tuner
     from eightfold.dispatch.trials import Trials
     from eightfold.engine.limits import resolve_limits
-    from eightfold.engine.model_spec import read_spec
+    from eightfold.engine.model_spec import preview_ranks, read_spec
     from eightfold.engine.startup import new_plan, settle_plan, with_lora
 
     spec = read_spec(options, device)
-    model = with_lora(spec.with_dummy_weights(), options)
+    (first_rank,) = preview_ranks(spec, options, [0])
+    model = with_lora(first_rank, options)
     limits = resolve_limits(options, spec.config, device)
     contests: list[Contest] = []
     try:

@@ -5,7 +5,6 @@ import platform
 import subprocess
 from collections.abc import Iterator
 from copy import copy
-from dataclasses import replace
 from importlib import metadata
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from eightfold.dispatch.store import cache_folder
 from eightfold.dispatch.versions import library_versions
 from eightfold.engine.limits import resolve_limits
 from eightfold.engine.memory import MemoryBudget
-from eightfold.engine.model_spec import read_spec
+from eightfold.engine.model_spec import preview_ranks, read_spec
 from eightfold.engine.options import EngineOptions
 from eightfold.engine.ranks import local_devices
 from eightfold.engine.startup import new_plan, settle_plan, with_lora
@@ -26,7 +25,6 @@ from eightfold.kernels.attention import AttentionProblem
 from eightfold.kernels.linear import LinearProblem
 from eightfold.kernels.paged import PAGE_SIZE
 from eightfold.models.decoder import Decoder
-from eightfold.parallel import Group
 
 _PACKAGES = (
     "eightfold",
@@ -113,14 +111,12 @@ class Share(NamedTuple):
 
 
 def examine(options: EngineOptions, device: Device) -> list[Share]:
-    """From the config alone. On a GPU that is here the trials are real, and the engine will reuse them."""
+    """Reads no weights. On a GPU that is here the trials are real, and the engine will reuse them."""
     plan = new_plan(options, device, tuned=options.nnodes == 1)
     spec = read_spec(options, device)
     limits, size = resolve_limits(options, spec.config, device), options.tensor_parallel_size
     budget = MemoryBudget(options, device, 1 if device.is_gpu else size // options.nnodes)
-    models = [
-        with_lora(replace(spec, group=Group(r, size)).with_dummy_weights(), options) for r in range(size)
-    ]
+    models = [with_lora(model, options) for model in preview_ranks(spec, options, range(size))]
     plans = [copy(plan) for _ in models]  # they share their verdicts
     for own, model in zip(plans, models, strict=True):
         settle_plan(own, model, limits)

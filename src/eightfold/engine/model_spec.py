@@ -1,6 +1,8 @@
 """What a model's small files say, with the user's options applied. No weight is needed for any of it."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from eightfold.checkpoint.dummy import DummyWeights
 from eightfold.checkpoint.files import ModelFiles
 from eightfold.checkpoint.formats import READERS, Scheme, read_scheme
 from eightfold.checkpoint.formats.bitsandbytes import METHOD as BITSANDBYTES
-from eightfold.checkpoint.stored import StoredWeights
+from eightfold.checkpoint.stored import StoredLayout, StoredWeights
 from eightfold.checkpoint.tensors import TensorFiles
 from eightfold.console import notice
 from eightfold.dispatch import Device
@@ -19,7 +21,7 @@ from eightfold.errors import EightfoldError, RequestError
 from eightfold.layers.mixture import MixtureTraits
 from eightfold.models.config import ModelConfig, read_config, with_overrides
 from eightfold.models.decoder import Decoder
-from eightfold.models.split import Split
+from eightfold.models.split import Split, require_even_split
 from eightfold.parallel import Group
 
 _SAMPLING_DEFAULTS = {
@@ -54,6 +56,20 @@ class ModelSpec:
         source = DummyWeights(self.scheme, self.device, self.dtype, self.quantize_at_load, seed, self.group)
         return Decoder(self.config, source, self.fp8_cache, self.split)
 
+    def local_weight_files(self) -> list[Path]:
+        """The weight files if all are on this machine, or else none. Nothing is downloaded."""
+        try:
+            return ModelFiles(str(self.files.folder)).weight_files()
+        except EightfoldError:
+            return []
+
+    def with_stored_layout(self, tensors: TensorFiles) -> Decoder:
+        """Has the sizes and problems of `with_stored_weights`, and must not be loaded."""
+        source = StoredLayout(
+            tensors, self.scheme, self.device, self.dtype, self.quantize_at_load, self.group
+        )
+        return Decoder(self.config, source, self.fp8_cache, self.split)
+
     def with_stored_weights(self) -> Decoder:
         tensors = TensorFiles(self.files.weight_files())
         source = StoredWeights(
@@ -76,9 +92,12 @@ def read_spec(options: EngineOptions, device: Device, rank: int = 0) -> ModelSpe
         raise EightfoldError(
             f"{options.model!r} has no config.json, so it is not a model in the hub's layout."
         )
+    multimodal = "text_config" in values
     values = with_overrides(values, options.hf_overrides)
     config = read_config(values)
     scheme = read_scheme(values, files.json("hf_quant_config.json"))
+    if multimodal:
+        scheme = replace(scheme, prefix="language_model.")
     generation = files.json("generation_config.json") or {}
     dtype = _dtype(options.dtype, config, device)
     return ModelSpec(
@@ -94,6 +113,24 @@ def read_spec(options: EngineOptions, device: Device, rank: int = 0) -> ModelSpe
         split=_split(options, config),
         group=Group(rank, options.tensor_parallel_size),
     )
+
+
+def preview_ranks(spec: ModelSpec, options: EngineOptions, ranks: Sequence[int]) -> list[Decoder]:
+    """Each rank's model as the engine would declare it, with no weight downloaded or read.
+
+    The headers decide where the weight files are on this machine. Otherwise the config does.
+    """
+    specs = [replace(spec, group=Group(rank, options.tensor_parallel_size)) for rank in ranks]
+    # First, so that a split that cannot work is an error, and is not blamed on the files.
+    require_even_split(spec.config, options.tensor_parallel_size, spec.split)
+    paths = [] if options.load_format == "dummy" else spec.local_weight_files()
+    if paths:
+        try:
+            tensors = TensorFiles(paths)
+            return [own.with_stored_layout(tensors) for own in specs]
+        except EightfoldError as error:
+            notice(f"Going by the config alone, as the engine would refuse these weights: {error}")
+    return [own.with_dummy_weights() for own in specs]
 
 
 def _split(options: EngineOptions, config: ModelConfig) -> Split:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from eightfold.checkpoint.formats.scheme import Scheme, require
+from eightfold.checkpoint.formats.scheme import Scheme, ignoring, require
 from eightfold.errors import EightfoldError
 from eightfold.kernels.four_bit.coding import TABLES
 
@@ -18,5 +18,5 @@ def read(config: dict[str, Any]) -> Scheme:
         )
     kind = config.get("bnb_4bit_quant_type") or "fp4"
     require(METHOD, "bnb_4bit_quant_type", kind, *TABLES)
-    skipped = tuple(map(str, config.get("llm_int8_skip_modules") or ()))
-    return Scheme(METHOD, (_USUAL_BLOCK,), weight_only=True, table=TABLES[kind], skipped=skipped)
+    rules = (ignoring(config.get("llm_int8_skip_modules")),)
+    return Scheme(METHOD, (_USUAL_BLOCK,), weight_only=True, table=TABLES[kind], rules=rules)

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from eightfold.checkpoint.formats.scheme import PER_ROW, PER_TENSOR, Scheme, as_block, require
+from eightfold.checkpoint.formats.module_list import EVERY_MODULE, read_modules
+from eightfold.checkpoint.formats.scheme import PER_ROW, PER_TENSOR, Rule, Scheme, as_block, ignoring, require
 from eightfold.errors import EightfoldError
 from eightfold.kernels.fp8 import Block
 
@@ -31,7 +32,19 @@ def read(config: dict[str, Any]) -> Scheme:
         tuple(_block(group["weights"]) for group in groups),
         static_inputs=all(side and not side.get("dynamic") for side in inputs),
         weight_only=not all(inputs),
+        rules=(ignoring(config.get("ignore")), *_target_rules(groups)),
     )
+
+
+def _target_rules(groups: list[dict[str, Any]]) -> list[Rule]:
+    """A group that names a module outranks one that names its class. Other modules stay in 16 bits."""
+    by_name, by_class = [], []
+    for group in groups:
+        targets, block = read_modules(group.get("targets") or "Linear"), _block(group["weights"])
+        by_name.append(Rule(targets, block))
+        if any(name.endswith("Linear") for name in targets.names):
+            by_class.append(Rule(EVERY_MODULE, block))
+    return [*by_name, *by_class, Rule(EVERY_MODULE, None)]
 
 
 def _block(weights: dict[str, Any]) -> Block:

@@ -1,8 +1,9 @@
 """NVIDIA ModelOpt, from `quantization_config` or from the side file `hf_quant_config.json`."""
 
+from dataclasses import replace
 from typing import Any
 
-from eightfold.checkpoint.formats.scheme import PER_ROW, PER_TENSOR, Scheme, as_block, require
+from eightfold.checkpoint.formats.scheme import PER_ROW, PER_TENSOR, Scheme, as_block, ignoring, require
 
 
 def read(config: dict[str, Any]) -> Scheme:
@@ -12,9 +13,11 @@ def read(config: dict[str, Any]) -> Scheme:
         return Scheme()  # it quantizes the KV cache alone
     algorithm = algorithm.upper()
     require("ModelOpt", "quant_algo", algorithm, "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
+    rules = tuple(ignoring(config.get(key), globs=True) for key in ("exclude_modules", "ignore"))
+    scheme = Scheme("modelopt", rules=rules, fuses_experts=True)
     if algorithm == "FP8":
-        return Scheme("modelopt", (PER_TENSOR,), static_inputs=True)
+        return replace(scheme, blocks=(PER_TENSOR,), static_inputs=True)
     if algorithm == "FP8_PER_CHANNEL_PER_TOKEN":
-        return Scheme("modelopt", (PER_ROW,))
+        return replace(scheme, blocks=(PER_ROW,))
     size = config.get("group_size") or 128
-    return Scheme("modelopt", (as_block("group_size", [size, size]),), weight_only=True)
+    return replace(scheme, blocks=(as_block("group_size", [size, size]),), weight_only=True)

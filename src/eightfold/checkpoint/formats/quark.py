@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from eightfold.checkpoint.formats.scheme import PER_ROW, PER_TENSOR, Scheme, as_block, require
+from eightfold.checkpoint.formats.module_list import EVERY_MODULE, read_modules
+from eightfold.checkpoint.formats.scheme import PER_ROW, PER_TENSOR, Rule, Scheme, as_block, ignoring, require
 from eightfold.kernels.fp8 import Block
 
 
@@ -24,7 +25,22 @@ def read(config: dict[str, Any]) -> Scheme:
         tuple(_block(layer["weight"]) for layer in layers),
         static_inputs=all(side and not side.get("is_dynamic") for side in inputs),
         weight_only=not all(inputs),
+        rules=_rules(config),
     )
+
+
+def _rules(config: dict[str, Any]) -> tuple[Rule, ...]:
+    """In Quark's order: the exclusions, then settings by name, by type, and for all."""
+    rules = [ignoring(config.get("exclude"), globs=True)]
+    for pattern, layer in (config.get("layer_quant_config") or {}).items():
+        rules.append(Rule(read_modules(pattern, globs=True), _block_if_quantized(layer)))
+    by_type = config.get("layer_type_quant_config") or {}
+    usual = by_type.get("Linear") or config.get("global_quant_config") or {}
+    return (*rules, Rule(EVERY_MODULE, _block_if_quantized(usual)))
+
+
+def _block_if_quantized(layer: dict[str, Any]) -> Block | None:
+    return _block(layer["weight"]) if layer.get("weight") else None
 
 
 def _block(weight: dict[str, Any] | list[Any]) -> Block:

@@ -1,0 +1,32 @@
+"""Comparing what `doctor` and `tune` plan for with what the engine would load."""
+
+import shutil
+
+from eightfold.dispatch import Plan
+from eightfold.dispatch.cards import absent_device
+from eightfold.engine.model_spec import preview_ranks, read_spec
+from eightfold.engine.options import EngineOptions
+
+H100 = absent_device("h100")
+
+
+def size_and_problems(model):
+    plan = Plan(H100)
+    model.bind(plan, 8192, 256)
+    return model.size, {(binding.op.name, binding.problem) for binding in plan}
+
+
+def of_the_engine(folder, rank=0, **options):
+    spec = read_spec(EngineOptions(model=folder, **options), H100, rank)
+    return size_and_problems(spec.with_stored_weights())
+
+
+def of_the_preview(folder, rank=0, **options):
+    options = EngineOptions(model=folder, **options)
+    (model,) = preview_ranks(read_spec(options, H100), options, [rank])
+    return size_and_problems(model)
+
+
+def without_weights(folder, target):
+    """As a hub model is before its first start."""
+    return shutil.copytree(folder, target, ignore=shutil.ignore_patterns("*.safetensors"))
