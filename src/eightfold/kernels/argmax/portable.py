@@ -9,6 +9,7 @@ from eightfold.dispatch import Device, Run
 from eightfold.kernels.argmax import ArgmaxProblem
 from eightfold.kernels.arrivals import arrival_counters
 from eightfold.kernels.fp8 import cdiv, next_power_of_two
+from eightfold.kernels.triton_binaries import for_any_tensor_size
 from eightfold.kernels.triton_common import arrived_last, overlapping, take_turn
 
 _COLUMNS = 4096
@@ -21,6 +22,7 @@ def _first_best(values: tl.tensor, places: tl.tensor) -> tl.tuple:
     return best, tl.min(tl.where(values == best, places, 0x7FFFFFFF), axis=0)
 
 
+@for_any_tensor_size
 @triton.jit
 def _argmax(
     Logits: tl.tensor,

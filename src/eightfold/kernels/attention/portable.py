@@ -26,11 +26,13 @@ from eightfold.kernels.attention.online_softmax import (
 from eightfold.kernels.attention.tiles import choose_tiles, count_splits, padded
 from eightfold.kernels.fp8 import GROUP, Quantized, next_power_of_two
 from eightfold.kernels.paged import KVCache, PagedBatch
+from eightfold.kernels.triton_binaries import for_any_tensor_size
 from eightfold.kernels.triton_common import RowOutput, arrived_last, cache_arguments, overlapping, take_turn
 
 _SEARCH_WIDTH = tl.constexpr(256)
 
 
+@for_any_tensor_size
 @triton.jit(do_not_specialize=["sequences"])
 def _prefill(
     Q: tl.tensor,
@@ -115,6 +117,7 @@ def _prefill(
     store_heads(Out, OutScale, head, live, out.to(Q.dtype.element_ty), V_SIZE)
 
 
+@for_any_tensor_size
 @triton.jit
 def _decode(
     Q: tl.tensor,

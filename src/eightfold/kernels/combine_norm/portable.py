@@ -12,9 +12,11 @@ from eightfold.kernels import fp8
 from eightfold.kernels.experts import CombineProblem
 from eightfold.kernels.experts.portable import sum_of_experts
 from eightfold.kernels.norm.portable import store_sum_and_norm
+from eightfold.kernels.triton_binaries import for_any_tensor_size
 from eightfold.kernels.triton_common import GROUP, RowOutput, overlapping, take_turn
 
 
+@for_any_tensor_size
 @triton.jit
 def _combine_norm(
     Pairs: tl.tensor,

@@ -7,11 +7,13 @@ from torch import Tensor
 from eightfold.dispatch import Device, Run
 from eightfold.kernels.embed import EmbedProblem, TokenIds
 from eightfold.kernels.fp8 import cdiv
+from eightfold.kernels.triton_binaries import for_any_tensor_size
 from eightfold.kernels.triton_common import overlapping, take_turn
 
 _COLUMNS = 2048
 
 
+@for_any_tensor_size
 @triton.jit
 def _embed(
     Table: tl.tensor,

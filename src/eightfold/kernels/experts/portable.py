@@ -11,6 +11,7 @@ from eightfold.kernels.experts import CombineProblem, GroupedProblem, as_grouped
 from eightfold.kernels.fp8 import cdiv
 from eightfold.kernels.linear.portable import Gemm
 from eightfold.kernels.linear.tiles import Tiling
+from eightfold.kernels.triton_binaries import for_any_tensor_size
 from eightfold.kernels.triton_common import overlapping, take_turn
 
 _COLUMNS = 1024
@@ -46,6 +47,7 @@ def sum_of_experts(
     return total.to(Pairs.dtype.element_ty)
 
 
+@for_any_tensor_size
 @triton.jit
 def _combine(
     Pairs: tl.tensor,

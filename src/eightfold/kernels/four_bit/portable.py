@@ -12,6 +12,7 @@ from eightfold.kernels.four_bit.coding import Coding, table_on
 from eightfold.kernels.fp8 import cdiv, next_power_of_two
 from eightfold.kernels.linear.portable import find_expert
 from eightfold.kernels.linear.tiles import most_row_tiles
+from eightfold.kernels.triton_binaries import for_any_tensor_size
 
 _BAND_BYTES = 64 * 2**20
 _DECODED_TILE = 8, 256
@@ -39,6 +40,7 @@ def _decoded(
     return tl.interleave(tl.load(Table + (packed >> 4)) * scale, tl.load(Table + (packed & 0xF)) * scale)
 
 
+@for_any_tensor_size
 @triton.jit(do_not_specialize=["M", "experts"])
 def _gemm(
     X: tl.tensor,
@@ -129,6 +131,7 @@ def build_grouped(problem: GroupedFourBitProblem, device: Device) -> Run:
     return as_grouped_linear(_launcher(problem, device, problem.experts, spread))
 
 
+@for_any_tensor_size
 @triton.jit(do_not_specialize=["first_row", "count"])
 def _decode_band(
     W: tl.tensor,

@@ -9,6 +9,7 @@ from eightfold.kernels.fp8 import cdiv, next_power_of_two
 from eightfold.kernels.latent import LatentProblem, batched_gemm
 from eightfold.kernels.paged import KVCache
 from eightfold.kernels.rope import Rotation
+from eightfold.kernels.triton_binaries import for_any_tensor_size
 from eightfold.kernels.triton_common import cache_arguments, overlapping, store_cached, take_turn
 
 _HEADS_PER_PROGRAM = 16
@@ -46,6 +47,7 @@ def _turn(
     store_cached(Target + dim + PARTNER, high * cos + low * sin, scale, inside)
 
 
+@for_any_tensor_size
 @triton.jit
 def _cache(
     Compressed: tl.tensor,
@@ -93,6 +95,7 @@ def _cache(
     )
 
 
+@for_any_tensor_size
 @triton.jit
 def _turn_queries(
     Q: tl.tensor,

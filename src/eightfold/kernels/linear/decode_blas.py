@@ -12,12 +12,14 @@ from torch import Tensor
 from eightfold.dispatch import Device, Run
 from eightfold.kernels.fp8 import Block, cdiv
 from eightfold.kernels.linear import LinearProblem
+from eightfold.kernels.triton_binaries import for_any_tensor_size
 from eightfold.kernels.triton_common import decode
 
 _BAND_BYTES = 64 * 2**20
 _COLUMNS = 1024
 
 
+@for_any_tensor_size
 @triton.jit(do_not_specialize=["first_row"])
 def _decode_band(
     W: tl.tensor,

@@ -16,6 +16,7 @@ from eightfold.kernels.arrivals import arrival_counters
 from eightfold.kernels.fp8 import Quantized, cdiv, next_power_of_two
 from eightfold.kernels.linear import LinearProblem
 from eightfold.kernels.linear.tiles import Tiling, candidates, choose_tiling, most_row_tiles
+from eightfold.kernels.triton_binaries import for_any_tensor_size
 from eightfold.kernels.triton_common import GROUP, arrived_last, as_fnuz, decode
 
 _BAND = tl.constexpr(8)  # row tiles that run side by side, so that they share weight tiles in L2
@@ -54,6 +55,7 @@ def _add_each(a: int, b: int, c: int, more_a: int, more_b: int, more_c: int) -> 
     return a + more_a, b + more_b, c + more_c
 
 
+@for_any_tensor_size
 @triton.jit(
     do_not_specialize=["M", "experts", "x_scale_row", "x_scale_column"],
     do_not_specialize_on_alignment=["XScale"],

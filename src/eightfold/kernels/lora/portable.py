@@ -16,6 +16,7 @@ from torch import Tensor
 from eightfold.dispatch import Device, Run
 from eightfold.kernels.fp8 import cdiv, next_power_of_two
 from eightfold.kernels.lora import FEW, MANY, RANK_UNIT, SOME, LoraProblem, Shrunk
+from eightfold.kernels.triton_binaries import for_any_tensor_size
 from eightfold.kernels.triton_common import overlapping, take_turn
 
 _NO_MORE = tl.constexpr(2**30)
@@ -34,6 +35,7 @@ def _slot_after(slots: tl.tensor, slot: tl.tensor) -> tl.tensor:
     return tl.min(tl.where(slots > slot, slots, _NO_MORE), axis=0)
 
 
+@for_any_tensor_size
 @triton.jit(do_not_specialize=["M"], do_not_specialize_on_alignment=["Slots"])
 def _shrink(
     X: tl.tensor,
@@ -79,6 +81,7 @@ def _add_product(
     return tl.dot((tl.sum(parts, axis=0) * factor).to(b.dtype), tl.trans(b), total, input_precision="ieee")
 
 
+@for_any_tensor_size
 @triton.jit(do_not_specialize=["M"], do_not_specialize_on_alignment=["Slots"])
 def _expand(
     Y: tl.tensor,

@@ -10,6 +10,7 @@ from torch import Tensor
 from eightfold.dispatch import Device, Run
 from eightfold.kernels import fp8
 from eightfold.kernels.norm import NormProblem
+from eightfold.kernels.triton_binaries import for_any_tensor_size
 from eightfold.kernels.triton_common import GROUP, RowOutput, overlapping, store_row, take_turn
 
 
@@ -35,6 +36,7 @@ def store_sum_and_norm(
     store_row(Out, Scale, row, tl.arange(0, column.shape[0]), normed, WIDTH)
 
 
+@for_any_tensor_size
 @triton.jit
 def _add_norm(
     X: tl.tensor,

@@ -7,11 +7,13 @@ from torch import Tensor
 from eightfold.dispatch import Device, Run
 from eightfold.kernels import fp8
 from eightfold.kernels.quantize import QuantizeProblem
+from eightfold.kernels.triton_binaries import for_any_tensor_size
 from eightfold.kernels.triton_common import GROUP, RowOutput, overlapping, store_row, take_turn
 
 _GROUPS_PER_PROGRAM = 16  # with fewer, a large step waits for programs to start and not for memory
 
 
+@for_any_tensor_size
 @triton.jit
 def _quantize(
     X: tl.tensor,

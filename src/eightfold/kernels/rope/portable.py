@@ -8,11 +8,13 @@ from eightfold.dispatch import Device, Run
 from eightfold.kernels.fp8 import cdiv, next_power_of_two
 from eightfold.kernels.paged import KVCache
 from eightfold.kernels.rope import QKNorm, RopeProblem, Rotation, Temperature
+from eightfold.kernels.triton_binaries import for_any_tensor_size
 from eightfold.kernels.triton_common import cache_arguments, overlapping, store_cached, take_turn
 
 _HEADS_PER_PROGRAM = 16
 
 
+@for_any_tensor_size
 @triton.jit(do_not_specialize=["period"])
 def _rope_cache(
     QKV: tl.tensor,

@@ -10,6 +10,7 @@ from eightfold.kernels import route
 from eightfold.kernels.arrivals import arrival_counters
 from eightfold.kernels.fp8 import cdiv, next_power_of_two
 from eightfold.kernels.route import RouteProblem, Routes, Routing
+from eightfold.kernels.triton_binaries import for_any_tensor_size
 from eightfold.kernels.triton_common import arrived_last, overlapping, take_turn
 
 LOWEST_SCORE = tl.constexpr(route.LOWEST_SCORE)
@@ -36,6 +37,7 @@ def _within_best_groups(scores: tl.tensor, SLOTS: tl.constexpr, KEPT: tl.constex
     return tl.reshape(tl.where(kept[:, :, None], grouped, -float("inf")), scores.shape)
 
 
+@for_any_tensor_size
 @triton.jit(do_not_specialize=["M"])
 def _choose(
     X: tl.tensor,
@@ -125,6 +127,7 @@ def _choose(
     tl.store(Before + expert * tiles + tile, tl.cumsum(counts, axis=0) - counts, mask=real)
 
 
+@for_any_tensor_size
 @triton.jit(do_not_specialize=["M"])
 def _sort(
     Ranks: tl.tensor,

@@ -9,11 +9,13 @@ from torch import Tensor
 from eightfold.dispatch import Device, Run
 from eightfold.kernels import fp8
 from eightfold.kernels.silu import SiluProblem
+from eightfold.kernels.triton_binaries import for_any_tensor_size
 from eightfold.kernels.triton_common import GROUP, RowOutput, overlapping, store_row, take_turn
 
 _GROUPS_PER_PROGRAM = 8
 
 
+@for_any_tensor_size
 @triton.jit
 def _silu_mul(
     GateUp: tl.tensor,
