@@ -12,7 +12,7 @@ import torch
 
 import eightfold
 from eightfold.dispatch import trials
-from eightfold.dispatch.cards import find_device
+from eightfold.dispatch.cards import absent_device, find_device
 from eightfold.dispatch.device import INTERPRETER
 from tests.support import forking
 
@@ -74,6 +74,15 @@ def gpu(device):
     if not device.is_gpu:
         pytest.skip("needs a GPU")
     return device
+
+
+@pytest.fixture(scope="session")
+def card(device):
+    """For a kernel's test that needs a real GPU. Without one, an absent H100, whose tensors are only shapes.
+
+    So the test goes on as far as `kernel_named`, which checks the kernel's objections before it skips.
+    """
+    return device if device.is_gpu else absent_device("h100")
 
 
 @pytest.fixture(scope="session")

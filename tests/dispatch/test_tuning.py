@@ -250,9 +250,10 @@ def test_a_crash_while_being_timed_costs_only_that_candidate(forked_trials):
     assert serving(op, CPU) == "first width=4"
 
 
-@pytest.mark.parametrize("name", [name for name in OPS if "linear" in name])
+@pytest.mark.parametrize("name", [name for name, op in OPS.items() if any(k.tilings for k in op.kernels)])
 def test_the_first_tiling_on_offer_is_the_rule_s_own(name):
     op, device, launches = OPS[name], absent_device("h100"), []
+    unchecked = {kernel.name for kernel in op.kernels if kernel.tilings}
 
     def record(*arguments, **options):
         launches.append(repr([value for value in (*arguments, options) if isinstance(value, int | dict)]))
@@ -274,6 +275,8 @@ def test_the_first_tiling_on_offer_is_the_rule_s_own(name):
                         compile_only(Job(op, variant, problem, device))
                     assert launches[0] == launches[1], kernel.name
                     assert not others or (launches[2] == launches[0]) == (others[-1].label == own.label)
+                    unchecked.discard(kernel.name)
+    assert not unchecked
 
 
 def test_a_mixture_is_timed_with_all_its_experts_in_use():

@@ -36,6 +36,16 @@ def served(plan):
 
 
 @pytest.mark.parametrize("family", MODELS)
+def test_an_h100_binds_its_own_kernels(family, tmp_path):
+    """Needs no GPU, so an objection that grows too wide shows on any machine."""
+    write_tiny(tmp_path, family, "block", **MODELS[family])
+    options, device = EngineOptions(model=tmp_path), absent_device("h100")
+    plan = new_plan(options, device)
+    read_spec(options, device).with_stored_weights().bind(plan, 1024, 32)
+    assert served(plan) >= DENSE | (EXPERTS if family == "qwen3_moe" else set())
+
+
+@pytest.mark.parametrize("family", MODELS)
 def test_hopper_matches_the_cpu_in_prefill_and_token_by_token(family, gpu, tmp_path, caplog):
     if gpu.capability != 90:
         pytest.skip("for sm_90 only")

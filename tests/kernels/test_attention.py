@@ -74,6 +74,7 @@ def test_an_fp8_cache(shape, decode_only, device, half):
 @pytest.mark.parametrize("kernel", ["triton", "cuda_sm90"])
 def test_nan_in_an_fp8_cache_is_not_read_as_a_number(kernel, device, half):
     problem = problem_for(half, True, 8, 2, 128, fp8_cache=True)
+    kernel_named(ATTENTION, kernel, problem, device)
     arguments = inputs_for(problem, [(1, 20)], Draw(0, device.torch))
     arguments[1].values.view(torch.uint8)[arguments[2].pages[0], 3, 0, 5] = 0x7F
     assert assert_agrees(ATTENTION, problem, device, arguments=arguments, kernel=kernel)[0, 5].isnan()
@@ -107,21 +108,21 @@ def test_a_latent_cache(heads, latent, fp8_cache, decode_only, device, half):
     assert_agrees(LATENT_ATTENTION, problem, device, arguments=arguments)
 
 
-def test_pages_past_two_to_the_31(gpu, half):
+def test_pages_past_two_to_the_31(card, half):
     shift = 2**31 // (16 * 2 * 64) + 5
 
     def far_away(cache):
         return KVCache(*(torch.cat([part.new_zeros(shift, *part.shape[1:]), part]) for part in cache[:2]))
 
     problem = problem_for(half, False)
-    q, cache, batch, scale, _ = inputs(ATTENTION, problem, 40, gpu)
-    run = kernel_named(ATTENTION, "triton", problem, gpu).build(problem, gpu)
+    q, cache, batch, scale, _ = inputs(ATTENTION, problem, 40, card)
+    run = kernel_named(ATTENTION, "triton", problem, card).build(problem, card)
     far = run(q, far_away(cache), batch._replace(pages=batch.pages + shift), scale)
     assert torch.equal(far, run(q, cache, batch, scale))
 
     problem = RopeProblem(dtype=half, heads=4, kv_heads=2, head_size=64, qk_norm=False)
-    qkv, cos_sin, positions, slots, cache, *_ = inputs(ROPE_CACHE, problem, 3, gpu)
-    run = kernel_named(ROPE_CACHE, "triton", problem, gpu).build(problem, gpu)
+    qkv, cos_sin, positions, slots, cache, *_ = inputs(ROPE_CACHE, problem, 3, card)
+    run = kernel_named(ROPE_CACHE, "triton", problem, card).build(problem, card)
     far = far_away(cache)
     run(qkv, cos_sin, positions, slots, cache, None)
     run(qkv, cos_sin, positions, slots + shift * 16, far, None)

@@ -4,13 +4,16 @@ import re
 import shutil
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 import triton
 
 from eightfold.dispatch import Kernel
+from eightfold.dispatch.ahead_of_time import compiled
 from eightfold.dispatch.cards import SHARED_MEMORY, absent_device
+from eightfold.dispatch.compare import map_tensors
 from eightfold.dispatch.op import no_objections
 from eightfold.dispatch.trial import Job
 from eightfold.dispatch.trials import Trials
@@ -47,6 +50,7 @@ from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
 from eightfold.kernels.rope import ROPE_CACHE, RopeProblem
 from eightfold.kernels.route import ROUTE, RouteProblem, Routing
 from eightfold.kernels.silu import SILU_MUL, SILU_MUL_QUANTIZE, SiluProblem
+from tests.support.kernels import ANY_GPU, WRITTEN_FOR
 
 MMA_16, MMA_8 = r"mma\.sync.*m16n8k16.*bf16", r"mma\.sync.*e4m3"
 # What a large 16-bit dot and an FP8 dot must compile to.
@@ -91,7 +95,8 @@ def problems(dtype):
     yield from ((GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[index])) for index in (1, 7))
     yield GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[5], block=None)
     coded = {"block": (1, 64), "table": TABLES["nf4"]}
-    yield LINEAR_4BIT, FourBitProblem(**vars(block) | coded | {"tokens": BUCKETS[7]})
+    for index in (1, 7):
+        yield LINEAR_4BIT, FourBitProblem(**vars(block) | coded | {"tokens": BUCKETS[index]})
     yield GROUPED_LINEAR_4BIT, GroupedFourBitProblem(**vars(grouped) | coded | {"tokens": BUCKETS[1]})
     for op in (GATED_LINEAR, NORM_LINEAR, NORM_GATED_LINEAR):
         yield op, replace(block, tokens=BUCKETS[0], constant_weight=True)
@@ -100,8 +105,10 @@ def problems(dtype):
     yield GROUPED_GATED_LINEAR, replace(grouped, tokens=BUCKETS[1])
     lora = LoraProblem(dtype=dtype, tokens=FEW, k=4096, widths=(12288, 12288), rank=16, slots=4, normed=True)
     yield from ((op, lora) for op in (NORM_LORA_SHRINK, LORA_EXPAND_GATED))
-    lora = replace(lora, tokens=MANY, widths=(4096, 1024, 1024), rank=64, normed=False)
-    yield from ((op, lora) for op in (LORA_SHRINK, LORA_EXPAND))
+    lora = replace(lora, widths=(4096, 1024, 1024), normed=False)
+    for op in (LORA_SHRINK, LORA_EXPAND):
+        yield op, lora
+        yield op, replace(lora, tokens=MANY, rank=64)
     combine = CombineProblem(dtype=dtype, width=7168, top_k=8, shared=True)
     yield from ((op, combine) for op in (COMBINE, COMBINE_NORM, COMBINE_NORM_QUANTIZE))
     yield EMBED, EmbedProblem(dtype=dtype, width=4096)
@@ -133,18 +140,30 @@ def judge(jobs):
         return trials.judge(jobs)
 
 
-@pytest.mark.parametrize("arch", SHARED_MEMORY)
-def test_every_kernel(arch, forked_trials):
-    device = absent_device(arch=arch)
-    jobs = [
+def jobs_for(device):
+    return [
         Job(op, kernel, problem, device)
         for op, problem in problems(torch.bfloat16 if device.has_bf16 else torch.float16)
         for kernel in op.kernels
         if not kernel.objections(problem, device)
     ]
-    assert {job.op.name for job in jobs} == {
-        name for name, op in OPS.items() if not op.parts or op.unfused or arch == "sm_90"
+
+
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+def test_no_kernel_drops_out_of_the_matrix_by_objecting(arch):
+    device = absent_device(arch=arch)
+    assert {(job.op.name, job.kernel.name) for job in jobs_for(device)} == {
+        (op.name, kernel.name)
+        for op in OPS.values()
+        for kernel in op.kernels
+        if WRITTEN_FOR.get(kernel.name, ANY_GPU).includes(device)
+        and kernel.name != "cublaslt"  # the vendor's, with nothing to compile
     }
+
+
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+def test_every_kernel(arch, forked_trials):
+    jobs = jobs_for(absent_device(arch=arch))
     assert any(job.kernel.takes_fp8 for job in jobs) == (INSTRUCTIONS[arch][1] is not None)
     wrong = [
         (job.kernel.name, job.problem, verdict)
@@ -152,6 +171,59 @@ def test_every_kernel(arch, forked_trials):
         if verdict.fault or not re.search(expected_instruction(job) or "", verdict.matrix_instructions)
     ]
     assert wrong == []
+
+
+def in_large_storage(tensor):
+    """The same tensor as a view of 4 GiB, as one layer's KV cache is a view of all layers'."""
+    return tensor.new_empty(2**32 // tensor.itemsize).as_strided(tensor.shape, tensor.stride())
+
+
+def build_for_both_sizes(build, problem, device):
+    """A kernel that fails to compile unless small and large tensors get the same binaries."""
+    run = build(problem, device)
+
+    def run_twice(*arguments):
+        binaries = compiled.get()
+        run(*arguments)
+        for_small = binaries.copy()
+        binaries.clear()
+        run(*map_tensors(in_large_storage, arguments))
+        if binaries != for_small:
+            raise ValueError("large tensors get another binary")
+
+    return run_twice
+
+
+def faults_at_both_sizes(jobs):
+    checked = []
+    for job in jobs:
+        kernel = Kernel(
+            f"{job.kernel.name} at both sizes",
+            no_objections,
+            partial(build_for_both_sizes, job.kernel.build),
+            takes_fp8=job.kernel.takes_fp8,
+        )
+        checked.append(job._replace(kernel=kernel))
+    verdicts = zip(jobs, judge(checked), strict=True)
+    return {(job.op.name, job.kernel.name): verdict.fault for job, verdict in verdicts if verdict.fault}
+
+
+def build_plain_triton(problem, device):
+    @triton.jit
+    def clear(Out, first):
+        triton.language.store(Out + first + triton.language.arange(0, 64), 0)
+
+    return lambda x, *rest: clear[(1,)](x, 64)
+
+
+def test_on_amd_tensors_above_2_gib_get_the_binary_that_was_tried(forked_trials, monkeypatch):
+    """A user's own Triton kernel, compiled in the same process, keeps Triton's two binaries."""
+    monkeypatch.setattr("eightfold.dispatch.trials._MOST_COMPILERS", 1)
+    jobs = jobs_for(absent_device("mi300x"))
+    users = jobs[0]._replace(kernel=Kernel("plain", no_objections, build_plain_triton))
+    assert faults_at_both_sizes([*jobs, users]) == {
+        ("linear", "plain"): "does not compile: ValueError: large tensors get another binary"
+    }
 
 
 def build_broken(problem, device):

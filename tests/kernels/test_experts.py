@@ -1,3 +1,5 @@
+from itertools import product
+
 import pytest
 import torch
 
@@ -8,7 +10,10 @@ from eightfold.kernels.linear import BUCKETS, bucket_index
 from eightfold.kernels.route import sort_pairs
 from tests.support.kernels import assert_agrees, inputs, kernel_named
 
-KERNELS = pytest.mark.parametrize("kernel", ["triton_w8a16", "triton_w8a8", "cuda_sm75", "cuda_sm90"])
+WEIGHT_ONLY = ["triton_w8a16", "cuda_sm75"]
+# These need FP8 weights, and leave steps of a few tokens to the others.
+FP8_ACTIVATIONS = ["triton_w8a8", "cuda_sm90"]
+KERNELS = pytest.mark.parametrize("kernel", WEIGHT_ONLY + FP8_ACTIVATIONS)
 
 
 def problem_for(tokens, dtype, **changes):
@@ -24,22 +29,29 @@ def problem_for(tokens, dtype, **changes):
     return GroupedProblem(dtype=dtype, tokens=BUCKETS[bucket_index(tokens)], **usual | changes)
 
 
-@KERNELS
-@pytest.mark.parametrize("tokens", [1, 33, 257])
-def test_any_token_count(kernel, tokens, device, half):
-    assert_agrees(GROUPED_LINEAR, problem_for(tokens, half), device, tokens=tokens, kernel=kernel)
+def ragged_k(kernel):
+    """Ends in a short scale block. cuda_sm90 needs a multiple of 16."""
+    return 336 if kernel == "cuda_sm90" else 328
 
 
-@KERNELS
 @pytest.mark.parametrize(
-    "changes",
-    [
-        {"x_per_token": False, "weighted": True, "block": (1, 328)},
-        {"block": None, "weighted": True, "top_k": 1, "n": 46, "k": 75},
-        {"block": (64, 128), "n": 384, "k": 192},
-        {"experts": 37, "top_k": 7, "n": 16, "k": 1368, "block": (16, 1368)},
-    ],
-    ids=str,
+    ("kernel", "tokens"), [*product(WEIGHT_ONLY, [1, 33, 257]), *product(FP8_ACTIVATIONS, [33, 257])]
+)
+def test_any_token_count(kernel, tokens, device, half):
+    problem = problem_for(tokens, half, k=ragged_k(kernel))
+    assert_agrees(GROUPED_LINEAR, problem, device, tokens=tokens, kernel=kernel)
+
+
+RAGGED = [
+    ({"x_per_token": False, "weighted": True, "block": (1, 328)}, [*WEIGHT_ONLY, "triton_w8a8"]),
+    ({"block": None, "weighted": True, "top_k": 1, "n": 46, "k": 75}, WEIGHT_ONLY),
+    ({"block": (64, 128), "n": 384, "k": 192}, WEIGHT_ONLY + FP8_ACTIVATIONS),
+    ({"experts": 37, "top_k": 7, "n": 16, "k": 1368, "block": (16, 1368)}, [*WEIGHT_ONLY, "triton_w8a8"]),
+]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "changes"), [(kernel, changes) for changes, kernels in RAGGED for kernel in kernels], ids=str
 )
 def test_ragged_shapes(kernel, changes, device, half):
     assert_agrees(GROUPED_LINEAR, problem_for(45, half, **changes), device, tokens=45, kernel=kernel)
@@ -48,7 +60,7 @@ def test_ragged_shapes(kernel, changes, device, half):
 @KERNELS
 @pytest.mark.parametrize("choices", [[4] * 66, [0, 1, 2, 3] + [4] * 62], ids=["one expert", "most tiles"])
 def test_uneven_routing(kernel, choices, device, half):
-    problem = problem_for(33, half)
+    problem = problem_for(33, half, k=ragged_k(kernel))
     takes_fp8 = kernel_named(GROUPED_LINEAR, kernel, problem, device).takes_fp8
     arguments = inputs(GROUPED_LINEAR, problem, 33, device, takes_fp8)
     arguments[4:6] = sort_pairs(torch.tensor(choices, device=device.torch), 5)
@@ -58,8 +70,8 @@ def test_uneven_routing(kernel, choices, device, half):
 @pytest.mark.parametrize("kernel", ["triton_w8a16", "triton_w8a8", "cuda_sm75", "cuda_sm90", "stream_w8a16"])
 @pytest.mark.parametrize("own", [range(2, 4), range(1, 2)], ids=["two of five", "one with no token"])
 def test_a_ranks_own_experts(kernel, own, device, half):
-    tokens = 9 if kernel == "stream_w8a16" else 33
-    problem = problem_for(tokens, half, n=128, k=256)
+    tokens, dtype = (9, torch.bfloat16) if kernel == "stream_w8a16" else (33, half)
+    problem = problem_for(tokens, dtype, n=128, k=256)
     takes_fp8 = kernel_named(GROUPED_LINEAR, kernel, problem, device).takes_fp8
     x, weight, scale, block, order, starts, *rest = inputs(GROUPED_LINEAR, problem, tokens, device, takes_fp8)
     whole = GROUPED_LINEAR.reference(x, weight, scale, block, order, starts, *rest)
@@ -76,11 +88,11 @@ def test_a_ranks_own_experts(kernel, own, device, half):
 
 
 @KERNELS
-def test_stacked_experts_past_two_to_the_31(kernel, gpu, half):
+def test_stacked_experts_past_two_to_the_31(kernel, card, half):
     problem = problem_for(4096, half, experts=258, n=2048, k=4096)
-    chosen = kernel_named(GROUPED_LINEAR, kernel, problem, gpu)
-    x, weight, scale, block, order, starts, *_ = inputs(GROUPED_LINEAR, problem, 600, gpu, chosen.takes_fp8)
-    run, empty = chosen.build(problem, gpu), problem.experts - len(weight)
+    chosen = kernel_named(GROUPED_LINEAR, kernel, problem, card)
+    x, weight, scale, block, order, starts, *_ = inputs(GROUPED_LINEAR, problem, 600, card, chosen.takes_fp8)
+    run, empty = chosen.build(problem, card), problem.experts - len(weight)
     far = (torch.cat([part.new_zeros(empty, *part.shape[1:]), part]) for part in (weight, scale, starts))
     far_weight, far_scale, far_starts = far
     assert far_weight[:-1].numel() > 2**31
@@ -90,13 +102,13 @@ def test_stacked_experts_past_two_to_the_31(kernel, gpu, half):
 
 
 @KERNELS
-def test_pairs_whose_results_pass_two_to_the_31(kernel, gpu, half):
+def test_pairs_whose_results_pass_two_to_the_31(kernel, card, half):
     tokens, problem = 65_537, problem_for(4096, half, n=4104, k=128, top_k=8)
-    chosen = kernel_named(GROUPED_LINEAR, kernel, problem, gpu)
+    chosen = kernel_named(GROUPED_LINEAR, kernel, problem, card)
     x, weight, scale, block, order, starts, *_ = inputs(
-        GROUPED_LINEAR, problem, tokens, gpu, chosen.takes_fp8
+        GROUPED_LINEAR, problem, tokens, card, chosen.takes_fp8
     )
-    run = chosen.build(problem, gpu)
+    run = chosen.build(problem, card)
     out = run(x, weight, scale, block, order, starts)
     experts = torch.bucketize(order.argsort()[-8:], starts, right=True) - 1
     last = type(x)(*(part[-1:] for part in x)) if chosen.takes_fp8 else x[-1:]

@@ -29,7 +29,7 @@ def facts(m, n, k, group, dtype, kind="nf4"):
 
 def test_the_reference_takes_the_high_nibble_first():
     assert list(TABLES["nf4"]) == pytest.approx(NF4, abs=1e-6)
-    assert list(TABLES["fp4"]) == torch.tensor(FP4).tolist()
+    assert list(TABLES["fp4"]) == FP4
     weight, scale = torch.tensor([[0x0F, 0x7C]], dtype=torch.uint8), torch.tensor([[3.0, 0.7]])
     out = linear_4bit(torch.eye(4), weight, scale, Coding(TABLES["nf4"], 2))
     assert out.flatten().tolist() == pytest.approx([-3, 3, 0, 0.7 * NF4[12]])

@@ -12,7 +12,7 @@ from eightfold.kernels.attention import ATTENTION, ATTENTION_QUANTIZE, Attention
 from eightfold.kernels.attention.with_rope import ROPE_ATTENTION, RopeAttentionProblem, rope_inputs_for
 from eightfold.kernels.fp8 import quantize
 from eightfold.kernels.paged import KVCache
-from tests.support.kernels import assert_agrees, kernel_named
+from tests.support.kernels import assert_agrees, assert_takes, kernel_named
 
 KERNEL = "cuda_sm90"
 DECODES = [(1, length) for length in (700, 1, 15, 16, 17, 0, 129, 9001)]
@@ -26,10 +26,10 @@ def problem_for(heads, kv_heads, size=128, dtype=torch.bfloat16, decode_only=Fal
     )
 
 
-def run_sequences(op, problem, sequences, gpu):
-    kernel_named(op, KERNEL, problem, gpu)
-    arguments = inputs_for(problem, sequences, Draw(0, gpu.torch))
-    return assert_agrees(op, problem, gpu, arguments=arguments, kernel=KERNEL)
+def run_sequences(op, problem, sequences, card):
+    kernel_named(op, KERNEL, problem, card)
+    arguments = inputs_for(problem, sequences, Draw(0, card.torch))
+    return assert_agrees(op, problem, card, arguments=arguments, kernel=KERNEL)
 
 
 @pytest.mark.parametrize(
@@ -47,17 +47,18 @@ def run_sequences(op, problem, sequences, gpu):
     ],
     ids=AttentionProblem.describe,
 )
-def test_a_mixed_step_and_its_quantized_bits(problem, gpu):
+def test_a_mixed_step_and_its_quantized_bits(problem, card):
+    assert_takes(ATTENTION_QUANTIZE, KERNEL, problem)
     plain, fused = (
-        run_sequences(op, problem, PROMPTS + DECODES, gpu) for op in (ATTENTION, ATTENTION_QUANTIZE)
+        run_sequences(op, problem, PROMPTS + DECODES, card) for op in (ATTENTION, ATTENTION_QUANTIZE)
     )
     assert same_bits(fused, quantize(plain))
 
 
 @pytest.mark.parametrize("shape", [(32, 8), (16, 1), (9, 3, 64)], ids=str)
-def test_decoding_at_every_size_of_cluster(shape, gpu):
+def test_decoding_at_every_size_of_cluster(shape, card):
     for sequences in (1, 2, 3, 8, 16, 40, 130):
-        run_sequences(ATTENTION, problem_for(*shape, decode_only=True), (DECODES * 17)[:sequences], gpu)
+        run_sequences(ATTENTION, problem_for(*shape, decode_only=True), (DECODES * 17)[:sequences], card)
 
 
 @pytest.mark.parametrize(
@@ -70,10 +71,11 @@ def test_decoding_at_every_size_of_cluster(shape, gpu):
     ],
     ids=AttentionProblem.describe,
 )
-def test_decoding_from_an_fp8_cache(problem, gpu):
+def test_decoding_from_an_fp8_cache(problem, card):
+    assert_takes(ATTENTION_QUANTIZE, KERNEL, problem)
     for sequences in (1, 3, 8, 130):
         plain, fused = (
-            run_sequences(op, problem, (DECODES * 17)[:sequences], gpu)
+            run_sequences(op, problem, (DECODES * 17)[:sequences], card)
             for op in (ATTENTION, ATTENTION_QUANTIZE)
         )
         assert same_bits(fused, quantize(plain))
@@ -81,48 +83,50 @@ def test_decoding_from_an_fp8_cache(problem, gpu):
 
 @pytest.mark.parametrize("fp8_cache", [False, True])
 @pytest.mark.parametrize("decode_only", [True, False])
-def test_the_trial(decode_only, fp8_cache, gpu):
+def test_the_trial(decode_only, fp8_cache, card):
     problem = problem_for(32, 8, decode_only=decode_only, fp8_cache=fp8_cache)
-    job = Job(ATTENTION_QUANTIZE, kernel_named(ATTENTION_QUANTIZE, KERNEL, problem, gpu), problem, gpu)
+    job = Job(ATTENTION_QUANTIZE, kernel_named(ATTENTION_QUANTIZE, KERNEL, problem, card), problem, card)
     verdict = run_trial(job, nullcontext)
     assert verdict.fault is None and verdict.capturable
 
 
 @pytest.mark.parametrize("fp8_cache", [False, True])
-def test_many_sequences_and_nan_padding(fp8_cache, gpu):
+def test_many_sequences_and_nan_padding(fp8_cache, card):
     problem = problem_for(32, 8, fp8_cache=fp8_cache)
+    kernel_named(ATTENTION, KERNEL, problem, card)
     sequences = [(0, 0)] * 70 + [(1, 5), (3, 9)] * 40 + [(500, 0)]
-    arguments = inputs_for(problem, sequences, Draw(0, gpu.torch))
+    arguments = inputs_for(problem, sequences, Draw(0, card.torch))
     arguments[0][160:] = torch.nan
-    assert not assert_agrees(ATTENTION, problem, gpu, arguments=arguments, kernel=KERNEL)[160:].any()
+    assert not assert_agrees(ATTENTION, problem, card, arguments=arguments, kernel=KERNEL)[160:].any()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_scores_that_keep_rising(dtype, gpu):
+def test_scores_that_keep_rising(dtype, card):
     """Prefill takes keys from last to first, and rescales its sums only when the best score has jumped."""
     problem = problem_for(28, 4, dtype=dtype)
-    q, cache, batch, scale, _ = inputs_for(problem, [(64, 2048)], Draw(0, gpu.torch))
-    cache.keys[batch.pages[:128]] *= torch.linspace(12, 0.1, 128, device=gpu.torch)[:, None, None, None]
-    assert_agrees(ATTENTION, problem, gpu, arguments=(q, cache, batch, scale), kernel=KERNEL)
+    kernel_named(ATTENTION, KERNEL, problem, card)
+    q, cache, batch, scale, _ = inputs_for(problem, [(64, 2048)], Draw(0, card.torch))
+    cache.keys[batch.pages[:128]] *= torch.linspace(12, 0.1, 128, device=card.torch)[:, None, None, None]
+    assert_agrees(ATTENTION, problem, card, arguments=(q, cache, batch, scale), kernel=KERNEL)
 
 
 @pytest.mark.parametrize("shape", [(28, 4), (9, 3, 64), (32, 8)], ids=str)
-def test_rows_past_a_tiles_end_change_no_bit(shape, gpu):
+def test_rows_past_a_tiles_end_change_no_bit(shape, card):
     """They hold the next sequence's queries, or what another kernel left in shared memory."""
     problem, other = problem_for(*shape), problem_for(32, 8)
-    run, litter = (kernel_named(ATTENTION, KERNEL, p, gpu).build(p, gpu) for p in (problem, other))
-    q, *rest = inputs_for(problem, [(601, 601), (40, 40)], Draw(0, gpu.torch))
+    run, litter = (kernel_named(ATTENTION, KERNEL, p, card).build(p, card) for p in (problem, other))
+    q, *rest = inputs_for(problem, [(601, 601), (40, 40)], Draw(0, card.torch))
     expected = run(q, *rest)[:601]
-    huge, *others = inputs_for(other, [(1500, 1500)], Draw(1, gpu.torch))
+    huge, *others = inputs_for(other, [(1500, 1500)], Draw(1, card.torch))
     q[601:] *= 1e4
     litter(huge * 1e4, *others)
     assert same_bits(run(q, *rest)[:601], expected)
 
 
-def test_pages_past_two_to_the_31_and_launches_that_overlap(gpu):
+def test_pages_past_two_to_the_31_and_launches_that_overlap(card):
     problem, shift = problem_for(32, 8), 2**31 // (16 * 8 * 128) + 5
-    run = kernel_named(ATTENTION, KERNEL, problem, gpu).build(problem, gpu)
-    q, cache, batch, scale, _ = inputs_for(problem, PROMPTS + DECODES, Draw(0, gpu.torch))
+    run = kernel_named(ATTENTION, KERNEL, problem, card).build(problem, card)
+    q, cache, batch, scale, _ = inputs_for(problem, PROMPTS + DECODES, Draw(0, card.torch))
     far = KVCache(*(torch.cat([part.new_zeros(shift, *part.shape[1:]), part]) for part in cache[:2]))
     expected = run(q, far, batch._replace(pages=batch.pages + shift), scale)
     assert same_bits([run(q, cache, batch, scale) for _ in range(50)], [expected] * 50)
@@ -145,17 +149,18 @@ def rope_problem(heads, kv_heads, size=128, dtype=torch.bfloat16, qk_norm=True, 
     ],
     ids=RopeAttentionProblem.describe,
 )
-def test_decoding_with_rope(problem, gpu):
+def test_decoding_with_rope(problem, card):
+    kernel_named(ROPE_ATTENTION, KERNEL, problem, card)
     for sequences in (1, 8, 130):
         arguments = rope_inputs_for(
-            problem, [length for _, length in DECODES * 17][:sequences], Draw(0, gpu.torch)
+            problem, [length for _, length in DECODES * 17][:sequences], Draw(0, card.torch)
         )
-        assert_agrees(ROPE_ATTENTION, problem, gpu, arguments=arguments, kernel=KERNEL)
+        assert_agrees(ROPE_ATTENTION, problem, card, arguments=arguments, kernel=KERNEL)
 
 
-def test_the_trial_with_rope(gpu):
+def test_the_trial_with_rope(card):
     problem = rope_problem(32, 8)
     verdict = run_trial(
-        Job(ROPE_ATTENTION, kernel_named(ROPE_ATTENTION, KERNEL, problem, gpu), problem, gpu), nullcontext
+        Job(ROPE_ATTENTION, kernel_named(ROPE_ATTENTION, KERNEL, problem, card), problem, card), nullcontext
     )
     assert verdict.fault is None and verdict.capturable

@@ -12,17 +12,15 @@ from eightfold.kernels.linear import BUCKETS, LINEAR, LinearProblem, cublaslt, s
 from eightfold.kernels.linear.sm90 import Gemm
 from eightfold.kernels.linear.sm90_tiles import Tiling, candidates
 from eightfold.kernels.silu import silu_mul_quantize
-from tests.support.kernels import inputs
+from tests.support.kernels import inputs, kernel_named
 
 SHAPE = {"n": 2120, "k": 1040, "dtype": torch.bfloat16, "block": (128, 128), "activations": "fp8"}
 GATED_SHAPE = {"n": 2304, "k": 1024}
 
 
-@pytest.fixture
-def hopper(gpu):
-    if gpu.capability != 90:
-        pytest.skip("for sm_90 only")
-    return gpu
+def require_hopper(problem, card, kernel="cuda_sm90"):
+    """These tests choose their own tilings, but only for problems that the plan could give the kernel."""
+    kernel_named(GROUPED_LINEAR if isinstance(problem, GroupedProblem) else LINEAR, kernel, problem, card)
 
 
 def assert_right(op, problem, run, arguments):
@@ -44,11 +42,12 @@ def assert_right(op, problem, run, arguments):
         (Tiling(2, 128, panels=2, cluster=2), {"k": 2000}),
     ],
 )
-def test_one_weight(tiling, changes, hopper):
+def test_one_weight(tiling, changes, card):
     problem = LinearProblem(**SHAPE | changes)
-    run = sm90.build(problem, hopper, tiling.filling(hopper, 0))
+    require_hopper(problem, card)
+    run = sm90.build(problem, card, tiling.filling(card, 0))
     for tokens in (1, 33, 4097):
-        assert_right(LINEAR, problem, run, inputs(LINEAR, problem, tokens, hopper))
+        assert_right(LINEAR, problem, run, inputs(LINEAR, problem, tokens, card))
 
 
 def grouped(x_per_token, **changes):
@@ -59,11 +58,12 @@ def grouped(x_per_token, **changes):
 
 @pytest.mark.parametrize(("x_per_token", "k"), [(True, 1040), (False, 768), (True, 1024)])
 @pytest.mark.parametrize("consumers", [1, 2])
-def test_experts(consumers, x_per_token, k, hopper):
+def test_experts(consumers, x_per_token, k, card):
     problem = grouped(x_per_token, k=k)
-    run = as_grouped_linear(Gemm(problem, hopper, 37, Tiling(consumers, 128, 2).filling(hopper, 37)).launch)
+    require_hopper(problem, card)
+    run = as_grouped_linear(Gemm(problem, card, 37, Tiling(consumers, 128, 2).filling(card, 37)).launch)
     for tokens in (1, 1031):
-        assert_right(GROUPED_LINEAR, problem, run, inputs(GROUPED_LINEAR, problem, tokens, hopper, True))
+        assert_right(GROUPED_LINEAR, problem, run, inputs(GROUPED_LINEAR, problem, tokens, card, True))
 
 
 @pytest.mark.parametrize(
@@ -76,15 +76,15 @@ def test_experts(consumers, x_per_token, k, hopper):
         (Tiling(2, 128, 2), grouped(False, **GATED_SHAPE)),
     ],
 )
-def test_gating_equals_the_separate_steps(tiling, problem, hopper):
+def test_gating_equals_the_separate_steps(tiling, problem, card):
+    require_hopper(problem, card)
     experts = getattr(problem, "experts", 0)
     plain, gated = (
-        Gemm(problem, hopper, experts, tiling.filling(hopper, experts, gates), gates)
-        for gates in (False, True)
+        Gemm(problem, card, experts, tiling.filling(card, experts, gates), gates) for gates in (False, True)
     )
     for tokens in (3, 1031):
         x, weight, scale, _, *rest = inputs(
-            GROUPED_LINEAR if experts else LINEAR, problem, tokens, hopper, True
+            GROUPED_LINEAR if experts else LINEAR, problem, tokens, card, True
         )
         x.scale.clamp_(max=0.05)  # keeps products inside float16
         x.codes.view(torch.uint8)[0] = 0
@@ -95,9 +95,10 @@ def test_gating_equals_the_separate_steps(tiling, problem, hopper):
         assert (result.scale[0] == SMALLEST_SCALE).all() and result.scale.isnan().any()
 
 
-def test_odd_slices_and_launches_that_overlap(hopper):
+def test_odd_slices_and_launches_that_overlap(card):
     problem = LinearProblem(**SHAPE | {"k": 1024})
-    gemm, (x, weight, scale, *_) = Gemm(problem, hopper), inputs(LINEAR, problem, 777, hopper)
+    require_hopper(problem, card)
+    gemm, (x, weight, scale, *_) = Gemm(problem, card), inputs(LINEAR, problem, 777, card)
     expected = gemm.launch(x, weight, scale)
 
     def shifted(matrix, columns):
@@ -111,12 +112,11 @@ def test_odd_slices_and_launches_that_overlap(hopper):
 
 
 @pytest.mark.parametrize("block", [(1, 1152), (512, 1152)], ids=["per row", "per tensor"])
-def test_cublaslt(block, hopper):
+def test_cublaslt(block, card):
     problem = LinearProblem(**SHAPE | {"n": 512, "k": 1152, "block": block})
+    require_hopper(problem, card, "cublaslt")
     for tokens in (513, 600):
-        assert_right(
-            LINEAR, problem, cublaslt.build(problem, hopper), inputs(LINEAR, problem, tokens, hopper)
-        )
+        assert_right(LINEAR, problem, cublaslt.build(problem, card), inputs(LINEAR, problem, tokens, card))
 
 
 @pytest.mark.parametrize("gated", [False, True])
@@ -124,5 +124,7 @@ def test_cublaslt(block, hopper):
 def test_every_candidate_fits_and_has_a_pipeline(experts, gated):
     device = absent_device("h100")
     for bucket in BUCKETS:
-        for tiling in candidates(LinearProblem(**SHAPE, tokens=bucket), device, experts, gated):
+        tilings = list(candidates(LinearProblem(**SHAPE, tokens=bucket), device, experts, gated))
+        assert tilings
+        for tiling in tilings:
             assert tiling.stages >= 3 and tiling.shared_memory(experts, gated) <= device.shared_memory

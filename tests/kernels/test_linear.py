@@ -11,11 +11,29 @@ from eightfold.kernels.fp8 import FP8, Quantized, quantize
 from eightfold.kernels.linear import LINEAR
 from eightfold.kernels.linear.tiles import choose_tiling
 from eightfold.kernels.triton_common import as_fnuz
-from tests.support.kernels import assert_agrees, inputs, kernel_named, linear_problem
+from tests.support.kernels import TURING, assert_agrees, inputs, kernel_named, linear_problem
 
-KERNELS = pytest.mark.parametrize(
-    "kernel", ["triton_w8a16", "triton_w8a8", "cuda_sm75", "cuda_sm90", "decode_blas"]
-)
+# These take any shape.
+PORTABLE = ["triton_w8a16", "triton_w8a8", "decode_blas"]
+# cuda_sm75 takes up to 128 tokens. cuda_sm90 needs N to be a multiple of 8, and K of 16.
+BUT_HOPPER = [*PORTABLE, "cuda_sm75"]
+EVERY_KERNEL = [*BUT_HOPPER, "cuda_sm90"]
+KERNELS = pytest.mark.parametrize("kernel", EVERY_KERNEL)
+
+
+def hardware_for(kernel, m):
+    """decode_blas takes up to 512 tokens on sm_75 alone."""
+    return TURING if kernel == "decode_blas" and m <= 512 else None
+
+
+def cases(rows):
+    """A row is a token count, other parameters, and the kernels that take them: a case for each."""
+    return [
+        (kernel, m, *parameters)
+        for m, *parameters, kernels in rows
+        for kernel in kernels
+        if kernel != "cuda_sm75" or m <= 128
+    ]
 
 
 def case(kernel, m, n, k, dtype, device, block=(128, 128), **rest):
@@ -27,38 +45,53 @@ def case(kernel, m, n, k, dtype, device, block=(128, 128), **rest):
 
 def run_case(kernel, m, n, k, dtype, device, **rest):
     problem, arguments = case(kernel, m, n, k, dtype, device, **rest)
-    assert_agrees(LINEAR, problem, device, arguments=arguments, kernel=kernel)
+    run_checked(kernel, problem, arguments, device)
 
 
-@KERNELS
-@pytest.mark.parametrize("m", [1, 2, 3, 16, 17, 33, 72, 129, 257, 1030])
+def run_checked(kernel, problem, arguments, device):
+    hardware = hardware_for(kernel, problem.tokens.low)
+    return assert_agrees(LINEAR, problem, device, arguments=arguments, kernel=kernel, hardware=hardware)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "m"), cases((m, EVERY_KERNEL) for m in (1, 2, 3, 16, 17, 33, 72, 129, 257, 1030))
+)
 def test_any_token_count(kernel, m, device, half):
     run_case(kernel, m, 256, 256, half, device)
 
 
-@KERNELS
-@pytest.mark.parametrize(
-    ("m", "n", "k"),
-    [
-        (3, 576, 576),
-        (20, 8500, 192),
-        (3, 2112, 128),
-        (33, 130, 1368),
-        (5, 77, 203),
-        (200, 77, 203),
-        (520, 200, 136),
-        (2, 1, 1),
-    ],
-)
+RAGGED = [
+    (3, 576, 576, EVERY_KERNEL),
+    (20, 8500, 192, BUT_HOPPER),
+    (3, 2112, 128, EVERY_KERNEL),
+    (33, 130, 1368, BUT_HOPPER),
+    (5, 77, 203, BUT_HOPPER),
+    (200, 77, 203, BUT_HOPPER),
+    (520, 200, 136, BUT_HOPPER),
+    (2, 1, 1, BUT_HOPPER),
+]
+
+
+@pytest.mark.parametrize(("kernel", "m", "n", "k"), cases(RAGGED))
 def test_ragged_shapes(kernel, m, n, k, device, half):
     run_case(kernel, m, n, k, half, device, bias=True)
 
 
-@KERNELS
-@pytest.mark.parametrize("m", [5, 130, 520])
+GRANULARITIES = {
+    (200, 400): EVERY_KERNEL,
+    (1, 400): EVERY_KERNEL,
+    (64, 128): EVERY_KERNEL,
+    (1, 128): BUT_HOPPER,
+    (24, 64): BUT_HOPPER,
+    (128, 256): BUT_HOPPER,
+    (128, 192): BUT_HOPPER,
+    (8, 25): ["triton_w8a16", "decode_blas"],
+}
+
+
 @pytest.mark.parametrize(
-    "block",
-    [(200, 400), (1, 400), (1, 128), (64, 128), (24, 64), (128, 256), (128, 192), (8, 25)],
+    ("kernel", "m", "block"),
+    cases((m, block, kernels) for m in (5, 130, 520) for block, kernels in GRANULARITIES.items()),
     ids=str,
 )
 def test_every_scale_granularity(kernel, m, block, device, half):
@@ -85,7 +118,7 @@ def test_split_k_is_repeatable_and_clears_its_counters(kernel, device, half):
     assert not arrival_counters(device.torch).any()
 
 
-@KERNELS
+@pytest.mark.parametrize("kernel", BUT_HOPPER)
 def test_column_slices_of_wider_tensors(kernel, device, half):
     def inside_wider(tensor):
         wider = torch.full((len(tensor), tensor.shape[1] + 50), torch.nan, device=tensor.device).to(
@@ -100,7 +133,7 @@ def test_column_slices_of_wider_tensors(kernel, device, half):
     else:
         arguments[0] = inside_wider(x)
     arguments[1] = inside_wider(arguments[1])
-    assert_agrees(LINEAR, problem, device, arguments=arguments, kernel=kernel)
+    run_checked(kernel, problem, arguments, device)
 
 
 @KERNELS
@@ -109,16 +142,16 @@ def test_zero_rows_and_zero_blocks_give_exact_zeros(kernel, device, half):
     weight = Draw(1, device.torch).normal(256, 256) / 16
     weight[128:] = 0
     arguments[1:3] = quantize(weight, (128, 128))
-    out = assert_agrees(LINEAR, problem, device, arguments=arguments, kernel=kernel)
+    out = run_checked(kernel, problem, arguments, device)
     assert not out[2].any() and not out[:, 128:].any()
     assert out[0, :128].all()
 
 
-@KERNELS
+@pytest.mark.parametrize("kernel", PORTABLE)  # the others have no float32
 def test_tiny_scales_stay_finite(kernel, device):
     problem, arguments = case(kernel, 5, 128, 256, torch.float32, device)
     arguments[2] *= 1e-23 / arguments[2].max()
-    out = assert_agrees(LINEAR, problem, device, arguments=arguments, kernel=kernel)
+    out = run_checked(kernel, problem, arguments, device)
     assert 0 < out.abs().max() < 1e-15
 
 
@@ -147,21 +180,21 @@ def test_long_sums_are_promoted_out_of_the_fp8_accumulator(device):
 @KERNELS
 def test_a_nan_row_spoils_no_other(kernel, device, half):
     problem, arguments = case(kernel, 20, 128, 256, half, device)
-    run = kernel_named(LINEAR, kernel, problem, device).build(problem, device)
+    run = kernel_named(LINEAR, kernel, problem, device, hardware_for(kernel, 20)).build(problem, device)
     clean = run(*arguments)
     (arguments[0].scale if isinstance(arguments[0], Quantized) else arguments[0])[1:] = torch.nan
     out = run(*arguments)
     assert torch.equal(out[0], clean[0]) and out[1:].isnan().all()
 
 
-@KERNELS
-def test_offsets_past_two_to_the_31(kernel, gpu, half):
+@pytest.mark.parametrize("kernel", [*PORTABLE, "cuda_sm90"])
+def test_offsets_past_two_to_the_31(kernel, card, half):
     """70,000 rows of 34,816 outputs also pass the 65,535 limit of grid axis 1."""
-    problem, arguments = case(kernel, 70_000, 34_816, 128, half, gpu)
-    out = kernel_named(LINEAR, kernel, problem, gpu).build(problem, gpu)(*arguments)
+    problem, arguments = case(kernel, 70_000, 34_816, 128, half, card)
+    out = kernel_named(LINEAR, kernel, problem, card).build(problem, card)(*arguments)
     x = arguments[0]
     arguments[0] = Quantized(x.codes[-600:], x.scale[-600:]) if isinstance(x, Quantized) else x[-600:]
-    assert torch.equal(out[-600:], assert_agrees(LINEAR, problem, gpu, arguments=arguments, kernel=kernel))
+    assert torch.equal(out[-600:], assert_agrees(LINEAR, problem, card, arguments=arguments, kernel=kernel))
 
 
 def test_fine_blocks_are_left_to_the_weight_only_kernel(device, half):

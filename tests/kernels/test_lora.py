@@ -15,7 +15,7 @@ from eightfold.kernels.lora import (
     norm_lora_shrink,
 )
 from eightfold.kernels.norm import add_norm
-from tests.support.kernels import assert_agrees, inputs
+from tests.support.kernels import assert_agrees, assert_takes, inputs
 
 KERNELS = pytest.mark.parametrize("kernel", ["cuda_sm90", "triton"])
 
@@ -36,36 +36,42 @@ def test_the_references_are_the_norm_and_then_each_rows_own_adapter():
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
-@KERNELS
+# cuda_sm90 takes up to 64 tokens, and sizes that are multiples of 8.
+FOR_BOTH = [
+    (LORA_SHRINK, 19, (1368, (8, 8, 8))),
+    (LORA_SHRINK, 33, (200, (8,), 32, 17)),
+    (LORA_EXPAND, 19, (1368, (264, 40, 40), 16, 3, True)),
+    (LORA_EXPAND, 33, (200, (72,), 32, 17)),
+    (LORA_EXPAND_GATED, 13, (1368, (280, 280), 32, 3, True)),
+]
+FOR_TRITON = [
+    (LORA_SHRINK, 1, (46, (8,))),
+    (LORA_SHRINK, 70, (520, (8,))),
+    (LORA_SHRINK, 515, (136, (8,), 32, 2)),
+    (LORA_EXPAND, 1, (46, (46, 23))),
+    (LORA_EXPAND, 515, (520, (72,), 32, 2)),
+    (LORA_EXPAND_GATED, 70, (200, (72, 72))),
+]
+
+
 @pytest.mark.parametrize(
-    ("op", "tokens", "shape"),
-    [
-        (LORA_SHRINK, 1, (46, (8,))),
-        (LORA_SHRINK, 19, (1368, (8, 8, 8))),
-        (LORA_SHRINK, 33, (200, (8,), 32, 17)),
-        (LORA_SHRINK, 70, (520, (8,))),
-        (LORA_SHRINK, 515, (136, (8,), 32, 2)),
-        (LORA_EXPAND, 1, (46, (46, 23))),
-        (LORA_EXPAND, 19, (1368, (264, 40, 40), 16, 3, True)),
-        (LORA_EXPAND, 33, (200, (72,), 32, 17)),
-        (LORA_EXPAND, 515, (520, (72,), 32, 2)),
-        (LORA_EXPAND_GATED, 13, (1368, (280, 280), 32, 3, True)),
-        (LORA_EXPAND_GATED, 70, (200, (72, 72))),
-    ],
+    ("kernel", "op", "tokens", "shape"),
+    [("cuda_sm90", *case) for case in FOR_BOTH] + [("triton", *case) for case in FOR_BOTH + FOR_TRITON],
     ids=lambda value: getattr(value, "name", None),
 )
 def test_any_shape(op, tokens, shape, kernel, device, half):
     assert_agrees(op, lora_problem(tokens, half, *shape), device, tokens=tokens, kernel=kernel)
 
 
-def test_the_norm_folded_into_the_shrink(gpu, half):
+def test_the_norm_folded_into_the_shrink(card, half):
     problem = lora_problem(13, half, 1368, (8, 8), normed=True)
-    assert_agrees(NORM_LORA_SHRINK, problem, gpu, tokens=13, kernel="cuda_sm90")
+    assert_agrees(NORM_LORA_SHRINK, problem, card, tokens=13, kernel="cuda_sm90")
 
 
 @KERNELS
 def test_unused_slots_and_other_rows_may_hold_nan(kernel, device, half):
     problem = lora_problem(5, half, 200, (72,))
+    assert_takes(LORA_EXPAND, kernel, problem)
     x, a, slots, depth = inputs(LORA_SHRINK, problem, 5, device)
     y, _, b, _, widths = inputs(LORA_EXPAND, problem, 5, device)
     slots[:] = torch.tensor([2, -1, 0, 0, -1])

@@ -12,7 +12,7 @@ from eightfold.kernels.fp8 import quantize
 from eightfold.kernels.linear import BUCKETS, bucket_index
 from eightfold.kernels.norm_route import NORM_ROUTE, NormRouteProblem
 from eightfold.kernels.route import ROUTE, Routing
-from tests.support.kernels import assert_agrees, inputs, kernel_named
+from tests.support.kernels import assert_agrees, assert_takes, inputs, kernel_named
 
 H100, (KERNEL,) = absent_device("h100"), NORM_ROUTE.kernels
 DEEPSEEK = Routing(8, sigmoid=True, normalize=True, factor=2.5, groups=8, kept_groups=4)
@@ -31,9 +31,9 @@ def problem_for(router, count, **changes):
     return NormRouteProblem(**settings | ROUTERS[router] | changes)
 
 
-def routed(problem, arguments, gpu):
+def routed(problem, arguments, card):
     """The op's tolerance is the norm's, so the routes are held to the router's own as well."""
-    result = assert_agrees(NORM_ROUTE, problem, gpu, arguments=arguments, kernel=KERNEL.name)
+    result = assert_agrees(NORM_ROUTE, problem, card, arguments=arguments, kernel=KERNEL.name)
     expected = ROUTE.following(result.routes, result.normed, *arguments[4:7])
     assert mismatch(result.routes, expected, ROUTE.tolerance(problem, False)) is None
     return result
@@ -63,34 +63,37 @@ def test_objections(changes, objection):
 
 
 @EVERY_ROUTER
-def test_one_token_one_cluster_and_many(router, gpu):
-    for count in (1, 2, 4, 5, 9, 16, 33, 64, 257, 511):
+def test_one_token_one_cluster_and_many(router, card):
+    counts = (1, 2, 4, 5, 9, 16, 33, 64, 257, 511)
+    for count in counts:
+        assert_takes(NORM_ROUTE, KERNEL.name, problem_for(router, count))
+    for count in counts:
         problem = problem_for(router, count)
-        result = routed(problem, inputs(NORM_ROUTE, problem, count, gpu), gpu)
+        result = routed(problem, inputs(NORM_ROUTE, problem, count, card), card)
         assert not problem.quantizes or same_bits(result.quantized, quantize(result.normed))
 
 
 @EVERY_ROUTER
 @pytest.mark.parametrize("count", [1, 2])
-def test_a_nan_row_gets_distinct_experts_and_spoils_no_other(router, count, gpu):
+def test_a_nan_row_gets_distinct_experts_and_spoils_no_other(router, count, card):
     problem = problem_for(router, count)
-    arguments = inputs(NORM_ROUTE, problem, count, gpu)
+    arguments = inputs(NORM_ROUTE, problem, count, card)
     arguments[0][-1] = torch.nan
-    routes = routed(problem, arguments, gpu).routes
+    routes = routed(problem, arguments, card).routes
     assert len(set(routes.experts[-1].tolist())) == problem.routing.top_k
     assert routes.weights[:-1].isfinite().all() and routes.weights[-1].isnan().all()
 
 
-def test_equal_experts_are_chosen_in_order(gpu):
+def test_equal_experts_are_chosen_in_order(card):
     problem = problem_for("qwen3", 64)
-    arguments = inputs(NORM_ROUTE, problem, 64, gpu)
+    arguments = inputs(NORM_ROUTE, problem, 64, card)
     arguments[4][1:] = arguments[4][0].clone()
-    assert routed(problem, arguments, gpu).routes.experts.tolist() == [[*range(8)]] * 64
+    assert routed(problem, arguments, card).routes.experts.tolist() == [[*range(8)]] * 64
 
 
 @pytest.mark.parametrize("count", [1, 16, 64])
-def test_its_trial(count, gpu):
+def test_its_trial(count, card):
     problem = problem_for("qwen3", count)
-    kernel = kernel_named(NORM_ROUTE, KERNEL.name, problem, gpu)
-    verdict = run_trial(Job(NORM_ROUTE, kernel, problem, gpu), nullcontext)
+    kernel = kernel_named(NORM_ROUTE, KERNEL.name, problem, card)
+    verdict = run_trial(Job(NORM_ROUTE, kernel, problem, card), nullcontext)
     assert verdict.fault is None and verdict.capturable

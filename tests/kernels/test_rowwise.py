@@ -48,17 +48,17 @@ def test_float32(op, problem_type, device):
 
 
 @BY_WIDTH
-def test_more_tokens_than_grid_axis_one_holds(op, problem_type, gpu, half):
-    assert_agrees(op, problem_type(dtype=half, width=46), gpu, tokens=65_600)
+def test_more_tokens_than_grid_axis_one_holds(op, problem_type, card, half):
+    assert_agrees(op, problem_type(dtype=half, width=46), card, tokens=65_600)
 
 
-def test_silu_offsets_past_two_to_the_31(gpu, half):
+def test_silu_offsets_past_two_to_the_31(card, half):
     problem = SiluProblem(dtype=half, width=17_408)
-    (tail,) = inputs(SILU_MUL, problem, 8, gpu)
+    (tail,) = inputs(SILU_MUL, problem, 8, card)
     gate_up = tail.new_zeros(61_700, 34_816)
     gate_up[-8:] = tail
-    out = kernel_named(SILU_MUL, "triton", problem, gpu).build(problem, gpu)(gate_up)
-    assert torch.equal(out[-8:], assert_agrees(SILU_MUL, problem, gpu, arguments=[tail]))
+    out = kernel_named(SILU_MUL, "triton", problem, card).build(problem, card)(gate_up)
+    assert torch.equal(out[-8:], assert_agrees(SILU_MUL, problem, card, arguments=[tail]))
 
 
 def test_quantize_rounds_every_float16_as_torch_does(device):

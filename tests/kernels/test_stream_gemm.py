@@ -43,28 +43,28 @@ def built(op, problem, device, kernel="stream_w8a16"):
     ],
     ids=str,
 )
-def test_ragged_shapes(op, m, n, k, changes, gpu):
-    assert_agrees(op, linear_problem(m, n, k, BF16, **changes), gpu, tokens=m, kernel="stream_w8a16")
+def test_ragged_shapes(op, m, n, k, changes, card):
+    assert_agrees(op, linear_problem(m, n, k, BF16, **changes), card, tokens=m, kernel="stream_w8a16")
 
 
 @pytest.mark.parametrize(
     ("m", "n", "k", "dtype"),
-    [(1, 16, 128, BF16), (15, 2128, 7168, torch.float16), (33, 51_232, 384, BF16), (127, 528, 2432, BF16)],
+    [(1, 16, 128, BF16), (15, 2128, 7168, torch.float16), (31, 51_232, 384, BF16), (127, 528, 2432, BF16)],
     ids=str,
 )
-def test_ragged_shapes_with_fp8_activations(m, n, k, dtype, gpu):
+def test_ragged_shapes_with_fp8_activations(m, n, k, dtype, card):
     problem = linear_problem(m, n, k, dtype, activations="fp8", bias=True)
-    arguments = inputs(LINEAR, problem, m, gpu)
-    expected = assert_agrees(LINEAR, problem, gpu, arguments=arguments, kernel="stream_w8a8")
+    arguments = inputs(LINEAR, problem, m, card)
+    expected = assert_agrees(LINEAR, problem, card, arguments=arguments, kernel="stream_w8a8")
     (codes, scale), weight = arguments[:2]
     codes, weight = (torch.cat([part[:, :7], part], dim=1)[:, 7:] for part in (codes, weight))
-    run = built(LINEAR, problem, gpu, "stream_w8a8")
+    run = built(LINEAR, problem, card, "stream_w8a8")
     assert same_bits(run(Quantized(codes, scale.T.contiguous().T), weight, *arguments[2:]), expected)
 
 
 @pytest.mark.parametrize("op", [GROUPED_LINEAR, GROUPED_GATED_LINEAR], ids=name_of)
 @pytest.mark.parametrize(("tokens", "x_per_token"), [(1, True), (16, False), (63, True)])
-def test_ragged_experts(op, tokens, x_per_token, gpu):
+def test_ragged_experts(op, tokens, x_per_token, card):
     shape = {
         "n": 2128,
         "k": 1152,
@@ -74,36 +74,36 @@ def test_ragged_experts(op, tokens, x_per_token, gpu):
         "weighted": not x_per_token,
     }
     problem = GroupedProblem(dtype=BF16, tokens=bucket_of(tokens), x_per_token=x_per_token, **shape)
-    arguments = inputs(op, problem, tokens, gpu)
-    assert_agrees(op, problem, gpu, arguments=arguments, kernel="stream_w8a16")
-    arguments[4:6] = sort_pairs(torch.full((3 * tokens,), 36, device=gpu.torch), 37)
-    assert_agrees(op, problem, gpu, arguments=arguments, kernel="stream_w8a16")
+    arguments = inputs(op, problem, tokens, card)
+    assert_agrees(op, problem, card, arguments=arguments, kernel="stream_w8a16")
+    arguments[4:6] = sort_pairs(torch.full((3 * tokens,), 36, device=card.torch), 37)
+    assert_agrees(op, problem, card, arguments=arguments, kernel="stream_w8a16")
 
 
-def test_experts_past_two_to_the_31(gpu):
+def test_experts_past_two_to_the_31(card):
     shape = {"n": 2048, "k": 4096, "block": (128, 128), "experts": 258, "top_k": 2}
     problem = GroupedProblem(dtype=BF16, tokens=bucket_of(1), x_per_token=True, weighted=False, **shape)
-    run = built(GROUPED_LINEAR, problem, gpu)
-    x, few, few_scales, block, *_ = inputs(GROUPED_LINEAR, problem, 1, gpu)
+    run = built(GROUPED_LINEAR, problem, card)
+    x, few, few_scales, block, *_ = inputs(GROUPED_LINEAR, problem, 1, card)
     weight, scale = few.new_empty(258, 2048, 4096), few_scales.new_empty(258, 16, 32)
     weight[-2:], scale[-2:] = few[:2], few_scales[:2]
-    choices = torch.arange(2, device=gpu.torch)
+    choices = torch.arange(2, device=card.torch)
     expected = run(x, few, few_scales, block, *sort_pairs(choices, len(few)))
     assert same_bits(run(x, weight, scale, block, *sort_pairs(choices + 256, 258)), expected)
 
 
 @pytest.mark.parametrize("size", [1e-25, 1, 1e25])
-def test_two_terms_hold_every_bit_of_bfloat16(size, gpu):
-    problem, draw = linear_problem(16, 1024, 1024, BF16), Draw(0, gpu.torch)
+def test_two_terms_hold_every_bit_of_bfloat16(size, card):
+    problem, draw = linear_problem(16, 1024, 1024, BF16), Draw(0, card.torch)
     x = (size * draw.normal(16, 1024).sign() * 2 ** draw.uniform(-12, 0, 16, 1024)).to(BF16)
-    identity, ones = torch.eye(1024, device=gpu.torch).to(FP8), torch.ones(8, 8, device=gpu.torch)
-    assert torch.equal(built(LINEAR, problem, gpu)(x, identity, ones, problem.block), x)
+    identity, ones = torch.eye(1024, device=card.torch).to(FP8), torch.ones(8, 8, device=card.torch)
+    assert torch.equal(built(LINEAR, problem, card)(x, identity, ones, problem.block), x)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_a_value_that_is_not_finite_spoils_its_row_and_no_other(value, gpu):
+def test_a_value_that_is_not_finite_spoils_its_row_and_no_other(value, card):
     problem = linear_problem(16, 1024, 1024, BF16)
-    run, arguments = built(LINEAR, problem, gpu), inputs(LINEAR, problem, 16, gpu)
+    run, arguments = built(LINEAR, problem, card), inputs(LINEAR, problem, 16, card)
     clean = run(*arguments)
     arguments[0][1:, 777] = value
     out = run(*arguments)
@@ -111,9 +111,9 @@ def test_a_value_that_is_not_finite_spoils_its_row_and_no_other(value, gpu):
 
 
 @pytest.mark.parametrize("m", [1, 16])
-def test_a_chain_of_overlapping_launches_equals_one_that_waits(m, gpu):
+def test_a_chain_of_overlapping_launches_equals_one_that_waits(m, card):
     problem = linear_problem(m, 4096, 4096, BF16, constant_weight=True)
-    run, (first, residual, *rest) = built(NORM_LINEAR, problem, gpu), inputs(NORM_LINEAR, problem, m, gpu)
+    run, (first, residual, *rest) = built(NORM_LINEAR, problem, card), inputs(NORM_LINEAR, problem, m, card)
 
     def chain(between):
         state = first, residual
@@ -129,10 +129,10 @@ def test_a_chain_of_overlapping_launches_equals_one_that_waits(m, gpu):
     assert same_bits(result, expected) and result[0].isfinite().all()
 
 
-def test_a_weight_that_the_launch_before_writes_is_not_read_early(gpu):
+def test_a_weight_that_the_launch_before_writes_is_not_read_early(card):
     """Here that launch's output is the next one's scales, as bytes."""
     problem = linear_problem(1, 4096, 4096, BF16)
-    run, (x, weight, scale, block, *_) = built(LINEAR, problem, gpu), inputs(LINEAR, problem, 1, gpu)
+    run, (x, weight, scale, block, *_) = built(LINEAR, problem, card), inputs(LINEAR, problem, 1, card)
 
     def twice():
         return run(x, weight, run(x, weight, scale, block).view(torch.float32)[0, :1024].view(32, 32), block)
