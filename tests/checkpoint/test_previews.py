@@ -11,8 +11,12 @@ from eightfold.checkpoint.files import ModelFiles
 from eightfold.checkpoint.formats import read_scheme
 from eightfold.checkpoint.tensors import TensorFiles
 from eightfold.cli import app
+from eightfold.dispatch import Plan
 from eightfold.dispatch.trials import Trials
-from eightfold.kernels.four_bit.coding import TABLES
+from eightfold.dispatch.tuned import Outcome, TunedTable
+from eightfold.engine.model_spec import read_spec
+from eightfold.engine.options import EngineOptions
+from eightfold.kernels.four_bit import LINEAR_4BIT
 from tests.support.engines import on_cpu, prompt_table, random_tokens
 from tests.support.previews import H100, of_the_engine, of_the_preview, without_weights
 from tests.support.tiny import FORMATS, FOUR_BIT, write_tiny
@@ -52,11 +56,28 @@ def assert_the_config_alone_suffices(tiny, tmp_path, **options):
         ("nf4", "llm_int8_skip_modules", ["lm_head", "model.layers.0.mlp", "k_proj"]),
     ],
 )
-def test_every_formats_ignore_list(fmt, key, entries, tmp_path, monkeypatch):
-    monkeypatch.setattr("tests.support.tiny.NF4", TABLES["nf4"])  # with every digit, as bitsandbytes has it
+def test_every_formats_ignore_list(fmt, key, entries, tmp_path):
     tiny = write_tiny(tmp_path / "model", fmt=fmt, keep=KEPT)
     write_config(tiny, fmt, **{key: entries})
     assert_the_config_alone_suffices(tiny, tmp_path)
+
+
+@pytest.mark.parametrize("fmt", ["nf4", "fp4-single"])
+def test_a_4_bit_checkpoint_finds_what_was_tuned_from_its_config(fmt, tmp_path, empty_cache, monkeypatch):
+    monkeypatch.setattr(FOUR_BIT[fmt], "blocksize", 64)
+    tiny = write_tiny(tmp_path / "model", fmt=fmt)
+    spec = read_spec(EngineOptions(model=tiny.folder), H100)
+
+    def first_problem(model):
+        plan = Plan(H100)
+        model.bind(plan, 1, 1)
+        return next(binding.problem for binding in plan if binding.op is LINEAR_4BIT)
+
+    by_config, stored = first_problem(spec.with_dummy_weights()), first_problem(spec.with_stored_weights())
+    assert by_config.table != stored.table
+    table, outcome = TunedTable(), Outcome("cuda_w4a16", "triton_w4a16", 2.0, 1.0, "")
+    table.write(H100, LINEAR_4BIT, by_config, outcome)
+    assert table.read(H100, LINEAR_4BIT, stored) == outcome
 
 
 def test_targets_leave_other_modules_in_16_bits(tmp_path):

@@ -1,19 +1,26 @@
 """Comparing what `doctor` and `tune` plan for with what the engine would load."""
 
 import shutil
+from dataclasses import replace
 
 from eightfold.dispatch import Plan
 from eightfold.dispatch.cards import absent_device
 from eightfold.engine.model_spec import preview_ranks, read_spec
 from eightfold.engine.options import EngineOptions
+from eightfold.kernels.four_bit.coding import usual_table
 
 H100 = absent_device("h100")
+
+
+def with_usual_table(problem):
+    """A config names a 4-bit table, but does not tell how its writer rounded it."""
+    return replace(problem, table=usual_table(problem.table)) if hasattr(problem, "table") else problem
 
 
 def size_and_problems(model):
     plan = Plan(H100)
     model.bind(plan, 8192, 256)
-    return model.size, {(binding.op.name, binding.problem) for binding in plan}
+    return model.size, {(binding.op.name, with_usual_table(binding.problem)) for binding in plan}
 
 
 def of_the_engine(folder, rank=0, **options):

@@ -8,6 +8,9 @@ from eightfold.dispatch.device import Device
 from eightfold.dispatch.op import SHARES_WINNERS, Kernel, Op, Problem
 from eightfold.dispatch.store import Store
 
+# In the metadata of a problem's field: a function that gives the value under which the field is tuned.
+TUNED_AS = "tuned_as"
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -68,9 +71,13 @@ class TunedTable:
 
 def _key(device: Device, op: Op, problem: Problem) -> str:
     """Fields at their defaults are left out, so that a problem can gain one and keep its key."""
-    keyed = (field for field in fields(problem) if not field.metadata.get(SHARES_WINNERS))
-    values = ((field, getattr(problem, field.name)) for field in keyed)
-    shape = {field.name: value for field, value in values if value != field.default}
+    shape = {}
+    for field in fields(problem):
+        value = getattr(problem, field.name)
+        if field.metadata.get(SHARES_WINNERS) or value == field.default:
+            continue
+        tuned_as = field.metadata.get(TUNED_AS)
+        shape[field.name] = tuned_as(value) if tuned_as else value
     card = device.name, device.sm_count, device.arch, device.host_arch
     return hashlib.sha256(
         json.dumps([card, op.name, shape], sort_keys=True, default=str).encode()

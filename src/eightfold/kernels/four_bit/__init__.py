@@ -1,6 +1,6 @@
 """`linear` and `grouped_linear` for 4-bit weights. Activations are never quantized."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eightfold.dispatch import Device, Draw, Kernel, Op, build_from
+from eightfold.dispatch.tuned import TUNED_AS
 from eightfold.kernels.common import triton_objections
 from eightfold.kernels.experts import GROUPED_LINEAR, GroupedProblem, following_unlisted
-from eightfold.kernels.four_bit.coding import Coding, Table, dequantize, draw_weight
+from eightfold.kernels.four_bit.coding import Coding, Table, dequantize, draw_weight, usual_table
 from eightfold.kernels.fp8 import cdiv
 from eightfold.kernels.linear import LinearProblem, gemm_tolerance
 
@@ -23,7 +24,8 @@ _DECODED_AT_ONCE = 2**23  # weights; each takes 17 bytes on its way to float32
 class FourBitProblem(LinearProblem):
     """Its `block` is (1, group). The group is even, and divides K."""
 
-    table: Table
+    # A checkpoint's table differs from that of dummy weights in its last bits, and must find their winners.
+    table: Table = field(metadata={TUNED_AS: usual_table})
 
     @property
     def coding(self) -> Coding:

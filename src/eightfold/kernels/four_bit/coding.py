@@ -4,6 +4,7 @@ Element (r, c) means `table[code(r, c)] * scale[r, c // group]`. A row of odd le
 """
 
 from functools import cache
+from statistics import NormalDist
 from typing import NamedTuple
 
 import torch
@@ -21,20 +22,29 @@ class Coding(NamedTuple):
     group: int
 
 
-def _as_stored(values: list[float]) -> Table:
-    return tuple(torch.tensor(values, dtype=torch.float32).tolist())
+def _normal_float() -> Table:
+    """Evenly spaced quantiles of a normal distribution, seven below zero and eight above."""
+    outermost = 1 - (1 / 30 + 1 / 32) / 2
+    below, above = (
+        [NormalDist().inv_cdf(0.5 + (outermost - 0.5) * step / steps) for step in range(1, steps + 1)]
+        for steps in (7, 8)
+    )
+    return tuple(value / above[-1] for value in (*(-value for value in reversed(below)), 0.0, *above))
 
 
-# Quantiles of a normal distribution, seven below zero and eight above.
-_NF4_BELOW = [-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036]
-_NF4_ABOVE = [0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0]
-
-# For made-up weights. A checkpoint brings its own table, which is part of its problems. So these must have
-# the bits that bitsandbytes stores, or what is tried or tuned from a config alone would not be reused.
+# For made-up weights. A checkpoint brings its own table.
 TABLES: dict[str, Table] = {
-    "nf4": _as_stored([*_NF4_BELOW, 0.0, *_NF4_ABOVE]),
-    "fp4": _as_stored([sign * value / 12 for sign in (1, -1) for value in (0, 0.0625, 8, 12, 4, 6, 2, 3)]),
+    "nf4": _normal_float(),
+    "fp4": tuple(sign * value / 12 for sign in (1, -1) for value in (0, 0.0625, 8, 12, 4, 6, 2, 3)),
 }
+
+
+def usual_table(table: Table) -> Table:
+    """The entry of `TABLES` that a checkpoint's table is a rounding of, or else the table itself."""
+    for known in TABLES.values():
+        if all(abs(ours - theirs) < 1e-6 for ours, theirs in zip(known, table, strict=True)):
+            return known
+    return table
 
 
 @cache
