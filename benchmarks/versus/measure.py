@@ -118,7 +118,7 @@ def _measure_rest(selection: Selection, results: Results, parent: Connection) ->
         plan = _settled_plan(device, rows)
         parent.send(("setup", {"device": str(device), "versions": dict(device.versions)}))
         # The public ops take no --arch.
-        with mock.patch("eightfold.ops.find_device", return_value=device):
+        with mock.patch("eightfold.dispatch.on_demand.find_device", return_value=device):
             for row in rows[len(results["rows"]) :]:
                 parent.send(("row", _measure_row(row, plan, results["lost"], parent)))
         parent.send(("done", None))

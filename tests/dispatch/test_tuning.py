@@ -14,8 +14,9 @@ import torch
 from eightfold import register_kernel
 from eightfold.bench.tuning import Tuner
 from eightfold.dispatch import Draw, Kernel, Plan
-from eightfold.dispatch.cards import absent_device
+from eightfold.dispatch.cards import absent_device, find_device
 from eightfold.dispatch.device import CPU
+from eightfold.dispatch.on_demand import bind_on_demand
 from eightfold.dispatch.op import no_objections
 from eightfold.dispatch.store import Store
 from eightfold.dispatch.trial import Job, compile_only
@@ -222,12 +223,11 @@ def test_a_cache_that_cannot_be_written_is_an_error(card, empty_cache):
 
 
 def test_eightfold_ops_use_the_winners():
-    from eightfold import ops
 
     op, problem = op_with(toy("first", 1, 2)), linear_problem(1, 128, 128, torch.float32)
     outcome = Outcome("first width=1", "first width=2", 2.0, 1.0, "")
-    TunedTable().write(ops._trials(CPU.torch).device, op, replace(problem, constant_weight=True), outcome)
-    assert ops._bind(op, problem, CPU.torch).tuned
+    TunedTable().write(find_device("cpu"), op, replace(problem, constant_weight=True), outcome)
+    assert bind_on_demand(op, problem, CPU.torch).tuned
 
 
 def test_a_crash_while_being_timed_costs_only_that_candidate(forked_trials):
