@@ -68,3 +68,29 @@ def test_fp8_codes_may_be_one_off_but_not_two_and_not_all():
     lower[0, 0] -= 1
     assert "2 FP8 codes off" in mismatch(lower.view(FP8), codes, 0)
     assert "100%" in mismatch((codes.view(torch.uint8) - 1).view(FP8), codes, 0)
+
+
+def noisy_product(rows, columns, seed):
+    """A right result and a kernel's, in bfloat16. The noise is that of weights rounded three times."""
+    draw = Draw(seed, torch.device("cpu"))
+    exact = draw.normal(rows, columns)
+    return exact.bfloat16(), (exact + 0.0035 * draw.normal(rows, columns)).bfloat16()
+
+
+@pytest.mark.parametrize("columns", [256, 24_576, 262_144])
+@pytest.mark.parametrize("rows", [1, 2, 16])
+def test_a_wider_layer_is_not_judged_more_strictly(rows, columns):
+    tolerance = LINEAR.tolerance(linear_problem(rows, columns, 128, torch.bfloat16), False)
+    for seed in range(5):
+        expected, result = noisy_product(rows, columns, seed)
+        assert mismatch(result, expected, tolerance) is None
+        column = int(expected[0].abs().argmax())
+        result[:, column] *= 0.5
+        assert "relative error" in mismatch(result, expected, tolerance)
+
+
+@pytest.mark.parametrize("wrong", [slice(1234, 1235), slice(1024, 1152), slice(0, 800)])
+def test_noise_does_not_hide_columns_that_are_a_little_off(wrong):
+    expected, result = noisy_product(64, 4096, seed=0)
+    result[:, wrong] *= 1.03
+    assert "column" in mismatch(result, expected, 2**-6)

@@ -2,7 +2,17 @@
 
 from eightfold.dispatch.device import Device
 from eightfold.dispatch.draw import Draw
-from eightfold.dispatch.op import ANY_TOKENS, Bucket, Kernel, Op, Problem, Run, build_from, tilings_from
+from eightfold.dispatch.op import (
+    ANY_TOKENS,
+    Bucket,
+    Kernel,
+    Op,
+    Problem,
+    Residual,
+    Run,
+    build_from,
+    tilings_from,
+)
 from eightfold.dispatch.plan import Binding, Plan
 
 __all__ = [
@@ -15,6 +25,7 @@ __all__ = [
     "Op",
     "Plan",
     "Problem",
+    "Residual",
     "Run",
     "build_from",
     "tilings_from",

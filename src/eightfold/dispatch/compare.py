@@ -1,5 +1,6 @@
 """Comparing a kernel's result with the reference's."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,6 +9,9 @@ from torch import Tensor
 
 # Rounding differences move a few FP8 codes by one. A cast that truncates moves half of them.
 _MOST_MOVED_CODES = 0.3
+# Interquartile ranges by which a column of one row must pass the others' errors. Rounding in a 4-bit
+# kernel reaches 6 on random weights and seldom 30 on real ones, whose rows differ in size.
+_OUTLIER_FENCE = 32
 _TYPICAL_CODE = 160  # the spread of 128 normal values, once the largest is 448
 
 
@@ -117,8 +121,24 @@ def _value_mismatch(got: Tensor, want: Tensor, tolerance: float, finest_step: fl
     if wrong.any():
         row, column = wrong.nonzero()[0].tolist()
         return f"row {row}, column {column} is {got[row, column]:.4g}, expected {want[row, column]:.4g}"
-    for axis, errors in (("row", by_row), ("column", by_column)):
-        if errors.max() > tolerance:
+    column_tolerance = max(tolerance, _noise_ceiling(by_column, row_size))
+    limits = ("row", by_row, tolerance), ("column", by_column, column_tolerance)
+    for axis, errors, allowed in limits:
+        if errors.max() > allowed:
             worst = int(errors.argmax())
-            return f"{axis} {worst} has relative error {errors[worst]:.2g} (allowed {tolerance:.2g})"
+            return f"{axis} {worst} has relative error {errors[worst]:.2g} (allowed {allowed:.2g})"
     return None
+
+
+def _noise_ceiling(by_column: Tensor, row_size: Tensor) -> float:
+    """The most that rounding noise can plausibly give one column, however many columns there are.
+
+    A row's error is a mean over all its columns, but in a step of one token a column's error is a single
+    draw, and the worst of 25,000 draws is several times their mean. So a column must also be an outlier
+    among the columns. With more rows their errors bunch together, and this falls below the tolerance.
+    """
+    # Padding rows are copies of one another, with the same error, so together they count as one draw.
+    _, copies = row_size.unique(return_counts=True)
+    draws = float(copies.sum() ** 2 / copies.square().sum())
+    lower, upper = by_column.quantile(by_column.new_tensor([0.25, 0.75])).tolist()
+    return float(upper + _OUTLIER_FENCE / math.sqrt(draws) * (upper - lower))

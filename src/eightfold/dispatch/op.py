@@ -73,6 +73,13 @@ class Kernel:
         return replace(self, build=partial(self.build, tiling=tiling), tiling=spelt)
 
 
+class Residual(NamedTuple):
+    """Where an op takes the residual stream, and where it returns the new one."""
+
+    argument: int
+    result: int
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     """An operation: what it means, how to check it, and the kernels that offer it, best first."""
@@ -96,6 +103,8 @@ class Op:
     following: Run | None = None
     # Its FP8 results are sums. Those that nearly cancel can be many codes apart and still within tolerance.
     cancels: bool = False
+    # For an op that adds to the residual stream, which the canary follows through the model.
+    residual: Residual | None = None
     # What `eightfold tune` times it on, where a trial's inputs are too awkward to stand for a real step's.
     typical_inputs: Callable[[Any, int, bool, Draw], tuple[Any, ...]] | None = None
 

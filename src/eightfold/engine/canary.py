@@ -1,8 +1,9 @@
-"""The last check before serving. Right kernels can still be wired wrongly, and a trial cannot see that.
+"""The last check before serving: a short made-up batch goes through the loaded model.
 
-A short made-up batch goes through the loaded model. Every kernel must agree with its reference on the
-inputs that it really gets, and every graph that the batch uses must equal an eager step bit for bit.
-Several ranks go through it together, and must end each step with the same bits.
+- Every kernel must agree with its reference on the inputs that it really gets.
+- Every graph that the batch uses must equal an eager step bit for bit; see `repeat_check.py`.
+- The code between the kernels must pass `wiring_check.py`.
+- Several ranks go through it together, and must end each step with the same bits.
 """
 
 import zlib
@@ -17,11 +18,12 @@ from eightfold.dispatch import Binding, Plan, Run
 from eightfold.dispatch.check import disagreement
 from eightfold.dispatch.compare import map_tensors, same_bits
 from eightfold.engine.findings import Findings
-from eightfold.engine.graphs import Graphs
 from eightfold.engine.limits import Limits
+from eightfold.engine.repeat_check import RepeatCheck
 from eightfold.engine.runner import Runner
 from eightfold.engine.sequence import Chunk, Sequence
 from eightfold.engine.step_buffer import Shape
+from eightfold.engine.wiring_check import WiringCheck
 from eightfold.kernels.fp8 import cdiv
 from eightfold.kernels.linear import BUCKETS
 from eightfold.kernels.paged import PAGE_SIZE, KVCache
@@ -49,16 +51,21 @@ class Canary:
         for cache in self._caches:
             for part in (cache.keys, cache.values):
                 part.fill_(torch.nan)  # whatever reads a slot that nobody wrote shows itself
+        repeat = RepeatCheck(self._runner, self._plan, self._findings, self._forward)
+        wiring = WiringCheck(self._runner.model, self._plan, self._limits, self._findings, self._forward)
         for chunks, thorough in self._steps():
             shape = self._runner.fill(chunks)
+            tokens = sum(chunk.stop - chunk.start for chunk in chunks)
             replayed = self._runner.graphs.replay(shape).clone() if shape in self._runner.graphs else None
             eager = self._checked_step(shape, thorough)
             again = self._forward(shape) if replayed is None else replayed
             self._findings.confer()
             if not all(self._team.exchange(same_bits(again, eager))):
-                self._report_unrepeatable(shape, chunks, in_graph=replayed is not None)
-            elif self._team.group.size > 1:
-                self._compare_ranks(eager[: sum(chunk.stop - chunk.start for chunk in chunks)])
+                repeat.explain(shape, chunks, in_graph=replayed is not None)
+                self._findings.confer()
+            if self._team.group.size > 1:
+                self._compare_ranks(eager[:tokens])
+            wiring.run(shape, tokens)
             self._findings.confer()
 
     def _compare_ranks(self, hidden: torch.Tensor) -> None:
@@ -90,41 +97,6 @@ class Canary:
             model, hidden = self._runner.model, self._forward(shape)
             model.argmax.run(model.vocabulary.logits(hidden[: self._limits.logit_rows]))
         return hidden
-
-    def _report_unrepeatable(self, shape: Shape, chunks: list[Chunk], in_graph: bool) -> None:
-        """Runs the step both ways again, keeping every op's result. The first that differs is to blame."""
-        reason = (
-            "gives other bits in a CUDA graph than outside it" if in_graph else "gives other bits each time"
-        )
-        if in_graph and self._team.group.communicates:  # a collective may be the cause, and is no op
-            self._findings.report(None, reason)
-            return
-        kept: list[tuple[Binding, Any]] = []
-
-        def keep(binding: Binding, run: Run, *arguments: Any) -> Any:
-            result = run(*arguments)
-            kept.append((binding, map_tensors(torch.clone, result)))
-            return result
-
-        def step(shape: Shape) -> torch.Tensor:
-            kept.clear()
-            return self._forward(shape)
-
-        with self._plan.wrapped(keep):
-            step(shape)
-            eager = list(kept)
-            if in_graph:  # captured over padding, as the real graph was, so that the same things go stale
-                graphs = Graphs()
-                self._runner.buffer.fill(shape, [])
-                graphs.capture([shape], step)
-                self._runner.buffer.fill(shape, chunks)
-                graphs.replay(shape)
-            else:
-                step(shape)
-        for position, ((binding, ours), (_, theirs)) in enumerate(zip(kept, eager, strict=True)):
-            if not same_bits(ours, theirs):
-                self._findings.report(None if binding.is_last_resort else binding, reason, position)
-        self._findings.report(None, reason, len(kept))
 
     def _steps(self) -> Iterator[tuple[list[Chunk], bool]]:
         """Each step's chunks, and whether to check all of its layers. Each is cut to the engine's limits."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from eightfold.dispatch import Draw, Kernel, Op, Problem, Run, build_from
+from eightfold.dispatch import Draw, Kernel, Op, Problem, Residual, Run, build_from
 from eightfold.kernels.common import triton_objections
 from eightfold.kernels.experts import COMBINE, CombineProblem
 from eightfold.kernels.norm import ADD_NORM, ADD_NORM_QUANTIZE, NormProblem
@@ -38,6 +38,7 @@ COMBINE_NORM = Op(
     kernels=(Kernel("triton", triton_objections, build_from(f"{__name__}.portable")),),
     unfused=partial(_unfused, ADD_NORM),
     parts=(COMBINE, ADD_NORM),
+    residual=Residual(argument=2, result=1),
 )
 
 COMBINE_NORM_QUANTIZE = Op(
@@ -49,4 +50,5 @@ COMBINE_NORM_QUANTIZE = Op(
     unfused=partial(_unfused, ADD_NORM_QUANTIZE),
     parts=(COMBINE, ADD_NORM, ADD_NORM_QUANTIZE),
     cancels=True,
+    residual=COMBINE_NORM.residual,
 )

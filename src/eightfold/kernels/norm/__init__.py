@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eightfold.dispatch import Draw, Kernel, Op, Problem, build_from
+from eightfold.dispatch import Draw, Kernel, Op, Problem, Residual, build_from
 from eightfold.kernels.common import rounding_tolerance, triton_objections
 from eightfold.kernels.fp8 import Quantized, quantize
 from eightfold.kernels.quantize import then_quantize
@@ -49,6 +49,7 @@ ADD_NORM = Op(
     make_inputs=make_inputs,
     tolerance=rounding_tolerance(2),
     kernels=(Kernel("triton", triton_objections, build_from(f"{__name__}.portable")),),
+    residual=Residual(argument=1, result=1),
 )
 
 ADD_NORM_QUANTIZE = then_quantize(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from eightfold.dispatch import Device, Draw, Kernel, Op, build_from
+from eightfold.dispatch import Device, Draw, Kernel, Op, Residual, build_from
 from eightfold.kernels.common import rounding_tolerance
 from eightfold.kernels.fp8 import GROUP, Quantized, cdiv, quantize
 from eightfold.kernels.norm import ADD_NORM, ADD_NORM_QUANTIZE, NormProblem, add_norm
@@ -91,4 +91,5 @@ NORM_ROUTE = Op(
     kernels=(Kernel("cuda_sm90", _sm90_objections, build_from(f"{__name__}.sm90")),),
     parts=(ADD_NORM, ADD_NORM_QUANTIZE, ROUTE, QUANTIZE),
     following=_following,
+    residual=Residual(argument=1, result=2),
 )

@@ -40,6 +40,7 @@ NORM_LINEAR = Op(
     kernels=(streaming_kernel("linear", norm=True),),
     base=LINEAR,
     parts=(ADD_NORM, LINEAR),
+    residual=ADD_NORM.residual,
 )
 
 NORM_GATED_LINEAR = Op(
@@ -50,4 +51,5 @@ NORM_GATED_LINEAR = Op(
     kernels=(streaming_kernel("linear", norm=True, gated=True),),
     base=LINEAR,
     parts=(ADD_NORM, *GATED_LINEAR.parts),
+    residual=ADD_NORM.residual,
 )
