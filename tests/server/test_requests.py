@@ -4,7 +4,6 @@ import asyncio
 import json
 import random
 import re
-import socket
 
 import httpx
 import openai
@@ -265,20 +264,12 @@ def test_required_tools(server):
     assert len(choice.message.tool_calls) > 1 and choice.finish_reason == "length"
 
 
-def send_only(server, body):
-    """A client that does not read. It hangs up when the socket is closed."""
-    peer, content = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)), json.dumps(body)
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n"
-    peer.sendall(f"{head}Content-Length: {len(content)}\r\n\r\n{content}".encode())
-    return peer
-
-
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_gives_429_and_a_hang_up_frees_it(server, stream):
     server.wait_until_idle()
     aborted = server.metric("request_success_total", finished_reason="abort")
     body = {"prompt": ["a"] * 3, "n": QUEUE // 3, "max_tokens": 250, "ignore_eos": True, "stream": stream}
-    with send_only(server, body):
+    with server.send_only(body):
         wait_for(lambda: server.metric("kv_cache_usage_perc"))
         with pytest.raises(openai.RateLimitError):
             server.complete("a")

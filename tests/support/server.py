@@ -1,7 +1,9 @@
 """A real `eightfold serve`, in its own process and on a port of its own."""
 
+import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -23,12 +25,13 @@ def wait_for(condition, seconds=300):
 
 
 class Server:
-    def __init__(self, *arguments, key=None):
+    def __init__(self, *arguments, key=None, **process_options):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         keys = ["--api-key", key] if key else []
         command = [sys.executable, "-m", "eightfold", "serve", *map(str, arguments), "--port", "0", *keys]
         environment = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
-        self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, env=environment)
+        streams = {"stdout": self._log, "stderr": self._log}
+        self.process = subprocess.Popen(command, env=environment, **streams | process_options)
         self._key = key
 
     def __enter__(self):
@@ -52,6 +55,22 @@ class Server:
     @property
     def log(self):
         return Path(self._log.name).read_text()
+
+    def connect(self, receive_buffer=None):
+        """A bare connection, for a client that misbehaves."""
+        peer = socket.socket()
+        if receive_buffer:
+            peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
+        peer.settimeout(120)
+        peer.connect(("127.0.0.1", httpx.URL(self.url).port))
+        return peer
+
+    def send_only(self, body, path="/v1/completions", receive_buffer=None):
+        """A client that does not read. It hangs up when the socket is closed."""
+        peer, content = self.connect(receive_buffer), json.dumps(body)
+        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {self._key}\r\n"
+        peer.sendall(f"{head}Content-Length: {len(content)}\r\n\r\n{content}".encode())
+        return peer
 
     def complete(self, prompt, extra=None, **fields):
         fields = {"model": self.model, "temperature": 0} | fields

@@ -33,7 +33,17 @@ for command in (generate, chat, doctor, tune, bench):
     app.command(cls=DottedCommand)(command)
 
 
+def _open_closed_streams() -> None:
+    """If a standard stream was closed, the next socket would get its descriptor, and our output with it."""
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r", closefd=False))
+
+
 def main() -> None:
+    _open_closed_streams()
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # What a terminal cannot show is replaced; what is not text on the way in reaches the prompt's own check.

@@ -39,7 +39,7 @@ def tune(
         _clear(as_json)
         return
 
-    from eightfold.dispatch.cards import find_device
+    from eightfold.dispatch.cards import announce_device, find_device
 
     device = find_device(options.first_device, options.arch)
     if not device.is_gpu:
@@ -47,6 +47,7 @@ def tune(
             "Tuning needs a GPU, and on a CPU there is nothing to choose. Run it on the card that will "
             "serve; `eightfold doctor` shows which GPUs PyTorch sees."
         )
+    announce_device(device)
     contests, finished = _hold_contests(options, device, again)
     if as_json:
         report = {"device": str(device), "finished": finished, "problems": list(map(_describe, contests))}

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 import torch
 
 from eightfold.checkpoint.adapter import Adapter
-from eightfold.checkpoint.files import ModelFiles
 from eightfold.dispatch.cards import announce_device, find_device
 from eightfold.engine.adapters import AdapterCache
 from eightfold.engine.checked_params import CheckedParams, ModelFacts
@@ -19,14 +18,15 @@ from eightfold.engine.lora_request import LoRARequest
 from eightfold.engine.model_spec import read_spec
 from eightfold.engine.options import EngineOptions
 from eightfold.engine.ranks import follow, form_team
-from eightfold.engine.request import Completion, Request, TokenScore
+from eightfold.engine.request import Completion, Request
 from eightfold.engine.runner import LaunchedStep
 from eightfold.engine.sampler import Scores
 from eightfold.engine.sampling_params import SamplingParams
 from eightfold.engine.scheduler import Scheduler
+from eightfold.engine.scores import TokenScore
 from eightfold.engine.sequence import Sequence
 from eightfold.engine.startup import start
-from eightfold.engine.tokenizer import Tokenizer, has_tokenizer
+from eightfold.engine.tokenizer import load_tokenizer
 from eightfold.errors import RequestError
 from eightfold.kernels.paged import PAGE_SIZE
 
@@ -50,9 +50,8 @@ class Engine:
         announce_device(self.device)
         self.spec = spec = read_spec(options, self.device)
         self.tokenizer = None
-        if not options.skip_tokenizer_init and (options.tokenizer or has_tokenizer(spec.files)):
-            files = ModelFiles(options.tokenizer) if options.tokenizer else spec.files
-            self.tokenizer = Tokenizer(files, spec.config.family)
+        if not options.skip_tokenizer_init:
+            self.tokenizer = load_tokenizer(spec.files, spec.config.family, options.tokenizer)
         with self.on_device():
             self._team = form_team(spec, options)
             weakref.finalize(self, self._team.close)

@@ -156,6 +156,8 @@ class LLM:
                     engine.abort(request)
                 raise
 
+        for request in requests:
+            request.unpack_logprobs()
         errors = {index: output.error for index, output in enumerate(outputs) if output.error}
         if errors and len(errors) == len(outputs):
             raise errors[0]

@@ -1,27 +1,19 @@
 """A request while it runs: its sequences, and the output that grows from their tokens."""
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from eightfold.engine.checked_params import CheckedParams, ModelFacts
 from eightfold.engine.constraint import Constraint
 from eightfold.engine.detokenizer import Detokenizer
 from eightfold.engine.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from eightfold.engine.sampling_params import SamplingParams
+from eightfold.engine.scores import ScoreTable, TokenScore
 from eightfold.engine.sequence import Sequence
 from eightfold.errors import ModelError, RequestError
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
-
-
-class TokenScore(NamedTuple):
-    """One row of the sampler's scores, on the host."""
-
-    logprob: float
-    rank: int
-    top_logprobs: list[float]
-    top_tokens: list[int]
 
 
 class Request:
@@ -46,28 +38,30 @@ class Request:
         if grammar is not None or params.allowed_token_ids or params.bad_words:
             for completion in self.completions:
                 completion.sequence.constraint = Constraint(checked.allowed, checked.bad_words, grammar)
+        self.prompt_scores: ScoreTable | None = None  # from the second token on
         if params.prompt_logprobs is not None:
-            self.output.prompt_logprobs = [None]
+            self.prompt_scores = ScoreTable(params.prompt_logprobs)
             self.completions[0].sequence.unscored = range(1, len(token_ids))
 
     def add_prompt_scores(self, scores: list[TokenScore]) -> None:
-        scored = self.output.prompt_logprobs
-        assert scored is not None
+        table = self.prompt_scores
+        assert table is not None
         for score in scores:
             if math.isnan(score.logprob):
                 raise _not_finite()
-            token = self.output.prompt_token_ids[len(scored)]
-            scored.append(self.logprobs(token, score))
+            table.append(self.output.prompt_token_ids[len(table) + 1], score)
 
-    def logprobs(self, token: int, score: TokenScore) -> Logprobs:
-        found = {token: (score.logprob, score.rank)}
-        for rank, (other, logprob) in enumerate(zip(score.top_tokens, score.top_logprobs, strict=True), 1):
-            found[other] = logprob, rank
-        tokenizer = self.tokenizer
-        return {
-            token: Logprob(*values, tokenizer.piece(token) if tokenizer else None)
-            for token, values in found.items()
-        }
+    def unpack_logprobs(self) -> None:
+        """Puts the scores into the output, in the form that the Python API gives."""
+        if self.prompt_scores is not None:
+            self.output.prompt_logprobs = [None, *self._unpacked(self.prompt_scores)]
+        for completion in self.completions:
+            if completion.scores is not None:
+                completion.output.logprobs = self._unpacked(completion.scores)
+
+    def _unpacked(self, table: ScoreTable) -> list[Logprobs]:
+        spell = self.tokenizer.piece if self.tokenizer else lambda _: None
+        return [{token: Logprob(*score, spell(token)) for token, score in found.items()} for found in table]
 
 
 class Completion:
@@ -84,8 +78,9 @@ class Completion:
             stop_ids=model.eos_ids.union(params.stop_token_ids or ()),
         )
         self.output = CompletionOutput(index)
+        self.scores: ScoreTable | None = None
         if params.logprobs is not None:
-            self.output.logprobs, self.output.cumulative_logprob = [], 0.0
+            self.scores, self.output.cumulative_logprob = ScoreTable(params.logprobs), 0.0
         self._text = Detokenizer(request.tokenizer, prompt, params) if request.tokenizer else None
 
     def check(self, token: int) -> None:
@@ -100,8 +95,8 @@ class Completion:
         """Takes the token that the sequence has just gained, and finishes the output if it ends there."""
         params, output = self.request.params, self.output
         output.token_ids.append(token)
-        if output.logprobs is not None and score is not None:
-            output.logprobs.append(self.request.logprobs(token, score))
+        if self.scores is not None and score is not None:
+            self.scores.append(token, score)
             output.cumulative_logprob = (output.cumulative_logprob or 0.0) + score.logprob
 
         at_eos = token in self._eos_ids and not params.ignore_eos

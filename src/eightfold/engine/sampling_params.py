@@ -95,7 +95,10 @@ def _as_list(name: str, values: Any) -> list[Any]:
 
 
 def _token_ids(name: str, tokens: Any) -> list[int]:
-    return [_check.integer(f"A token id in {name}", token, 0) for token in _as_list(name, tokens)]
+    listed = _as_list(name, tokens)
+    if set(map(type, listed)) == {int} and min(listed) >= 0:  # quick, for a list as long as the vocabulary
+        return listed
+    return [_check.integer(f"A token id in {name}", token, 0) for token in listed]
 
 
 def _logit_bias(biases: Any) -> dict[int, float] | None:

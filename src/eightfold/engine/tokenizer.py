@@ -1,43 +1,89 @@
 """The model's tokenizer and chat template, through Transformers. No code from the checkpoint is run."""
 
 import json
+import tempfile
 from collections.abc import Mapping
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 from eightfold.checkpoint.files import ModelFiles
+from eightfold.console import notice
 from eightfold.errors import EightfoldError, RequestError, one_line
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_USUAL_CHARACTERS_PER_TOKEN = 16
+_TEXT_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
+
+# Tokenizing takes about 150 bytes of memory for each byte of text. So a text that may be far too long is
+# first counted in windows.
+_WINDOW_CHARACTERS = 2**12, 2**16  # the smallest and the largest
+_TOKENS_CHANGED_BY_A_CUT = 16  # generous: a cut splits one word, or one special token
+_UNCOUNTED_BYTES = 2**20
+_USUAL_BYTES_PER_TOKEN = 6
+_MAX_CHARACTERS_PER_TOKEN = 16  # on average, in a text of over _UNCOUNTED_BYTES
 
 
-def has_tokenizer(files: ModelFiles) -> bool:
+def read_text(path: Path) -> str:
+    """A file as any editor saves it: UTF-8 or UTF-16, with or without a byte order mark and CRLF."""
+    data = path.read_bytes()
+    return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+
+
+def load_tokenizer(model: ModelFiles, family: str, other: str | None) -> "Tokenizer | None":
+    """The model's own, or that of the folder or hub model `other`."""
+    if other or _has_vocabulary(model):
+        return Tokenizer(ModelFiles(other) if other else model, family)
+    unread = " (its tiktoken.model is not read)" if (model.folder / "tiktoken.model").exists() else ""
+    notice(
+        f"{model.name!r} has no tokenizer.json{unread}, so prompts must be token ids, and outputs have no "
+        "text. --tokenizer takes one from another folder or hub model."
+    )
+    return None
+
+
+def _has_vocabulary(files: ModelFiles) -> bool:
     return any((files.folder / name).exists() for name in _VOCABULARY_FILES)
+
+
+def _load_backend(folder: Path, family: str) -> Any:
+    """From a clean copy of the folder. Transformers would leave a byte order mark in the chat template."""
+    from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
+
+    with tempfile.TemporaryDirectory() as clean:
+        for path in (path for pattern in _TEXT_FILES for path in folder.glob(pattern)):
+            copy = clean / path.relative_to(folder)
+            copy.parent.mkdir(exist_ok=True)
+            try:
+                copy.write_text(read_text(path), encoding="utf-8")
+            except UnicodeError as error:
+                raise ValueError(f"{path.name} is not UTF-8: {error}") from error
+        for path in folder.iterdir():
+            if not Path(clean, path.name).exists():
+                Path(clean, path.name).symlink_to(path.absolute())
+        if (folder / "tokenizer.json").exists():
+            # The file says it all. A class named in tokenizer_config.json would replace parts of it,
+            # and DeepSeek's Llamas name one that turns their text to garbage.
+            backend = PreTrainedTokenizerFast.from_pretrained(clean)
+        else:
+            config = AutoConfig.for_model(family)
+            backend = AutoTokenizer.from_pretrained(clean, config=config, trust_remote_code=False)
+    backend.name_or_path = str(folder)
+    return backend
 
 
 class Tokenizer:
     def __init__(self, files: ModelFiles, family: str) -> None:
-        from transformers import PreTrainedTokenizerFast
-
         self.source = files, family
-        if not has_tokenizer(files):
+        if not _has_vocabulary(files):
             raise EightfoldError(f"{files.name!r} has no tokenizer.json.")
         try:
-            if (files.folder / "tokenizer.json").exists():
-                # The file says it all. A class named in tokenizer_config.json would replace parts of it,
-                # and DeepSeek's Llamas name one that turns their text to garbage.
-                self.backend = PreTrainedTokenizerFast.from_pretrained(files.folder)
-            else:
-                from transformers import AutoConfig, AutoTokenizer
-
-                config = AutoConfig.for_model(family)
-                self.backend = AutoTokenizer.from_pretrained(
-                    files.folder, config=config, trust_remote_code=False
-                )
+            self.backend = _load_backend(files.folder, family)
         except Exception as error:  # the Rust library raises plain Exception
             raise EightfoldError(f"Cannot load the tokenizer in {files.folder}: {one_line(error)}") from error
         self.piece = cache(lambda token: self.decode([token]))  # one token's text
@@ -55,10 +101,6 @@ class Tokenizer:
     def added_ids(self) -> dict[str, int]:
         return dict(self.backend.get_added_vocab())
 
-    @cached_property
-    def _longest_token(self) -> int:
-        return max(map(len, self.backend.get_vocab()))
-
     def for_grammars(self, vocabulary: int, eos_ids: list[int]) -> "LLTokenizer":
         """llguidance's view of it, which knows each token's bytes. Making one takes up to a second."""
         from llguidance.hf import from_tokenizer
@@ -69,15 +111,52 @@ class Tokenizer:
             raise RequestError(f"No format can be enforced with this tokenizer: {one_line(error)}") from error
 
     def encode(self, text: str, context: int, add_special_tokens: bool = True) -> list[int]:
-        # Tokenizing is slow enough that text which cannot possibly fit is refused by its length.
-        if len(text) > context * _USUAL_CHARACTERS_PER_TOKEN and len(text) > context * self._longest_token:
+        """Text that is well over the `context` is refused, at a cost in proportion to the context."""
+        if (token_ids := self.encode_up_to(text, context, add_special_tokens)) is None:
             raise RequestError(
-                f"The prompt has {len(text)} characters, too many for a context of {context} tokens."
+                f"This model's maximum context length is {context} tokens, and the prompt's "
+                f"{len(text)} characters come to more."
             )
+        return token_ids
+
+    def encode_up_to(self, text: str, tokens: int, add_special_tokens: bool) -> list[int] | None:
+        """All of the text's tokens, or None if there are well over `tokens` of them."""
+        if self._characters_holding(text, tokens, "first") < len(text):
+            return None
+        return self._encode(text, add_special_tokens)
+
+    def encode_end(
+        self, text: str, tokens: int, end: Literal["first", "last"], add_special_tokens: bool
+    ) -> list[int]:
+        """The text's first or last `tokens` tokens. The rest of it is not tokenized."""
+        size = self._characters_holding(text, tokens, end)
+        if end == "first":
+            return self._encode(text[:size], add_special_tokens)[:tokens]
+        return self._encode(text[len(text) - size :], add_special_tokens)[-tokens:]
+
+    def _characters_holding(self, text: str, tokens: int, end: Literal["first", "last"]) -> int:
+        """How many characters, from one end, surely hold more than `tokens` tokens. All, if no fewer do."""
         try:
-            text.encode()
+            size = len(text.encode())
         except UnicodeEncodeError as error:
             raise RequestError(f"The prompt is not valid Unicode at character {error.start}.") from error
+        if size <= min(_USUAL_BYTES_PER_TOKEN * tokens, _UNCOUNTED_BYTES):
+            return len(text)
+        smallest, largest = _WINDOW_CHARACTERS
+        window, counted = min(max(tokens, smallest), largest), 0
+        for seen in range(window, len(text), window):
+            start = seen - window if end == "first" else len(text) - seen
+            counted += len(self._encode(text[start : start + window], False)) - _TOKENS_CHANGED_BY_A_CUT
+            if counted > tokens:
+                return seen
+            if seen > max(_MAX_CHARACTERS_PER_TOKEN * tokens, _UNCOUNTED_BYTES):
+                raise RequestError(
+                    f"The prompt has {len(text)} characters, over {_MAX_CHARACTERS_PER_TOKEN} for each of "
+                    f"the {tokens} tokens that it may have."
+                )
+        return len(text)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         ids: list[int] = self.backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return ids
 

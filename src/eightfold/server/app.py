@@ -1,6 +1,11 @@
 """The routes."""
 
+import time
+from array import array
 from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -9,21 +14,24 @@ from starlette.middleware.cors import CORSMiddleware
 
 import eightfold
 from eightfold.errors import RequestError
-from eightfold.server import protocol
-from eightfold.server.answer import Answer, Json, Queue, Writer, error_response, json_response
+from eightfold.server import limits, protocol
+from eightfold.server.admission import Lanes, Queue
+from eightfold.server.answer import Answer, Conversion, Writer
 from eightfold.server.chat import ChatWriter
 from eightfold.server.completions import CompletionWriter
 from eightfold.server.engine_client import EngineClient
 from eightfold.server.guard import Guard
+from eightfold.server.json_reply import Json, LazyList, Sender, error_response, json_response
 from eightfold.server.metrics import Metrics
 from eightfold.server.refusals import Refusal
 from eightfold.server.served import Served
 
-_BULKY_BYTES = 256 * 1024
+Result = TypeVar("Result")
 
 
 def make_app(served: Served, engine: EngineClient, metrics: Metrics) -> FastAPI:
     options, queue = served.options, Queue(served.options.max_num_queued_reqs)
+    lanes, sender = Lanes(), Sender()
     app = FastAPI(openapi_url=None, root_path=options.root_path)
     app.add_middleware(Guard, options=options)
     if options.allowed_origins:  # outside the guard, as a browser asks for leave without the key
@@ -32,29 +40,37 @@ def make_app(served: Served, engine: EngineClient, metrics: Metrics) -> FastAPI:
     for kind in (Refusal, RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
 
-    def answer(raw: bytes, kind: type[protocol.Generation], writer: type[Writer]) -> Response:
-        served.adapter(body := kind.parse(raw))
-        return Answer(engine, queue, served, body, writer, bulky=len(raw) > _BULKY_BYTES)
+    async def prepare(request: Request, work: Callable[[bytes], Result]) -> Result:
+        """Does all that grows with the request's body, away from the event loop."""
+        with closing(request.scope["upload"]) as upload, queue.completions.hold(1):
+            return await lanes.run(work, upload.content())
 
-    async def convert(work: Callable[[Served, bytes], Response], raw: bytes) -> Response:
-        with queue.hold(1):
-            return await served.off_the_loop(work, served, raw, bulky=len(raw) > _BULKY_BYTES)
+    async def answer(request: Request, kind: type[protocol.Generation], writer: type[Writer]) -> Response:
+        def read(raw: bytes) -> Writer:
+            body = kind.parse(raw)
+            served.adapter(body)
+            return writer(served, body)
+
+        arrived = time.monotonic()
+        return Answer(engine, queue, sender, await prepare(request, read), arrived)
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return answer(await request.body(), protocol.Completion, CompletionWriter)
+        return await answer(request, protocol.Completion, CompletionWriter)
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return answer(await request.body(), protocol.Chat, ChatWriter)
+        return await answer(request, protocol.Chat, ChatWriter)
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        return await convert(_tokenize, await request.body())
+        tokens, content = await prepare(request, partial(_tokenize, served))
+        return Conversion(queue, sender, tokens, content)
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        return await convert(_detokenize, await request.body())
+        tokens, content = await prepare(request, partial(_detokenize, served))
+        return Conversion(queue, sender, tokens, content)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -100,23 +116,36 @@ def _cards(served: Served) -> dict[str, Json]:
     return cards
 
 
-def _tokenize(served: Served, raw: bytes) -> Response:
+def _max_converted_tokens(served: Served) -> int:
+    return max(limits.MAX_CONVERTED_TOKENS, served.engine.context)
+
+
+def _tokenize(served: Served, raw: bytes) -> tuple[int, Json]:
+    """Returns the count of tokens, and the reply."""
     body = protocol.Tokenize.parse(raw)
     served.adapter(body)
     if (body.prompt is None) == (not body.messages):
         raise Refusal(400, "Give either prompt or messages.")
     text = served.render(body) if body.prompt is None else body.prompt
     special = body.add_special_tokens if "add_special_tokens" in body.model_fields_set else not body.messages
-    tokens = served.encode(text, special, whole=True)
-    names = served.tokenizer.backend.convert_ids_to_tokens(tokens) if body.return_token_strs else None
-    context = served.engine.context
-    return json_response(
-        {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": names}
-    )
+    most = _max_converted_tokens(served)
+    found = served.tokenizer.encode_up_to(text, most, special)
+    if found is None or len(found) > most:
+        raise Refusal(400, f"The text has over {most} tokens, the limit of /tokenize. Send it in parts.")
+    tokens = array("i", found)
+    names = map(served.tokenizer.backend.convert_ids_to_tokens, tokens)
+    return len(tokens), {
+        "count": len(tokens),
+        "max_model_len": served.engine.context,
+        "tokens": LazyList(tokens, batch=1024),
+        "token_strs": LazyList(names) if body.return_token_strs else None,
+    }
 
 
-def _detokenize(served: Served, raw: bytes) -> Response:
+def _detokenize(served: Served, raw: bytes) -> tuple[int, Json]:
     body = protocol.Detokenize.parse(raw)
     served.adapter(body)
+    if len(body.tokens) > (most := _max_converted_tokens(served)):
+        raise Refusal(400, f"/detokenize takes {most} tokens at most. Send them in parts.", "tokens")
     served.require_known(body.tokens, "tokens")
-    return json_response({"prompt": served.tokenizer.decode(body.tokens)})
+    return len(body.tokens), {"prompt": served.tokenizer.decode(body.tokens)}

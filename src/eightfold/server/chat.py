@@ -3,9 +3,10 @@
 import uuid
 from dataclasses import dataclass
 
-from eightfold.engine.outputs import Logprob, Logprobs
-from eightfold.server.answer import Json, Writer, finite
+from eightfold.engine.scores import Position, Score
+from eightfold.server.answer import Writer, finite
 from eightfold.server.formats import Grammar, content_rule
+from eightfold.server.json_reply import Json, lazy_if_long
 from eightfold.server.parsers import MARKERS, THINK_END, THINK_START, HermesParser, ReasoningParser
 from eightfold.server.protocol import Chat, Function, Tool
 from eightfold.server.refusals import Refusal
@@ -30,7 +31,7 @@ class ChatWriter(Writer):
         super().__init__(served, body)
         if body.top_logprobs and not body.logprobs:
             raise Refusal(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-        functions, must_call = self._callable()
+        functions, must_call = self._callable(body)
         prompt, parser = served.render(body), served.options.reasoning_parser
         begun, over = (prompt.rstrip().endswith(marker) for marker in (THINK_START, THINK_END))
 
@@ -55,7 +56,7 @@ class ChatWriter(Writer):
         hidden = any(tokenizer.added_ids.get(marker) in tokenizer.special_ids for marker in MARKERS)
         self.submission = served.submission(
             body,
-            [served.encode(prompt, body.add_special_tokens, whole=bool(body.truncate_prompt_tokens))],
+            [served.encode(body, prompt, body.add_special_tokens)],
             text,
             max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
@@ -65,9 +66,9 @@ class ChatWriter(Writer):
         repeats = body.echo and last["role"] == "assistant" and isinstance(last.get("content"), str)
         self._echo = last["content"] if repeats else ""
 
-    def _callable(self) -> tuple[list[Function], bool]:
+    def _callable(self, body: Chat) -> tuple[list[Function], bool]:
         """The functions that the model may call, and whether it must."""
-        choice, functions = self.body.tool_choice, [tool.function for tool in self.body.functions]
+        choice, functions = body.tool_choice, [tool.function for tool in body.functions]
         if isinstance(choice, Tool):
             functions = [function for function in functions if function.name == choice.function.name]
         if choice not in ("none", "auto") and not functions:
@@ -88,9 +89,10 @@ class ChatWriter(Writer):
         choice: Json = {"index": delta.choice, "logprobs": None, "finish_reason": None}
         rest: Json = {"finish_reason": reason, "stop_reason": delta.stop_reason}
         if delta.logprobs:
-            rest["logprobs"] = {"content": list(map(self._position, delta.token_ids, delta.logprobs))}
+            positions = map(self._position, delta.token_ids, delta.logprobs)
+            rest["logprobs"] = {"content": lazy_if_long(positions, len(delta.token_ids))}
         if self.body.return_token_ids:
-            rest["token_ids"] = delta.token_ids
+            rest["token_ids"] = lazy_if_long(delta.token_ids, len(delta.token_ids))
         if not self.body.stream:
             content = None if said else ""
             return [choice | {"message": {"role": "assistant", "content": content} | said} | rest]
@@ -119,10 +121,10 @@ class ChatWriter(Writer):
             said["content"] = content
         return said
 
-    def _position(self, token: int, found: Logprobs) -> Json:
+    def _position(self, token: int, found: Position) -> Json:
         likeliest = sorted(found.items(), key=lambda item: item[1].rank)[: self.submission.params.logprobs]
         return self._scored(token, found[token]) | {"top_logprobs": [self._scored(*top) for top in likeliest]}
 
-    def _scored(self, token: int, score: Logprob) -> Json:
+    def _scored(self, token: int, score: Score) -> Json:
         data = list(self.served.token_bytes(token))
         return {"token": self.token_text(token), "logprob": finite(score), "bytes": data}

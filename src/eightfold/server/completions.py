@@ -1,13 +1,16 @@
 """`/v1/completions`."""
 
 import codecs
+from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
-from eightfold.engine.outputs import Logprobs
-from eightfold.server.answer import Json, Writer, finite
+from eightfold.engine.scores import Position
+from eightfold.server.answer import Writer, finite
 from eightfold.server.formats import Grammar, content_rule
+from eightfold.server.json_reply import Json, lazy_if_long
 from eightfold.server.protocol import Completion
 from eightfold.server.refusals import Refusal
 from eightfold.server.served import Served
@@ -48,7 +51,7 @@ class CompletionWriter(Writer):
         echoed = body.logprobs if body.echo and body.prompt_logprobs is None else body.prompt_logprobs
         self.submission = served.submission(
             body,
-            [self._token_ids(prompt) for prompt in body.prompts],
+            (self._token_ids(prompt) for prompt in body.prompts),
             grammar.text(),
             max_tokens=1 if self._echo_only else self._max_tokens(),
             logprobs=body.logprobs,
@@ -67,8 +70,7 @@ class CompletionWriter(Writer):
 
     def _token_ids(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str) and prompt:
-            truncates = bool(self.body.truncate_prompt_tokens)
-            return self.served.encode(prompt, self.body.add_special_tokens, whole=truncates)
+            return self.served.encode(self.body, prompt, self.body.add_special_tokens)
         if prompt in ("", []):
             raise Refusal(400, "The prompt is empty.", "prompt")
         if not isinstance(prompt, list) or set(map(type, prompt)) != {int}:
@@ -76,44 +78,50 @@ class CompletionWriter(Writer):
         self.served.require_known(prompt, "prompt")
         return prompt
 
-    def _echo(self, prompt: Any, token_ids: list[int]) -> str:
+    def _echo(self, prompt: Any, token_ids: Sequence[int]) -> str:
         if isinstance(prompt, str) and not self.body.truncate_prompt_tokens:
             return prompt
         if self.served.engine.tokenizer is None:
             return ""
-        text = self.served.tokenizer.decode(token_ids)
+        text = self.served.tokenizer.decode(list(token_ids))
         # A character that the prompt leaves unfinished is the output's to give.
         return text if self._echo_only else text.removesuffix("\ufffd")
 
     def choices(self, delta: Delta) -> list[Json]:
         if self._echo_only:
             delta = delta._replace(
-                text="", token_ids=[], logprobs=[], finish_reason="length", stop_reason=None
+                text="", token_ids=array("i"), logprobs=None, finish_reason="length", stop_reason=None
             )
-        text, tokens = delta.text, delta.token_ids
-        scores: list[Logprobs | None] = [*(delta.logprobs or ())]
-        if delta.start and self.body.echo:
-            text = self._echoes[delta.choice // self.body.n] + text
-            tokens = self.prompt_of(delta.choice) + tokens
-            scores = [*(delta.start.prompt_logprobs or ()), *scores]
+        echo = self._echoes[delta.choice // self.body.n] if delta.start and self.body.echo else ""
         choice = {
             "index": delta.choice,
-            "text": text,
-            "logprobs": None if self.body.logprobs is None else self._logprobs(delta, tokens, scores),
+            "text": echo + delta.text,
+            "logprobs": None if self.body.logprobs is None else self._logprobs(delta),
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
         }
         if self.body.return_token_ids:
-            choice["token_ids"] = delta.token_ids
+            choice["token_ids"] = lazy_if_long(delta.token_ids, len(delta.token_ids))
         return [choice | self.about_prompt(delta)]
 
-    def _logprobs(self, delta: Delta, tokens: list[int], scores: list[Logprobs | None]) -> Json:
-        return {
-            "tokens": [self.token_text(token) for token in tokens],
-            "token_logprobs": [found and finite(found[t]) for t, found in zip(tokens, scores, strict=True)],
-            "top_logprobs": [found and self._by_text(found) for found in scores],
-            "text_offset": list(self._text_offsets(delta)),
+    def _logprobs(self, delta: Delta) -> Json:
+        echoed = self.prompt_of(delta.choice) if delta.start and self.body.echo else ()
+
+        def positions() -> Iterator[Position | None]:
+            if delta.start and echoed:
+                yield None  # nothing predicts the first token
+                yield from delta.start.prompt_logprobs or ()
+            yield from delta.logprobs or ()
+
+        scored = zip(chain(echoed, delta.token_ids), positions(), strict=True)
+        columns = {
+            "tokens": map(self.token_text, chain(echoed, delta.token_ids)),
+            "token_logprobs": (found and finite(found[token]) for token, found in scored),
+            "top_logprobs": (found and self._by_text(found) for found in positions()),
+            "text_offset": self._text_offsets(delta),
         }
+        length = len(echoed) + len(delta.token_ids)
+        return {name: lazy_if_long(column, length) for name, column in columns.items()}
 
     def _text_offsets(self, delta: Delta) -> Iterator[int]:
         offsets, spell = self._offsets[delta.choice], self.served.token_bytes
@@ -126,7 +134,7 @@ class CompletionWriter(Writer):
             hidden = self.submission.params.skip_special_tokens and token in special
             yield offsets.place(b"" if hidden else spell(token))
 
-    def _by_text(self, found: Logprobs) -> dict[str, float]:
+    def _by_text(self, found: Position) -> dict[str, float]:
         """Likeliest first. Where two tokens read alike, the likelier stands."""
         named: dict[str, float] = {}
         for token, score in sorted(found.items(), key=lambda item: item[1].rank):

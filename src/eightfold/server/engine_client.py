@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from eightfold.engine.options import EngineOptions
+from eightfold.engine.scores import ScoreTable
 from eightfold.errors import EightfoldError
+from eightfold.server import limits
 from eightfold.server.metrics import Metrics, Tally
 from eightfold.server.options import ServerOptions
 from eightfold.server.refusals import Refusal
@@ -22,22 +24,30 @@ from eightfold.server.wire import CLOSING_SECONDS, HEADER, Delta, Ready, Submiss
 
 
 class Updates:
-    """One submission's deltas, from when they come until they are taken."""
+    """One submission's deltas, from when they come until they are taken. Each choice's are joined."""
 
-    def __init__(self, tally: Tally, choices: int) -> None:
-        self.unfinished, self._tally = choices, tally
-        self._deltas: list[Delta] = []
+    def __init__(self, tally: Tally, submission: Submission) -> None:
+        self.unfinished = submission.choices  # choices whose last delta has not been taken
+        self._generating = submission.choices  # choices whose last delta has not come
+        self._tally, self._n = tally, submission.params.n
+        self._deltas: dict[int, Delta] = {}
+        self._unsent_entries = 0
+        self._prompt_logprobs: dict[int, ScoreTable] = {}
         self._error: Exception | None = None
-        self._changed = asyncio.Event()
+        self._changed, self._ended = asyncio.Event(), asyncio.Event()
 
     def put(self, update: Delta | Exception) -> None:
+        if self._error:
+            return
         if isinstance(update, Exception):
             self._error = update
             self._tally.close("error")
         else:
-            self._deltas.append(update)
             self._tally.add(update)
+            self._add(update)
         self._changed.set()
+        if self._error or not self._generating:
+            self._ended.set()
 
     async def take(self) -> list[Delta]:
         """All that has come, so a reader who falls behind catches up at once."""
@@ -46,9 +56,42 @@ class Updates:
             raise self._error
         if not self._error:
             self._changed.clear()
-        deltas, self._deltas = self._deltas, []
-        self.unfinished -= sum(delta.finish_reason is not None for delta in deltas)
+        deltas = list(self._deltas.values())
+        self._deltas, self._unsent_entries = {}, 0
+        self.unfinished = self._generating
         return deltas
+
+    async def take_all(self) -> list[Delta]:
+        """One delta for each choice, once all have finished."""
+        await self._ended.wait()
+        if self._error and self._generating:
+            raise self._error
+        return await self.take()
+
+    def _add(self, delta: Delta) -> None:
+        if delta.start:
+            prompt = delta.choice // self._n
+            if delta.start.prompt_logprobs is not None:
+                self._prompt_logprobs[prompt] = delta.start.prompt_logprobs
+            delta = delta._replace(
+                start=delta.start._replace(prompt_logprobs=self._prompt_logprobs.get(prompt))
+            )
+        self._generating -= delta.finish_reason is not None
+        self._unsent_entries += len(delta.token_ids) * (delta.logprobs.width if delta.logprobs else 1)
+        earlier = self._deltas.get(delta.choice)
+        self._deltas[delta.choice] = _joined(earlier, delta) if earlier else delta
+        if self._unsent_entries > limits.MAX_UNSENT_ENTRIES:
+            message = f"Over {limits.MAX_UNSENT_ENTRIES} tokens and logprobs are waiting to be sent."
+            self.put(Refusal(400, f"{message} Ask for fewer, or read them as a stream."))
+
+
+def _joined(earlier: Delta, later: Delta) -> Delta:
+    earlier.token_ids.extend(later.token_ids)
+    if earlier.logprobs and later.logprobs:
+        earlier.logprobs.extend(later.logprobs)
+    return earlier._replace(
+        text=earlier.text + later.text, finish_reason=later.finish_reason, stop_reason=later.stop_reason
+    )
 
 
 class EngineClient:
@@ -58,13 +101,12 @@ class EngineClient:
         self._socket, theirs = socket.socketpair()
         # The process must find this very package, however this one found it.
         paths = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(Path(__file__).parents[2])]))
-        variables = {"PYTHONPATH": paths, "HF_HUB_CACHE": server.download_dir, "HF_TOKEN": server.hf_token}
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "eightfold.server.engine_process", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {name: value for name, value in variables.items() if value},
+                env=os.environ | {"PYTHONPATH": paths},
                 start_new_session=True,
             )
         self._socket.sendall(frame((engine, list(server.adapters.values()))))
@@ -112,7 +154,7 @@ class EngineClient:
         self.require_alive()
         number, tally = next(self._numbers), self._metrics.tally(submission, arrived)
         self._writer.write(frame((number, submission)))
-        updates = self._updates[number] = Updates(tally, submission.choices)
+        updates = self._updates[number] = Updates(tally, submission)
         try:
             yield updates
         finally:

@@ -8,6 +8,8 @@ import socket
 import sys
 import threading
 import time
+from array import array
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,6 +24,7 @@ from eightfold.engine.request import Request
 from eightfold.errors import EightfoldError, RequestError, one_line
 from eightfold.kernels.paged import PAGE_SIZE
 from eightfold.server.grammars import Grammars
+from eightfold.server.output import drain_output, never_block_on_output
 from eightfold.server.wire import (
     CLOSING_SECONDS,
     Delta,
@@ -35,6 +38,12 @@ from eightfold.server.wire import (
 )
 
 _IDLE_CHECK_SECONDS = 1.0
+_ADMISSION_SECONDS = 0.02  # between two steps, so that a request of many prompts does not stop the others
+
+
+def _exit(status: int) -> NoReturn:
+    drain_output()
+    os._exit(status)  # a broken GPU can hang the interpreter's own way out
 
 
 class _Channel:
@@ -50,14 +59,17 @@ class _Channel:
         return self._writer.submit(self._peer.sendall, frame(message))
 
     def _read(self) -> NoReturn:
-        with suppress(EOFError, OSError), self._peer.makefile("rb") as file:
-            while True:
-                self.inbox.put(read_frame(file))
+        try:
+            with suppress(EOFError, OSError), self._peer.makefile("rb") as file:
+                while True:
+                    self.inbox.put(read_frame(file))
+        except Exception:  # without this thread, nothing would ever end the process
+            log.exception("The engine could not read a request.")
         self.hung_up = True
         if self.serving:  # the main thread gets a moment to tell the other machines
             self.inbox.put((-1, None))
             time.sleep(CLOSING_SECONDS)
-        os._exit(0)  # wherever the main thread is, which may be minutes into a load
+        _exit(0)  # wherever the main thread is, which may be minutes into a load
 
 
 @dataclass
@@ -77,6 +89,7 @@ class _Loop:
         self._engine, self._channel = engine, channel
         self._grammars = Grammars(engine.facts)
         self._compiling: dict[int, tuple[Submission, Future[Any]]] = {}
+        self._admitting: dict[int, Iterator[Request]] = {}
         self._requests: dict[int, list[Request]] = {}
         self._progress: dict[Request, _Progress] = {}
         self._updates: list[tuple[int, Delta | Exception]] = []
@@ -85,12 +98,13 @@ class _Loop:
     def run(self) -> None:
         inbox, self._channel.serving = self._channel.inbox, True
         while not self._channel.hung_up:
-            if not self._engine.busy:
+            if not (self._engine.busy or self._admitting):
                 self._engine.check_health()
                 with suppress(queue.Empty):
                     self._take(*inbox.get(timeout=_IDLE_CHECK_SECONDS))
             for _ in range(inbox.qsize()):
                 self._take(*inbox.get())
+            self._admit()
             if self._engine.busy:
                 self._step()
             self._report()
@@ -100,34 +114,42 @@ class _Loop:
             self._end(number)
         elif isinstance(message, Future):
             if number in self._compiling:
-                self._start(number, *self._compiling.pop(number))
+                self._admitting[number] = self._add(number, *self._compiling.pop(number))
         elif message.grammar is None:
-            self._start(number, message, None)
+            self._admitting[number] = self._add(number, message, None)
         else:  # a large schema takes longer than many steps
             compiled = self._grammars.compile(message.grammar)
             self._compiling[number] = message, compiled
             compiled.add_done_callback(lambda _: self._channel.inbox.put((number, compiled)))
 
-    def _start(self, number: int, submission: Submission, compiled: Future[Any] | None) -> None:
+    def _add(self, number: int, submission: Submission, compiled: Future[Any] | None) -> Iterator[Request]:
+        """Gives the engine one more of the submission's prompts each time it is advanced."""
         prompts, params, lora, _, salt = submission
-        requests = self._requests[number] = []
-        try:
-            grammar = compiled.result() if compiled else None
-            checked = CheckedParams(params, self._engine.facts)
-            for index, prompt in enumerate(prompts):
-                requests.append(
-                    self._engine.add(prompt, checked, lora=lora, grammar=grammar, cache_salt=salt)
-                )
-                self._progress[requests[-1]] = _Progress(
-                    number, index * params.n, [0] * params.n, [0] * params.n
-                )
-        except RequestError as error:
-            self._end(number, error)
-        except Exception as error:
-            log.exception("A request failed as it was added.")
-            self._end(number, RuntimeError(one_line(error)))
+        grammar = compiled.result() if compiled else None
+        checked = CheckedParams(params, self._engine.facts)
+        for index, prompt in enumerate(prompts):
+            request = self._engine.add(prompt.tolist(), checked, lora=lora, grammar=grammar, cache_salt=salt)
+            self._requests.setdefault(number, []).append(request)
+            self._progress[request] = _Progress(number, index * params.n, [0] * params.n, [0] * params.n)
+            yield request
+
+    def _admit(self) -> None:
+        """Submissions take turns, a prompt at a time."""
+        deadline = time.monotonic() + _ADMISSION_SECONDS
+        while self._admitting and time.monotonic() < deadline:
+            number = next(iter(self._admitting))
+            prompts = self._admitting.pop(number)
+            try:
+                if next(prompts, None):
+                    self._admitting[number] = prompts
+            except RequestError as error:
+                self._end(number, error)
+            except Exception as error:
+                log.exception("A request failed as it was added.")
+                self._end(number, RuntimeError(one_line(error)))
 
     def _end(self, number: int, error: Exception | None = None) -> None:
+        self._admitting.pop(number, None)
         if number in self._compiling:
             self._compiling.pop(number)[1].cancel()
         for request in self._requests.pop(number, ()):
@@ -153,9 +175,9 @@ class _Loop:
             self._add_deltas(request, progress)
             if request.output.finished:
                 del self._progress[request]
-                (unfinished := self._requests[progress.number]).remove(request)
-                if not unfinished:
-                    self._end(progress.number)
+                self._requests[progress.number].remove(request)
+                if not self._requests[progress.number]:
+                    del self._requests[progress.number]
 
     def _add_deltas(self, request: Request, sent: _Progress) -> None:
         for index, completion in enumerate(request.completions):
@@ -164,13 +186,14 @@ class _Loop:
                 continue
             start = None
             if tokens == 0:
-                start = Start(sequence.admitted or 0.0, sequence.reused or 0, request.output.prompt_logprobs)
+                prompt_scores = None if any(sent.tokens) else request.prompt_scores
+                start = Start(sequence.admitted or 0.0, sequence.reused or 0, prompt_scores)
             delta = Delta(
                 sent.first_choice + index,
                 start,
                 output.text[sent.characters[index] :],
-                output.token_ids[tokens:],
-                output.logprobs and output.logprobs[tokens:],
+                array("i", output.token_ids[tokens:]),
+                completion.scores and completion.scores.since(tokens),
                 output.finish_reason,
                 output.stop_reason,
             )
@@ -204,6 +227,7 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     show_notices()
+    never_block_on_output()
     peer = socket.socket(fileno=int(sys.argv[1]))
     peer.set_inheritable(False)
     channel = _Channel(peer)
@@ -217,12 +241,12 @@ def main() -> None:
         channel.send(_describe(engine))
         loop.run()
         engine.close()
-        os._exit(0)
+        _exit(0)
     except EightfoldError as error:
         channel.send(error).result()
     except Exception:
         log.exception("The engine failed.")
-    os._exit(1)  # a broken GPU can hang the interpreter's own way out
+    _exit(1)
 
 
 if __name__ == "__main__":

@@ -8,10 +8,9 @@ from llguidance import regex_to_lark
 
 from eightfold.engine.checks import Checks
 from eightfold.errors import RequestError
+from eightfold.server.limits import MAX_GRAMMAR_CHARACTERS
 from eightfold.server.parsers import CALL_END, CALL_START, THINK_END, THINK_START
 from eightfold.server.protocol import Function, Generation
-
-LARGEST_GRAMMAR = 256 * 1024  # characters, of all of a request's schemas together
 
 _check = Checks(RequestError)
 # With free whitespace a model can write it for ever. This also replaces a schema's own `lenient`.
@@ -107,9 +106,9 @@ class Grammar:
             return None
         rules = {"start": f"{self._thought} ({' | '.join(self._answers)})", **self._rules}
         text = _NO_FORCING + "".join(f"{name}: {rule}\n" for name, rule in rules.items())
-        if len(text) > LARGEST_GRAMMAR:
+        if len(text) > MAX_GRAMMAR_CHARACTERS:
             raise RequestError(
-                f"The schemas have {len(text)} characters, and the limit is {LARGEST_GRAMMAR}."
+                f"The schemas have {len(text)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}."
             )
         return text
 

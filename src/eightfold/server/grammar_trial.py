@@ -1,4 +1,4 @@
-"""Compiles the grammar on standard input, in a process that nobody will miss.
+"""Compiles the grammar on standard input, in a throwaway process. The argument is its CPU time in seconds.
 
 llguidance limits the work of each mask, but not all of a compile's: a long chain of `$ref` overflows its
 stack, and a large `multipleOf` with a `maximum` never ends.
@@ -6,12 +6,14 @@ stack, and a large `multipleOf` with a `maximum` never ends.
 
 import re
 import resource
+import signal
 import sys
 import threading
+from contextlib import suppress
 
 from llguidance import LLMatcher, LLTokenizer
 
-CPU_SECONDS = 2
+_MEMORY_BYTES = 2 * 2**30
 STACK_BYTES = 8 * 2**20
 
 
@@ -23,7 +25,12 @@ def _compile(grammar: str) -> None:
 
 
 if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(ValueError):  # the limit is lower already, or this system has none
+        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
     threading.stack_size(STACK_BYTES)
-    threading.Thread(target=_compile, args=[sys.stdin.buffer.read().decode()]).start()
+    compiler = threading.Thread(target=_compile, args=[sys.stdin.buffer.read().decode()])
+    signal.setitimer(signal.ITIMER_PROF, float(sys.argv[1]))  # its signal ends the process
+    compiler.start()
+    compiler.join()
+    signal.setitimer(signal.ITIMER_PROF, 0)

@@ -10,6 +10,7 @@ from typing import Any
 from eightfold.engine.checks import Checks
 from eightfold.engine.lora_request import LoRARequest
 from eightfold.engine.sampling_params import SamplingParams
+from eightfold.engine.tokenizer import read_text
 from eightfold.errors import EightfoldError, one_line
 
 _check = Checks(EightfoldError)
@@ -43,6 +44,7 @@ class ServerOptions:
     max_logprobs: int = _flag(20, "Most logprobs that a request may ask for at one position; -1 for all.")
     max_num_queued_reqs: int = _flag(4096, "Most completions running or waiting; more get 429.")
     max_request_bytes: int = _flag(16 * 2**20, "The largest request body; a larger one gets 413.")
+    client_timeout: float = _flag(30.0, "Seconds for which a client may stall a request or its reply.")
     shutdown_timeout: float | None = _flag(
         None, "Seconds that requests get after SIGTERM. Default: no limit."
     )
@@ -61,6 +63,7 @@ class ServerOptions:
             _check.integer(name, getattr(self, name), 1)
         _check.integer("max_logprobs", self.max_logprobs, -1)
         _check.number("shutdown_timeout", self.shutdown_timeout or 0, 0, 1e6)
+        _check.number("client_timeout", self.client_timeout, 0.1, 1e6)
         _check.choice("uvicorn_log_level", self.uvicorn_log_level, _LOG_LEVELS)
         if self.reasoning_parser:
             _check.choice("reasoning_parser", self.reasoning_parser, ["qwen3", "deepseek_r1"])
@@ -122,8 +125,8 @@ def _template(given: str) -> str:
     if "{{" in given or "{%" in given:
         return given
     try:
-        text = Path(given).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
+        text = read_text(Path(given).expanduser())
+    except (OSError, ValueError, RuntimeError) as error:
         raise EightfoldError(f"Cannot read the chat template {given!r}: {one_line(error)}") from error
     if not text.strip():
         raise EightfoldError(f"The chat template {given!r} is empty.")

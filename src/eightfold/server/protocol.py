@@ -6,11 +6,15 @@ from typing import Annotated, Any, Literal, NoReturn, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
 
 from eightfold.errors import one_line
+from eightfold.server import limits
 from eightfold.server.refusals import Refusal
 
-_LARGEST_N, _MOST_CHOICES = 128, 1024
-# Each of these costs the engine time at every step, and so costs every client.
-_MOST_STOPS, _LONGEST_STOP, _MOST_BAD_WORDS, _MOST_LISTED_TOKENS = 64, 256, 256, 1024
+# Fields that can be large, and that the reply does not need.
+_INPUTS = (
+    *("prompt", "messages", "tools", "functions", "documents", "chat_template", "chat_template_kwargs"),
+    *("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice"),
+    *("allowed_token_ids", "reasoning_effort"),
+)
 
 # Ignoring one of these would change the answer without a word. Each has the values that ask for nothing.
 _LACKING: dict[str, tuple[Any, ...]] = {
@@ -29,13 +33,17 @@ _LACKING: dict[str, tuple[Any, ...]] = {
 class Body(BaseModel):
     """As in vLLM, an unknown field is ignored."""
 
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="ignore")
     model: str | None = None
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
         try:
-            given = json.loads(raw, parse_constant=_refuse_constant)
+            text = raw.decode(json.detect_encoding(raw), "surrogatepass")
+            _require_few_values(text)
+            given = json.loads(
+                text, parse_constant=_refuse_constant, parse_int=_integer, parse_float=_fraction
+            )
         except (ValueError, RecursionError) as error:
             raise Refusal(400, f"The body is not valid JSON: {one_line(error)}") from error
         if not isinstance(given, dict):
@@ -50,6 +58,29 @@ class Body(BaseModel):
             first = error.errors(include_url=False, include_input=False)[0]
             where = ".".join(map(str, first["loc"]))[:200]
             raise Refusal(400, f"{where}: {first['msg']}.", str(first["loc"][0]) if where else None) from None
+
+
+def _require_few_values(text: str) -> None:
+    """Counts them without parsing, which is far quicker."""
+    most_strings = limits.MAX_JSON_STRINGS_AND_CONTAINERS
+    if len(text) <= most_strings:
+        return
+    # With escapes gone, every quote opens or closes a string.
+    parts = text.replace("\\\\", "").replace('\\"', "").split('"', 2 * most_strings + 2)
+    syntax = "".join(parts[::2])
+    if len(parts) // 2 + syntax.count("[") + syntax.count("{") > most_strings:
+        raise Refusal(413, f"The body has over {most_strings} JSON strings, lists and objects.")
+    if syntax.count(",") >= limits.MAX_JSON_VALUES:
+        raise Refusal(413, f"The body has over {limits.MAX_JSON_VALUES} JSON values.")
+
+
+# These two are Python functions so that other threads can run while a long list of numbers is parsed.
+def _integer(digits: str) -> int:
+    return int(digits)
+
+
+def _fraction(digits: str) -> float:
+    return float(digits)
 
 
 def _refuse_constant(name: str) -> NoReturn:
@@ -76,7 +107,7 @@ class Generation(Body):
     stream: bool = False
     stream_options: StreamOptions | None = None
     echo: bool = False
-    n: int = Field(1, ge=1, le=_LARGEST_N)
+    n: int = Field(1, ge=1, le=limits.MAX_N)
     max_tokens: int | None = None
     min_tokens: int | None = None
     temperature: float | None = None
@@ -87,11 +118,11 @@ class Generation(Body):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     seed: int | None = None
-    logit_bias: dict[str, Any] | None = Field(None, max_length=_MOST_LISTED_TOKENS)
+    logit_bias: dict[str, Any] | None = Field(None, max_length=limits.MAX_LISTED_TOKENS)
     allowed_token_ids: list[StrictInt] | None = Field(None, max_length=2**18, fail_fast=True)
-    bad_words: list[str] = Field([], max_length=_MOST_BAD_WORDS)
+    bad_words: list[str] = Field([], max_length=limits.MAX_BAD_WORDS)
     stop: str | Annotated[list[str], Field(fail_fast=True)] = []
-    stop_token_ids: list[StrictInt] = Field([], max_length=_MOST_LISTED_TOKENS)
+    stop_token_ids: list[StrictInt] = Field([], max_length=limits.MAX_LISTED_TOKENS)
     include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
@@ -107,16 +138,18 @@ class Generation(Body):
     guided_regex: Any = None
     guided_choice: Any = None
 
-    def count_choices(self) -> int:
-        return self.n
+    def without_inputs(self) -> Self:
+        """What is worth keeping once the prompts are tokens."""
+        return self.model_copy(update={name: None for name in _INPUTS if hasattr(self, name)})
 
     def require_short_words(self) -> None:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        if len(stops) > _MOST_STOPS:
-            raise Refusal(400, f"There may be {_MOST_STOPS} stop strings at most.", "stop")
+        if len(stops) > limits.MAX_STOPS:
+            raise Refusal(400, f"There may be {limits.MAX_STOPS} stop strings at most.", "stop")
         for name, words in (("stop", stops), ("bad_words", self.bad_words)):
-            if any(len(word) > _LONGEST_STOP for word in words):
-                raise Refusal(400, f"An entry of {name} may have {_LONGEST_STOP} characters at most.", name)
+            if any(len(word) > limits.MAX_WORD_CHARACTERS for word in words):
+                message = f"An entry of {name} may have {limits.MAX_WORD_CHARACTERS} characters at most."
+                raise Refusal(400, message, name)
 
 
 class Completion(Generation):
@@ -128,13 +161,11 @@ class Completion(Generation):
     @property
     def prompts(self) -> list[Any]:
         several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
-        return list(self.prompt) if several else [self.prompt]
-
-    def count_choices(self) -> int:
-        if (count := len(self.prompts) * self.n) > _MOST_CHOICES:
-            message = f"The prompts times n come to {count}, and the limit is {_MOST_CHOICES}."
+        prompts = self.prompt if several else [self.prompt]
+        if (count := len(prompts) * self.n) > limits.MAX_CHOICES:
+            message = f"The prompts times n come to {count}, and the limit is {limits.MAX_CHOICES}."
             raise Refusal(400, message, "prompt")
-        return count
+        return list(prompts)
 
 
 class Function(BaseModel):
@@ -159,7 +190,7 @@ Document = Annotated[dict[str, str], BeforeValidator(_first_wrong_entry)]
 class Conversation(Body):
     """What the chat template takes."""
 
-    messages: list[Any]
+    messages: list[Any] = Field(max_length=limits.MAX_MESSAGES)
     tools: list[dict[str, Any]] = Field([], fail_fast=True)
     documents: list[Document] | None = Field(None, fail_fast=True)
     reasoning_effort: str | None = None
@@ -183,7 +214,7 @@ class Chat(Generation, Conversation):
 
 class Tokenize(Conversation):
     prompt: str | None = None
-    messages: list[Any] = []
+    messages: list[Any] = Field([], max_length=limits.MAX_MESSAGES)
     return_token_strs: bool = False
 
 

@@ -12,7 +12,7 @@ _TYPES = {
     500: "server_error",
     503: "server_error",
 }
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
 class Refusal(Exception):

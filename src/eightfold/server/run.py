@@ -3,25 +3,34 @@
 import asyncio
 import gc
 import math
+import os
 import signal
 import socket
 import ssl
 import sys
 from contextlib import closing
+from functools import partial
+
+import uvicorn
 
 from eightfold.engine.options import EngineOptions
 from eightfold.errors import EightfoldError, one_line
+from eightfold.server.connections import BACKLOG, Connection, listen
 from eightfold.server.engine_client import EngineClient
+from eightfold.server.limits import KEEP_ALIVE_SECONDS
 from eightfold.server.metrics import Metrics
 from eightfold.server.options import ServerOptions
+from eightfold.server.output import never_block_on_output
 from eightfold.server.wire import Ready
 
-_BACKLOG = 4096
 _LINGER_SECONDS = 2  # after the engine's death, in which /health can be seen red
-_KEEP_ALIVE_SECONDS = 75  # longer than clients and balancers keep theirs, so that they hang up first
+# While another thread runs Python, the event loop waits this long after each of its system calls.
+_SWITCH_SECONDS = 0.0005
 
 
 def run(engine_options: EngineOptions, options: ServerOptions) -> None:
+    never_block_on_output()
+    _configure_hub(options)
     if engine_options.node_rank > 0:  # the first machine takes the requests
         from eightfold.engine.ranks import follow
 
@@ -32,7 +41,7 @@ def run(engine_options: EngineOptions, options: ServerOptions) -> None:
         engine_options.max_cpu_loras = max(len(options.adapters), engine_options.max_loras)
     _check_certificate(options)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn passes it on once requests are done
-    with _listen(options) as listener, closing(EngineClient(engine_options, options)) as engine:
+    with listen(options) as listener, closing(EngineClient(engine_options, options)) as engine:
         if not engine_options.skip_tokenizer_init:
             _check_template(options.chat_template)
         ready = engine.wait_until_ready()
@@ -43,21 +52,11 @@ def run(engine_options: EngineOptions, options: ServerOptions) -> None:
     return None
 
 
-def _listen(options: ServerOptions) -> socket.socket:
-    """Before the model loads. Until it has, clients wait in the backlog."""
-    host, port = options.host.strip("[]"), options.port
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        listener = socket.create_server(
-            (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
-        )
-    except (OSError, ValueError, TypeError) as error:
-        cause = one_line(error).partition(" (while")[0]
-        raise EightfoldError(
-            f"Cannot listen on port {port} of {host!r}: {cause}. Choose another --port or --host."
-        ) from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
-    return listener
+def _configure_hub(options: ServerOptions) -> None:
+    """Through the environment, which the engine's process and every rank inherit."""
+    for name, value in (("HF_HUB_CACHE", options.download_dir), ("HF_TOKEN", options.hf_token)):
+        if value:
+            os.environ[name] = value
 
 
 def _check_certificate(options: ServerOptions) -> None:
@@ -83,8 +82,6 @@ def _check_template(template: str | None) -> None:
 async def _serve(
     model: str, options: ServerOptions, listener: socket.socket, engine: EngineClient, ready: Ready
 ) -> None:
-    import uvicorn
-
     from eightfold.server.app import make_app
     from eightfold.server.served import Served
 
@@ -92,10 +89,11 @@ async def _serve(
     metrics = Metrics(served.names[0], ready)
     config = uvicorn.Config(
         make_app(served, engine, metrics),
+        http=partial(Connection, timeout=options.client_timeout),  # type: ignore[arg-type]
         lifespan="off",
         ws="none",
-        backlog=_BACKLOG,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        backlog=BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
         log_level=options.uvicorn_log_level,
         access_log=not options.disable_uvicorn_access_log,
         ssl_certfile=options.ssl_certfile,
@@ -120,6 +118,7 @@ async def _serve(
 
     await engine.attach(metrics, stop_soon)
     gc.freeze()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     host, port = listener.getsockname()[:2]
     address = f"{'https' if options.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
     print(f"Serving {served.names[0]} at {address}", file=sys.stderr, flush=True)

@@ -1,23 +1,21 @@
 """The model as the HTTP process knows it: names, defaults and tokenizer."""
 
-import asyncio
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from array import array
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import fields
-from typing import Any, TypeVar
+from typing import Any, Literal
 
 from eightfold.engine.lora_request import LoRARequest
 from eightfold.engine.sampling_params import SamplingParams
 from eightfold.engine.tokenizer import Tokenizer
 from eightfold.errors import EightfoldError, RequestError
+from eightfold.server import limits
 from eightfold.server.options import ServerOptions
 from eightfold.server.protocol import Body, Conversation, Generation
 from eightfold.server.refusals import Refusal
 from eightfold.server.wire import Ready, Submission
-
-Result = TypeVar("Result")
 
 _SAMPLING_FIELDS = [field.name for field in fields(SamplingParams) if field.name in Generation.model_fields]
 
@@ -33,17 +31,12 @@ class Served:
         self._tokens = None
         with suppress(RequestError):  # the engine says so to whoever asks for a format
             self._tokens = self.tokenizer.for_grammars(engine.vocabulary, [])
-        self._workers = {bulky: ThreadPoolExecutor(1) for bulky in (False, True)}
 
     @property
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
             raise RequestError("This server has no tokenizer, so it takes token ids only, and gives no text.")
         return self._tokenizer
-
-    async def off_the_loop(self, work: Callable[..., Result], *arguments: Any, bulky: bool) -> Result:
-        """For work that would hold up other clients' streams. If it is `bulky`, it holds up only its like."""
-        return await asyncio.get_running_loop().run_in_executor(self._workers[bulky], work, *arguments)
 
     def adapter(self, body: Body) -> LoRARequest | None:
         if body.model and body.model not in (known := [*self.names, *self.options.adapters]):
@@ -69,9 +62,13 @@ class Served:
         special = token is not None and self._tokens is not None and self._tokens.is_special_token(token)
         return f"<[{token}]>" if special else None
 
-    def encode(self, text: str, special_tokens: bool, whole: bool) -> list[int]:
-        """Unless it is wanted `whole`, text that cannot fit the context is refused unread."""
-        return self.tokenizer.encode(text, len(text) if whole else self.engine.context, special_tokens)
+    def encode(self, body: Generation, text: str, special_tokens: bool) -> list[int]:
+        """Tokenizes no more of a prompt than can be used."""
+        keep, context = body.truncate_prompt_tokens, self.engine.context
+        if not keep or keep > context:
+            return self.tokenizer.encode(text, context, special_tokens)
+        end: Literal["first", "last"] = "last" if body.truncation_side == "left" else "first"
+        return self.tokenizer.encode_end(text, context if keep == -1 else keep, end, special_tokens)
 
     def render(self, body: Conversation) -> str:
         asked = dict(body.chat_template_kwargs)
@@ -94,7 +91,7 @@ class Served:
         return self.tokenizer.render_chat(body.messages, template or self.options.chat_template, arguments)
 
     def submission(
-        self, body: Generation, prompts: list[list[int]], grammar: str | None, **sampling: Any
+        self, body: Generation, prompts: Iterable[list[int]], grammar: str | None, **sampling: Any
     ) -> Submission:
         """`sampling` has the fields that the route reads in a way of its own; None leaves a default."""
         body.require_short_words()
@@ -111,8 +108,23 @@ class Served:
         # A default is cut to what fits. What a client asks for is not.
         demanded = body.model_fields_set & {"max_tokens", "max_completion_tokens"} and "max_tokens" in given
         room = (params.max_tokens or 1) if demanded else 1
-        prompts = [self._fitted(body, prompt, room) for prompt in prompts]
-        return Submission(prompts, params, self.adapter(body), grammar, body.cache_salt)
+        fitted = (self._fitted(body, prompt, room) for prompt in prompts)
+        return Submission(self._packed(fitted, params), params, self.adapter(body), grammar, body.cache_salt)
+
+    def _packed(self, prompts: Iterable[list[int]], params: SamplingParams) -> "list[array[int]]":
+        """Stops at the first prompt that passes a limit, so that the rest are never tokenized."""
+        most_tokens = max(limits.MAX_PROMPT_TOKENS, self.engine.context)
+        top = self.engine.vocabulary if params.prompt_logprobs == -1 else params.prompt_logprobs
+        packed, tokens = [], 0
+        for prompt in prompts:
+            packed.append(array("i", prompt))
+            tokens += len(prompt) * params.n
+            if tokens > most_tokens:
+                raise Refusal(400, f"The prompts' tokens times n are over the limit of {most_tokens}.", "n")
+            if top is not None and tokens * (top + 1) > limits.MAX_PROMPT_LOGPROBS:
+                message = f"The answer would hold over {limits.MAX_PROMPT_LOGPROBS} logprobs of prompts."
+                raise Refusal(400, message, "prompt_logprobs")
+        return packed
 
     def _fitted(self, body: Generation, prompt: list[int], room: int) -> list[int]:
         context = self.engine.context

@@ -1,12 +1,13 @@
 """What the HTTP process and the engine's say to each other, over a socket pair that only they hold."""
 
 import pickle
+from array import array
 from typing import Any, BinaryIO, NamedTuple
 
 from eightfold.checkpoint.files import ModelFiles
 from eightfold.engine.lora_request import LoRARequest
-from eightfold.engine.outputs import Logprobs
 from eightfold.engine.sampling_params import SamplingParams
+from eightfold.engine.scores import ScoreTable
 
 HEADER = 8  # bytes, which hold the length of what follows
 CLOSING_SECONDS = 5  # that the engine's process may take to leave, after a hang-up
@@ -25,7 +26,7 @@ class Ready(NamedTuple):
 class Submission(NamedTuple):
     """One HTTP request. Its choices are numbered through the prompts: `params.n` for each."""
 
-    prompts: list[list[int]]
+    prompts: "list[array[int]]"
     params: SamplingParams
     lora: LoRARequest | None
     grammar: str | None
@@ -35,11 +36,16 @@ class Submission(NamedTuple):
     def choices(self) -> int:
         return len(self.prompts) * self.params.n
 
+    @property
+    def prompt_tokens(self) -> int:
+        """Over all its choices."""
+        return sum(map(len, self.prompts)) * self.params.n
+
 
 class Start(NamedTuple):
     admitted: float  # by the monotonic clock, which the processes of one machine share
     cached_tokens: int
-    prompt_logprobs: list[Logprobs | None] | None
+    prompt_logprobs: ScoreTable | None  # from the second token on. The engine sends each prompt's once
 
 
 class Delta(NamedTuple):
@@ -48,8 +54,8 @@ class Delta(NamedTuple):
     choice: int
     start: Start | None  # in its first delta
     text: str
-    token_ids: list[int]
-    logprobs: list[Logprobs] | None
+    token_ids: "array[int]"
+    logprobs: ScoreTable | None
     finish_reason: str | None
     stop_reason: int | str | None
 
@@ -74,5 +80,11 @@ def frame(message: Any) -> bytes:
 
 
 def read_frame(file: BinaryIO) -> Any:
-    """Raises EOFError if the other side is gone."""
-    return pickle.loads(file.read(int.from_bytes(file.read(HEADER))))
+    """Raises EOFError if the other side is gone, even in the middle of a frame."""
+    return pickle.loads(_read_exactly(file, int.from_bytes(_read_exactly(file, HEADER))))
+
+
+def _read_exactly(file: BinaryIO, size: int) -> bytes:
+    if len(data := file.read(size)) < size:
+        raise EOFError
+    return data

@@ -1,0 +1,183 @@
+"""Limits on connections: how many there are, what their headers may hold, and how long they may stall."""
+
+import asyncio
+import math
+import resource
+import socket
+import time
+from contextlib import suppress
+from http import HTTPStatus
+from typing import Any, NoReturn
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from eightfold.console import notice
+from eightfold.errors import EightfoldError, one_line
+from eightfold.server import limits
+from eightfold.server.json_reply import to_json
+from eightfold.server.options import ServerOptions
+from eightfold.server.refusals import Refusal
+
+BACKLOG = 4096
+_SPARE_FILES = 32  # for imports, /metrics, and the connection that is being refused
+_NOTICE_SECONDS = 600  # between notices that connections are being refused
+# The kernel would take megabytes for a client that has stopped reading, and ask for more only once a third
+# has gone. With less, a slow reader can be told from one that has stopped.
+_UNSENT_BYTES = 128 * limits.KIB
+
+
+def listen(options: ServerOptions) -> socket.socket:
+    """Call it before the model loads. Until that is done, clients wait in the backlog."""
+    host, port = options.host.strip("[]"), options.port
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        plain = socket.create_server(
+            (host, port), family=family, backlog=BACKLOG, dualstack_ipv6=host == "::"
+        )
+    except (OSError, ValueError, TypeError) as error:
+        cause = one_line(error).partition(" (while")[0]
+        raise EightfoldError(
+            f"Cannot listen on port {port} of {host!r}: {cause}. Choose another --port or --host."
+        ) from error
+    # Connections inherit these.
+    plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    with suppress(OSError):  # some sandboxes lack it
+        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+    wanted = max(limits.MAX_CONNECTIONS, 2 * options.max_num_queued_reqs)
+    max_connections = _allow_open_files(wanted + _SPARE_FILES) - _SPARE_FILES
+    return _Listener(plain, max_connections, speaks_tls=bool(options.ssl_certfile))
+
+
+def _allow_open_files(wanted: int) -> int:
+    """Raises the soft limit, which is often 1,024. Returns how many of the `wanted` files may be open."""
+    soft, hard = (
+        wanted if limit == resource.RLIM_INFINITY else limit
+        for limit in resource.getrlimit(resource.RLIMIT_NOFILE)
+    )
+    allowed = min(wanted, hard)
+    if soft < allowed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    return allowed
+
+
+class _Listener(socket.socket):
+    """Refuses a connection while there is still a file descriptor to refuse it with."""
+
+    def __init__(self, plain: socket.socket, max_connections: int, speaks_tls: bool) -> None:
+        super().__init__(fileno=plain.detach())
+        self._max_connections = max_connections
+        self._speaks_tls = speaks_tls
+        self._last_notice = -math.inf
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        connection, address = super().accept()
+        # A new descriptor is the lowest free one, so its number counts those in use.
+        if connection.fileno() < self._max_connections:
+            return connection, address
+        self._refuse(connection)
+        raise ConnectionAbortedError  # asyncio takes it for a client that has left
+
+    def _refuse(self, connection: socket.socket) -> None:
+        cause = f"The server's limit of {self._max_connections} open connections is reached."
+        if time.monotonic() - self._last_notice > _NOTICE_SECONDS:
+            self._last_notice = time.monotonic()
+            notice(f"{cause} New ones get 429. The hard limit on open files (ulimit -Hn) may be the cause.")
+        with connection, suppress(OSError):
+            connection.setblocking(False)
+            if not self._speaks_tls:
+                connection.send(_raw_response(Refusal(429, f"{cause} Try again shortly.")))
+            connection.recv(limits.MAX_HEADER_BYTES)  # closing over unread bytes would discard the response
+
+
+class Connection(HttpToolsProtocol):
+    """Uvicorn's connection, which by itself takes headers of any size and waits for a client for ever."""
+
+    def __init__(self, *, timeout: float, **uvicorns: Any) -> None:
+        super().__init__(**uvicorns)
+        self._timeout = timeout
+        self._header_bytes = 0  # received since the parser last reached a body
+        self._refusal: Refusal | None = None
+        self._request_deadline = self.loop.time() + timeout  # for the next request's headers
+        self._last_write = self.loop.time()  # when the client last had room for more of a reply
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._check_progress()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._header_bytes += len(data)
+        super().data_received(data)
+        # The parser keeps an unfinished header to itself, so only here does its size show.
+        if self._header_bytes > limits.MAX_HEADER_BYTES and not self.transport.is_closing():
+            self._refusal = _headers_too_large()
+            self.send_400_response("")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if len(self.headers) >= limits.MAX_HEADERS:
+            self._stop_parsing(_headers_too_large())
+        super().on_header(name, value)
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = 0
+        if (
+            len(self.url) + sum(len(name) + len(value) for name, value in self.headers)
+            > limits.MAX_HEADER_BYTES
+        ):
+            self._stop_parsing(_headers_too_large())
+        if len(self.pipeline) >= limits.MAX_PIPELINED_REQUESTS:
+            message = f"A connection may have {limits.MAX_PIPELINED_REQUESTS} requests waiting at most."
+            self._stop_parsing(Refusal(429, message))
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        super().on_body(body)
+
+    def on_response_complete(self) -> None:
+        self._request_deadline = self.loop.time() + limits.KEEP_ALIVE_SECONDS + self._timeout
+        super().on_response_complete()
+
+    def resume_writing(self) -> None:
+        self._last_write = self.loop.time()
+        super().resume_writing()
+
+    def send_400_response(self, msg: str) -> None:
+        """Uvicorn calls it when the parser fails, or is stopped."""
+        self.transport.write(_raw_response(self._refusal or Refusal(400, msg)))
+        self.transport.close()
+
+    def _stop_parsing(self, refusal: Refusal) -> NoReturn:
+        self._refusal = refusal
+        raise refusal
+
+    def _check_progress(self) -> None:
+        """Drops a client that sends no request, or takes no reply. `Guard` times the upload of a body."""
+        now = self.loop.time()
+        # A closing connection waits for its last bytes to be taken. TLS has its own limit on that.
+        blocked = self.flow.write_paused or (self.transport.is_closing() and self.scheme == "http")
+        if not blocked:
+            self._last_write = now
+        between_requests = self.cycle is None or self.cycle.response_complete
+        if now - self._last_write > self._timeout:
+            self.transport.abort()
+        elif between_requests and now > self._request_deadline and not self.transport.is_closing():
+            self.transport.close()
+        self._timer = self.loop.call_later(self._timeout / 10, self._check_progress)
+
+
+def _headers_too_large() -> Refusal:
+    sizes = f"{limits.MAX_HEADER_BYTES} bytes or {limits.MAX_HEADERS} lines"
+    return Refusal(400, f"The URL and the headers are over this server's limit of {sizes}.")
+
+
+def _raw_response(refusal: Refusal) -> bytes:
+    """For a refusal that comes before there is a request to answer."""
+    body = to_json(refusal.body())
+    headers = {"Content-Type": "application/json", "Content-Length": len(body), "Connection": "close"}
+    lines = [f"HTTP/1.1 {refusal.status} {HTTPStatus(refusal.status).phrase}"]
+    lines += [f"{name}: {value}" for name, value in (headers | (refusal.headers or {})).items()]
+    return "\r\n".join([*lines, "", body]).encode()

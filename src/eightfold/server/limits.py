@@ -1,0 +1,39 @@
+"""What one client, and all clients together, may cost the server. docs/serving.md states each of these."""
+
+KIB, MIB = 2**10, 2**20
+
+# Connections
+MAX_CONNECTIONS = 16_384  # or twice --max-num-queued-reqs, if that is more
+MAX_HEADER_BYTES = 64 * KIB
+MAX_HEADERS = 256
+MAX_PIPELINED_REQUESTS = 32
+KEEP_ALIVE_SECONDS = 75  # longer than clients and balancers keep theirs, so that they hang up first
+
+# Bodies
+MIN_UPLOAD_BYTES_PER_SECOND = 8 * KIB
+SMALL_BODY_BYTES = 32 * KIB  # such a body is taken however many larger ones are waiting
+MAX_WAITING_BODY_BYTES = 256 * MIB  # of all larger bodies, from their first byte until they are tokenized
+# Parsing holds Python's interpreter lock, for a time that grows with the count of values.
+MAX_JSON_VALUES = 2**21
+MAX_JSON_STRINGS_AND_CONTAINERS = 2**18
+
+# Requests
+MAX_MESSAGES = 16_384
+MAX_N = 128
+MAX_CHOICES = 1024  # prompts times n
+MAX_PROMPT_TOKENS = 2**23  # over a request's choices, or the context if that is more
+MAX_QUEUED_PROMPT_TOKENS = 2**26  # the same over all requests
+MAX_CONVERTED_TOKENS = 2**19  # by /tokenize and /detokenize, or the context if that is more
+# Each of these costs the engine time at every step, and so costs every client.
+MAX_STOPS = 64
+MAX_BAD_WORDS = 256
+MAX_WORD_CHARACTERS = 256  # in a stop string or a bad word
+MAX_LISTED_TOKENS = 1024  # in logit_bias or stop_token_ids
+
+# Schemas
+MAX_GRAMMAR_CHARACTERS = 256 * KIB  # of all of a request's schemas together
+GRAMMAR_CACHE_BYTES = 256 * MIB
+
+# Replies
+MAX_PROMPT_LOGPROBS = 2**24  # over a request's choices
+MAX_UNSENT_ENTRIES = 2**24  # generated tokens and their logprobs that wait for one client
