@@ -14,9 +14,9 @@ from timing import microseconds, settled_plan
 
 from eightfold.bench.roofline import find_peaks
 from eightfold.dispatch import Device, Draw
-from eightfold.dispatch.cards import find_device
-from eightfold.dispatch.compare import mismatch
-from eightfold.kernels.attention import ATTENTION, LATENT_ATTENTION, AttentionProblem, inputs_for
+from eightfold.dispatch.hardware.cards import find_device
+from eightfold.dispatch.trial.compare import mismatch
+from eightfold.kernels.attention.op import ATTENTION, LATENT_ATTENTION, AttentionProblem, inputs_for
 
 _ROW = "{:<44}{:>8}{:>8}{:>10}{:>9}"
 BATCH, CONTEXT = 64, 8192

@@ -12,7 +12,7 @@ from contextlib import nullcontext
 import torch
 
 from eightfold import LLM
-from eightfold.dispatch.trial import Job, run_trial
+from eightfold.dispatch.trial.run import Job, run_trial
 
 
 def alarms_in(model: str, seed: int) -> list[str]:

@@ -15,8 +15,8 @@ import torch
 from safetensors.torch import save_file
 
 from eightfold import LLM, LoRARequest, SamplingParams
-from eightfold.kernels.fp8 import cdiv
-from eightfold.kernels.paged import PAGE_SIZE
+from eightfold.kernels.attention.kv_cache import PAGE_SIZE
+from eightfold.kernels.common.fp8 import cdiv
 
 
 def write_adapter(folder: Path, shapes: dict[str, tuple[int, int]], rank: int) -> None:

@@ -15,12 +15,12 @@ from timing import microseconds, settled_plan
 from torch import Tensor
 
 from eightfold.bench.roofline import find_peaks
+from eightfold.config.engine_options import EngineOptions
 from eightfold.dispatch import Draw
-from eightfold.dispatch.cards import find_device
-from eightfold.engine.model_spec import read_spec
-from eightfold.engine.options import EngineOptions
-from eightfold.kernels.linear import BUCKETS, bucket_of
-from eightfold.layers.mixture import Mixture
+from eightfold.dispatch.hardware.cards import find_device
+from eightfold.engine.startup.model_spec import read_spec
+from eightfold.kernels.gemm.op import BUCKETS, bucket_of
+from eightfold.layers.moe import Mixture
 
 
 @torch.inference_mode()

@@ -8,7 +8,7 @@ Each result is checked against the reference. The rate counts only the scores th
 import torch
 from decode_attention import timings
 
-from eightfold.dispatch.cards import find_device
+from eightfold.dispatch.hardware.cards import find_device
 
 PROMPTS, LENGTH = 2, 4096
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import eightfold
-from eightfold.dispatch import trials
-from eightfold.dispatch.cards import absent_device, find_device
-from eightfold.dispatch.device import INTERPRETER
+from eightfold.dispatch.hardware.cards import absent_device, find_device
+from eightfold.dispatch.hardware.device import INTERPRETER
+from eightfold.dispatch.trial import trials
 from tests.support import forking
 
 HAS_GPU = torch.cuda.is_available()
@@ -46,7 +46,7 @@ def pytest_addoption(parser):
 @pytest.fixture(autouse=True)
 def no_guards_if_asked(pytestconfig, monkeypatch):
     if pytestconfig.getoption("no_guards"):
-        monkeypatch.setattr("eightfold.dispatch.guarded.GuardedMemory._allocate_like", nan_like)
+        monkeypatch.setattr("eightfold.dispatch.trial.check.GuardedMemory._allocate_like", nan_like)
 
 
 @pytest.fixture(autouse=True)
@@ -132,7 +132,7 @@ def forked_trials(monkeypatch):
     if not HAS_GPU:
         forking.start_server()
         launcher = mock.Mock(Popen=forking.ForkedChild, TimeoutExpired=subprocess.TimeoutExpired)
-        monkeypatch.setattr("eightfold.dispatch.worker.subprocess", launcher)
+        monkeypatch.setattr("eightfold.dispatch.trial.worker.subprocess", launcher)
 
 
 @pytest.fixture

@@ -19,9 +19,9 @@ from benchmarks.versus.report import Results
 from benchmarks.versus.rows import Entrant, GemmRow, Row, all_rows
 from eightfold.bench.timing import Replay, cold_copies
 from eightfold.dispatch import Device, Plan
-from eightfold.dispatch.cards import find_device
-from eightfold.dispatch.compare import mismatch
-from eightfold.dispatch.trials import Trials
+from eightfold.dispatch.hardware.cards import find_device
+from eightfold.dispatch.trial.compare import mismatch
+from eightfold.dispatch.trial.trials import Trials
 from eightfold.errors import EightfoldError, summarize
 
 _TOLERANCE = 0.02  # in each row and each column

@@ -17,8 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from eightfold.kernels.fp8 import FP8_MAX, GROUP, Quantized
-from eightfold.kernels.paged import PAGE_SIZE, KVCache, PagedBatch
+from eightfold.kernels.attention.kv_cache import PAGE_SIZE, KVCache, PagedBatch
+from eightfold.kernels.common.fp8 import FP8_MAX, GROUP, Quantized
 
 Prepared = tuple[Callable[..., Tensor], tuple[Tensor, ...]]  # a call, and the arguments that must be cold
 

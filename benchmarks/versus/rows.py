@@ -13,11 +13,11 @@ from benchmarks.versus.peers import ATTENTION_PEERS, GEMM_PEERS, Attention, Gemm
 from benchmarks.versus.report import NEXT, OURS
 from eightfold import ops
 from eightfold.dispatch import Binding, Device, Draw, Plan
-from eightfold.dispatch.compare import mismatch
-from eightfold.kernels.attention import ATTENTION, AttentionProblem, inputs_for
-from eightfold.kernels.fp8 import GROUP, Quantized, quantize
-from eightfold.kernels.linear import LINEAR, LinearProblem, bucket_of, draw_weight, linear
-from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
+from eightfold.dispatch.trial.compare import mismatch
+from eightfold.kernels.attention.op import ATTENTION, AttentionProblem, inputs_for
+from eightfold.kernels.common.fp8 import GROUP, Quantized, quantize
+from eightfold.kernels.gemm.op import LINEAR, LinearProblem, bucket_of, draw_weight, linear
+from eightfold.kernels.rowwise.op import QUANTIZE, QuantizeProblem
 
 _BLOCK = 128, 128
 # (N, K): DeepSeek-R1's at eight ranks, and Qwen3-8B's.

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from eightfold.errors import EightfoldError
 
 if TYPE_CHECKING:
-    from eightfold.engine.compilation_config import CompilationConfig, PassConfig
-    from eightfold.engine.llm import LLM
-    from eightfold.engine.lora_request import LoRARequest
-    from eightfold.engine.sampling_params import SamplingParams
+    from eightfold.api.llm import LLM
+    from eightfold.config.compilation_config import CompilationConfig, PassConfig
+    from eightfold.config.lora_request import LoRARequest
+    from eightfold.config.sampling_params import SamplingParams
     from eightfold.plugins import reference, register_kernel
 
 __all__ = [
@@ -28,11 +28,11 @@ __all__ = [
 
 # Imported on first use: torch takes seconds to load, and `eightfold --help` should not.
 _HOMES = {
-    "LLM": "eightfold.engine.llm",
-    "CompilationConfig": "eightfold.engine.compilation_config",
-    "LoRARequest": "eightfold.engine.lora_request",
-    "PassConfig": "eightfold.engine.compilation_config",
-    "SamplingParams": "eightfold.engine.sampling_params",
+    "LLM": "eightfold.api.llm",
+    "CompilationConfig": "eightfold.config.compilation_config",
+    "LoRARequest": "eightfold.config.lora_request",
+    "PassConfig": "eightfold.config.compilation_config",
+    "SamplingParams": "eightfold.config.sampling_params",
     "reference": "eightfold.plugins",
     "register_kernel": "eightfold.plugins",
 }

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from eightfold.dispatch.on_demand import bind_on_demand
 from eightfold.errors import EightfoldError
-from eightfold.kernels.fp8 import FP8, GROUP, Block, Quantized, cdiv, grid_shape
-from eightfold.kernels.linear import BUCKETS, LINEAR, LinearProblem, bucket_index
-from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
+from eightfold.kernels.common.fp8 import FP8, GROUP, Block, Quantized, cdiv, grid_shape
+from eightfold.kernels.gemm.op import BUCKETS, LINEAR, LinearProblem, bucket_index
+from eightfold.kernels.rowwise.op import QUANTIZE, QuantizeProblem
 
 __all__ = ["fp8_linear", "quantize_fp8", "scaled_mm"]
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from eightfold.checkpoint.weight import LazyWeight, Weight, fuse
-from eightfold.kernels.fp8 import dequantize
+from eightfold.kernels.common.fp8 import dequantize
 from tests.support.engines import generate, greedy, on_cpu, prompt_table, random_tokens
 from tests.support.tiny import FORMATS, encode_blocks, write_tiny
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from eightfold import EightfoldError
-from eightfold.dispatch.cards import absent_device
-from eightfold.engine.model_spec import read_spec
-from eightfold.engine.options import EngineOptions
+from eightfold.config.engine_options import EngineOptions
+from eightfold.dispatch.hardware.cards import absent_device
+from eightfold.engine.startup.model_spec import read_spec
 from tests.support.engines import logprob_errors, on_cpu, on_kernels, random_tokens, typical
 from tests.support.tiny import FOUR_BIT, write_tiny
 

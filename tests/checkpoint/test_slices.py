@@ -8,7 +8,7 @@ from eightfold.checkpoint.formats import Scheme, read_scheme
 from eightfold.checkpoint.source import _decoded
 from eightfold.checkpoint.stored import StoredWeights
 from eightfold.checkpoint.tensors import TensorFiles
-from eightfold.dispatch.device import INTERPRETER
+from eightfold.dispatch.hardware.device import INTERPRETER
 from eightfold.parallel import Group
 from tests.support.tiny import FORMATS, FOUR_BIT, write_tiny
 

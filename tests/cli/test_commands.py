@@ -12,9 +12,9 @@ import torch
 
 from eightfold.bench.tuning import Tuner
 from eightfold.cli import main
-from eightfold.dispatch.cards import absent_device
-from eightfold.dispatch.verdicts import Timed, Verdict
-from eightfold.dispatch.worker import Worker
+from eightfold.dispatch.hardware.cards import absent_device
+from eightfold.dispatch.trial.verdicts import Timed, Verdict
+from eightfold.dispatch.trial.worker import Worker
 from tests.support.engines import greedy
 from tests.support.tiny import write_tiny
 
@@ -177,7 +177,7 @@ def made_up_gpu(monkeypatch, empty_cache):
         return Timed(microseconds=[5.0 if job.kernel.tiling else 10.0] * len(job.stopwatch.args[0]))
 
     gpu = replace(absent_device("a100"), index=0)
-    monkeypatch.setattr("eightfold.dispatch.cards.find_device", lambda *_: gpu)
+    monkeypatch.setattr("eightfold.dispatch.hardware.cards.find_device", lambda *_: gpu)
     monkeypatch.setattr(Worker, "ask", ask)
     return timed
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from eightfold.cli import main, vllm_flags
-from eightfold.engine.options import EngineOptions
+from eightfold.config.engine_options import EngineOptions
 
 
 @pytest.fixture

@@ -4,13 +4,12 @@ import pytest
 import torch
 
 from eightfold.dispatch import Draw, Plan
-from eightfold.dispatch.cards import absent_device
-from eightfold.dispatch.compare import mismatch
-from eightfold.dispatch.device import CPU
-from eightfold.kernels.attention import ATTENTION_QUANTIZE, AttentionProblem
-from eightfold.kernels.linear import BUCKETS, LINEAR, LinearProblem, bucket_index
-from eightfold.kernels.norm import ADD_NORM_QUANTIZE, NormProblem
-from eightfold.kernels.silu import SILU_MUL_QUANTIZE, SiluProblem
+from eightfold.dispatch.hardware.cards import absent_device
+from eightfold.dispatch.hardware.device import CPU
+from eightfold.dispatch.trial.compare import mismatch
+from eightfold.kernels.attention.op import ATTENTION_QUANTIZE, AttentionProblem
+from eightfold.kernels.gemm.op import BUCKETS, LINEAR, LinearProblem, bucket_index
+from eightfold.kernels.rowwise.op import ADD_NORM_QUANTIZE, SILU_MUL_QUANTIZE, NormProblem, SiluProblem
 
 H100, A100, T4 = map(absent_device, ("h100", "a100", "t4"))
 PROBLEM = LinearProblem(dtype=torch.float16, n=512, k=256, block=(128, 128))

@@ -7,15 +7,15 @@ from dataclasses import replace
 import pytest
 
 from eightfold import EightfoldError, LoRARequest
+from eightfold.config.engine_options import EngineOptions
 from eightfold.dispatch import Plan
-from eightfold.dispatch.cards import absent_device
-from eightfold.engine.model_spec import read_spec
-from eightfold.engine.options import EngineOptions
+from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.engine.scheduler import Scheduler
 from eightfold.engine.sequence import Sequence
-from eightfold.engine.startup import with_lora
-from eightfold.kernels.lora import NORM_LORA_SHRINK
-from eightfold.kernels.normed import NORM_GATED_LINEAR, NORM_LINEAR
+from eightfold.engine.startup.model_spec import read_spec
+from eightfold.engine.startup.start import with_lora
+from eightfold.kernels.gemm.fused import NORM_GATED_LINEAR, NORM_LINEAR
+from eightfold.kernels.lora.op import NORM_LORA_SHRINK
 from tests.support.adapters import write_adapter
 from tests.support.engines import (
     generate,

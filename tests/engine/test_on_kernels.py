@@ -9,7 +9,7 @@ import torch
 from eightfold import LLM, SamplingParams
 from eightfold.dispatch.plan import REFERENCE, UNFUSED
 from eightfold.engine.sequence import Chunk, Sequence
-from eightfold.kernels.fp8 import FP8
+from eightfold.kernels.common.fp8 import FP8
 from tests.support.engines import generate, greedy, logprob_errors, on_kernels, random_tokens
 from tests.support.tiny import write_tiny
 

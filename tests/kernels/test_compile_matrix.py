@@ -11,30 +11,33 @@ import torch
 import triton
 
 from eightfold.dispatch import Kernel
-from eightfold.dispatch.ahead_of_time import compiled
-from eightfold.dispatch.cards import SHARED_MEMORY, absent_device
-from eightfold.dispatch.compare import map_tensors
+from eightfold.dispatch.hardware.cards import SHARED_MEMORY, absent_device
 from eightfold.dispatch.op import no_objections
-from eightfold.dispatch.trial import Job
-from eightfold.dispatch.trials import Trials
-from eightfold.kernels.argmax import ARGMAX, ArgmaxProblem
-from eightfold.kernels.attention import ATTENTION, ATTENTION_QUANTIZE, LATENT_ATTENTION, AttentionProblem
+from eightfold.dispatch.trial.ahead_of_time import compiled
+from eightfold.dispatch.trial.compare import map_tensors
+from eightfold.dispatch.trial.run import Job
+from eightfold.dispatch.trial.trials import Trials
+from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE, LATENT_ATTENTION, AttentionProblem
+from eightfold.kernels.attention.rope.op import ROPE_CACHE, RopeProblem
 from eightfold.kernels.attention.with_rope import ROPE_ATTENTION, RopeAttentionProblem
 from eightfold.kernels.catalog import OPS
-from eightfold.kernels.combine_norm import COMBINE_NORM, COMBINE_NORM_QUANTIZE
-from eightfold.kernels.embed import EMBED, EmbedProblem
-from eightfold.kernels.experts import COMBINE, GROUPED_LINEAR, CombineProblem, GroupedProblem
-from eightfold.kernels.four_bit import GROUPED_LINEAR_4BIT, LINEAR_4BIT, FourBitProblem, GroupedFourBitProblem
-from eightfold.kernels.four_bit.coding import TABLES
-from eightfold.kernels.gated import (
+from eightfold.kernels.gemm.four_bit.coding import TABLES
+from eightfold.kernels.gemm.four_bit.op import (
+    GROUPED_LINEAR_4BIT,
+    LINEAR_4BIT,
+    FourBitProblem,
+    GroupedFourBitProblem,
+)
+from eightfold.kernels.gemm.fused import (
     GATED_LINEAR,
     GATED_LINEAR_QUANTIZE,
     GROUPED_GATED_LINEAR,
     GROUPED_GATED_LINEAR_QUANTIZE,
+    NORM_GATED_LINEAR,
+    NORM_LINEAR,
 )
-from eightfold.kernels.latent import LATENT_CACHE, LATENT_OUTPUT, LATENT_QUERY, LatentProblem
-from eightfold.kernels.linear import BUCKETS, LINEAR, LinearProblem
-from eightfold.kernels.lora import (
+from eightfold.kernels.gemm.op import BUCKETS, LINEAR, LinearProblem
+from eightfold.kernels.lora.op import (
     FEW,
     LORA_EXPAND,
     LORA_EXPAND_GATED,
@@ -43,13 +46,30 @@ from eightfold.kernels.lora import (
     NORM_LORA_SHRINK,
     LoraProblem,
 )
-from eightfold.kernels.norm import ADD_NORM, ADD_NORM_QUANTIZE, NormProblem
-from eightfold.kernels.norm_route import NORM_ROUTE, NormRouteProblem
-from eightfold.kernels.normed import NORM_GATED_LINEAR, NORM_LINEAR
-from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
-from eightfold.kernels.rope import ROPE_CACHE, RopeProblem
-from eightfold.kernels.route import ROUTE, RouteProblem, Routing
-from eightfold.kernels.silu import SILU_MUL, SILU_MUL_QUANTIZE, SiluProblem
+from eightfold.kernels.mla.op import LATENT_CACHE, LATENT_OUTPUT, LATENT_QUERY, LatentProblem
+from eightfold.kernels.moe.op import (
+    COMBINE,
+    COMBINE_NORM,
+    COMBINE_NORM_QUANTIZE,
+    GROUPED_LINEAR,
+    CombineProblem,
+    GroupedProblem,
+)
+from eightfold.kernels.moe.router.fused import NORM_ROUTE, NormRouteProblem
+from eightfold.kernels.moe.router.op import ROUTE, RouteProblem, Routing
+from eightfold.kernels.rowwise.op import (
+    ADD_NORM,
+    ADD_NORM_QUANTIZE,
+    EMBED,
+    QUANTIZE,
+    SILU_MUL,
+    SILU_MUL_QUANTIZE,
+    EmbedProblem,
+    NormProblem,
+    QuantizeProblem,
+    SiluProblem,
+)
+from eightfold.kernels.sampling.op import ARGMAX, ArgmaxProblem
 from tests.support.kernels import ANY_GPU, WRITTEN_FOR
 
 MMA_16, MMA_8 = r"mma\.sync.*m16n8k16.*bf16", r"mma\.sync.*e4m3"
@@ -218,7 +238,7 @@ def build_plain_triton(problem, device):
 
 def test_on_amd_tensors_above_2_gib_get_the_binary_that_was_tried(forked_trials, monkeypatch):
     """A user's own Triton kernel, compiled in the same process, keeps Triton's two binaries."""
-    monkeypatch.setattr("eightfold.dispatch.trials._MOST_COMPILERS", 1)
+    monkeypatch.setattr("eightfold.dispatch.trial.trials._MOST_COMPILERS", 1)
     jobs = jobs_for(absent_device("mi300x"))
     users = jobs[0]._replace(kernel=Kernel("plain", no_objections, build_plain_triton))
     assert faults_at_both_sizes([*jobs, users]) == {
@@ -261,7 +281,7 @@ def test_processes_that_meet_kernels_in_another_order_share_their_binaries(
     tmp_path, monkeypatch, empty_cache
 ):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
-    monkeypatch.setattr("eightfold.dispatch.trials._MOST_COMPILERS", 1)
+    monkeypatch.setattr("eightfold.dispatch.trial.trials._MOST_COMPILERS", 1)
     device = absent_device("h100")
     jobs = [
         Job(op, op.kernels[0], p, device) for op, p in problems(torch.bfloat16) if op in (QUANTIZE, SILU_MUL)

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from eightfold.config.engine_options import EngineOptions
 from eightfold.dispatch import Plan
-from eightfold.dispatch.cards import SHARED_MEMORY, absent_device
-from eightfold.dispatch.device import INTERPRETER
-from eightfold.engine.model_spec import read_spec
-from eightfold.engine.options import EngineOptions
-from eightfold.kernels.linear import LINEAR
+from eightfold.dispatch.hardware.cards import SHARED_MEMORY, absent_device
+from eightfold.dispatch.hardware.device import INTERPRETER
+from eightfold.engine.startup.model_spec import read_spec
+from eightfold.kernels.gemm.op import LINEAR
 from tests.support.kernels import kernel_named, linear_problem
 
 PROBLEM = linear_problem(33, 256, 256, torch.float16)

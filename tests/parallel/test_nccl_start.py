@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from eightfold import EightfoldError
-from eightfold.engine.graphs import Graphs
-from eightfold.engine.step_buffer import Shape
+from eightfold.engine.runner.graphs import Graphs
+from eightfold.engine.runner.step_buffer import Shape
 from eightfold.parallel import backends
 from eightfold.parallel.backends import LOOPBACK, GlooGroup, NcclGroup
 from eightfold.parallel.leader import Leader
-from eightfold.parallel.meeting import Meeting
+from eightfold.parallel.rendezvous import Meeting
 
 CUDA = torch.device("cuda:0")
 SHAPE = Shape(1, 1, True)

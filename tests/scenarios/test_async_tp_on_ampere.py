@@ -3,10 +3,10 @@
 `tests/parallel/test_on_gpus.py` runs the same options on Ampere's kernels.
 """
 
+from eightfold.config.engine_options import EngineOptions
 from eightfold.dispatch import Plan
-from eightfold.dispatch.cards import absent_device
-from eightfold.engine.model_spec import read_spec
-from eightfold.engine.options import EngineOptions
+from eightfold.dispatch.hardware.cards import absent_device
+from eightfold.engine.startup.model_spec import read_spec
 from tests.support.engines import logprob_errors, on_cpu, random_tokens
 from tests.support.ranks import forked_ranks
 from tests.support.tiny import write_tiny

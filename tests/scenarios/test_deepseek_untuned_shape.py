@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import eightfold
+from eightfold.config.engine_options import EngineOptions
 from eightfold.dispatch import Plan
-from eightfold.dispatch.cards import absent_device
-from eightfold.dispatch.check import check
-from eightfold.dispatch.trials import Trials
-from eightfold.engine.model_spec import read_spec
-from eightfold.engine.options import EngineOptions
-from eightfold.engine.step_buffer import Shapes
-from eightfold.kernels.linear import LINEAR
+from eightfold.dispatch.hardware.cards import absent_device
+from eightfold.dispatch.trial.check import check
+from eightfold.dispatch.trial.trials import Trials
+from eightfold.engine.runner.step_buffer import Shapes
+from eightfold.engine.startup.model_spec import read_spec
+from eightfold.kernels.gemm.op import LINEAR
 from tests.support.commands import engine_of_serve
 from tests.support.engines import logprob_errors, on_kernels, random_tokens
 from tests.support.kernels import inputs, linear_problem

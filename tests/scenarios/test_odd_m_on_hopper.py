@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from eightfold.dispatch import Plan
-from eightfold.dispatch.cards import absent_device
-from eightfold.kernels.linear import LINEAR
+from eightfold.dispatch.hardware.cards import absent_device
+from eightfold.kernels.gemm.op import LINEAR
 from tests.support.kernels import assert_agrees, linear_problem
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 import eightfold
+from eightfold.config.engine_options import EngineOptions
 from eightfold.dispatch import Plan
-from eightfold.dispatch.cards import absent_device, find_device
-from eightfold.engine.model_spec import read_spec
-from eightfold.engine.options import EngineOptions
+from eightfold.dispatch.hardware.cards import absent_device, find_device
+from eightfold.engine.startup.model_spec import read_spec
 from tests.support.commands import engine_of_serve
 from tests.support.engines import logprob_errors, on_kernels, random_tokens, typical
 from tests.support.ranks import forked_ranks

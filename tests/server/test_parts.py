@@ -13,16 +13,17 @@ from unittest import mock
 import pytest
 
 from eightfold import SamplingParams
-from eightfold.engine.options import EngineOptions
-from eightfold.server import grammars, limits, run
+from eightfold.api.engine_client import Updates
+from eightfold.api.messages import Delta, Ready, Submission, frame, read_frame
+from eightfold.config.engine_options import EngineOptions
+from eightfold.server import limits, run
 from eightfold.server.admission import Queue, Quota
-from eightfold.server.engine_client import Updates
-from eightfold.server.guard import Upload
+from eightfold.server.errors import Refusal
 from eightfold.server.json_reply import LazyList, _slices, json_pieces
+from eightfold.server.middleware import Upload
 from eightfold.server.options import ServerOptions
-from eightfold.server.refusals import Refusal
-from eightfold.server.served import Served
-from eightfold.server.wire import Delta, Ready, Submission, frame, read_frame
+from eightfold.server.served_model import Served
+from eightfold.text import grammar_compiler as grammars
 
 
 def random_json(draw, depth):
@@ -118,7 +119,7 @@ def test_a_known_grammar_is_ready_at_once(llm):
 @pytest.mark.parametrize("last_words", [frame((0, None))[:-2], b"\0\0\0", (3).to_bytes(8) + b"bad"])
 def test_the_engine_leaves_when_the_http_process_dies_inside_a_frame(tiny, last_words):
     ours, theirs = socket.socketpair()
-    command = [sys.executable, "-m", "eightfold.server.engine_process", str(theirs.fileno())]
+    command = [sys.executable, "-m", "eightfold.api.engine_process", str(theirs.fileno())]
     with theirs:
         process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
     try:
@@ -136,7 +137,7 @@ def test_the_engine_leaves_when_the_http_process_dies_inside_a_frame(tiny, last_
 def test_another_machine_uses_the_download_dir_and_the_token(monkeypatch):
     seen = {}
     monkeypatch.setattr(run, "never_block_on_output", lambda: None)
-    monkeypatch.setattr("eightfold.engine.ranks.follow", lambda _: seen.update(os.environ))
+    monkeypatch.setattr("eightfold.engine.distributed.launch.follow", lambda _: seen.update(os.environ))
     with mock.patch.dict(os.environ):
         options = EngineOptions(model="m", tensor_parallel_size=2, nnodes=2, node_rank=1)
         run.run(options, ServerOptions(download_dir="models", hf_token="token"))

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 from eightfold import LLM, SamplingParams
-from eightfold.kernels.fp8 import dequantize, quantize
+from eightfold.kernels.common.fp8 import dequantize, quantize
 from tests.support.tiny import EOS, VOCABULARY
 
 

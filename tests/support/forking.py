@@ -11,7 +11,7 @@ from multiprocessing import forkserver
 from multiprocessing.connection import Connection
 from unittest import mock
 
-from eightfold.dispatch import child
+from eightfold.dispatch.trial import child
 
 
 def start_server():

@@ -13,9 +13,9 @@ import pytest
 import torch
 
 from eightfold.dispatch import Device, Draw
-from eightfold.dispatch.cards import SHARED_MEMORY, absent_device
-from eightfold.dispatch.check import check
-from eightfold.kernels.linear import BUCKETS, LinearProblem, bucket_index
+from eightfold.dispatch.hardware.cards import SHARED_MEMORY, absent_device
+from eightfold.dispatch.trial.check import check
+from eightfold.kernels.gemm.op import BUCKETS, LinearProblem, bucket_index
 
 
 class Hardware(NamedTuple):

@@ -3,11 +3,11 @@
 import shutil
 from dataclasses import replace
 
+from eightfold.config.engine_options import EngineOptions
 from eightfold.dispatch import Plan
-from eightfold.dispatch.cards import absent_device
-from eightfold.engine.model_spec import preview_ranks, read_spec
-from eightfold.engine.options import EngineOptions
-from eightfold.kernels.four_bit.coding import usual_table
+from eightfold.dispatch.hardware.cards import absent_device
+from eightfold.engine.startup.model_spec import preview_ranks, read_spec
+from eightfold.kernels.gemm.four_bit.coding import usual_table
 
 H100 = absent_device("h100")
 

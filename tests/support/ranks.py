@@ -44,7 +44,7 @@ class ForkedRank(forking.ForkedChild):
 def _serve(given, environment):
     import torch
 
-    from eightfold.engine import rank
+    from eightfold.engine.distributed import worker as rank
 
     os.setsid()
     os.environ.update(environment)

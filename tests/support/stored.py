@@ -1,12 +1,12 @@
 """The few private calls that the release's test needs. They may change with the source; that test may not."""
 
-from eightfold.dispatch.cards import absent_device
+from eightfold.config.engine_options import EngineOptions
+from eightfold.dispatch.hardware.cards import absent_device
+from eightfold.dispatch.trial.verdicts import VerdictCache
 from eightfold.dispatch.tuned import TunedTable
-from eightfold.dispatch.verdicts import VerdictCache
-from eightfold.engine.limits import resolve_limits
-from eightfold.engine.model_spec import read_spec
-from eightfold.engine.options import EngineOptions
-from eightfold.engine.startup import new_plan, with_lora
+from eightfold.engine.runner.limits import resolve_limits
+from eightfold.engine.startup.model_spec import read_spec
+from eightfold.engine.startup.start import new_plan, with_lora
 
 
 def plan_on(card, model, **keywords):

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from eightfold.dispatch import Device
-from eightfold.kernels.fp8 import cdiv
-from eightfold.layers.latent_attention import LatentTraits
-from eightfold.layers.mixture import Mixture
+from eightfold.kernels.common.fp8 import cdiv
+from eightfold.layers.mla import LatentTraits
+from eightfold.layers.moe import Mixture
 from eightfold.models.decoder import Decoder
 
 

@@ -12,17 +12,17 @@ from typing import NamedTuple
 
 from eightfold.bench.timing import cold_copies, microseconds
 from eightfold.dispatch import Binding, Draw, Kernel, Plan
-from eightfold.dispatch.compare import map_tensors
-from eightfold.dispatch.fingerprint import fingerprint
-from eightfold.dispatch.trial import Job
-from eightfold.dispatch.trials import Trials
+from eightfold.dispatch.trial.compare import map_tensors
+from eightfold.dispatch.trial.fingerprint import fingerprint
+from eightfold.dispatch.trial.run import Job
+from eightfold.dispatch.trial.trials import Trials
+from eightfold.dispatch.trial.verdicts import Timed
 from eightfold.dispatch.tuned import Outcome, TunedTable, choices
-from eightfold.dispatch.verdicts import Timed
 from eightfold.errors import EightfoldError
-from eightfold.kernels.experts import GroupedProblem
-from eightfold.kernels.four_bit import FourBitProblem
-from eightfold.kernels.linear import LinearProblem
-from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
+from eightfold.kernels.gemm.four_bit.op import FourBitProblem
+from eightfold.kernels.gemm.op import LinearProblem
+from eightfold.kernels.moe.op import GroupedProblem
+from eightfold.kernels.rowwise.op import QUANTIZE, QuantizeProblem
 
 _MARGIN = 1.04  # by which a winner must be faster than the rule's choice
 _NOISE = 1.01  # by which it may seem slower at some token count

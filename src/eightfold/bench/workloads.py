@@ -7,13 +7,13 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from eightfold.bench.roofline import Peaks, Roofline
+from eightfold.config.sampling_params import SamplingParams
 from eightfold.dispatch import Binding, Run
 from eightfold.engine.engine import Engine
-from eightfold.engine.graphs import Graphs
-from eightfold.engine.sampling_params import SamplingParams
+from eightfold.engine.runner.graphs import Graphs
 from eightfold.errors import EightfoldError
-from eightfold.kernels.norm_route import NORM_ROUTE
-from eightfold.kernels.route import ROUTE
+from eightfold.kernels.moe.router.fused import NORM_ROUTE
+from eightfold.kernels.moe.router.op import ROUTE
 
 
 class Result(NamedTuple):

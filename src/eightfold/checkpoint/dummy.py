@@ -6,14 +6,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from eightfold.checkpoint.area import Area
 from eightfold.checkpoint.formats import Scheme
 from eightfold.checkpoint.four_bit import group_in
+from eightfold.checkpoint.shard import Area
 from eightfold.checkpoint.source import HEAD, WeightSource
 from eightfold.checkpoint.weight import LazyWeight, Weight
 from eightfold.dispatch import Device, Draw
-from eightfold.kernels.four_bit.coding import pack
-from eightfold.kernels.fp8 import FP8, FP8_MAX, Block, cdiv, grid_shape
+from eightfold.kernels.common.fp8 import FP8, FP8_MAX, Block, cdiv, grid_shape
+from eightfold.kernels.gemm.four_bit.coding import pack
 from eightfold.parallel import ALONE, Group
 
 _DRAWN_AT_ONCE = 2**22  # values

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eightfold.checkpoint.area import Area
+from eightfold.checkpoint.shard import Area
 from eightfold.checkpoint.tensors import FLOATS, TensorFiles
 from eightfold.checkpoint.weight import LazyWeight, Weight
 from eightfold.errors import EightfoldError, one_line
-from eightfold.kernels.four_bit.coding import TABLES, pack, unpack
-from eightfold.kernels.fp8 import cdiv
+from eightfold.kernels.common.fp8 import cdiv
+from eightfold.kernels.gemm.four_bit.coding import TABLES, pack, unpack
 
 _STATE = "quant_state.bitsandbytes__"
 # The same bytes, under whichever type `bnb_4bit_quant_storage` named.

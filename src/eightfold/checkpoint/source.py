@@ -14,12 +14,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from eightfold.checkpoint.area import Area
 from eightfold.checkpoint.formats import Scheme
+from eightfold.checkpoint.shard import Area
 from eightfold.checkpoint.weight import LazyWeight, Weight, alike, fuse
 from eightfold.dispatch import Device
-from eightfold.kernels.four_bit import coding
-from eightfold.kernels.fp8 import GROUP, dequantize, quantize
+from eightfold.kernels.common.fp8 import GROUP, dequantize, quantize
+from eightfold.kernels.gemm.four_bit import coding
 from eightfold.parallel import ALONE, Group
 
 HEAD = "lm_head"

@@ -7,15 +7,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from eightfold.checkpoint.area import Area
 from eightfold.checkpoint.formats import Scheme
 from eightfold.checkpoint.four_bit import FourBitTensors, is_four_bit
+from eightfold.checkpoint.shard import Area
 from eightfold.checkpoint.source import WeightSource
 from eightfold.checkpoint.tensors import FLOATS, TensorFiles
 from eightfold.checkpoint.weight import LazyWeight, Weight
 from eightfold.dispatch import Device
 from eightfold.errors import EightfoldError
-from eightfold.kernels.fp8 import FP8_MAX, Block, grid_shape
+from eightfold.kernels.common.fp8 import FP8_MAX, Block, grid_shape
 from eightfold.parallel import ALONE, Group
 
 _EXPONENTS = ("F8_E8M0", "U8")  # a scale of 2 ** (byte - 127)

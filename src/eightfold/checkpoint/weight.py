@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from eightfold.checkpoint.area import Area
-from eightfold.kernels.four_bit.coding import Coding, Table
-from eightfold.kernels.fp8 import Block, cdiv, grid_shape
+from eightfold.checkpoint.shard import Area
+from eightfold.kernels.common.fp8 import Block, cdiv, grid_shape
+from eightfold.kernels.gemm.four_bit.coding import Coding, Table
 
 
 class Weight(NamedTuple):

@@ -8,8 +8,8 @@ import typer
 
 from eightfold.cli.flags import with_engine_flags
 from eightfold.cli.streaming import ShowPlan, start_engine
-from eightfold.engine.checks import Checks
-from eightfold.engine.options import EngineOptions
+from eightfold.config.checks import Checks
+from eightfold.config.engine_options import EngineOptions
 from eightfold.errors import EightfoldError
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ import typer
 
 from eightfold.cli.flags import with_engine_flags, with_sampling_flags
 from eightfold.cli.streaming import ShowPlan, start_engine, stream
+from eightfold.config.engine_options import EngineOptions
 from eightfold.console import notice
-from eightfold.engine.options import EngineOptions
 from eightfold.errors import RequestError
 
 
@@ -25,7 +25,7 @@ def chat(
     show_plan: ShowPlan = False,
 ) -> None:
     """Talk to a model, a line at a time. Ctrl-D ends the conversation."""
-    from eightfold.engine.prompts import read_conversation
+    from eightfold.api.prompts import read_conversation
 
     engine = start_engine(options, show_plan)
     messages = [{"role": "system", "content": system_prompt}] if system_prompt else []

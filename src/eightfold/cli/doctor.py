@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from eightfold.cli.flags import with_engine_flags
+from eightfold.config.engine_options import EngineOptions
 from eightfold.console import gib
-from eightfold.engine.options import EngineOptions
 from eightfold.errors import EightfoldError
 
 if TYPE_CHECKING:
-    from eightfold.engine.diagnosis import Share
+    from eightfold.engine.startup.diagnosis import Share
 
 _SAMPLE_MODEL = Path(__file__).with_name("sample_model")
 
@@ -31,9 +31,9 @@ def doctor(
 
     With --gpu or --arch it answers for a card that need not be here, by compiling only.
     """
-    from eightfold.dispatch.cards import absent_device, find_device
-    from eightfold.dispatch.unused_gpu import why_gpu_is_unused
-    from eightfold.engine.diagnosis import describe, environment, examine
+    from eightfold.dispatch.hardware.cards import absent_device, find_device
+    from eightfold.dispatch.hardware.unused_gpu import why_gpu_is_unused
+    from eightfold.engine.startup.diagnosis import describe, environment, examine
 
     device = absent_device(gpu, options.arch) if gpu or options.arch else find_device(options.first_device)
     if device.absent and importlib.util.find_spec("triton") is None:

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from eightfold.engine.options import Count, EngineOptions
-from eightfold.engine.sampling_params import SamplingParams
+from eightfold.config.engine_options import Count, EngineOptions
+from eightfold.config.sampling_params import SamplingParams
 from eightfold.server.options import ServerOptions
 
 Command = Callable[..., None]

@@ -6,7 +6,7 @@ import typer
 
 from eightfold.cli.flags import with_engine_flags, with_sampling_flags
 from eightfold.cli.streaming import ShowPlan, start_engine, stream
-from eightfold.engine.options import EngineOptions
+from eightfold.config.engine_options import EngineOptions
 
 
 @with_engine_flags()
@@ -18,7 +18,7 @@ def generate(
     show_plan: ShowPlan = False,
 ) -> None:
     """Continue a text. To put a question to an instruction-tuned model, use `chat -q`."""
-    from eightfold.engine.prompts import read_prompt
+    from eightfold.api.prompts import read_prompt
 
     engine = start_engine(options, show_plan)
     stream(engine, read_prompt(engine, prompt), sampling)

@@ -1,7 +1,7 @@
 """`eightfold serve`."""
 
 from eightfold.cli.flags import with_engine_flags, with_server_flags
-from eightfold.engine.options import EngineOptions
+from eightfold.config.engine_options import EngineOptions
 from eightfold.server.options import ServerOptions
 
 

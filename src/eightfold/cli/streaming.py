@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from eightfold.config.engine_options import EngineOptions
+from eightfold.config.sampling_params import SamplingParams
 from eightfold.console import notice
-from eightfold.engine.options import EngineOptions
-from eightfold.engine.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
+    from eightfold.api.prompts import Prompt
     from eightfold.engine.engine import Engine
-    from eightfold.engine.prompts import Prompt
 
 ShowPlan = Annotated[bool, typer.Option("--show-plan", help="Print the kernels in use.")]
 

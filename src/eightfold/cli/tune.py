@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from eightfold.cli.flags import with_engine_flags
+from eightfold.config.engine_options import EngineOptions
 from eightfold.console import notice, progress
-from eightfold.engine.options import EngineOptions
 from eightfold.errors import EightfoldError
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def tune(
         _clear(as_json)
         return
 
-    from eightfold.dispatch.cards import announce_device, find_device
+    from eightfold.dispatch.hardware.cards import announce_device, find_device
 
     device = find_device(options.first_device, options.arch)
     if not device.is_gpu:
@@ -72,10 +72,10 @@ def _clear(as_json: bool) -> None:
 def _hold_contests(options: EngineOptions, device: "Device", again: bool) -> tuple[list["Contest"], bool]:
     """Also returns whether it got to the end."""
     from eightfold.bench.tuning import Tuner
-    from eightfold.dispatch.trials import Trials
-    from eightfold.engine.limits import resolve_limits
-    from eightfold.engine.model_spec import preview_ranks, read_spec
-    from eightfold.engine.startup import new_plan, settle_plan, with_lora
+    from eightfold.dispatch.trial.trials import Trials
+    from eightfold.engine.runner.limits import resolve_limits
+    from eightfold.engine.startup.model_spec import preview_ranks, read_spec
+    from eightfold.engine.startup.start import new_plan, settle_plan, with_lora
 
     spec = read_spec(options, device)
     (first_rank,) = preview_ranks(spec, options, [0])

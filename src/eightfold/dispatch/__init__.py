@@ -1,7 +1,7 @@
 """Choosing a kernel for each problem. Nothing here knows about any one operation."""
 
-from eightfold.dispatch.device import Device
 from eightfold.dispatch.draw import Draw
+from eightfold.dispatch.hardware.device import Device
 from eightfold.dispatch.op import (
     ANY_TOKENS,
     Bucket,

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from eightfold.dispatch.device import Device
 from eightfold.dispatch.draw import Draw
+from eightfold.dispatch.hardware.device import Device
 
 Run = Callable[..., Any]
 

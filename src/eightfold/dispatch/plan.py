@@ -8,14 +8,14 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from eightfold.console import notice
-from eightfold.dispatch.device import Device
-from eightfold.dispatch.fingerprint import fingerprint
+from eightfold.dispatch.hardware.device import Device
 from eightfold.dispatch.op import Bucket, Kernel, Op, Problem, Run, no_objections
 from eightfold.dispatch.registry import candidates
-from eightfold.dispatch.trial import Job
-from eightfold.dispatch.trials import Trials
+from eightfold.dispatch.trial.fingerprint import fingerprint
+from eightfold.dispatch.trial.run import Job
+from eightfold.dispatch.trial.trials import Trials
+from eightfold.dispatch.trial.verdicts import Verdict
 from eightfold.dispatch.tuned import TunedTable
-from eightfold.dispatch.verdicts import Verdict
 from eightfold.errors import EightfoldError
 
 REFERENCE = "reference"

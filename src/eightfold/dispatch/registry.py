@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor
 
 from eightfold.console import notice
-from eightfold.dispatch.compare import map_tensors
-from eightfold.dispatch.device import Device
+from eightfold.dispatch.hardware.device import Device
 from eightfold.dispatch.op import Kernel, Op, Problem, Run
+from eightfold.dispatch.trial.compare import map_tensors
 from eightfold.errors import summarize
 
 Objections = Callable[[Any, Device], Any]

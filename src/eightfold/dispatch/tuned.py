@@ -4,7 +4,7 @@ import hashlib
 import json
 from dataclasses import asdict, dataclass, fields
 
-from eightfold.dispatch.device import Device
+from eightfold.dispatch.hardware.device import Device
 from eightfold.dispatch.op import SHARES_WINNERS, Kernel, Op, Problem
 from eightfold.dispatch.store import Store
 

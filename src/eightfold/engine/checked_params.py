@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
+from eightfold.config.sampling_params import SamplingParams
 from eightfold.engine.constraint import Mask, mask_of
-from eightfold.engine.sampling_params import SamplingParams
-from eightfold.engine.tokenizer import Tokenizer
 from eightfold.errors import RequestError
+from eightfold.text.tokenizer import Tokenizer
 
 
 class ModelFacts(NamedTuple):

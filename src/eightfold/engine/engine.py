@@ -10,25 +10,25 @@ from typing import TYPE_CHECKING
 import torch
 
 from eightfold.checkpoint.adapter import Adapter
-from eightfold.dispatch.cards import announce_device, find_device
-from eightfold.engine.adapters import AdapterCache
+from eightfold.config.engine_options import EngineOptions
+from eightfold.config.lora_request import LoRARequest
+from eightfold.config.sampling_params import SamplingParams
+from eightfold.dispatch.hardware.cards import announce_device, find_device
 from eightfold.engine.checked_params import CheckedParams, ModelFacts
+from eightfold.engine.distributed.launch import follow, form_team
 from eightfold.engine.forks import register_engine
-from eightfold.engine.lora_request import LoRARequest
-from eightfold.engine.model_spec import read_spec
-from eightfold.engine.options import EngineOptions
-from eightfold.engine.ranks import follow, form_team
+from eightfold.engine.lora_cache import AdapterCache
 from eightfold.engine.request import Completion, Request
-from eightfold.engine.runner import LaunchedStep
-from eightfold.engine.sampler import Scores
-from eightfold.engine.sampling_params import SamplingParams
+from eightfold.engine.runner.runner import LaunchedStep
+from eightfold.engine.runner.sampler import Scores
 from eightfold.engine.scheduler import Scheduler
 from eightfold.engine.scores import TokenScore
 from eightfold.engine.sequence import Sequence
-from eightfold.engine.startup import start
-from eightfold.engine.tokenizer import load_tokenizer
+from eightfold.engine.startup.model_spec import read_spec
+from eightfold.engine.startup.start import start
 from eightfold.errors import RequestError
-from eightfold.kernels.paged import PAGE_SIZE
+from eightfold.kernels.attention.kv_cache import PAGE_SIZE
+from eightfold.text.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from eightfold.engine.lora_request import LoRARequest
+from eightfold.config.lora_request import LoRARequest
 from eightfold.errors import RequestError
 
 

@@ -10,7 +10,7 @@ import time
 from array import array
 from collections import OrderedDict
 
-from eightfold.engine.pages import PagePool
+from eightfold.engine.kv_cache import PagePool
 from eightfold.engine.sequence import Chunk, Sequence
 
 

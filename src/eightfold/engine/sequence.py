@@ -4,8 +4,8 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from eightfold.config.sampling_params import SamplingParams
 from eightfold.engine.constraint import Constraint
-from eightfold.engine.sampling_params import SamplingParams
 
 
 @dataclass(eq=False)

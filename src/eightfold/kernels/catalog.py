@@ -6,29 +6,33 @@ from eightfold.dispatch import Op
 from eightfold.dispatch.plan import REFERENCE
 from eightfold.dispatch.registry import candidates
 from eightfold.errors import EightfoldError, did_you_mean
-from eightfold.kernels.argmax import ARGMAX
-from eightfold.kernels.attention import ATTENTION, ATTENTION_QUANTIZE, LATENT_ATTENTION
+from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE, LATENT_ATTENTION
+from eightfold.kernels.attention.rope.op import ROPE_CACHE
 from eightfold.kernels.attention.with_rope import ROPE_ATTENTION
-from eightfold.kernels.combine_norm import COMBINE_NORM, COMBINE_NORM_QUANTIZE
-from eightfold.kernels.embed import EMBED
-from eightfold.kernels.experts import COMBINE, GROUPED_LINEAR
-from eightfold.kernels.four_bit import GROUPED_LINEAR_4BIT, LINEAR_4BIT
-from eightfold.kernels.gated import (
+from eightfold.kernels.gemm.four_bit.op import GROUPED_LINEAR_4BIT, LINEAR_4BIT
+from eightfold.kernels.gemm.fused import (
     GATED_LINEAR,
     GATED_LINEAR_QUANTIZE,
     GROUPED_GATED_LINEAR,
     GROUPED_GATED_LINEAR_QUANTIZE,
+    NORM_GATED_LINEAR,
+    NORM_LINEAR,
 )
-from eightfold.kernels.latent import LATENT_CACHE, LATENT_OUTPUT, LATENT_QUERY
-from eightfold.kernels.linear import LINEAR
-from eightfold.kernels.lora import LORA_EXPAND, LORA_EXPAND_GATED, LORA_SHRINK, NORM_LORA_SHRINK
-from eightfold.kernels.norm import ADD_NORM, ADD_NORM_QUANTIZE
-from eightfold.kernels.norm_route import NORM_ROUTE
-from eightfold.kernels.normed import NORM_GATED_LINEAR, NORM_LINEAR
-from eightfold.kernels.quantize import QUANTIZE
-from eightfold.kernels.rope import ROPE_CACHE
-from eightfold.kernels.route import ROUTE
-from eightfold.kernels.silu import SILU_MUL, SILU_MUL_QUANTIZE
+from eightfold.kernels.gemm.op import LINEAR
+from eightfold.kernels.lora.op import LORA_EXPAND, LORA_EXPAND_GATED, LORA_SHRINK, NORM_LORA_SHRINK
+from eightfold.kernels.mla.op import LATENT_CACHE, LATENT_OUTPUT, LATENT_QUERY
+from eightfold.kernels.moe.op import COMBINE, COMBINE_NORM, COMBINE_NORM_QUANTIZE, GROUPED_LINEAR
+from eightfold.kernels.moe.router.fused import NORM_ROUTE
+from eightfold.kernels.moe.router.op import ROUTE
+from eightfold.kernels.rowwise.op import (
+    ADD_NORM,
+    ADD_NORM_QUANTIZE,
+    EMBED,
+    QUANTIZE,
+    SILU_MUL,
+    SILU_MUL_QUANTIZE,
+)
+from eightfold.kernels.sampling.op import ARGMAX
 
 OPS = {
     op.name: op

@@ -7,15 +7,15 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from eightfold.checkpoint.area import Area
+from eightfold.checkpoint.shard import Area
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Bucket, Plan
-from eightfold.kernels.attention import ATTENTION, ATTENTION_QUANTIZE, AttentionProblem
+from eightfold.kernels.attention.kv_cache import HeadsProblem, KVCache, PagedBatch
+from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE, AttentionProblem
+from eightfold.kernels.attention.rope.op import ROPE_CACHE, QKNorm, RopeProblem, Rotation, Temperature
 from eightfold.kernels.attention.with_rope import ROPE_ATTENTION, RopeAttentionProblem
-from eightfold.kernels.paged import HeadsProblem, KVCache, PagedBatch
-from eightfold.kernels.rope import ROPE_CACHE, QKNorm, RopeProblem, Rotation, Temperature
 from eightfold.layers.linear import Linear
-from eightfold.layers.pieces import Pieces
+from eightfold.layers.sequence_parallel import Pieces
 from eightfold.parallel import Group
 
 

@@ -6,8 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from eightfold.dispatch import Bucket, Plan
-from eightfold.kernels.combine_norm import COMBINE_NORM, COMBINE_NORM_QUANTIZE
-from eightfold.kernels.experts import CombineProblem
+from eightfold.kernels.moe.op import COMBINE_NORM, COMBINE_NORM_QUANTIZE, CombineProblem
 from eightfold.layers.linear import Linear
 from eightfold.layers.norm import AddNorm
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from eightfold.checkpoint.source import HEAD, WeightSource
 from eightfold.checkpoint.weight import LazyWeight, Weight
 from eightfold.dispatch import Bucket, Plan
-from eightfold.kernels.embed import EMBED, EmbedProblem, TokenIds
-from eightfold.kernels.fp8 import GROUP, cdiv
-from eightfold.kernels.linear import bucket_of
+from eightfold.kernels.common.fp8 import GROUP, cdiv
+from eightfold.kernels.gemm.op import bucket_of
+from eightfold.kernels.rowwise.op import EMBED, EmbedProblem, TokenIds
 from eightfold.layers.linear import QuantizingLinear
 
 

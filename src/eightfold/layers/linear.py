@@ -6,16 +6,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from eightfold.checkpoint.area import Area
+from eightfold.checkpoint.shard import Area
 from eightfold.checkpoint.source import WeightSource
 from eightfold.checkpoint.weight import LazyWeight, Weight, alike, fuse
 from eightfold.dispatch import Binding, Bucket, Op, Plan, Problem
-from eightfold.kernels.four_bit import LINEAR_4BIT, FourBitProblem
-from eightfold.kernels.fp8 import GROUP, Quantized
-from eightfold.kernels.linear import LINEAR, LinearProblem
-from eightfold.kernels.lora import LORA_EXPAND
-from eightfold.kernels.normed import NORM_LINEAR
-from eightfold.kernels.quantize import QUANTIZE, QuantizeProblem
+from eightfold.kernels.common.fp8 import GROUP, Quantized
+from eightfold.kernels.gemm.four_bit.op import LINEAR_4BIT, FourBitProblem
+from eightfold.kernels.gemm.fused import NORM_LINEAR
+from eightfold.kernels.gemm.op import LINEAR, LinearProblem
+from eightfold.kernels.lora.op import LORA_EXPAND
+from eightfold.kernels.rowwise.op import QUANTIZE, QuantizeProblem
 from eightfold.layers.lora import Lora
 
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from eightfold.checkpoint.adapter import Adapter, plain_name
-from eightfold.checkpoint.area import Area
+from eightfold.checkpoint.shard import Area
 from eightfold.dispatch import Binding, Bucket, Op, Plan
-from eightfold.kernels.fp8 import cdiv
-from eightfold.kernels.lora import (
+from eightfold.kernels.common.fp8 import cdiv
+from eightfold.kernels.lora.op import (
     LORA_SHRINK,
     NORM_LORA_SHRINK,
     RANK_UNIT,

@@ -5,14 +5,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from eightfold.checkpoint.area import Area
+from eightfold.checkpoint.shard import Area
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Binding, Bucket, Plan
-from eightfold.kernels.fp8 import Quantized
-from eightfold.kernels.gated import GATED_LINEAR, GATED_LINEAR_QUANTIZE
-from eightfold.kernels.lora import LORA_EXPAND_GATED
-from eightfold.kernels.normed import NORM_GATED_LINEAR
-from eightfold.kernels.silu import SILU_MUL, SILU_MUL_QUANTIZE, SiluProblem
+from eightfold.kernels.common.fp8 import Quantized
+from eightfold.kernels.gemm.fused import GATED_LINEAR, GATED_LINEAR_QUANTIZE, NORM_GATED_LINEAR
+from eightfold.kernels.lora.op import LORA_EXPAND_GATED
+from eightfold.kernels.rowwise.op import SILU_MUL, SILU_MUL_QUANTIZE, SiluProblem
 from eightfold.layers.linear import Linear
 from eightfold.layers.norm import AddNorm, NormedLinear
 

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Bucket, Plan
-from eightfold.kernels.fp8 import Quantized
-from eightfold.kernels.norm import ADD_NORM, ADD_NORM_QUANTIZE, NormProblem
+from eightfold.kernels.common.fp8 import Quantized
+from eightfold.kernels.rowwise.op import ADD_NORM, ADD_NORM_QUANTIZE, NormProblem
 from eightfold.layers.linear import Linear
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from eightfold.errors import EightfoldError
-from eightfold.kernels.paged import HeadsProblem
+from eightfold.kernels.attention.kv_cache import HeadsProblem
 from eightfold.layers.attention import AttentionTraits
-from eightfold.layers.latent_attention import LatentTraits
-from eightfold.layers.mixture import MixtureTraits
+from eightfold.layers.mla import LatentTraits
+from eightfold.layers.moe import MixtureTraits
 from eightfold.models.families import FAMILIES, LayerTraits
 from eightfold.models.fields import Fields
 from eightfold.models.rope import Rope, read_rope, rope_settings

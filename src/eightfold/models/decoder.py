@@ -10,20 +10,20 @@ from torch import Tensor
 
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Plan
-from eightfold.kernels.argmax import ARGMAX, ArgmaxProblem
-from eightfold.kernels.embed import TokenIds
-from eightfold.kernels.linear import BUCKETS, bucket_index
-from eightfold.kernels.paged import PAGE_SIZE, KVCache
+from eightfold.kernels.attention.kv_cache import PAGE_SIZE, KVCache
+from eightfold.kernels.gemm.op import BUCKETS, bucket_index
+from eightfold.kernels.rowwise.op import TokenIds
+from eightfold.kernels.sampling.op import ARGMAX, ArgmaxProblem
 from eightfold.layers.attention import Step, own_heads
 from eightfold.layers.combine import CombinedNorm
 from eightfold.layers.embedding import Vocabulary
 from eightfold.layers.lora import Adaptable
 from eightfold.layers.norm import AddNorm
-from eightfold.layers.pieces import Pieces
-from eightfold.models.adapter_slots import AdapterSlots
-from eightfold.models.blocks import Block, SequenceBlock, SplitBlock
+from eightfold.layers.sequence_parallel import Pieces
+from eightfold.models.block import Block, SequenceBlock, SplitBlock
 from eightfold.models.config import ModelConfig
-from eightfold.models.split import Split, require_even_split
+from eightfold.models.lora_slots import AdapterSlots
+from eightfold.models.parallel_config import Split, require_even_split
 
 _LANGUAGE_MODEL = "language_model."  # of a multimodal checkpoint
 _PLAIN = Split()

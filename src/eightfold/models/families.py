@@ -4,12 +4,12 @@ from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from eightfold.errors import EightfoldError
-from eightfold.kernels.rope import Temperature
-from eightfold.kernels.route import Routing
+from eightfold.kernels.attention.rope.op import Temperature
+from eightfold.kernels.moe.router.op import Routing
 from eightfold.layers.attention import AttentionTraits
-from eightfold.layers.latent_attention import LatentTraits
-from eightfold.layers.mixture import MixtureTraits
+from eightfold.layers.mla import LatentTraits
 from eightfold.layers.mlp import MlpTraits
+from eightfold.layers.moe import MixtureTraits
 from eightfold.models.fields import Fields
 from eightfold.models.rope import softmax_gain
 

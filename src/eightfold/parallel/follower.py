@@ -13,9 +13,9 @@ from typing import Any, NoReturn
 
 from eightfold.errors import EightfoldError, summarize
 from eightfold.parallel.backends import CollectiveError
-from eightfold.parallel.meeting import CLOSED, TICK, Meeting, declare_end, declared_end
+from eightfold.parallel.control_plane import Member
 from eightfold.parallel.processes import Processes
-from eightfold.parallel.team import Member
+from eightfold.parallel.rendezvous import CLOSED, TICK, Meeting, declare_end, declared_end
 
 _ECHO_SECONDS = 2
 

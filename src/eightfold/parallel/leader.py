@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 
 from eightfold.errors import EightfoldError, summarize
 from eightfold.parallel.backends import CollectiveError, ConnectedGroup
-from eightfold.parallel.meeting import CLOSED, PATIENCE, TICK, Meeting, declare_end, declared_end
+from eightfold.parallel.control_plane import Member
 from eightfold.parallel.processes import Processes
-from eightfold.parallel.team import Member
+from eightfold.parallel.rendezvous import CLOSED, PATIENCE, TICK, Meeting, declare_end, declared_end
 
 _ECHO_SECONDS = 3  # for the cause of a broken collective to become known
 

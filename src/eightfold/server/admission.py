@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
+from eightfold.api.messages import Submission
 from eightfold.server import limits
-from eightfold.server.refusals import Refusal
-from eightfold.server.wire import Submission
+from eightfold.server.errors import Refusal
 
 Result = TypeVar("Result")
 

@@ -13,18 +13,19 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 import eightfold
+from eightfold.api.engine_client import EngineClient
 from eightfold.errors import RequestError
-from eightfold.server import limits, protocol
+from eightfold.server import limits
 from eightfold.server.admission import Lanes, Queue
-from eightfold.server.answer import Answer, Conversion, Writer
-from eightfold.server.chat import ChatWriter
-from eightfold.server.completions import CompletionWriter
-from eightfold.server.engine_client import EngineClient
-from eightfold.server.guard import Guard
+from eightfold.server.errors import Refusal
 from eightfold.server.json_reply import Json, LazyList, Sender, error_response, json_response
 from eightfold.server.metrics import Metrics
-from eightfold.server.refusals import Refusal
-from eightfold.server.served import Served
+from eightfold.server.middleware import Guard
+from eightfold.server.openai import protocol
+from eightfold.server.openai.chat import ChatWriter
+from eightfold.server.openai.completions import CompletionWriter
+from eightfold.server.openai.response import Answer, Conversion, Writer
+from eightfold.server.served_model import Served
 
 Result = TypeVar("Result")
 

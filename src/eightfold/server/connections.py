@@ -14,9 +14,9 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from eightfold.console import notice
 from eightfold.errors import EightfoldError, one_line
 from eightfold.server import limits
+from eightfold.server.errors import Refusal
 from eightfold.server.json_reply import to_json
 from eightfold.server.options import ServerOptions
-from eightfold.server.refusals import Refusal
 
 BACKLOG = 4096
 _SPARE_FILES = 32  # for imports, /metrics, and the connection that is being refused

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from eightfold.server.refusals import Refusal
+from eightfold.server.errors import Refusal
 
 Json = dict[str, Any]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from eightfold.server.wire import Delta, Load, Ready, Submission
+from eightfold.api.messages import Delta, Load, Ready, Submission
 
 
 def _ladder(low: float, high: float) -> list[float]:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from eightfold.engine.checks import Checks
-from eightfold.engine.lora_request import LoRARequest
-from eightfold.engine.sampling_params import SamplingParams
-from eightfold.engine.tokenizer import read_text
+from eightfold.config.checks import Checks
+from eightfold.config.lora_request import LoRARequest
+from eightfold.config.sampling_params import SamplingParams
 from eightfold.errors import EightfoldError, one_line
+from eightfold.text.tokenizer import read_text
 
 _check = Checks(EightfoldError)
 

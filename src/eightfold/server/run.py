@@ -13,15 +13,15 @@ from functools import partial
 
 import uvicorn
 
-from eightfold.engine.options import EngineOptions
+from eightfold.api.engine_client import EngineClient
+from eightfold.api.messages import Ready
+from eightfold.config.engine_options import EngineOptions
 from eightfold.errors import EightfoldError, one_line
 from eightfold.server.connections import BACKLOG, Connection, listen
-from eightfold.server.engine_client import EngineClient
 from eightfold.server.limits import KEEP_ALIVE_SECONDS
+from eightfold.server.log_streams import never_block_on_output
 from eightfold.server.metrics import Metrics
 from eightfold.server.options import ServerOptions
-from eightfold.server.output import never_block_on_output
-from eightfold.server.wire import Ready
 
 _LINGER_SECONDS = 2  # after the engine's death, in which /health can be seen red
 # While another thread runs Python, the event loop waits this long after each of its system calls.
@@ -32,7 +32,7 @@ def run(engine_options: EngineOptions, options: ServerOptions) -> None:
     never_block_on_output()
     _configure_hub(options)
     if engine_options.node_rank > 0:  # the first machine takes the requests
-        from eightfold.engine.ranks import follow
+        from eightfold.engine.distributed.launch import follow
 
         return follow(engine_options)
     if options.adapters and not engine_options.enable_lora:
@@ -83,7 +83,7 @@ async def _serve(
     model: str, options: ServerOptions, listener: socket.socket, engine: EngineClient, ready: Ready
 ) -> None:
     from eightfold.server.app import make_app
-    from eightfold.server.served import Served
+    from eightfold.server.served_model import Served
 
     served = Served(model, options, ready)
     metrics = Metrics(served.names[0], ready)

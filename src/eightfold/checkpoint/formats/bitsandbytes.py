@@ -4,7 +4,7 @@ from typing import Any
 
 from eightfold.checkpoint.formats.scheme import Scheme, ignoring, require
 from eightfold.errors import EightfoldError
-from eightfold.kernels.four_bit.coding import TABLES
+from eightfold.kernels.gemm.four_bit.coding import TABLES
 
 METHOD = "bitsandbytes"
 _USUAL_BLOCK = 1, 64  # the config does not say; each tensor does

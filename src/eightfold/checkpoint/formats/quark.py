@@ -4,7 +4,7 @@ from typing import Any
 
 from eightfold.checkpoint.formats.module_list import EVERY_MODULE, read_modules
 from eightfold.checkpoint.formats.scheme import PER_ROW, PER_TENSOR, Rule, Scheme, as_block, ignoring, require
-from eightfold.kernels.fp8 import Block
+from eightfold.kernels.common.fp8 import Block
 
 
 def read(config: dict[str, Any]) -> Scheme:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from eightfold.checkpoint.formats.module_list import ModuleList, read_modules
 from eightfold.errors import EightfoldError
-from eightfold.kernels.four_bit.coding import Table
-from eightfold.kernels.fp8 import Block
+from eightfold.kernels.common.fp8 import Block
+from eightfold.kernels.gemm.four_bit.coding import Table
 
 WHOLE = 2**62  # a block size that spans its axis
 PER_TENSOR: Block = (WHOLE, WHOLE)

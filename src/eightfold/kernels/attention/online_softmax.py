@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from eightfold.kernels import paged
-from eightfold.kernels.triton_common import FP8_MAX, GROUP, decode, quantize_groups
+from eightfold.kernels.attention import kv_cache as paged
+from eightfold.kernels.common.triton import FP8_MAX, GROUP, decode, quantize_groups
 
 PAGE_SIZE = tl.constexpr(paged.PAGE_SIZE)
 # Of two pairs of e4m3 codes, the first or the second of each, as float16.

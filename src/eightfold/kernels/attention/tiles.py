@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 
 from eightfold.dispatch import Device
-from eightfold.kernels.arrivals import COUNTERS
-from eightfold.kernels.attention import AttentionProblem
-from eightfold.kernels.fp8 import next_power_of_two
+from eightfold.kernels.attention.op import AttentionProblem
+from eightfold.kernels.common.arrivals import COUNTERS
+from eightfold.kernels.common.fp8 import next_power_of_two
 
 _MOST_SPLITS = 32
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from eightfold.dispatch import Device, Draw, Kernel, Op, build_from
-from eightfold.kernels.attention import (
+from eightfold.kernels.attention.kv_cache import PAGE_SIZE, KVCache, PagedBatch
+from eightfold.kernels.attention.op import (
     ATTENTION,
     ATTENTION_QUANTIZE,
     AttentionProblem,
@@ -17,9 +18,15 @@ from eightfold.kernels.attention import (
     sm90_objections,
     sm90_quantizing_objections,
 )
-from eightfold.kernels.fp8 import Quantized, quantize
-from eightfold.kernels.paged import PAGE_SIZE, KVCache, PagedBatch
-from eightfold.kernels.rope import ROPE_CACHE, QKNorm, RopeProblem, Rotation, Temperature, rope_cache
+from eightfold.kernels.attention.rope.op import (
+    ROPE_CACHE,
+    QKNorm,
+    RopeProblem,
+    Rotation,
+    Temperature,
+    rope_cache,
+)
+from eightfold.kernels.common.fp8 import Quantized, quantize
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +122,13 @@ ROPE_ATTENTION = Op(
     reference=rope_attention,
     make_inputs=make_inputs,
     tolerance=ATTENTION.tolerance,
-    kernels=(Kernel("cuda_sm90", _sm90_objections, build_from(f"{__package__}.sm90", "build_with_rope")),),
+    kernels=(
+        Kernel(
+            "cuda_sm90",
+            _sm90_objections,
+            build_from("eightfold.kernels.attention.sm90.launch", "build_with_rope"),
+        ),
+    ),
     reference_capturable=False,
     parts=(ROPE_CACHE, ATTENTION, ATTENTION_QUANTIZE),
     cancels=True,

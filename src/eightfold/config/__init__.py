@@ -1,0 +1,1 @@
+"""Engine options, sampling parameters and vLLM's compatibility classes. None of them imports torch."""

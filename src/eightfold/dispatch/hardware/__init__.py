@@ -1,0 +1,1 @@
+"""Which GPU and which libraries this is."""

@@ -1,0 +1,153 @@
+"""Getting a verdict for each job: from the cache, or else by compiling in parallel and running in turn."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Literal
+
+from eightfold.console import progress
+from eightfold.dispatch.hardware.device import Device
+from eightfold.dispatch.op import Kernel, no_objections
+from eightfold.dispatch.trial.fingerprint import fingerprint
+from eightfold.dispatch.trial.run import Job
+from eightfold.dispatch.trial.shipping import pack
+from eightfold.dispatch.trial.verdicts import Verdict, VerdictCache, verdict_key
+from eightfold.dispatch.trial.worker import IN_TRIAL, Worker, new_log
+from eightfold.errors import EightfoldError, summarize
+
+_DEFAULT_TIMEOUT = 60.0
+_MOST_COMPILERS = 12
+_JOBS_PER_COMPILER = 3  # starting one takes about as long as this many compiles
+
+
+class Trials:
+    def __init__(self, device: Device, *, quiet: bool = False) -> None:
+        self.device, self._quiet = device, quiet
+        self._timeout = _read_timeout()
+        self._cache = VerdictCache()
+        self._runner = Worker(device, self._timeout)
+        self._log: Path | None = None
+
+    def applies_to(self, kernel: Kernel) -> bool:
+        """On a CPU the built-in kernels are PyTorch itself. Without the card, only ours can be compiled."""
+        if IN_TRIAL in os.environ:  # a kernel on trial that calls `eightfold.ops` is judged as a whole
+            return False
+        return not self.device.absent if kernel.third_party else self.device.is_gpu
+
+    def judge(self, jobs: list[Job], source_of: Callable[[Kernel], str] = fingerprint) -> list[Verdict]:
+        sources = {kernel: source_of(kernel) for kernel in {job.kernel for job in jobs}}
+
+        def key(job: Job, whole_op: bool) -> str:
+            problem = None if whole_op else job.problem
+            return verdict_key(self.device, job.op, job.kernel.label, sources[job.kernel], problem)
+
+        verdicts = {job: self._recall(key(job, True)) or self._recall(key(job, False)) for job in jobs}
+
+        def settle(job: Job, verdict: Verdict) -> None:
+            verdicts[job] = verdict = replace(verdict, log=str(self._log)) if verdict.fault else verdict
+            if verdict.lasting:
+                self._cache.write(key(job, verdict.whole_op), verdict)
+
+        if untried := [job for job, verdict in verdicts.items() if verdict is None]:
+            self._try(untried, settle)
+        return [verdicts[job] or Verdict() for job in jobs]
+
+    def time(self, job: Job, stopwatch: Callable[[Job], Sequence[float]]) -> Verdict:
+        """Runs `stopwatch` in the trial process, for a job that has passed. Returns `Timed`, or the fault."""
+        self._log = self._log or new_log()
+        return self._ask(self._runner, "run", job._replace(stopwatch=stopwatch))
+
+    def close(self) -> None:
+        self._runner.stop()
+        if self._log and self._log.exists() and not self._log.stat().st_size:
+            self._log.unlink()
+        self._log = None
+
+    def _recall(self, key: str) -> Verdict | None:
+        verdict = self._cache.read(key)
+        return None if verdict and verdict.timeout and verdict.timeout < self._timeout else verdict
+
+    def _try(self, jobs: list[Job], settle: Callable[[Job, Verdict], None]) -> None:
+        self._log = self._log or new_log()
+        banned: dict[tuple[str, str], Verdict] = {}
+
+        def ask(worker: Worker, verb: Literal["compile", "run"], job: Job) -> Verdict:
+            who = job.op.name, job.kernel.label  # a tiling's crash says nothing about the kernel's others
+            verdict = banned.get(who) or self._ask(worker, verb, job)
+            if verdict.whole_op:
+                banned[who] = verdict
+            return verdict
+
+        compiled = self._compile([job for job in jobs if not job.kernel.third_party], ask)
+        show = not self._quiet and not self.device.absent
+        with progress(f"Trying {len(jobs)} kernels and shapes", len(jobs), show=show) as advance:
+            for job in jobs:
+                verdict = compiled.get(job, Verdict())
+                if not verdict.fault and not self.device.absent:
+                    ran = ask(self._runner, "run", job)
+                    verdict = replace(ran, matrix_instructions=verdict.matrix_instructions)
+                settle(job, verdict)
+                advance(1)
+
+    def _compile(
+        self, jobs: list[Job], ask: Callable[[Worker, Literal["compile"], Job], Verdict]
+    ) -> dict[Job, Verdict]:
+        """The extra processes never touch the GPU, and are gone before anything runs on it."""
+        if not jobs:
+            return {}
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+        count = min(cores, _MOST_COMPILERS, math.ceil(len(jobs) / _JOBS_PER_COMPILER))
+        extras = [Worker(self.device, self._timeout) for _ in range(count - 1)]
+        idle: SimpleQueue[Worker] = SimpleQueue()
+        for worker in (self._runner, *extras):
+            idle.put(worker)
+
+        def compile_one(job: Job) -> Verdict:
+            worker = idle.get()
+            try:
+                return ask(worker, "compile", job)
+            finally:
+                idle.put(worker)
+                advance(1)
+
+        pool = ThreadPoolExecutor(count)
+        try:
+            with progress(f"Compiling for {self.device.arch}", len(jobs), show=not self._quiet) as advance:
+                return dict(zip(jobs, pool.map(compile_one, jobs), strict=True))
+        except BaseException:
+            for worker in (self._runner, *extras):
+                worker.cancel()
+            extras.append(self._runner)
+            self._runner = Worker(self.device, self._timeout)
+            raise
+        finally:
+            pool.shutdown(cancel_futures=True)
+            for worker in extras:
+                worker.stop()
+
+    def _ask(self, worker: Worker, verb: Literal["compile", "run"], job: Job) -> Verdict:
+        assert self._log is not None
+        try:
+            # Its objections are not needed there, and may hold anything.
+            packed = pack(job._replace(kernel=replace(job.kernel, objections=no_objections)))
+        except Exception as error:
+            remedy = "Define it in a module that can be imported"
+            return Verdict(
+                f"cannot be handed to the trial process: {summarize(error)}. {remedy}", lasting=False
+            )
+        return worker.ask(verb, packed, self._log)
+
+
+def _read_timeout() -> float:
+    text = os.environ.get("EIGHTFOLD_TRIAL_TIMEOUT")
+    try:
+        seconds = float(text) if text else _DEFAULT_TIMEOUT
+    except ValueError:
+        seconds = 0
+    if not 0 < seconds <= 86_400:
+        raise EightfoldError(f"EIGHTFOLD_TRIAL_TIMEOUT should be from 0 to 86400 seconds, not {text!r}.")
+    return seconds

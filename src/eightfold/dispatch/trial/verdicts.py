@@ -1,0 +1,53 @@
+"""What trials found, kept on disk so that each runs once."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+
+from eightfold.dispatch.hardware.device import Device
+from eightfold.dispatch.op import Op, Problem
+from eightfold.dispatch.store import Store
+
+_COMPILER_SETTINGS = ("TRITON_OVERRIDE_ARCH", "TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    fault: str | None = None  # one line; None if the kernel passed
+    whole_op: bool = False  # it crashed or hung, so it is set aside for every problem
+    capturable: bool = True
+    matrix_instructions: str = ""  # those in its binaries, with spaces between
+    timeout: float | None = None  # the limit that a hang ran into; a longer one earns a new trial
+    log: str | None = None
+    lasting: bool = True  # False if the trial could not be held, as when memory ran out
+
+
+@dataclass(frozen=True)
+class Timed(Verdict):
+    """The answer to a job that was timed without a fault. It is never cached."""
+
+    microseconds: Sequence[float] = ()
+
+
+def verdict_key(device: Device, op: Op, kernel_name: str, source: str, problem: Problem | None) -> str:
+    """With no problem, the key of a verdict on the whole op. Like cards in one machine share verdicts."""
+    card = replace(device, index=None if device.absent else 0)
+    settings = [os.environ.get(name) for name in _COMPILER_SETTINGS]
+    return hashlib.sha256(repr((card, settings, op.name, kernel_name, source, problem)).encode()).hexdigest()
+
+
+class VerdictCache:
+    """Whatever goes wrong here costs a new trial, and nothing else."""
+
+    def __init__(self) -> None:
+        self._store = Store("verdicts", "verdict")
+
+    def read(self, key: str) -> Verdict | None:
+        try:
+            return Verdict(**self._store.read(key))
+        except TypeError:  # there is none, or it has fields that this release lacks
+            return None
+
+    def write(self, key: str, verdict: Verdict) -> None:
+        self._store.write(key, asdict(verdict))

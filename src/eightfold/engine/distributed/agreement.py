@@ -1,0 +1,65 @@
+"""What ranks must have in common: cards, software, model, verdicts and plan."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import asdict
+
+from eightfold.dispatch import Device, Kernel, Plan
+from eightfold.dispatch.trial.fingerprint import fingerprint, release_digest
+from eightfold.dispatch.trial.run import Job
+from eightfold.dispatch.trial.trials import Trials
+from eightfold.dispatch.trial.verdicts import Verdict
+from eightfold.engine.startup.model_spec import ModelSpec
+from eightfold.errors import EightfoldError
+from eightfold.parallel.control_plane import Team
+
+
+def require_alike(team: Team, spec: ModelSpec) -> None:
+    """Rank 0's trials speak for all, so nothing on which a verdict rests may differ, except the driver."""
+    device = spec.device
+    libraries = ", ".join(" ".join(version) for version in device.versions if version[0] != "driver")
+    model = hashlib.sha256(repr((spec.config, spec.scheme)).encode()).hexdigest()
+    facts = {
+        # First, because another release may describe the same card or model in other words.
+        "releases of Eightfold": f"source {release_digest()[:12]}",
+        "cards": f"{device} with {device.sm_count} SMs" if device.is_gpu else str(device),
+        "libraries": libraries,
+        "models": f"config {model[:8]}",
+    }
+    first, *others = team.exchange(facts)
+    for rank, theirs in enumerate(others, 1):
+        for kind in facts:
+            if theirs[kind] != first[kind]:
+                remedy = " CUDA_VISIBLE_DEVICES chooses among them." if kind == "cards" else ""
+                raise EightfoldError(
+                    f"Ranks need like {kind}, but rank 0 has {first[kind]} and rank {rank} has "
+                    f"{theirs[kind]}.{remedy}"
+                )
+
+
+class SharedTrials(Trials):
+    """Holds only the trials that `verdicts` lacks, and adds them to it."""
+
+    def __init__(self, device: Device, verdicts: dict[str, dict[str, object]], *, quiet: bool) -> None:
+        super().__init__(device, quiet=quiet)
+        self._known = verdicts
+
+    def judge(self, jobs: list[Job], source_of: Callable[[Kernel], str] = fingerprint) -> list[Verdict]:
+        keys = {job: f"{job.op.name} {job.kernel.label} {job.problem}" for job in jobs}
+        unknown = [job for job in jobs if keys[job] not in self._known]
+        for job, verdict in zip(unknown, super().judge(unknown, source_of), strict=True):
+            self._known[keys[job]] = asdict(verdict)
+        return [Verdict(**self._known[keys[job]]) for job in jobs]  # type: ignore[arg-type]
+
+
+def require_one_plan(team: Team, plan: Plan) -> None:
+    """Where shares are unequal, ranks have problems that others lack. All the rest must be bound alike."""
+    bindings = {f"{binding.op.name} {binding.problem}": binding for binding in plan}
+    for rank, theirs in enumerate(team.exchange({key: b.kernel.label for key, b in bindings.items()})):
+        for key, binding in bindings.items():
+            if theirs.get(key, binding.kernel.label) != binding.kernel.label:
+                raise EightfoldError(
+                    f"For {binding.op.name} on {binding.problem.describe()}, rank {team.group.rank} chose "
+                    f"{binding.kernel.label!r} and rank {rank} {theirs[key]!r}. Register the same kernels on "
+                    "every machine."
+                )

@@ -1,0 +1,149 @@
+"""Starting the ranks of a tensor-parallel engine. Rank 0 is the engine's own process."""
+
+import json
+import os
+import socket
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from eightfold.config.compilation_config import Switches
+from eightfold.config.engine_options import EngineOptions
+from eightfold.console import notice, status
+from eightfold.dispatch import Device
+from eightfold.dispatch.hardware.cards import announce_device, find_device
+from eightfold.dispatch.registry import candidates
+from eightfold.dispatch.trial.shipping import pack
+from eightfold.engine.distributed.agreement import require_alike
+from eightfold.engine.startup.model_spec import ModelSpec
+from eightfold.errors import EightfoldError, summarize
+from eightfold.kernels.catalog import OPS
+from eightfold.parallel.backends import LOOPBACK
+from eightfold.parallel.control_plane import Member, Team
+from eightfold.parallel.follower import mind
+from eightfold.parallel.leader import Leader
+from eightfold.parallel.processes import Processes
+from eightfold.parallel.rendezvous import Meeting
+
+
+class Post(NamedTuple):
+    """What a rank is told by the process that starts it."""
+
+    meeting: Meeting
+    rank: int
+    parent: int
+    address: str  # its machine's
+    model: str
+    device: str
+
+
+def form_team(spec: ModelSpec, options: EngineOptions) -> Team:
+    return lead(spec, options) if options.tensor_parallel_size > 1 else Team()
+
+
+def lead(spec: ModelSpec, options: EngineOptions) -> Leader:
+    """Starts this machine's other ranks, and returns when the ranks of all machines are connected."""
+    devices = local_devices(options, spec.device)
+    spec.with_dummy_weights()  # a size that cannot work is refused before any process starts
+    team = Leader(_meeting(options), options.tensor_parallel_size)
+    try:
+        team.store.set("options", json.dumps(vars(options), default=_as_json))
+        _start_ranks(team.processes, team.meeting, team.meeting.address, options, devices)
+        if options.nnodes > 1:
+            notice(f"Waiting at {team.meeting} for {options.nnodes - 1} more machine(s).")
+            if team.meeting.on_loopback:
+                notice(
+                    f"No other machine can reach this one: master_addr {options.master_addr!r} is the "
+                    f"loopback address {team.meeting.address} here. On every machine, give --master-addr "
+                    "this machine's IP address on their network."
+                )
+        join(team, spec, options, team.meeting.address)
+    except BaseException as error:
+        team.give_up(error)
+        raise
+    return team
+
+
+def follow(options: EngineOptions) -> None:
+    """What a machine with a node_rank above 0 does: runs its ranks until the engine closes, or fails."""
+    meeting = _meeting(options)
+    notice(f"Joining the engine at {meeting} as node_rank {options.node_rank}.")
+
+    def start(store: Any, processes: Processes, address: str) -> None:
+        leaders = shared_options(store)
+        for name in ("tensor_parallel_size", "nnodes"):
+            if (own := getattr(options, name)) != (wanted := getattr(leaders, name)):
+                raise EightfoldError(f"{name} is {own} here, but {wanted} on the machine with node_rank 0.")
+        device = find_device(options.first_device)
+        announce_device(device)
+        devices = local_devices(options, device)
+        _start_ranks(processes, meeting, address, options, devices)
+
+    mind(meeting, options.node_rank, start)
+
+
+def join(team: Member, spec: ModelSpec, options: EngineOptions, address: str) -> None:
+    require_alike(team, spec)
+    device = spec.device
+    memory = torch.cuda.get_device_properties(device.torch).uuid if device.is_gpu else socket.gethostname()
+    team.connect(device.torch, str(memory), address, one_machine=options.nnodes == 1)
+    if device.is_gpu and team.sharers > 1:
+        notice("Ranks share a GPU, so they talk through host memory. That is for tests, and is slow.")
+
+
+def shared_options(store: Any, **own: Any) -> EngineOptions:
+    """Rank 0's options hold for all ranks."""
+    values = json.loads(store.get("options"))
+    switches = Switches(*values["compilation_config"])
+    switches = switches._replace(unfused=frozenset(switches.unfused))
+    return replace(EngineOptions.from_keywords(**values | {"compilation_config": switches}), **own)
+
+
+def _as_json(value: Any) -> Any:
+    return sorted(value) if isinstance(value, frozenset) else str(value)
+
+
+def _meeting(options: EngineOptions) -> Meeting:
+    where = (options.master_addr, options.master_port) if options.nnodes > 1 else (LOOPBACK, 0)
+    return Meeting(*where, options.distributed_timeout_seconds)
+
+
+def local_devices(options: EngineOptions, first: Device) -> list[str]:
+    """A name for each of this machine's ranks."""
+    count = options.tensor_parallel_size // options.nnodes
+    if "," in options.device:
+        return [str(find_device(name).torch) for name in options.device.split(",")]
+    if first.index is None:
+        return [first.arch] * count
+    if first.index + count > (present := torch.cuda.device_count()):
+        raise EightfoldError(
+            f"tensor_parallel_size={options.tensor_parallel_size} needs {count} GPUs on this machine, from "
+            f"cuda:{first.index} on, but PyTorch sees {present}. Lower it, or add machines with --nnodes."
+        )
+    return [f"cuda:{first.index + offset}" for offset in range(count)]
+
+
+def _start_ranks(
+    processes: Processes, meeting: Meeting, address: str, options: EngineOptions, devices: list[str]
+) -> None:
+    status(f"This machine's ranks use {', '.join(devices)}.")
+    kernels, threads = _registered_kernels(), max(torch.get_num_threads() // len(devices), 1)
+    for rank, device in enumerate(devices, options.node_rank * len(devices)):
+        if rank > 0:
+            post = json.dumps(Post(meeting, rank, os.getpid(), address, options.model, device))
+            processes.start(
+                rank, "eightfold.engine.distributed.worker", f"{post}\n".encode() + kernels, threads
+            )
+
+
+def _registered_kernels() -> bytes:
+    """They go to this process's own children as they go to its trials, and never over a socket."""
+    kernels = [(name, kernel) for name, op in OPS.items() for kernel in candidates(op) if kernel.third_party]
+    try:
+        return pack(kernels) if kernels else b""
+    except Exception as error:
+        raise EightfoldError(
+            f"A registered kernel cannot be handed to the other ranks: {summarize(error)}. "
+            "Define it, and its objections, in a module that can be imported."
+        ) from error

@@ -1,0 +1,58 @@
+"""The adapters that have been read, in host memory."""
+
+from collections import OrderedDict
+from pathlib import Path
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from eightfold.checkpoint.adapter import Adapter, AdapterFiles, read_adapter
+from eightfold.config.lora_request import LoRARequest
+from eightfold.errors import EightfoldError, RequestError
+from eightfold.models.decoder import Decoder
+
+
+class _Known(NamedTuple):
+    files: AdapterFiles
+    stamp: tuple[int, ...] | None
+    digest: bytes
+
+
+class AdapterCache:
+    """Holds the `capacity` most recently used, and finds any other that a request still holds.
+
+    There is one object for each content, whatever its names. Files that were written again are read again.
+    """
+
+    def __init__(self, model: Decoder, capacity: int) -> None:
+        self._slots, self._pinned, self._capacity = model.adapters, model.device.is_gpu, capacity
+        self._known: dict[tuple[Path, str], _Known] = {}
+        self._alive: WeakValueDictionary[bytes, Adapter] = WeakValueDictionary()
+        self._recent: OrderedDict[Adapter, None] = OrderedDict()
+
+    def get(self, lora: LoRARequest) -> Adapter:
+        if not isinstance(lora, LoRARequest):
+            raise RequestError(f"lora_request must be a LoRARequest, not {type(lora).__name__}.")
+        try:
+            adapter = self._find(lora)
+        except EightfoldError as error:
+            raise RequestError(f"LoRA adapter {lora.lora_name!r}: {error}") from None
+        self._recent[adapter] = None
+        self._recent.move_to_end(adapter)
+        if len(self._recent) > self._capacity:
+            self._recent.popitem(last=False)
+        return adapter
+
+    def _find(self, lora: LoRARequest) -> Adapter:
+        if self._slots is None:
+            raise EightfoldError("LoRA is off. Start with enable_lora=True (--enable-lora).")
+        key = Path.cwd(), lora.lora_path
+        known = None if lora.load_inplace else self._known.get(key)
+        # Files that are gone have not changed.
+        if known and known.files.stamp() in (known.stamp, None) and (held := self._alive.get(known.digest)):
+            return held
+        files = AdapterFiles(lora.lora_path)
+        stamp = files.stamp()
+        adapter = read_adapter(files, self._slots.targets, self._pinned)
+        self._known = {key: known for key, known in self._known.items() if known.digest in self._alive}
+        self._known[key] = _Known(files, stamp, adapter.digest)
+        return self._alive.setdefault(adapter.digest, adapter)

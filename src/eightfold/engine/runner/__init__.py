@@ -1,0 +1,1 @@
+"""Runs one scheduled step on the device: its inputs, CUDA graphs and sampling."""

@@ -1,0 +1,35 @@
+"""How large a step and a sequence may be."""
+
+from typing import NamedTuple
+
+from eightfold.config.engine_options import EngineOptions
+from eightfold.console import notice
+from eightfold.dispatch import Device
+from eightfold.errors import EightfoldError
+from eightfold.models.config import ModelConfig
+
+
+class Limits(NamedTuple):
+    context: int  # tokens in one sequence
+    sequences: int  # in one step
+    tokens: int  # in one step
+
+    @property
+    def logit_rows(self) -> int:
+        """The most rows that the output head takes at once."""
+        return min(max(self.sequences, 128), self.tokens)
+
+
+def resolve_limits(options: EngineOptions, config: ModelConfig, device: Device) -> Limits:
+    context = options.max_model_len or config.longest_context
+    missing = config.missing_feature
+    if missing and not options.max_model_len:
+        notice(f"{missing} is not supported, so the context is {context} tokens, not {config.rope.longest}.")
+    if context > config.longest_context:
+        cause = f"{missing} is not supported" if missing else "Its rope reaches no further"
+        raise EightfoldError(
+            f"max_model_len is {context}, but this model's limit is {config.longest_context}. {cause}."
+        )
+    tokens = options.max_num_batched_tokens or (8192 if device.is_gpu else 2048)
+    sequences = min(options.max_num_seqs, tokens)
+    return Limits(context, sequences, min(tokens, sequences * context))

@@ -1,0 +1,1 @@
+"""From options to a loaded, checked model. `start.py` has the order."""

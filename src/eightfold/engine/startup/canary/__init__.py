@@ -1,0 +1,1 @@
+"""The last check before serving. `canary.py` is the entry point."""

@@ -1,0 +1,145 @@
+"""What `eightfold doctor` reports: the machine, and what would become of a model on it."""
+
+import os
+import platform
+import subprocess
+from collections.abc import Iterator
+from copy import copy
+from importlib import metadata
+from typing import Any, NamedTuple
+
+import torch
+
+from eightfold.config.engine_options import EngineOptions
+from eightfold.dispatch import Device, Plan
+from eightfold.dispatch.hardware.cards import find_device
+from eightfold.dispatch.hardware.versions import library_versions
+from eightfold.dispatch.store import cache_folder
+from eightfold.engine.distributed.launch import local_devices
+from eightfold.engine.runner.limits import resolve_limits
+from eightfold.engine.startup.memory import MemoryBudget
+from eightfold.engine.startup.model_spec import preview_ranks, read_spec
+from eightfold.engine.startup.start import new_plan, settle_plan, with_lora
+from eightfold.errors import EightfoldError, one_line
+from eightfold.kernels.attention.kv_cache import PAGE_SIZE
+from eightfold.kernels.attention.op import AttentionProblem
+from eightfold.kernels.gemm.op import LinearProblem
+from eightfold.models.decoder import Decoder
+
+_PACKAGES = (
+    "eightfold",
+    "transformers",
+    "tokenizers",
+    "safetensors",
+    "huggingface-hub",
+    "numpy",
+    "cuda-bindings",
+)
+# By name, never by prefix: the environment also holds tokens and keys.
+_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "TRITON_INTERPRET",
+    "TRITON_OVERRIDE_ARCH",
+    "EIGHTFOLD_TRIAL_TIMEOUT",
+    "NCCL_P2P_DISABLE",
+    "NCCL_SOCKET_IFNAME",
+)
+
+
+def environment() -> dict[str, Any]:
+    gpus, trouble = [], None
+    try:
+        if count := torch.cuda.device_count():  # the driver's count, which may be of GPUs that will not start
+            torch.cuda.init()
+            gpus = [find_device(f"cuda:{index}") for index in range(count)]
+    except (RuntimeError, AssertionError, EightfoldError) as error:
+        trouble = one_line(error)
+    packages = {name: wheel.version for name in _PACKAGES for wheel in metadata.distributions(name=name)}
+    return {
+        "platform": platform.platform(),
+        "python": platform.python_version(),
+        "versions": dict(library_versions("amd" if torch.version.hip else "nvidia")) | packages,
+        "gpus": [describe(gpu) | {"peers": list(_peers(gpu, gpus))} for gpu in gpus],
+        "gpu_error": trouble,
+        "topology": _topology() if len(gpus) > 1 else None,
+        "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
+        "cache": str(cache_folder()),
+    }
+
+
+def describe(device: Device) -> dict[str, Any]:
+    return {
+        name: getattr(device, name)
+        for name in ("index", "name", "arch", "sm_count", "shared_memory", "memory")
+    }
+
+
+def _peers(gpu: Device, gpus: list[Device]) -> Iterator[int | None]:
+    """The GPUs whose memory it can reach directly."""
+    for other in gpus:
+        if other is not gpu and torch.cuda.can_device_access_peer(gpu.torch, other.torch):
+            yield other.index
+
+
+def _topology() -> str | None:
+    command = ["rocm-smi", "--showtopo"] if torch.version.hip else ["nvidia-smi", "topo", "-m"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+class Fit(NamedTuple):
+    fits: bool
+    weight_bytes: int
+    available_bytes: int
+    kv_tokens: int  # an estimate, as no step has been measured
+    context: int
+    problem: str | None
+
+
+class Share(NamedTuple):
+    """What becomes of one rank's share of a model."""
+
+    shapes: list[str]  # of its weights and heads
+    plan: Plan
+    fit: Fit
+
+
+def examine(options: EngineOptions, device: Device) -> list[Share]:
+    """Reads no weights. On a GPU that is here the trials are real, and the engine will reuse them."""
+    plan = new_plan(options, device, tuned=options.nnodes == 1)
+    spec = read_spec(options, device)
+    limits, size = resolve_limits(options, spec.config, device), options.tensor_parallel_size
+    budget = MemoryBudget(options, device, 1 if device.is_gpu else size // options.nnodes)
+    models = [with_lora(model, options) for model in preview_ranks(spec, options, range(size))]
+    plans = [copy(plan) for _ in models]  # they share their verdicts
+    for own, model in zip(plans, models, strict=True):
+        settle_plan(own, model, limits)
+    budget.count_free()
+
+    def fit(model: Decoder) -> Fit:
+        problem, pages, context = None, 0, 0
+        try:
+            if not device.absent:
+                local_devices(options, device)
+            budget.require_fit(model, spec.could_be_quantized)
+            pages = budget.estimate_pages(model, limits)
+            context = budget.fit_context(model, limits, pages)
+        except EightfoldError as error:
+            problem = str(error)
+        return Fit(problem is None, model.size, budget.allowed, pages * PAGE_SIZE, context, problem)
+
+    fits = {size: fit(model) for size, model in {model.size: model for model in models}.items()}
+    return [Share(_shapes(own), own, fits[model.size]) for own, model in zip(plans, models, strict=True)]
+
+
+def _shapes(plan: Plan) -> list[str]:
+    sized = (
+        binding.problem for binding in plan if isinstance(binding.problem, LinearProblem | AttentionProblem)
+    )
+    return list(dict.fromkeys(problem.describe() for problem in sized))

@@ -1,0 +1,195 @@
+"""Whether a model fits, and how many KV pages fit beside it."""
+
+import gc
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+import torch
+
+from eightfold.config.engine_options import EngineOptions
+from eightfold.console import gib, notice
+from eightfold.dispatch import Device
+from eightfold.engine.runner.limits import Limits
+from eightfold.engine.runner.sampler import WORKING_COPIES
+from eightfold.errors import EightfoldError
+from eightfold.kernels.attention.kv_cache import PAGE_SIZE
+from eightfold.kernels.common.fp8 import cdiv
+from eightfold.models.decoder import Decoder
+
+_CPU_CACHE = 2 * 2**30
+_GRAPH_RESERVE = 512 * 2**20  # graphs, their shared activations, and libraries' workspaces
+_FRAGMENTATION = 1.5  # the allocator's need over the bytes in use, as steps of many sizes come and go
+
+
+class MemoryBudget:
+    """Until `count_free` is called, all of a GPU's memory counts as free. `sharers` ranks divide it."""
+
+    def __init__(self, options: EngineOptions, device: Device, sharers: int = 1) -> None:
+        self._options, self._device, self._sharers = options, device, sharers
+        self._free = self._total = device.memory if device.is_gpu else psutil.virtual_memory().available
+        if device.is_gpu:
+            self.release_unused()
+
+    @property
+    def allowed(self) -> int:
+        share = self._options.gpu_memory_utilization if self._device.is_gpu else 1
+        return min(self._free, int(self._total * share)) // self._sharers
+
+    def count_free(self) -> None:
+        """Call it before loading, but after the trials: it opens the GPU, and some take one process only."""
+        if self._device.is_gpu and not self._device.absent:
+            self._free, self._total = free_and_total(self._device)
+            self._in_use_before = torch.cuda.memory_allocated(self._device.torch)
+
+    @staticmethod
+    def release_unused() -> None:
+        gc.collect()  # an engine that was dropped may still hold its cache
+        torch.cuda.empty_cache()
+
+    def require_fit(self, model: Decoder, can_quantize: bool) -> None:
+        """Refuses a model that cannot fit, from its declared tensors alone."""
+        cache = cdiv(self._options.max_model_len or 1, PAGE_SIZE) * _page_bytes(model)
+        cache = max(cache, (self._chosen_pages(model) or 0) * _page_bytes(model))
+        needed = model.size + cache
+        if needed <= self.allowed:
+            return
+        remedies, ranks = [], self._options.tensor_parallel_size
+        if model.size < self.allowed:
+            chosen = self._chosen_pages(model) is not None
+            remedies.append("a smaller --kv-cache-memory-bytes" if chosen else "a lower --max-model-len")
+            if not chosen and not model.cache_shape.fp8_cache:
+                remedies.append("--kv-cache-dtype fp8")
+        if model.adapters:
+            remedies.append(f"a lower --max-loras or --max-lora-rank (now {gib(model.adapters.size)})")
+        if model.dtype == torch.float32:
+            remedies.append("--dtype bfloat16")
+        if self._device.is_gpu:
+            if can_quantize:
+                saved = model.config.block_parameters(active=False) * (model.dtype.itemsize - 1) // ranks
+                remedies.append(f"--quantization fp8 (weights of {gib(model.size - saved)})")
+            if needed * self._sharers < self._free:
+                remedies.append("a higher --gpu-memory-utilization")
+            elif needed * self._sharers < self._total:
+                remedies.append(f"freeing the {gib(self._total - self._free)} that is in use on this GPU")
+            remedies.append("more GPUs (--tensor-parallel-size)")
+        else:
+            remedies.append("a GPU (--device cuda), where FP8 weights stay one byte each")
+        raise EightfoldError(
+            f"{'Each rank' if ranks > 1 else 'The model'} needs {gib(needed)} "
+            f"({gib(model.size)} of weights, and a KV cache), but only "
+            f"{gib(self.allowed)} is available on {self._device.name}. "
+            f"Try {', or '.join([*remedies, 'a smaller model'])}."
+        )
+
+    def bound_context(self, model: Decoder, limits: Limits) -> Limits:
+        """Tables are sized by the context before the cache is, so first drop what it could never hold."""
+        most = self._pages_in(self.allowed - model.size, model, limits, 0)
+        # A page more, so that it is `fit_context` that cuts the context, and says so.
+        return limits._replace(
+            context=min(limits.context, self._options.max_model_len or (most + 1) * PAGE_SIZE)
+        )
+
+    def measure(self, largest_step: Callable[[], None]) -> int:
+        """The bytes of GPU memory that a step takes while it runs."""
+        torch.cuda.reset_peak_memory_stats()
+        largest_step()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+    def count_pages(self, model: Decoder, limits: Limits, step_bytes: int) -> int:
+        """With the weights loaded, and a step measured."""
+        left = self.allowed - model.size
+        if self._device.is_gpu:
+            taken = torch.cuda.memory_allocated() - self._in_use_before
+            free, _ = free_and_total(self._device)
+            left = min(self.allowed - taken, free // self._sharers)
+        return self._pages_in(left, model, limits, step_bytes)
+
+    def estimate_pages(self, model: Decoder, limits: Limits) -> int:
+        """From the config alone."""
+        step_bytes = limits.tokens * model.config.widest_step * model.dtype.itemsize
+        return self._pages_in(self.allowed - model.size, model, limits, step_bytes)
+
+    def _pages_in(self, left: int, model: Decoder, limits: Limits, step_bytes: int) -> int:
+        """The pages that fit in `left` bytes beside a step, but no more than sequences could ever fill."""
+        if (chosen := self._chosen_pages(model)) is not None:
+            return chosen
+        if self._device.is_gpu:
+            sampling = WORKING_COPIES * 4 * limits.logit_rows * model.config.vocabulary
+            room = left - int(_FRAGMENTATION * step_bytes) - sampling - _GRAPH_RESERVE
+        else:
+            asked = cdiv(self._options.max_model_len or 1, PAGE_SIZE) * _page_bytes(model)
+            room = max(min(_CPU_CACHE, left), asked)
+        # A few contexts more than the sequences need, for the prefix cache.
+        useful = (limits.sequences + 16) * cdiv(limits.context, PAGE_SIZE)
+        return max(min(room // _page_bytes(model), useful), 0)
+
+    def fit_context(self, model: Decoder, limits: Limits, pages: int) -> int:
+        """The longest sequence that the pages hold. A length that the user asked for is never cut."""
+        held = pages * PAGE_SIZE
+        if held >= limits.context:
+            return limits.context
+        remedy = "a larger --kv-cache-memory-bytes"
+        if self._chosen_pages(model) is None and self._device.is_gpu:
+            remedy = (
+                "a higher --gpu-memory-utilization, or a lower --max-num-batched-tokens or --max-num-seqs"
+            )
+        wanted = self._options.max_model_len or model.config.longest_context
+        size = gib(cdiv(wanted, PAGE_SIZE) * _page_bytes(model))
+        shortfall = f"The KV cache holds {held} tokens, and a context of {wanted} needs {size}."
+        if held == 0 or self._options.max_model_len:
+            lower = f"--max-model-len {held}, or " if held else ""
+            raise EightfoldError(f"{shortfall} Try {lower}{remedy}.")
+        notice(f"{shortfall} Sequences are limited to {held} tokens; for more, try {remedy}.")
+        return held
+
+    def _chosen_pages(self, model: Decoder) -> int | None:
+        if self._options.kv_cache_memory_bytes and not self._options.num_gpu_blocks_override:
+            return self._options.kv_cache_memory_bytes // _page_bytes(model)
+        return self._options.num_gpu_blocks_override
+
+
+def _page_bytes(model: Decoder) -> int:
+    return PAGE_SIZE * model.cache_bytes_per_token
+
+
+_NUMA_NODES = Path("/sys/devices/system/node")
+
+
+def free_and_total(device: Device) -> tuple[int, int]:
+    """In bytes. The driver counts page cache as used, although Linux gives it up on demand."""
+    free, total = torch.cuda.mem_get_info(device.torch)
+    node = _numa_node(device)
+    if node is not None:
+        # GH200, GB200: the GPU's memory is one NUMA node, and free memory on the others is of no use.
+        free += _page_cache_on(node)
+    elif torch.cuda.get_device_properties(device.torch).is_integrated:
+        # DGX Spark, Jetson: the GPU and the host have one pool.
+        free = max(free, psutil.virtual_memory().available)
+    return min(free, total), total
+
+
+def _numa_node(device: Device) -> int | None:
+    """The NUMA node that consists of the GPU's memory. A card on PCIe has none."""
+    if device.vendor != "nvidia":
+        return None
+    from cuda.bindings import driver
+
+    attribute = driver.CUdevice_attribute
+    error, config = driver.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_NUMA_CONFIG, device.index)
+    if error or config != driver.CUdeviceNumaConfig.CU_DEVICE_NUMA_CONFIG_NUMA_NODE:
+        return None
+    error, node = driver.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_NUMA_ID, device.index)
+    return None if error else int(node)
+
+
+def _page_cache_on(node: int) -> int:
+    try:
+        meminfo = (_NUMA_NODES / f"node{node}" / "meminfo").read_text()
+    except OSError:  # a container may hide it
+        return 0
+    kibibytes = re.findall(r"(?:Active|Inactive)\(file\):\s+(\d+) kB", meminfo)
+    return 1024 * sum(map(int, kibibytes))

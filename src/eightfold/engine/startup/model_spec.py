@@ -1,0 +1,206 @@
+"""What a model's small files say, with the user's options applied. No weight is needed for any of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from eightfold.checkpoint.dummy import DummyWeights
+from eightfold.checkpoint.files import ModelFiles
+from eightfold.checkpoint.formats import READERS, Scheme, read_scheme
+from eightfold.checkpoint.formats.bitsandbytes import METHOD as BITSANDBYTES
+from eightfold.checkpoint.stored import StoredLayout, StoredWeights
+from eightfold.checkpoint.tensors import TensorFiles
+from eightfold.config.engine_options import EngineOptions
+from eightfold.config.sampling_params import SamplingParams
+from eightfold.console import notice
+from eightfold.dispatch import Device
+from eightfold.errors import EightfoldError, RequestError
+from eightfold.layers.moe import MixtureTraits
+from eightfold.models.config import ModelConfig, read_config, with_overrides
+from eightfold.models.decoder import Decoder
+from eightfold.models.parallel_config import Split, require_even_split
+from eightfold.parallel import Group
+
+_SAMPLING_DEFAULTS = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "max_new_tokens": "max_tokens",
+}
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    files: ModelFiles
+    config: ModelConfig
+    scheme: Scheme
+    device: Device
+    dtype: torch.dtype
+    quantize_at_load: bool
+    fp8_cache: bool
+    eos_ids: frozenset[int]
+    sampling_defaults: dict[str, Any]
+    split: Split
+    group: Group  # with no processes behind it, until an engine has started them
+
+    @property
+    def could_be_quantized(self) -> bool:
+        return self.scheme.method is None and not self.quantize_at_load
+
+    def with_dummy_weights(self, seed: int = 0) -> Decoder:
+        source = DummyWeights(self.scheme, self.device, self.dtype, self.quantize_at_load, seed, self.group)
+        return Decoder(self.config, source, self.fp8_cache, self.split)
+
+    def local_weight_files(self) -> list[Path]:
+        """The weight files if all are on this machine, or else none. Nothing is downloaded."""
+        try:
+            return ModelFiles(str(self.files.folder)).weight_files()
+        except EightfoldError:
+            return []
+
+    def with_stored_layout(self, tensors: TensorFiles) -> Decoder:
+        """Has the sizes and problems of `with_stored_weights`, and must not be loaded."""
+        source = StoredLayout(
+            tensors, self.scheme, self.device, self.dtype, self.quantize_at_load, self.group
+        )
+        return Decoder(self.config, source, self.fp8_cache, self.split)
+
+    def with_stored_weights(self) -> Decoder:
+        tensors = TensorFiles(self.files.weight_files())
+        source = StoredWeights(
+            tensors, self.scheme, self.device, self.dtype, self.quantize_at_load, self.group
+        )
+        model = Decoder(self.config, source, self.fp8_cache, self.split)
+        if self.fp8_cache and (unscaled := sum(block.cache_scales is None for block in model.blocks)):
+            where = f" in {unscaled} of {len(model.blocks)} layers" if unscaled < len(model.blocks) else ""
+            notice(
+                f"The checkpoint has no K and V scales{where}, so the FP8 KV cache uses 1.0. "
+                "That may cost accuracy."
+            )
+        return model
+
+
+def read_spec(options: EngineOptions, device: Device, rank: int = 0) -> ModelSpec:
+    files = ModelFiles(options.model, options.revision)
+    values = files.json("config.json")
+    if values is None:
+        raise EightfoldError(
+            f"{options.model!r} has no config.json, so it is not a model in the hub's layout."
+        )
+    multimodal = "text_config" in values
+    values = with_overrides(values, options.hf_overrides)
+    config = read_config(values)
+    scheme = read_scheme(values, files.json("hf_quant_config.json"))
+    if multimodal:
+        scheme = replace(scheme, prefix="language_model.")
+    generation = files.json("generation_config.json") or {}
+    dtype = _dtype(options.dtype, config, device)
+    return ModelSpec(
+        files=files,
+        config=config,
+        scheme=scheme,
+        device=device,
+        dtype=dtype,
+        quantize_at_load=_quantizes_at_load(options, scheme),
+        fp8_cache=_has_fp8_cache(options.kv_cache_dtype, dtype),
+        eos_ids=_eos_ids(generation, "generation_config.json") or _eos_ids(values, "config.json"),
+        sampling_defaults=_sampling_defaults(generation) if options.generation_config == "auto" else {},
+        split=_split(options, config),
+        group=Group(rank, options.tensor_parallel_size),
+    )
+
+
+def preview_ranks(spec: ModelSpec, options: EngineOptions, ranks: Sequence[int]) -> list[Decoder]:
+    """Each rank's model as the engine would declare it, with no weight downloaded or read.
+
+    The headers decide where the weight files are on this machine. Otherwise the config does.
+    """
+    specs = [replace(spec, group=Group(rank, options.tensor_parallel_size)) for rank in ranks]
+    # First, so that a split that cannot work is an error, and is not blamed on the files.
+    require_even_split(spec.config, options.tensor_parallel_size, spec.split)
+    paths = [] if options.load_format == "dummy" else spec.local_weight_files()
+    if paths:
+        try:
+            tensors = TensorFiles(paths)
+            return [own.with_stored_layout(tensors) for own in specs]
+        except EightfoldError as error:
+            notice(f"Going by the config alone, as the engine would refuse these weights: {error}")
+    return [own.with_dummy_weights() for own in specs]
+
+
+def _split(options: EngineOptions, config: ModelConfig) -> Split:
+    switches, experts = options.compilation_config, options.enable_expert_parallel
+    if experts and not any(isinstance(layer.mlp, MixtureTraits) for layer in config.layers):
+        notice("This model has no experts, so enable_expert_parallel has no effect.")
+    return Split(experts, switches.sequence_parallel, switches.async_tp)
+
+
+def _dtype(name: str, config: ModelConfig, device: Device) -> torch.dtype:
+    if name == "auto":
+        kept = ("float16",) if device.is_gpu else ("float16", "float32")
+        name = str(config.dtype) if config.dtype in kept else "bfloat16"
+    if name == "bfloat16" and not device.has_bf16:
+        notice(f"{device} has no bfloat16, so the model runs in float16.")
+        name = "float16"
+    if name == "float16" and config.latent:
+        notice("DeepSeek's activations can overflow float16. A request in which they do fails with an error.")
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def _has_fp8_cache(asked: str, dtype: torch.dtype) -> bool:
+    own = str(dtype).removeprefix("torch.")
+    if asked not in ("auto", "fp8", own):
+        raise EightfoldError(f"kv_cache_dtype is {asked}, but the model runs in {own}. Use auto, or fp8.")
+    return asked == "fp8"
+
+
+def _quantizes_at_load(options: EngineOptions, scheme: Scheme) -> bool:
+    asked = options.quantization
+    if (BITSANDBYTES in (asked, options.load_format)) and scheme.method is None:
+        raise EightfoldError(
+            f"Quantizing to {BITSANDBYTES} at load is not supported, and this checkpoint is unquantized. "
+            "Use one that was saved in 4 bits, or --quantization fp8."
+        )
+    if options.load_format == BITSANDBYTES != scheme.method:
+        raise EightfoldError(f"load_format is {BITSANDBYTES!r}, but the checkpoint is {scheme.method}.")
+    if asked == "fp8" and scheme.method == BITSANDBYTES:
+        raise EightfoldError(
+            f"quantization is 'fp8', but the checkpoint is 4-bit {BITSANDBYTES}. Leave it out."
+        )
+    if asked in (None, "fp8", scheme.method):
+        return asked == "fp8" and scheme.method is None
+    if asked in READERS:
+        raise EightfoldError(
+            f"quantization is {asked!r}, but the checkpoint is {scheme.method or 'unquantized'}. "
+            "Leave the option out: the format is detected."
+        )
+    raise EightfoldError(f"quantization {asked!r} is not supported. Use fp8, or leave the option out.")
+
+
+def _eos_ids(values: dict[str, Any], where: str) -> frozenset[int]:
+    given = values.get("eos_token_id")
+    ids = given if isinstance(given, list) else [] if given is None else [given]
+    if not all(isinstance(token, int) for token in ids):
+        raise EightfoldError(
+            f"eos_token_id in {where} should be an integer or a list of them, not {given!r}."
+        )
+    return frozenset(ids)
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    defaults = {
+        name: generation[key] for key, name in _SAMPLING_DEFAULTS.items() if generation.get(key) is not None
+    }
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise EightfoldError(
+            f"In generation_config.json, {error} --generation-config vllm ignores it."
+        ) from error
+    return defaults

@@ -1,0 +1,1 @@
+"""QK-norm, rope and the KV cache write."""

@@ -1,0 +1,136 @@
+"""qk-norm, rope and the cache write in one Triton launch."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from eightfold.dispatch import Device, Run
+from eightfold.kernels.attention.kv_cache import KVCache
+from eightfold.kernels.attention.rope.op import QKNorm, RopeProblem, Rotation, Temperature
+from eightfold.kernels.common.fp8 import cdiv, next_power_of_two
+from eightfold.kernels.common.triton import (
+    cache_arguments,
+    for_any_tensor_size,
+    overlapping,
+    store_cached,
+    take_turn,
+)
+
+_HEADS_PER_PROGRAM = 16
+
+
+@for_any_tensor_size
+@triton.jit(do_not_specialize=["period"])
+def _rope_cache(
+    QKV: tl.tensor,
+    CosSin: tl.tensor,
+    Positions: tl.tensor,
+    Slots: tl.tensor,
+    Q: tl.tensor,
+    Keys: tl.tensor,
+    Values: tl.tensor,
+    Scales: tl.tensor,
+    QWeight: tl.tensor,
+    KWeight: tl.tensor,
+    eps: float,
+    gain: tl.tensor,
+    period: int,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    TILE_HALF: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """A program takes some of one token's heads, be they q, k or v, as two halves that turn together."""
+    HALF: tl.constexpr = SIZE // 2
+    ALL_HEADS: tl.constexpr = HEADS + 2 * KV_HEADS
+    PARTNER: tl.constexpr = 1 if INTERLEAVED else HALF
+    token = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
+    pair = tl.arange(0, TILE_HALF)[None, :]
+    dim = 2 * pair if INTERLEAVED else pair
+    is_q, is_v, in_half = head < HEADS, head >= HEADS + KV_HEADS, pair < HALF
+    inside = (head < ALL_HEADS) & in_half
+
+    if QWeight is not None:
+        low_weight = _norm_weight(QWeight, KWeight, dim, is_q, in_half)
+        high_weight = _norm_weight(QWeight, KWeight, dim + PARTNER, is_q, in_half)
+    position, slot = tl.load(Positions + token), tl.load(Slots + token).to(tl.int64)
+    if CosSin is not None:  # two trips to memory, one after the other, that need not wait for qkv
+        Angles = CosSin + position.to(tl.int64) * SIZE + pair
+        cos, sin = tl.load(Angles, mask=in_half), tl.load(Angles + HALF, mask=in_half)
+    kv_head = head - HEADS  # the keys' heads and then the values', as in Scales
+    is_kv = ~is_q & (head < ALL_HEADS)
+    scale = None if Scales is None else tl.load(Scales + kv_head, mask=is_kv, other=1.0)
+
+    take_turn(OVERLAP)
+    Source = QKV + (token * ALL_HEADS + head) * SIZE + dim
+    raw_low = tl.load(Source, mask=inside, other=0.0).to(tl.float32)
+    raw_high = tl.load(Source + PARTNER, mask=inside, other=0.0).to(tl.float32)
+
+    low, high = raw_low, raw_high
+    if QWeight is not None:
+        shrink = tl.rsqrt(tl.sum(low * low + high * high, axis=1) / SIZE + eps)[:, None]
+        low *= shrink * low_weight
+        high *= shrink * high_weight
+    if CosSin is not None:
+        low, high = low * cos - high * sin, high * cos + low * sin
+
+    sharpness = 1.0 if gain is None else 1.0 + gain * tl.log(1.0 + ((position + 1) // period).to(tl.float32))
+    Q += (token * HEADS + head) * SIZE + dim
+    tl.store(Q, low * sharpness, mask=inside & is_q)
+    tl.store(Q + PARTNER, high * sharpness, mask=inside & is_q)
+
+    cached = is_kv & in_half & (slot >= 0)
+    Keys += (slot * KV_HEADS + kv_head) * SIZE + dim
+    store_cached(Keys, low, scale, cached & ~is_v)
+    store_cached(Keys + PARTNER, high, scale, cached & ~is_v)
+    Values += (slot * KV_HEADS + kv_head - KV_HEADS) * SIZE + dim
+    store_cached(Values, raw_low, scale, cached & is_v)
+    store_cached(Values + PARTNER, raw_high, scale, cached & is_v)
+
+
+@triton.jit
+def _norm_weight(
+    QWeight: tl.tensor, KWeight: tl.tensor, index: tl.tensor, is_q: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    weight = tl.where(is_q, tl.load(QWeight + index, mask=mask), tl.load(KWeight + index, mask=mask))
+    return weight.to(tl.float32)
+
+
+def build(problem: RopeProblem, device: Device) -> Run:
+    heads, kv_heads, size = problem.heads, problem.kv_heads, problem.head_size
+    programs = cdiv(heads + 2 * kv_heads, _HEADS_PER_PROGRAM)
+    shape = (
+        heads,
+        kv_heads,
+        size,
+        problem.rope == "interleaved",
+        _HEADS_PER_PROGRAM,
+        next_power_of_two(size // 2),
+    )
+
+    def run(
+        qkv: Tensor,
+        rotation: Rotation | None,
+        positions: Tensor,
+        slots: Tensor,
+        cache: KVCache,
+        norm: QKNorm | None,
+        temperature: Temperature | None = None,
+    ) -> Tensor:
+        q = qkv.new_empty((len(qkv), heads, size))
+        _rope_cache[len(qkv), programs](
+            *(qkv, rotation and rotation.cos_sin, positions, slots, q),
+            *cache_arguments(cache, device, writing=True),
+            *(norm or (None, None, 0.0)),
+            *(temperature or (None, 0)),
+            *shape,
+            num_warps=2,  # each thread loads the angles and the norm's weights, and then uses them twice
+            **overlapping(device),
+        )
+        return q
+
+    return run

@@ -1,0 +1,34 @@
+// How pages of keys or values lie in shared memory.
+//
+// One TMA request brings one head of one page, as [2 groups of keys][HALVES][8 keys][128 bytes] under the
+// 128-byte swizzle. So in a run of pages, groups of eight keys lie evenly apart, which wgmma needs.
+//
+// Macros: KV_HEADS; SHARE (query heads for each); SIZE (of a head); VALUE_BYTES (in shared memory);
+// CHUNK (or 0); QUANTIZED; and those of sm90_attention.cuh.
+
+#include "sm90_attention.cuh"
+
+namespace attention {
+
+constexpr int PIECES = SIZE * VALUE_BYTES / 16;  // of 16 bytes, in a key
+constexpr int HALVES = PIECES / 8, GROUP_BYTES = 8 * 16 * PIECES, PAGE_BYTES = 2 * GROUP_BYTES;
+
+INLINE int first_visible(int position) { return CHUNK ? u32(max(position, 0)) / max(CHUNK, 1) * CHUNK : 0; }
+
+INLINE void load_page(u32 target, const TensorMap& map, int page, int kv_head, u32 barrier) {
+  load_box_4d(target, map, 0, 0, SIZE / (FP8_CACHE ? 128 : 64) * kv_head, 2 * page, barrier);
+}
+
+// Where the 16-byte `piece` of a key lies in a run of pages.
+INLINE u32 piece_offset(u32 key, u32 piece) {
+  return key / 8 * GROUP_BYTES + piece / 8 * 1024 + swizzled(key % 8, piece % 8);
+}
+
+// A warp zeroes values from key `used` to the end of its page. Unused slots may hold NaN, and 0 x NaN is NaN.
+INLINE void clear_rest_of_page(u32 values, u32 used, int lane) {
+#pragma unroll 1
+  for (u32 key = used + lane / PIECES; key < PAGE * pages_for(used); key += 32 / PIECES)
+    asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(values + piece_offset(key, lane % PIECES)) : "memory");
+}
+
+}  // namespace attention

@@ -1,0 +1,214 @@
+"""CUDA C++ kernels, compiled at run time by NVRTC: no nvcc and no build step."""
+
+import ctypes
+import hashlib
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from cuda.bindings import driver, nvrtc
+from torch import Tensor
+
+from eightfold.dispatch import Device
+from eightfold.dispatch.store import Store
+from eightfold.dispatch.trial.ahead_of_time import Binary, compiled
+
+Defines = tuple[tuple[str, int | str], ...]
+Sizes = tuple[int, ...]
+
+_C_TYPES = {int: ctypes.c_longlong, float: ctypes.c_float}
+_PORTABLE_CLUSTER = 8  # blocks
+_LARGEST_CLUSTER = 16  # on an H100, if the kernel opts in
+_CURRENT_NVRTC = (13, 0)
+
+
+class CudaKernel:
+    """The `extern "C"` function that has its file's name, with `defines` as macros.
+
+    If it `overlaps`, it is launched while the kernel before still runs, and must wait for that itself.
+    """
+
+    def __init__(
+        self,
+        source: Path,
+        device: Device,
+        shared_memory: int,
+        *,
+        overlaps: bool = False,
+        **defines: int | str,
+    ) -> None:
+        arch = device.host_arch or device.arch.replace("sm_90", "sm_90a")
+        self._recipe, self._index = (source, arch, tuple(defines.items())), device.index
+        self._shared_memory, self._overlaps = shared_memory, overlaps
+
+    def launch(self, blocks: int, threads: int, *arguments: Any, cluster: int = 1, spare: int = 0) -> None:
+        """Tensors and None go as pointers, integers as `long long`, and floats and tensor maps by value.
+
+        The launch does without `spare` bytes of the kernel's shared memory.
+        """
+        if (binaries := compiled.get()) is not None:
+            binaries.append(Binary(self._shared_memory, _compile(*self._recipe)[1]))
+            return
+        _give_this_thread_a_context()
+        values = tuple(
+            value.data_ptr() if isinstance(value, Tensor) else 0 if value is None else value
+            for value in arguments
+        )
+        types = tuple(_C_TYPES.get(type(value)) for value in values)
+        stream = torch.cuda.current_stream().cuda_stream
+        config = _launch_config(blocks, threads, cluster, self._shared_memory - spare, self._overlaps, stream)
+        function = _load(*self._recipe, self._shared_memory, self._index)
+        if cluster > _PORTABLE_CLUSTER:
+            _allow_large_clusters(int(function), self._index)
+        _checked(driver.cuLaunchKernelEx(config, function, (values, types), 0))
+
+    def largest_cluster(self, threads: int) -> int:
+        """The most blocks of this kernel that the driver can place in one cluster.
+
+        A cluster must fit in one group of SMs, and those are smaller on an H20 or a MIG slice.
+        """
+        if compiled.get() is not None:
+            return _LARGEST_CLUSTER
+        _give_this_thread_a_context()
+        kernel = int(_load(*self._recipe, self._shared_memory, self._index))
+        _allow_large_clusters(kernel, self._index)
+        function = _checked(driver.cuKernelGetFunction(driver.CUkernel(kernel)))
+        config = _launch_config(_LARGEST_CLUSTER, threads, 1, self._shared_memory, overlaps=False, stream=0)
+        return int(_checked(driver.cuOccupancyMaxPotentialClusterSize(function, config)))
+
+
+def tensor_map(tensor: Tensor, box: Sizes, fetch_bytes: int = 256) -> Any:
+    """For TMA, which moves one `box` of up to five axes at a time, under a swizzle as wide as its last.
+
+    L2 fetches `fetch_bytes` from memory at a time: 64, 128 or 256.
+    """
+    if compiled.get() is not None:
+        return None
+    _give_this_thread_a_context()
+    return _tensor_map(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize, box, fetch_bytes)
+
+
+def _give_this_thread_a_context() -> None:
+    """The runtime does it on a thread's first call; the driver does not."""
+    if not int(_checked(driver.cuCtxGetCurrent())):
+        torch.cuda.current_stream().query()
+
+
+@lru_cache(maxsize=4096)
+def _tensor_map(address: int, shape: Sizes, strides: Sizes, size: int, box: Sizes, fetch_bytes: int) -> Any:
+    swizzle = "NONE" if box[-1] * size == 16 else f"{box[-1] * size}B"
+    return _checked(
+        driver.cuTensorMapEncodeTiled(
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
+            len(box),
+            address,
+            [driver.cuuint64_t(length) for length in reversed(shape)],
+            [driver.cuuint64_t(stride * size) for stride in reversed(strides[:-1])],
+            [driver.cuuint32_t(length) for length in reversed(box)],
+            [driver.cuuint32_t(1) for _ in box],
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+            getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{fetch_bytes}B"),
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+
+
+@lru_cache(maxsize=1024)
+def _launch_config(
+    blocks: int, threads: int, cluster: int, shared_memory: int, overlaps: bool, stream: int
+) -> Any:
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared_memory, driver.CUstream(stream)
+    attributes = []
+    if overlaps:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(attribute)
+    if cluster > 1:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = attribute.value.clusterDim
+        size.x, size.y, size.z = cluster, 1, 1
+        attributes.append(attribute)
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
+
+
+@cache
+def _compile(source: Path, arch: str, defines: Defines) -> tuple[bytes, str]:
+    """The binary, and its PTX. They are kept on disk, so the engine runs the very binary that was tried."""
+    text = "".join(f"#define {name} {value}\n" for name, value in defines) + f"#line 1\n{source.read_text()}"
+    folders = Path(__file__).parent, source.parent
+    headers = {path.name: path.read_bytes() for folder in folders for path in sorted(folder.glob("*.cuh"))}
+    key = hashlib.sha256(repr((text, headers, arch, _nvrtc_version())).encode()).hexdigest()
+    store = Store("binaries")
+    if (kept := store.read(key)) is None:
+        store.write(key, kept := _run_compiler(source.name, text, headers, arch))
+    return bytes.fromhex(kept["cubin"]), kept["ptx"]
+
+
+def _nvrtc_version() -> tuple[int, int]:
+    try:
+        _, major, minor = nvrtc.nvrtcVersion()
+    except RuntimeError:
+        # Without the cause, because a notice quotes the innermost error.
+        raise RuntimeError(
+            "NVRTC was not found. Install PyTorch for CUDA, which brings it, or the package nvidia-cuda-nvrtc"
+        ) from None
+    return major, minor
+
+
+def _compile_error(log: str) -> RuntimeError:
+    """A notice quotes only the first line, so the remedy goes there."""
+    major, minor = _nvrtc_version()
+    if (major, minor) >= _CURRENT_NVRTC:
+        return RuntimeError(log)
+    return RuntimeError(f"NVRTC {major}.{minor} may be too old; install PyTorch for CUDA 13. {log}")
+
+
+def _run_compiler(name: str, text: str, headers: dict[str, bytes], arch: str) -> dict[str, str]:
+    includes = len(headers), list(headers.values()), [header.encode() for header in headers]
+    program = _checked(nvrtc.nvrtcCreateProgram(text.encode(), name.encode(), *includes))
+    options = [f"--gpu-architecture={arch}".encode(), b"-std=c++17"]
+
+    def fetch(what: str) -> bytes:
+        buffer = b" " * _checked(getattr(nvrtc, f"nvrtcGet{what}Size")(program))
+        _checked(getattr(nvrtc, f"nvrtcGet{what}")(program, buffer))
+        return bytes(buffer)
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        if status:
+            raise _compile_error(fetch("ProgramLog").decode())
+        return {"cubin": fetch("CUBIN").hex(), "ptx": fetch("PTX").decode()}
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+@cache
+def _load(source: Path, arch: str, defines: Defines, shared_memory: int, gpu: int) -> Any:
+    # A library, unlike a module, needs no context to be current in the thread that loads it.
+    library = _checked(driver.cuLibraryLoadData(_compile(source, arch, defines)[0], [], [], 0, [], [], 0))
+    kernel = _checked(driver.cuLibraryGetKernel(library, source.stem.encode()))
+    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    _checked(driver.cuKernelSetAttribute(limit, shared_memory, kernel, _checked(driver.cuDeviceGet(gpu))))
+    return driver.CUfunction(int(kernel))
+
+
+@cache
+def _allow_large_clusters(kernel: int, gpu: int) -> None:
+    allowed = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+    _checked(driver.cuKernelSetAttribute(allowed, 1, kernel, _checked(driver.cuDeviceGet(gpu))))
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    status, *values = result
+    if status:
+        raise RuntimeError(f"CUDA error {status.name}")
+    return values[0] if values else None

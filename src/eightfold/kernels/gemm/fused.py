@@ -1,0 +1,148 @@
+"""GEMMs with their neighbours folded in: the residual add and RMS norm before, the SiLU-multiply after.
+
+A gated op takes the arguments of its GEMM. The first half of its weight's rows is the gate.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eightfold.dispatch import Device, Draw, Kernel, Op, Run, build_from
+from eightfold.kernels.common.fp8 import GROUP, Quantized
+from eightfold.kernels.gemm.op import (
+    DENSE_STREAM,
+    LINEAR,
+    LinearProblem,
+    gemm_tolerance,
+    linear,
+    sm90_objections,
+    streaming_kernel,
+)
+from eightfold.kernels.gemm.sm90.tiles import gating_pays
+from eightfold.kernels.moe.op import (
+    GROUPED_LINEAR,
+    GROUPED_STREAM,
+    GroupedProblem,
+    following_unlisted,
+    grouped_linear,
+)
+from eightfold.kernels.rowwise.op import (
+    ADD_NORM,
+    SILU_MUL,
+    SILU_MUL_QUANTIZE,
+    NormProblem,
+    silu_mul,
+    silu_mul_quantize,
+)
+
+
+def gated_linear(*arguments: Any) -> Tensor:
+    return silu_mul(linear(*arguments))
+
+
+def gated_linear_quantize(*arguments: Any) -> Quantized:
+    return silu_mul_quantize(linear(*arguments))
+
+
+def grouped_gated_linear(*arguments: Any) -> Tensor:
+    return silu_mul(grouped_linear(*arguments))
+
+
+def grouped_gated_linear_quantize(*arguments: Any) -> Quantized:
+    return silu_mul_quantize(grouped_linear(*arguments))
+
+
+def _quantizing_objections(problem: LinearProblem, device: Device) -> list[str]:
+    objections = sm90_objections(problem, device)
+    if problem.n % (2 * GROUP):
+        objections.append(f"needs a width of whole groups of {GROUP}")
+    if problem.bias:
+        objections.append("adds no bias")
+    if not objections and not isinstance(problem, GroupedProblem) and not gating_pays(problem, device):
+        objections.append("its wide tiles would leave too many SMs idle")
+    return objections
+
+
+def _tolerance(problem: LinearProblem, takes_fp8: bool) -> float:
+    return LINEAR.tolerance(problem, takes_fp8) + SILU_MUL.tolerance(problem, takes_fp8)
+
+
+def _gated(reference: Run, gemm: Op, *kernels: Kernel, quantizes: bool = False) -> Op:
+    parts = (gemm, SILU_MUL, SILU_MUL_QUANTIZE) if quantizes else (gemm, SILU_MUL)
+    return replace(
+        gemm,
+        name=reference.__name__,
+        reference=reference,
+        tolerance=_tolerance,
+        kernels=kernels,
+        base=gemm,
+        parts=parts,
+        following=gemm.following and partial(following_unlisted, reference),
+        cancels=quantizes,
+    )
+
+
+def _on_hoppers_gemm(module: str) -> Kernel:
+    build = build_from(module, "build_gated")
+    return Kernel("cuda_sm90", _quantizing_objections, build, takes_fp8=True)
+
+
+GATED_LINEAR = _gated(gated_linear, LINEAR, streaming_kernel(DENSE_STREAM, gated=True))
+GROUPED_GATED_LINEAR = _gated(
+    grouped_gated_linear, GROUPED_LINEAR, streaming_kernel(GROUPED_STREAM, gated=True)
+)
+GATED_LINEAR_QUANTIZE = _gated(
+    gated_linear_quantize, LINEAR, _on_hoppers_gemm("eightfold.kernels.gemm.sm90.launch"), quantizes=True
+)
+GROUPED_GATED_LINEAR_QUANTIZE = _gated(
+    grouped_gated_linear_quantize,
+    GROUPED_LINEAR,
+    _on_hoppers_gemm("eightfold.kernels.moe.cuda"),
+    quantizes=True,
+)
+
+
+def norm_linear(x: Tensor, residual: Tensor, norm: Tensor, eps: float, *rest: Any) -> tuple[Tensor, Tensor]:
+    """`add_norm`, then `linear` with the `rest` of its arguments. Returns that, and `x + residual`.
+
+    The GEMM's input is rounded before it is divided by the RMS, not after, so a kernel can start without it.
+    """
+    total = x + residual
+    shrink = torch.rsqrt(total.float().square().mean(-1, keepdim=True) + eps)
+    return linear((total * norm) * shrink, *rest), total
+
+
+def norm_gated_linear(*arguments: Any) -> tuple[Tensor, Tensor]:
+    gate_up, total = norm_linear(*arguments)
+    return silu_mul(gate_up), total
+
+
+def _normed_inputs(problem: LinearProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
+    first = ADD_NORM.make_inputs(NormProblem(dtype=problem.dtype, width=problem.k), tokens, False, draw)
+    return *first, *LINEAR.make_inputs(problem, tokens, False, draw)[1:]
+
+
+NORM_LINEAR = Op(
+    name="norm_linear",
+    reference=norm_linear,
+    make_inputs=_normed_inputs,
+    tolerance=gemm_tolerance,
+    kernels=(streaming_kernel(DENSE_STREAM, norm=True),),
+    base=LINEAR,
+    parts=(ADD_NORM, LINEAR),
+    residual=ADD_NORM.residual,
+)
+
+NORM_GATED_LINEAR = Op(
+    name="norm_gated_linear",
+    reference=norm_gated_linear,
+    make_inputs=_normed_inputs,
+    tolerance=GATED_LINEAR.tolerance,
+    kernels=(streaming_kernel(DENSE_STREAM, norm=True, gated=True),),
+    base=LINEAR,
+    parts=(ADD_NORM, *GATED_LINEAR.parts),
+    residual=ADD_NORM.residual,
+)

@@ -1,0 +1,320 @@
+"""x @ weight.T + bias, for FP8 weights of any scale granularity and for unquantized ones."""
+
+import math
+from bisect import bisect_left
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from eightfold.dispatch import Bucket, Device, Draw, Kernel, Op, Problem, Run, build_from, tilings_from
+from eightfold.dispatch.op import SHARES_WINNERS
+from eightfold.kernels.common.contracts import rounding_tolerance, triton_objections
+from eightfold.kernels.common.fp8 import (
+    FP8,
+    FP8_MAX,
+    GROUP,
+    Block,
+    Quantized,
+    cdiv,
+    dequantize,
+    grid_shape,
+    quantize,
+)
+
+_EDGES = (4, 16, 32, 64, 128, 256, 512)
+BUCKETS = tuple(Bucket(low + 1, high) for low, high in zip((0, *_EDGES), (*_EDGES, None), strict=True))
+
+DENSE_STREAM = "eightfold.kernels.gemm.sm90.stream"
+
+_SM75_TOKENS = 128
+_FP8_DOT_DEPTH = 32  # the K of one FP8 matrix instruction
+_LARGE_STEP = 4096  # stands for the last bucket
+_OUTPUT_HEAD = 2**28  # weights; a layer has fewer
+_DECODED_AT_ONCE = 2**25  # weights; a whole output head in float32 is gigabytes
+
+
+def bucket_index(tokens: int) -> int:
+    return bisect_left(_EDGES, tokens)
+
+
+def bucket_of(tokens: int) -> Bucket:
+    return BUCKETS[bucket_index(tokens)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearProblem(Problem):
+    n: int
+    k: int
+    block: Block | None  # None for a weight in `dtype`
+    bias: bool = False
+    # "float" must stay unquantized, "fp8" arrives quantized, "either" is the kernel's choice.
+    activations: Literal["float", "fp8", "either"] = "either"
+    # A model's weight, which may be read while the kernel before still runs, as that cannot be writing it.
+    constant_weight: bool = field(default=False, metadata={SHARES_WINNERS: True})
+
+    @property
+    def rows(self) -> int:
+        """The rows of x that one weight matrix meets in a full step."""
+        return self.tokens.high or _LARGE_STEP
+
+    @property
+    def matrices(self) -> int:
+        """The weight matrices that a full step reads."""
+        return 1
+
+    @property
+    def is_memory_bound(self) -> bool:
+        """The weights' bytes set the pace, and quantizing x gains nothing."""
+        return self.rows <= 16
+
+    def describe(self) -> str:
+        if self.block is None:
+            weight = "unquantized"
+        elif self.block[1] >= self.k and (self.block[0] == 1 or self.block[0] >= self.n):
+            weight = "FP8 per row" if self.block[0] == 1 else "FP8 per tensor"
+        else:
+            weight = f"FP8 {self.block[0]}x{self.block[1]}"
+        return f"{self.n}x{self.k} {weight}" + (", bias" if self.bias else "")
+
+
+def linear(
+    x: Tensor | Quantized,
+    weight: Tensor,
+    scale: Tensor | None,
+    block: Block | None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`x` is [M, K] and `weight` is [N, K]; both may have any row stride. Returns [M, N].
+
+    An FP8 weight comes with its contiguous scale grid and block size; any other has None for both. Only a
+    kernel that asks for it gets a quantized `x`, and then `out_dtype` is given; otherwise it is x's.
+    """
+    values = dequantize(*x) if isinstance(x, Quantized) else x
+    out_dtype, values, bands = out_dtype or values.dtype, values.float(), []
+    height = cdiv(_DECODED_AT_ONCE, weight.shape[1] or 1)
+    for first in range(0, len(weight) or 1, height):
+        band = weight[first : first + height]
+        if scale is not None and block is not None:
+            rows = torch.arange(first, first + len(band), device=band.device)
+            band = dequantize(band, scale[rows // block[0]], (1, block[1]))
+        bands.append(
+            F.linear(values, band.float(), None if bias is None else bias[first:][:height].float()).to(
+                out_dtype
+            )
+        )
+    return bands[0] if len(bands) == 1 else torch.cat(bands, dim=1)
+
+
+def draw_weight(
+    n: int, k: int, block: Block | None, dtype: torch.dtype, draw: Draw
+) -> tuple[Tensor, Tensor | None]:
+    if block is None:
+        return draw.normal(n, k).mul_(k**-0.5).to(dtype), None
+    codes = draw.normal(n, k).mul_(120).clamp_(-FP8_MAX, FP8_MAX).to(FP8)
+    return codes, draw.uniform(0.3, 1.9, *grid_shape(n, k, block)) * (k**-0.5 / 120)
+
+
+def make_inputs(problem: LinearProblem, tokens: int, takes_fp8: bool, draw: Draw) -> tuple[Any, ...]:
+    n, k, block, dtype = problem.n, problem.k, problem.block, problem.dtype
+    x = draw.activations(tokens, k, dtype)
+    bias = draw.normal(n).to(dtype) if problem.bias else None
+    weight, scale = draw_weight(n, k, block, dtype, draw)
+    quantized = takes_fp8 or problem.activations == "fp8"
+    return quantize(x) if quantized else x, weight, scale, block, bias, dtype
+
+
+def _torch_objections(problem: LinearProblem, device: Device) -> list[str]:
+    if problem.block is not None:
+        return ["the weight is FP8"]
+    if not device.is_gpu and problem.dtype != torch.float32 and problem.tokens.low > 1:
+        return ["most CPUs multiply this many tokens faster in float32"]
+    if device.capability == 90 and problem.is_memory_bound and problem.n * problem.k >= _OUTPUT_HEAD:
+        return [] if problem.dtype == torch.float32 else ["Triton reads so large a weight faster"]
+    return []
+
+
+def _build_torch(problem: LinearProblem, device: Device) -> Run:
+    return lambda x, weight, scale, block, bias=None, out_dtype=None: F.linear(x, weight, bias)
+
+
+def w8a8_objections(problem: LinearProblem, device: Device) -> list[str]:
+    objections = triton_objections(problem, device)
+    if device.runs_triton and device.fp8 is None:
+        objections.append(f"{device.arch} has no FP8 matrix instruction")
+    return objections + _fp8_dot_objections(problem)
+
+
+def _fp8_dot_objections(problem: LinearProblem) -> list[str]:
+    objections = []
+    if problem.block is None:
+        objections.append("the weight is not FP8")
+    elif problem.block[1] < problem.k and math.gcd(problem.block[1], GROUP) < _FP8_DOT_DEPTH:
+        objections.append(f"scale blocks of {problem.block[1]} are too fine for the FP8 matrix instruction")
+    elif problem.activations == "float":
+        objections.append("the checkpoint is weight-only")
+    elif problem.activations == "either":
+        if problem.dtype == torch.float32:
+            objections.append("float32 keeps activations unquantized")
+        elif problem.is_memory_bound:
+            objections.append("so few tokens keep 16-bit activations")
+    return objections
+
+
+def sm90_objections(problem: LinearProblem, device: Device) -> list[str]:
+    if device.capability != 90:
+        return ["for sm_90 only"]
+    if (objections := _fp8_dot_objections(problem)) or problem.block is None:
+        return objections
+    rows, columns = problem.block
+    in_blocks = (rows % 16 == 0 or rows >= problem.n) and (columns == GROUP or columns >= problem.k)
+    if not in_blocks and not (rows == 1 and columns >= problem.k):
+        objections.append(f"needs a scale for each row, or for blocks of 16n rows by {GROUP} or all columns")
+    if problem.k % 16 or problem.n % 8:
+        objections.append("TMA needs rows of whole 16-byte pieces")
+    if problem.dtype == torch.float32:
+        objections.append("writes 16-bit results only")
+    if (
+        problem.matrices * cdiv(problem.rows, 128) * cdiv(problem.n, 16) < device.sm_count
+        and problem.k > 4096
+    ):
+        objections.append("does not split K, which so few tiles need")
+    return objections
+
+
+def _cublaslt_objections(problem: LinearProblem, device: Device) -> list[str]:
+    if device.capability != 90:
+        return ["for sm_90 only"]
+    if (objections := _fp8_dot_objections(problem)) or problem.block is None:
+        return objections
+    if problem.block[1] < problem.k or 1 < problem.block[0] < problem.n:
+        objections.append("for one scale in all or one for each row")
+    if problem.n % GROUP or problem.k % GROUP:
+        objections.append(f"needs a weight of whole {GROUP}x{GROUP} blocks")
+    if problem.bias or problem.dtype == torch.float32:
+        objections.append("writes 16-bit results with no bias only")
+    if problem.tokens.high is not None:
+        objections.append("too few tokens to pay for rearranging the scales")
+    return objections
+
+
+def _streaming_objections(problem: LinearProblem, device: Device, most_rows: int) -> list[str]:
+    if device.capability != 90:
+        return ["for sm_90 only"]
+    if problem.block is None:
+        return ["the weight is not FP8"]
+    if problem.rows > most_rows:
+        return ["for few tokens only"]
+    objections = []
+    if problem.block[1] < problem.k and (problem.block[0] % 8 or problem.block[1] != GROUP):
+        objections.append(f"needs a scale for whole rows, or for blocks of 8n rows by {GROUP} columns")
+    if problem.k % GROUP or problem.n % 16:
+        objections.append(f"needs a weight of whole 16x{GROUP} pieces")
+    return objections
+
+
+def _stream_w8a16_objections(problem: LinearProblem, device: Device) -> list[str]:
+    if objections := _streaming_objections(problem, device, most_rows=16):
+        return objections
+    takes_it = problem.dtype == torch.bfloat16 and problem.activations != "fp8"
+    return [] if takes_it else ["takes bfloat16 activations only"]
+
+
+def _stream_w8a8_objections(problem: LinearProblem, device: Device) -> list[str]:
+    # Many tokens crowd the weights out of its ring. But cuda_sm90 cannot split K, which a small N needs.
+    rows_per_sm = problem.n / device.sm_count
+    most_rows = 128 if rows_per_sm <= 8 else 64 if rows_per_sm <= 32 else 32
+    objections = _streaming_objections(problem, device, most_rows) or _fp8_dot_objections(problem)
+    return objections or (["writes 16-bit results only"] if problem.dtype == torch.float32 else [])
+
+
+def streaming_kernel(module: str, **form: bool) -> Kernel:
+    """One form of the weight-streaming kernel, which `module` launches for one weight or for experts."""
+    fp8_x = form.get("fp8_x", False)
+    return Kernel(
+        "stream_w8a8" if fp8_x else "stream_w8a16",
+        _stream_w8a8_objections if fp8_x else _stream_w8a16_objections,
+        partial(build_from(module), **form),
+        takes_fp8=fp8_x,
+        tilings=partial(tilings_from(module), **form),
+    )
+
+
+def weight_only_objections(problem: LinearProblem, device: Device) -> list[str]:
+    objections = triton_objections(problem, device)
+    if problem.activations == "fp8":
+        objections.append("the activations are already FP8")
+    return objections
+
+
+def sm75_objections(problem: LinearProblem, device: Device) -> list[str]:
+    if device.capability != 75:
+        return ["for sm_75 only"]
+    if problem.dtype != torch.float16 or problem.activations == "fp8":
+        return ["takes float16 activations only"]
+    if problem.block and problem.block[1] < problem.k and problem.block[1] % 64:
+        return ["needs scale blocks that are a multiple of 64 wide"]
+    return []
+
+
+def _dense_sm75_objections(problem: LinearProblem, device: Device) -> list[str]:
+    too_many = ["rereads the weight for every 32 tokens"] if problem.tokens.low > _SM75_TOKENS else []
+    return sm75_objections(problem, device) or too_many
+
+
+def _decode_blas_objections(problem: LinearProblem, device: Device) -> list[str]:
+    objections = weight_only_objections(problem, device)
+    if problem.block is None:
+        objections.append("the weight is not FP8")
+    # On sm_75 what comes next has no tensor cores, so this wins at any size.
+    elif problem.tokens.high is not None and device.capability != 75:
+        objections.append("too few tokens to pay for decoding")
+    return objections
+
+
+def gemm_tolerance(problem: LinearProblem, takes_fp8: bool) -> float:
+    plain = rounding_tolerance(4 if problem.dtype == torch.float16 else 2)(problem, takes_fp8)
+    # Hopper's FP8 instruction keeps about 14 bits of each 128-term sum.
+    return max(plain, 5e-3) if takes_fp8 or problem.activations == "fp8" else plain
+
+
+LINEAR = Op(
+    name="linear",
+    reference=linear,
+    make_inputs=make_inputs,
+    tolerance=gemm_tolerance,
+    kernels=(
+        Kernel("torch", _torch_objections, _build_torch),
+        streaming_kernel(DENSE_STREAM),
+        streaming_kernel(DENSE_STREAM, fp8_x=True),
+        Kernel(
+            "cuda_sm90",
+            sm90_objections,
+            build_from("eightfold.kernels.gemm.sm90.launch"),
+            takes_fp8=True,
+            tilings=tilings_from("eightfold.kernels.gemm.sm90.launch"),
+        ),
+        Kernel(
+            "cublaslt", _cublaslt_objections, build_from("eightfold.kernels.gemm.cublaslt"), takes_fp8=True
+        ),
+        Kernel(
+            "triton_w8a8",
+            w8a8_objections,
+            build_from("eightfold.kernels.gemm.triton", "build_w8a8"),
+            takes_fp8=True,
+            tilings=tilings_from("eightfold.kernels.gemm.triton", "tilings_w8a8"),
+        ),
+        Kernel("cuda_sm75", _dense_sm75_objections, build_from("eightfold.kernels.gemm.sm75.launch")),
+        Kernel("decode_blas", _decode_blas_objections, build_from("eightfold.kernels.gemm.decode_blas")),
+        Kernel(
+            "triton_w8a16",
+            weight_only_objections,
+            build_from("eightfold.kernels.gemm.triton"),
+            tilings=tilings_from("eightfold.kernels.gemm.triton"),
+        ),
+    ),
+)

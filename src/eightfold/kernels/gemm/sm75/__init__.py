@@ -1,0 +1,1 @@
+"""Turing's GEMM."""

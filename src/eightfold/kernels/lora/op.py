@@ -1,0 +1,210 @@
+"""LoRA's two products, with an adapter of its own for each row: shrink to the rank, and expand from it.
+
+Adapters lie in slots, padded with zeros to one rank. `slots` is int32 [M]: each row's slot, or -1 for none.
+Modules that one GEMM serves, such as q, k and v, are served together here as well.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from eightfold.dispatch import Bucket, Device, Draw, Kernel, Op, Problem, Run, build_from
+from eightfold.kernels.common.contracts import rounding_tolerance, triton_objections
+from eightfold.kernels.common.fp8 import cdiv
+from eightfold.kernels.rowwise.op import ADD_NORM, SILU_MUL, NormProblem, SiluProblem, silu_mul
+
+RANK_UNIT = 16  # the least that a matrix instruction takes
+_DEPTH_UNIT = 512
+FEW, SOME, MANY = Bucket(1, 64), Bucket(65, 512), Bucket(513, None)
+_MOST_SPLITS = {FEW: 32, SOME: 8, MANY: 2}
+_TRIAL_SLOTS = 17  # more than a kernel takes side by side
+_SM90_RANK = 64
+
+
+class Shrunk(NamedTuple):
+    """A shrink splits K to fill the GPU, and leaves the sum to the expand, which saves a trip to memory."""
+
+    parts: Tensor  # float32 [splits, M, modules * rank]
+    squares: Tensor | None = (
+        None  # float32 [splits, M]; a row is still to be divided by the root of their sum
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraProblem(Problem):
+    k: int
+    widths: tuple[int, ...]  # each module's N; there are up to three
+    rank: int
+    slots: int
+    normed: bool = False  # the shrink holds the norm
+
+    @property
+    def ranks(self) -> int:
+        return len(self.widths) * self.rank
+
+    @property
+    def depth(self) -> int:
+        """The columns of x in one split."""
+        return cdiv(self.k, _DEPTH_UNIT * _MOST_SPLITS[self.tokens]) * _DEPTH_UNIT
+
+    @property
+    def splits(self) -> int:
+        return cdiv(self.k, self.depth)
+
+    def describe(self) -> str:
+        shape = f"{'+'.join(map(str, self.widths))}x{self.k}"
+        return f"{shape}, {self.slots} of rank {self.rank}" + (", normed" if self.normed else "")
+
+
+def lora_bucket(tokens: int) -> Bucket:
+    return next(bucket for bucket in _MOST_SPLITS if tokens <= (bucket.high or tokens))
+
+
+def _rows_by_slot(slots: Tensor) -> Iterator[tuple[int, Tensor]]:
+    return ((slot, (slots == slot).nonzero()[:, 0]) for slot in slots.unique().tolist() if slot >= 0)
+
+
+def _in_splits(matrix: Tensor, depth: int) -> Tensor:
+    """As float32 [splits, rows, depth]."""
+    padded = F.pad(matrix.float(), (0, -matrix.shape[1] % depth))
+    return padded.reshape(len(matrix), -1, depth).transpose(0, 1)
+
+
+def lora_shrink(x: Tensor, a: Tensor, slots: Tensor, depth: int) -> Shrunk:
+    """`x` is [M, K] with any row stride, and `a` is contiguous [slots, modules * rank, K].
+
+    Each part is the product over `depth` columns of K. It is zero in rows that have no adapter.
+    """
+    parts = x.new_zeros((cdiv(x.shape[1], depth), len(x), a.shape[1]), dtype=torch.float32)
+    for slot, rows in _rows_by_slot(slots):
+        parts[:, rows] = _in_splits(x[rows], depth) @ _in_splits(a[slot], depth).mT
+    return Shrunk(parts)
+
+
+def norm_lora_shrink(
+    x: Tensor, residual: Tensor, norm: Tensor, eps: float, a: Tensor, slots: Tensor, depth: int
+) -> Shrunk:
+    """`lora_shrink` of what `norm_linear` multiplies. No split sees a whole row, so none has its RMS."""
+    total = x + residual
+    squares = _in_splits(total, depth).square().sum(-1).where(slots >= 0, 0) / x.shape[1]
+    return Shrunk(lora_shrink(total * norm, a, slots, depth).parts, squares + eps / len(squares))
+
+
+def lora_expand(y: Tensor, shrunk: Shrunk, b: Tensor, slots: Tensor, widths: tuple[int, ...]) -> Tensor:
+    """`y` is contiguous [M, N], and `b` is contiguous [slots, N, rank]. Returns y plus each row's product.
+
+    N is the sum of `widths`. Each module's columns take its share of `shrunk`, rounded to y's dtype.
+    """
+    low = shrunk.parts.sum(0)
+    if shrunk.squares is not None:
+        low = low * shrunk.squares.sum(0).rsqrt()[:, None]
+    low, out = low.to(y.dtype).float(), y.clone()
+    for slot, rows in _rows_by_slot(slots):
+        pairs = zip(low[rows].chunk(len(widths), dim=1), b[slot].float().split(widths), strict=True)
+        out[rows] = (y[rows] + torch.cat([F.linear(*pair) for pair in pairs], dim=1)).to(y.dtype)
+    return out
+
+
+def lora_expand_gated(*arguments: Any) -> Tensor:
+    return silu_mul(lora_expand(*arguments))
+
+
+def _draw_slots(problem: LoraProblem, tokens: int, draw: Draw) -> Tensor:
+    """Mixed as in decode, and then one long run as in prefill. The first row has an adapter."""
+    count = min(problem.slots, _TRIAL_SLOTS)
+    slots = draw.uniform(0, count + 0.99, tokens).int() - 1
+    slots[:1] = 0
+    slots[max(tokens * 2 // 3, 1) :] = count - 1
+    return slots
+
+
+def _draw_adapters(problem: LoraProblem, rows: int, columns: int, draw: Draw) -> Tensor:
+    return draw.normal(min(problem.slots, _TRIAL_SLOTS), rows, columns).mul_(columns**-0.5).to(problem.dtype)
+
+
+def _shrink_inputs(problem: LoraProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
+    first: tuple[Any, ...] = (draw.activations(tokens, problem.k, problem.dtype),)
+    if problem.normed:
+        first = ADD_NORM.make_inputs(NormProblem(dtype=problem.dtype, width=problem.k), tokens, False, draw)
+    a = _draw_adapters(problem, problem.ranks, problem.k, draw)
+    return *first, a, _draw_slots(problem, tokens, draw), problem.depth
+
+
+def _expand_inputs(problem: LoraProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
+    n, splits = sum(problem.widths), problem.splits
+    shrunk = Shrunk(
+        draw.normal(splits, tokens, problem.ranks) * splits**-0.5,
+        draw.uniform(0.1, 5, splits, tokens) / splits if problem.normed else None,
+    )
+    y, b = draw.normal(tokens, n).to(problem.dtype), _draw_adapters(problem, n, problem.rank, draw)
+    return y, shrunk, b, _draw_slots(problem, tokens, draw), problem.widths
+
+
+def _unfused(problem: LoraProblem, bind: Callable[[Op, Problem], Run]) -> Run:
+    first = bind(LORA_EXPAND, problem)
+    second = bind(SILU_MUL, SiluProblem(dtype=problem.dtype, width=problem.widths[0]))
+    return lambda *arguments: second(first(*arguments))
+
+
+def _sm90_objections(problem: LoraProblem, device: Device) -> list[str]:
+    if device.capability != 90:
+        return ["for sm_90 only"]
+    if problem.tokens != FEW:
+        return ["for few tokens only"]
+    objections = []
+    if problem.dtype == torch.float32:
+        objections.append("takes 16-bit values only")
+    if any(size % 8 for size in (problem.k, *problem.widths)):
+        objections.append("needs rows of whole 16-byte pieces")
+    if problem.rank > _SM90_RANK:
+        objections.append(f"has registers for a rank of {_SM90_RANK}")
+    return objections
+
+
+def _kernels(build: str) -> tuple[Kernel, ...]:
+    return (
+        Kernel("cuda_sm90", _sm90_objections, build_from("eightfold.kernels.lora.sm90.launch", build)),
+        Kernel("triton", triton_objections, build_from("eightfold.kernels.lora.triton", build)),
+    )
+
+
+LORA_SHRINK = Op(
+    name="lora_shrink",
+    reference=lora_shrink,
+    make_inputs=_shrink_inputs,
+    tolerance=rounding_tolerance(1),
+    kernels=_kernels("build_shrink"),
+    reference_capturable=False,
+)
+
+LORA_EXPAND = Op(
+    name="lora_expand",
+    reference=lora_expand,
+    make_inputs=_expand_inputs,
+    tolerance=rounding_tolerance(2),
+    kernels=_kernels("build_expand"),
+    reference_capturable=False,
+)
+
+# Only Hopper has the `norm_linear` that this stands beside.
+NORM_LORA_SHRINK = replace(
+    LORA_SHRINK,
+    name="norm_lora_shrink",
+    reference=norm_lora_shrink,
+    kernels=LORA_SHRINK.kernels[:1],
+    parts=(ADD_NORM, LORA_SHRINK),
+)
+
+LORA_EXPAND_GATED = replace(
+    LORA_EXPAND,
+    name="lora_expand_gated",
+    reference=lora_expand_gated,
+    tolerance=rounding_tolerance(4),
+    kernels=_kernels("build_gated"),
+    unfused=_unfused,
+    parts=(LORA_EXPAND, SILU_MUL),
+)

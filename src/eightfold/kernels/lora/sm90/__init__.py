@@ -1,0 +1,1 @@
+"""Hopper's LoRA kernels for few tokens."""

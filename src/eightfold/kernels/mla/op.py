@@ -1,0 +1,137 @@
+"""The steps of multi-head latent attention (MLA) before and after the attention itself.
+
+Keys and values are never expanded from their latents. The matrices that would do it are absorbed instead:
+the keys' goes on the queries beforehand, and the values' on the result.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eightfold.dispatch import Device, Draw, Kernel, Op, Problem, build_from
+from eightfold.kernels.attention.kv_cache import HeadsProblem, KVCache
+from eightfold.kernels.attention.rope.op import Rotation, draw_positions, draw_slots
+from eightfold.kernels.common.contracts import rounding_tolerance, triton_objections
+from eightfold.kernels.gemm.op import draw_weight
+from eightfold.kernels.rowwise.op import rms_norm
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentProblem(HeadsProblem):
+    query_width: int  # of the queries' own latent, or of all their heads if they have none
+    query_norm: bool
+    plain_size: int  # of the part of a query head that rope leaves alone
+    out_size: int  # of a head of the result
+    interleaved: bool
+
+
+def latent_cache(
+    compressed: Tensor,
+    rotation: Rotation,
+    positions: Tensor,
+    slots: Tensor,
+    cache: KVCache,
+    query_norm: Tensor | None,
+    latent_norm: Tensor,
+    eps: float,
+) -> Tensor:
+    """`compressed` is contiguous [M, query width + latent + rotary size].
+
+    Caches the latent, normed, and the rotary part, turned. Returns the query part, normed if it has a norm.
+    """
+    latent, rotary = cache.values.shape[-1], cache.keys.shape[-1]
+    query, latents, keys = compressed.split([compressed.shape[1] - latent - rotary, latent, rotary], dim=1)
+    cache.write(slots, rotation.apply(keys[:, None], positions), rms_norm(latents, latent_norm, eps)[:, None])
+    return query.contiguous() if query_norm is None else rms_norm(query, query_norm, eps).to(query.dtype)
+
+
+def latent_query(q: Tensor, weight: Tensor, rotation: Rotation, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """`q` is contiguous [M, heads * (plain size + rotary size)]; `weight` is [heads, latent, plain size].
+
+    Returns the two queries that `latent_attention` takes.
+    """
+    heads, plain = q.unflatten(1, (len(weight), -1)), weight.shape[2]
+    turned = rotation.apply(heads[..., plain:], positions).to(q.dtype)
+    return turned, _by_head(heads[..., :plain], weight)
+
+
+def latent_output(attended: Tensor, weight: Tensor) -> Tensor:
+    """[M, heads * latent] and a weight of [heads, out size, latent] give [M, heads * out size]."""
+    return _by_head(attended.unflatten(1, (len(weight), -1)), weight).flatten(1)
+
+
+def _by_head(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.einsum("mhk,hnk->mhn", x.float(), weight.float()).to(x.dtype).contiguous()
+
+
+def batched_gemm(x: Tensor, weight: Tensor) -> Tensor:
+    """[M, heads, K] and [heads, N, K] give [M, heads, N], by the vendor's library and with no copies."""
+    out = x.new_empty((len(x), *weight.shape[:2]))
+    torch.bmm(x.transpose(0, 1), weight.transpose(1, 2), out=out.transpose(0, 1))
+    return out
+
+
+def _cache_inputs(problem: LatentProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
+    widths, dtype = (problem.query_width, problem.latent), problem.dtype
+    query_norm, latent_norm = (draw.uniform(0.3, 1.7, width).to(dtype) for width in widths)
+    return (
+        draw.activations(tokens, sum(widths) + problem.head_size, dtype),
+        Rotation.drawn(problem.head_size, problem.interleaved, draw),
+        draw_positions(tokens, draw),
+        *draw_slots(problem, tokens, draw),
+        *(query_norm if problem.query_norm else None, latent_norm, 0.3),
+    )
+
+
+def _head_weights(problem: LatentProblem, n: int, k: int, draw: Draw) -> Tensor:
+    return draw_weight(problem.heads * n, k, None, problem.dtype, draw)[0].view(problem.heads, n, k)
+
+
+def _query_inputs(problem: LatentProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
+    return (
+        draw.activations(tokens, problem.heads * (problem.plain_size + problem.head_size), problem.dtype),
+        _head_weights(problem, problem.latent, problem.plain_size, draw),
+        Rotation.drawn(problem.head_size, problem.interleaved, draw),
+        draw_positions(tokens, draw),
+    )
+
+
+def _output_inputs(problem: LatentProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
+    attended = draw.activations(tokens, problem.heads * problem.latent, problem.dtype)
+    return attended, _head_weights(problem, problem.out_size, problem.latent, draw)
+
+
+def _needs_gpu(problem: Problem, device: Device) -> list[str]:
+    return [] if device.runs_triton else ["needs a GPU"]
+
+
+def _batched_output(attended: Tensor, weight: Tensor) -> Tensor:
+    return batched_gemm(attended.unflatten(1, (len(weight), -1)), weight).flatten(1)
+
+
+LATENT_CACHE = Op(
+    name="latent_cache",
+    reference=latent_cache,
+    make_inputs=_cache_inputs,
+    tolerance=rounding_tolerance(2),
+    kernels=(Kernel("triton", triton_objections, build_from("eightfold.kernels.mla.triton", "build_cache")),),
+    reference_capturable=False,
+)
+
+LATENT_QUERY = Op(
+    name="latent_query",
+    reference=latent_query,
+    make_inputs=_query_inputs,
+    tolerance=rounding_tolerance(2),
+    kernels=(Kernel("triton", triton_objections, build_from("eightfold.kernels.mla.triton", "build_query")),),
+)
+
+LATENT_OUTPUT = Op(
+    name="latent_output",
+    reference=latent_output,
+    make_inputs=_output_inputs,
+    tolerance=rounding_tolerance(2),
+    kernels=(Kernel("torch", _needs_gpu, lambda *_: _batched_output),),
+)

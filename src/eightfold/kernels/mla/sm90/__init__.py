@@ -1,0 +1,1 @@
+"""Hopper's MLA kernel."""

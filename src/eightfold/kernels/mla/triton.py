@@ -1,0 +1,167 @@
+"""MLA's norms, rope and cache write in Triton."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from eightfold.dispatch import Device, Run
+from eightfold.kernels.attention.kv_cache import KVCache
+from eightfold.kernels.attention.rope.op import Rotation
+from eightfold.kernels.common.fp8 import cdiv, next_power_of_two
+from eightfold.kernels.common.triton import (
+    cache_arguments,
+    for_any_tensor_size,
+    overlapping,
+    store_cached,
+    take_turn,
+)
+from eightfold.kernels.mla.op import LatentProblem, batched_gemm
+
+_HEADS_PER_PROGRAM = 16
+
+
+@triton.jit
+def _normed(X: tl.tensor, Weight: tl.tensor, column: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
+    x = tl.load(X + column, mask=column < WIDTH, other=0.0).to(tl.float32)
+    if Weight is not None:
+        weight = tl.load(Weight + column, mask=column < WIDTH).to(tl.float32)
+        x *= tl.rsqrt(tl.sum(x * x, axis=0) / WIDTH + eps) * weight
+    return x
+
+
+@triton.jit
+def _turn(
+    Source: tl.tensor,
+    Target: tl.tensor,
+    Angles: tl.tensor,
+    scale: tl.tensor,
+    live: tl.tensor,
+    ROTARY: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> None:
+    """Rope from each row of `Source` to the same row of `Target`."""
+    HALF: tl.constexpr = ROTARY // 2
+    PARTNER: tl.constexpr = 1 if INTERLEAVED else HALF
+    pair = tl.arange(0, PAIRS)[None, :]
+    dim, inside = 2 * pair if INTERLEAVED else pair, live & (pair < HALF)
+    low = tl.load(Source + dim, mask=inside, other=0.0).to(tl.float32)
+    high = tl.load(Source + dim + PARTNER, mask=inside, other=0.0).to(tl.float32)
+    cos, sin = tl.load(Angles + pair, mask=pair < HALF), tl.load(Angles + HALF + pair, mask=pair < HALF)
+    store_cached(Target + dim, low * cos - high * sin, scale, inside)
+    store_cached(Target + dim + PARTNER, high * cos + low * sin, scale, inside)
+
+
+@for_any_tensor_size
+@triton.jit
+def _cache(
+    Compressed: tl.tensor,
+    CosSin: tl.tensor,
+    Positions: tl.tensor,
+    Slots: tl.tensor,
+    Keys: tl.tensor,
+    Latents: tl.tensor,
+    Scales: tl.tensor,
+    QueryNorm: tl.tensor,
+    LatentNorm: tl.tensor,
+    Query: tl.tensor,
+    eps: float,
+    QUERY: tl.constexpr,
+    QUERY_COLUMNS: tl.constexpr,
+    LATENT: tl.constexpr,
+    LATENT_COLUMNS: tl.constexpr,
+    ROTARY: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    take_turn(OVERLAP)
+    token = tl.program_id(0).to(tl.int64)
+    Compressed += token * (QUERY + LATENT + ROTARY)
+    column = tl.arange(0, QUERY_COLUMNS)
+    query = _normed(Compressed, QueryNorm, column, eps, QUERY)
+    tl.store(Query + token * QUERY + column, query, mask=column < QUERY)
+
+    slot = tl.load(Slots + token).to(tl.int64)
+    scale = None if Scales is None else tl.load(Scales)
+    dim = tl.arange(0, LATENT_COLUMNS)
+    latent = _normed(Compressed + QUERY, LatentNorm, dim, eps, LATENT)
+    store_cached(Latents + slot * LATENT + dim, latent, scale, (dim < LATENT) & (slot >= 0))
+    Angles = CosSin + tl.load(Positions + token).to(tl.int64) * ROTARY
+    _turn(
+        Compressed + QUERY + LATENT,
+        Keys + slot * ROTARY,
+        Angles,
+        scale,
+        slot >= 0,
+        ROTARY,
+        PAIRS,
+        INTERLEAVED,
+    )
+
+
+@for_any_tensor_size
+@triton.jit
+def _turn_queries(
+    Q: tl.tensor,
+    CosSin: tl.tensor,
+    Positions: tl.tensor,
+    Out: tl.tensor,
+    HEADS: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    PLAIN: tl.constexpr,
+    ROTARY: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    take_turn(OVERLAP)
+    token = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
+    row = token * HEADS + head
+    Angles = CosSin + tl.load(Positions + token).to(tl.int64) * ROTARY
+    Q += row * (PLAIN + ROTARY) + PLAIN
+    _turn(Q, Out + row * ROTARY, Angles, None, head < HEADS, ROTARY, PAIRS, INTERLEAVED)
+
+
+def _rotary(problem: LatentProblem) -> tuple[int, int, bool]:
+    return problem.head_size, next_power_of_two(problem.head_size // 2), problem.interleaved
+
+
+def build_cache(problem: LatentProblem, device: Device) -> Run:
+    width, latent = problem.query_width, problem.latent
+    shape = width, next_power_of_two(width), latent, next_power_of_two(latent), *_rotary(problem)
+
+    def run(
+        compressed: Tensor,
+        rotation: Rotation,
+        positions: Tensor,
+        slots: Tensor,
+        cache: KVCache,
+        query_norm: Tensor | None,
+        latent_norm: Tensor,
+        eps: float,
+    ) -> Tensor:
+        query = compressed.new_empty((len(compressed), width))
+        _cache[(len(compressed),)](
+            *(compressed, rotation.cos_sin, positions, slots, *cache_arguments(cache, device, writing=True)),
+            *(query_norm, latent_norm, query, eps, *shape),
+            **overlapping(device),
+        )
+        return query
+
+    return run
+
+
+def build_query(problem: LatentProblem, device: Device) -> Run:
+    heads, plain = problem.heads, problem.plain_size
+    shape = heads, _HEADS_PER_PROGRAM, plain, *_rotary(problem)
+
+    def run(q: Tensor, weight: Tensor, rotation: Rotation, positions: Tensor) -> tuple[Tensor, Tensor]:
+        rotary = q.new_empty((len(q), heads, problem.head_size))
+        _turn_queries[len(q), cdiv(heads, _HEADS_PER_PROGRAM)](
+            q, rotation.cos_sin, positions, rotary, *shape, **overlapping(device)
+        )
+        return rotary, batched_gemm(q.unflatten(1, (heads, -1))[..., :plain], weight)
+
+    return run

@@ -1,0 +1,1 @@
+"""Mixture of experts (MoE): the router and the experts' grouped GEMM."""

@@ -1,0 +1,32 @@
+"""The grouped GEMM on the dense GEMM's CUDA kernels. `build` and `tilings` are for weight streaming."""
+
+from functools import partial
+
+from eightfold.dispatch import Device, Run
+from eightfold.kernels.gemm.sm75.launch import Gemm as Sm75Gemm
+from eightfold.kernels.gemm.sm90.launch import Gemm as Sm90Gemm
+from eightfold.kernels.gemm.sm90.stream import Stream
+from eightfold.kernels.gemm.sm90.stream_tiles import Form, Tiling, ranked
+from eightfold.kernels.moe.op import GroupedProblem, as_grouped_linear
+
+
+def tilings(problem: GroupedProblem, device: Device, gated: bool = False) -> list[Tiling]:
+    return ranked(problem, device, Form(gated=gated, experts=problem.experts))
+
+
+def build(problem: GroupedProblem, device: Device, tiling: Tiling | None = None, gated: bool = False) -> Run:
+    return as_grouped_linear(
+        Stream(problem, device, Form(gated=gated, experts=problem.experts), tiling).launch
+    )
+
+
+def build_sm90(problem: GroupedProblem, device: Device, gated: bool = False) -> Run:
+    return as_grouped_linear(Sm90Gemm(problem, device, problem.experts, gated=gated).launch)
+
+
+build_gated = partial(build_sm90, gated=True)
+
+
+def build_sm75(problem: GroupedProblem, device: Device) -> Run:
+    gemm = Sm75Gemm(problem, device)
+    return as_grouped_linear(gemm.launch)

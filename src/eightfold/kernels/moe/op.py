@@ -1,0 +1,244 @@
+"""MoE experts: one grouped GEMM for all (token, expert) pairs, and the sum over each token's experts."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eightfold.dispatch import Draw, Kernel, Op, Problem, Residual, Run, build_from, tilings_from
+from eightfold.dispatch.trial.compare import tensors_in
+from eightfold.kernels.common.contracts import rounding_tolerance, triton_objections
+from eightfold.kernels.common.fp8 import Block, Quantized, dequantize, grid_shape, quantize
+from eightfold.kernels.gemm.op import (
+    LinearProblem,
+    draw_weight,
+    gemm_tolerance,
+    linear,
+    sm75_objections,
+    sm90_objections,
+    streaming_kernel,
+    w8a8_objections,
+    weight_only_objections,
+)
+from eightfold.kernels.moe.router.op import sort_pairs
+from eightfold.kernels.rowwise.op import ADD_NORM, ADD_NORM_QUANTIZE, NormProblem
+
+GROUPED_STREAM = "eightfold.kernels.moe.cuda"
+_DENSE_TRITON = "eightfold.kernels.gemm.triton"
+_TRIAL_WEIGHTS = 2**27  # a trial has only as many experts as come to this, and three at least
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedProblem(LinearProblem):
+    experts: int
+    top_k: int
+    x_per_token: bool  # else x has a row for each pair
+    weighted: bool
+
+    @property
+    def rows(self) -> int:
+        """Two standard deviations above an even share, so that few experts need a second tile."""
+        share = super().rows * self.top_k / self.experts
+        return min(math.ceil(share + 2 * math.sqrt(share)), super().rows)
+
+    @property
+    def matrices(self) -> int:
+        return min(self.experts, self.tokens.low * self.top_k)
+
+    def describe(self) -> str:
+        return f"{self.experts} of {super().describe()}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CombineProblem(Problem):
+    width: int
+    top_k: int
+    shared: bool
+
+    def describe(self) -> str:
+        return f"{self.top_k} of width {self.width}" + (", shared" if self.shared else "")
+
+
+def grouped_linear(
+    x: Tensor | Quantized,
+    weight: Tensor,
+    scale: Tensor | None,
+    block: Block | None,
+    order: Tensor,
+    starts: Tensor,
+    row_weights: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`linear` for the P pairs that `route` lists in `order` and `starts`. Returns [P, N], by pair number.
+
+    `weight` is contiguous [experts, N, K], and `scale` has a grid for each expert. `x` has a row for each
+    pair, or one for each token. `row_weights`, float32 with P entries, multiplies the result's rows.
+
+    With expert parallelism, `starts` covers only a stretch of `order`. Other pairs' rows may hold anything.
+    """
+    values = dequantize(*x) if isinstance(x, Quantized) else x
+    out = values.new_empty((len(order), weight.shape[1]), dtype=out_dtype)
+    bounds, spread = starts.tolist(), len(order) // len(values)
+    for expert in range(len(weight)):
+        if len(pairs := order[bounds[expert] : bounds[expert + 1]].long()):
+            own_scale = None if scale is None else scale[expert]
+            rows = linear(values[pairs // spread], weight[expert], own_scale, block, None, torch.float32)
+            out[pairs] = (rows if row_weights is None else rows * row_weights.view(-1, 1)[pairs]).to(
+                out.dtype
+            )
+    return out
+
+
+def following_unlisted(reference: Run, result: Any, *arguments: Any) -> Any:
+    """A grouped GEMM's `reference`, with a kernel's `result` in the rows that `starts` leaves out."""
+    expected, (order, starts) = reference(*arguments), arguments[4:6]
+    first, *_, last = starts.tolist()
+    unlisted = torch.cat([order[:first], order[last:]]).long()
+    for ours, theirs in zip(tensors_in(expected), tensors_in(result), strict=False):
+        if (ours.shape, ours.dtype, ours.device) == (theirs.shape, theirs.dtype, theirs.device):
+            ours.view(torch.uint8)[unlisted] = theirs[unlisted].view(torch.uint8)
+    return expected
+
+
+def as_grouped_linear(launch: Run) -> Run:
+    """Gives a GEMM's `launch` the arguments of `grouped_linear`."""
+    return lambda x, weight, scale, block, order, starts, row_weights=None, out_dtype=None: launch(
+        x, weight, scale, None, order, starts, row_weights
+    )
+
+
+def combine(pairs: Tensor, shared: Tensor | None) -> Tensor:
+    """Sums contiguous [M, top_k, width] over its middle axis, and adds the shared expert's [M, width]."""
+    total = pairs.float().sum(1)
+    return (total if shared is None else total + shared).to(pairs.dtype)
+
+
+def _grouped_inputs(problem: GroupedProblem, tokens: int, takes_fp8: bool, draw: Draw) -> tuple[Any, ...]:
+    n, k, block, pairs = problem.n, problem.k, problem.block, tokens * problem.top_k
+    experts = min(problem.experts, max(_TRIAL_WEIGHTS // (n * k), 3))
+    weight, _ = draw_weight(experts * n, k, block, problem.dtype, draw)
+    scale = block and draw.uniform(0.3, 1.9, experts, *grid_shape(n, k, block)) * (k**-0.5 / 120)
+    # The low experts are crowded, and expert 1 gets nothing.
+    choices = (draw.uniform(0, 1, pairs).square() * experts).long().clamp(max=experts - 1)
+    x = draw.activations(tokens if problem.x_per_token else pairs, k, problem.dtype)
+    return (
+        quantize(x) if takes_fp8 else x,
+        *(weight.view(experts, n, k), scale, block, *sort_pairs(choices * (choices != 1), experts)),
+        draw.uniform(0.1, 0.9, tokens, problem.top_k) if problem.weighted else None,
+        problem.dtype,
+    )
+
+
+def _evenly_routed_inputs(
+    problem: GroupedProblem, tokens: int, takes_fp8: bool, draw: Draw
+) -> tuple[Any, ...]:
+    x, weight, scale, block, _, _, *rest = _grouped_inputs(problem, tokens, takes_fp8, draw)
+    weight, scale = (
+        part if part is None else part[:1].repeat(problem.experts, 1, 1) for part in (weight, scale)
+    )
+    choices = draw.uniform(0, 1, tokens, problem.experts).topk(problem.top_k).indices.flatten()
+    return x, weight, scale, block, *sort_pairs(choices, problem.experts), *rest
+
+
+def _combine_inputs(problem: CombineProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
+    pairs = draw.activations(tokens * problem.top_k, problem.width, problem.dtype)
+    shared = draw.activations(tokens, problem.width, problem.dtype) if problem.shared else None
+    return pairs.view(tokens, problem.top_k, -1), shared
+
+
+GROUPED_LINEAR = Op(
+    name="grouped_linear",
+    reference=grouped_linear,
+    make_inputs=_grouped_inputs,
+    tolerance=gemm_tolerance,
+    kernels=(
+        streaming_kernel(GROUPED_STREAM),
+        Kernel(
+            "cuda_sm90",
+            sm90_objections,
+            build_from("eightfold.kernels.moe.cuda", "build_sm90"),
+            takes_fp8=True,
+        ),
+        Kernel(
+            "triton_w8a8",
+            w8a8_objections,
+            build_from("eightfold.kernels.moe.triton", "build_w8a8"),
+            takes_fp8=True,
+            tilings=tilings_from(_DENSE_TRITON, "tilings_w8a8"),
+        ),
+        Kernel("cuda_sm75", sm75_objections, build_from("eightfold.kernels.moe.cuda", "build_sm75")),
+        Kernel(
+            "triton_w8a16",
+            weight_only_objections,
+            build_from("eightfold.kernels.moe.triton"),
+            tilings=tilings_from(_DENSE_TRITON),
+        ),
+    ),
+    reference_capturable=False,
+    following=partial(following_unlisted, grouped_linear),
+    typical_inputs=_evenly_routed_inputs,
+)
+
+COMBINE = Op(
+    name="combine",
+    reference=combine,
+    make_inputs=_combine_inputs,
+    tolerance=rounding_tolerance(2),
+    kernels=(
+        Kernel("triton", triton_objections, build_from("eightfold.kernels.moe.triton", "build_combine")),
+    ),
+)
+
+
+def _chained(combine: Run, add_norm: Run, pairs: Tensor, shared: Tensor | None, *rest: Any) -> Any:
+    """`combine`, then `add_norm` on its result with the `rest` of its arguments."""
+    return add_norm(combine(pairs, shared), *rest)
+
+
+def _norm_problem(problem: CombineProblem) -> NormProblem:
+    return NormProblem(dtype=problem.dtype, width=problem.width)
+
+
+def _combine_norm_inputs(problem: CombineProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
+    rest = ADD_NORM.make_inputs(_norm_problem(problem), tokens, False, draw)[1:]
+    return *COMBINE.make_inputs(problem, tokens, False, draw), *rest
+
+
+def _unfused(norm: Op, problem: CombineProblem, bind: Callable[[Op, Problem], Run]) -> Run:
+    return partial(_chained, bind(COMBINE, problem), bind(norm, _norm_problem(problem)))
+
+
+COMBINE_NORM = Op(
+    name="combine_norm",
+    reference=partial(_chained, COMBINE.reference, ADD_NORM.reference),
+    make_inputs=_combine_norm_inputs,
+    tolerance=ADD_NORM.tolerance,
+    kernels=(
+        Kernel("triton", triton_objections, build_from("eightfold.kernels.moe.triton", "build_combine_norm")),
+    ),
+    unfused=partial(_unfused, ADD_NORM),
+    parts=(COMBINE, ADD_NORM),
+    residual=Residual(argument=2, result=1),
+)
+
+COMBINE_NORM_QUANTIZE = Op(
+    name="combine_norm_quantize",
+    reference=partial(_chained, COMBINE.reference, ADD_NORM_QUANTIZE.reference),
+    make_inputs=_combine_norm_inputs,
+    tolerance=ADD_NORM.tolerance,
+    kernels=(
+        Kernel(
+            "triton",
+            triton_objections,
+            build_from("eightfold.kernels.moe.triton", "build_combine_norm_quantizing"),
+        ),
+    ),
+    unfused=partial(_unfused, ADD_NORM_QUANTIZE),
+    parts=(COMBINE, ADD_NORM, ADD_NORM_QUANTIZE),
+    cancels=True,
+    residual=COMBINE_NORM.residual,
+)

@@ -1,0 +1,94 @@
+"""All that comes before a mixture's experts: the residual add, the norm, routing and quantization."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from eightfold.dispatch import Device, Draw, Kernel, Op, Residual, build_from
+from eightfold.kernels.common.contracts import rounding_tolerance
+from eightfold.kernels.common.fp8 import GROUP, Quantized, cdiv, quantize
+from eightfold.kernels.moe.router.op import ROUTE, RouteProblem, Routes, Routing, route_following
+from eightfold.kernels.moe.router.sm90.layout import Layout
+from eightfold.kernels.rowwise.op import ADD_NORM, ADD_NORM_QUANTIZE, QUANTIZE, NormProblem, add_norm
+
+_MOST_ROUTER_BYTES = 4 * 2**20  # one cluster reads it all
+
+
+class Routed(NamedTuple):
+    normed: Tensor
+    quantized: Quantized | None
+    residual: Tensor
+    routes: Routes
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormRouteProblem(RouteProblem):
+    quantizes: bool = False
+
+    def describe(self) -> str:
+        return f"width {self.width}, {super().describe()}" + (", quantizing" if self.quantizes else "")
+
+
+def norm_route(
+    x: Tensor,
+    residual: Tensor,
+    norm: Tensor,
+    eps: float,
+    router: Tensor,
+    bias: Tensor | None,
+    routing: Routing,
+    quantizes: bool,
+) -> Routed:
+    """`add_norm`, then `route` on its rounded result, which is also quantized if asked."""
+    return _following(None, x, residual, norm, eps, router, bias, routing, quantizes)
+
+
+def _following(result: Any, *arguments: Any) -> Routed:
+    """A kernel's routes are judged on its own normed x, as one rounding the other way can change them."""
+    normed, residual = add_norm(*arguments[:4])
+    *router, quantizes = arguments[4:]
+    chosen, seen = None, normed
+    if isinstance(result, Routed) and result.normed.shape == normed.shape:
+        chosen, seen = result.routes, result.normed
+    routes = route_following(chosen, seen, *router)
+    return Routed(normed, quantize(normed) if quantizes else None, residual, routes)
+
+
+def make_inputs(problem: NormRouteProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
+    first = ADD_NORM.make_inputs(NormProblem(dtype=problem.dtype, width=problem.width), tokens, False, draw)
+    return *first, *ROUTE.make_inputs(problem, tokens, False, draw)[1:], problem.quantizes
+
+
+def _sm90_objections(problem: NormRouteProblem, device: Device) -> list[str]:
+    if device.capability != 90:
+        return ["for sm_90 only"]
+    if problem.tokens.high is None:
+        return ["one block sorts all the pairs"]
+    if problem.dtype == torch.float32 or problem.width % GROUP:
+        return [f"needs 16-bit rows of whole groups of {GROUP}"]
+    if problem.experts > 256 or problem.routing.top_k > 32:
+        return ["one warp chooses, which limits it to 32 of 256 experts"]
+    objections, layout, groups = [], Layout.of(problem), problem.routing.groups
+    lanes, ragged = divmod(problem.experts // groups, cdiv(problem.experts, 32))
+    if groups > 1 and (ragged or lanes.bit_count() != 1):
+        objections.append("needs each group of experts to fill a power of two of a warp's lanes")
+    if layout.cluster == 1:
+        objections.append("the width does not split among the blocks of a cluster")
+    too_large = 2 * problem.experts * problem.width > _MOST_ROUTER_BYTES or layout.slice > 8 * GROUP
+    if too_large or layout.shared_memory > device.shared_memory:
+        objections.append("the router is too large for one cluster")
+    return objections
+
+
+NORM_ROUTE = Op(
+    name="norm_route",
+    reference=norm_route,
+    make_inputs=make_inputs,
+    tolerance=rounding_tolerance(2),
+    kernels=(Kernel("cuda_sm90", _sm90_objections, build_from("eightfold.kernels.moe.router.sm90.launch")),),
+    parts=(ADD_NORM, ADD_NORM_QUANTIZE, ROUTE, QUANTIZE),
+    following=_following,
+    residual=Residual(argument=1, result=2),
+)

@@ -1,0 +1,1 @@
+"""Hopper's fused norm and router."""

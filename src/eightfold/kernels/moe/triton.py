@@ -1,0 +1,126 @@
+"""The grouped GEMM, which is the Triton GEMM with experts, and the sum over a token's experts."""
+
+from functools import partial
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from eightfold.dispatch import Device, Run
+from eightfold.kernels.common import fp8
+from eightfold.kernels.common.fp8 import cdiv
+from eightfold.kernels.common.triton import GROUP, RowOutput, for_any_tensor_size, overlapping, take_turn
+from eightfold.kernels.gemm.tiles import Tiling
+from eightfold.kernels.gemm.triton import Gemm
+from eightfold.kernels.moe.op import CombineProblem, GroupedProblem, as_grouped_linear
+from eightfold.kernels.rowwise.triton import store_sum_and_norm
+
+_COLUMNS = 1024
+
+
+def build(
+    problem: GroupedProblem, device: Device, fp8_dot: bool = False, tiling: Tiling | None = None
+) -> Run:
+    gemm = Gemm(
+        problem, device, fp8_dot, problem.experts, problem.top_k if problem.x_per_token else 1, tiling
+    )
+    return as_grouped_linear(gemm.launch)
+
+
+build_w8a8 = partial(build, fp8_dot=True)
+
+
+@triton.jit
+def sum_of_experts(
+    Pairs: tl.tensor,
+    Shared: tl.tensor,
+    token: tl.tensor,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+) -> tl.tensor:
+    Pairs += token * TOP_K * WIDTH + column
+    total = tl.zeros(column.shape, tl.float32)
+    for choice in tl.static_range(TOP_K):
+        total += tl.load(Pairs + choice * WIDTH, mask=column < WIDTH, other=0.0).to(tl.float32)
+    if Shared is not None:
+        total += tl.load(Shared + token * WIDTH + column, mask=column < WIDTH, other=0.0).to(tl.float32)
+    return total.to(Pairs.dtype.element_ty)
+
+
+@for_any_tensor_size
+@triton.jit
+def _combine(
+    Pairs: tl.tensor,
+    Shared: tl.tensor,
+    Out: tl.tensor,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    take_turn(OVERLAP)
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    total = sum_of_experts(Pairs, Shared, token, column, WIDTH, TOP_K)
+    tl.store(Out + token * WIDTH + column, total, mask=column < WIDTH)
+
+
+def build_combine(problem: CombineProblem, device: Device) -> Run:
+    def run(pairs: Tensor, shared: Tensor | None) -> Tensor:
+        out = pairs.new_empty((len(pairs), problem.width))
+        _combine[len(pairs), cdiv(problem.width, _COLUMNS)](
+            pairs, shared, out, problem.width, problem.top_k, _COLUMNS, **overlapping(device)
+        )
+        return out
+
+    return run
+
+
+@for_any_tensor_size
+@triton.jit
+def _combine_norm(
+    Pairs: tl.tensor,
+    Shared: tl.tensor,
+    Residual: tl.tensor,
+    Weight: tl.tensor,
+    Sum: tl.tensor,
+    Out: tl.tensor,
+    Scale: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    GROUPS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, GROUPS)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    weight = tl.load(Weight + column, mask=column < WIDTH, other=0.0)
+    take_turn(OVERLAP)
+    residual = tl.load(Residual + row * WIDTH + column, mask=column < WIDTH, other=0.0)
+    x = sum_of_experts(Pairs, Shared, row, column, WIDTH, TOP_K)
+    store_sum_and_norm(Sum, Out, Scale, row, column, x, residual, weight, eps, WIDTH)
+
+
+def build_combine_norm(problem: CombineProblem, device: Device, quantized: bool = False) -> Run:
+    groups = fp8.next_power_of_two(fp8.cdiv(problem.width, fp8.GROUP))
+    warps = min(max(groups // 2, 1), 16)  # 16 bytes of each expert's row for a thread
+
+    def run(
+        pairs: Tensor, shared: Tensor | None, residual: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor | fp8.Quantized, Tensor]:
+        total = torch.empty_like(residual)
+        out = RowOutput.like(residual, problem.width, quantized, device)
+        _combine_norm[(len(pairs),)](
+            *(pairs, shared, residual, weight, total, out.values, out.scale, eps),
+            *(problem.width, problem.top_k, groups),
+            num_warps=warps,
+            **overlapping(device),
+        )
+        return out.result, total
+
+    return run
+
+
+build_combine_norm_quantizing = partial(build_combine_norm, quantized=True)

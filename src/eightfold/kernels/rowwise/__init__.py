@@ -1,0 +1,1 @@
+"""Ops on one token's row at a time."""

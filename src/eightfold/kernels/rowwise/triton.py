@@ -1,0 +1,204 @@
+"""The row-wise ops in Triton."""
+
+from functools import partial
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from eightfold.dispatch import Device, Run
+from eightfold.kernels.common import fp8
+from eightfold.kernels.common.fp8 import cdiv
+from eightfold.kernels.common.triton import (
+    GROUP,
+    RowOutput,
+    for_any_tensor_size,
+    overlapping,
+    store_row,
+    take_turn,
+)
+from eightfold.kernels.rowwise.op import EmbedProblem, NormProblem, QuantizeProblem, SiluProblem, TokenIds
+
+_QUANTIZE_GROUPS_PER_PROGRAM = 16  # with fewer, a large step waits for programs to start and not for memory
+
+
+@for_any_tensor_size
+@triton.jit
+def _quantize(
+    X: tl.tensor,
+    Codes: tl.tensor,
+    Scale: tl.tensor,
+    x_stride: int,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    take_turn(OVERLAP)
+    row = tl.program_id(0).to(tl.int64)  # tokens go on axis 0, the only one that passes 65,535
+    group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
+    column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    values = tl.load(X + row * x_stride + column, mask=column < WIDTH, other=0.0)
+    store_row(Codes, Scale, row, group, values, WIDTH)
+
+
+def build_quantize(problem: QuantizeProblem, device: Device) -> Run:
+    width = problem.width
+    programs = fp8.cdiv(width, _QUANTIZE_GROUPS_PER_PROGRAM * fp8.GROUP)
+
+    def run(x: Tensor, block: fp8.Block = (1, fp8.GROUP)) -> Tensor | fp8.Quantized:
+        out = RowOutput.like(x, width, True, device)
+        _quantize[len(x), programs](
+            x, out.values, out.scale, x.stride(0), width, _QUANTIZE_GROUPS_PER_PROGRAM, **overlapping(device)
+        )
+        return out.result
+
+    return run
+
+
+@triton.jit
+def store_sum_and_norm(
+    Sum: tl.tensor,
+    Out: tl.tensor,
+    Scale: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+) -> None:
+    """`column` is [groups, 128], and the values past WIDTH are zero."""
+    total = (x.to(tl.float32) + residual.to(tl.float32)).to(x.dtype)
+    tl.store(Sum + row * WIDTH + column, total, mask=column < WIDTH)
+    total = total.to(tl.float32)
+    normed = total * tl.rsqrt(tl.sum(tl.sum(total * total, axis=1), axis=0) / WIDTH + eps)
+    normed = (normed * weight.to(tl.float32)).to(x.dtype)
+    store_row(Out, Scale, row, tl.arange(0, column.shape[0]), normed, WIDTH)
+
+
+@for_any_tensor_size
+@triton.jit
+def _add_norm(
+    X: tl.tensor,
+    Residual: tl.tensor,
+    Weight: tl.tensor,
+    Sum: tl.tensor,
+    Out: tl.tensor,
+    Scale: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, GROUPS)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    inside = column < WIDTH
+    weight = tl.load(Weight + column, mask=inside, other=0.0)
+    take_turn(OVERLAP)
+    x = tl.load(X + row * WIDTH + column, mask=inside, other=0.0)
+    residual = tl.load(Residual + row * WIDTH + column, mask=inside, other=0.0)
+    store_sum_and_norm(Sum, Out, Scale, row, column, x, residual, weight, eps, WIDTH)
+
+
+def build_norm(problem: NormProblem, device: Device, quantized: bool = False) -> Run:
+    groups = fp8.next_power_of_two(fp8.cdiv(problem.width, fp8.GROUP))
+    warps = min(max(groups // 4, 1), 16)
+
+    def run(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor | fp8.Quantized, Tensor]:
+        total = torch.empty_like(x)
+        out = RowOutput.like(x, problem.width, quantized, device)
+        _add_norm[(len(x),)](
+            x,
+            residual,
+            weight,
+            total,
+            out.values,
+            out.scale,
+            eps,
+            problem.width,
+            groups,
+            num_warps=warps,
+            **overlapping(device),
+        )
+        return out.result, total
+
+    return run
+
+
+build_norm_quantizing = partial(build_norm, quantized=True)
+
+
+_SILU_GROUPS_PER_PROGRAM = 8
+
+
+@for_any_tensor_size
+@triton.jit
+def _silu_mul(
+    GateUp: tl.tensor,
+    Out: tl.tensor,
+    Scale: tl.tensor,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    take_turn(OVERLAP)
+    row = tl.program_id(0).to(tl.int64)
+    group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
+    column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    Gate = GateUp + row * (2 * WIDTH) + column
+    gate = tl.load(Gate, mask=column < WIDTH, other=0.0).to(tl.float32)
+    up = tl.load(Gate + WIDTH, mask=column < WIDTH, other=0.0).to(tl.float32)
+    store_row(Out, Scale, row, group, (gate * tl.sigmoid(gate) * up).to(GateUp.dtype.element_ty), WIDTH)
+
+
+def build_silu(problem: SiluProblem, device: Device, quantized: bool = False) -> Run:
+    programs = fp8.cdiv(problem.width, _SILU_GROUPS_PER_PROGRAM * fp8.GROUP)
+
+    def run(gate_up: Tensor) -> Tensor | fp8.Quantized:
+        out = RowOutput.like(gate_up, problem.width, quantized, device)
+        _silu_mul[len(gate_up), programs](
+            gate_up, out.values, out.scale, problem.width, _SILU_GROUPS_PER_PROGRAM, **overlapping(device)
+        )
+        return out.result
+
+    return run
+
+
+build_silu_quantizing = partial(build_silu, quantized=True)
+
+
+_COLUMNS = 2048
+
+
+@for_any_tensor_size
+@triton.jit
+def _embed(
+    Table: tl.tensor,
+    Pool: tl.tensor,
+    Places: tl.tensor,
+    Out: tl.tensor,
+    Residual: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    take_turn(OVERLAP)
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    row = tl.load(Pool + tl.load(Places + token)).to(tl.int64)
+    values = tl.load(Table + row * WIDTH + column, mask=column < WIDTH)
+    tl.store(Out + token * WIDTH + column, values, mask=column < WIDTH)
+    tl.store(Residual + token * WIDTH + column, tl.zeros_like(values), mask=column < WIDTH)
+
+
+def build_embed(problem: EmbedProblem, device: Device) -> Run:
+    def run(table: Tensor, ids: TokenIds) -> tuple[Tensor, Tensor]:
+        out, residual = (table.new_empty((len(ids.places), problem.width)) for _ in range(2))
+        _embed[len(out), cdiv(problem.width, _COLUMNS)](
+            table, *ids, out, residual, problem.width, _COLUMNS, **overlapping(device)
+        )
+        return out, residual
+
+    return run

@@ -1,0 +1,41 @@
+"""The greedy choice of a token from each row of logits."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from eightfold.dispatch import Draw, Kernel, Op, Problem, build_from
+from eightfold.kernels.common.contracts import triton_objections
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArgmaxProblem(Problem):
+    width: int
+
+    def describe(self) -> str:
+        return f"width {self.width}"
+
+
+def argmax(logits: Tensor) -> Tensor:
+    """int32: where each contiguous row first has its largest value. -1 if that is infinite, or any is NaN."""
+    best, tokens = logits.max(dim=1)
+    return torch.where(best.isfinite(), tokens, -1).int()
+
+
+def make_inputs(problem: ArgmaxProblem, tokens: int, _: bool, draw: Draw) -> tuple[Tensor]:
+    """Coarse steps make many ties, and all are negative, so that padding with zeros would win."""
+    logits = draw.normal(tokens, problem.width).mul_(2).round_().sub_(20).to(problem.dtype)
+    logits[1::5, -1] = -1
+    logits[2::7, problem.width // 3] = torch.nan
+    logits[3::11, problem.width // 2] = torch.inf
+    return (logits,)
+
+
+ARGMAX = Op(
+    name="argmax",
+    reference=argmax,
+    make_inputs=make_inputs,
+    tolerance=lambda *_: 0,
+    kernels=(Kernel("triton", triton_objections, build_from("eightfold.kernels.sampling.triton")),),
+)

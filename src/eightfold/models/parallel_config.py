@@ -1,0 +1,44 @@
+"""The ways to spread a model over ranks, and the numbers of ranks that a model allows."""
+
+from typing import NamedTuple
+
+from eightfold.errors import EightfoldError
+from eightfold.layers.moe import MixtureTraits
+from eightfold.models.config import ModelConfig
+
+
+class Split(NamedTuple):
+    """What is done beyond cutting heads, widths and the vocabulary."""
+
+    experts: bool = False  # a rank has whole experts, and not a slice of each
+    sequence: bool = False  # between blocks, a rank has only its share of the tokens
+    overlap: bool = False  # as `sequence`, in pieces that travel while others are multiplied
+
+
+def require_even_split(config: ModelConfig, ranks: int, split: Split) -> None:
+    if (obstacle := _obstacle(config, ranks, split.experts)) is None:
+        return
+    working = [size for size in range(1, config.heads + 1) if not _obstacle(config, size, split.experts)]
+    whole_experts = "" if _obstacle(config, ranks, True) else f"; so does {ranks} with enable_expert_parallel"
+    raise EightfoldError(
+        f"tensor_parallel_size={ranks} cannot split this model's {obstacle}. "
+        f"Sizes that work: {', '.join(map(str, working))}{whole_experts}."
+    )
+
+
+def _obstacle(config: ModelConfig, ranks: int, whole_experts: bool) -> str | None:
+    if config.heads % ranks:
+        return f"{config.heads} attention heads"
+    if config.kv_heads % ranks and ranks % config.kv_heads:
+        return f"{config.kv_heads} KV heads"
+    for mlp in dict.fromkeys(layer.mlp for layer in config.layers):
+        if not isinstance(mlp, MixtureTraits):
+            if mlp.width % ranks:
+                return f"MLP width of {mlp.width}"
+        elif mlp.shared_width % ranks:
+            return f"shared experts' width of {mlp.shared_width}"
+        elif whole_experts and mlp.experts < ranks:
+            return f"{mlp.experts} experts"
+        elif not whole_experts and mlp.width % ranks:
+            return f"experts' width of {mlp.width}"
+    return None

@@ -1,0 +1,107 @@
+"""What every request passes first: the key, the limits on its body, and a watch on its client."""
+
+import asyncio
+import hashlib
+import hmac
+from contextlib import closing, suppress
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from eightfold.server import limits
+from eightfold.server.admission import Quota
+from eightfold.server.errors import Refusal
+from eightfold.server.json_reply import error_response
+from eightfold.server.options import ServerOptions
+
+
+class Upload:
+    """A request's body. It counts against the quota until it is closed. A route finds it in `scope`."""
+
+    def __init__(self, quota: Quota) -> None:
+        self.size = 0
+        self._quota = quota
+        self._parts: list[bytes] = []
+        self._counted = 0
+
+    def add(self, part: bytes) -> None:
+        self.size += len(part)
+        if self.size > limits.SMALL_BODY_BYTES:
+            self._quota.take(self.size - self._counted, already_held=self._counted)
+            self._counted = self.size
+        self._parts.append(part)
+
+    def content(self) -> bytes:
+        self._parts = [b"".join(self._parts)]
+        return self._parts[0]
+
+    def close(self) -> None:
+        self._quota.give_back(self._counted)
+        self._parts, self._counted = [], 0
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()  # of one length, so a comparison's time says nothing of the key's
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
+        self._app, self._options = app, options
+        self._keys = [_digest(key.encode(errors="surrogateescape")) for key in options.api_key or ()]
+        self._open_paths = ("/health", f"{options.root_path}/health")
+        self._body_bytes = Quota(limits.MAX_WAITING_BODY_BYTES, "bytes of request bodies")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        is_open = scope["path"] in self._open_paths
+        try:
+            if self._keys and not is_open:
+                self._require_key(headers.get("authorization", ""))
+            if is_open or scope["method"] != "POST":  # these take no body, so uvicorn discards it
+                return await self._app(scope, receive, send)
+            with closing(Upload(self._body_bytes)) as upload:
+                if await self._read(receive, upload, int(headers.get("content-length", 0))):
+                    await self._serve_while_connected({**scope, "upload": upload}, receive, send)
+        except Refusal as refusal:
+            await error_response(refusal)(scope, receive, send)
+        return None
+
+    def _require_key(self, header: str) -> None:
+        scheme, _, key = header.partition(" ")
+        given = _digest(key.strip().encode("latin-1"))
+        if not sum(hmac.compare_digest(given, known) for known in self._keys) or scheme.lower() != "bearer":
+            raise Refusal(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
+
+    async def _read(self, receive: Receive, upload: Upload, announced: int) -> bool:
+        """False if the client hangs up first."""
+        largest, patience = self._options.max_request_bytes, self._options.client_timeout
+        now = asyncio.get_running_loop().time
+        deadline, more = now() + patience, True
+        while max(announced, upload.size) <= largest:
+            if not more:
+                return True
+            try:
+                async with asyncio.timeout_at(deadline):
+                    message = await receive()
+            except TimeoutError:
+                raise Refusal(408, f"The body came too slowly, or stopped for {patience:g} s.") from None
+            if message["type"] == "http.disconnect":
+                return False
+            upload.add(message["body"])
+            more = message.get("more_body", False)
+            # Bytes buy time, but it cannot be saved up for a long pause.
+            earned = len(message["body"]) / limits.MIN_UPLOAD_BYTES_PER_SECOND
+            deadline = min(deadline + earned, now() + patience)
+        raise Refusal(413, f"The body is larger than this server's limit of {largest} bytes.")
+
+    async def _serve_while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # With the body read, all that can come is word that the client has gone or the answer is sent.
+        work = asyncio.ensure_future(self._app(scope, receive, send))
+        gone = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            work.cancel()
+            gone.cancel()
+        with suppress(asyncio.CancelledError):
+            await work

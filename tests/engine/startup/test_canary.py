@@ -1,0 +1,139 @@
+"""Faults between the kernels, which the canary must find, and harmless noise, which it must let pass."""
+
+from itertools import count
+from unittest import mock
+
+import pytest
+import torch
+
+import eightfold
+from eightfold import EightfoldError
+from eightfold.engine.distributed import launch as ranks
+from eightfold.layers.linear import Linear
+from eightfold.models.block import Block
+from eightfold.parallel import Group
+from tests.support.engines import generate, greedy, logprob_errors, on_cpu, on_kernels, random_tokens, typical
+from tests.support.tiny import write_tiny
+
+pytestmark = pytest.mark.usefixtures("own_kernels", "forked_trials")
+
+PROMPTS = [random_tokens(19), random_tokens(4, seed=1)]
+SMALL = {"max_num_batched_tokens": 16, "max_num_seqs": 4, "skip_tokenizer_init": True}
+
+
+def register_right(*ops):
+    for op in ops:
+        eightfold.register_kernel(op, "right", eightfold.reference(op))
+
+
+def ops_served(llm):
+    return {binding.op.name for binding in llm.plan if not binding.is_last_resort}
+
+
+def assert_right(llm, tiny):
+    assert generate(llm, PROMPTS, greedy(6)) == [tiny.greedy(prompt, 6) for prompt in PROMPTS]
+
+
+def block_with_a_stale_residual(self, x, residual, step, cos_sin, cache):
+    x, _ = self._attend(x, residual, step, cos_sin, cache)
+    return self.mlp(x, residual, step.bucket, step.adapters)
+
+
+def fused_with_a_stale_residual(self, fused, inputs, *rest, right=Linear.after_norm):
+    return right(self, fused, inputs, *rest)[0], inputs[1]
+
+
+def fused_with_a_wrong_argument(self, fused, inputs, *rest, right=Linear.after_norm):
+    x, residual, weight, eps = inputs
+    return right(self, fused, (x, residual, -weight, eps), *rest)
+
+
+FUSED_FAULTS = {
+    fused_with_a_stale_residual: "gives a residual that the model drops",
+    fused_with_a_wrong_argument: "gives another result without fusions",
+}
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "llama4_text"])
+def test_sound_fusions_pass(family, tmp_path, caplog):
+    tiny = write_tiny(tmp_path, family, "block")
+    register_right("norm_linear", "grouped_gated_linear", "norm_route")
+    llm = on_cpu(tmp_path, **SMALL)
+    assert "canary" not in caplog.text and ops_served(llm) >= {"norm_linear", "norm_route"}
+    assert_right(llm, tiny)
+
+
+def test_a_stale_residual_in_the_block_stops_the_start(tiny):
+    register_right("linear")
+    with mock.patch.object(Block, "__call__", block_with_a_stale_residual):
+        with pytest.raises(EightfoldError, match="drops the residual that add_norm gives"):
+            on_cpu(tiny.folder, **SMALL)
+
+
+@pytest.mark.parametrize("fault", FUSED_FAULTS)
+def test_a_fusion_that_is_wired_wrongly_is_set_aside(fault, tiny, caplog):
+    register_right("norm_linear")
+    with mock.patch.object(Linear, "after_norm", fault):
+        llm = on_cpu(tiny.folder, **SMALL)
+        assert FUSED_FAULTS[fault] in caplog.text and "norm_linear" not in ops_served(llm)
+        assert_right(llm, tiny)
+
+
+@pytest.fixture(scope="module")
+def fusable(tmp_path_factory, gpu):
+    if gpu.capability != 90:
+        pytest.skip("the built-in fusions are for sm_90")
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "head_dim": 128}
+    return write_tiny(tmp_path_factory.mktemp("fusable"), "qwen3", "block", **sizes)
+
+
+@pytest.mark.parametrize("fault", FUSED_FAULTS)
+def test_hoppers_fusions_that_are_wired_wrongly_are_set_aside(fault, fusable, gpu, caplog):
+    with mock.patch.object(Linear, "after_norm", fault):
+        llm = on_kernels(fusable.folder, gpu, **SMALL)
+        assert FUSED_FAULTS[fault] in caplog.text
+        assert not ops_served(llm) & {"norm_linear", "norm_gated_linear"}
+        assert typical(logprob_errors(llm, fusable, PROMPTS, 4)) < 0.03
+
+
+def test_a_stale_residual_in_the_block_stops_the_start_on_a_gpu(fusable, gpu):
+    with mock.patch.object(Block, "__call__", block_with_a_stale_residual):
+        with pytest.raises(EightfoldError, match="drops the residual"):
+            on_kernels(fusable.folder, gpu, **SMALL)
+
+
+@pytest.fixture
+def wavering_sums(monkeypatch):
+    """One rank that runs its collectives. As with NVLS, a sum's last bit varies from call to call."""
+    calls = count()
+
+    def waver(total):
+        if total.dim() == 2:  # the model's; the check of the collectives adds small integers, which is exact
+            bits = total.view(torch.int32 if total.itemsize == 4 else torch.int16)
+            bits ^= (total != 0) & (next(calls) % 3 == 0)
+        return total
+
+    for name in ("all_reduce", "reduce_scatter"):
+        right = getattr(Group, name)
+        monkeypatch.setattr(Group, name, lambda group, x, right=right: waver(right(group, x)))
+    monkeypatch.setattr("eightfold.engine.engine.form_team", ranks.lead)
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_sums_whose_last_bit_varies_are_no_fault(sequence_parallel, tiny, wavering_sums, caplog):
+    register_right("linear")
+    with on_cpu(tiny.folder, **SMALL, compilation_config={"enable_sp": sequence_parallel}) as llm:
+        assert "canary" not in caplog.text and "right" in {binding.kernel.name for binding in llm.plan}
+        assert_right(llm, tiny)
+
+
+def test_sums_that_vary_do_not_hide_a_kernel_that_does(tiny, wavering_sums, caplog):
+    right = eightfold.reference("silu_mul")
+    eightfold.register_kernel("silu_mul", "shaky", lambda x: right(x) * (1 + 1e-5 * torch.rand(())))
+    with on_cpu(tiny.folder, **SMALL):
+        assert "kernel 'shaky' aside. It gives other bits each time" in caplog.text
+
+
+def test_sums_whose_last_bit_varies_keep_the_graphs(tiny, gpu, wavering_sums, caplog):
+    with on_kernels(tiny.folder, gpu, **SMALL) as llm:
+        assert "canary" not in caplog.text and len(llm._engine.runner.graphs) > 0

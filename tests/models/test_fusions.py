@@ -1,0 +1,112 @@
+"""Models with 128-aligned shapes, on which Hopper's kernels and fusions serve."""
+
+import pytest
+
+import eightfold
+from eightfold.config.engine_options import EngineOptions
+from eightfold.dispatch.hardware.cards import absent_device
+from eightfold.engine.startup.model_spec import read_spec
+from eightfold.engine.startup.start import new_plan
+from eightfold.kernels.catalog import OPS
+from tests.support.engines import fp8_noise, logprob_errors, on_cpu, on_kernels, random_tokens, typical
+from tests.support.tiny import write_tiny
+
+FUSIONS = {name for name, op in OPS.items() if op.parts and not op.unfused}
+SIZES = {"hidden_size": 256, "intermediate_size": 8448, "head_dim": 128}
+MODELS = {
+    "qwen3": SIZES,
+    "qwen3_moe": SIZES | {"moe_intermediate_size": 128, "mlp_only_layers": [0]},
+}
+DENSE = {
+    *((op, "stream_w8a16") for op in ("linear", "norm_linear", "norm_gated_linear")),
+    ("linear", "stream_w8a8"),
+    *(
+        (op, "cuda_sm90")
+        for op in ("linear", "gated_linear_quantize", "attention_quantize", "rope_attention")
+    ),
+}
+EXPERTS = {
+    *((op, "stream_w8a16") for op in ("grouped_linear", "grouped_gated_linear")),
+    *((op, "cuda_sm90") for op in ("grouped_linear", "grouped_gated_linear_quantize", "norm_route")),
+}
+
+
+def served(plan):
+    return {(binding.op.name, binding.kernel.name) for binding in plan}
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_an_h100_binds_its_own_kernels(family, tmp_path):
+    """Needs no GPU, so an objection that grows too wide shows on any machine."""
+    write_tiny(tmp_path, family, "block", **MODELS[family])
+    options, device = EngineOptions(model=tmp_path), absent_device("h100")
+    plan = new_plan(options, device)
+    read_spec(options, device).with_stored_weights().bind(plan, 1024, 32)
+    assert served(plan) >= DENSE | (EXPERTS if family == "qwen3_moe" else set())
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_hopper_matches_the_cpu_in_prefill_and_token_by_token(family, gpu, tmp_path, caplog):
+    if gpu.capability != 90:
+        pytest.skip("for sm_90 only")
+    tiny = write_tiny(tmp_path, family, "block", **MODELS[family])
+    options = {"max_num_batched_tokens": 1024, "max_num_seqs": 32, "enable_prefix_caching": False}
+    llm = on_kernels(tmp_path, gpu, **options)
+    assert served(llm.plan) >= DENSE | (EXPERTS if family == "qwen3_moe" else set())
+    assert "aside" not in caplog.text and len(llm._engine.runner.graphs) > 0
+
+    # Up to 16 rows nothing is quantized, so the yardstick is the CPU in the same 16 bits.
+    cpu = on_cpu(tmp_path, dtype="bfloat16")
+    for count in (1, 3, 13):
+        prompts = [random_tokens(1, seed) for seed in range(count)]
+        ours, theirs = (typical(logprob_errors(engine, tiny, prompts, 40)) for engine in (llm, cpu))
+        assert ours < 1.3 * theirs
+    for prompts, count in (
+        ([random_tokens(300), random_tokens(290, 1)], 1),
+        ([random_tokens(2, seed) for seed in range(24)], 8),
+    ):
+        assert typical(logprob_errors(llm, tiny, prompts, count)) < 1.3 * fp8_noise(tiny, prompts, count)
+
+
+@pytest.mark.parametrize(
+    "fusions",
+    [
+        ["norm_linear", "norm_gated_linear", "grouped_gated_linear", "rope_attention", "norm_route"],
+        ["gated_linear"],
+    ],
+    ids=["with the norms", "without"],
+)
+def test_layers_wire_each_fusion_to_mean_its_parts(fusions, tmp_path):
+    tiny = write_tiny(tmp_path, "qwen3_moe", "block", mlp_only_layers=[0], attention_bias=True)
+    llm = on_cpu(tmp_path, kernel=dict.fromkeys(fusions, "reference"))
+    assert {op for op, _ in served(llm.plan)} & FUSIONS == set(fusions)
+    assert logprob_errors(llm, tiny, [random_tokens(19), random_tokens(3, 1)], 4).abs().max() < 1e-3
+
+
+@pytest.fixture
+def fused_on_an_h100(real_configs):
+    def fused(**keywords):
+        options, device = EngineOptions(model=real_configs / "qwen3-8b", **keywords), absent_device("h100")
+        plan = new_plan(options, device)
+        read_spec(options, device).with_dummy_weights().bind(plan, 8192, 16)
+        return {op for op, kernel in served(plan) if op in FUSIONS and kernel != "unfused"}
+
+    return fused
+
+
+def test_a_fusion_gives_way_to_a_choice_about_any_part(fused_on_an_h100, own_kernels):
+    assert fused_on_an_h100() == {
+        "norm_linear",
+        "norm_gated_linear",
+        "gated_linear_quantize",
+        "rope_attention",
+    }
+    assert fused_on_an_h100(kernel="linear=triton_w8a16") == {"rope_attention"}
+    assert "gated_linear_quantize" not in fused_on_an_h100(compilation_config={"fuse_act_quant": False})
+    eightfold.register_kernel("linear", "shy", eightfold.reference("linear"), lambda *_: ["for AMD only"])
+    assert "norm_linear" in fused_on_an_h100()
+    eightfold.register_kernel("linear", "shy", eightfold.reference("linear"))
+    assert fused_on_an_h100() == {"rope_attention"}
+    eightfold.register_kernel("linear", "shy", eightfold.reference("linear"), lambda *_: ["for AMD only"])
+    eightfold.register_kernel("add_norm", "mine", eightfold.reference("add_norm"))
+    assert fused_on_an_h100() == {"gated_linear", "gated_linear_quantize", "rope_attention"}
