@@ -16,7 +16,7 @@ from eightfold.bench.roofline import find_peaks
 from eightfold.dispatch import Device, Draw
 from eightfold.dispatch.hardware.cards import find_device
 from eightfold.dispatch.trial.compare import mismatch
-from eightfold.kernels.attention.op import ATTENTION, LATENT_ATTENTION, AttentionProblem, inputs_for
+from eightfold.kernels.attention.op import ATTENTION, MLA_ATTENTION, AttentionProblem, inputs_for
 
 _ROW = "{:<44}{:>8}{:>8}{:>10}{:>9}"
 BATCH, CONTEXT = 64, 8192
@@ -34,7 +34,7 @@ def timings(
     problems = [
         replace(shape, decode_only=decode_only, fp8_cache=fp8) for shape in SHAPES for fp8 in (False, True)
     ]
-    cases = [(LATENT_ATTENTION if problem.latent else ATTENTION, problem) for problem in problems]
+    cases = [(MLA_ATTENTION if problem.latent else ATTENTION, problem) for problem in problems]
     plan = settled_plan(device, lambda plan: [plan.bind(*case) for case in cases])
     scores = sum(queries * (length - (queries - 1) / 2) for queries, length in sequences)
     for op, problem in cases:

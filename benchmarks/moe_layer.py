@@ -20,7 +20,7 @@ from eightfold.dispatch import Draw
 from eightfold.dispatch.hardware.cards import find_device
 from eightfold.engine.startup.model_spec import read_spec
 from eightfold.kernels.gemm.op import BUCKETS, bucket_of
-from eightfold.layers.moe import Mixture
+from eightfold.layers.moe import MoE
 
 
 @torch.inference_mode()
@@ -33,7 +33,7 @@ def main(model: str = str(Path(__file__).parent / "models/qwen3-30b-a3b")) -> No
     for layer in (norm, *layers):
         layer.load()
 
-    def run(layer: Mixture, x: Tensor) -> None:
+    def run(layer: MoE, x: Tensor) -> None:
         norm(*layer(x, x, bucket_of(len(x))))
 
     limit = find_peaks(device).bytes_per_second

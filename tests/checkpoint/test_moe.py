@@ -8,7 +8,7 @@ import torch
 from eightfold import EightfoldError
 from eightfold.models.config import read_config
 from tests.support.engines import generate, greedy, logprob_errors, on_cpu, random_tokens, typical
-from tests.support.tiny import BLOCK, FORMATS, MIXTURES, encode_blocks, write_tiny
+from tests.support.tiny import BLOCK, FORMATS, MOE_FAMILIES, encode_blocks, write_tiny
 
 PROMPTS = [random_tokens(70), random_tokens(9, 1)]
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
@@ -25,7 +25,7 @@ def refused(tiny, message):
 
 
 @pytest.mark.parametrize("fmt", [None, "block", "ct-tensor", "quark-channel"])
-@pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_formats(family, fmt, tmp_path):
     assert_matches(write_tiny(tmp_path, family, fmt))
 
@@ -172,7 +172,7 @@ def test_configs_that_cannot_be_served(family, changes, message, tmp_path):
     refused(tiny, message)
 
 
-@pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_quantizing_at_load_and_dummy_weights(family, tmp_path):
     tiny = write_tiny(tmp_path, family)
     assert 0.01 < typical(logprob_errors(on_cpu(tmp_path, quantization="fp8"), tiny, PROMPTS, 1)) < 0.2

@@ -6,7 +6,7 @@ import torch
 import eightfold
 from eightfold import CompilationConfig, EightfoldError, PassConfig
 from eightfold.cli.dotted import gather
-from eightfold.config.compilation_config import Switches
+from eightfold.config.compilation_config import FusionConfig
 from eightfold.config.engine_options import EngineOptions
 from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.engine.startup.model_spec import read_spec
@@ -83,13 +83,13 @@ def test_keys_for_vllms_compiler_get_one_line(tiny, caplog):
     ],
 )
 def test_graphs_can_be_turned_off(config, graphs):
-    assert Switches.read(CompilationConfig(**config)).graphs == graphs
+    assert FusionConfig.read(CompilationConfig(**config)).graphs == graphs
 
 
 def test_attributes_may_be_assigned_later():
     config = CompilationConfig(pass_config=PassConfig(fuse_norm_quant=False))
     config.pass_config.fuse_act_quant, config.cudagraph_mode = False, "NONE"
-    assert Switches.read(config)[:2] == ({NORM, ACT}, False)
+    assert FusionConfig.read(config)[:2] == ({NORM, ACT}, False)
 
 
 @pytest.mark.parametrize(

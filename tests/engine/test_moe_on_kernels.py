@@ -4,12 +4,12 @@ import pytest
 
 from eightfold.dispatch.plan import REFERENCE
 from tests.support.engines import fp8_noise, logprob_errors, on_kernels, random_tokens, typical
-from tests.support.tiny import MIXTURES, write_tiny
+from tests.support.tiny import MOE_FAMILIES, write_tiny
 
 PROMPTS = [random_tokens(45), random_tokens(3, 1)]
 
 
-@pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_sixteen_bits_with_fp8_weights_and_cache(family, device, half, tmp_path):
     tiny = write_tiny(tmp_path, family, "block")
     llm = on_kernels(tmp_path, device, dtype=half, kv_cache_dtype="fp8", max_num_batched_tokens=32)
@@ -21,7 +21,7 @@ def test_sixteen_bits_with_fp8_weights_and_cache(family, device, half, tmp_path)
     assert typical(logprob_errors(llm, tiny, PROMPTS, 5)) < 1.3 * fp8_noise(tiny, PROMPTS, 5)
 
 
-@pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_float32_matches_transformers(family, device, tmp_path):
     tiny = write_tiny(tmp_path, family, "block")
     llm = on_kernels(tmp_path, device, dtype="float32", max_num_batched_tokens=16)

@@ -17,7 +17,7 @@ from eightfold.dispatch.trial.ahead_of_time import compiled
 from eightfold.dispatch.trial.compare import map_tensors
 from eightfold.dispatch.trial.run import Job
 from eightfold.dispatch.trial.trials import Trials
-from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE, LATENT_ATTENTION, AttentionProblem
+from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE, MLA_ATTENTION, AttentionProblem
 from eightfold.kernels.attention.rope.op import ROPE_CACHE, RopeProblem
 from eightfold.kernels.attention.with_rope import ROPE_ATTENTION, RopeAttentionProblem
 from eightfold.kernels.catalog import OPS
@@ -46,7 +46,7 @@ from eightfold.kernels.lora.op import (
     NORM_LORA_SHRINK,
     LoraProblem,
 )
-from eightfold.kernels.mla.op import LATENT_CACHE, LATENT_OUTPUT, LATENT_QUERY, LatentProblem
+from eightfold.kernels.mla.op import MLA_CACHE, MLA_OUTPUT, MLA_QUERY, MLAProblem
 from eightfold.kernels.moe.op import (
     COMBINE,
     COMBINE_NORM,
@@ -101,12 +101,12 @@ def problems(dtype):
     yield ROPE_CACHE, RopeProblem(**heads, qk_norm=True, rope="interleaved", fp8_cache=True)
     yield ROPE_ATTENTION, RopeAttentionProblem(**heads, qk_norm=True, quantizes=True)
     heads |= {"heads": 128, "kv_heads": 1, "head_size": 64, "latent": 512}
-    yield LATENT_ATTENTION, AttentionProblem(**heads, decode_only=False)
-    yield LATENT_ATTENTION, AttentionProblem(**heads | {"heads": 16}, decode_only=False, fp8_cache=True)
-    latent = LatentProblem(
-        **heads, query_width=1536, query_norm=True, plain_size=128, out_size=128, interleaved=True
+    yield MLA_ATTENTION, AttentionProblem(**heads, decode_only=False)
+    yield MLA_ATTENTION, AttentionProblem(**heads | {"heads": 16}, decode_only=False, fp8_cache=True)
+    latent = MLAProblem(
+        **heads, query_width=1536, query_norm=True, qk_nope_head_dim=128, out_size=128, interleaved=True
     )
-    yield from ((op, latent) for op in (LATENT_CACHE, LATENT_QUERY, LATENT_OUTPUT))
+    yield from ((op, latent) for op in (MLA_CACHE, MLA_QUERY, MLA_OUTPUT))
     routing = Routing(8, sigmoid=True, normalize=True, groups=8, kept_groups=4)
     route = RouteProblem(dtype=dtype, experts=256, width=7168, routing=routing, bias=True)
     yield ROUTE, replace(route, tokens=BUCKETS[-1])
@@ -150,7 +150,7 @@ def expected_instruction(job):
         return fp8
     if wide and job.kernel.name == "triton_w8a16" and job.problem.tokens == BUCKETS[1]:
         return wide if job.device.vendor == "amd" else MMA_16  # on purpose: see the tile rule
-    if wide and job.op in (ATTENTION_QUANTIZE, LATENT_ATTENTION, ROPE_ATTENTION, ROUTE, NORM_ROUTE):
+    if wide and job.op in (ATTENTION_QUANTIZE, MLA_ATTENTION, ROPE_ATTENTION, ROUTE, NORM_ROUTE):
         return "mma|mfma"  # which one depends on the tile, and an FP8 cache makes it float16
     return wide if job.op is ATTENTION or job.kernel.name == "triton_w8a16" else None
 

@@ -11,7 +11,7 @@ from eightfold.dispatch import Plan
 from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.engine.startup.model_spec import read_spec
 from eightfold.kernels.common.fp8 import dequantize, quantize
-from eightfold.layers.sequence_parallel import Pieces
+from eightfold.layers.sequence_parallel import SequenceParallel
 from eightfold.parallel import Group, Pending
 
 
@@ -73,7 +73,7 @@ class Echo(Group):
 @pytest.mark.parametrize(("tokens", "count"), [(1, 1), (255, 1), (256, 2), (2051, 4)])
 def test_a_piece_travels_while_another_is_multiplied(tokens, count):
     group = Echo()
-    pieces = Pieces(group, tokens, torch.zeros(tokens, dtype=torch.int32), overlap=True)
+    pieces = SequenceParallel(group, tokens, torch.zeros(tokens, dtype=torch.int32), overlap=True)
     own = pieces.scatter(torch.ones(tokens, 4))
 
     def layer(x, bucket, adapters):
@@ -89,7 +89,7 @@ def test_a_piece_travels_while_another_is_multiplied(tokens, count):
 
 
 def test_fp8_rows_travel_with_their_scales():
-    pieces, multiply = Pieces(Echo(), 259, None, overlap=True), lambda x, *_: dequantize(*x)
+    pieces, multiply = SequenceParallel(Echo(), 259, None, overlap=True), lambda x, *_: dequantize(*x)
     x = quantize(torch.randn(259, 200, generator=torch.Generator().manual_seed(0)))
     own = pieces.scatter_from(multiply, x)
     assert torch.equal(own, pieces.scatter(dequantize(*x)))

@@ -14,7 +14,7 @@ from eightfold.engine.runner.step_buffer import Shape
 from eightfold.parallel import backends
 from eightfold.parallel.backends import LOOPBACK, GlooGroup, NcclGroup
 from eightfold.parallel.leader import Leader
-from eightfold.parallel.rendezvous import Meeting
+from eightfold.parallel.rendezvous import Rendezvous
 
 CUDA = torch.device("cuda:0")
 SHAPE = Shape(1, 1, True)
@@ -36,7 +36,7 @@ def nccl(monkeypatch):
 @pytest.fixture
 def leader():
     """Of one rank, with the shortest distributed_timeout_seconds."""
-    with closing(Leader(Meeting(LOOPBACK, 0, timeout=1), size=1)) as leader:
+    with closing(Leader(Rendezvous(LOOPBACK, 0, timeout=1), size=1)) as leader:
         yield leader
 
 
@@ -104,7 +104,7 @@ def test_draining_reaches_the_backend(nccl, leader):
 
 
 def test_a_real_watchdog_drains_and_the_group_still_works(gpu):
-    with closing(Leader(Meeting(LOOPBACK, 0, timeout=60), size=1)) as leader:
+    with closing(Leader(Rendezvous(LOOPBACK, 0, timeout=60), size=1)) as leader:
         leader.connect(gpu.torch, "card", LOOPBACK, one_machine=True)
         leader.open()
         values = leader.group.all_reduce(torch.ones(8, device=gpu.torch))

@@ -18,11 +18,11 @@ from eightfold.api.messages import Delta, Ready, Submission, frame, read_frame
 from eightfold.config.engine_options import EngineOptions
 from eightfold.server import limits, run
 from eightfold.server.admission import Queue, Quota
-from eightfold.server.errors import Refusal
+from eightfold.server.errors import APIError
 from eightfold.server.json_reply import LazyList, _slices, json_pieces
 from eightfold.server.middleware import Upload
 from eightfold.server.options import ServerOptions
-from eightfold.server.served_model import Served
+from eightfold.server.served_model import ServedModel
 from eightfold.text import grammar_compiler as grammars
 
 
@@ -55,7 +55,7 @@ def submission(tokens, n=1):
 
 def test_queued_prompt_tokens_are_bounded_but_one_request_always_has_its_turn():
     queue, large = Queue(4096), submission(limits.MAX_QUEUED_PROMPT_TOKENS // 128, n=128)
-    with queue.hold(large), pytest.raises(Refusal, match="prompt tokens is full"), queue.hold(submission(1)):
+    with queue.hold(large), pytest.raises(APIError, match="prompt tokens is full"), queue.hold(submission(1)):
         pass
     with queue.hold(large._replace(prompts=large.prompts * 2)):
         pass
@@ -66,14 +66,14 @@ def test_a_small_body_is_taken_when_large_ones_fill_the_quota():
     Upload(quota).add(bytes(10**6))
     upload = Upload(quota)
     upload.add(bytes(limits.SMALL_BODY_BYTES))
-    with pytest.raises(Refusal, match="is full"):
+    with pytest.raises(APIError, match="is full"):
         upload.add(b" ")
 
 
 def test_a_requests_prompt_tokens_are_bounded():
-    served = Served("m", ServerOptions(), Ready(2**17, 100, 1, 16, {}, None, {}))
+    served = ServedModel("m", ServerOptions(), Ready(2**17, 100, 1, 16, {}, None, {}))
     assert served._packed([[1] * 2**16], SamplingParams(n=128))
-    with pytest.raises(Refusal, match="tokens times n are over"):
+    with pytest.raises(APIError, match="tokens times n are over"):
         served._packed([[1] * (2**16 + 1)], SamplingParams(n=128))
 
 
@@ -89,7 +89,7 @@ def test_tokens_that_wait_for_one_client_are_bounded(monkeypatch):
         updates.put(delta._replace(token_ids=array("i", [1] * 6)))
         await updates.take_all()
 
-    with pytest.raises(Refusal, match="waiting to be sent"):
+    with pytest.raises(APIError, match="waiting to be sent"):
         asyncio.run(scenario())
 
 

@@ -50,7 +50,7 @@ def _serve(given, environment):
     os.environ.update(environment)
     torch.set_num_threads(1)
     line, _, kernels = given.partition(b"\n")
-    post = rank.Post(*json.loads(line))._replace(parent=os.getppid())
+    post = rank.RankArguments(*json.loads(line))._replace(parent=os.getppid())
     rank.main(f"{json.dumps(post)}\n".encode() + kernels)
 
 

@@ -185,10 +185,10 @@ def encode_blocks(weight, block, scale_dtype=torch.float32):
     for top in range(0, weight.shape[0], height):
         scales.append([])
         for left in range(0, weight.shape[1], width):
-            area = slice(top, top + height), slice(left, left + width)
-            scale = (weight[area].abs().max() / 448).to(scale_dtype).float()
-            codes[area] = (weight[area] / scale).clamp(-448, 448).to(FP8)
-            decoded[area] = codes[area].float() * scale
+            shard = slice(top, top + height), slice(left, left + width)
+            scale = (weight[shard].abs().max() / 448).to(scale_dtype).float()
+            codes[shard] = (weight[shard] / scale).clamp(-448, 448).to(FP8)
+            decoded[shard] = codes[shard].float() * scale
             scales[-1].append(scale)
     return codes, torch.tensor(scales).to(scale_dtype), decoded
 
@@ -284,7 +284,7 @@ _SIZES = {
     "eos_token_id": EOS,
 }
 _YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
-MIXTURES = {
+MOE_FAMILIES = {
     "qwen3_moe": {
         "num_experts": 6,
         "num_experts_per_tok": 2,
@@ -320,7 +320,7 @@ MIXTURES = {
 def write_tiny(folder, family="llama", fmt=None, *, keep=("lm_head",), shards=1, tokenizer=False, **changes):
     """Modules whose names end in one of `keep` stay 16-bit. Both axes have short edge blocks."""
     config = transformers.AutoConfig.for_model(
-        family, **deepcopy(_SIZES | MIXTURES.get(family, {}) | changes)
+        family, **deepcopy(_SIZES | MOE_FAMILIES.get(family, {}) | changes)
     )
     twin = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     form, generator, tensors = (FORMATS | FOUR_BIT).get(fmt), torch.Generator().manual_seed(0), {}

@@ -18,18 +18,18 @@ from eightfold.config.engine_options import EngineOptions
 from eightfold.engine.scores import ScoreTable
 from eightfold.errors import EightfoldError
 from eightfold.server import limits
-from eightfold.server.errors import Refusal
-from eightfold.server.metrics import Metrics, Tally
+from eightfold.server.errors import APIError
+from eightfold.server.metrics import Metrics, RequestStats
 from eightfold.server.options import ServerOptions
 
 
 class Updates:
     """One submission's deltas, from when they come until they are taken. Each choice's are joined."""
 
-    def __init__(self, tally: Tally, submission: Submission) -> None:
+    def __init__(self, request_stats: RequestStats, submission: Submission) -> None:
         self.unfinished = submission.choices  # choices whose last delta has not been taken
         self._generating = submission.choices  # choices whose last delta has not come
-        self._tally, self._n = tally, submission.params.n
+        self._stats, self._n = request_stats, submission.params.n
         self._deltas: dict[int, Delta] = {}
         self._unsent_entries = 0
         self._prompt_logprobs: dict[int, ScoreTable] = {}
@@ -41,9 +41,9 @@ class Updates:
             return
         if isinstance(update, Exception):
             self._error = update
-            self._tally.close("error")
+            self._stats.close("error")
         else:
-            self._tally.add(update)
+            self._stats.add(update)
             self._add(update)
         self._changed.set()
         if self._error or not self._generating:
@@ -82,7 +82,7 @@ class Updates:
         self._deltas[delta.choice] = _joined(earlier, delta) if earlier else delta
         if self._unsent_entries > limits.MAX_UNSENT_ENTRIES:
             message = f"Over {limits.MAX_UNSENT_ENTRIES} tokens and logprobs are waiting to be sent."
-            self.put(Refusal(400, f"{message} Ask for fewer, or read them as a stream."))
+            self.put(APIError(400, f"{message} Ask for fewer, or read them as a stream."))
 
 
 def _joined(earlier: Delta, later: Delta) -> Delta:
@@ -140,26 +140,26 @@ class EngineClient:
 
     def require_alive(self) -> None:
         if self._refusal:
-            raise Refusal(503, self._refusal)
+            raise APIError(503, self._refusal)
 
     def refuse_all(self, reason: str) -> None:
         """Ends the requests under way, and any that come."""
         self._refusal = reason
         for updates in self._updates.values():
-            updates.put(Refusal(503, reason))
+            updates.put(APIError(503, reason))
 
     @contextmanager
     def submit(self, submission: Submission, arrived: float) -> Iterator[Updates]:
         """Whatever has not finished when the block ends is stopped, and its pages are freed."""
         self.require_alive()
-        number, tally = next(self._numbers), self._metrics.tally(submission, arrived)
+        number, request_stats = next(self._numbers), self._metrics.request_stats(submission, arrived)
         self._writer.write(frame((number, submission)))
-        updates = self._updates[number] = Updates(tally, submission)
+        updates = self._updates[number] = Updates(request_stats, submission)
         try:
             yield updates
         finally:
             del self._updates[number]
-            tally.close("abort")
+            request_stats.close("abort")
             if updates.unfinished and not self.death:
                 self._writer.write(frame((number, None)))
 

@@ -7,8 +7,8 @@ import torch
 
 from eightfold.dispatch import Device
 from eightfold.kernels.common.fp8 import cdiv
-from eightfold.layers.mla import LatentTraits
-from eightfold.layers.moe import Mixture
+from eightfold.layers.mla import MLAConfig
+from eightfold.layers.moe import MoE
 from eightfold.models.decoder import Decoder
 
 
@@ -50,7 +50,7 @@ class Roofline:
         # A step reads a few rows of the embedding, and all of it only where it is the head too.
         table = model.config.vocabulary * model.config.hidden * model.dtype.itemsize // self._ranks
         self._weight_bytes = model.size - table * (not model.vocabulary.head_is_table)
-        self.mixtures = [block.mlp for block in model.blocks if isinstance(block.mlp, Mixture)]
+        self.mixtures = [block.mlp for block in model.blocks if isinstance(block.mlp, MoE)]
 
     def decode(self, steps: float, cached_tokens: float, experts: float | None = None) -> Work:
         """`cached_tokens` is the context that the steps read, summed over steps and sequences.
@@ -70,7 +70,7 @@ class Roofline:
         # The least for MLA is with keys and values expanded, which is not how we compute it.
         first = config.layers[0].attention
         width = config.head_size + (
-            first.plain_size + first.out_size if isinstance(first, LatentTraits) else config.head_size
+            first.qk_nope_head_dim + first.out_size if isinstance(first, MLAConfig) else config.head_size
         )
         return Work(
             bytes=cdiv(tokens, token_budget) * self._weight_bytes + tokens * self._kv_bytes,

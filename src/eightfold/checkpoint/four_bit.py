@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eightfold.checkpoint.shard import Area
+from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.tensors import FLOATS, TensorFiles
 from eightfold.checkpoint.weight import LazyWeight, Weight
 from eightfold.errors import EightfoldError, one_line
@@ -23,9 +23,9 @@ def is_four_bit(files: TensorFiles, name: str) -> bool:
     return any(f"{name}.{part}" in files.headers for part in ("absmax", "quant_map"))
 
 
-def group_in(area: Area, blocksize: int) -> int:
+def group_in(shard: Shard, blocksize: int) -> int:
     """The widest run of a row that never meets two blocks, and divides the area's width."""
-    return math.gcd(blocksize, area.k, area.columns.start, len(area.columns))
+    return math.gcd(blocksize, shard.k, shard.columns.start, len(shard.columns))
 
 
 class FourBitTensors:
@@ -58,26 +58,26 @@ class FourBitTensors:
         if not all(map(math.isfinite, self._table)):
             raise EightfoldError(f"Tensor '{name}.quant_map' is not finite. The checkpoint is damaged.")
 
-    def lazy(self, area: Area, device: torch.device) -> LazyWeight:
-        group = group_in(area, self._blocksize)
+    def lazy(self, shard: Shard, device: torch.device) -> LazyWeight:
+        group = group_in(shard, self._blocksize)
 
         def read() -> Weight:
-            codes = self._codes(area).to(device, copy=True, memory_format=torch.contiguous_format)
-            return Weight(codes, self._scales(area, group).to(device))
+            codes = self._codes(shard).to(device, copy=True, memory_format=torch.contiguous_format)
+            return Weight(codes, self._scales(shard, group).to(device))
 
-        return LazyWeight(*area.shape, (1, group), read, weight_only=True, table=self._table)
+        return LazyWeight(*shard.shape, (1, group), read, weight_only=True, table=self._table)
 
-    def _codes(self, area: Area) -> Tensor:
+    def _codes(self, shard: Shard) -> Tensor:
         stored = self._files.read(self._name).flatten().view(torch.uint8)
-        n, k, rows, columns = area
+        n, k, rows, columns = shard
         if k % 2 == columns.start % 2 == 0:
             return stored.view(n, -1)[rows.start : rows.stop, columns.start // 2 : cdiv(columns.stop, 2)]
-        return pack(area.cut(unpack(stored)[: n * k].view(n, k)))
+        return pack(shard.cut(unpack(stored)[: n * k].view(n, k)))
 
-    def _scales(self, area: Area, group: int) -> Tensor:
+    def _scales(self, shard: Shard, group: int) -> Tensor:
         """Double quantization is undone here, which costs three bytes a block and saves kernels two loads."""
-        rows, columns = area.rows, area.columns
-        firsts = torch.arange(rows.start, rows.stop)[:, None] * area.k
+        rows, columns = shard.rows, shard.columns
+        firsts = torch.arange(rows.start, rows.stop)[:, None] * shard.k
         blocks = (firsts + torch.arange(columns.start, columns.stop, group)) // self._blocksize
         scale = self._part("absmax")[blocks]
         if self._nested:

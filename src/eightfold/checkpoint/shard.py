@@ -9,7 +9,7 @@ from torch import Tensor
 from eightfold.kernels.common.fp8 import Block
 
 
-class Area(NamedTuple):
+class Shard(NamedTuple):
     """Some adjacent rows and columns of an [n, k] weight."""
 
     n: int
@@ -18,8 +18,8 @@ class Area(NamedTuple):
     columns: range
 
     @staticmethod
-    def of(n: int, k: int, rows: range | None = None, columns: range | None = None) -> "Area":
-        return Area(n, k, range(n) if rows is None else rows, range(k) if columns is None else columns)
+    def of(n: int, k: int, rows: range | None = None, columns: range | None = None) -> "Shard":
+        return Shard(n, k, range(n) if rows is None else rows, range(k) if columns is None else columns)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -43,7 +43,7 @@ class Area(NamedTuple):
         )
         return grid[rows[:, None], columns]
 
-    def widened(self, block: Block) -> tuple["Area", "Area"]:
+    def widened(self, block: Block) -> tuple["Shard", "Shard"]:
         """The whole blocks that it touches, and itself as an area of those."""
         rows, columns = (
             range(span.start - span.start % size, min(span.stop + -span.stop % size, whole))
@@ -53,7 +53,7 @@ class Area(NamedTuple):
             range(span.start - outer.start, span.stop - outer.start)
             for span, outer in ((self.rows, rows), (self.columns, columns))
         )
-        return self._replace(rows=rows, columns=columns), Area(len(rows), len(columns), *inside)
+        return self._replace(rows=rows, columns=columns), Shard(len(rows), len(columns), *inside)
 
 
 def _finer(whole: int, span: range, size: int) -> int:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from eightfold.checkpoint.formats import Scheme
-from eightfold.checkpoint.shard import Area
+from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.weight import LazyWeight, Weight, alike, fuse
 from eightfold.dispatch import Device
 from eightfold.kernels.common.fp8 import GROUP, dequantize, quantize
@@ -39,22 +39,22 @@ class WeightSource(ABC):
         self, name: str, *shape: int, dtype: torch.dtype | None = None, rows: range | None = None
     ) -> Callable[[], Tensor]:
         """Declares a vector or a matrix that is never quantized. Calling the result reads it."""
-        area = Area.of(shape[0], torch.Size(shape[1:]).numel(), rows)
-        self.size += len(area.rows) * area.k * (dtype or self.dtype).itemsize
-        return self._tensor(name, shape, area, dtype or self.dtype)
+        shard = Shard.of(shape[0], torch.Size(shape[1:]).numel(), rows)
+        self.size += len(shard.rows) * shard.k * (dtype or self.dtype).itemsize
+        return self._tensor(name, shape, shard, dtype or self.dtype)
 
     def linear(
         self, module: str, n: int, k: int, rows: range | None = None, columns: range | None = None
     ) -> LazyWeight:
         """Declares a linear module's weight, with its scales if it has any."""
-        area = Area.of(n, k, rows, columns)
+        shard = Shard.of(n, k, rows, columns)
         return self._counted(
-            self._as_served(lambda area: self._linear(module, area), area, not module.endswith(HEAD))
+            self._as_served(lambda shard: self._linear(module, shard), shard, not module.endswith(HEAD))
         )
 
     def decoded(self, module: str, n: int, k: int, rows: range | None = None) -> Callable[[], Tensor]:
         """Declares a linear module's weight, to be held in the model's dtype however it is stored."""
-        weight = self._counted(_decoded(self._linear(module, Area.of(n, k, rows)), self.dtype))
+        weight = self._counted(_decoded(self._linear(module, Shard.of(n, k, rows)), self.dtype))
         return lambda: weight.read().values
 
     def experts(
@@ -72,25 +72,25 @@ class WeightSource(ABC):
         They hold only these `experts`, and only these `channels` of each one's width. A file may hold
         all experts in one tensor, in which each is [K, N] if `input_major`.
         """
-        gate, down = Area.of(width, hidden, channels), Area.of(hidden, width, None, channels)
+        gate, down = Shard.of(width, hidden, channels), Shard.of(hidden, width, None, channels)
         if fused := self._has_fused_experts(name, input_major):
-            both, own = Area.of(2 * width, hidden), gate.rows
+            both, own = Shard.of(2 * width, hidden), gate.rows
             halves = [both._replace(rows=range(start + own.start, start + own.stop)) for start in (0, width)]
-            firsts = [("gate_up", area) for area in ([both] if len(own) == width else halves)]
+            firsts = [("gate_up", shard) for shard in ([both] if len(own) == width else halves)]
         else:
             firsts = [("gate", gate), ("up", gate)]
 
-        def declare(index: int, part: str, area: Area) -> LazyWeight:
+        def declare(index: int, part: str, shard: Shard) -> LazyWeight:
             if fused:
-                return self._fused_expert(f"{name}.{part}_proj", count, index, area, input_major)
-            return self._linear(f"{name}.{index}.{part}_proj", area)
+                return self._fused_expert(f"{name}.{part}_proj", count, index, shard, input_major)
+            return self._linear(f"{name}.{index}.{part}_proj", shard)
 
-        def stacked(pieces: list[tuple[str, Area]]) -> LazyWeight:
+        def stacked(pieces: list[tuple[str, Shard]]) -> LazyWeight:
             # Other ranks' experts are declared too, so that all ranks refuse and decode alike.
             parts = [
-                self._as_served(partial(declare, index, part), area, True)
+                self._as_served(partial(declare, index, part), shard, True)
                 for index in range(count)
-                for part, area in pieces
+                for part, shard in pieces
             ]
             if not alike(parts):  # one GEMM serves them all, so they need one form
                 parts = [_decoded(part, self.dtype) for part in parts]
@@ -99,10 +99,12 @@ class WeightSource(ABC):
 
         return stacked(firsts), stacked([("down", down)])
 
-    def _as_served(self, declare: Callable[[Area], LazyWeight], area: Area, quantizable: bool) -> LazyWeight:
-        weight = declare(area)
+    def _as_served(
+        self, declare: Callable[[Shard], LazyWeight], shard: Shard, quantizable: bool
+    ) -> LazyWeight:
+        weight = declare(shard)
         if weight.block is None and self._quantize_at_load and quantizable:
-            weight = _quantized(declare, area)
+            weight = _quantized(declare, shard)
         too_fine = weight.table and weight.block and weight.block[1] % _FINEST_4BIT_GROUP
         # A CPU has no FP8 arithmetic, and decoding at every step would be most of the step.
         return weight if self.device.runs_triton and not too_fine else _decoded(weight, self.dtype)
@@ -125,32 +127,32 @@ class WeightSource(ABC):
 
     @abstractmethod
     def _tensor(
-        self, name: str, shape: tuple[int, ...], area: Area, dtype: torch.dtype
+        self, name: str, shape: tuple[int, ...], shard: Shard, dtype: torch.dtype
     ) -> Callable[[], Tensor]: ...
 
     @abstractmethod
-    def _linear(self, module: str, area: Area) -> LazyWeight: ...
+    def _linear(self, module: str, shard: Shard) -> LazyWeight: ...
 
     @abstractmethod
     def _has_fused_experts(self, name: str, input_major: bool) -> bool:
         """Whether each projection of these experts is one tensor of them all."""
 
     @abstractmethod
-    def _fused_expert(self, name: str, count: int, index: int, area: Area, input_major: bool) -> LazyWeight:
+    def _fused_expert(self, name: str, count: int, index: int, shard: Shard, input_major: bool) -> LazyWeight:
         """One expert's [N, K], out of one tensor of them all."""
 
 
-def _quantized(declare: Callable[[Area], LazyWeight], area: Area) -> LazyWeight:
+def _quantized(declare: Callable[[Shard], LazyWeight], shard: Shard) -> LazyWeight:
     """A block's scale depends on all of the block, so one that the area cuts is read whole."""
-    blocks, inside = area.widened(_AT_LOAD)
-    floats, fine = declare(blocks), area.finer(_AT_LOAD)
+    blocks, inside = shard.widened(_AT_LOAD)
+    floats, fine = declare(blocks), shard.finer(_AT_LOAD)
 
     def read() -> Weight:
         codes, scale = quantize(floats.read().values, _AT_LOAD)
         own = inside.cut(codes).clone(memory_format=torch.contiguous_format)
         return Weight(own, inside.scales(scale, _AT_LOAD, fine))
 
-    return LazyWeight(*area.shape, fine, read)
+    return LazyWeight(*shard.shape, fine, read)
 
 
 def _decoded(weight: LazyWeight, dtype: torch.dtype) -> LazyWeight:

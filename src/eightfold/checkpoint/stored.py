@@ -9,7 +9,7 @@ from torch import Tensor
 
 from eightfold.checkpoint.formats import Scheme
 from eightfold.checkpoint.four_bit import FourBitTensors, is_four_bit
-from eightfold.checkpoint.shard import Area
+from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import WeightSource
 from eightfold.checkpoint.tensors import FLOATS, TensorFiles
 from eightfold.checkpoint.weight import LazyWeight, Weight
@@ -124,40 +124,40 @@ class StoredWeights(WeightSource):
         return weight is not None and 0 in weight.shape
 
     def _tensor(
-        self, name: str, shape: tuple[int, ...], area: Area, dtype: torch.dtype
+        self, name: str, shape: tuple[int, ...], shard: Shard, dtype: torch.dtype
     ) -> Callable[[], Tensor]:
         self._files.claim(name, FLOATS, shape)
 
         def read() -> Tensor:
-            own = area.cut(self._files.read(name).view(area.n, area.k))
+            own = shard.cut(self._files.read(name).view(shard.n, shard.k))
             return self._on_device(own if len(shape) > 1 else own.flatten()).to(dtype)
 
         return read
 
-    def _linear(self, module: str, area: Area) -> LazyWeight:
-        name, n, k = f"{module}.weight", area.n, area.k
+    def _linear(self, module: str, shard: Shard) -> LazyWeight:
+        name, n, k = f"{module}.weight", shard.n, shard.k
         if is_four_bit(self._files, name):
-            return FourBitTensors(self._files, name, n, k).lazy(area, self.device.torch)
+            return FourBitTensors(self._files, name, n, k).lazy(shard, self.device.torch)
         if self._files.claim(name, (*FLOATS, "F8_E4M3"), (n, k)).dtype in FLOATS:
-            values = self._tensor(name, (n, k), area, self.dtype)
-            return LazyWeight(*area.shape, None, lambda: Weight(values(), None))
+            values = self._tensor(name, (n, k), shard, self.dtype)
+            return LazyWeight(*shard.shape, None, lambda: Weight(values(), None))
 
         scale_name = self._scale_of(name, f"{module}.")
         block = self._block_of(scale_name, n, k)
         self._check_activation_tensors(f"{module}.", k)
 
         def read() -> Weight:
-            codes = self._sound_codes(name, area.cut(self._files.read(name)))
+            codes = self._sound_codes(name, shard.cut(self._files.read(name)))
             grid = self._read_scale(scale_name).reshape(grid_shape(n, k, block))
-            return Weight(codes, area.scales(grid, block).to(codes.device))
+            return Weight(codes, shard.scales(grid, block).to(codes.device))
 
-        return LazyWeight(*area.shape, area.finer(block), read, self.scheme.weight_only)
+        return LazyWeight(*shard.shape, shard.finer(block), read, self.scheme.weight_only)
 
     def _has_fused_experts(self, name: str, input_major: bool) -> bool:
         return self.has(f"{name}.gate_up_proj")
 
-    def _fused_expert(self, name: str, count: int, index: int, area: Area, input_major: bool) -> LazyWeight:
-        n, k = area.n, area.k
+    def _fused_expert(self, name: str, count: int, index: int, shard: Shard, input_major: bool) -> LazyWeight:
+        n, k = shard.n, shard.k
         shape = (count, k, n) if input_major else (count, n, k)
 
         def turned(matrix: Tensor) -> Tensor:
@@ -165,11 +165,11 @@ class StoredWeights(WeightSource):
 
         def stored() -> Tensor:
             """Still as it is stored, as a device transposes much faster."""
-            return turned(area.cut(turned(self._files.read(name)[index])))
+            return turned(shard.cut(turned(self._files.read(name)[index])))
 
         if self._files.claim(name, (*FLOATS, "F8_E4M3"), shape).dtype in FLOATS:
             return LazyWeight(
-                *area.shape,
+                *shard.shape,
                 None,
                 lambda: Weight(turned(self._on_device(stored())).to(self.dtype).contiguous(), None),
             )
@@ -186,9 +186,9 @@ class StoredWeights(WeightSource):
             sizes = grid_shape(n, k, block)[:: -1 if input_major else 1]
             grid = turned(self._read_scale(scale_name).view(-1, *sizes).expand(count, -1, -1)[index])
             codes = self._sound_codes(name, stored())
-            return Weight(turned(codes).contiguous(), area.scales(grid, block).to(codes.device))
+            return Weight(turned(codes).contiguous(), shard.scales(grid, block).to(codes.device))
 
-        return LazyWeight(*area.shape, area.finer(block), read, self.scheme.weight_only)
+        return LazyWeight(*shard.shape, shard.finer(block), read, self.scheme.weight_only)
 
     def _fused_blocks(
         self, name: str, count: int, n: int, k: int, input_major: bool

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from eightfold.checkpoint.shard import Area
+from eightfold.checkpoint.shard import Shard
 from eightfold.kernels.common.fp8 import Block, cdiv, grid_shape
 from eightfold.kernels.gemm.four_bit.coding import Coding, Table
 
@@ -68,7 +68,9 @@ def fuse(parts: list[LazyWeight]) -> LazyWeight:
             fused[first : (first := first + part.n)] = values
             if scale is not None and part.block and block:
                 grids.append(
-                    scale if part.block == block else Area.of(part.n, part.k).scales(scale, part.block, block)
+                    scale
+                    if part.block == block
+                    else Shard.of(part.n, part.k).scales(scale, part.block, block)
                 )
         assert fused is not None
         return Weight(fused, torch.cat(grids) if grids else None)

@@ -66,10 +66,10 @@ class CompilationConfig(SimpleNamespace):
         super().__init__(
             **settings | {"pass_config": PassConfig(**_as_dict("pass_config", settings.get("pass_config")))}
         )
-        Switches.read(self)  # a mistake is named where it is made
+        FusionConfig.read(self)  # a mistake is named where it is made
 
 
-class Switches(NamedTuple):
+class FusionConfig(NamedTuple):
     """What a compilation config comes to."""
 
     unfused: frozenset[str]  # the ops that it turns off

@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import Any, Self
 
 from eightfold.config.checks import Checks, make_fields_plain, plain
-from eightfold.config.compilation_config import Switches
+from eightfold.config.compilation_config import FusionConfig
 from eightfold.errors import EightfoldError
 
 _check = Checks(EightfoldError)
@@ -90,7 +90,7 @@ class EngineOptions:
         )
         self.kv_cache_dtype = self.kv_cache_dtype.removesuffix("_e4m3")
         self.optimization_level = _count("optimization_level", self.optimization_level, 0, 3)
-        self.compilation_config = Switches.read(self.compilation_config, self.optimization_level)
+        self.compilation_config = FusionConfig.read(self.compilation_config, self.optimization_level)
         _check.choice("load_format", self.load_format, ["auto", "safetensors", "bitsandbytes", "dummy"])
         _check.choice("generation_config", self.generation_config, ["auto", "vllm"])
         self.seed = _check.integer("seed", self.seed or 0, -(2**62), 2**62)

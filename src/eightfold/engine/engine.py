@@ -15,9 +15,9 @@ from eightfold.config.lora_request import LoRARequest
 from eightfold.config.sampling_params import SamplingParams
 from eightfold.dispatch.hardware.cards import announce_device, find_device
 from eightfold.engine.checked_params import CheckedParams, ModelFacts
-from eightfold.engine.distributed.launch import follow, form_team
+from eightfold.engine.distributed.launch import follow, start_control_plane
 from eightfold.engine.forks import register_engine
-from eightfold.engine.lora_cache import AdapterCache
+from eightfold.engine.lora_cache import LoraCache
 from eightfold.engine.request import Completion, Request
 from eightfold.engine.runner.runner import LaunchedStep
 from eightfold.engine.runner.sampler import Scores
@@ -53,12 +53,12 @@ class Engine:
         if not options.skip_tokenizer_init:
             self.tokenizer = load_tokenizer(spec.files, spec.config.family, options.tokenizer)
         with self.on_device():
-            self._team = form_team(spec, options)
-            weakref.finalize(self, self._team.close)
+            self._control = start_control_plane(spec, options)
+            weakref.finalize(self, self._control.close)
             try:
-                self.runner, self.plan, self.limits, pages = start(spec, options, self._team)
+                self.runner, self.plan, self.limits, pages = start(spec, options, self._control)
             except BaseException as error:
-                self._team.give_up(error)
+                self._control.give_up(error)
                 raise
         self.scheduler = Scheduler(
             pages=pages,
@@ -68,7 +68,7 @@ class Engine:
             prefix_caching=options.enable_prefix_caching,
             max_adapters=options.max_loras,
         )
-        self._adapters = AdapterCache(self.runner.model, options.max_cpu_loras or options.max_loras)
+        self._adapters = LoraCache(self.runner.model, options.max_cpu_loras or options.max_loras)
         vocabulary = spec.config.vocabulary
         eos_ids = {*spec.eos_ids, self.tokenizer.eos_id if self.tokenizer else None}
         known = frozenset(token for token in eos_ids if token is not None and 0 <= token < vocabulary)
@@ -90,11 +90,11 @@ class Engine:
 
     def check_health(self) -> None:
         """Raises EightfoldError if a rank is lost."""
-        self._team.check()
+        self._control.check()
 
     def close(self) -> None:
         """Ends the other ranks' processes."""
-        self._team.close()
+        self._control.close()
 
     def next_name(self) -> str:
         return str(next(self._numbers))
@@ -143,14 +143,14 @@ class Engine:
                 changed.extend(self._collect(last))
 
         try:
-            with self.on_device(), self._team.watched():
+            with self.on_device(), self._control.watched():
                 chunks = self.scheduler.schedule()
                 launched = self.runner.launch(chunks, catch_up) if chunks else None
                 catch_up()
                 self._launched = launched
                 return changed
         except BaseException as error:
-            self._team.give_up(error)
+            self._control.give_up(error)
             # After Ctrl-C in mid-step, pages may be listed with content that was never written.
             for completion in self._live.values():
                 completion.finish("abort")

@@ -17,7 +17,7 @@ class _Known(NamedTuple):
     digest: bytes
 
 
-class AdapterCache:
+class LoraCache:
     """Holds the `capacity` most recently used, and finds any other that a request still holds.
 
     There is one object for each content, whatever its names. Files that were written again are read again.

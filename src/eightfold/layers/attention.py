@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from eightfold.checkpoint.shard import Area
+from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Bucket, Plan
 from eightfold.kernels.attention.kv_cache import HeadsProblem, KVCache, PagedBatch
@@ -15,7 +15,7 @@ from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE, Attent
 from eightfold.kernels.attention.rope.op import ROPE_CACHE, QKNorm, RopeProblem, Rotation, Temperature
 from eightfold.kernels.attention.with_rope import ROPE_ATTENTION, RopeAttentionProblem
 from eightfold.layers.linear import Linear
-from eightfold.layers.sequence_parallel import Pieces
+from eightfold.layers.sequence_parallel import SequenceParallel
 from eightfold.parallel import Group
 
 
@@ -28,10 +28,10 @@ class Step(NamedTuple):
     decode_only: bool
     bucket: Bucket
     adapters: Tensor | None = None  # int32 [tokens]: each row's adapter slot, or -1; None without LoRA
-    pieces: Pieces | None = None  # with sequence parallelism
+    pieces: SequenceParallel | None = None  # with sequence parallelism
 
 
-class AttentionTraits(NamedTuple):
+class AttentionConfig(NamedTuple):
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: Literal["learned", "weightless"] | None = None
@@ -59,17 +59,17 @@ class Attention:
         name: str,
         hidden: int,
         shape: HeadsProblem,
-        traits: AttentionTraits,
+        traits: AttentionConfig,
         eps: float,
     ) -> None:
         self._shape, self._traits, self._eps = own_heads(shape, source.group), traits, eps
         size, kv_heads = shape.head_size, own_kv_heads(shape, source.group)
-        q = Area.of(shape.heads * size, hidden, source.group.share(shape.heads * size))
-        kv = Area.of(shape.kv_heads * size, hidden, range(kv_heads.start * size, kv_heads.stop * size))
-        areas = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
-        self.first = Linear.declare(source, areas, traits.qkv_bias)
+        q = Shard.of(shape.heads * size, hidden, source.group.share(shape.heads * size))
+        kv = Shard.of(shape.kv_heads * size, hidden, range(kv_heads.start * size, kv_heads.stop * size))
+        shards = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
+        self.first = Linear.declare(source, shards, traits.qkv_bias)
         self.out = Linear.declare(
-            source, {f"{name}.o_proj": Area.of(hidden, q.n, columns=q.rows)}, traits.out_bias
+            source, {f"{name}.o_proj": Shard.of(hidden, q.n, columns=q.rows)}, traits.out_bias
         )
         self.adaptable = [self.first, self.out]
         self._norm: QKNorm | None = None

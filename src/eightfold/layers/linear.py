@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from eightfold.checkpoint.shard import Area
+from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import WeightSource
 from eightfold.checkpoint.weight import LazyWeight, Weight, alike, fuse
 from eightfold.dispatch import Binding, Bucket, Op, Plan, Problem
@@ -19,10 +19,10 @@ from eightfold.kernels.rowwise.op import QUANTIZE, QuantizeProblem
 from eightfold.layers.lora import Lora
 
 
-def _declare_bias(source: WeightSource, module: str, area: Area) -> Callable[[], Tensor]:
-    read = source.tensor(f"{module}.bias", area.n, rows=area.rows)
+def _declare_bias(source: WeightSource, module: str, shard: Shard) -> Callable[[], Tensor]:
+    read = source.tensor(f"{module}.bias", shard.n, rows=shard.rows)
     # Where results are summed, one rank has the bias. The others add zeros, so that all bind one problem.
-    return read if area.columns.start == 0 else lambda: read().zero_()
+    return read if shard.columns.start == 0 else lambda: read().zero_()
 
 
 class Linear:
@@ -32,9 +32,9 @@ class Linear:
     expand = LORA_EXPAND
 
     @classmethod
-    def declare(cls, source: WeightSource, modules: dict[str, Area], bias: bool) -> Self:
+    def declare(cls, source: WeightSource, modules: dict[str, Shard], bias: bool) -> Self:
         """`modules` maps each module's name to this rank's area of its weight."""
-        parts = [source.linear(name, *area) for name, area in modules.items()]
+        parts = [source.linear(name, *shard) for name, shard in modules.items()]
         linear = cls(
             parts, source.dtype, [_declare_bias(source, *module) for module in modules.items() if bias]
         )
@@ -51,7 +51,7 @@ class Linear:
         self._quantizers: dict[Bucket, Binding] = {}
         self.weights: list[Weight] = []
         self._biases: Sequence[Tensor | None] = [None] * len(self._lazy)
-        self._modules: dict[str, Area] = {}
+        self._modules: dict[str, Shard] = {}
         self.lora: Lora | None = None
 
     def adapt(self, slots: int, rank: int) -> Lora:

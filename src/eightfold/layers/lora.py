@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from eightfold.checkpoint.adapter import Adapter, plain_name
-from eightfold.checkpoint.shard import Area
+from eightfold.checkpoint.shard import Shard
 from eightfold.dispatch import Binding, Bucket, Op, Plan
 from eightfold.kernels.common.fp8 import cdiv
 from eightfold.kernels.lora.op import (
@@ -24,7 +24,7 @@ from eightfold.kernels.lora.op import (
 class Slots(Protocol):
     """A layer's room for adapters."""
 
-    areas: dict[str, Area]  # of each module's weight, by `plain_name`
+    shards: dict[str, Shard]  # of each module's weight, by `plain_name`
     size: int  # bytes
 
     def load(self, device: torch.device) -> None: ...
@@ -43,10 +43,10 @@ class Lora:
     """
 
     def __init__(
-        self, modules: dict[str, Area], dtype: torch.dtype, slots: int, rank: int, expand: Op
+        self, modules: dict[str, Shard], dtype: torch.dtype, slots: int, rank: int, expand: Op
     ) -> None:
-        self.areas = {plain_name(name): area for name, area in modules.items()}
-        widths, (k, *_) = zip(*(area.shape for area in modules.values()), strict=True)
+        self.shards = {plain_name(name): shard for name, shard in modules.items()}
+        widths, (k, *_) = zip(*(shard.shape for shard in modules.values()), strict=True)
         rank = cdiv(rank, RANK_UNIT) * RANK_UNIT
         self._problem = LoraProblem(dtype=dtype, k=k, widths=widths, rank=rank, slots=slots)
         self._sizes = (slots, self._problem.ranks, k), (slots, sum(widths), rank)
@@ -77,15 +77,15 @@ class Lora:
 
     def write(self, slot: int, adapter: Adapter) -> None:
         """Queued behind the steps that still read the slot, so the host need not wait for them."""
-        a_parts, b_parts = self._a[slot].zero_().chunk(len(self.areas)), self._b[slot].zero_()
-        for (name, area), a, b in zip(
-            self.areas.items(), a_parts, b_parts.split(self._problem.widths), strict=True
+        a_parts, b_parts = self._a[slot].zero_().chunk(len(self.shards)), self._b[slot].zero_()
+        for (name, shard), a, b in zip(
+            self.shards.items(), a_parts, b_parts.split(self._problem.widths), strict=True
         ):
             if factors := adapter.modules.get(name):
                 a[: len(factors.a)].copy_(
-                    factors.a[:, area.columns.start : area.columns.stop], non_blocking=True
+                    factors.a[:, shard.columns.start : shard.columns.stop], non_blocking=True
                 )
-                b[:, : len(factors.a)].copy_(factors.b[area.rows.start : area.rows.stop], non_blocking=True)
+                b[:, : len(factors.a)].copy_(factors.b[shard.rows.start : shard.rows.stop], non_blocking=True)
 
     def shrink(self, inputs: tuple[Any, ...], bucket: Bucket, adapters: Tensor | None) -> Shrunk:
         problem, shrink, _ = self._bindings[bucket]

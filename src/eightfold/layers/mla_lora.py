@@ -11,23 +11,23 @@ import torch
 from torch import Tensor
 
 from eightfold.checkpoint.adapter import Adapter, plain_name
-from eightfold.checkpoint.shard import Area
+from eightfold.checkpoint.shard import Shard
 from eightfold.dispatch import Plan
 from eightfold.kernels.common.fp8 import cdiv
 from eightfold.kernels.lora.op import RANK_UNIT
-from eightfold.kernels.mla.op import LATENT_OUTPUT, LatentProblem
+from eightfold.kernels.mla.op import MLA_OUTPUT, MLAProblem
 
 
-class LatentLora:
+class MLALora:
     """As `Lora`. `problem` has this rank's heads."""
 
-    def __init__(self, name: str, area: Area, problem: LatentProblem, slots: int, rank: int) -> None:
-        self.areas, self._problem = {plain_name(name): area}, problem
+    def __init__(self, name: str, shard: Shard, problem: MLAProblem, slots: int, rank: int) -> None:
+        self.shards, self._problem = {plain_name(name): shard}, problem
         self._rank = cdiv(rank, RANK_UNIT) * RANK_UNIT
         heads, ranks, latent = problem.heads, slots * self._rank, problem.latent
         # The weights of the four products, in their order, as [heads, N, K]. All heads share A.
         self._sizes = [
-            (heads, ranks, problem.plain_size + problem.head_size),  # zero for a query's rotary part
+            (heads, ranks, problem.qk_nope_head_dim + problem.head_size),  # zero for a query's rotary part
             (1, latent, ranks),
             (1, ranks, latent),
             (heads, problem.out_size, ranks),
@@ -36,7 +36,7 @@ class LatentLora:
 
     def bind(self, plan: Plan) -> None:
         problems = (replace(self._problem, heads=heads, out_size=n, latent=k) for heads, n, k in self._sizes)
-        self._bindings = [plan.bind(LATENT_OUTPUT, problem) for problem in problems]
+        self._bindings = [plan.bind(MLA_OUTPUT, problem) for problem in problems]
 
     def load(self, device: torch.device) -> None:
         self._weights = [torch.zeros(size, dtype=self._problem.dtype, device=device) for size in self._sizes]
@@ -44,7 +44,7 @@ class LatentLora:
 
     def write(self, slot: int, adapter: Adapter) -> None:
         b_keys, a_keys, a_values, b_values = self._weights
-        plain, ((name, area),) = self._problem.plain_size, self.areas.items()
+        plain, ((name, shard),) = self._problem.qk_nope_head_dim, self.shards.items()
         # Each as [heads, ranks, the other axis].
         targets = [
             weight[:, slot * self._rank :][:, : self._rank].zero_()
@@ -53,7 +53,7 @@ class LatentLora:
         if factors := adapter.modules.get(name):
             a, b = (
                 part.to(b_keys.device, non_blocking=True)
-                for part in (factors.a, factors.b[area.rows.start : area.rows.stop])
+                for part in (factors.a, factors.b[shard.rows.start : shard.rows.stop])
             )
             b = b.unflatten(0, (len(b_keys), -1)).mT
             for target, values in zip(targets, (b[..., :plain], a, a, b[..., plain:]), strict=True):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from eightfold.checkpoint.shard import Area
+from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Binding, Bucket, Plan
 from eightfold.kernels.common.fp8 import Quantized
@@ -16,7 +16,7 @@ from eightfold.layers.linear import Linear
 from eightfold.layers.norm import AddNorm, NormedLinear
 
 
-class MlpTraits(NamedTuple):
+class MLPConfig(NamedTuple):
     width: int
     bias: bool = False
 
@@ -53,10 +53,10 @@ class GatedLinear(Linear):
 
 
 class GatedMLP:
-    def __init__(self, source: WeightSource, name: str, hidden: int, traits: MlpTraits) -> None:
+    def __init__(self, source: WeightSource, name: str, hidden: int, traits: MLPConfig) -> None:
         width, bias = traits
         own = source.group.share(width)
-        first, down = Area.of(width, hidden, rows=own), Area.of(hidden, width, columns=own)
+        first, down = Shard.of(width, hidden, rows=own), Shard.of(hidden, width, columns=own)
         self.first = GatedLinear.declare(source, {f"{name}.gate_proj": first, f"{name}.up_proj": first}, bias)
         self.down = self.first.down = Linear.declare(source, {f"{name}.down_proj": down}, bias)
         self.adaptable = [self.first, self.down]

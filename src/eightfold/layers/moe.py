@@ -18,11 +18,11 @@ from eightfold.kernels.moe.router.fused import NORM_ROUTE, NormRouteProblem, Rou
 from eightfold.kernels.moe.router.op import ROUTE, RouteProblem, Routes, Routing
 from eightfold.kernels.rowwise.op import QUANTIZE, SILU_MUL, SILU_MUL_QUANTIZE, QuantizeProblem, SiluProblem
 from eightfold.layers.combine import ExpertRows
-from eightfold.layers.mlp import GatedMLP, MlpTraits
+from eightfold.layers.mlp import GatedMLP, MLPConfig
 from eightfold.layers.norm import AddNorm
 
 
-class MixtureTraits(NamedTuple):
+class MoEConfig(NamedTuple):
     experts: int
     width: int
     routing: Routing
@@ -38,7 +38,7 @@ class _Experts:
     """One projection of `count` experts. Its problem has all the mixture's, which set each one's rows."""
 
     def __init__(
-        self, weight: LazyWeight, dtype: torch.dtype, traits: MixtureTraits, count: int, first: bool
+        self, weight: LazyWeight, dtype: torch.dtype, traits: MoEConfig, count: int, first: bool
     ) -> None:
         self._count = count
         self._lazy, self._dtype, self._traits, self._first = weight, dtype, traits, first
@@ -88,7 +88,7 @@ class _Experts:
 class _Router:
     """The norm and the routing, in one kernel where there is one."""
 
-    def __init__(self, source: WeightSource, name: str, traits: MixtureTraits, norm: AddNorm) -> None:
+    def __init__(self, source: WeightSource, name: str, traits: MoEConfig, norm: AddNorm) -> None:
         width, self._norm = norm.problem.width, norm
         self._problem = RouteProblem(
             dtype=source.dtype,
@@ -134,7 +134,7 @@ class _Router:
         return Routed(x, quantized, residual, self._route[bucket].run(x, *self._weights, routing))
 
 
-class Mixture:
+class MoE:
     """A block's experts, with the norm before them.
 
     Every rank routes every token. It has a slice of every expert, or some `whole_experts`.
@@ -145,7 +145,7 @@ class Mixture:
         source: WeightSource,
         name: str,
         hidden: int,
-        traits: MixtureTraits,
+        traits: MoEConfig,
         norm: AddNorm,
         whole_experts: bool,
     ) -> None:
@@ -166,7 +166,7 @@ class Mixture:
         self._shared = None
         if traits.shared_width:
             self._shared = GatedMLP(
-                source, f"{name}.{traits.shared_name}", hidden, MlpTraits(traits.shared_width)
+                source, f"{name}.{traits.shared_name}", hidden, MLPConfig(traits.shared_width)
             )
         self.adaptable = self._shared.adaptable if self._shared else []
         self.result = CombineProblem(

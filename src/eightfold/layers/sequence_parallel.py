@@ -25,7 +25,7 @@ _TWO_FROM, _FOUR_FROM = 256, 2048
 _ALIGNMENT = 16  # rows, so that a piece starts on 16 bytes in any tensor
 
 
-class Pieces:
+class SequenceParallel:
     def __init__(self, group: Group, tokens: int, adapters: Tensor | None, overlap: bool) -> None:
         self._group, self._tokens = group, tokens
         self._count = 1 if not overlap or tokens < _TWO_FROM else 2 if tokens < _FOUR_FROM else 4

@@ -16,12 +16,12 @@ from eightfold.kernels.attention.kv_cache import HeadsProblem, KVCache
 from eightfold.kernels.moe.op import COMBINE, CombineProblem
 from eightfold.layers.attention import Attention, Step, own_kv_heads
 from eightfold.layers.combine import CombinedLinear
-from eightfold.layers.mla import LatentAttention, LatentTraits
+from eightfold.layers.mla import MLA, MLAConfig
 from eightfold.layers.mlp import GatedMLP, NormedMLP
-from eightfold.layers.moe import Mixture, MixtureTraits
+from eightfold.layers.moe import MoE, MoEConfig
 from eightfold.layers.norm import AddNorm, NormedLinear, NormFor
 from eightfold.models.config import ModelConfig
-from eightfold.models.families import FAMILIES, LayerTraits
+from eightfold.models.families import FAMILIES, LayerConfig
 
 
 class Block:
@@ -32,7 +32,7 @@ class Block:
         config: ModelConfig,
         source: WeightSource,
         name: str,
-        traits: LayerTraits,
+        traits: LayerConfig,
         shape: HeadsProblem,
         incoming: CombineProblem | None,
         whole_experts: bool,
@@ -42,8 +42,8 @@ class Block:
         attention, mlp = f"{name}.self_attn", f"{name}.{FAMILIES[config.family].mlp_name}"
         self._attention_norm = AddNorm(source, f"{name}.input_layernorm", hidden, eps)
         self.attention = (
-            LatentAttention(source, attention, hidden, shape, traits.attention)
-            if isinstance(traits.attention, LatentTraits)
+            MLA(source, attention, hidden, shape, traits.attention)
+            if isinstance(traits.attention, MLAConfig)
             else Attention(source, attention, hidden, shape, traits.attention, config.qk_norm_eps)
         )
         self.projection = (
@@ -53,8 +53,8 @@ class Block:
         )
         self._mlp_norm = AddNorm(source, f"{name}.post_attention_layernorm", hidden, eps)
         self.mlp = (
-            Mixture(source, mlp, hidden, traits.mlp, self._mlp_norm, whole_experts)
-            if isinstance(traits.mlp, MixtureTraits)
+            MoE(source, mlp, hidden, traits.mlp, self._mlp_norm, whole_experts)
+            if isinstance(traits.mlp, MoEConfig)
             else NormedMLP(self._mlp_norm, GatedMLP(source, mlp, hidden, traits.mlp))
         )
         self.cache_scales = None
@@ -65,7 +65,7 @@ class Block:
     @property
     def outgoing(self) -> CombineProblem | None:
         """The next block's `incoming`."""
-        return self.mlp.result if isinstance(self.mlp, Mixture) else None
+        return self.mlp.result if isinstance(self.mlp, MoE) else None
 
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
         for layer in (self.projection, self.attention, self.mlp):
@@ -102,7 +102,7 @@ class SplitBlock(Block):
         self._bind_combine(plan)
 
     def _bind_combine(self, plan: Plan) -> None:
-        self._combine = plan.bind(COMBINE, self.mlp.result) if isinstance(self.mlp, Mixture) else None
+        self._combine = plan.bind(COMBINE, self.mlp.result) if isinstance(self.mlp, MoE) else None
 
     def __call__(
         self, x: Tensor, residual: Tensor, step: Step, cos_sin: Tensor, cache: KVCache
@@ -124,7 +124,7 @@ class SequenceBlock(SplitBlock):
         self.attention.first.bind(plan, buckets)
         self.attention.bind(plan, buckets)
         self._before_attention = NormFor(plan, self._attention_norm, self.attention.first)
-        if isinstance(self.mlp, Mixture):
+        if isinstance(self.mlp, MoE):
             self.mlp.bind(plan, buckets)
         else:
             self.mlp.gated.bind(plan, buckets)

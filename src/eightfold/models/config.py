@@ -7,10 +7,10 @@ import torch
 
 from eightfold.errors import EightfoldError
 from eightfold.kernels.attention.kv_cache import HeadsProblem
-from eightfold.layers.attention import AttentionTraits
-from eightfold.layers.mla import LatentTraits
-from eightfold.layers.moe import MixtureTraits
-from eightfold.models.families import FAMILIES, LayerTraits
+from eightfold.layers.attention import AttentionConfig
+from eightfold.layers.mla import MLAConfig
+from eightfold.layers.moe import MoEConfig
+from eightfold.models.families import FAMILIES, LayerConfig
 from eightfold.models.fields import Fields
 from eightfold.models.rope import Rope, read_rope, rope_settings
 
@@ -20,7 +20,7 @@ _MOST_LAYERS = 4096
 @dataclass(frozen=True)
 class ModelConfig:
     family: str
-    layers: tuple[LayerTraits, ...]
+    layers: tuple[LayerConfig, ...]
     hidden: int
     heads: int
     kv_heads: int
@@ -52,7 +52,7 @@ class ModelConfig:
     def chunks(self) -> list[int | None]:
         """For each layer, the size of the chunks that its attention stays within."""
         return [
-            layer.attention.chunk if isinstance(layer.attention, AttentionTraits) else None
+            layer.attention.chunk if isinstance(layer.attention, AttentionConfig) else None
             for layer in self.layers
         ]
 
@@ -72,24 +72,24 @@ class ModelConfig:
         """About the most values that a token has in flight: in an MLP, or as MLA's queries and results."""
         mlps = (
             3 * _mlp_width(layer, True)
-            + self.hidden * (layer.mlp.routing.top_k if isinstance(layer.mlp, MixtureTraits) else 0)
+            + self.hidden * (layer.mlp.routing.top_k if isinstance(layer.mlp, MoEConfig) else 0)
             for layer in self.layers
         )
         return max(*mlps, 3 * self.heads * self.latent) + 4 * self.hidden
 
-    def _attention_parameters(self, layer: LayerTraits) -> int:
-        if not isinstance(traits := layer.attention, LatentTraits):
+    def _attention_parameters(self, layer: LayerConfig) -> int:
+        if not isinstance(traits := layer.attention, MLAConfig):
             return 2 * self.hidden * (self.heads + self.kv_heads) * self.head_size
-        q_width = self.heads * (traits.plain_size + self.head_size)
+        q_width = self.heads * (traits.qk_nope_head_dim + self.head_size)
         queries = traits.query_rank * (self.hidden + q_width) if traits.query_rank else self.hidden * q_width
-        absorbed = self.heads * self.latent * (traits.plain_size + traits.out_size)
+        absorbed = self.heads * self.latent * (traits.qk_nope_head_dim + traits.out_size)
         return (
             queries + absorbed + self.hidden * (self.latent + self.head_size + self.heads * traits.out_size)
         )
 
 
-def _mlp_width(layer: LayerTraits, active: bool) -> int:
-    if not isinstance(mlp := layer.mlp, MixtureTraits):
+def _mlp_width(layer: LayerConfig, active: bool) -> int:
+    if not isinstance(mlp := layer.mlp, MoEConfig):
         return mlp.width
     return mlp.width * (mlp.routing.top_k if active else mlp.experts) + mlp.shared_width
 
@@ -133,7 +133,7 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
     if (count := config.count("num_hidden_layers")) > _MOST_LAYERS:
         raise EightfoldError(f"num_hidden_layers is {count}, and the limit is {_MOST_LAYERS}.")
     layers = tuple(family.layer(config, index) for index in range(count))
-    if latent := (layers[0].attention.latent if isinstance(layers[0].attention, LatentTraits) else 0):
+    if latent := (layers[0].attention.latent if isinstance(layers[0].attention, MLAConfig) else 0):
         kv_heads, head_size = 1, config.count("qk_rope_head_dim")
     else:
         kv_heads, head_size = (

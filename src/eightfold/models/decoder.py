@@ -19,14 +19,14 @@ from eightfold.layers.combine import CombinedNorm
 from eightfold.layers.embedding import Vocabulary
 from eightfold.layers.lora import Adaptable
 from eightfold.layers.norm import AddNorm
-from eightfold.layers.sequence_parallel import Pieces
+from eightfold.layers.sequence_parallel import SequenceParallel
 from eightfold.models.block import Block, SequenceBlock, SplitBlock
 from eightfold.models.config import ModelConfig
-from eightfold.models.lora_slots import AdapterSlots
-from eightfold.models.parallel_config import Split, require_even_split
+from eightfold.models.lora_slots import LoraSlots
+from eightfold.models.parallel_config import ParallelConfig, require_even_split
 
 _LANGUAGE_MODEL = "language_model."  # of a multimodal checkpoint
-_PLAIN = Split()
+_PLAIN = ParallelConfig()
 
 
 def _is_not_for_text(config: ModelConfig, name: str) -> bool:
@@ -44,7 +44,7 @@ class Decoder:
     """
 
     def __init__(
-        self, config: ModelConfig, source: WeightSource, fp8_cache: bool, split: Split = _PLAIN
+        self, config: ModelConfig, source: WeightSource, fp8_cache: bool, split: ParallelConfig = _PLAIN
     ) -> None:
         require_even_split(config, source.group.size, split)
         self.config, self.dtype, self.device, self.group = config, source.dtype, source.device, source.group
@@ -68,7 +68,7 @@ class Decoder:
         self.norm = CombinedNorm(incoming, norm) if incoming else norm
         source.finish(lambda name: _is_not_for_text(config, name))
         self.size = source.size
-        self.adapters: AdapterSlots | None = None
+        self.adapters: LoraSlots | None = None
 
     def adapt(self, slots: int, rank: int) -> None:
         """Declares room for adapters on every projection but those of routed experts."""
@@ -78,7 +78,7 @@ class Decoder:
             for part in (block.attention, block.mlp)
             for layer in part.adaptable
         ]
-        self.adapters = AdapterSlots(layers, slots, rank, self.dtype, partial(_is_not_for_text, self.config))
+        self.adapters = LoraSlots(layers, slots, rank, self.dtype, partial(_is_not_for_text, self.config))
         self.size += self.adapters.size
 
     @property
@@ -129,7 +129,7 @@ class Decoder:
         x: Any
         x, residual = self.vocabulary.embed(token_ids)
         if self.split.sequence:
-            pieces = Pieces(self.group, len(x), step.adapters, self.split.overlap)
+            pieces = SequenceParallel(self.group, len(x), step.adapters, self.split.overlap)
             x, step = pieces.scatter(x), step._replace(pieces=pieces)
             residual = torch.zeros_like(x)
         elif self.group.communicates:

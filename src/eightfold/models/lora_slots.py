@@ -9,7 +9,7 @@ from eightfold.dispatch import Draw
 from eightfold.layers.lora import Adaptable
 
 
-class AdapterSlots:
+class LoraSlots:
     def __init__(
         self,
         layers: list[Adaptable],
@@ -20,7 +20,7 @@ class AdapterSlots:
     ) -> None:
         self._layers = [layer.adapt(count, rank) for layer in layers]
         self.count, self.size = count, sum(layer.size for layer in self._layers)
-        shapes = {name: (area.n, area.k) for layer in self._layers for name, area in layer.areas.items()}
+        shapes = {name: (shard.n, shard.k) for layer in self._layers for name, shard in layer.shards.items()}
         self.targets = Targets(shapes, rank, dtype, skipped)
         self._slots: dict[bytes, int] = {}  # by digest, the longest unused first
 

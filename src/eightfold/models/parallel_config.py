@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from eightfold.errors import EightfoldError
-from eightfold.layers.moe import MixtureTraits
+from eightfold.layers.moe import MoEConfig
 from eightfold.models.config import ModelConfig
 
 
-class Split(NamedTuple):
+class ParallelConfig(NamedTuple):
     """What is done beyond cutting heads, widths and the vocabulary."""
 
     experts: bool = False  # a rank has whole experts, and not a slice of each
@@ -15,7 +15,7 @@ class Split(NamedTuple):
     overlap: bool = False  # as `sequence`, in pieces that travel while others are multiplied
 
 
-def require_even_split(config: ModelConfig, ranks: int, split: Split) -> None:
+def require_even_split(config: ModelConfig, ranks: int, split: ParallelConfig) -> None:
     if (obstacle := _obstacle(config, ranks, split.experts)) is None:
         return
     working = [size for size in range(1, config.heads + 1) if not _obstacle(config, size, split.experts)]
@@ -32,7 +32,7 @@ def _obstacle(config: ModelConfig, ranks: int, whole_experts: bool) -> str | Non
     if config.kv_heads % ranks and ranks % config.kv_heads:
         return f"{config.kv_heads} KV heads"
     for mlp in dict.fromkeys(layer.mlp for layer in config.layers):
-        if not isinstance(mlp, MixtureTraits):
+        if not isinstance(mlp, MoEConfig):
             if mlp.width % ranks:
                 return f"MLP width of {mlp.width}"
         elif mlp.shared_width % ranks:

@@ -14,7 +14,7 @@ from torch._C._distributed_c10d import PrefixStore
 
 from eightfold.parallel.backends import ConnectedGroup, GlooGroup, NcclGroup
 from eightfold.parallel.group import ALONE, Group
-from eightfold.parallel.rendezvous import TICK, Meeting
+from eightfold.parallel.rendezvous import TICK, Rendezvous
 
 Result = TypeVar("Result")
 
@@ -22,7 +22,7 @@ _ORDER_LENGTH = 8
 _SPARE_SECONDS = 5  # before gloo gives up, so that rank 0's watch, which knows more, speaks first
 
 
-class Team:
+class ControlPlane:
     """A rank that is alone."""
 
     group: Group = ALONE
@@ -50,11 +50,11 @@ class Team:
         pass
 
 
-class Member(Team):
+class ConnectedControlPlane(ControlPlane):
     """`connect` gives it its group."""
 
-    def __init__(self, meeting: Meeting, store: Any, rank: int, size: int) -> None:
-        self.group, self.meeting, self.store = Group(rank, size), meeting, store
+    def __init__(self, rendezvous: Rendezvous, store: Any, rank: int, size: int) -> None:
+        self.group, self.rendezvous, self.store = Group(rank, size), rendezvous, store
         self._rounds = count()
         self._orders: Any = None
         self.releases: list[Callable[[], None]] = []  # of whatever must go before the group can
@@ -75,15 +75,15 @@ class Member(Team):
     def connect(self, device: torch.device, memory: str, address: str, one_machine: bool) -> None:
         """`memory` names this rank's card or machine, and `address` is where the others can reach it."""
         memories, place = self.exchange(memory), (self.group.rank, self.group.size)
-        self.sharers, timeout = memories.count(memory), self.meeting.timeout + _SPARE_SECONDS
+        self.sharers, timeout = memories.count(memory), self.rendezvous.timeout + _SPARE_SECONDS
 
         def gloo_group(name: str) -> GlooGroup:
             return GlooGroup(PrefixStore(name, self.store), *place, timeout, address)
 
         def nccl_group(name: str) -> NcclGroup:
             # Ranks wait at the store while NCCL starts on rank 0, so this connection has NCCL's limit.
-            limit = max(NcclGroup.start_seconds, self.meeting.timeout) + _SPARE_SECONDS
-            store = self.meeting._replace(timeout=limit).connect()
+            limit = max(NcclGroup.start_seconds, self.rendezvous.timeout) + _SPARE_SECONDS
+            store = self.rendezvous._replace(timeout=limit).connect()
             return NcclGroup(PrefixStore(name, store), *place, device, one_machine)
 
         uses_nccl = device.type == "cuda" and len(set(memories)) == len(memories)
@@ -124,7 +124,7 @@ class Member(Team):
             self.group.disconnect()
         self.store = self._orders = None
 
-    def tell(self, numbers: list[int]) -> list[int]:
+    def broadcast(self, numbers: list[int]) -> list[int]:
         """Rank 0's numbers. The others give as many of any value, and wait without limit."""
         message = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         if self.group.rank == 0:
@@ -133,8 +133,8 @@ class Member(Team):
         return list(self._orders.receive(message).tolist())
 
     def order(self, *numbers: int) -> None:
-        self.tell([*numbers, *[0] * (_ORDER_LENGTH - len(numbers))])
+        self.broadcast([*numbers, *[0] * (_ORDER_LENGTH - len(numbers))])
 
     def next_order(self) -> list[int]:
         """Padded with zeros."""
-        return self.tell([0] * _ORDER_LENGTH)
+        return self.broadcast([0] * _ORDER_LENGTH)

@@ -13,22 +13,24 @@ from typing import Any, NoReturn
 
 from eightfold.errors import EightfoldError, summarize
 from eightfold.parallel.backends import CollectiveError
-from eightfold.parallel.control_plane import Member
+from eightfold.parallel.control_plane import ConnectedControlPlane
 from eightfold.parallel.processes import Processes
-from eightfold.parallel.rendezvous import CLOSED, TICK, Meeting, declare_end, declared_end
+from eightfold.parallel.rendezvous import CLOSED, TICK, Rendezvous, declare_end, declared_end
 
 _ECHO_SECONDS = 2
 
 
-def serve_as(meeting: Meeting, rank: int, parent: int, work: Callable[[Member], None]) -> NoReturn:
+def serve_as(
+    rendezvous: Rendezvous, rank: int, parent: int, work: Callable[[ConnectedControlPlane], None]
+) -> NoReturn:
     """Runs `work` in a process of its own, and reports how it failed."""
     threading.Thread(target=_outlive_nobody, args=(parent,), daemon=True).start()
     with suppress(RuntimeError):  # the store's: rank 0 is gone, and there is nobody to tell
-        store = meeting.connect()
-        team = Member(meeting, store, rank, int(store.get("size")))
-        threading.Thread(target=_beat, args=(meeting, team), daemon=True).start()
+        store = rendezvous.connect()
+        control = ConnectedControlPlane(rendezvous, store, rank, int(store.get("size")))
+        threading.Thread(target=_beat, args=(rendezvous, control), daemon=True).start()
         try:
-            work(team)
+            work(control)
         except CollectiveError as error:
             time.sleep(_ECHO_SECONDS)  # another rank's failure, if that is what it was, should come first
             declare_end(store, f"Rank {rank} cannot communicate: {error}")
@@ -41,11 +43,11 @@ def serve_as(meeting: Meeting, rank: int, parent: int, work: Callable[[Member], 
     _leave()
 
 
-def _beat(meeting: Meeting, team: Member) -> None:
+def _beat(rendezvous: Rendezvous, control: ConnectedControlPlane) -> None:
     with suppress(RuntimeError):
-        store = meeting.connect()
+        store = rendezvous.connect()
         for beat in count():
-            store.set(f"beat/{team.group.rank}", f"{beat} {team.progress}")
+            store.set(f"beat/{control.group.rank}", f"{beat} {control.progress}")
             time.sleep(TICK)
     _leave()
 
@@ -61,13 +63,15 @@ def _leave() -> NoReturn:
     os._exit(1)
 
 
-def mind(meeting: Meeting, machine: int, start: Callable[[Any, Processes, str], None]) -> None:
+def mind(rendezvous: Rendezvous, machine: int, start: Callable[[Any, Processes, str], None]) -> None:
     """Calls `start(store, processes, this machine's address)`, and waits for the engine's end."""
-    processes, address = Processes(), meeting.own_address()
+    processes, address = Processes(), rendezvous.own_address()
     try:
-        store = meeting.connect()
+        store = rendezvous.connect()
         if store.add(f"machine/{machine}", 1) > 1:
-            raise EightfoldError(f"The engine at {meeting} has a machine with node_rank {machine} already.")
+            raise EightfoldError(
+                f"The engine at {rendezvous} has a machine with node_rank {machine} already."
+            )
         store.add("came", 1)
         try:
             start(store, processes, address)
@@ -82,7 +86,7 @@ def mind(meeting: Meeting, machine: int, start: Callable[[Any, Processes, str], 
             raise
         store.add("left", 1)
     except RuntimeError as error:
-        raise EightfoldError(f"Rank 0, at {meeting}, is gone.") from error
+        raise EightfoldError(f"Rank 0, at {rendezvous}, is gone.") from error
     finally:
         processes.kill()
     if end != CLOSED:

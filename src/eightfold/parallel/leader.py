@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 
 from eightfold.errors import EightfoldError, summarize
 from eightfold.parallel.backends import CollectiveError, ConnectedGroup
-from eightfold.parallel.control_plane import Member
+from eightfold.parallel.control_plane import ConnectedControlPlane
 from eightfold.parallel.processes import Processes
-from eightfold.parallel.rendezvous import CLOSED, PATIENCE, TICK, Meeting, declare_end, declared_end
+from eightfold.parallel.rendezvous import CLOSED, PATIENCE, TICK, Rendezvous, declare_end, declared_end
 
 _ECHO_SECONDS = 3  # for the cause of a broken collective to become known
 
@@ -36,26 +36,28 @@ class _Section:
         return f"{who} made no progress for {self.limit:g} s (distributed_timeout_seconds)."
 
 
-class Leader(Member):
-    def __init__(self, meeting: Meeting, size: int) -> None:
-        super().__init__(*meeting.host(), 0, size)
+class Leader(ConnectedControlPlane):
+    def __init__(self, rendezvous: Rendezvous, size: int) -> None:
+        super().__init__(*rendezvous.host(), 0, size)
         self.processes, self._pid = Processes(), os.getpid()
         self._end: str | None = None
         self._ended, self._ending = threading.Event(), threading.RLock()
         self._section: _Section | None = None  # the one that is under way
         self._aborting = threading.Thread(target=self._abort, daemon=True)
         self.store.multi_set(["size", *self._beats()], [str(size), *[""] * (size - 1)])
-        self._watch = threading.Thread(target=self._keep_watch, args=(self.meeting.connect(),), daemon=True)
+        self._watch = threading.Thread(
+            target=self._keep_watch, args=(self.rendezvous.connect(),), daemon=True
+        )
         self._watch.start()
 
     def watched(self) -> AbstractContextManager[None]:
-        return self._watching(_Section(self.meeting.timeout))
+        return self._watching(_Section(self.rendezvous.timeout))
 
     def watched_start(self) -> AbstractContextManager[None]:
         assert isinstance(self.group, ConnectedGroup)
         if not self.group.start_seconds:
             return self.watched()
-        limit = max(self.group.start_seconds, self.meeting.timeout)
+        limit = max(self.group.start_seconds, self.rendezvous.timeout)
         return self._watching(_Section(limit, is_nccl_start=True))
 
     @contextmanager
@@ -124,7 +126,7 @@ class Leader(Member):
 
     def _keep_watch(self, store: Any) -> None:
         """Time is counted in looks, so that a suspended engine does not find the others late on waking."""
-        timeout = self.meeting.timeout
+        timeout = self.rendezvous.timeout
         last_changed: dict[int, tuple[object, int]] = {}
 
         def seconds_since_change(rank: int, value: object, look: int) -> float:
@@ -140,7 +142,7 @@ class Leader(Member):
             for rank, beat in beats.items():
                 if seconds_since_change(rank, beat, look) >= (timeout if beat else PATIENCE):
                     silent = (
-                        f"has not answered for {timeout:g} s" if beat else f"never came to {self.meeting}"
+                        f"has not answered for {timeout:g} s" if beat else f"never came to {self.rendezvous}"
                     )
                     failure = failure or f"Rank {rank} {silent}."
             section = self._section

@@ -18,7 +18,7 @@ _END = "end"
 _RESOLVE_PAUSE = 1.0  # seconds between questions to the name server
 
 
-class Meeting(NamedTuple):
+class Rendezvous(NamedTuple):
     address: str
     port: int
     timeout: float  # seconds for which a rank may be silent
@@ -31,7 +31,7 @@ class Meeting(NamedTuple):
         """For the meeting that `host` returned, whose address is numeric."""
         return ip_address(self.address).is_loopback
 
-    def host(self) -> tuple["Meeting", Any]:
+    def host(self) -> tuple["Rendezvous", Any]:
         """Listens on its own address alone. Returns itself with the port that it got, and the store."""
         try:
             # Debian's /etc/hosts gives a machine's own name a loopback address, perhaps beside a real one.
@@ -43,8 +43,8 @@ class Meeting(NamedTuple):
                 f"Cannot listen on {self}: {error.strerror}. master_addr must be an address of the machine "
                 "with node_rank 0, and master_port a free port."
             ) from error
-        meeting = self._replace(address=listener.getsockname()[0], port=listener.getsockname()[1])
-        return meeting, meeting.connect(
+        rendezvous = self._replace(address=listener.getsockname()[0], port=listener.getsockname()[1])
+        return rendezvous, rendezvous.connect(
             is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
 

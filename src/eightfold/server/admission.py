@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from eightfold.api.messages import Submission
 from eightfold.server import limits
-from eightfold.server.errors import Refusal
+from eightfold.server.errors import APIError
 
 Result = TypeVar("Result")
 
@@ -36,7 +36,7 @@ class Quota:
 
     def take(self, amount: int, already_held: int = 0) -> None:
         if amount and self._held > already_held and self._held + amount > self._limit:
-            raise Refusal(429, f"The queue of {self._limit} {self._unit} is full. Try again shortly.")
+            raise APIError(429, f"The queue of {self._limit} {self._unit} is full. Try again shortly.")
         self._held += amount
 
     def give_back(self, amount: int) -> None:

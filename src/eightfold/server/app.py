@@ -17,28 +17,28 @@ from eightfold.api.engine_client import EngineClient
 from eightfold.errors import RequestError
 from eightfold.server import limits
 from eightfold.server.admission import Lanes, Queue
-from eightfold.server.errors import Refusal
+from eightfold.server.errors import APIError
 from eightfold.server.json_reply import Json, LazyList, Sender, error_response, json_response
 from eightfold.server.metrics import Metrics
-from eightfold.server.middleware import Guard
+from eightfold.server.middleware import RequestGuard
 from eightfold.server.openai import protocol
 from eightfold.server.openai.chat import ChatWriter
 from eightfold.server.openai.completions import CompletionWriter
-from eightfold.server.openai.response import Answer, Conversion, Writer
-from eightfold.server.served_model import Served
+from eightfold.server.openai.response import ConversionResponse, GenerationResponse, Writer
+from eightfold.server.served_model import ServedModel
 
 Result = TypeVar("Result")
 
 
-def make_app(served: Served, engine: EngineClient, metrics: Metrics) -> FastAPI:
+def make_app(served: ServedModel, engine: EngineClient, metrics: Metrics) -> FastAPI:
     options, queue = served.options, Queue(served.options.max_num_queued_reqs)
     lanes, sender = Lanes(), Sender()
     app = FastAPI(openapi_url=None, root_path=options.root_path)
-    app.add_middleware(Guard, options=options)
+    app.add_middleware(RequestGuard, options=options)
     if options.allowed_origins:  # outside the guard, as a browser asks for leave without the key
         origins = options.allowed_origins
         app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
-    for kind in (Refusal, RequestError, HTTPException, Exception):
+    for kind in (APIError, RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
 
     async def prepare(request: Request, work: Callable[[bytes], Result]) -> Result:
@@ -53,7 +53,7 @@ def make_app(served: Served, engine: EngineClient, metrics: Metrics) -> FastAPI:
             return writer(served, body)
 
         arrived = time.monotonic()
-        return Answer(engine, queue, sender, await prepare(request, read), arrived)
+        return GenerationResponse(engine, queue, sender, await prepare(request, read), arrived)
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
@@ -66,12 +66,12 @@ def make_app(served: Served, engine: EngineClient, metrics: Metrics) -> FastAPI:
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         tokens, content = await prepare(request, partial(_tokenize, served))
-        return Conversion(queue, sender, tokens, content)
+        return ConversionResponse(queue, sender, tokens, content)
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         tokens, content = await prepare(request, partial(_detokenize, served))
-        return Conversion(queue, sender, tokens, content)
+        return ConversionResponse(queue, sender, tokens, content)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -104,11 +104,11 @@ def make_app(served: Served, engine: EngineClient, metrics: Metrics) -> FastAPI:
 
 async def _refuse(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):  # an unknown route or method
-        error = Refusal(error.status_code, error.detail)
+        error = APIError(error.status_code, error.detail)
     return error_response(error)
 
 
-def _cards(served: Served) -> dict[str, Json]:
+def _cards(served: ServedModel) -> dict[str, Json]:
     common = {"object": "model", "created": served.created, "owned_by": "eightfold"}
     common["max_model_len"] = served.engine.context
     cards = {name: {"id": name, **common, "root": served.root, "parent": None} for name in served.names}
@@ -117,22 +117,22 @@ def _cards(served: Served) -> dict[str, Json]:
     return cards
 
 
-def _max_converted_tokens(served: Served) -> int:
+def _max_converted_tokens(served: ServedModel) -> int:
     return max(limits.MAX_CONVERTED_TOKENS, served.engine.context)
 
 
-def _tokenize(served: Served, raw: bytes) -> tuple[int, Json]:
+def _tokenize(served: ServedModel, raw: bytes) -> tuple[int, Json]:
     """Returns the count of tokens, and the reply."""
     body = protocol.Tokenize.parse(raw)
     served.adapter(body)
     if (body.prompt is None) == (not body.messages):
-        raise Refusal(400, "Give either prompt or messages.")
+        raise APIError(400, "Give either prompt or messages.")
     text = served.render(body) if body.prompt is None else body.prompt
     special = body.add_special_tokens if "add_special_tokens" in body.model_fields_set else not body.messages
     most = _max_converted_tokens(served)
     found = served.tokenizer.encode_up_to(text, most, special)
     if found is None or len(found) > most:
-        raise Refusal(400, f"The text has over {most} tokens, the limit of /tokenize. Send it in parts.")
+        raise APIError(400, f"The text has over {most} tokens, the limit of /tokenize. Send it in parts.")
     tokens = array("i", found)
     names = map(served.tokenizer.backend.convert_ids_to_tokens, tokens)
     return len(tokens), {
@@ -143,10 +143,10 @@ def _tokenize(served: Served, raw: bytes) -> tuple[int, Json]:
     }
 
 
-def _detokenize(served: Served, raw: bytes) -> tuple[int, Json]:
+def _detokenize(served: ServedModel, raw: bytes) -> tuple[int, Json]:
     body = protocol.Detokenize.parse(raw)
     served.adapter(body)
     if len(body.tokens) > (most := _max_converted_tokens(served)):
-        raise Refusal(400, f"/detokenize takes {most} tokens at most. Send them in parts.", "tokens")
+        raise APIError(400, f"/detokenize takes {most} tokens at most. Send them in parts.", "tokens")
     served.require_known(body.tokens, "tokens")
     return len(body.tokens), {"prompt": served.tokenizer.decode(body.tokens)}

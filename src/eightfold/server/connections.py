@@ -14,7 +14,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from eightfold.console import notice
 from eightfold.errors import EightfoldError, one_line
 from eightfold.server import limits
-from eightfold.server.errors import Refusal
+from eightfold.server.errors import APIError
 from eightfold.server.json_reply import to_json
 from eightfold.server.options import ServerOptions
 
@@ -85,7 +85,7 @@ class _Listener(socket.socket):
         with connection, suppress(OSError):
             connection.setblocking(False)
             if not self._speaks_tls:
-                connection.send(_raw_response(Refusal(429, f"{cause} Try again shortly.")))
+                connection.send(_raw_response(APIError(429, f"{cause} Try again shortly.")))
             connection.recv(limits.MAX_HEADER_BYTES)  # closing over unread bytes would discard the response
 
 
@@ -96,7 +96,7 @@ class Connection(HttpToolsProtocol):
         super().__init__(**uvicorns)
         self._timeout = timeout
         self._header_bytes = 0  # received since the parser last reached a body
-        self._refusal: Refusal | None = None
+        self._refusal: APIError | None = None
         self._request_deadline = self.loop.time() + timeout  # for the next request's headers
         self._last_write = self.loop.time()  # when the client last had room for more of a reply
 
@@ -130,7 +130,7 @@ class Connection(HttpToolsProtocol):
             self._stop_parsing(_headers_too_large())
         if len(self.pipeline) >= limits.MAX_PIPELINED_REQUESTS:
             message = f"A connection may have {limits.MAX_PIPELINED_REQUESTS} requests waiting at most."
-            self._stop_parsing(Refusal(429, message))
+            self._stop_parsing(APIError(429, message))
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
@@ -147,15 +147,15 @@ class Connection(HttpToolsProtocol):
 
     def send_400_response(self, msg: str) -> None:
         """Uvicorn calls it when the parser fails, or is stopped."""
-        self.transport.write(_raw_response(self._refusal or Refusal(400, msg)))
+        self.transport.write(_raw_response(self._refusal or APIError(400, msg)))
         self.transport.close()
 
-    def _stop_parsing(self, refusal: Refusal) -> NoReturn:
+    def _stop_parsing(self, refusal: APIError) -> NoReturn:
         self._refusal = refusal
         raise refusal
 
     def _check_progress(self) -> None:
-        """Drops a client that sends no request, or takes no reply. `Guard` times the upload of a body."""
+        """Drops a client that sends no request, or takes no reply. `RequestGuard` times uploads."""
         now = self.loop.time()
         # A closing connection waits for its last bytes to be taken. TLS has its own limit on that.
         blocked = self.flow.write_paused or (self.transport.is_closing() and self.scheme == "http")
@@ -169,12 +169,12 @@ class Connection(HttpToolsProtocol):
         self._timer = self.loop.call_later(self._timeout / 10, self._check_progress)
 
 
-def _headers_too_large() -> Refusal:
+def _headers_too_large() -> APIError:
     sizes = f"{limits.MAX_HEADER_BYTES} bytes or {limits.MAX_HEADERS} lines"
-    return Refusal(400, f"The URL and the headers are over this server's limit of {sizes}.")
+    return APIError(400, f"The URL and the headers are over this server's limit of {sizes}.")
 
 
-def _raw_response(refusal: Refusal) -> bytes:
+def _raw_response(refusal: APIError) -> bytes:
     """For a refusal that comes before there is a request to answer."""
     body = to_json(refusal.body())
     headers = {"Content-Type": "application/json", "Content-Length": len(body), "Connection": "close"}

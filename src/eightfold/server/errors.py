@@ -15,21 +15,21 @@ _TYPES = {
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
-class Refusal(Exception):
+class APIError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.param, self.headers = status, param, _HEADERS.get(status)
 
     @staticmethod
-    def of(error: Exception) -> "Refusal":
-        if isinstance(error, Refusal):
+    def of(error: Exception) -> "APIError":
+        if isinstance(error, APIError):
             return error
         if isinstance(error, ModelError):
-            return Refusal(500, str(error))
+            return APIError(500, str(error))
         if isinstance(error, RequestError):
-            return Refusal(400, str(error))
+            return APIError(400, str(error))
         log.error("A request failed.", exc_info=error)
-        return Refusal(500, "The server failed on this request. Its log has the cause.")
+        return APIError(500, "The server failed on this request. Its log has the cause.")
 
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error")

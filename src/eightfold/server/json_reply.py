@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from eightfold.server.errors import Refusal
+from eightfold.server.errors import APIError
 
 Json = dict[str, Any]
 
@@ -79,7 +79,7 @@ def json_response(content: Any, status: int = 200, headers: dict[str, str] | Non
 
 
 def error_response(error: Exception) -> Response:
-    refusal = Refusal.of(error)
+    refusal = APIError.of(error)
     return json_response(refusal.body(), refusal.status, refusal.headers)
 
 

@@ -71,11 +71,11 @@ class Metrics:
         self._preemptions.inc(load.preemptions - self._load.preemptions)
         self._load = load
 
-    def tally(self, submission: Submission, arrived: float) -> "Tally":
+    def request_stats(self, submission: Submission, arrived: float) -> "RequestStats":
         self.asked_n.observe(submission.params.n)
         if submission.params.max_tokens:
             self.asked_tokens.observe(submission.params.max_tokens)
-        return Tally(self, submission, arrived)
+        return RequestStats(self, submission, arrived)
 
 
 @dataclass
@@ -86,7 +86,7 @@ class _Times:
     tokens: int = 0
 
 
-class Tally:
+class RequestStats:
     """Follows one submission."""
 
     def __init__(self, metrics: Metrics, submission: Submission, arrived: float) -> None:

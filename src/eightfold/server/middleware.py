@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from eightfold.server import limits
 from eightfold.server.admission import Quota
-from eightfold.server.errors import Refusal
+from eightfold.server.errors import APIError
 from eightfold.server.json_reply import error_response
 from eightfold.server.options import ServerOptions
 
@@ -44,7 +44,7 @@ def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()  # of one length, so a comparison's time says nothing of the key's
 
 
-class Guard:
+class RequestGuard:
     def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
         self._app, self._options = app, options
         self._keys = [_digest(key.encode(errors="surrogateescape")) for key in options.api_key or ()]
@@ -62,7 +62,7 @@ class Guard:
             with closing(Upload(self._body_bytes)) as upload:
                 if await self._read(receive, upload, int(headers.get("content-length", 0))):
                     await self._serve_while_connected({**scope, "upload": upload}, receive, send)
-        except Refusal as refusal:
+        except APIError as refusal:
             await error_response(refusal)(scope, receive, send)
         return None
 
@@ -70,7 +70,7 @@ class Guard:
         scheme, _, key = header.partition(" ")
         given = _digest(key.strip().encode("latin-1"))
         if not sum(hmac.compare_digest(given, known) for known in self._keys) or scheme.lower() != "bearer":
-            raise Refusal(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
+            raise APIError(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
 
     async def _read(self, receive: Receive, upload: Upload, announced: int) -> bool:
         """False if the client hangs up first."""
@@ -84,7 +84,7 @@ class Guard:
                 async with asyncio.timeout_at(deadline):
                     message = await receive()
             except TimeoutError:
-                raise Refusal(408, f"The body came too slowly, or stopped for {patience:g} s.") from None
+                raise APIError(408, f"The body came too slowly, or stopped for {patience:g} s.") from None
             if message["type"] == "http.disconnect":
                 return False
             upload.add(message["body"])
@@ -92,7 +92,7 @@ class Guard:
             # Bytes buy time, but it cannot be saved up for a long pause.
             earned = len(message["body"]) / limits.MIN_UPLOAD_BYTES_PER_SECOND
             deadline = min(deadline + earned, now() + patience)
-        raise Refusal(413, f"The body is larger than this server's limit of {largest} bytes.")
+        raise APIError(413, f"The body is larger than this server's limit of {largest} bytes.")
 
     async def _serve_while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
         # With the body read, all that can come is word that the client has gone or the answer is sent.

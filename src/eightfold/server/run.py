@@ -83,9 +83,9 @@ async def _serve(
     model: str, options: ServerOptions, listener: socket.socket, engine: EngineClient, ready: Ready
 ) -> None:
     from eightfold.server.app import make_app
-    from eightfold.server.served_model import Served
+    from eightfold.server.served_model import ServedModel
 
-    served = Served(model, options, ready)
+    served = ServedModel(model, options, ready)
     metrics = Metrics(served.names[0], ready)
     config = uvicorn.Config(
         make_app(served, engine, metrics),

@@ -12,7 +12,7 @@ from eightfold.config.lora_request import LoRARequest
 from eightfold.config.sampling_params import SamplingParams
 from eightfold.errors import EightfoldError, RequestError
 from eightfold.server import limits
-from eightfold.server.errors import Refusal
+from eightfold.server.errors import APIError
 from eightfold.server.openai.protocol import Body, Conversation, Generation
 from eightfold.server.options import ServerOptions
 from eightfold.text.tokenizer import Tokenizer
@@ -20,7 +20,7 @@ from eightfold.text.tokenizer import Tokenizer
 _SAMPLING_FIELDS = [field.name for field in fields(SamplingParams) if field.name in Generation.model_fields]
 
 
-class Served:
+class ServedModel:
     def __init__(self, model: str, options: ServerOptions, engine: Ready) -> None:
         self.root, self.options, self.engine, self.created = model, options, engine, int(time.time())
         self.names = options.served_model_name or [model]
@@ -41,14 +41,14 @@ class Served:
     def adapter(self, body: Body) -> LoRARequest | None:
         if body.model and body.model not in (known := [*self.names, *self.options.adapters]):
             message = f"The model {body.model[:200]!r} does not exist. This server has {', '.join(known)}."
-            raise Refusal(404, message, "model")
+            raise APIError(404, message, "model")
         return self.options.adapters.get(body.model or "")
 
     def require_known(self, tokens: list[int], field: str) -> None:
         for token in (min(tokens), max(tokens)) if tokens else ():
             if not 0 <= token < self.engine.vocabulary:
                 last = self.engine.vocabulary - 1
-                raise Refusal(400, f"Token id {token} is outside the vocabulary (0 to {last}).", field)
+                raise APIError(400, f"Token id {token} is outside the vocabulary (0 to {last}).", field)
 
     def token_bytes(self, token: int) -> bytes:
         """A token may hold only part of a character, and decoding it alone may drop its leading space."""
@@ -75,7 +75,7 @@ class Served:
         template = asked.pop("chat_template", None) or body.chat_template
         if template and not self.options.trust_request_chat_template:
             message = "A request may bring a chat template only with --trust-request-chat-template."
-            raise Refusal(400, message, "chat_template")
+            raise APIError(400, message, "chat_template")
         opens_answer = body.add_generation_prompt
         given = {"tools": body.tools, "documents": body.documents, "reasoning_effort": body.reasoning_effort}
         arguments = {
@@ -102,7 +102,7 @@ class Served:
         most = self.options.max_logprobs
         for name in ("logprobs", "prompt_logprobs"):
             if most >= 0 and not 0 <= (getattr(params, name) or 0) <= most:
-                raise Refusal(400, f"This server gives 0 to {most} logprobs (--max-logprobs).", name)
+                raise APIError(400, f"This server gives 0 to {most} logprobs (--max-logprobs).", name)
         if grammar and self._tokenizer is None:
             raise RequestError("A format needs a tokenizer, and this server has none.")
         # A default is cut to what fits. What a client asks for is not.
@@ -120,10 +120,10 @@ class Served:
             packed.append(array("i", prompt))
             tokens += len(prompt) * params.n
             if tokens > most_tokens:
-                raise Refusal(400, f"The prompts' tokens times n are over the limit of {most_tokens}.", "n")
+                raise APIError(400, f"The prompts' tokens times n are over the limit of {most_tokens}.", "n")
             if top is not None and tokens * (top + 1) > limits.MAX_PROMPT_LOGPROBS:
                 message = f"The answer would hold over {limits.MAX_PROMPT_LOGPROBS} logprobs of prompts."
-                raise Refusal(400, message, "prompt_logprobs")
+                raise APIError(400, message, "prompt_logprobs")
         return packed
 
     def _fitted(self, body: Generation, prompt: list[int], room: int) -> list[int]:
@@ -133,7 +133,7 @@ class Served:
             prompt = prompt[-keep:] if body.truncation_side == "left" else prompt[:keep]
         if len(prompt) + room > context:
             # Clients look for "maximum context length" to know that they should shorten the prompt.
-            raise Refusal(
+            raise APIError(
                 400,
                 f"This model's maximum context length is {context} tokens, but the request needs "
                 f"{len(prompt) + room}: {len(prompt)} for the prompt and {room} for the output.",

@@ -12,7 +12,7 @@ from eightfold.dispatch import Plan
 from eightfold.dispatch.trial.run import Job, run_trial
 from eightfold.engine.startup.model_spec import read_spec
 from tests.support.engines import on_kernels
-from tests.support.tiny import MIXTURES, write_tiny
+from tests.support.tiny import MOE_FAMILIES, write_tiny
 
 SAMPLE = str(Path(eightfold.__file__).parent / "cli/sample_model")
 pytestmark = pytest.mark.parametrize("seed", range(20))
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.parametrize("seed", range(20))
 
 @pytest.fixture(scope="module")
 def mixtures(gpu, tmp_path_factory):
-    return [write_tiny(tmp_path_factory.mktemp(family), family, "block").folder for family in MIXTURES]
+    return [write_tiny(tmp_path_factory.mktemp(family), family, "block").folder for family in MOE_FAMILIES]
 
 
 def assert_passes_its_trials(seed, gpu, models, tokens, **options):

@@ -18,7 +18,7 @@ from eightfold.engine.distributed.collective_check import check_collectives
 from eightfold.engine.distributed.launch import local_devices
 from eightfold.engine.startup.model_spec import read_spec
 from eightfold.parallel.backends import GlooGroup
-from eightfold.parallel.control_plane import Team
+from eightfold.parallel.control_plane import ControlPlane
 
 
 @pytest.mark.parametrize(
@@ -48,22 +48,22 @@ def test_too_few_gpus(monkeypatch):
 
 def test_unlike_cards_are_named(tiny):
     options, said = EngineOptions(model=tiny.folder), []
-    team = mock.Mock(exchange=lambda facts: said.append(facts) or said)
+    control = mock.Mock(exchange=lambda facts: said.append(facts) or said)
     for _ in range(2):
-        require_alike(team, read_spec(options, absent_device("rtx3090")))
+        require_alike(control, read_spec(options, absent_device("rtx3090")))
     with pytest.raises(
         EightfoldError, match=r"like cards, but rank 0 has rtx3090 .* rank 2 has a10 \(sm_86\)"
     ):
-        require_alike(team, read_spec(options, absent_device("a10")))
+        require_alike(control, read_spec(options, absent_device("a10")))
 
 
 def test_a_wrong_collective_stops_the_start():
-    team = Team()
-    team.group = GlooGroup(dist.HashStore(), 0, 1, timeout=30)
-    assert not check_collectives(team, torch.bfloat16, torch.device("cpu"), graphs=True)
-    team.group.reduce_scatter = lambda x: x.roll(1)
+    control = ControlPlane()
+    control.group = GlooGroup(dist.HashStore(), 0, 1, timeout=30)
+    assert not check_collectives(control, torch.bfloat16, torch.device("cpu"), graphs=True)
+    control.group.reduce_scatter = lambda x: x.roll(1)
     with pytest.raises(EightfoldError, match=r"wrong results.*NCCL_P2P_DISABLE"):
-        check_collectives(team, torch.bfloat16, torch.device("cpu"), graphs=True)
+        check_collectives(control, torch.bfloat16, torch.device("cpu"), graphs=True)
 
 
 def test_doctor_shows_each_rank(real_configs, monkeypatch):

@@ -30,11 +30,11 @@ MODELS = {
     "deepseek without q_a": ("deepseek_v3", "block", {"num_key_value_heads": 8, "q_lora_rank": None}),
     "llama4": ("llama4_text", "ct-tensor", {}),
 }
-DENSE, MIXTURES = ["llama", "qwen2", "qwen3"], ["qwen3_moe", "deepseek", "llama4"]
+DENSE, MOE_FAMILIES = ["llama", "qwen2", "qwen3"], ["qwen3_moe", "deepseek", "llama4"]
 CASES = [
     *((name, size, False, way) for name in DENSE for size in (2, 4) for way in (None, ASYNC)),
-    *((name, 2, experts, way) for name in MIXTURES for experts, way in ((False, None), (True, ASYNC))),
-    *((name, 4, experts, way) for name in MIXTURES for experts, way in ((True, None), (False, ASYNC))),
+    *((name, 2, experts, way) for name in MOE_FAMILIES for experts, way in ((False, None), (True, ASYNC))),
+    *((name, 4, experts, way) for name in MOE_FAMILIES for experts, way in ((True, None), (False, ASYNC))),
     ("deepseek", 8, False, None),
     ("deepseek", 8, True, ASYNC),
     ("deepseek without q_a", 4, False, SEQUENCE),
@@ -143,7 +143,7 @@ def test_pieces_and_whole_experts_on_two_ranks_that_share_a_card(aligned, gpu):
 
 def test_pieces_with_adapters_in_graphs_on_one_rank_of_nccl(aligned, gpu, monkeypatch):
     tiny, each = aligned
-    monkeypatch.setattr("eightfold.engine.engine.form_team", ranks.lead)
+    monkeypatch.setattr("eightfold.engine.engine.start_control_plane", ranks.lead)
     options = ON_A_GPU | {"arch": gpu.host_arch and gpu.arch, "compilation_config": ASYNC}
     with LLM(tiny.folder, enable_lora=True, **options) as llm:
         runner = llm._engine.runner

@@ -47,10 +47,10 @@ def test_two_ranks_share_a_card_on_the_ampere_path(mixture, ampere):
 
 def test_one_rank_of_nccl_in_graphs(mixture, ampere, monkeypatch, caplog):
     with monkeypatch.context() as patch:
-        patch.setattr("eightfold.engine.engine.form_team", ranks.lead)
+        patch.setattr("eightfold.engine.engine.start_control_plane", ranks.lead)
         llm = LLM(mixture.folder, **ampere)
     with llm:
-        group = llm._engine._team.group
+        group = llm._engine._control.group
         assert isinstance(group, NcclGroup) and len(llm._engine.runner.graphs) > 0, caplog.text
         assert group.started > 4 * len(llm._engine.runner.graphs)  # each holds its layers' collectives
         assert_like_one_rank(llm, mixture, ampere)

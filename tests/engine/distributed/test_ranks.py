@@ -19,7 +19,7 @@ from eightfold import EightfoldError, SamplingParams
 from eightfold.config.engine_options import EngineOptions
 from eightfold.dispatch.trial.worker import IN_TRIAL
 from eightfold.engine.distributed.launch import follow
-from eightfold.parallel import rendezvous as meeting
+from eightfold.parallel import rendezvous
 from tests.support.adapters import write_adapter
 from tests.support.engines import generate, greedy, on_cpu, random_tokens
 from tests.support.ranks import forked_ranks, is_gone
@@ -174,13 +174,13 @@ def name_server(monkeypatch):
 
         monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
 
-    monkeypatch.setattr(meeting, "_RESOLVE_PAUSE", 0.01)
+    monkeypatch.setattr(rendezvous, "_RESOLVE_PAUSE", 0.01)
     return answer_with
 
 
 def test_both_machines_wait_for_the_leaders_name(name_server, caplog):
     name_server([], [], ["127.0.0.1"])
-    hosted, store = meeting.Meeting("leader", 0, timeout=60).host()
+    hosted, store = rendezvous.Rendezvous("leader", 0, timeout=60).host()
     name_server([], [], ["127.0.0.1"])
     assert hosted._replace(address="leader").own_address() == "127.0.0.1"
     assert store.port == hosted.port
@@ -188,9 +188,9 @@ def test_both_machines_wait_for_the_leaders_name(name_server, caplog):
 
 
 def test_a_name_that_never_resolves_is_an_error(name_server, monkeypatch):
-    monkeypatch.setattr(meeting, "PATIENCE", 0.05)
+    monkeypatch.setattr(rendezvous, "PATIENCE", 0.05)
     name_server([])
-    nowhere = meeting.Meeting("leader", 29501, timeout=60)
+    nowhere = rendezvous.Rendezvous("leader", 29501, timeout=60)
     for call in (nowhere.host, nowhere.own_address):
         with pytest.raises(EightfoldError, match="leader:29501: Name or service not known"):
             call()
@@ -202,7 +202,7 @@ def test_the_leader_prefers_an_address_that_others_can_reach(name_server):
         mock.patch.object(socket, "create_server", side_effect=OSError) as create_server,
         pytest.raises(EightfoldError, match="Cannot listen"),
     ):
-        meeting.Meeting("leader", 29501, timeout=60).host()
+        rendezvous.Rendezvous("leader", 29501, timeout=60).host()
     assert create_server.call_args.args == (("192.0.2.7", 29501),)
 
 

@@ -36,12 +36,12 @@ def meet(package, tiny):
         reported.append(facts)
         return reported
 
-    team = mock.Mock(exchange=exchange)
-    require_alike(team, spec)
+    control = mock.Mock(exchange=exchange)
+    require_alike(control, spec)
     with mock.patch(
         "eightfold.engine.distributed.agreement.release_digest", partial(release_digest, package)
     ):
-        require_alike(team, spec)
+        require_alike(control, spec)
     return reported
 
 

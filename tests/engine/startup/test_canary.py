@@ -116,7 +116,7 @@ def wavering_sums(monkeypatch):
     for name in ("all_reduce", "reduce_scatter"):
         right = getattr(Group, name)
         monkeypatch.setattr(Group, name, lambda group, x, right=right: waver(right(group, x)))
-    monkeypatch.setattr("eightfold.engine.engine.form_team", ranks.lead)
+    monkeypatch.setattr("eightfold.engine.engine.start_control_plane", ranks.lead)
 
 
 @pytest.mark.parametrize("sequence_parallel", [False, True])

@@ -10,7 +10,7 @@ from cuda.bindings import driver
 
 from eightfold.config.engine_options import EngineOptions
 from eightfold.dispatch.hardware.cards import absent_device
-from eightfold.engine.startup import memory as free_memory
+from eightfold.engine.startup import memory
 from eightfold.engine.startup.memory import MemoryBudget
 
 GIB = 2**30
@@ -39,7 +39,7 @@ def test_what_counts_as_free(integrated, is_numa_node, host_available, expected,
         driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_NUMA_ID: 4,
     }
     success = driver.CUresult.CUDA_SUCCESS
-    monkeypatch.setattr(free_memory, "_NUMA_NODES", tmp_path)
+    monkeypatch.setattr(memory, "_NUMA_NODES", tmp_path)
     monkeypatch.setattr(driver, "cuDeviceGetAttribute", lambda name, _: (success, attributes[name]))
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=host_available * GIB))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (10 * GIB, 100 * GIB))
@@ -59,4 +59,4 @@ def test_the_real_driver_answers(gpu, monkeypatch):
         pytest.skip("needs a card that is known to have memory of its own")
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1, 100 * GIB))
     torch.cuda.init()
-    assert free_memory.free_and_total(gpu) == (1, 100 * GIB)
+    assert memory.free_and_total(gpu) == (1, 100 * GIB)

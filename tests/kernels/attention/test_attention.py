@@ -7,7 +7,7 @@ from eightfold.kernels.attention.kv_cache import KVCache
 from eightfold.kernels.attention.op import (
     ATTENTION,
     ATTENTION_QUANTIZE,
-    LATENT_ATTENTION,
+    MLA_ATTENTION,
     AttentionProblem,
     inputs_for,
 )
@@ -105,7 +105,7 @@ def test_a_latent_cache(heads, latent, fp8_cache, decode_only, device, half):
     arguments = inputs_for(
         problem, [(1, 150), (1, 0), (1, 17) if decode_only else (3, 40)], Draw(0, device.torch)
     )
-    assert_agrees(LATENT_ATTENTION, problem, device, arguments=arguments)
+    assert_agrees(MLA_ATTENTION, problem, device, arguments=arguments)
 
 
 def test_pages_past_two_to_the_31(card, half):

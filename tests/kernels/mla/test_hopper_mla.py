@@ -10,7 +10,7 @@ from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.dispatch.trial.compare import same_bits
 from eightfold.dispatch.trial.run import Job, run_trial
 from eightfold.kernels.attention.kv_cache import KVCache
-from eightfold.kernels.attention.op import LATENT_ATTENTION, AttentionProblem, inputs_for
+from eightfold.kernels.attention.op import MLA_ATTENTION, AttentionProblem, inputs_for
 from tests.support.kernels import assert_agrees, kernel_named
 
 KERNEL = "cuda_sm90"
@@ -36,16 +36,16 @@ each_problem = pytest.mark.parametrize("problem", PROBLEMS, ids=AttentionProblem
 
 
 def arguments_for(problem, sequences, card):
-    kernel_named(LATENT_ATTENTION, KERNEL, problem, card)
+    kernel_named(MLA_ATTENTION, KERNEL, problem, card)
     return inputs_for(problem, sequences, Draw(0, card.torch))
 
 
 def run_checked(problem, arguments, card):
-    return assert_agrees(LATENT_ATTENTION, problem, card, arguments=arguments, kernel=KERNEL)
+    return assert_agrees(MLA_ATTENTION, problem, card, arguments=arguments, kernel=KERNEL)
 
 
 def built(problem, card):
-    return kernel_named(LATENT_ATTENTION, KERNEL, problem, card).build(problem, card)
+    return kernel_named(MLA_ATTENTION, KERNEL, problem, card).build(problem, card)
 
 
 @each_problem
@@ -63,7 +63,7 @@ def test_decoding_in_few_parts_and_in_many(problem, card):
 @pytest.mark.parametrize("decode_only", [True, False])
 def test_the_trial(decode_only, fp8_cache, card):
     problem = problem_for(16, fp8_cache, decode_only=decode_only)
-    job = Job(LATENT_ATTENTION, kernel_named(LATENT_ATTENTION, KERNEL, problem, card), problem, card)
+    job = Job(MLA_ATTENTION, kernel_named(MLA_ATTENTION, KERNEL, problem, card), problem, card)
     verdict = run_trial(job, nullcontext)
     assert verdict.fault is None and verdict.capturable
 
@@ -119,7 +119,5 @@ def test_pages_past_two_to_the_31_and_launches_that_overlap(fp8_cache, card):
     ],
 )
 def test_what_it_declines_goes_to_triton(problem, reason):
-    hoppers, tritons = (
-        kernel.objections(problem, absent_device("h100")) for kernel in LATENT_ATTENTION.kernels
-    )
+    hoppers, tritons = (kernel.objections(problem, absent_device("h100")) for kernel in MLA_ATTENTION.kernels)
     assert reason in hoppers[0] and not tritons

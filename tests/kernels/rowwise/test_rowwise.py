@@ -6,7 +6,7 @@ import torch
 from eightfold.dispatch import Draw
 from eightfold.kernels.attention.rope.op import ROPE_CACHE, RopeProblem
 from eightfold.kernels.common.fp8 import dequantize, quantize
-from eightfold.kernels.mla.op import LATENT_CACHE, LATENT_OUTPUT, LATENT_QUERY, LatentProblem
+from eightfold.kernels.mla.op import MLA_CACHE, MLA_OUTPUT, MLA_QUERY, MLAProblem
 from eightfold.kernels.moe.op import COMBINE_NORM, COMBINE_NORM_QUANTIZE, CombineProblem
 from eightfold.kernels.rowwise.op import (
     ADD_NORM,
@@ -116,12 +116,12 @@ def test_the_ropes_of_llama_4(features, device, half):
     assert_agrees(ROPE_CACHE, problem, device, tokens=19)
 
 
-@pytest.mark.parametrize("op", [LATENT_CACHE, LATENT_QUERY, LATENT_OUTPUT], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [MLA_CACHE, MLA_QUERY, MLA_OUTPUT], ids=lambda op: op.name)
 @pytest.mark.parametrize("as_deepseek", [True, False])
 def test_the_steps_around_latent_attention(op, as_deepseek, device, half):
     sizes = {"heads": 18, "kv_heads": 1, "head_size": 20, "latent": 72, "query_width": 200}
     features = {"query_norm": as_deepseek, "interleaved": as_deepseek, "fp8_cache": not as_deepseek}
-    problem = LatentProblem(dtype=half, plain_size=40, out_size=24, **sizes, **features)
+    problem = MLAProblem(dtype=half, qk_nope_head_dim=40, out_size=24, **sizes, **features)
     assert_agrees(op, problem, device, tokens=19, kernel=op.kernels[0].name)
 
 

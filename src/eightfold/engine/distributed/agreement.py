@@ -11,10 +11,10 @@ from eightfold.dispatch.trial.trials import Trials
 from eightfold.dispatch.trial.verdicts import Verdict
 from eightfold.engine.startup.model_spec import ModelSpec
 from eightfold.errors import EightfoldError
-from eightfold.parallel.control_plane import Team
+from eightfold.parallel.control_plane import ControlPlane
 
 
-def require_alike(team: Team, spec: ModelSpec) -> None:
+def require_alike(control: ControlPlane, spec: ModelSpec) -> None:
     """Rank 0's trials speak for all, so nothing on which a verdict rests may differ, except the driver."""
     device = spec.device
     libraries = ", ".join(" ".join(version) for version in device.versions if version[0] != "driver")
@@ -26,7 +26,7 @@ def require_alike(team: Team, spec: ModelSpec) -> None:
         "libraries": libraries,
         "models": f"config {model[:8]}",
     }
-    first, *others = team.exchange(facts)
+    first, *others = control.exchange(facts)
     for rank, theirs in enumerate(others, 1):
         for kind in facts:
             if theirs[kind] != first[kind]:
@@ -52,14 +52,14 @@ class SharedTrials(Trials):
         return [Verdict(**self._known[keys[job]]) for job in jobs]  # type: ignore[arg-type]
 
 
-def require_one_plan(team: Team, plan: Plan) -> None:
+def require_one_plan(control: ControlPlane, plan: Plan) -> None:
     """Where shares are unequal, ranks have problems that others lack. All the rest must be bound alike."""
     bindings = {f"{binding.op.name} {binding.problem}": binding for binding in plan}
-    for rank, theirs in enumerate(team.exchange({key: b.kernel.label for key, b in bindings.items()})):
+    for rank, theirs in enumerate(control.exchange({key: b.kernel.label for key, b in bindings.items()})):
         for key, binding in bindings.items():
             if theirs.get(key, binding.kernel.label) != binding.kernel.label:
                 raise EightfoldError(
-                    f"For {binding.op.name} on {binding.problem.describe()}, rank {team.group.rank} chose "
+                    f"For {binding.op.name} on {binding.problem.describe()}, rank {control.group.rank} chose "
                     f"{binding.kernel.label!r} and rank {rank} {theirs[key]!r}. Register the same kernels on "
                     "every machine."
                 )

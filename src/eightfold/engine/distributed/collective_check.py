@@ -8,17 +8,19 @@ from eightfold.engine.runner.graphs import Graphs
 from eightfold.engine.runner.step_buffer import Shape
 from eightfold.errors import EightfoldError, summarize
 from eightfold.parallel import Group
-from eightfold.parallel.control_plane import Member
+from eightfold.parallel.control_plane import ConnectedControlPlane
 
 _SIZES = (8, 2**16)  # for each rank; NCCL has one protocol for short messages and another for long
 _ANY = Shape(0, 0, False)
 
 
-def check_collectives(team: Member, dtype: torch.dtype, device: torch.device, graphs: bool) -> bool:
+def check_collectives(
+    control: ConnectedControlPlane, dtype: torch.dtype, device: torch.device, graphs: bool
+) -> bool:
     """Returns whether graphs may still be used."""
-    group, seed = team.group, torch.ones((), dtype=torch.int64, device=device)
-    with team.watched_start():
-        if not all(team.exchange(bool(_are_right(group, seed, dtype)))):
+    group, seed = control.group, torch.ones((), dtype=torch.int64, device=device)
+    with control.watched_start():
+        if not all(control.exchange(bool(_are_right(group, seed, dtype)))):
             raise EightfoldError(
                 "Collectives between the ranks give wrong results. On GPUs the usual cause is faulty peer "
                 "access: try NCCL_P2P_DISABLE=1."
@@ -26,14 +28,14 @@ def check_collectives(team: Member, dtype: torch.dtype, device: torch.device, gr
         if not graphs or not group.capturable:
             return False
         captured, fault = Graphs(), None
-        team.releases.append(captured.clear)
+        control.releases.append(captured.clear)
         try:
             captured.capture([_ANY], lambda _: _are_right(group, seed, dtype))
         except Exception as error:
             fault = f"cannot be captured ({summarize(error)})"
-        if not any(faults := team.exchange(fault)):
+        if not any(faults := control.exchange(fault)):
             seed += 1  # or a replay that did nothing would pass
-            faults = team.exchange(None if captured.replay(_ANY) else "give wrong results in one")
+            faults = control.exchange(None if captured.replay(_ANY) else "give wrong results in one")
         captured.clear()
     if any(faults):
         notice(f"Running without CUDA graphs: collectives {next(filter(None, faults))}.")

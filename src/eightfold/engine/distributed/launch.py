@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from eightfold.config.compilation_config import Switches
+from eightfold.config.compilation_config import FusionConfig
 from eightfold.config.engine_options import EngineOptions
 from eightfold.console import notice, status
 from eightfold.dispatch import Device
@@ -20,17 +20,17 @@ from eightfold.engine.startup.model_spec import ModelSpec
 from eightfold.errors import EightfoldError, summarize
 from eightfold.kernels.catalog import OPS
 from eightfold.parallel.backends import LOOPBACK
-from eightfold.parallel.control_plane import Member, Team
+from eightfold.parallel.control_plane import ConnectedControlPlane, ControlPlane
 from eightfold.parallel.follower import mind
 from eightfold.parallel.leader import Leader
 from eightfold.parallel.processes import Processes
-from eightfold.parallel.rendezvous import Meeting
+from eightfold.parallel.rendezvous import Rendezvous
 
 
-class Post(NamedTuple):
+class RankArguments(NamedTuple):
     """What a rank is told by the process that starts it."""
 
-    meeting: Meeting
+    rendezvous: Rendezvous
     rank: int
     parent: int
     address: str  # its machine's
@@ -38,37 +38,37 @@ class Post(NamedTuple):
     device: str
 
 
-def form_team(spec: ModelSpec, options: EngineOptions) -> Team:
-    return lead(spec, options) if options.tensor_parallel_size > 1 else Team()
+def start_control_plane(spec: ModelSpec, options: EngineOptions) -> ControlPlane:
+    return lead(spec, options) if options.tensor_parallel_size > 1 else ControlPlane()
 
 
 def lead(spec: ModelSpec, options: EngineOptions) -> Leader:
     """Starts this machine's other ranks, and returns when the ranks of all machines are connected."""
     devices = local_devices(options, spec.device)
     spec.with_dummy_weights()  # a size that cannot work is refused before any process starts
-    team = Leader(_meeting(options), options.tensor_parallel_size)
+    control = Leader(_rendezvous(options), options.tensor_parallel_size)
     try:
-        team.store.set("options", json.dumps(vars(options), default=_as_json))
-        _start_ranks(team.processes, team.meeting, team.meeting.address, options, devices)
+        control.store.set("options", json.dumps(vars(options), default=_as_json))
+        _start_ranks(control.processes, control.rendezvous, control.rendezvous.address, options, devices)
         if options.nnodes > 1:
-            notice(f"Waiting at {team.meeting} for {options.nnodes - 1} more machine(s).")
-            if team.meeting.on_loopback:
+            notice(f"Waiting at {control.rendezvous} for {options.nnodes - 1} more machine(s).")
+            if control.rendezvous.on_loopback:
                 notice(
                     f"No other machine can reach this one: master_addr {options.master_addr!r} is the "
-                    f"loopback address {team.meeting.address} here. On every machine, give --master-addr "
-                    "this machine's IP address on their network."
+                    f"loopback address {control.rendezvous.address} here. On every machine, give "
+                    "--master-addr this machine's IP address on their network."
                 )
-        join(team, spec, options, team.meeting.address)
+        join(control, spec, options, control.rendezvous.address)
     except BaseException as error:
-        team.give_up(error)
+        control.give_up(error)
         raise
-    return team
+    return control
 
 
 def follow(options: EngineOptions) -> None:
     """What a machine with a node_rank above 0 does: runs its ranks until the engine closes, or fails."""
-    meeting = _meeting(options)
-    notice(f"Joining the engine at {meeting} as node_rank {options.node_rank}.")
+    rendezvous = _rendezvous(options)
+    notice(f"Joining the engine at {rendezvous} as node_rank {options.node_rank}.")
 
     def start(store: Any, processes: Processes, address: str) -> None:
         leaders = shared_options(store)
@@ -78,24 +78,24 @@ def follow(options: EngineOptions) -> None:
         device = find_device(options.first_device)
         announce_device(device)
         devices = local_devices(options, device)
-        _start_ranks(processes, meeting, address, options, devices)
+        _start_ranks(processes, rendezvous, address, options, devices)
 
-    mind(meeting, options.node_rank, start)
+    mind(rendezvous, options.node_rank, start)
 
 
-def join(team: Member, spec: ModelSpec, options: EngineOptions, address: str) -> None:
-    require_alike(team, spec)
+def join(control: ConnectedControlPlane, spec: ModelSpec, options: EngineOptions, address: str) -> None:
+    require_alike(control, spec)
     device = spec.device
     memory = torch.cuda.get_device_properties(device.torch).uuid if device.is_gpu else socket.gethostname()
-    team.connect(device.torch, str(memory), address, one_machine=options.nnodes == 1)
-    if device.is_gpu and team.sharers > 1:
+    control.connect(device.torch, str(memory), address, one_machine=options.nnodes == 1)
+    if device.is_gpu and control.sharers > 1:
         notice("Ranks share a GPU, so they talk through host memory. That is for tests, and is slow.")
 
 
 def shared_options(store: Any, **own: Any) -> EngineOptions:
     """Rank 0's options hold for all ranks."""
     values = json.loads(store.get("options"))
-    switches = Switches(*values["compilation_config"])
+    switches = FusionConfig(*values["compilation_config"])
     switches = switches._replace(unfused=frozenset(switches.unfused))
     return replace(EngineOptions.from_keywords(**values | {"compilation_config": switches}), **own)
 
@@ -104,9 +104,9 @@ def _as_json(value: Any) -> Any:
     return sorted(value) if isinstance(value, frozenset) else str(value)
 
 
-def _meeting(options: EngineOptions) -> Meeting:
+def _rendezvous(options: EngineOptions) -> Rendezvous:
     where = (options.master_addr, options.master_port) if options.nnodes > 1 else (LOOPBACK, 0)
-    return Meeting(*where, options.distributed_timeout_seconds)
+    return Rendezvous(*where, options.distributed_timeout_seconds)
 
 
 def local_devices(options: EngineOptions, first: Device) -> list[str]:
@@ -125,13 +125,13 @@ def local_devices(options: EngineOptions, first: Device) -> list[str]:
 
 
 def _start_ranks(
-    processes: Processes, meeting: Meeting, address: str, options: EngineOptions, devices: list[str]
+    processes: Processes, rendezvous: Rendezvous, address: str, options: EngineOptions, devices: list[str]
 ) -> None:
     status(f"This machine's ranks use {', '.join(devices)}.")
     kernels, threads = _registered_kernels(), max(torch.get_num_threads() // len(devices), 1)
     for rank, device in enumerate(devices, options.node_rank * len(devices)):
         if rank > 0:
-            post = json.dumps(Post(meeting, rank, os.getpid(), address, options.model, device))
+            post = json.dumps(RankArguments(rendezvous, rank, os.getpid(), address, options.model, device))
             processes.start(
                 rank, "eightfold.engine.distributed.worker", f"{post}\n".encode() + kernels, threads
             )

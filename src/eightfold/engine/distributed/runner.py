@@ -14,7 +14,7 @@ from eightfold.engine.runner.limits import Limits
 from eightfold.engine.runner.runner import Runner
 from eightfold.engine.runner.step_buffer import Shape
 from eightfold.models.decoder import Decoder
-from eightfold.parallel.control_plane import Member
+from eightfold.parallel.control_plane import ConnectedControlPlane
 
 
 class _Order(IntEnum):
@@ -24,15 +24,15 @@ class _Order(IntEnum):
 
 
 class SharedRunner(Runner):
-    def __init__(self, model: Decoder, limits: Limits, seed: int, team: Member) -> None:
+    def __init__(self, model: Decoder, limits: Limits, seed: int, control: ConnectedControlPlane) -> None:
         super().__init__(model, limits, seed)
-        self._team, self._group = team, team.group
-        team.release()  # the graphs of a runner that failed the canary
-        team.releases.append(self.graphs.clear)
+        self._control, self._group = control, control.group
+        control.release()  # the graphs of a runner that failed the canary
+        control.releases.append(self.graphs.clear)
 
     def follow(self) -> NoReturn:
         while True:
-            match self._team.next_order():
+            match self._control.next_order():
                 case [_Order.STEP, tokens, sequences, decode_only, replay, length, *_]:
                     self._group.broadcast(self.buffer.head(length))
                     shape = Shape(tokens, sequences, bool(decode_only))
@@ -43,23 +43,23 @@ class SharedRunner(Runner):
                     super()._write_adapter(slot, self._broadcast(Adapter(b"", {})))
 
     def _run(self, shape: Shape) -> Tensor:
-        self._team.order(_Order.STEP, *shape, shape in self.graphs, self.buffer.length)
+        self._control.order(_Order.STEP, *shape, shape in self.graphs, self.buffer.length)
         self._group.broadcast(self.buffer.head(self.buffer.length))
         return super()._run(shape)
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        self._team.order(_Order.LOGITS, len(hidden))
+        self._control.order(_Order.LOGITS, len(hidden))
         return super()._logits(self._group.broadcast(hidden))
 
     def _write_adapter(self, slot: int, adapter: Adapter) -> None:
-        self._team.order(_Order.ADAPTER, slot)
+        self._control.order(_Order.ADAPTER, slot)
         super()._write_adapter(slot, self._broadcast(adapter))
 
     def _broadcast(self, adapter: Adapter) -> Adapter:
         """Rank 0's. Its files may have changed since it read them, and other machines need not have them."""
         assert self.model.adapters is not None
         shapes, own = self.model.adapters.targets.shapes, adapter.modules
-        lora_ranks = self._team.tell([len(own[name].a) if name in own else 0 for name in shapes])
+        lora_ranks = self._control.broadcast([len(own[name].a) if name in own else 0 for name in shapes])
         used = [(name, r, *shapes[name]) for name, r in zip(shapes, lora_ranks, strict=True) if r]
         sizes = [size for _, r, n, k in used for size in (r * k, n * r)]
         flat = self._empty(sum(sizes))

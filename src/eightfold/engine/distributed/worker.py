@@ -11,18 +11,18 @@ from eightfold.console import log
 from eightfold.dispatch.hardware.cards import find_device
 from eightfold.dispatch.hardware.device import INTERPRETER
 from eightfold.dispatch.registry import register
-from eightfold.engine.distributed.launch import Post, join, shared_options
+from eightfold.engine.distributed.launch import RankArguments, join, shared_options
 from eightfold.engine.distributed.runner import SharedRunner
 from eightfold.engine.startup.model_spec import read_spec
 from eightfold.engine.startup.start import start
 from eightfold.kernels.catalog import OPS
-from eightfold.parallel.control_plane import Member
+from eightfold.parallel.control_plane import ConnectedControlPlane
 from eightfold.parallel.follower import serve_as
-from eightfold.parallel.rendezvous import Meeting
+from eightfold.parallel.rendezvous import Rendezvous
 
 
-def _work(post: Post, kernels: bytes, team: Member) -> None:
-    options = shared_options(team.store, model=post.model, device=post.device)
+def _work(post: RankArguments, kernels: bytes, control: ConnectedControlPlane) -> None:
+    options = shared_options(control.store, model=post.model, device=post.device)
     device = INTERPRETER if post.device == INTERPRETER.arch else find_device(post.device, options.arch)
     if device.is_gpu:
         torch.cuda.set_device(device.torch)
@@ -30,8 +30,8 @@ def _work(post: Post, kernels: bytes, team: Member) -> None:
         register(OPS[op], kernel.name, kernel.build(None, device), kernel.objections)
     spec = read_spec(options, device, post.rank)
     with torch.inference_mode():
-        join(team, spec, options, post.address)
-        runner = start(spec, options, team).runner
+        join(control, spec, options, post.address)
+        runner = start(spec, options, control).runner
         assert isinstance(runner, SharedRunner)
         runner.follow()
 
@@ -39,9 +39,9 @@ def _work(post: Post, kernels: bytes, team: Member) -> None:
 def main(given: bytes) -> None:
     log.disabled = True  # rank 0 has the same to say
     line, _, kernels = given.partition(b"\n")
-    meeting, *rest = json.loads(line)
-    post = Post(Meeting(*meeting), *rest)
-    serve_as(post.meeting, post.rank, post.parent, partial(_work, post, kernels))
+    rendezvous, *rest = json.loads(line)
+    post = RankArguments(Rendezvous(*rendezvous), *rest)
+    serve_as(post.rendezvous, post.rank, post.parent, partial(_work, post, kernels))
 
 
 if __name__ == "__main__":

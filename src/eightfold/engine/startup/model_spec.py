@@ -18,10 +18,10 @@ from eightfold.config.sampling_params import SamplingParams
 from eightfold.console import notice
 from eightfold.dispatch import Device
 from eightfold.errors import EightfoldError, RequestError
-from eightfold.layers.moe import MixtureTraits
+from eightfold.layers.moe import MoEConfig
 from eightfold.models.config import ModelConfig, read_config, with_overrides
 from eightfold.models.decoder import Decoder
-from eightfold.models.parallel_config import Split, require_even_split
+from eightfold.models.parallel_config import ParallelConfig, require_even_split
 from eightfold.parallel import Group
 
 _SAMPLING_DEFAULTS = {
@@ -45,7 +45,7 @@ class ModelSpec:
     fp8_cache: bool
     eos_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
-    split: Split
+    split: ParallelConfig
     group: Group  # with no processes behind it, until an engine has started them
 
     @property
@@ -133,11 +133,11 @@ def preview_ranks(spec: ModelSpec, options: EngineOptions, ranks: Sequence[int])
     return [own.with_dummy_weights() for own in specs]
 
 
-def _split(options: EngineOptions, config: ModelConfig) -> Split:
+def _split(options: EngineOptions, config: ModelConfig) -> ParallelConfig:
     switches, experts = options.compilation_config, options.enable_expert_parallel
-    if experts and not any(isinstance(layer.mlp, MixtureTraits) for layer in config.layers):
+    if experts and not any(isinstance(layer.mlp, MoEConfig) for layer in config.layers):
         notice("This model has no experts, so enable_expert_parallel has no effect.")
-    return Split(experts, switches.sequence_parallel, switches.async_tp)
+    return ParallelConfig(experts, switches.sequence_parallel, switches.async_tp)
 
 
 def _dtype(name: str, config: ModelConfig, device: Device) -> torch.dtype:

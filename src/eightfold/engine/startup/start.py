@@ -23,7 +23,7 @@ from eightfold.engine.startup.model_spec import ModelSpec
 from eightfold.errors import EightfoldError, summarize
 from eightfold.kernels.catalog import require_kernels
 from eightfold.models.decoder import Decoder
-from eightfold.parallel.control_plane import Member, Team
+from eightfold.parallel.control_plane import ConnectedControlPlane, ControlPlane
 
 
 class Started(NamedTuple):
@@ -33,27 +33,27 @@ class Started(NamedTuple):
     pages: int
 
 
-def start(spec: ModelSpec, options: EngineOptions, team: Team) -> Started:
+def start(spec: ModelSpec, options: EngineOptions, control: ControlPlane) -> Started:
     # Each machine has winners of its own, which could bind its ranks otherwise.
-    spec, plan = replace(spec, group=team.group), new_plan(options, spec.device, tuned=options.nnodes == 1)
+    spec, plan = replace(spec, group=control.group), new_plan(options, spec.device, tuned=options.nnodes == 1)
     limits = resolve_limits(options, spec.config, spec.device)
-    budget = MemoryBudget(options, spec.device, team.sharers)
+    budget = MemoryBudget(options, spec.device, control.sharers)
     model = _declare(spec, options, budget)
     # Before the weights load, while the trials have the memory to themselves.
-    _settle_together(plan, model, limits, team)
+    _settle_together(plan, model, limits, control)
     budget.count_free()
     budget.require_fit(model, spec.could_be_quantized)
-    limits = limits._replace(context=min(team.exchange(budget.bound_context(model, limits).context)))
+    limits = limits._replace(context=min(control.exchange(budget.bound_context(model, limits).context)))
     try:
         graphs = model.device.is_gpu and options.compilation_config.graphs and not options.enforce_eager
-        if isinstance(team, Member):  # before the weights, which can take long
-            team.open()
-            graphs = check_collectives(team, model.dtype, model.device.torch, graphs)
-        title = f"Loading {gib(model.size)} of weights" + " on each rank" * (team.group.size > 1)
-        with progress(title, len(model.blocks) + 1, show=team.group.rank == 0) as advance:
+        if isinstance(control, ConnectedControlPlane):  # before the weights, which can take long
+            control.open()
+            graphs = check_collectives(control, model.dtype, model.device.torch, graphs)
+        title = f"Loading {gib(model.size)} of weights" + " on each rank" * (control.group.size > 1)
+        with progress(title, len(model.blocks) + 1, show=control.group.rank == 0) as advance:
             model.load(limits.context, advance)
-        team.exchange("loaded")
-        return _assemble_until_sound(model, plan, limits, budget, options.seed, graphs, team)
+        control.exchange("loaded")
+        return _assemble_until_sound(model, plan, limits, budget, options.seed, graphs, control)
     except torch.OutOfMemoryError as error:
         raise EightfoldError(
             f"{spec.device.name} ran out of memory at start-up, with {gib(model.size)} of weights. Try a "
@@ -80,18 +80,18 @@ def with_lora(model: Decoder, options: EngineOptions) -> Decoder:
     return model
 
 
-def _settle_together(plan: Plan, model: Decoder, limits: Limits, team: Team) -> None:
+def _settle_together(plan: Plan, model: Decoder, limits: Limits, control: ControlPlane) -> None:
     """Rank 0 holds the trials, and the others take its verdicts."""
-    if team.group.size == 1:
+    if control.group.size == 1:
         settle_plan(plan, model, limits)
         return
-    first = team.group.rank == 0
-    verdicts: dict[str, Any] = {} if first else team.exchange(None)[0]
+    first = control.group.rank == 0
+    verdicts: dict[str, Any] = {} if first else control.exchange(None)[0]
     with closing(SharedTrials(plan.device, verdicts, quiet=not first)) as trials:
         settle_plan(plan, model, limits, trials)
     if first:
-        team.exchange(verdicts)
-    require_one_plan(team, plan)
+        control.exchange(verdicts)
+    require_one_plan(control, plan)
 
 
 def _declare(spec: ModelSpec, options: EngineOptions, budget: MemoryBudget) -> Decoder:
@@ -111,13 +111,13 @@ def _assemble_until_sound(
     budget: MemoryBudget,
     seed: int,
     allow_graphs: bool,
-    team: Team,
+    control: ControlPlane,
 ) -> Started:
     """Each round either passes the canary, or takes away a kernel or the graphs; so it ends."""
     while True:
-        graphs, findings = all(team.exchange(allow_graphs and _capturable(plan))), Findings(plan, team)
+        graphs, findings = all(control.exchange(allow_graphs and _capturable(plan))), Findings(plan, control)
         try:
-            with team.watched(), findings.blaming_kernels():
+            with control.watched(), findings.blaming_kernels():
                 return _assemble(model, plan, limits, budget, seed, graphs, findings)
         except Disagreement as found:
             culprit, reason = found.culprit, str(found)
@@ -133,7 +133,7 @@ def _assemble_until_sound(
                 "The hardware may be at fault. Please report this with the output of `eightfold doctor`."
             )
         budget.release_unused()
-        _settle_together(plan, model, limits, team)
+        _settle_together(plan, model, limits, control)
 
 
 def _assemble(
@@ -145,19 +145,21 @@ def _assemble(
     graphs: bool,
     findings: Findings,
 ) -> Started:
-    team = findings.team
+    control = findings.control
     runner = (
-        SharedRunner(model, limits, seed, team) if isinstance(team, Member) else Runner(model, limits, seed)
+        SharedRunner(model, limits, seed, control)
+        if isinstance(control, ConnectedControlPlane)
+        else Runner(model, limits, seed)
     )
     pages = budget.count_pages(model, limits, budget.measure(runner.warm_up) if model.device.is_gpu else 0)
-    findings.confer()
-    pages = min(team.exchange(pages))
+    findings.raise_if_any()
+    pages = min(control.exchange(pages))
     limits = limits._replace(context=budget.fit_context(model, limits, pages))
     runner.allocate_cache(pages)
     if graphs:
         _capture(runner, findings)
     # With nothing but PyTorch's own CPU code bound, there is no second opinion to get.
-    if any(team.exchange(model.device.is_gpu or any(binding.kernel.third_party for binding in plan))):
+    if any(control.exchange(model.device.is_gpu or any(binding.kernel.third_party for binding in plan))):
         Canary(runner, plan, limits, findings).run()
     return Started(runner, plan, limits, pages)
 
@@ -169,7 +171,7 @@ def _capture(runner: Runner, findings: Findings) -> None:
         raise
     except Exception as error:
         findings.report(None, f"cannot be captured ({summarize(error)})")
-    findings.confer()
+    findings.raise_if_any()
 
 
 def _capturable(plan: Plan) -> bool:

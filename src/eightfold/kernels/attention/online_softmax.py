@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from eightfold.kernels.attention import kv_cache as paged
+from eightfold.kernels.attention import kv_cache
 from eightfold.kernels.common.triton import FP8_MAX, GROUP, decode, quantize_groups
 
-PAGE_SIZE = tl.constexpr(paged.PAGE_SIZE)
+PAGE_SIZE = tl.constexpr(kv_cache.PAGE_SIZE)
 # Of two pairs of e4m3 codes, the first or the second of each, as float16.
 _EVEN_OF_PAIRS, _ODD_OF_PAIRS = (
     tl.constexpr(

@@ -226,7 +226,7 @@ ATTENTION_QUANTIZE = then_quantize(
     cancels=True,
 )
 
-LATENT_ATTENTION = Op(
+MLA_ATTENTION = Op(
     name="latent_attention",
     reference=latent_attention,
     make_inputs=make_inputs,

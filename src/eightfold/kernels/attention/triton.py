@@ -32,7 +32,7 @@ from eightfold.kernels.common.triton import (
     cache_arguments,
     for_any_tensor_size,
     overlapping,
-    take_turn,
+    pdl_wait,
 )
 
 _SEARCH_WIDTH = tl.constexpr(256)
@@ -71,7 +71,7 @@ def _prefill(
     Sequence s starts at tile `query_start[s] * SHARE // ROWS + s`, which leaves room for its ragged last
     tile and needs no table from the host.
     """
-    take_turn(OVERLAP)
+    pdl_wait(OVERLAP)
     kv_head = tl.program_id(0) % KV_HEADS
     tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS  # late tiles run longest, so go first
     sequence = -1
@@ -161,10 +161,10 @@ def _decode(
 
     A team is TEAM heads that share a KV head: all that do, unless they are more than a tile holds.
     """
-    take_turn(OVERLAP)
+    pdl_wait(OVERLAP)
     unit, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    sequence, team = unit // TEAMS, unit % TEAMS
-    kv_head = team // (TEAMS // KV_HEADS)
+    sequence, control = unit // TEAMS, unit % TEAMS
+    kv_head = control // (TEAMS // KV_HEADS)
     query_start = tl.load(QueryStart + sequence)
     queries = tl.load(QueryStart + sequence + 1) - query_start
     length = tl.load(Lengths + sequence)
@@ -176,7 +176,7 @@ def _decode(
         return
 
     row = tl.arange(0, ROWS)
-    first_head, live = (query_start.to(tl.int64) * TEAMS + team) * TEAM, row < TEAM
+    first_head, live = (query_start.to(tl.int64) * TEAMS + control) * TEAM, row < TEAM
     q = load_queries(Q, first_head + row, live, Keys, SIZE, DIMS)
     q_latent = (
         None if QLatent is None else load_queries(QLatent, first_head + row, live, Keys, V_SIZE, V_DIMS)
@@ -219,12 +219,12 @@ def build(problem: AttentionProblem, device: Device, quantized: bool = False) ->
     share = problem.heads // kv_heads
     shape = kv_heads, size, padded(size), v_size, padded(v_size), problem.chunk, device.vendor == "nvidia"
     prefill, decode = choose_tiles(problem, device)
-    team = max(
+    control = max(
         count
         for count in range(1, min(share, decode.rows) + 1)
         if share % count == 0 and not (quantized and count * size % GROUP)
     )
-    teams, merge_rows = problem.heads // team, next_power_of_two(team)
+    teams, merge_rows = problem.heads // control, next_power_of_two(control)
     merge_at_once = min(max(64 * 32 * decode.warps // (merge_rows * padded(v_size)), 1), 8)  # 64 registers
     widens_by_itself = problem.fp8_cache and problem.dtype != torch.float32 and device.capability >= 89
     paired = widens_by_itself and not problem.latent and size >= 32
@@ -244,7 +244,7 @@ def build(problem: AttentionProblem, device: Device, quantized: bool = False) ->
             *shared,
             *(q.new_empty(parts * width, dtype=torch.float32) for width in (v_size, 1)),
             arrival_counters(q.device),
-            *(teams, team, decode.rows, decode.keys, paired, merge_rows, merge_at_once),
+            *(teams, control, decode.rows, decode.keys, paired, merge_rows, merge_at_once),
             num_warps=decode.warps,
             num_stages=decode.stages,
             **overlapping(device),

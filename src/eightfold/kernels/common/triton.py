@@ -156,7 +156,7 @@ def arrived_last(Counter: tl.tensor, expected: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def take_turn(OVERLAP: tl.constexpr) -> None:
+def pdl_wait(OVERLAP: tl.constexpr) -> None:
     """Lets the next kernel start, and waits for the last to finish. Every program must do this.
 
     Before it, a program may only read what no kernel of a step writes: weights, and what the host sent.
@@ -168,7 +168,7 @@ def take_turn(OVERLAP: tl.constexpr) -> None:
 
 
 def overlapping(device: Device) -> dict[str, Any]:
-    """The launch options of a kernel that calls `take_turn`."""
+    """The launch options of a kernel that calls `pdl_wait`."""
     overlap = device.overlaps_launches
     return {"OVERLAP": overlap, **({"launch_pdl": True} if overlap else device.triton_options)}
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from eightfold.dispatch import Device, Run
 from eightfold.kernels.common.fp8 import cdiv, next_power_of_two
-from eightfold.kernels.common.triton import for_any_tensor_size, overlapping, take_turn
+from eightfold.kernels.common.triton import for_any_tensor_size, overlapping, pdl_wait
 from eightfold.kernels.lora.op import FEW, MANY, RANK_UNIT, SOME, LoraProblem, Shrunk
 
 _NO_MORE = tl.constexpr(2**30)
@@ -57,7 +57,7 @@ def _shrink(
     r = tl.program_id(0) % (RANKS // TILE_R) * TILE_R + tl.arange(0, TILE_R)
     own, slots = _own_rows(Slots, m, M, LANES)
     slot, split, row = _slot_after(slots, -1), tl.program_id(2), m.to(tl.int64)[:, None]
-    take_turn(OVERLAP)
+    pdl_wait(OVERLAP)
 
     total = tl.zeros((TILE_M, TILE_R), tl.float32)
     while slot < _NO_MORE:
@@ -117,7 +117,7 @@ def _expand(
     m = tl.program_id(0) // TILES * TILE_M + tl.arange(0, TILE_M)
     own, slots = _own_rows(Slots, m, M, LANES)
     slot, row = _slot_after(slots, -1), m.to(tl.int64)[:, None]
-    take_turn(OVERLAP)
+    pdl_wait(OVERLAP)
 
     split, factor = tl.arange(0, TILE_SPLITS)[:, None, None], 1.0
     place = split * M + row[None, :, :]

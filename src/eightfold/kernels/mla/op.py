@@ -19,12 +19,17 @@ from eightfold.kernels.rowwise.op import rms_norm
 
 
 @dataclass(frozen=True, kw_only=True)
-class LatentProblem(HeadsProblem):
+class MLAProblem(HeadsProblem):
     query_width: int  # of the queries' own latent, or of all their heads if they have none
     query_norm: bool
-    plain_size: int  # of the part of a query head that rope leaves alone
+    qk_nope_head_dim: int  # of the part of a query head that rope leaves alone
     out_size: int  # of a head of the result
     interleaved: bool
+
+    @property
+    def plain_size(self) -> int:
+        """The released name of `qk_nope_head_dim`, which registered kernels' objections may read."""
+        return self.qk_nope_head_dim
 
 
 def latent_cache(
@@ -73,7 +78,7 @@ def batched_gemm(x: Tensor, weight: Tensor) -> Tensor:
     return out
 
 
-def _cache_inputs(problem: LatentProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
+def _cache_inputs(problem: MLAProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
     widths, dtype = (problem.query_width, problem.latent), problem.dtype
     query_norm, latent_norm = (draw.uniform(0.3, 1.7, width).to(dtype) for width in widths)
     return (
@@ -85,20 +90,22 @@ def _cache_inputs(problem: LatentProblem, tokens: int, _: bool, draw: Draw) -> t
     )
 
 
-def _head_weights(problem: LatentProblem, n: int, k: int, draw: Draw) -> Tensor:
+def _head_weights(problem: MLAProblem, n: int, k: int, draw: Draw) -> Tensor:
     return draw_weight(problem.heads * n, k, None, problem.dtype, draw)[0].view(problem.heads, n, k)
 
 
-def _query_inputs(problem: LatentProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
+def _query_inputs(problem: MLAProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
     return (
-        draw.activations(tokens, problem.heads * (problem.plain_size + problem.head_size), problem.dtype),
-        _head_weights(problem, problem.latent, problem.plain_size, draw),
+        draw.activations(
+            tokens, problem.heads * (problem.qk_nope_head_dim + problem.head_size), problem.dtype
+        ),
+        _head_weights(problem, problem.latent, problem.qk_nope_head_dim, draw),
         Rotation.drawn(problem.head_size, problem.interleaved, draw),
         draw_positions(tokens, draw),
     )
 
 
-def _output_inputs(problem: LatentProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
+def _output_inputs(problem: MLAProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
     attended = draw.activations(tokens, problem.heads * problem.latent, problem.dtype)
     return attended, _head_weights(problem, problem.out_size, problem.latent, draw)
 
@@ -111,7 +118,7 @@ def _batched_output(attended: Tensor, weight: Tensor) -> Tensor:
     return batched_gemm(attended.unflatten(1, (len(weight), -1)), weight).flatten(1)
 
 
-LATENT_CACHE = Op(
+MLA_CACHE = Op(
     name="latent_cache",
     reference=latent_cache,
     make_inputs=_cache_inputs,
@@ -120,7 +127,7 @@ LATENT_CACHE = Op(
     reference_capturable=False,
 )
 
-LATENT_QUERY = Op(
+MLA_QUERY = Op(
     name="latent_query",
     reference=latent_query,
     make_inputs=_query_inputs,
@@ -128,7 +135,7 @@ LATENT_QUERY = Op(
     kernels=(Kernel("triton", triton_objections, build_from("eightfold.kernels.mla.triton", "build_query")),),
 )
 
-LATENT_OUTPUT = Op(
+MLA_OUTPUT = Op(
     name="latent_output",
     reference=latent_output,
     make_inputs=_output_inputs,

@@ -12,10 +12,10 @@ from eightfold.kernels.common.triton import (
     cache_arguments,
     for_any_tensor_size,
     overlapping,
+    pdl_wait,
     store_cached,
-    take_turn,
 )
-from eightfold.kernels.mla.op import LatentProblem, batched_gemm
+from eightfold.kernels.mla.op import MLAProblem, batched_gemm
 
 _HEADS_PER_PROGRAM = 16
 
@@ -75,7 +75,7 @@ def _cache(
     INTERLEAVED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    take_turn(OVERLAP)
+    pdl_wait(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     Compressed += token * (QUERY + LATENT + ROTARY)
     column = tl.arange(0, QUERY_COLUMNS)
@@ -115,7 +115,7 @@ def _turn_queries(
     INTERLEAVED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    take_turn(OVERLAP)
+    pdl_wait(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
     row = token * HEADS + head
@@ -124,11 +124,11 @@ def _turn_queries(
     _turn(Q, Out + row * ROTARY, Angles, None, head < HEADS, ROTARY, PAIRS, INTERLEAVED)
 
 
-def _rotary(problem: LatentProblem) -> tuple[int, int, bool]:
+def _rotary(problem: MLAProblem) -> tuple[int, int, bool]:
     return problem.head_size, next_power_of_two(problem.head_size // 2), problem.interleaved
 
 
-def build_cache(problem: LatentProblem, device: Device) -> Run:
+def build_cache(problem: MLAProblem, device: Device) -> Run:
     width, latent = problem.query_width, problem.latent
     shape = width, next_power_of_two(width), latent, next_power_of_two(latent), *_rotary(problem)
 
@@ -153,8 +153,8 @@ def build_cache(problem: LatentProblem, device: Device) -> Run:
     return run
 
 
-def build_query(problem: LatentProblem, device: Device) -> Run:
-    heads, plain = problem.heads, problem.plain_size
+def build_query(problem: MLAProblem, device: Device) -> Run:
+    heads, plain = problem.heads, problem.qk_nope_head_dim
     shape = heads, _HEADS_PER_PROGRAM, plain, *_rotary(problem)
 
     def run(q: Tensor, weight: Tensor, rotation: Rotation, positions: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from eightfold.dispatch import Device, Run
 from eightfold.kernels.common import fp8
 from eightfold.kernels.common.fp8 import cdiv
-from eightfold.kernels.common.triton import GROUP, RowOutput, for_any_tensor_size, overlapping, take_turn
+from eightfold.kernels.common.triton import GROUP, RowOutput, for_any_tensor_size, overlapping, pdl_wait
 from eightfold.kernels.gemm.tiles import Tiling
 from eightfold.kernels.gemm.triton import Gemm
 from eightfold.kernels.moe.op import CombineProblem, GroupedProblem, as_grouped_linear
@@ -60,7 +60,7 @@ def _combine(
     COLUMNS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    take_turn(OVERLAP)
+    pdl_wait(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = sum_of_experts(Pairs, Shared, token, column, WIDTH, TOP_K)
@@ -97,7 +97,7 @@ def _combine_norm(
     row = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, GROUPS)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     weight = tl.load(Weight + column, mask=column < WIDTH, other=0.0)
-    take_turn(OVERLAP)
+    pdl_wait(OVERLAP)
     residual = tl.load(Residual + row * WIDTH + column, mask=column < WIDTH, other=0.0)
     x = sum_of_experts(Pairs, Shared, row, column, WIDTH, TOP_K)
     store_sum_and_norm(Sum, Out, Scale, row, column, x, residual, weight, eps, WIDTH)

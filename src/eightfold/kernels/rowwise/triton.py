@@ -15,8 +15,8 @@ from eightfold.kernels.common.triton import (
     RowOutput,
     for_any_tensor_size,
     overlapping,
+    pdl_wait,
     store_row,
-    take_turn,
 )
 from eightfold.kernels.rowwise.op import EmbedProblem, NormProblem, QuantizeProblem, SiluProblem, TokenIds
 
@@ -34,7 +34,7 @@ def _quantize(
     GROUPS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    take_turn(OVERLAP)
+    pdl_wait(OVERLAP)
     row = tl.program_id(0).to(tl.int64)  # tokens go on axis 0, the only one that passes 65,535
     group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
     column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
@@ -96,7 +96,7 @@ def _add_norm(
     column = tl.arange(0, GROUPS)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     inside = column < WIDTH
     weight = tl.load(Weight + column, mask=inside, other=0.0)
-    take_turn(OVERLAP)
+    pdl_wait(OVERLAP)
     x = tl.load(X + row * WIDTH + column, mask=inside, other=0.0)
     residual = tl.load(Residual + row * WIDTH + column, mask=inside, other=0.0)
     store_sum_and_norm(Sum, Out, Scale, row, column, x, residual, weight, eps, WIDTH)
@@ -143,7 +143,7 @@ def _silu_mul(
     GROUPS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    take_turn(OVERLAP)
+    pdl_wait(OVERLAP)
     row = tl.program_id(0).to(tl.int64)
     group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
     column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
@@ -184,7 +184,7 @@ def _embed(
     COLUMNS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    take_turn(OVERLAP)
+    pdl_wait(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     row = tl.load(Pool + tl.load(Places + token)).to(tl.int64)

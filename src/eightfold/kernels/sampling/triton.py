@@ -8,7 +8,7 @@ from torch import Tensor
 from eightfold.dispatch import Device, Run
 from eightfold.kernels.common.arrivals import arrival_counters
 from eightfold.kernels.common.fp8 import cdiv, next_power_of_two
-from eightfold.kernels.common.triton import arrived_last, for_any_tensor_size, overlapping, take_turn
+from eightfold.kernels.common.triton import arrived_last, for_any_tensor_size, overlapping, pdl_wait
 from eightfold.kernels.sampling.op import ArgmaxProblem
 
 _COLUMNS = 4096
@@ -34,7 +34,7 @@ def _argmax(
     MOST_SPLITS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    take_turn(OVERLAP)
+    pdl_wait(OVERLAP)
     row, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     bests, starts = tl.full((COLUMNS,), -float("inf"), tl.float32), tl.zeros((COLUMNS,), tl.int32)
     for start in range(split * COLUMNS, WIDTH, splits * COLUMNS):

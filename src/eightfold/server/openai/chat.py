@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from eightfold.api.messages import Delta
 from eightfold.engine.scores import Position, Score
-from eightfold.server.errors import Refusal
+from eightfold.server.errors import APIError
 from eightfold.server.json_reply import Json, lazy_if_long
 from eightfold.server.openai.protocol import Chat, Function, Tool
 from eightfold.server.openai.response import Writer, finite
-from eightfold.server.served_model import Served
+from eightfold.server.served_model import ServedModel
 from eightfold.text.grammar import Grammar, content_rule
 from eightfold.text.parsers import MARKERS, THINK_END, THINK_START, HermesParser, ReasoningParser
 
@@ -27,10 +27,10 @@ class ChatWriter(Writer):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
     body: Chat
 
-    def __init__(self, served: Served, body: Chat) -> None:
+    def __init__(self, served: ServedModel, body: Chat) -> None:
         super().__init__(served, body)
         if body.top_logprobs and not body.logprobs:
-            raise Refusal(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+            raise APIError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         functions, must_call = self._callable(body)
         prompt, parser = served.render(body), served.options.reasoning_parser
         begun, over = (prompt.rstrip().endswith(marker) for marker in (THINK_START, THINK_END))
@@ -72,10 +72,10 @@ class ChatWriter(Writer):
         if isinstance(choice, Tool):
             functions = [function for function in functions if function.name == choice.function.name]
         if choice not in ("none", "auto") and not functions:
-            raise Refusal(400, "tool_choice asks for a function that is not in tools.", "tool_choice")
+            raise APIError(400, "tool_choice asks for a function that is not in tools.", "tool_choice")
         if choice == "auto" and functions and not self.served.options.enable_auto_tool_choice:
             flags = "--enable-auto-tool-choice and --tool-call-parser"
-            raise Refusal(400, f'tool_choice "auto" needs a server started with {flags}.', "tool_choice")
+            raise APIError(400, f'tool_choice "auto" needs a server started with {flags}.', "tool_choice")
         return [] if choice == "none" else functions, choice not in ("none", "auto")
 
     def preamble(self, first: Delta) -> Json:

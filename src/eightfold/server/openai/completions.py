@@ -9,11 +9,11 @@ from typing import Any
 
 from eightfold.api.messages import Delta
 from eightfold.engine.scores import Position
-from eightfold.server.errors import Refusal
+from eightfold.server.errors import APIError
 from eightfold.server.json_reply import Json, lazy_if_long
 from eightfold.server.openai.protocol import Completion
 from eightfold.server.openai.response import Writer, finite
-from eightfold.server.served_model import Served
+from eightfold.server.served_model import ServedModel
 from eightfold.text.grammar import Grammar, content_rule
 
 
@@ -41,7 +41,7 @@ class CompletionWriter(Writer):
     whole_object = chunk_object = "text_completion"
     body: Completion
 
-    def __init__(self, served: Served, body: Completion) -> None:
+    def __init__(self, served: ServedModel, body: Completion) -> None:
         super().__init__(served, body)
         grammar = Grammar(served.special_rule)
         if rule := content_rule(body):
@@ -72,9 +72,9 @@ class CompletionWriter(Writer):
         if isinstance(prompt, str) and prompt:
             return self.served.encode(self.body, prompt, self.body.add_special_tokens)
         if prompt in ("", []):
-            raise Refusal(400, "The prompt is empty.", "prompt")
+            raise APIError(400, "The prompt is empty.", "prompt")
         if not isinstance(prompt, list) or set(map(type, prompt)) != {int}:
-            raise Refusal(400, "prompt must be text, a list of token ids, or a list of either.", "prompt")
+            raise APIError(400, "prompt must be text, a list of token ids, or a list of either.", "prompt")
         self.served.require_known(prompt, "prompt")
         return prompt
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, V
 
 from eightfold.errors import one_line
 from eightfold.server import limits
-from eightfold.server.errors import Refusal
+from eightfold.server.errors import APIError
 
 # Fields that can be large, and that the reply does not need.
 _INPUTS = (
@@ -45,19 +45,21 @@ class Body(BaseModel):
                 text, parse_constant=_refuse_constant, parse_int=_integer, parse_float=_fraction
             )
         except (ValueError, RecursionError) as error:
-            raise Refusal(400, f"The body is not valid JSON: {one_line(error)}") from error
+            raise APIError(400, f"The body is not valid JSON: {one_line(error)}") from error
         if not isinstance(given, dict):
-            raise Refusal(400, "The body must be a JSON object.")
+            raise APIError(400, "The body must be a JSON object.")
         for name, harmless in _LACKING.items():
             if given.get(name) not in (None, *harmless):
-                raise Refusal(400, f"{name} is not supported.", name)
+                raise APIError(400, f"{name} is not supported.", name)
         try:
             # Clients send null for what their caller left out. Only for max_tokens does it mean more.
             return cls.model_validate({k: v for k, v in given.items() if v is not None or k == "max_tokens"})
         except ValidationError as error:
             first = error.errors(include_url=False, include_input=False)[0]
             where = ".".join(map(str, first["loc"]))[:200]
-            raise Refusal(400, f"{where}: {first['msg']}.", str(first["loc"][0]) if where else None) from None
+            raise APIError(
+                400, f"{where}: {first['msg']}.", str(first["loc"][0]) if where else None
+            ) from None
 
 
 def _require_few_values(text: str) -> None:
@@ -69,9 +71,9 @@ def _require_few_values(text: str) -> None:
     parts = text.replace("\\\\", "").replace('\\"', "").split('"', 2 * most_strings + 2)
     syntax = "".join(parts[::2])
     if len(parts) // 2 + syntax.count("[") + syntax.count("{") > most_strings:
-        raise Refusal(413, f"The body has over {most_strings} JSON strings, lists and objects.")
+        raise APIError(413, f"The body has over {most_strings} JSON strings, lists and objects.")
     if syntax.count(",") >= limits.MAX_JSON_VALUES:
-        raise Refusal(413, f"The body has over {limits.MAX_JSON_VALUES} JSON values.")
+        raise APIError(413, f"The body has over {limits.MAX_JSON_VALUES} JSON values.")
 
 
 # These two are Python functions so that other threads can run while a long list of numbers is parsed.
@@ -145,11 +147,11 @@ class Generation(Body):
     def require_short_words(self) -> None:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         if len(stops) > limits.MAX_STOPS:
-            raise Refusal(400, f"There may be {limits.MAX_STOPS} stop strings at most.", "stop")
+            raise APIError(400, f"There may be {limits.MAX_STOPS} stop strings at most.", "stop")
         for name, words in (("stop", stops), ("bad_words", self.bad_words)):
             if any(len(word) > limits.MAX_WORD_CHARACTERS for word in words):
                 message = f"An entry of {name} may have {limits.MAX_WORD_CHARACTERS} characters at most."
-                raise Refusal(400, message, name)
+                raise APIError(400, message, name)
 
 
 class Completion(Generation):
@@ -164,7 +166,7 @@ class Completion(Generation):
         prompts = self.prompt if several else [self.prompt]
         if (count := len(prompts) * self.n) > limits.MAX_CHOICES:
             message = f"The prompts times n come to {count}, and the limit is {limits.MAX_CHOICES}."
-            raise Refusal(400, message, "prompt")
+            raise APIError(400, message, "prompt")
         return list(prompts)
 
 

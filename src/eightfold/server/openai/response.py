@@ -14,10 +14,10 @@ from eightfold.api.engine_client import EngineClient, Updates
 from eightfold.api.messages import Delta, Submission
 from eightfold.engine.scores import Position, Score
 from eightfold.server.admission import Queue
-from eightfold.server.errors import Refusal
+from eightfold.server.errors import APIError
 from eightfold.server.json_reply import Json, LazyList, Sender, json_pieces, lazy_if_long
 from eightfold.server.openai.protocol import Generation
-from eightfold.server.served_model import Served
+from eightfold.server.served_model import ServedModel
 
 _LEAST_LOGPROB = -9999.0  # JSON has no -inf
 _STREAM_HEADERS = [
@@ -35,7 +35,7 @@ class Writer(ABC):
     chunk_object: ClassVar[str]
     submission: Submission
 
-    def __init__(self, served: Served, body: Generation) -> None:
+    def __init__(self, served: ServedModel, body: Generation) -> None:
         self.served, self.body = served, body.without_inputs()
         asked = body.return_tokens_as_token_ids
         self._tokens_as_ids = served.options.return_tokens_as_token_ids if asked is None else asked
@@ -82,7 +82,7 @@ def finite(score: Score) -> float:
     return max(score.logprob, _LEAST_LOGPROB)
 
 
-class Answer(Response):
+class GenerationResponse(Response):
     """The work is done while it is sent, so that whatever ends the sending also ends the work."""
 
     def __init__(
@@ -131,7 +131,7 @@ class Answer(Response):
             if ends_with_usage:
                 ending = [{**self._head, "choices": [], "usage": self._usage()}]
         except Exception as error:
-            ending = [Refusal.of(error).body()]
+            ending = [APIError.of(error).body()]
         await self._sender.send_text([*_events(ending), "data: [DONE]\n\n"], send, last=True)
 
     def _chunks(self, deltas: list[Delta], with_usage: bool) -> Iterator[Json]:
@@ -158,7 +158,7 @@ class Answer(Response):
         return usage
 
 
-class Conversion(Response):
+class ConversionResponse(Response):
     """The reply of /tokenize or /detokenize. Its tokens count in the queue until they are sent."""
 
     def __init__(self, queue: Queue, sender: Sender, tokens: int, content: Json) -> None:

@@ -36,7 +36,7 @@ _CALLS_IN_LARGE_STEPS = 2  # for each kernel; small steps have every call of eve
 
 class Canary:
     def __init__(self, runner: Runner, plan: Plan, limits: Limits, findings: Findings) -> None:
-        self._findings, self._team = findings, findings.team
+        self._findings, self._control = findings, findings.control
         self._runner, self._plan, self._limits = runner, plan, limits
         # The references work on copies of their arguments, so they are shown a few pages and not all.
         self._caches = [
@@ -59,19 +59,19 @@ class Canary:
             replayed = self._runner.graphs.replay(shape).clone() if shape in self._runner.graphs else None
             eager = self._checked_step(shape, thorough)
             again = self._forward(shape) if replayed is None else replayed
-            self._findings.confer()
-            if not all(self._team.exchange(same_bits(again, eager))):
+            self._findings.raise_if_any()
+            if not all(self._control.exchange(same_bits(again, eager))):
                 repeat.explain(shape, chunks, in_graph=replayed is not None)
-                self._findings.confer()
-            if self._team.group.size > 1:
+                self._findings.raise_if_any()
+            if self._control.group.size > 1:
                 self._compare_ranks(eager[:tokens])
             wiring.run(shape, tokens)
-            self._findings.confer()
+            self._findings.raise_if_any()
 
     def _compare_ranks(self, hidden: torch.Tensor) -> None:
         """Ranks that drift apart would send a token to different experts."""
         digest = zlib.crc32(hidden.contiguous().view(torch.uint8).cpu().numpy().tobytes())
-        if digest != self._team.exchange(digest)[0]:
+        if digest != self._control.exchange(digest)[0]:
             self._findings.report(None, "gives other bits than on rank 0")
 
     def _forward(self, shape: Shape) -> torch.Tensor:

@@ -8,7 +8,7 @@ import torch
 
 from eightfold.dispatch import Binding, Plan, Run
 from eightfold.errors import summarize
-from eightfold.parallel.control_plane import Team
+from eightfold.parallel.control_plane import ControlPlane
 
 
 class Disagreement(Exception):
@@ -20,22 +20,24 @@ class Disagreement(Exception):
 
 
 class Findings:
-    """A rank must not leave a step in which the others wait for it. It goes on, and they `confer` later."""
+    """A rank must finish a step in which the others wait for it, so it only notes a fault there."""
 
-    def __init__(self, plan: Plan, team: Team) -> None:
-        self._plan, self.team = plan, team
+    def __init__(self, plan: Plan, control: ControlPlane) -> None:
+        self._plan, self.control = plan, control
         self._first: tuple[int, tuple[str, str] | None, str] | None = None
 
     def report(self, culprit: Binding | None, reason: str, position: int = 0) -> None:
         """Raises at once on a rank that is alone. Among ranks' findings, the lowest `position` counts."""
-        if not self.team.group.communicates:
+        if not self.control.group.communicates:
             raise Disagreement(culprit, reason)
         kernel = (culprit.op.name, culprit.kernel.label) if culprit else None
         self._first = self._first or (position, kernel, reason)
 
-    def confer(self) -> None:
+    def raise_if_any(self) -> None:
         """Raises the same Disagreement on all ranks, if any of them has reported one."""
-        found = [(own[0], rank, *own[1:]) for rank, own in enumerate(self.team.exchange(self._first)) if own]
+        found = [
+            (own[0], rank, *own[1:]) for rank, own in enumerate(self.control.exchange(self._first)) if own
+        ]
         if found:
             _, rank, kernel, reason = min(found)
             named = (b for b in self._plan if [b.op.name, b.kernel.label] == kernel)

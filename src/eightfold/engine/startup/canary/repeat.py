@@ -38,7 +38,7 @@ class RepeatCheck:
         self, runner: Runner, plan: Plan, findings: Findings, forward: Callable[[Shape], Tensor]
     ) -> None:
         self._runner, self._plan, self._findings, self._forward = runner, plan, findings, forward
-        self._group = findings.team.group
+        self._group = findings.control.group
         self._sums_vary = False
 
     def explain(self, shape: Shape, chunks: list[Chunk], in_graph: bool) -> None:
@@ -65,7 +65,7 @@ class RepeatCheck:
             self._findings.report(culprit, reason, position)
         # A sum may vary too seldom to be caught at it. Only a graph has another way to go wrong: it may
         # hold a stale input that the graph captured here does not.
-        seen_to_vary = any(self._findings.team.exchange(self._sums_vary))
+        seen_to_vary = any(self._findings.control.exchange(self._sums_vary))
         if not self._group.communicates or (in_graph and not seen_to_vary):
             self._findings.report(None, reason, len(first))
 

@@ -23,7 +23,7 @@ from eightfold.errors import EightfoldError
 from eightfold.kernels.gemm.op import BUCKETS, bucket_index, bucket_of
 from eightfold.layers.attention import Step
 from eightfold.layers.combine import ExpertRows
-from eightfold.layers.moe import Mixture
+from eightfold.layers.moe import MoE
 from eightfold.models.block import Block
 from eightfold.models.decoder import Decoder
 
@@ -75,7 +75,7 @@ class WiringCheck:
         self._paths_checked.add(path)
         for call in self._trace(shape):
             # Blocks hold collectives, so all ranks run one again or none does.
-            if not any(self._findings.team.exchange(bool(call.fusions))):
+            if not any(self._findings.control.exchange(bool(call.fusions))):
                 continue
             part = _differing_part(call, self._run_unfused(call), tokens)
             if part and call.fusions:
@@ -162,7 +162,7 @@ def _differing_part(call: _BlockCall, unfused: tuple[Tensor | ExpertRows, Tensor
     allowed = _TOLERANCE * (plain_residual - block_input).norm(dim=1) + rounding
     if ((fused_residual - plain_residual).norm(dim=1) > allowed).all():
         return "attention"
-    if isinstance(call.block.mlp, Mixture) and tokens < _FEWEST_ROUTED_TOKENS:
+    if isinstance(call.block.mlp, MoE) and tokens < _FEWEST_ROUTED_TOKENS:
         return None
     if ((fused_mlp - plain_mlp).norm(dim=1) > _TOLERANCE * plain_mlp.norm(dim=1)).all():
         return "MLP"

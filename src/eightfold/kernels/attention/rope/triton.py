@@ -12,8 +12,8 @@ from eightfold.kernels.common.triton import (
     cache_arguments,
     for_any_tensor_size,
     overlapping,
+    pdl_wait,
     store_cached,
-    take_turn,
 )
 
 _HEADS_PER_PROGRAM = 16
@@ -65,7 +65,7 @@ def _rope_cache(
     is_kv = ~is_q & (head < ALL_HEADS)
     scale = None if Scales is None else tl.load(Scales + kv_head, mask=is_kv, other=1.0)
 
-    take_turn(OVERLAP)
+    pdl_wait(OVERLAP)
     Source = QKV + (token * ALL_HEADS + head) * SIZE + dim
     raw_low = tl.load(Source, mask=inside, other=0.0).to(tl.float32)
     raw_high = tl.load(Source + PARTNER, mask=inside, other=0.0).to(tl.float32)

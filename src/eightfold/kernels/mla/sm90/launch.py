@@ -20,12 +20,12 @@ _SHARED_MEMORY = 3 * _ROWS * 2 * (512 + 64) + 8 * 1024 + 1024 + 104
 
 
 def build(problem: AttentionProblem, device: Device) -> Run:
-    team = 2 if problem.heads > _ROWS else 1
-    blocks = device.sm_count // team * team
+    control = 2 if problem.heads > _ROWS else 1
+    blocks = device.sm_count // control * control
     slots = 2 * blocks
     macros = {
         "HEADS": problem.heads,
-        "TEAM": team,
+        "TEAM": control,
         "BFLOAT16": int(problem.dtype == torch.bfloat16),
         "FP8_CACHE": int(problem.fp8_cache),
     }

@@ -8,7 +8,7 @@ from torch import Tensor
 from eightfold.dispatch import Device, Run
 from eightfold.kernels.common.arrivals import arrival_counters
 from eightfold.kernels.common.fp8 import cdiv, next_power_of_two
-from eightfold.kernels.common.triton import arrived_last, for_any_tensor_size, overlapping, take_turn
+from eightfold.kernels.common.triton import arrived_last, for_any_tensor_size, overlapping, pdl_wait
 from eightfold.kernels.moe.router import op as route
 from eightfold.kernels.moe.router.op import RouteProblem, Routes, Routing
 
@@ -70,7 +70,7 @@ def _choose(
     `Ranks`, with its place among each token's choices or else TOP_K, and a row of `Before`, which counts each
     tile's pairs that have lower experts.
     """
-    take_turn(OVERLAP)
+    pdl_wait(OVERLAP)
     tile, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     m = (tile * TILE_M + tl.arange(0, TILE_M)).to(tl.int64)[:, None]
     column = tl.arange(0, COLUMNS)
@@ -140,7 +140,7 @@ def _sort(
     OVERLAP: tl.constexpr,
 ) -> None:
     """A program counts the pairs that go before one expert's, then lists that expert's in order."""
-    take_turn(OVERLAP)
+    pdl_wait(OVERLAP)
     expert, tiles = tl.program_id(0), tl.cdiv(M, TILE_M)
     before = tl.zeros((AT_ONCE,), tl.int32)
     for first in range(0, tiles, AT_ONCE):
