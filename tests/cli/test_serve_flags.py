@@ -126,7 +126,21 @@ def test_refusals_name_their_cause(serve, flags, config, cause):
 
 @pytest.mark.parametrize(
     "value",
-    ["#s3cret", "", "~", "null", "''", "[]", "[a, ~]", "{s3cret}", "&s3cret", "*s3cret", "!s3cret", "${KEY}"],
+    [
+        "#s3cret",
+        "",
+        "~",
+        "null",
+        "''",
+        "[]",
+        "[a, ~]",
+        "{s3cret}",
+        "&s3cret",
+        "*s3cret",
+        "!s3cret",
+        "!!int s3cret",
+        "${KEY}",
+    ],
 )
 def test_a_key_that_a_config_file_garbles_is_refused_and_not_shown(serve, value):
     Path("c.yaml").write_text(f"api-key: {value}\nport: 0\n")
@@ -151,7 +165,7 @@ def test_an_empty_key_in_the_environment_is_refused(serve, monkeypatch):
         "--api-key first s3cret",
         "--api-key first s3cret/Zm9v --port 1",
         "--api-key=first s3cret",
-        "--hf-token first s3cret",
+        "--api-key first sk-s3cret/Zm9v",
         "--config c.yaml",
     ],
 )

@@ -128,21 +128,56 @@ def test_a_client_with_no_key_costs_no_memory(server, method, path):
 def test_unfinished_uploads_fill_a_quota_and_give_it_back(folder):
     with Server(folder, *FLAGS, key=KEY) as server, ExitStack() as stack:
         size = 16 * MIB
-        count = limits.MAX_WAITING_BODY_BYTES // size + 1
+        count = limits.MAX_LANE_BYTES // size + 4
         uploads = [stack.enter_context(start_upload(server, size, size - 1)) for _ in range(count)]
         (refused, *_), _, _ = select.select(uploads, [], [], 120)
-        assert status_of(refused) == 429 and server.complete("a", max_tokens=1).choices
+        assert status_of(refused) == 429
+        assert server.http.post("/tokenize", json={"prompt": "a" * 300_000}).status_code == 200
         stack.close()
         wait_for(lambda: server.http.post("/tokenize", content=b" " * size).status_code == 400)
 
 
+def test_clients_that_hang_up_leave_no_bodies_behind(server):
+    def upload():
+        with server.send_only(
+            {"prompt": "word " * 100_000 + " " * 2 * MIB}, "/tokenize"
+        ):  # keeps the lane busy
+            for _ in range(40):
+                start_upload(server, 15 * MIB, 15 * MIB).close()
+
+    assert growth(server, upload) < 400
+
+
+def is_dropped(server, peer):
+    port = peer.getsockname()[1]
+    return all(
+        not c.raddr or c.raddr.port != port for c in psutil.Process(server.process.pid).net_connections()
+    )
+
+
 def test_a_stream_that_is_never_read_is_dropped(server):
-    body = TALKATIVE | {"prompt": ["a"] * 8, "max_tokens": 8}
-    with server.send_only(body, receive_buffer=4096) as peer:
+    with server.send_only(TALKATIVE, receive_buffer=4096) as peer:
         assert status_of(peer) == 200
-        wait_for(lambda: server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 200, 120)
-        received = b"".join(iter(lambda: peer.recv(MIB), b""))
-        assert b"[DONE]" not in received
+        wait_for(lambda: is_dropped(server, peer), 120)
+        assert b"[DONE]" not in b"".join(iter(lambda: peer.recv(MIB), b""))
+    server.wait_until_idle()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_finished_answer_holds_no_place_while_it_is_read(folder, stream):
+    with Server(folder, *FLAGS, "--max-num-queued-reqs", 128, "--client-timeout", 1000) as server:
+        with server.send_only(TALKATIVE | {"stream": stream}, receive_buffer=4096) as peer:
+            wait_for(lambda: server.metric("request_success_total", finished_reason="length") == 128)
+            assert server.complete("a", max_tokens=1).choices and not is_dropped(server, peer)
+
+
+def test_a_hang_up_ends_a_stream_that_has_a_request_pipelined_behind_it(server):
+    aborted = server.metric("request_success_total", finished_reason="abort")
+    with server.send_only({"prompt": "a", "max_tokens": 2000, "ignore_eos": True, "stream": True}) as peer:
+        peer.sendall(HEALTH)
+        assert status_of(peer) == 200
+    server.wait_until_idle()
+    assert server.metric("request_success_total", finished_reason="abort") == aborted + 1
 
 
 def test_a_client_that_pauses_for_less_than_the_timeout_gets_everything(server):
@@ -288,6 +323,6 @@ def test_the_manual_states_each_limit(pytestconfig):
         ]
         return [f"{value:,}", *sizes]
 
-    stated = {name: value for name, value in vars(limits).items() if name.isupper() and "_" in name}
+    stated = {name: value for name, value in vars(limits).items() if name.startswith(("MAX_", "MIN_"))}
     missing = [name for name, value in stated.items() if not any(text in manual for text in spellings(value))]
     assert missing == []

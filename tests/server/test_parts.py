@@ -17,10 +17,9 @@ from eightfold.api.engine_client import Updates
 from eightfold.api.messages import Delta, Ready, Submission, frame, read_frame
 from eightfold.config.engine_options import EngineOptions
 from eightfold.server import limits, run
-from eightfold.server.admission import Queue, Quota
+from eightfold.server.admission import EngineQuotas, Upload, body_quotas
 from eightfold.server.errors import APIError
 from eightfold.server.json_reply import LazyList, _slices, json_pieces
-from eightfold.server.middleware import Upload
 from eightfold.server.options import ServerOptions
 from eightfold.server.served_model import ServedModel
 from eightfold.text import grammar_compiler as grammars
@@ -54,7 +53,7 @@ def submission(tokens, n=1):
 
 
 def test_queued_prompt_tokens_are_bounded_but_one_request_always_has_its_turn():
-    queue, large = Queue(4096), submission(limits.MAX_QUEUED_PROMPT_TOKENS // 128, n=128)
+    queue, large = EngineQuotas(4096), submission(limits.MAX_QUEUED_PROMPT_TOKENS // 128, n=128)
     with queue.hold(large), pytest.raises(APIError, match="prompt tokens is full"), queue.hold(submission(1)):
         pass
     with queue.hold(large._replace(prompts=large.prompts * 2)):
@@ -62,9 +61,10 @@ def test_queued_prompt_tokens_are_bounded_but_one_request_always_has_its_turn():
 
 
 def test_a_small_body_is_taken_when_large_ones_fill_the_quota():
-    quota = Quota(10**6, "bytes")
-    Upload(quota).add(bytes(10**6))
-    upload = Upload(quota)
+    quotas, ordinary = body_quotas(), bytes(limits.SMALL_BODY_BYTES + 2**17)
+    for _ in range(limits.MAX_LANE_BYTES // 2**17):
+        Upload(quotas).add(ordinary)
+    upload = Upload(quotas)
     upload.add(bytes(limits.SMALL_BODY_BYTES))
     with pytest.raises(APIError, match="is full"):
         upload.add(b" ")
@@ -81,7 +81,10 @@ def test_tokens_that_wait_for_one_client_are_bounded(monkeypatch):
     monkeypatch.setattr(limits, "MAX_UNSENT_ENTRIES", 5)
 
     async def scenario():
-        updates, delta = Updates(mock.Mock(), submission(1)), Delta(0, None, "a", None, None, None, None)
+        updates, delta = (
+            Updates(mock.Mock(), submission(1), mock.Mock()),
+            Delta(0, None, "a", None, None, None, None),
+        )
         for _ in range(3):  # a client that keeps up may get any number
             for _ in range(5):
                 updates.put(delta._replace(token_ids=array("i", [1])))

@@ -26,7 +26,10 @@ from eightfold.server.options import ServerOptions
 class Updates:
     """One submission's deltas, from when they come until they are taken. Each choice's are joined."""
 
-    def __init__(self, request_stats: RequestStats, submission: Submission) -> None:
+    def __init__(
+        self, request_stats: RequestStats, submission: Submission, on_end: Callable[[], None]
+    ) -> None:
+        self._on_end = on_end
         self.unfinished = submission.choices  # choices whose last delta has not been taken
         self._generating = submission.choices  # choices whose last delta has not come
         self._stats, self._n = request_stats, submission.params.n
@@ -48,6 +51,7 @@ class Updates:
         self._changed.set()
         if self._error or not self._generating:
             self._ended.set()
+            self._on_end()
 
     async def take(self) -> list[Delta]:
         """All that has come, so a reader who falls behind catches up at once."""
@@ -149,12 +153,12 @@ class EngineClient:
             updates.put(APIError(503, reason))
 
     @contextmanager
-    def submit(self, submission: Submission, arrived: float) -> Iterator[Updates]:
+    def submit(self, submission: Submission, arrived: float, on_end: Callable[[], None]) -> Iterator[Updates]:
         """Whatever has not finished when the block ends is stopped, and its pages are freed."""
         self.require_alive()
         number, request_stats = next(self._numbers), self._metrics.request_stats(submission, arrived)
         self._writer.write(frame((number, submission)))
-        updates = self._updates[number] = Updates(request_stats, submission)
+        updates = self._updates[number] = Updates(request_stats, submission, on_end)
         try:
             yield updates
         finally:

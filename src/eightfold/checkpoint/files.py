@@ -87,15 +87,17 @@ class ModelFiles:
         return sorted(set(weight_map.values()))
 
     def _download(self, patterns: list[str]) -> Path:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import constants, snapshot_download
 
         try:
             folder = Path(snapshot_download(self.name, revision=self._revision, allow_patterns=patterns))
         except Exception as error:  # the hub client passes on its HTTP library's errors, which share no base
-            self._hub_error = error
             cached = self._cached_snapshot(patterns)
             if cached is None:
                 raise self._unavailable(error) from error
+            if self._hub_error is None and not constants.HF_HUB_OFFLINE:
+                notice(f"Using the cached files of {self.name!r}, as the hub failed: {one_line(error)}")
+            self._hub_error = error
             folder = cached
         self._revision = folder.name  # the commit, so that the weights match the config already read
         return folder

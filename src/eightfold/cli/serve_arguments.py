@@ -12,12 +12,11 @@ from eightfold.cli.dotted import DottedCommand
 from eightfold.errors import EightfoldError, one_line
 
 _LISTS = ("--api-key", "--served-model-name", "--lora-modules", *vllm_flags.NO_EFFECT_LISTS)
-_SECRETS = ("--api-key", "--hf-token")
 # A config file may leave any other flag blank, which means its default. For these the default is no guard.
 _GUARDS = ("--api-key", "--ssl-certfile", "--ssl-keyfile")
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)([.+][^=\s]*)?(?:=(.*))?", re.DOTALL)
-# A key does not look like this: base64 has either slashes or dashes, and never both.
-_HUB_NAME = re.compile(r"(?=.*[-_.])\w[\w.-]*/\w[\w.-]*")
+# A key with a slash is base64, so no dash, dot or underscore follows that. In a model's name one does.
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w+[_.-][\w.-]+")
 
 
 class _Given(NamedTuple):
@@ -71,7 +70,7 @@ def _find_model(typed: list[_Given], loose: list[_Loose], model_flags: list[_Giv
         raise EightfoldError("More than one value follows no flag. Only MODEL may.")
     for value, flag_before in loose:
         is_folder = os.path.isdir(os.path.expanduser(value))  # noqa: PTH111, PTH112 (these never raise)
-        if flag_before in _SECRETS and not (is_folder or _HUB_NAME.fullmatch(value)):
+        if flag_before == "--api-key" and not (is_folder or _HUB_NAME.fullmatch(value)):
             raise EightfoldError(
                 f"MODEL is missing, or cannot be told from a value of {flag_before}. "
                 "Put it first: eightfold serve MODEL [FLAGS]."
@@ -118,7 +117,9 @@ def _read_config(name: str, switches: set[str]) -> Iterator[_Given]:
         raise EightfoldError(
             f"Line {line} of {name} is not valid YAML: {problem}. A value with punctuation may need quotes."
         ) from None
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+    except (ValueError, KeyError):  # from a tag such as !!int, whose error quotes the value
+        raise EightfoldError(f"{name} has a value that YAML cannot read. It may need quotes.") from None
+    except (OSError, RecursionError, yaml.YAMLError) as error:
         raise EightfoldError(f"Cannot read {name}: {one_line(error)}") from None
     if not isinstance(typed, dict | None):
         raise EightfoldError(f"{name} should hold a flag and its value on each line, such as `port: 8000`.")

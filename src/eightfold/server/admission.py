@@ -1,10 +1,13 @@
 """What keeps large requests from crowding out small ones before they reach the engine."""
 
 import asyncio
+import sys
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import TypeVar
 
 from eightfold.api.messages import Submission
@@ -13,30 +16,17 @@ from eightfold.server.errors import APIError
 
 Result = TypeVar("Result")
 
-_LANE_EDGES = (4 * limits.KIB, 32 * limits.KIB, 256 * limits.KIB, 2 * limits.MIB)
-
-
-class Lanes:
-    """Threads that parse, template and tokenize. A request waits only behind those of about its own size."""
-
-    def __init__(self) -> None:
-        self._threads = [ThreadPoolExecutor(1) for _ in range(len(_LANE_EDGES) + 1)]
-
-    async def run(self, work: Callable[[bytes], Result], body: bytes) -> Result:
-        thread = self._threads[bisect_left(_LANE_EDGES, len(body))]
-        return await asyncio.get_running_loop().run_in_executor(thread, work, body)
-
 
 class Quota:
-    """An amount that all requests share. One that is alone may take any amount, so that each has its turn."""
+    """An amount that all requests share. A request that is alone may pass it, or it could never be served."""
 
-    def __init__(self, limit: int, unit: str) -> None:
-        self._limit, self._unit = limit, unit
+    def __init__(self, limit: int, description: str) -> None:
+        self._limit, self._description = limit, description
         self._held = 0
 
     def take(self, amount: int, already_held: int = 0) -> None:
         if amount and self._held > already_held and self._held + amount > self._limit:
-            raise APIError(429, f"The queue of {self._limit} {self._unit} is full. Try again shortly.")
+            raise APIError(429, f"The queue of {self._description} is full. Try again shortly.")
         self._held += amount
 
     def give_back(self, amount: int) -> None:
@@ -51,12 +41,13 @@ class Quota:
             self.give_back(amount)
 
 
-class Queue:
-    """Counts what the server has taken on."""
+class EngineQuotas:
+    """Counts what the server has taken on for the engine."""
 
     def __init__(self, max_completions: int) -> None:
-        self.completions = Quota(max_completions, "completions")
-        self.prompt_tokens = Quota(limits.MAX_QUEUED_PROMPT_TOKENS, "prompt tokens")
+        max_tokens = limits.MAX_QUEUED_PROMPT_TOKENS
+        self.completions = Quota(max_completions, f"{max_completions} completions")
+        self.prompt_tokens = Quota(max_tokens, f"{max_tokens} prompt tokens")
 
     @contextmanager
     def hold(self, submission: Submission) -> Iterator[None]:
@@ -64,3 +55,52 @@ class Queue:
         tokens = submission.prompt_tokens + len(submission.params.allowed_token_ids or ())
         with self.completions.hold(submission.choices), self.prompt_tokens.hold(tokens):
             yield
+
+
+def body_quotas() -> dict[range, Quota]:
+    """A quota for each stretch of a body, so that huge bodies cannot use up the room for ordinary ones."""
+    borders = [border for border in limits.LANE_BORDERS if border >= limits.SMALL_BODY_BYTES]
+    description = f"{limits.MAX_LANE_BYTES // limits.MIB} MiB for request bodies of this size"
+    return {
+        range(start, stop): Quota(limits.MAX_LANE_BYTES, description)
+        for start, stop in pairwise([*borders, sys.maxsize])
+    }
+
+
+class Upload:
+    """A request's body. It counts against `body_quotas` until it is closed. A route finds it in `scope`."""
+
+    def __init__(self, quotas: dict[range, Quota]) -> None:
+        self.size = 0
+        self._quotas = quotas
+        self._parts: list[bytes] = []
+        self._held: Counter[Quota] = Counter()
+
+    def add(self, part: bytes) -> None:
+        self.size += len(part)
+        for stretch, quota in self._quotas.items():
+            in_stretch = len(range(stretch.start, min(self.size, stretch.stop)))
+            quota.take(in_stretch - self._held[quota], already_held=self._held[quota])
+            self._held[quota] = in_stretch
+        self._parts.append(part)
+
+    def content(self) -> bytes:
+        return b"".join(self._parts)
+
+    def close(self) -> None:
+        for quota, amount in self._held.items():
+            quota.give_back(amount)
+        self._held.clear()
+        self._parts = []
+
+
+class Lanes:
+    """Threads that parse, template and tokenize. A request waits only behind those of about its own size."""
+
+    def __init__(self) -> None:
+        self._threads = [ThreadPoolExecutor(1) for _ in range(len(limits.LANE_BORDERS) + 1)]
+
+    async def run(self, work: Callable[[bytes], Result], upload: Upload) -> Result:
+        thread = self._threads[bisect_left(limits.LANE_BORDERS, upload.size)]
+        # The lane holds the upload and not its bytes, so that a client who hangs up frees them at once.
+        return await asyncio.get_running_loop().run_in_executor(thread, lambda: work(upload.content()))

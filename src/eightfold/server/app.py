@@ -16,7 +16,7 @@ import eightfold
 from eightfold.api.engine_client import EngineClient
 from eightfold.errors import RequestError
 from eightfold.server import limits
-from eightfold.server.admission import Lanes, Queue
+from eightfold.server.admission import EngineQuotas, Lanes
 from eightfold.server.errors import APIError
 from eightfold.server.json_reply import Json, LazyList, Sender, error_response, json_response
 from eightfold.server.metrics import Metrics
@@ -31,7 +31,7 @@ Result = TypeVar("Result")
 
 
 def make_app(served: ServedModel, engine: EngineClient, metrics: Metrics) -> FastAPI:
-    options, queue = served.options, Queue(served.options.max_num_queued_reqs)
+    options, queue = served.options, EngineQuotas(served.options.max_num_queued_reqs)
     lanes, sender = Lanes(), Sender()
     app = FastAPI(openapi_url=None, root_path=options.root_path)
     app.add_middleware(RequestGuard, options=options)
@@ -44,7 +44,7 @@ def make_app(served: ServedModel, engine: EngineClient, metrics: Metrics) -> Fas
     async def prepare(request: Request, work: Callable[[bytes], Result]) -> Result:
         """Does all that grows with the request's body, away from the event loop."""
         with closing(request.scope["upload"]) as upload, queue.completions.hold(1):
-            return await lanes.run(work, upload.content())
+            return await lanes.run(work, upload)
 
     async def answer(request: Request, kind: type[protocol.Generation], writer: type[Writer]) -> Response:
         def read(raw: bytes) -> Writer:

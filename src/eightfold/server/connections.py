@@ -9,7 +9,7 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import Any, NoReturn
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from eightfold.console import notice
 from eightfold.errors import EightfoldError, one_line
@@ -92,11 +92,12 @@ class _Listener(socket.socket):
 class Connection(HttpToolsProtocol):
     """Uvicorn's connection, which by itself takes headers of any size and waits for a client for ever."""
 
-    def __init__(self, *, timeout: float, **uvicorns: Any) -> None:
-        super().__init__(**uvicorns)
+    def __init__(self, *, timeout: float, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
         self._timeout = timeout
         self._header_bytes = 0  # received since the parser last reached a body
         self._refusal: APIError | None = None
+        self._open_cycles: list[RequestResponseCycle] = []  # requests whose response is not complete
         self._request_deadline = self.loop.time() + timeout  # for the next request's headers
         self._last_write = self.loop.time()  # when the client last had room for more of a reply
 
@@ -106,6 +107,9 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
+        for cycle in self._open_cycles:  # with pipelining, uvicorn tells only the last
+            cycle.disconnected = True
+            cycle.message_event.set()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -132,6 +136,7 @@ class Connection(HttpToolsProtocol):
             message = f"A connection may have {limits.MAX_PIPELINED_REQUESTS} requests waiting at most."
             self._stop_parsing(APIError(429, message))
         super().on_headers_complete()
+        self._open_cycles.append(self.cycle)
 
     def on_body(self, body: bytes) -> None:
         self._header_bytes = 0
@@ -139,6 +144,7 @@ class Connection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         self._request_deadline = self.loop.time() + limits.KEEP_ALIVE_SECONDS + self._timeout
+        self._open_cycles = [cycle for cycle in self._open_cycles if not cycle.response_complete]
         super().on_response_complete()
 
     def resume_writing(self) -> None:
@@ -161,7 +167,7 @@ class Connection(HttpToolsProtocol):
         blocked = self.flow.write_paused or (self.transport.is_closing() and self.scheme == "http")
         if not blocked:
             self._last_write = now
-        between_requests = self.cycle is None or self.cycle.response_complete
+        between_requests = not self._open_cycles
         if now - self._last_write > self._timeout:
             self.transport.abort()
         elif between_requests and now > self._request_deadline and not self.transport.is_closing():

@@ -11,8 +11,10 @@ KEEP_ALIVE_SECONDS = 75  # longer than clients and balancers keep theirs, so tha
 
 # Bodies
 MIN_UPLOAD_BYTES_PER_SECOND = 8 * KIB
+# Bodies are prepared in lanes by size. These are the borders between the lanes.
+LANE_BORDERS = (4 * KIB, 32 * KIB, 256 * KIB, 2 * MIB)
 SMALL_BODY_BYTES = 32 * KIB  # such a body is taken however many larger ones are waiting
-MAX_WAITING_BODY_BYTES = 256 * MIB  # of all larger bodies, from their first byte until they are tokenized
+MAX_LANE_BYTES = 128 * MIB  # for each larger lane, of bodies that are not yet tokenized
 # Parsing holds Python's interpreter lock, for a time that grows with the count of values.
 MAX_JSON_VALUES = 2**21
 MAX_JSON_STRINGS_AND_CONTAINERS = 2**18
@@ -29,6 +31,7 @@ MAX_STOPS = 64
 MAX_BAD_WORDS = 256
 MAX_WORD_CHARACTERS = 256  # in a stop string or a bad word
 MAX_LISTED_TOKENS = 1024  # in logit_bias or stop_token_ids
+MAX_ALLOWED_TOKENS = 2**18  # in allowed_token_ids
 
 # Schemas
 MAX_GRAMMAR_CHARACTERS = 256 * KIB  # of all of a request's schemas together

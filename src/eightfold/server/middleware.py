@@ -9,35 +9,10 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from eightfold.server import limits
-from eightfold.server.admission import Quota
+from eightfold.server.admission import Upload, body_quotas
 from eightfold.server.errors import APIError
 from eightfold.server.json_reply import error_response
 from eightfold.server.options import ServerOptions
-
-
-class Upload:
-    """A request's body. It counts against the quota until it is closed. A route finds it in `scope`."""
-
-    def __init__(self, quota: Quota) -> None:
-        self.size = 0
-        self._quota = quota
-        self._parts: list[bytes] = []
-        self._counted = 0
-
-    def add(self, part: bytes) -> None:
-        self.size += len(part)
-        if self.size > limits.SMALL_BODY_BYTES:
-            self._quota.take(self.size - self._counted, already_held=self._counted)
-            self._counted = self.size
-        self._parts.append(part)
-
-    def content(self) -> bytes:
-        self._parts = [b"".join(self._parts)]
-        return self._parts[0]
-
-    def close(self) -> None:
-        self._quota.give_back(self._counted)
-        self._parts, self._counted = [], 0
 
 
 def _digest(key: bytes) -> bytes:
@@ -49,7 +24,7 @@ class RequestGuard:
         self._app, self._options = app, options
         self._keys = [_digest(key.encode(errors="surrogateescape")) for key in options.api_key or ()]
         self._open_paths = ("/health", f"{options.root_path}/health")
-        self._body_bytes = Quota(limits.MAX_WAITING_BODY_BYTES, "bytes of request bodies")
+        self._body_quotas = body_quotas()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -59,7 +34,7 @@ class RequestGuard:
                 self._require_key(headers.get("authorization", ""))
             if is_open or scope["method"] != "POST":  # these take no body, so uvicorn discards it
                 return await self._app(scope, receive, send)
-            with closing(Upload(self._body_bytes)) as upload:
+            with closing(Upload(self._body_quotas)) as upload:
                 if await self._read(receive, upload, int(headers.get("content-length", 0))):
                     await self._serve_while_connected({**scope, "upload": upload}, receive, send)
         except APIError as refusal:
@@ -89,7 +64,7 @@ class RequestGuard:
                 return False
             upload.add(message["body"])
             more = message.get("more_body", False)
-            # Bytes buy time, but it cannot be saved up for a long pause.
+            # Each byte extends the deadline, but never to more than one timeout from now.
             earned = len(message["body"]) / limits.MIN_UPLOAD_BYTES_PER_SECOND
             deadline = min(deadline + earned, now() + patience)
         raise APIError(413, f"The body is larger than this server's limit of {largest} bytes.")

@@ -135,7 +135,7 @@ class Tokenizer:
         return self._encode(text[len(text) - size :], add_special_tokens)[-tokens:]
 
     def _characters_holding(self, text: str, tokens: int, end: Literal["first", "last"]) -> int:
-        """How many characters, from one end, surely hold more than `tokens` tokens. All, if no fewer do."""
+        """How many characters, from one end, surely hold more than `tokens` tokens; at most `len(text)`."""
         try:
             size = len(text.encode())
         except UnicodeEncodeError as error:
@@ -144,15 +144,16 @@ class Tokenizer:
             return len(text)
         smallest, largest = _WINDOW_CHARACTERS
         window, counted = min(max(tokens, smallest), largest), 0
+        most_characters = max(_MAX_CHARACTERS_PER_TOKEN * tokens, _UNCOUNTED_BYTES)
         for seen in range(window, len(text), window):
             start = seen - window if end == "first" else len(text) - seen
             counted += len(self._encode(text[start : start + window], False)) - _TOKENS_CHANGED_BY_A_CUT
             if counted > tokens:
                 return seen
-            if seen > max(_MAX_CHARACTERS_PER_TOKEN * tokens, _UNCOUNTED_BYTES):
+            if seen > most_characters:
                 raise RequestError(
-                    f"The prompt has {len(text)} characters, over {_MAX_CHARACTERS_PER_TOKEN} for each of "
-                    f"the {tokens} tokens that it may have."
+                    f"The prompt has {len(text)} characters, and the limit for {tokens} tokens is "
+                    f"{most_characters}. Shorten it."
                 )
         return len(text)
 

@@ -121,7 +121,9 @@ class Generation(Body):
     repetition_penalty: float | None = None
     seed: int | None = None
     logit_bias: dict[str, Any] | None = Field(None, max_length=limits.MAX_LISTED_TOKENS)
-    allowed_token_ids: list[StrictInt] | None = Field(None, max_length=2**18, fail_fast=True)
+    allowed_token_ids: list[StrictInt] | None = Field(
+        None, max_length=limits.MAX_ALLOWED_TOKENS, fail_fast=True
+    )
     bad_words: list[str] = Field([], max_length=limits.MAX_BAD_WORDS)
     stop: str | Annotated[list[str], Field(fail_fast=True)] = []
     stop_token_ids: list[StrictInt] = Field([], max_length=limits.MAX_LISTED_TOKENS)

@@ -4,6 +4,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from itertools import chain
 from typing import ClassVar
 
@@ -13,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from eightfold.api.engine_client import EngineClient, Updates
 from eightfold.api.messages import Delta, Submission
 from eightfold.engine.scores import Position, Score
-from eightfold.server.admission import Queue
+from eightfold.server.admission import EngineQuotas
 from eightfold.server.errors import APIError
 from eightfold.server.json_reply import Json, LazyList, Sender, json_pieces, lazy_if_long
 from eightfold.server.openai.protocol import Generation
@@ -86,7 +87,7 @@ class GenerationResponse(Response):
     """The work is done while it is sent, so that whatever ends the sending also ends the work."""
 
     def __init__(
-        self, engine: EngineClient, queue: Queue, sender: Sender, writer: Writer, arrived: float
+        self, engine: EngineClient, queue: EngineQuotas, sender: Sender, writer: Writer, arrived: float
     ) -> None:
         super().__init__()
         self._engine, self._queue, self._sender = engine, queue, sender
@@ -101,11 +102,14 @@ class GenerationResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         submission = self._writer.submission
-        with self._queue.hold(submission), self._engine.submit(submission, self._arrived) as updates:
-            if self._writer.body.stream:
-                await self._stream(updates, send)
-            else:
-                await self._sender.send_json(self._whole(await updates.take_all()), scope, receive, send)
+        with ExitStack() as places:
+            places.enter_context(self._queue.hold(submission))
+            # The places are freed when generation ends, however slowly the client then reads.
+            with self._engine.submit(submission, self._arrived, on_end=places.close) as updates:
+                if self._writer.body.stream:
+                    await self._stream(updates, send)
+                else:
+                    await self._sender.send_json(self._whole(await updates.take_all()), scope, receive, send)
 
     def _whole(self, deltas: list[Delta]) -> Json:
         self._count(deltas)
@@ -161,7 +165,7 @@ class GenerationResponse(Response):
 class ConversionResponse(Response):
     """The reply of /tokenize or /detokenize. Its tokens count in the queue until they are sent."""
 
-    def __init__(self, queue: Queue, sender: Sender, tokens: int, content: Json) -> None:
+    def __init__(self, queue: EngineQuotas, sender: Sender, tokens: int, content: Json) -> None:
         super().__init__()
         self._queue, self._sender = queue, sender
         self._tokens, self._content = tokens, content

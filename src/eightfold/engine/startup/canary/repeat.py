@@ -7,14 +7,14 @@ the input of every later kernel. So the second run goes on with the first run's 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor
 
+from eightfold.console import notice
 from eightfold.dispatch import Binding, Plan, Run
 from eightfold.dispatch.trial.compare import map_tensors, mismatch, same_bits
 from eightfold.engine.runner.graphs import Graphs
@@ -52,7 +52,7 @@ class RepeatCheck:
         for position, ((source, ours), (_, theirs)) in enumerate(zip(first, second, strict=True)):
             if same_bits(ours, theirs):
                 if source == "addend":
-                    suspect = None  # it differed only in unread rows, as of other ranks' experts
+                    suspect = None  # only unused rows differed, such as those of other ranks' experts
             elif isinstance(source, Binding):
                 suspect = suspect or (None if source.is_last_resort else source, position)
             elif source == "sum" and _differ_by_rounding(ours, theirs):
@@ -68,6 +68,8 @@ class RepeatCheck:
         seen_to_vary = any(self._findings.control.exchange(self._sums_vary))
         if not self._group.communicates or (in_graph and not seen_to_vary):
             self._findings.report(None, reason, len(first))
+        elif not (seen_to_vary or suspect):
+            notice("A step of the canary gave other bits once, and not again. The order of a sum may vary.")
 
     def _run(self, shape: Shape, sums: Iterator[Tensor] | None = None) -> list[_Result]:
         """Every result of one eager step. The model goes on with `sums`, if given, in place of its own."""
@@ -131,7 +133,11 @@ def _around_each_sum(
         "reduce_scatter": blocking,
         "start_reduce_scatter": overlapped,
     }
-    with ExitStack() as patches:
-        for name, wrapper in wrappers.items():
-            patches.enter_context(mock.patch.object(group, name, partial(wrapper, getattr(group, name))))
+    originals = {name: getattr(group, name) for name in wrappers}
+    for name, wrapper in wrappers.items():
+        setattr(group, name, partial(wrapper, originals[name]))
+    try:
         yield
+    finally:
+        for name, original in originals.items():
+            setattr(group, name, original)
