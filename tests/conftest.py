@@ -2,10 +2,9 @@
 
 import gc
 import os
-import subprocess
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -127,12 +126,10 @@ def own_kernels(monkeypatch):
 
 
 @pytest.fixture
-def forked_trials(monkeypatch):
+def forked_trials():
     """Without a GPU, trial processes start at once. Not for a test of what a fresh interpreter can find."""
-    if not HAS_GPU:
-        forking.start_server()
-        launcher = mock.Mock(Popen=forking.ForkedChild, TimeoutExpired=subprocess.TimeoutExpired)
-        monkeypatch.setattr("eightfold.dispatch.trial.worker.subprocess", launcher)
+    with nullcontext() if HAS_GPU else forking.forked(forking.TRIAL_MODULE):
+        yield
 
 
 @pytest.fixture

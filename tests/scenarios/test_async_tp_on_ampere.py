@@ -8,7 +8,7 @@ from eightfold.dispatch import Plan
 from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.engine.startup.model_spec import read_spec
 from tests.support.engines import logprob_errors, on_cpu, random_tokens
-from tests.support.ranks import forked_ranks
+from tests.support.forking import forked_ranks
 from tests.support.tiny import write_tiny
 
 OPTIONS = {

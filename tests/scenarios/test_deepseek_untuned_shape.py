@@ -16,8 +16,8 @@ from eightfold.engine.startup.model_spec import read_spec
 from eightfold.kernels.gemm.op import LINEAR
 from tests.support.commands import engine_of_serve
 from tests.support.engines import logprob_errors, on_kernels, random_tokens
+from tests.support.forking import forked_ranks
 from tests.support.kernels import inputs, linear_problem
-from tests.support.ranks import forked_ranks
 from tests.support.tiny import write_tiny
 
 pytestmark = pytest.mark.usefixtures("own_kernels")

@@ -16,7 +16,7 @@ from eightfold.dispatch.hardware.cards import absent_device, find_device
 from eightfold.engine.startup.model_spec import read_spec
 from tests.support.commands import engine_of_serve
 from tests.support.engines import logprob_errors, on_kernels, random_tokens, typical
-from tests.support.ranks import forked_ranks
+from tests.support.forking import forked_ranks
 from tests.support.tiny import write_tiny
 
 PROMPTS = [random_tokens(45), random_tokens(3, 1)]

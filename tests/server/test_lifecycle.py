@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.support.adapters import write_adapter
-from tests.support.ranks import is_gone
+from tests.support.forking import is_gone
 from tests.support.server import Server, wait_for
 
 FLAGS = ["--device", "cpu", "--dtype", "float32", "--skip-tokenizer-init"]

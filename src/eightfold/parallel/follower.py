@@ -1,7 +1,6 @@
 """Every rank but the first, and the process that minds them on another machine."""
 
 import os
-import signal
 import threading
 import time
 import traceback
@@ -16,15 +15,13 @@ from eightfold.parallel.backends import CollectiveError
 from eightfold.parallel.control_plane import ConnectedControlPlane
 from eightfold.parallel.processes import Processes
 from eightfold.parallel.rendezvous import CLOSED, TICK, Rendezvous, declare_end, declared_end
+from eightfold.process import exit_with_children
 
 _ECHO_SECONDS = 2
 
 
-def serve_as(
-    rendezvous: Rendezvous, rank: int, parent: int, work: Callable[[ConnectedControlPlane], None]
-) -> NoReturn:
+def serve_as(rendezvous: Rendezvous, rank: int, work: Callable[[ConnectedControlPlane], None]) -> NoReturn:
     """Runs `work` in a process of its own, and reports how it failed."""
-    threading.Thread(target=_outlive_nobody, args=(parent,), daemon=True).start()
     with suppress(RuntimeError):  # the store's: rank 0 is gone, and there is nobody to tell
         store = rendezvous.connect()
         control = ConnectedControlPlane(rendezvous, store, rank, int(store.get("size")))
@@ -40,7 +37,7 @@ def serve_as(
             if declared_end(store) is None:
                 traceback.print_exc()
             declare_end(store, f"Rank {rank} failed: {summarize(error)}")
-    _leave()
+    exit_with_children()
 
 
 def _beat(rendezvous: Rendezvous, control: ConnectedControlPlane) -> None:
@@ -49,18 +46,7 @@ def _beat(rendezvous: Rendezvous, control: ConnectedControlPlane) -> None:
         for beat in count():
             store.set(f"beat/{control.group.rank}", f"{beat} {control.progress}")
             time.sleep(TICK)
-    _leave()
-
-
-def _outlive_nobody(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(TICK)
-    _leave()
-
-
-def _leave() -> NoReturn:
-    os.killpg(0, signal.SIGKILL)  # with its trial processes and compilers
-    os._exit(1)
+    exit_with_children()
 
 
 def mind(rendezvous: Rendezvous, machine: int, start: Callable[[Any, Processes, str], None]) -> None:

@@ -2,52 +2,37 @@
 
 import os
 import signal
-import subprocess
-import sys
-import tempfile
-from contextlib import suppress
-from pathlib import Path
+
+from eightfold.process import Child, describe_exit
+
+_STDERR = 2
 
 
 class Processes:
-    """Each is a fresh interpreter: a fork would inherit CUDA, and multiprocessing would rerun the script."""
-
     def __init__(self) -> None:
-        self._by_rank: dict[int, subprocess.Popen[bytes]] = {}
+        self._by_rank: dict[int, Child] = {}
 
-    def start(self, rank: int, module: str, given: bytes, threads: int) -> None:
-        """Runs `module`, with `given` on its standard input."""
-        paths = [*(str(Path(path).absolute()) for path in sys.path), str(Path(__file__).parents[2])]
+    def start(self, rank: int, module: str, arguments: object, threads: int) -> None:
+        """Calls `main(connection, arguments)` in `module`."""
         # PyTorch would print a stack trace for every connection that a failure elsewhere breaks.
         defaults = {"OMP_NUM_THREADS": str(threads), "TORCH_CPP_LOG_LEVEL": "ERROR"}
-        fixed = {"PYTHONPATH": os.pathsep.join(paths), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-        with tempfile.TemporaryFile() as file:
-            file.write(given)
-            file.seek(0)
-            self._by_rank[rank] = subprocess.Popen(
-                [sys.executable, "-P", "-m", module],
-                stdin=file,
-                stdout=2,  # standard output is for results
-                env=defaults | dict(os.environ) | fixed,
-                start_new_session=True,  # so that Ctrl-C is rank 0's to handle
-            )
+        environment = defaults | dict(os.environ) | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        # Standard output is kept for results.
+        self._by_rank[rank] = Child(module, arguments, output=_STDERR, environment=environment)
 
     def death(self) -> str | None:
-        for rank, process in list(self._by_rank.items()):
-            if (status := process.poll()) is not None:
-                cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        for rank, child in list(self._by_rank.items()):
+            status = child.wait(0)
+            if status is not None:
                 hint = " The machine may have run out of memory." if status == -signal.SIGKILL else ""
-                return f"Rank {rank} died ({cause}).{hint}"
+                return f"Rank {rank} died ({describe_exit(status)}).{hint}"
         return None
 
     def kill(self) -> None:
         """Ranks hold nothing worth saving, and an orderly exit can hang in a collective."""
-        processes = list(self._by_rank.values())
-        for process in processes:
-            if process.returncode is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-        for process in processes:
-            with suppress(subprocess.TimeoutExpired):  # a wedged driver can hold one up
-                process.wait(10)
+        children = list(self._by_rank.values())
+        for child in children:
+            child.kill()
+        for child in children:
+            child.stop(timeout=10)  # a hung driver can keep a killed process alive
         self._by_rank = {}

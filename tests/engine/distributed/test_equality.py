@@ -12,7 +12,7 @@ from eightfold.engine.distributed import launch as ranks
 from eightfold.parallel.backends import NcclGroup
 from tests.support.adapters import write_adapter
 from tests.support.engines import logprob_errors, on_cpu, prompt_table, random_tokens, typical
-from tests.support.ranks import forked_ranks
+from tests.support.forking import forked_ranks
 from tests.support.tiny import write_tiny
 
 # One step is cut in two pieces. Then 3, 2 and 1 tokens are left, which the ranks do not divide.

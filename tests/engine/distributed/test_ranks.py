@@ -22,7 +22,7 @@ from eightfold.engine.distributed.launch import follow
 from eightfold.parallel import rendezvous
 from tests.support.adapters import write_adapter
 from tests.support.engines import generate, greedy, on_cpu, random_tokens
-from tests.support.ranks import forked_ranks, is_gone
+from tests.support.forking import forked_ranks, is_gone
 
 PROMPTS = [random_tokens(19), random_tokens(4, seed=1)]
 TWO = {

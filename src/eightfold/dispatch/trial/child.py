@@ -5,10 +5,7 @@ import json
 import os
 import pickle
 import resource
-import signal
 import sys
-import threading
-import time
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -120,21 +117,9 @@ def _gpu_error() -> Exception | None:
     return None
 
 
-def _leave_with(parent: int) -> None:
-    """A hung kernel must not outlive an engine that was killed."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    os.killpg(0, signal.SIGKILL)
-
-
-def main(descriptor: str, parent: str, timeout: str) -> None:
+def main(parent: Connection, timeout: float) -> None:
     faulthandler.enable()
     warnings.filterwarnings("ignore", "Synchronization debug mode")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.Thread(target=_leave_with, args=(int(parent),), daemon=True).start()
-    _Child(Connection(int(descriptor)), float(timeout)).serve()
+    _Child(parent, timeout).serve()
     os._exit(0)  # an orderly exit can hang in a spoilt CUDA context
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

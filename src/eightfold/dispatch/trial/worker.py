@@ -3,18 +3,15 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 import tempfile
 import time
-from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Literal
 
 from eightfold.dispatch.hardware.device import Device
 from eightfold.dispatch.store import cache_folder
 from eightfold.dispatch.trial.verdicts import Timed, Verdict
+from eightfold.process import Child, describe_exit
 
 _PATIENCE = 600.0  # seconds for all that is not the kernel's own run: imports, compilers, references
 IN_TRIAL = "EIGHTFOLD_IN_TRIAL"
@@ -33,15 +30,11 @@ def new_log() -> Path:
 
 
 class Worker:
-    """One long-lived child, started when it is first needed and again only after a fault.
-
-    It is a fresh interpreter. A fork would inherit an initialized CUDA, and multiprocessing's spawn would
-    run the user's script again.
-    """
+    """One long-lived child, started when it is first needed and again only after a fault."""
 
     def __init__(self, device: Device, timeout: float) -> None:
         self._device, self._timeout = device, timeout
-        self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._child: Child | None = None
         self._cancelled = False
 
     def ask(self, verb: Literal["compile", "run"], packed_job: bytes, log: Path) -> Verdict:
@@ -57,21 +50,22 @@ class Worker:
         """Returns the child's exit status."""
         if self._child is None:
             return 0
-        (process, connection), self._child = self._child, None
-        _kill(process)
-        connection.close()
-        return process.wait()
+        child = self._child
+        self._child = None
+        return child.stop() or 0
 
     def cancel(self) -> None:
         """From another thread: makes `ask` return at once."""
         self._cancelled = True
         if child := self._child:
-            _kill(child[0])
+            child.kill()
 
     def _converse(self, verb: str, packed_job: bytes, log: Path) -> Verdict | None:
         """None if the child went away without taking the job."""
         self._child = self._child or self._start(log)
-        (process, connection), started, running = self._child, False, False
+        child = self._child
+        connection = child.connection
+        started = running = False
         try:
             connection.send((verb, packed_job))
             while connection.poll(limit := self._timeout if running else max(_PATIENCE, self._timeout)):
@@ -82,8 +76,7 @@ class Worker:
                         self.stop()
                     return (Timed if "microseconds" in message["verdict"] else Verdict)(**message["verdict"])
         except (EOFError, OSError):
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(10)  # its own status says more than that of our kill
+            child.wait(10)  # its own status says more than that of our kill
             status = self.stop()
             return _crash(status) if started else None
         except BaseException:
@@ -92,37 +85,18 @@ class Worker:
         self.stop()
         return Verdict(f"hung for more than {limit:g} s", whole_op=True, timeout=limit) if started else None
 
-    def _start(self, log: Path) -> tuple[subprocess.Popen[bytes], Connection]:
-        ours, theirs = Pipe()
-        paths = [str(Path(__file__).parents[3]), *(str(Path(path).absolute()) for path in sys.path)]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths[1:] + paths[:1]), IN_TRIAL: "1"}
+    def _start(self, log: Path) -> Child:
+        environment = os.environ | {IN_TRIAL: "1"}
         if self._device.is_gpu:
             environment.pop("TRITON_INTERPRET", None)
         log.parent.mkdir(parents=True, exist_ok=True)  # the cache may be deleted at any moment
-        with theirs, log.open("ab") as output:
-            process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "eightfold.dispatch.trial.child",
-                    str(theirs.fileno()),
-                    str(os.getpid()),
-                    str(self._timeout),
-                ],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=[theirs.fileno()],
-                env=environment,
-                start_new_session=True,  # so that its compilers die with it, and Ctrl-C is ours to handle
+        with log.open("ab") as output:
+            return Child(
+                "eightfold.dispatch.trial.child",
+                self._timeout,
+                output=output.fileno(),
+                environment=environment,
             )
-        return process, ours
-
-
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
 
 
 def _crash(status: int) -> Verdict:
@@ -132,5 +106,4 @@ def _crash(status: int) -> Verdict:
         )
     if -status in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         return Verdict("its trial was stopped from outside, and will be held again", lasting=False)
-    cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-    return Verdict(f"crashed its process ({cause})", whole_op=True)
+    return Verdict(f"crashed its process ({describe_exit(status)})", whole_op=True)

@@ -1,7 +1,6 @@
 """Starting the ranks of a tensor-parallel engine. Rank 0 is the engine's own process."""
 
 import json
-import os
 import socket
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -32,10 +31,10 @@ class RankArguments(NamedTuple):
 
     rendezvous: Rendezvous
     rank: int
-    parent: int
     address: str  # its machine's
     model: str
     device: str
+    kernels: bytes  # those that the user registered, pickled
 
 
 def start_control_plane(spec: ModelSpec, options: EngineOptions) -> ControlPlane:
@@ -131,10 +130,8 @@ def _start_ranks(
     kernels, threads = _registered_kernels(), max(torch.get_num_threads() // len(devices), 1)
     for rank, device in enumerate(devices, options.node_rank * len(devices)):
         if rank > 0:
-            post = json.dumps(RankArguments(rendezvous, rank, os.getpid(), address, options.model, device))
-            processes.start(
-                rank, "eightfold.engine.distributed.worker", f"{post}\n".encode() + kernels, threads
-            )
+            arguments = RankArguments(rendezvous, rank, address, options.model, device, kernels)
+            processes.start(rank, "eightfold.engine.distributed.worker", arguments, threads)
 
 
 def _registered_kernels() -> bytes:

@@ -1,9 +1,8 @@
 """The process of a rank other than 0. It starts up as rank 0 does, and then does as it is told."""
 
-import json
 import pickle
-import sys
 from functools import partial
+from multiprocessing.connection import Connection
 
 import torch
 
@@ -18,31 +17,25 @@ from eightfold.engine.startup.start import start
 from eightfold.kernels.catalog import OPS
 from eightfold.parallel.control_plane import ConnectedControlPlane
 from eightfold.parallel.follower import serve_as
-from eightfold.parallel.rendezvous import Rendezvous
 
 
-def _work(post: RankArguments, kernels: bytes, control: ConnectedControlPlane) -> None:
-    options = shared_options(control.store, model=post.model, device=post.device)
-    device = INTERPRETER if post.device == INTERPRETER.arch else find_device(post.device, options.arch)
+def _work(arguments: RankArguments, control: ConnectedControlPlane) -> None:
+    options = shared_options(control.store, model=arguments.model, device=arguments.device)
+    device = (
+        INTERPRETER if arguments.device == INTERPRETER.arch else find_device(arguments.device, options.arch)
+    )
     if device.is_gpu:
         torch.cuda.set_device(device.torch)
-    for op, kernel in pickle.loads(kernels) if kernels else ():
+    for op, kernel in pickle.loads(arguments.kernels) if arguments.kernels else ():
         register(OPS[op], kernel.name, kernel.build(None, device), kernel.objections)
-    spec = read_spec(options, device, post.rank)
+    spec = read_spec(options, device, arguments.rank)
     with torch.inference_mode():
-        join(control, spec, options, post.address)
+        join(control, spec, options, arguments.address)
         runner = start(spec, options, control).runner
         assert isinstance(runner, SharedRunner)
         runner.follow()
 
 
-def main(given: bytes) -> None:
-    log.disabled = True  # rank 0 has the same to say
-    line, _, kernels = given.partition(b"\n")
-    rendezvous, *rest = json.loads(line)
-    post = RankArguments(Rendezvous(*rendezvous), *rest)
-    serve_as(post.rendezvous, post.rank, post.parent, partial(_work, post, kernels))
-
-
-if __name__ == "__main__":
-    main(sys.stdin.buffer.read())
+def main(_parent: Connection, arguments: RankArguments) -> None:
+    log.disabled = True  # rank 0 logs the same notices
+    serve_as(arguments.rendezvous, arguments.rank, partial(_work, arguments))
