@@ -8,9 +8,8 @@ import typer
 
 from eightfold.cli.flags import with_engine_flags
 from eightfold.cli.streaming import ShowPlan, start_engine
-from eightfold.config.checks import Checks
 from eightfold.config.engine_options import EngineOptions
-from eightfold.errors import EightfoldError
+from eightfold.config.rules import choice
 
 if TYPE_CHECKING:
     from eightfold.bench.workloads import Result
@@ -40,9 +39,7 @@ def bench(
     show_plan: ShowPlan = False,
 ) -> None:
     """Measure tokens/s, GB/s and the share of the hardware's limit."""
-    chosen = [
-        Checks(EightfoldError).choice("--workload", name, _WORKLOADS) for name in workload or _WORKLOADS
-    ]
+    chosen = [choice(*_WORKLOADS).check("--workload", name) for name in workload or _WORKLOADS]
 
     from eightfold.bench.roofline import find_peaks
     from eightfold.bench.workloads import Workloads

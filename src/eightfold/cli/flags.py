@@ -1,35 +1,29 @@
-"""Flags that several commands share."""
+"""Builds the commands' flags from the declarations of the engine, server and sampling options."""
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import Field, fields
 from typing import Annotated, Any
 
 import typer
 
-from eightfold.config.engine_options import Count, EngineOptions
+from eightfold.config.engine_options import EngineOptions
 from eightfold.config.sampling_params import SamplingParams
 from eightfold.server.options import ServerOptions
 
 Command = Callable[..., None]
-
-_SAMPLING: dict[str, tuple[Any, str]] = {
-    "max_tokens": (int, "Most tokens to generate. Default: the model's, or 1024."),
-    "temperature": (float, "0 is greedy. Default: the model's, or 1."),
-    "top_p": (float, "Sample from the likeliest tokens that make up this much probability."),
-    "top_k": (int, "Sample from this many of the likeliest tokens."),
-    "min_p": (float, "Drop tokens less likely than this share of the likeliest."),
-    "repetition_penalty": (float, "Above 1, discourages tokens that have occurred."),
-    "stop": (list[str], "Stop at this text. May be repeated."),
-}
 
 
 def with_engine_flags(**defaults: Any) -> Callable[[Command], Command]:
     """Turns a command's `options` parameter into the MODEL argument and a flag for each engine option."""
 
     def decorate(command: Command) -> Command:
-        model, *flags = _engine_parameters(defaults)
+        argument = typer.Argument(
+            metavar="[MODEL]" if "model" in defaults else "MODEL", help="A folder or a hub name."
+        )
+        model = _parameter("model", str, defaults.get("model", inspect.Parameter.empty), argument)
+        flags = _flags(EngineOptions, defaults)
         return _expand(command, "options", [model], flags, EngineOptions)
 
     return decorate
@@ -37,40 +31,40 @@ def with_engine_flags(**defaults: Any) -> Callable[[Command], Command]:
 
 def with_server_flags(command: Command) -> Command:
     """Turns a command's `server` parameter into a flag for each server option."""
-    flags = [_flag_for(field, field.default) for field in fields(ServerOptions)]
-    return _expand(command, "server", [], flags, ServerOptions)
+    return _expand(command, "server", [], _flags(ServerOptions, {}), ServerOptions)
 
 
 def with_sampling_flags(command: Command) -> Command:
-    """Turns a command's `sampling` parameter into flags. It gets a dict of those that were given."""
+    """Turns a command's `sampling` parameter into flags. It receives a dict of the ones that were given."""
 
     def given(**values: Any) -> dict[str, Any]:
         values = {name: value for name, value in values.items() if value not in (None, [])}
-        SamplingParams(**values)  # a wrong value is refused before the model loads
+        SamplingParams(**values)  # reject a wrong value before the model loads
         return values
 
-    flags = [
-        _parameter(name, kind | None, None, typer.Option(help=text))
-        for name, (kind, text) in _SAMPLING.items()
+    # A flag that is left out takes the model's default, not that of SamplingParams.
+    unset = dict.fromkeys(field.name for field in fields(SamplingParams))
+    return _expand(command, "sampling", [], _flags(SamplingParams, unset), given)
+
+
+def _flags(options_class: Any, defaults: dict[str, Any]) -> list[inspect.Parameter]:
+    """A flag for each field of the dataclass that has a help text."""
+    return [
+        _flag(field, defaults.get(field.name, field.default))
+        for field in fields(options_class)
+        if field.metadata["help"]
     ]
-    return _expand(command, "sampling", [], flags, given)
 
 
-def _engine_parameters(defaults: dict[str, Any]) -> Iterator[inspect.Parameter]:
-    argument = typer.Argument(
-        metavar="[MODEL]" if "model" in defaults else "MODEL", help="A folder or a hub name."
-    )
-    yield _parameter("model", str, defaults.get("model", inspect.Parameter.empty), argument)
-    for field in fields(EngineOptions)[1:]:
-        yield _flag_for(field, defaults.get(field.name, field.default))
-
-
-def _flag_for(field: Field[Any], default: Any) -> inspect.Parameter:
-    flag, about = field.name.replace("_", "-"), field.metadata
-    names = [f"--{flag}/--no-{flag}" if field.type is bool else f"--{flag}", about.get("short")]
-    option = typer.Option(*filter(None, names), help=about["help"], hidden=about.get("hidden", False))
-    kind: Any = str | None if field.type in (Any, Count) else field.type
-    return _parameter(field.name, list[str] | None if field.name == "kernel" else kind, default, option)
+def _flag(field: Field[Any], default: Any) -> inspect.Parameter:
+    name = field.name.replace("_", "-")
+    flag_type = field.metadata["rule"].flag_type
+    spellings = [f"--{name}/--no-{name}" if flag_type is bool else f"--{name}"]
+    if field.metadata["short_flag"]:
+        spellings.append(field.metadata["short_flag"])
+    if default is None:
+        flag_type = flag_type | None
+    return _parameter(field.name, flag_type, default, typer.Option(*spellings, help=field.metadata["help"]))
 
 
 def _parameter(name: str, kind: Any, default: Any, info: Any) -> inspect.Parameter:
@@ -86,7 +80,10 @@ def _expand(
     after: list[inspect.Parameter],
     combine: Callable[..., Any],
 ) -> Command:
-    """Typer reads flags from a signature, so this swaps one parameter for many and gathers them again."""
+    """Typer reads flags from a signature, so this replaces the parameter `name` by `before` and `after`.
+
+    The command still receives `name`, as the result of calling `combine` with their values.
+    """
 
     @functools.wraps(command)
     def wrapper(**values: Any) -> None:

@@ -1,15 +1,13 @@
-"""vLLM's `compilation_config`. Nothing is compiled that way here, but its fusions are ops of ours."""
+"""vLLM's `compilation_config`. Eightfold has no torch.compile, but honours the keys that switch fusions."""
 
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
-from eightfold.config.checks import Checks
+from eightfold.config.rules import BOOLEAN, choice, invalid, parse_json
 from eightfold.errors import EightfoldError, did_you_mean
 
-_check = Checks(EightfoldError)
-
-# The older spellings come first, so that the newer win.
+# The older spellings come first, so that the newer ones override them.
 _FUSIONS = {
     "enable_fusion": ("add_norm_quantize", "silu_mul_quantize"),
     "enable_attn_fusion": ("attention_quantize",),
@@ -28,15 +26,8 @@ _OTHER_PASS_KEYS = (
 )
 _PASS_KEYS = (*_FUSIONS, *_SEQUENCE_KEYS, *_OVERLAP_KEYS, *_OTHER_PASS_KEYS)
 _COMPILER_KEYS = (
-    *(
-        "mode",
-        "level",
-        "backend",
-        "custom_ops",
-        "splitting_ops",
-        "ir_enable_torch_wrap",
-        "fast_moe_cold_start",
-    ),
+    *("mode", "level", "backend", "custom_ops", "splitting_ops"),
+    *("ir_enable_torch_wrap", "fast_moe_cold_start"),
     *("cache_dir", "debug_dump_path", "compile_cache_save_format", "dynamic_shapes_config"),
     *("compile_sizes", "compile_ranges_endpoints", "compile_ranges_split_points"),
     *("use_inductor", "inductor_compile_config", "inductor_passes"),
@@ -52,6 +43,8 @@ _COMPILER_KEYS = (
     "max_decode_cudagraph_capture_tokens",
 )
 _GRAPH_MODES = ("NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")
+_GRAPH_MODE = choice(*_GRAPH_MODES)
+_TOP_LEVEL_KEYS = (*_COMPILER_KEYS, *_PASS_KEYS, "pass_config", "cudagraph_mode", "use_cudagraph")
 _LEVEL_0 = {"enable_fusion": False, "enable_attn_fusion": False, "cudagraph_mode": "NONE"}
 
 
@@ -63,71 +56,87 @@ class CompilationConfig(SimpleNamespace):
     """Takes the keywords of vLLM's class. The keys of `pass_config` may also be given directly."""
 
     def __init__(self, /, **settings: Any) -> None:
-        super().__init__(
-            **settings | {"pass_config": PassConfig(**_as_dict("pass_config", settings.get("pass_config")))}
-        )
-        FusionConfig.read(self)  # a mistake is named where it is made
+        settings["pass_config"] = PassConfig(**_as_dict("pass_config", settings.get("pass_config")))
+        super().__init__(**settings)
+        FusionConfig.read(self)  # raise any error here, where the mistake is made
 
 
 class FusionConfig(NamedTuple):
-    """What a compilation config comes to."""
+    """What a compilation config means to Eightfold."""
 
-    unfused: frozenset[str]  # the ops that it turns off
+    unfused: frozenset[str]  # the fused ops that it turns off
     graphs: bool
-    ignored: tuple[str, ...]  # its keys that mean nothing here
+    ignored: tuple[str, ...]  # its keys that have no effect here
     sequence_parallel: bool
     async_tp: bool
 
     @classmethod
     def read(cls, given: Any, level: int | None = None) -> Self:
-        """From a CompilationConfig, a dict, a mode's number, or JSON. Its keys win over `level`."""
+        """`given` is a CompilationConfig, a dict, a mode's number, or JSON. Its keys override `level`."""
         if isinstance(given, cls):
             return given
-        given = _check.parsed("compilation_config", given)
-        top = _as_dict("compilation_config", {"mode": given} if isinstance(given, int) else given)
-        passes = _as_dict("pass_config", top.pop("pass_config", None))
-        _require_known(
-            top, "", (*_COMPILER_KEYS, *_PASS_KEYS, "pass_config", "cudagraph_mode", "use_cudagraph")
-        )
-        _require_known(passes, "pass_config.", _PASS_KEYS)
-        settings = {key: value for key, value in (top | passes).items() if value is not None}
+        settings = _flatten(given)
         if level == 0:
             settings = _LEVEL_0 | settings
         ignored = [key for key in settings if key in _COMPILER_KEYS + _OTHER_PASS_KEYS]
+        if level:
+            ignored.append("optimization_level")
 
-        fused = {op: _flag(key, settings[key]) for key in _FUSIONS if key in settings for op in _FUSIONS[key]}
-        mode = settings.get("cudagraph_mode", "FULL")
-        mode = _GRAPH_MODES[int(mode)] if mode in (0, 1, 2) else str(mode).upper().rpartition(".")[2]
-        graphs = _check.choice("cudagraph_mode", mode, _GRAPH_MODES) != "NONE"
+        is_fused: dict[str, bool] = {}
+        for key, ops in _FUSIONS.items():
+            if key in settings:
+                is_fused |= dict.fromkeys(ops, _boolean(key, settings[key]))
+        graph_mode = _graph_mode(settings.get("cudagraph_mode", "FULL"))
         return cls(
-            frozenset(op for op, wanted in fused.items() if not wanted),
-            _flag("use_cudagraph", settings.get("use_cudagraph", True)) and graphs,
-            (*ignored, "optimization_level") if level else tuple(ignored),
-            _last_given(settings, _SEQUENCE_KEYS),
-            _last_given(settings, _OVERLAP_KEYS),
+            unfused=frozenset(op for op, fused in is_fused.items() if not fused),
+            graphs=_boolean("use_cudagraph", settings.get("use_cudagraph", True)) and graph_mode != "NONE",
+            ignored=tuple(ignored),
+            sequence_parallel=_is_enabled(settings, _SEQUENCE_KEYS),
+            async_tp=_is_enabled(settings, _OVERLAP_KEYS),
         )
 
 
-def _flag(key: str, value: Any) -> bool:
-    words = {"true": True, "false": False}  # vLLM takes them as text too
-    return _check.flag(key, words.get(value.lower(), value) if isinstance(value, str) else value)
+def _flatten(given: Any) -> dict[str, Any]:
+    """The top-level keys and those of `pass_config` in one dict, without the ones that are None."""
+    given = parse_json("compilation_config", given)
+    if isinstance(given, int):
+        given = {"mode": given}
+    top_level = _as_dict("compilation_config", given)
+    passes = _as_dict("pass_config", top_level.pop("pass_config", None))
+    _require_known(top_level, "", _TOP_LEVEL_KEYS)
+    _require_known(passes, "pass_config.", _PASS_KEYS)
+    return {key: value for key, value in (top_level | passes).items() if value is not None}
 
 
-def _last_given(settings: Mapping[str, Any], spellings: tuple[str, ...]) -> bool:
-    return [False, *(_flag(key, settings[key]) for key in spellings if key in settings)][-1]
+def _graph_mode(given: Any) -> str:
+    """`given` is a name, a member of vLLM's CUDAGraphMode, or that member's number."""
+    if given in (0, 1, 2):
+        return _GRAPH_MODES[int(given)]
+    name = str(given).upper().rpartition(".")[2]
+    return str(_GRAPH_MODE.check("cudagraph_mode", name))
+
+
+def _boolean(key: str, value: Any) -> bool:
+    if isinstance(value, str):  # vLLM also takes these as text
+        value = {"true": True, "false": False}.get(value.lower(), value)
+    return bool(BOOLEAN.check(key, value))
+
+
+def _is_enabled(settings: Mapping[str, Any], spellings: tuple[str, ...]) -> bool:
+    """If several spellings of one key are given, the last in `spellings` decides."""
+    values = [_boolean(key, settings[key]) for key in spellings if key in settings]
+    return values[-1] if values else False
 
 
 def _as_dict(name: str, given: Any) -> dict[str, Any]:
     if isinstance(given, SimpleNamespace):
         given = vars(given)
     if not isinstance(given, Mapping | None):
-        raise _check.refuse(name, "a dict", given)
+        raise invalid(name, "a dict", given)
     return {str(key): value for key, value in (given or {}).items()}
 
 
-def _require_known(given: Mapping[str, Any], within: str, known: tuple[str, ...]) -> None:
+def _require_known(given: Mapping[str, Any], prefix: str, known: tuple[str, ...]) -> None:
     for key in given:
         if key not in known:
-            raise EightfoldError(
-                f"compilation_config has no key {within + str(key)!r}.{did_you_mean(str(key), known)}"
-            )
+            raise EightfoldError(f"compilation_config has no key {prefix + key!r}.{did_you_mean(key, known)}")

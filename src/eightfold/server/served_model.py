@@ -98,7 +98,8 @@ class ServedModel:
         lists = {name: getattr(body, name) or None for name in ("stop", "stop_token_ids", "bad_words")}
         given = {name: getattr(body, name) for name in _SAMPLING_FIELDS} | lists | sampling
         given = {name: value for name, value in given.items() if value is not None}
-        params = SamplingParams(**{"max_tokens": None} | self.defaults | given)
+        keywords: dict[str, Any] = {"max_tokens": None} | self.defaults | given
+        params = SamplingParams(**keywords)
         most = self.options.max_logprobs
         for name in ("logprobs", "prompt_logprobs"):
             if most >= 0 and not 0 <= (getattr(params, name) or 0) <= most:

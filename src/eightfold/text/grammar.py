@@ -6,13 +6,12 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from eightfold.config.checks import Checks
+from eightfold.config.rules import invalid, parse_json
 from eightfold.errors import RequestError
 from eightfold.server.limits import MAX_GRAMMAR_CHARACTERS
 from eightfold.server.openai.protocol import Function, Generation
 from eightfold.text.parsers import CALL_END, CALL_START, THINK_END, THINK_START
 
-_check = Checks(RequestError)
 # With free whitespace a model can write it for ever. This also replaces a schema's own `lenient`.
 _ONE_LINE = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
 # Or fixed text that spells an added token, such as <think>, is forced as that token and then refused.
@@ -42,14 +41,14 @@ def _rule(kind: str, value: Any) -> str:
     if kind == "json_object":
         return _json_rule({"type": "object"})
     if kind == "json":
-        return _json_rule(_check.parsed("The JSON schema", value))
+        return _json_rule(parse_json("The JSON schema", value, RequestError))
     if kind == "regex":
         if not isinstance(value, str) or not value:
-            raise _check.refuse("regex", "a regular expression", value)
+            raise invalid("regex", "a regular expression", value, RequestError)
         return f"/{regex_to_lark(_text(value), 'd')}/"
     if kind == "choice":
         if not isinstance(value, list) or not value or not all(isinstance(v, str) and v for v in value):
-            raise _check.refuse("choice", "a list of non-empty strings", value)
+            raise invalid("choice", "a list of non-empty strings", value, RequestError)
         return " | ".join(map(json.dumps, value))
     raise RequestError(f"structured_outputs.{kind[:40]} is not supported. Use json, regex or choice.")
 
@@ -63,7 +62,7 @@ def _text(value: str) -> str:
 
 def _json_rule(schema: Any) -> str:
     if not isinstance(schema, dict):
-        raise _check.refuse("The JSON schema", "an object", schema)
+        raise invalid("The JSON schema", "an object", schema, RequestError)
     return f"%json {json.dumps(schema | _ONE_LINE)}"
 
 
