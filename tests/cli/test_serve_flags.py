@@ -175,6 +175,23 @@ def test_a_key_never_becomes_the_model(serve, line):
     assert "MODEL" in said and "s3cret" not in said
 
 
+@pytest.mark.parametrize(
+    "keys", ["first --Xk29s3cret", "first -Xk29s3cret", "first --s3cret=x --s3cret2", "first --no-s3cret.a"]
+)
+def test_a_key_that_looks_like_a_flag_is_not_shown(serve, keys):
+    said = serve(f"m --api-key {keys}")
+    assert "--api-key=KEY" in said and "s3cret" not in said and "-X" not in said
+
+
+def test_a_key_may_start_with_a_dash_after_an_equals_sign(serve):
+    assert serve("m --api-key first --api-key=--second")[1].api_key == ["first", "--second"]
+
+
+def test_the_end_of_the_flags_is_not_a_key(serve):
+    engine, server, _ = serve("--api-key first -- Qwen/Qwen3-8B")
+    assert (engine.model, server.api_key) == ("Qwen/Qwen3-8B", ["first"])
+
+
 @pytest.mark.parametrize("model", ["Qwen/Qwen3-8B", "folder"])
 def test_a_model_may_follow_the_keys(serve, model):
     Path("folder").mkdir()

@@ -1,11 +1,8 @@
-import json
-
 import pytest
 import torch
 
 import eightfold
 from eightfold import CompilationConfig, EightfoldError, PassConfig
-from eightfold.cli.dotted import gather
 from eightfold.config.compilation_config import FusionConfig
 from eightfold.config.engine_options import EngineOptions
 from eightfold.dispatch.hardware.cards import absent_device
@@ -108,26 +105,3 @@ def test_attributes_may_be_assigned_later():
 def test_mistakes_are_named(config, message):
     with pytest.raises(EightfoldError, match=message):
         EngineOptions(model="", compilation_config=config)
-
-
-@pytest.mark.parametrize(
-    ("flags", "meaning"),
-    [
-        ("--compilation_config.pass_config.fuse_act_quant=false", {"pass_config": {"fuse_act_quant": False}}),
-        ("-O.enable_noop=true -O.enable_attn_fusion True", {"enable_noop": True, "enable_attn_fusion": True}),
-        ("-cc 3 -cc.cudagraph-mode=NONE", {"mode": 3, "cudagraph_mode": "NONE"}),
-        ('-O {"custom_ops":["a"]} -cc.custom_ops+=b,c', {"custom_ops": ["a", "b", "c"]}),
-        (
-            '-cc.pass_config.a=1 --compilation-config={"pass_config":{"b":2}}',
-            {"pass_config": {"a": 1, "b": 2}},
-        ),
-    ],
-)
-def test_dotted_flags(flags, meaning):
-    gathered = gather(["model", *flags.split(), "--seed", "3"], {"--seed"})
-    assert gathered == [f"--compilation-config={json.dumps(meaning)}", "model", "--seed", "3"]
-
-
-@pytest.mark.parametrize("arguments", [["-q", "-O.x=1"], ["--", "-O3"], ["-Oh no"], ["-q"]])
-def test_text_that_looks_like_a_dotted_flag_stays_text(arguments):
-    assert gather(arguments, {"-q"}) == arguments

@@ -9,10 +9,9 @@ import typer
 from eightfold.cli.bench import bench
 from eightfold.cli.chat import chat
 from eightfold.cli.doctor import doctor
-from eightfold.cli.dotted import DottedCommand
 from eightfold.cli.generate import generate
-from eightfold.cli.serve import serve
-from eightfold.cli.serve_arguments import ServeCommand
+from eightfold.cli.parser import HELP_FLAGS, Command
+from eightfold.cli.serve import ServeCommand, serve
 from eightfold.cli.tune import tune
 from eightfold.console import show_notices
 from eightfold.errors import EightfoldError
@@ -23,14 +22,11 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={
-        "token_normalize_func": lambda flag: flag.replace("_", "-"),
-        "help_option_names": ["-h", "--help"],
-    },
+    context_settings={"help_option_names": HELP_FLAGS},
 )
 app.command(cls=ServeCommand)(serve)
 for command in (generate, chat, doctor, tune, bench):
-    app.command(cls=DottedCommand)(command)
+    app.command(cls=Command)(command)
 
 
 def _open_closed_streams() -> None:
@@ -46,7 +42,7 @@ def main() -> None:
     _open_closed_streams()
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    # What a terminal cannot show is replaced; what is not text on the way in reaches the prompt's own check.
+    # Output that the terminal cannot encode is replaced. Undecodable input is rejected by the prompt's check.
     for stream, errors in ((sys.stdout, "replace"), (sys.stdin, "surrogateescape")):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors=errors)

@@ -1,8 +1,21 @@
-"""`eightfold serve`."""
+"""`eightfold serve`, which accepts any command line that `vllm serve` does."""
 
+import os
+import re
+from typing import Any
+
+from eightfold.cli import vllm_flags
+from eightfold.cli.config_file import read_config_file
 from eightfold.cli.flags import with_engine_flags, with_server_flags
+from eightfold.cli.parser import Command, Flag, Positional, looks_like_flag
 from eightfold.config.engine_options import EngineOptions
+from eightfold.errors import EightfoldError
 from eightfold.server.options import ServerOptions
+
+# These take every value up to the next flag.
+_LIST_FLAGS = ("--api-key", "--served-model-name", "--lora-modules", *vllm_flags.NO_EFFECT_LISTS)
+# A key that contains a slash is base64, so it has no dash, dot or underscore after it. A model's name does.
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w+[_.-][\w.-]+")
 
 
 @with_engine_flags()
@@ -10,9 +23,82 @@ from eightfold.server.options import ServerOptions
 def serve(options: EngineOptions, server: ServerOptions) -> None:
     """Serve a model over HTTP with OpenAI's API, in place of `vllm serve`.
 
-    --config FILE reads flags from a YAML file. Those on the command line win.
+    --config FILE reads flags from a YAML file. Flags on the command line override the file.
     """
     from eightfold.server.run import run
 
     options.hf_overrides = server.hf_overrides | options.hf_overrides
     run(options, server)
+
+
+class ServeCommand(Command):
+    """Adds vLLM's other flags, lists of values, --model and --config."""
+
+    def spell(self, name: str) -> str:
+        return vllm_flags.standard_spelling(name)
+
+    def is_switch(self, name: str) -> bool:
+        return super().is_switch(name) or name in vllm_flags.NO_EFFECT_SWITCHES or name.startswith("--no-")
+
+    def takes(self, flag: Flag, argument: str) -> bool:
+        # An unset shell variable leaves a flag without its value. It must not swallow --api-key instead.
+        if looks_like_flag(argument):
+            return False
+        return not flag.values or flag.name in _LIST_FLAGS
+
+    def bind(self, flags: list[Flag], positionals: list[Positional]) -> dict[str, Any]:
+        from_files = self._read_config_files(flags, has_model=bool(positionals))
+        model = _find_model(flags, from_files, positionals)
+        own_flags = []
+        for flag in from_files + flags:
+            if flag.spelling in ("--config", "--model"):
+                continue
+            if vllm_flags.is_vllm_only(flag.name):
+                vllm_flags.warn_or_reject(flag.spelling, flag.values)
+            else:
+                own_flags.append(flag)
+        return super().bind(own_flags, [] if model is None else [Positional(model)])
+
+    def _read_config_files(self, flags: list[Flag], has_model: bool) -> list[Flag]:
+        """The flags of each --config file that neither the command line nor an earlier file has."""
+        switches = [name for name in (*self.options, *vllm_flags.NO_EFFECT_SWITCHES) if self.is_switch(name)]
+        from_files: list[Flag] = []
+        for config in flags:
+            if config.spelling != "--config":
+                continue
+            if not config.values:
+                raise EightfoldError("--config needs a YAML file.")
+            given = {flag.spelling for flag in flags + from_files}
+            if has_model:
+                given.add("--model")
+            in_file = read_config_file(config.values[0], switches, _LIST_FLAGS)
+            from_files = [flag for flag in in_file if flag.spelling not in given] + from_files
+        return from_files
+
+
+def _find_model(flags: list[Flag], from_files: list[Flag], positionals: list[Positional]) -> str | None:
+    """Returns MODEL, if there is one. No error quotes a value, because it may be a key."""
+    candidates = list(positionals)
+    for flag in from_files + flags:
+        if flag.spelling == "--model":
+            candidates += [Positional(value) for value in flag.values]
+    if len(candidates) > 1:
+        raise EightfoldError("More than one value belongs to no flag. Only MODEL may stand alone.")
+    model = candidates[0] if candidates else _take_model_from_list(flags)
+    if model is None:
+        return None
+    is_folder = os.path.isdir(os.path.expanduser(model.value))  # noqa: PTH111, PTH112 (these never raise)
+    if model.follows_key and not (is_folder or _HUB_NAME.fullmatch(model.value)):
+        raise EightfoldError(
+            "MODEL is missing, or cannot be told from a value of --api-key. "
+            "Put it first: eightfold serve MODEL [FLAGS]."
+        )
+    return model.value
+
+
+def _take_model_from_list(flags: list[Flag]) -> Positional | None:
+    """In `--served-model-name a b MODEL`, the list has swallowed MODEL. This takes it back out."""
+    for flag in reversed(flags):
+        if flag.name in _LIST_FLAGS and len(flag.values) > 1:
+            return Positional(flag.values.pop(), follows_key=flag.name == "--api-key")
+    return None

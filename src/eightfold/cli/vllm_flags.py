@@ -1,4 +1,4 @@
-"""The flags of `vllm serve` that Eightfold does not have, and what becomes of each."""
+"""The flags of `vllm serve` that Eightfold does not have, and whether each is ignored or rejected."""
 
 from eightfold.console import notice
 from eightfold.errors import EightfoldError
@@ -22,7 +22,7 @@ OTHER_SPELLINGS = {
     "--rope-theta": "--hf-overrides.rope_theta",
 }
 
-# These steer parts of vLLM that Eightfold has no need of, or things that it always does.
+# These configure parts of vLLM that Eightfold does not need, or things that it always does.
 NO_EFFECT_SWITCHES = _names("""
     enable-chunked-prefill async-scheduling enable-reasoning disable-custom-all-reduce disable-cascade-attn
     disable-hybrid-kv-cache-manager disable-sliding-window disable-async-output-proc use-v2-block-manager
@@ -55,6 +55,7 @@ ONLY_AT = {
     "--convert": ("auto", "none"),
     "--response-role": ("assistant",),
 }
+# The flags of each feature that Eightfold lacks.
 LACKING = {
     "speculative decoding": _names(
         "speculative-config speculative-model num-speculative-tokens spec-method spec-model spec-tokens"
@@ -84,17 +85,29 @@ LACKING = {
     "CORS settings other than origins": _names("allow-credentials allowed-methods allowed-headers"),
     "files from a second place": _names("hf-config-path tokenizer-revision"),
 }
+_FEATURE_OF = {flag: feature for feature, flags in LACKING.items() for flag in flags}
+_ALL = {*_FEATURE_OF, *ONLY_AT, *NO_EFFECT_SWITCHES, *NO_EFFECT_SETTINGS, *NO_EFFECT_LISTS}
 
 
-def judge(flag: str, values: list[str]) -> bool:
-    """Whether the flag is one of these. It then gets its notice or its refusal."""
-    plain = flag.partition(".")[0].replace("--no-", "--", 1)
-    feature = next((feature for feature, flags in LACKING.items() if plain in flags), None)
-    if feature and not flag.startswith("--no-"):
-        raise EightfoldError(f"{plain} is not supported: Eightfold lacks {feature}.")
-    if plain in ONLY_AT and (len(values) != 1 or values[0] not in ONLY_AT[plain]):
-        raise EightfoldError(f"{plain} is supported only as {' or '.join(ONLY_AT[plain])}.")
-    known = bool(feature) or plain in (*ONLY_AT, *NO_EFFECT_SWITCHES, *NO_EFFECT_SETTINGS, *NO_EFFECT_LISTS)
-    if known:
-        notice(f"{flag} has no effect in Eightfold.")
-    return known
+def standard_spelling(name: str) -> str:
+    name = name.replace("_", "-")
+    return OTHER_SPELLINGS.get(name, name)
+
+
+def is_vllm_only(flag: str) -> bool:
+    return _base_name(flag) in _ALL
+
+
+def warn_or_reject(flag: str, values: list[str]) -> None:
+    """For a flag that only vLLM has. It is rejected if it asks for a feature that Eightfold lacks."""
+    name = _base_name(flag)
+    if name in _FEATURE_OF and not flag.startswith("--no-"):
+        raise EightfoldError(f"{name} is not supported: Eightfold lacks {_FEATURE_OF[name]}.")
+    if name in ONLY_AT and (len(values) != 1 or values[0] not in ONLY_AT[name]):
+        raise EightfoldError(f"{name} is supported only as {' or '.join(ONLY_AT[name])}.")
+    notice(f"{flag} has no effect in Eightfold.")
+
+
+def _base_name(flag: str) -> str:
+    """Without a dotted path or a --no- prefix."""
+    return flag.partition(".")[0].replace("--no-", "--", 1)

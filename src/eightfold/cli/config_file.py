@@ -1,0 +1,91 @@
+"""Reads the YAML file of `eightfold serve --config`. No error quotes a value, because it may be a key."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from eightfold.cli import vllm_flags
+from eightfold.cli.parser import Flag
+from eightfold.errors import EightfoldError, one_line
+
+# Any other flag may be left blank, which means its default. For these, the default turns protection off.
+_SECURITY_FLAGS = ("--api-key", "--ssl-certfile", "--ssl-keyfile")
+_SHORT_FLAGS = ("-tp", "-cc", *vllm_flags.OTHER_SPELLINGS)
+
+
+def read_config_file(path: str, switches: Collection[str], list_flags: Collection[str]) -> Iterator[Flag]:
+    """`switches` take no value, and `list_flags` take several."""
+    values, texts = _load(path)
+    for key, value in values.items():
+        flag = _flag_named(str(key))
+        text = texts.get(key, value)
+        if flag == "--config":
+            raise EightfoldError(f"{path} names another config file. Give --config once for each file.")
+        if flag in _SECURITY_FLAGS:
+            _require_text(value, f"In {path}, {key}")
+        if value is None or value == []:
+            continue
+        if flag in list_flags:
+            pairs = zip(text, value, strict=True) if isinstance(value, list) else [(text, value)]
+            yield Flag(flag, [_as_argument(*pair) for pair in pairs])
+        elif isinstance(value, bool) and "." not in flag:
+            yield Flag(flag if value else _opposite(flag))
+        elif flag in switches:
+            raise EightfoldError(f"In {path}, {key} should be true or false.")
+        else:
+            yield Flag(flag, [_as_argument(text, value)])
+
+
+def _load(path: str) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """Returns the file's contents twice: with YAML's types, and with every scalar as it was written.
+
+    YAML would read a key of 0123 as octal, and a name of 3.10 as 3.1.
+    """
+    import yaml
+
+    try:
+        content = Path(path).expanduser().read_bytes()
+        texts = yaml.load(content, yaml.BaseLoader)
+        values = yaml.safe_load(content)
+    except yaml.MarkedYAMLError as error:  # its own message quotes the line
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        problem = re.sub(r" ?['\"].*", "", error.problem or "")  # without anything that it quotes
+        raise EightfoldError(
+            f"Line {line} of {path} is not valid YAML: {problem}. A value with punctuation may need quotes."
+        ) from None
+    except (ValueError, KeyError):  # from a tag such as !!int, whose error quotes the value
+        raise EightfoldError(f"{path} has a value that YAML cannot read. It may need quotes.") from None
+    except (OSError, RecursionError, yaml.YAMLError) as error:
+        raise EightfoldError(f"Cannot read {path}: {one_line(error)}") from None
+    if not isinstance(values, dict | None):
+        raise EightfoldError(f"{path} should hold a flag and its value on each line, such as `port: 8000`.")
+    return values or {}, texts
+
+
+def _flag_named(key: str) -> str:
+    name, dot, dotted_path = key.lstrip("-").partition(".")
+    dashes = "-" if f"-{name}" in _SHORT_FLAGS else "--"
+    return vllm_flags.standard_spelling(dashes + name) + dot + dotted_path
+
+
+def _require_text(value: Any, where: str) -> None:
+    """YAML reads `#abc` and `&abc` as nothing, and `{abc}` as a mapping."""
+    items = value if isinstance(value, list) and value else [value]
+    if any(isinstance(item, dict | list | None) for item in items):
+        raise EightfoldError(
+            f"{where} is empty or is not text. If it starts with punctuation such as #, put it in quotes. "
+            "To do without it, remove the line."
+        )
+
+
+def _opposite(switch: str) -> str:
+    if switch.startswith("--no-"):
+        return switch.replace("--no-", "--", 1)
+    return switch.replace("--", "--no-", 1)
+
+
+def _as_argument(text: Any, value: Any) -> str:
+    """A scalar as it was written, and anything else as JSON."""
+    return text if isinstance(text, str) else json.dumps(value, default=str)
