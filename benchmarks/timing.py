@@ -5,7 +5,7 @@ from contextlib import closing
 
 from eightfold.bench.timing import microseconds
 from eightfold.dispatch import Device, Plan
-from eightfold.dispatch.trial.trials import Trials
+from eightfold.dispatch.trial.judge import Trials
 
 __all__ = ["microseconds", "settled_plan"]
 

@@ -12,7 +12,7 @@ import torch
 import eightfold
 from eightfold.dispatch.hardware.cards import absent_device, find_device
 from eightfold.dispatch.hardware.device import INTERPRETER
-from eightfold.dispatch.trial import trials
+from eightfold.dispatch.trial import judge
 from tests.support import forking
 
 HAS_GPU = torch.cuda.is_available()
@@ -28,7 +28,7 @@ if "EIGHTFOLD_CACHE_DIR" not in os.environ:  # one for the run, shared by its wo
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # for trial processes too
-    trials._MOST_COMPILERS = max(os.cpu_count() // int(os.environ["PYTEST_XDIST_WORKER_COUNT"]), 1)
+    judge._MAX_COMPILERS = max(os.cpu_count() // int(os.environ["PYTEST_XDIST_WORKER_COUNT"]), 1)
 
 
 def nan_like(_, like):

@@ -21,7 +21,7 @@ from eightfold.bench.timing import Replay, cold_copies
 from eightfold.dispatch import Device, Plan
 from eightfold.dispatch.hardware.cards import find_device
 from eightfold.dispatch.trial.compare import mismatch
-from eightfold.dispatch.trial.trials import Trials
+from eightfold.dispatch.trial.judge import Trials
 from eightfold.errors import EightfoldError, summarize
 
 _TOLERANCE = 0.02  # in each row and each column

@@ -19,10 +19,10 @@ from eightfold.dispatch.hardware.device import CPU
 from eightfold.dispatch.on_demand import bind_on_demand
 from eightfold.dispatch.op import no_objections
 from eightfold.dispatch.store import Store
+from eightfold.dispatch.trial.child import TrialProcess
+from eightfold.dispatch.trial.judge import Trials
 from eightfold.dispatch.trial.run import Job, compile_only
-from eightfold.dispatch.trial.trials import Trials
 from eightfold.dispatch.trial.verdicts import Timed, Verdict
-from eightfold.dispatch.trial.worker import Worker
 from eightfold.dispatch.tuned import Outcome, TunedTable, _key, choices
 from eightfold.errors import EightfoldError
 from eightfold.kernels.catalog import OPS
@@ -72,7 +72,7 @@ def card():
         return Timed(microseconds=time if isinstance(time, tuple) else (time, time))
 
     state = mock.Mock(times={}, verdicts={}, timed=[])
-    with mock.patch.object(Worker, "ask", side_effect=ask):
+    with mock.patch.object(TrialProcess, "ask", side_effect=ask):
         yield state
 
 
@@ -241,7 +241,7 @@ def test_a_crash_while_being_timed_costs_only_that_candidate(forked_trials):
     op = op_with(toy("first", 1, 2, 3, 4, build=build_badly))
     with (
         closing(Trials(CPU, quiet=True)) as trials,
-        mock.patch("eightfold.dispatch.trial.trials._MOST_COMPILERS", 1),
+        mock.patch("eightfold.dispatch.trial.judge._MAX_COMPILERS", 1),
     ):
         (contest,) = Tuner(bound(op, CPU)[0], 8192, trials, stopwatch).run()
     assert (

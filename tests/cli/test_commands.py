@@ -13,8 +13,8 @@ import torch
 from eightfold.bench.tuning import Tuner
 from eightfold.cli import main
 from eightfold.dispatch.hardware.cards import absent_device
+from eightfold.dispatch.trial.child import TrialProcess
 from eightfold.dispatch.trial.verdicts import Timed, Verdict
-from eightfold.dispatch.trial.worker import Worker
 from tests.support.engines import greedy
 from tests.support.tiny import write_tiny
 
@@ -178,7 +178,7 @@ def made_up_gpu(monkeypatch, empty_cache):
 
     gpu = replace(absent_device("a100"), index=0)
     monkeypatch.setattr("eightfold.dispatch.hardware.cards.find_device", lambda *_: gpu)
-    monkeypatch.setattr(Worker, "ask", ask)
+    monkeypatch.setattr(TrialProcess, "ask", ask)
     return timed
 
 

@@ -15,8 +15,8 @@ from eightfold.dispatch.hardware.cards import SHARED_MEMORY, absent_device
 from eightfold.dispatch.op import no_objections
 from eightfold.dispatch.trial.ahead_of_time import compiled
 from eightfold.dispatch.trial.compare import map_tensors
+from eightfold.dispatch.trial.judge import Trials
 from eightfold.dispatch.trial.run import Job
-from eightfold.dispatch.trial.trials import Trials
 from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE, MLA_ATTENTION, AttentionProblem
 from eightfold.kernels.attention.rope.op import ROPE_CACHE, RopeProblem
 from eightfold.kernels.attention.with_rope import ROPE_ATTENTION, RopeAttentionProblem
@@ -238,7 +238,7 @@ def build_plain_triton(problem, device):
 
 def test_on_amd_tensors_above_2_gib_get_the_binary_that_was_tried(forked_trials, monkeypatch):
     """A user's own Triton kernel, compiled in the same process, keeps Triton's two binaries."""
-    monkeypatch.setattr("eightfold.dispatch.trial.trials._MOST_COMPILERS", 1)
+    monkeypatch.setattr("eightfold.dispatch.trial.judge._MAX_COMPILERS", 1)
     jobs = jobs_for(absent_device("mi300x"))
     users = jobs[0]._replace(kernel=Kernel("plain", no_objections, build_plain_triton))
     assert faults_at_both_sizes([*jobs, users]) == {
@@ -281,7 +281,7 @@ def test_processes_that_meet_kernels_in_another_order_share_their_binaries(
     tmp_path, monkeypatch, empty_cache
 ):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
-    monkeypatch.setattr("eightfold.dispatch.trial.trials._MOST_COMPILERS", 1)
+    monkeypatch.setattr("eightfold.dispatch.trial.judge._MAX_COMPILERS", 1)
     device = absent_device("h100")
     jobs = [
         Job(op, op.kernels[0], p, device) for op, p in problems(torch.bfloat16) if op in (QUANTIZE, SILU_MUL)

@@ -65,7 +65,7 @@ def test_a_start_may_outlast_the_limit_of_a_step(nccl, leader):
     nccl.eager_connect_single_device = lambda _: threading.Event().wait(2.5)
     leader.connect(CUDA, "card", LOOPBACK, one_machine=True)
     leader.open()
-    with pytest.raises(EightfoldError, match="made no progress for 1 s"), leader.watched():
+    with pytest.raises(EightfoldError, match="made no progress for 1 s"), leader.watchdog():
         leader._ended.wait()
 
 

@@ -14,8 +14,8 @@ from eightfold.bench.timing import cold_copies, microseconds
 from eightfold.dispatch import Binding, Draw, Kernel, Plan
 from eightfold.dispatch.trial.compare import map_tensors
 from eightfold.dispatch.trial.fingerprint import fingerprint
+from eightfold.dispatch.trial.judge import Trials
 from eightfold.dispatch.trial.run import Job
-from eightfold.dispatch.trial.trials import Trials
 from eightfold.dispatch.trial.verdicts import Timed
 from eightfold.dispatch.tuned import Outcome, TunedTable, choices
 from eightfold.errors import EightfoldError

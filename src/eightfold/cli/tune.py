@@ -72,7 +72,7 @@ def _clear(as_json: bool) -> None:
 def _hold_contests(options: EngineOptions, device: "Device", again: bool) -> tuple[list["Contest"], bool]:
     """Also returns whether it got to the end."""
     from eightfold.bench.tuning import Tuner
-    from eightfold.dispatch.trial.trials import Trials
+    from eightfold.dispatch.trial.judge import Trials
     from eightfold.engine.runner.limits import resolve_limits
     from eightfold.engine.startup.model_spec import preview_ranks, read_spec
     from eightfold.engine.startup.start import new_plan, settle_plan, with_lora

@@ -12,7 +12,7 @@ from eightfold.dispatch.hardware.cards import find_device
 from eightfold.dispatch.op import Kernel, Op, Problem
 from eightfold.dispatch.plan import Binding, Plan
 from eightfold.dispatch.registry import candidates
-from eightfold.dispatch.trial.trials import Trials
+from eightfold.dispatch.trial.judge import Trials
 
 # Seconds before each new attempt at a trial that could not be held. The last repeats.
 _RETRY_DELAYS = (0, 10, 30, 100, 300)

@@ -12,8 +12,8 @@ from eightfold.dispatch.hardware.device import Device
 from eightfold.dispatch.op import Bucket, Kernel, Op, Problem, Run, no_objections
 from eightfold.dispatch.registry import candidates
 from eightfold.dispatch.trial.fingerprint import fingerprint
+from eightfold.dispatch.trial.judge import Trials
 from eightfold.dispatch.trial.run import Job
-from eightfold.dispatch.trial.trials import Trials
 from eightfold.dispatch.trial.verdicts import Verdict
 from eightfold.dispatch.tuned import TunedTable
 from eightfold.errors import EightfoldError

@@ -58,7 +58,7 @@ class Engine:
             try:
                 self.runner, self.plan, self.limits, pages = start(spec, options, self._control)
             except BaseException as error:
-                self._control.give_up(error)
+                self._control.abort(error)
                 raise
         self.scheduler = Scheduler(
             pages=pages,
@@ -143,14 +143,14 @@ class Engine:
                 changed.extend(self._collect(last))
 
         try:
-            with self.on_device(), self._control.watched():
+            with self.on_device(), self._control.watchdog():
                 chunks = self.scheduler.schedule()
                 launched = self.runner.launch(chunks, catch_up) if chunks else None
                 catch_up()
                 self._launched = launched
                 return changed
         except BaseException as error:
-            self._control.give_up(error)
+            self._control.abort(error)
             # After Ctrl-C in mid-step, pages may be listed with content that was never written.
             for completion in self._live.values():
                 completion.finish("abort")

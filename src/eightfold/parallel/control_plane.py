@@ -14,7 +14,7 @@ from torch._C._distributed_c10d import PrefixStore
 
 from eightfold.parallel.backends import ConnectedGroup, GlooGroup, NcclGroup
 from eightfold.parallel.group import ALONE, Group
-from eightfold.parallel.rendezvous import TICK, Rendezvous
+from eightfold.parallel.rendezvous import POLL_SECONDS, Rendezvous
 
 Result = TypeVar("Result")
 
@@ -26,24 +26,24 @@ class ControlPlane:
     """A rank that is alone."""
 
     group: Group = ALONE
-    sharers = 1  # ranks that draw on this one's memory
+    ranks_on_device = 1  # ranks that draw on this one's memory
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's value, by way of JSON. It waits for as long as they all live."""
         return [value]
 
-    def watched(self) -> AbstractContextManager[None]:
+    def watchdog(self) -> AbstractContextManager[None]:
         """Inside, ranks that stop getting on are a failure."""
         return nullcontext()
 
-    def watched_start(self) -> AbstractContextManager[None]:
+    def startup_watchdog(self) -> AbstractContextManager[None]:
         """As `watched`, with the longer limit that NCCL needs to start and to run its first collectives."""
         return nullcontext()
 
     def check(self) -> None:
         """Raises if a rank is lost."""
 
-    def give_up(self, error: BaseException) -> None:
+    def abort(self, error: BaseException) -> None:
         """Called when this rank leaves a step half done."""
 
     def close(self) -> None:
@@ -57,7 +57,7 @@ class ConnectedControlPlane(ControlPlane):
         self.group, self.rendezvous, self.store = Group(rank, size), rendezvous, store
         self._rounds = count()
         self._orders: Any = None
-        self.releases: list[Callable[[], None]] = []  # of whatever must go before the group can
+        self.cleanups: list[Callable[[], None]] = []  # of whatever must go before the group can
 
     @property
     def progress(self) -> int:
@@ -69,13 +69,13 @@ class ConnectedControlPlane(ControlPlane):
         self.store.set(keys[self.group.rank], json.dumps(value))
         while not self.store.check(keys):  # the store's own wait would be deaf to Ctrl-C
             self.check()
-            time.sleep(pause := min(1.3 * pause, TICK))
+            time.sleep(pause := min(1.3 * pause, POLL_SECONDS))
         return [json.loads(text) for text in self.store.multi_get(keys)]
 
     def connect(self, device: torch.device, memory: str, address: str, one_machine: bool) -> None:
         """`memory` names this rank's card or machine, and `address` is where the others can reach it."""
         memories, place = self.exchange(memory), (self.group.rank, self.group.size)
-        self.sharers, timeout = memories.count(memory), self.rendezvous.timeout + _SPARE_SECONDS
+        self.ranks_on_device, timeout = memories.count(memory), self.rendezvous.timeout + _SPARE_SECONDS
 
         def gloo_group(name: str) -> GlooGroup:
             return GlooGroup(PrefixStore(name, self.store), *place, timeout, address)
@@ -88,14 +88,14 @@ class ConnectedControlPlane(ControlPlane):
 
         uses_nccl = device.type == "cuda" and len(set(memories)) == len(memories)
         tensor_group = nccl_group if uses_nccl else gloo_group
-        with self.watched():
+        with self.watchdog():
             self._orders = self._unless_lost(lambda: gloo_group("orders"))
-        with self.watched():
+        with self.watchdog():
             self.group = self._unless_lost(lambda: tensor_group("tensors"))
 
     def open(self) -> None:
         assert isinstance(self.group, ConnectedGroup)
-        with self.watched_start():
+        with self.startup_watchdog():
             self._unless_lost(self.group.open)
             self.exchange("opened")
 
@@ -110,13 +110,13 @@ class ConnectedControlPlane(ControlPlane):
                 outcome.set_exception(error)
 
         threading.Thread(target=run, daemon=True).start()
-        while not wait([outcome], TICK).done:
+        while not wait([outcome], POLL_SECONDS).done:
             self.check()
         return outcome.result()
 
-    def release(self) -> None:
-        while self.releases:
-            self.releases.pop()()
+    def run_cleanups(self) -> None:
+        while self.cleanups:
+            self.cleanups.pop()()
 
     def disconnect(self) -> None:
         """Gives the ports back."""
@@ -132,9 +132,9 @@ class ConnectedControlPlane(ControlPlane):
             return numbers
         return list(self._orders.receive(message).tolist())
 
-    def order(self, *numbers: int) -> None:
+    def send_command(self, *numbers: int) -> None:
         self.broadcast([*numbers, *[0] * (_ORDER_LENGTH - len(numbers))])
 
-    def next_order(self) -> list[int]:
+    def receive_command(self) -> list[int]:
         """Padded with zeros."""
         return self.broadcast([0] * _ORDER_LENGTH)

@@ -13,14 +13,16 @@ from typing import Any, NoReturn
 from eightfold.errors import EightfoldError, summarize
 from eightfold.parallel.backends import CollectiveError
 from eightfold.parallel.control_plane import ConnectedControlPlane
-from eightfold.parallel.processes import Processes
-from eightfold.parallel.rendezvous import CLOSED, TICK, Rendezvous, declare_end, declared_end
+from eightfold.parallel.processes import RankProcesses
+from eightfold.parallel.rendezvous import CLOSED, POLL_SECONDS, Rendezvous, get_stop_reason, set_stop_reason
 from eightfold.process import exit_with_children
 
 _ECHO_SECONDS = 2
 
 
-def serve_as(rendezvous: Rendezvous, rank: int, work: Callable[[ConnectedControlPlane], None]) -> NoReturn:
+def run_follower_rank(
+    rendezvous: Rendezvous, rank: int, work: Callable[[ConnectedControlPlane], None]
+) -> NoReturn:
     """Runs `work` in a process of its own, and reports how it failed."""
     with suppress(RuntimeError):  # the store's: rank 0 is gone, and there is nobody to tell
         store = rendezvous.connect()
@@ -30,13 +32,13 @@ def serve_as(rendezvous: Rendezvous, rank: int, work: Callable[[ConnectedControl
             work(control)
         except CollectiveError as error:
             time.sleep(_ECHO_SECONDS)  # another rank's failure, if that is what it was, should come first
-            declare_end(store, f"Rank {rank} cannot communicate: {error}")
+            set_stop_reason(store, f"Rank {rank} cannot communicate: {error}")
         except EightfoldError as error:
-            declare_end(store, f"Rank {rank}: {error}")
+            set_stop_reason(store, f"Rank {rank}: {error}")
         except Exception as error:
-            if declared_end(store) is None:
+            if get_stop_reason(store) is None:
                 traceback.print_exc()
-            declare_end(store, f"Rank {rank} failed: {summarize(error)}")
+            set_stop_reason(store, f"Rank {rank} failed: {summarize(error)}")
     exit_with_children()
 
 
@@ -45,13 +47,15 @@ def _beat(rendezvous: Rendezvous, control: ConnectedControlPlane) -> None:
         store = rendezvous.connect()
         for beat in count():
             store.set(f"beat/{control.group.rank}", f"{beat} {control.progress}")
-            time.sleep(TICK)
+            time.sleep(POLL_SECONDS)
     exit_with_children()
 
 
-def mind(rendezvous: Rendezvous, machine: int, start: Callable[[Any, Processes, str], None]) -> None:
+def supervise_machine(
+    rendezvous: Rendezvous, machine: int, start: Callable[[Any, RankProcesses, str], None]
+) -> None:
     """Calls `start(store, processes, this machine's address)`, and waits for the engine's end."""
-    processes, address = Processes(), rendezvous.own_address()
+    processes, address = RankProcesses(), rendezvous.own_address()
     try:
         store = rendezvous.connect()
         if store.add(f"machine/{machine}", 1) > 1:
@@ -63,11 +67,11 @@ def mind(rendezvous: Rendezvous, machine: int, start: Callable[[Any, Processes, 
             start(store, processes, address)
             while (end := _look_quietly(store)) is None:
                 if death := processes.death():
-                    declare_end(store, death)
-                time.sleep(TICK)
+                    set_stop_reason(store, death)
+                time.sleep(POLL_SECONDS)
         except (EightfoldError, KeyboardInterrupt) as error:
             why = str(error) or "It was interrupted."
-            declare_end(store, f"The machine with node_rank {machine} left. {why}")
+            set_stop_reason(store, f"The machine with node_rank {machine} left. {why}")
             store.add("left", 1)
             raise
         store.add("left", 1)
@@ -85,7 +89,7 @@ def _look_quietly(store: Any) -> str | None:
     try:
         with Path(os.devnull).open("wb") as nowhere:
             os.dup2(nowhere.fileno(), 2)
-        return declared_end(store)
+        return get_stop_reason(store)
     finally:
         os.dup2(errors, 2)
         os.close(errors)

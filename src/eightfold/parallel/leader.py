@@ -12,8 +12,15 @@ from typing import Any, NoReturn
 from eightfold.errors import EightfoldError, summarize
 from eightfold.parallel.backends import CollectiveError, ConnectedGroup
 from eightfold.parallel.control_plane import ConnectedControlPlane
-from eightfold.parallel.processes import Processes
-from eightfold.parallel.rendezvous import CLOSED, PATIENCE, TICK, Rendezvous, declare_end, declared_end
+from eightfold.parallel.processes import RankProcesses
+from eightfold.parallel.rendezvous import (
+    CLOSED,
+    JOIN_SECONDS,
+    POLL_SECONDS,
+    Rendezvous,
+    get_stop_reason,
+    set_stop_reason,
+)
 
 _ECHO_SECONDS = 3  # for the cause of a broken collective to become known
 
@@ -39,7 +46,7 @@ class _Section:
 class Leader(ConnectedControlPlane):
     def __init__(self, rendezvous: Rendezvous, size: int) -> None:
         super().__init__(*rendezvous.host(), 0, size)
-        self.processes, self._pid = Processes(), os.getpid()
+        self.processes, self._pid = RankProcesses(), os.getpid()
         self._end: str | None = None
         self._ended, self._ending = threading.Event(), threading.RLock()
         self._section: _Section | None = None  # the one that is under way
@@ -50,13 +57,13 @@ class Leader(ConnectedControlPlane):
         )
         self._watch.start()
 
-    def watched(self) -> AbstractContextManager[None]:
+    def watchdog(self) -> AbstractContextManager[None]:
         return self._watching(_Section(self.rendezvous.timeout))
 
-    def watched_start(self) -> AbstractContextManager[None]:
+    def startup_watchdog(self) -> AbstractContextManager[None]:
         assert isinstance(self.group, ConnectedGroup)
         if not self.group.start_seconds:
-            return self.watched()
+            return self.watchdog()
         limit = max(self.group.start_seconds, self.rendezvous.timeout)
         return self._watching(_Section(limit, is_nccl_start=True))
 
@@ -80,7 +87,7 @@ class Leader(ConnectedControlPlane):
         if self._end is not None:
             self._fail(self._end)
 
-    def give_up(self, error: BaseException) -> None:
+    def abort(self, error: BaseException) -> None:
         """The ranks are then out of step for good."""
         if isinstance(error, KeyboardInterrupt | SystemExit):
             self._stop("Rank 0 was interrupted.")
@@ -93,7 +100,7 @@ class Leader(ConnectedControlPlane):
             return
         self._stop(CLOSED)
         self.processes.kill()  # again, in case a second Ctrl-C cut that short
-        self.release()  # NCCL's abort does not return while a graph holds its collectives
+        self.run_cleanups()  # NCCL's abort does not return while a graph holds its collectives
         for thread in (self._aborting, self._watch):
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(10)
@@ -109,7 +116,7 @@ class Leader(ConnectedControlPlane):
         with self._ending:
             if self._end is not None:
                 return
-            self._end = declare_end(self.store, reason)
+            self._end = set_stop_reason(self.store, reason)
             self._ended.set()
             self._aborting.start()
             self.processes.kill()
@@ -132,15 +139,15 @@ class Leader(ConnectedControlPlane):
         def seconds_since_change(rank: int, value: object, look: int) -> float:
             if rank not in last_changed or last_changed[rank][0] != value:
                 last_changed[rank] = value, look
-            return (look - last_changed[rank][1]) * TICK
+            return (look - last_changed[rank][1]) * POLL_SECONDS
 
         for look in count():
-            if self._ended.wait(TICK):
+            if self._ended.wait(POLL_SECONDS):
                 return
-            failure = declared_end(store) or self.processes.death()
+            failure = get_stop_reason(store) or self.processes.death()
             beats = dict(enumerate(store.multi_get(self._beats()) if self._beats() else (), 1))
             for rank, beat in beats.items():
-                if seconds_since_change(rank, beat, look) >= (timeout if beat else PATIENCE):
+                if seconds_since_change(rank, beat, look) >= (timeout if beat else JOIN_SECONDS):
                     silent = (
                         f"has not answered for {timeout:g} s" if beat else f"never came to {self.rendezvous}"
                     )

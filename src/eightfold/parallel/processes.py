@@ -8,7 +8,7 @@ from eightfold.process import Child, describe_exit
 _STDERR = 2
 
 
-class Processes:
+class RankProcesses:
     def __init__(self) -> None:
         self._by_rank: dict[int, Child] = {}
 

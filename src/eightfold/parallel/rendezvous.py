@@ -11,11 +11,11 @@ from torch._C._distributed_c10d import TCPStore
 from eightfold.console import notice
 from eightfold.errors import EightfoldError
 
-PATIENCE = 600.0  # seconds for a process, or a machine, to turn up
-TICK = 0.2  # seconds between looks at the store
+JOIN_SECONDS = 600.0  # seconds for a process, or a machine, to turn up
+POLL_SECONDS = 0.2  # seconds between looks at the store
 CLOSED = "closed"  # the end that is no failure
 _END = "end"
-_RESOLVE_PAUSE = 1.0  # seconds between questions to the name server
+_DNS_RETRY_SECONDS = 1.0  # seconds between questions to the name server
 
 
 class Rendezvous(NamedTuple):
@@ -53,7 +53,7 @@ class Rendezvous(NamedTuple):
 
     def own_address(self) -> str:
         """This machine's address on the way to the meeting. It waits until somebody listens there."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + JOIN_SECONDS
         while True:
             try:
                 self._resolve()
@@ -65,11 +65,11 @@ class Rendezvous(NamedTuple):
                         f"Cannot reach the machine with node_rank 0 at {self}: {error.strerror or error}. "
                         "Start it with the same master_port, and its IP address as master_addr."
                     ) from error
-            time.sleep(TICK)
+            time.sleep(POLL_SECONDS)
 
     def _resolve(self) -> list[str]:
         """Waits until the name has addresses: a cluster may publish it only after its machine has started."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + JOIN_SECONDS
         announced = False
         while True:
             try:
@@ -81,20 +81,20 @@ class Rendezvous(NamedTuple):
                 if not announced:
                     notice(
                         f"master_addr {self.address!r} does not resolve yet ({error.strerror}). "
-                        f"Retrying for {PATIENCE:g} s."
+                        f"Retrying for {JOIN_SECONDS:g} s."
                     )
                     announced = True
-            time.sleep(_RESOLVE_PAUSE)
+            time.sleep(_DNS_RETRY_SECONDS)
 
 
 def _is_local_only(address: str) -> bool:
     return ip_address(address).is_loopback or ip_address(address).is_link_local
 
 
-def declare_end(store: Any, reason: str) -> str:
+def set_stop_reason(store: Any, reason: str) -> str:
     """The first reason counts, and is returned: later ones are its echoes."""
     return str(store.compare_set(_END, "", reason).decode())
 
 
-def declared_end(store: Any) -> str | None:
+def get_stop_reason(store: Any) -> str | None:
     return store.get(_END).decode() if store.check([_END]) else None

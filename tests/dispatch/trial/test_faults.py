@@ -9,7 +9,7 @@ import torch
 
 import eightfold
 from eightfold import EightfoldError
-from eightfold.dispatch.trial.worker import Worker
+from eightfold.dispatch.trial.child import TrialProcess
 from eightfold.engine.runner.step_buffer import StepBuffer
 from eightfold.kernels.attention.op import ATTENTION, AttentionProblem
 from tests.support import faults
@@ -150,7 +150,7 @@ def test_a_refusal_costs_one_problem_and_a_crash_costs_the_op(tiny, empty_cache,
 
     eightfold.register_kernel("linear", "crashes", on_the_head(faults.aborts))
     eightfold.register_kernel("linear", "refuses", on_the_head(faults.raises))
-    with mock.patch.object(Worker, "_start", autospec=True, side_effect=Worker._start) as started:
+    with mock.patch.object(TrialProcess, "_start", autospec=True, side_effect=TrialProcess._start) as started:
         llm = on_cpu(tiny.folder, **SMALL)
     served = {binding.problem.n: binding.kernel.name for binding in llm.plan if binding.op.name == "linear"}
     assert served == {320: "refuses", 192: "refuses", 656: "refuses", 272: "torch"}

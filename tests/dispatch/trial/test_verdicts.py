@@ -14,11 +14,11 @@ from eightfold import EightfoldError
 from eightfold.dispatch import Kernel, Plan
 from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.dispatch.op import no_objections
+from eightfold.dispatch.trial.child import TrialProcess
 from eightfold.dispatch.trial.fingerprint import fingerprint
+from eightfold.dispatch.trial.judge import Trials
 from eightfold.dispatch.trial.run import Job, token_counts
-from eightfold.dispatch.trial.trials import Trials
 from eightfold.dispatch.trial.verdicts import Verdict, VerdictCache
-from eightfold.dispatch.trial.worker import Worker
 from eightfold.kernels.gemm.op import BUCKETS, LINEAR
 from tests.support.kernels import linear_problem
 
@@ -30,7 +30,7 @@ PROBLEM = linear_problem(1, 256, 256, torch.bfloat16)
 
 
 def is_tried(device=GPU, problem=PROBLEM, outcome=Verdict()):  # noqa: B008
-    with mock.patch.object(Worker, "ask", return_value=outcome) as ask:
+    with mock.patch.object(TrialProcess, "ask", return_value=outcome) as ask:
         Trials(device, quiet=True).judge([Job(LINEAR, LINEAR.kernels[-1], problem, device)])
     return ask.called
 
@@ -164,7 +164,7 @@ def test_a_kernels_source_is_read_once_each_time_that_a_plan_is_settled():
             plan.bind(op, replace(PROBLEM, n=n + 1))
 
     with (
-        mock.patch.object(Worker, "ask", return_value=Verdict()) as ask,
+        mock.patch.object(TrialProcess, "ask", return_value=Verdict()) as ask,
         mock.patch("eightfold.dispatch.trial.fingerprint._facts", return_value=[]) as read,
     ):
         for n in (128, 256):

@@ -13,7 +13,7 @@ from eightfold import EightfoldError
 from eightfold.cli import app
 from eightfold.config.engine_options import EngineOptions
 from eightfold.dispatch.hardware.cards import absent_device
-from eightfold.engine.distributed.agreement import require_alike
+from eightfold.engine.distributed.agreement import require_same_setup
 from eightfold.engine.distributed.collective_check import check_collectives
 from eightfold.engine.distributed.launch import local_devices
 from eightfold.engine.startup.model_spec import read_spec
@@ -50,11 +50,11 @@ def test_unlike_cards_are_named(tiny):
     options, said = EngineOptions(model=tiny.folder), []
     control = mock.Mock(exchange=lambda facts: said.append(facts) or said)
     for _ in range(2):
-        require_alike(control, read_spec(options, absent_device("rtx3090")))
+        require_same_setup(control, read_spec(options, absent_device("rtx3090")))
     with pytest.raises(
         EightfoldError, match=r"like cards, but rank 0 has rtx3090 .* rank 2 has a10 \(sm_86\)"
     ):
-        require_alike(control, read_spec(options, absent_device("a10")))
+        require_same_setup(control, read_spec(options, absent_device("a10")))
 
 
 def test_a_wrong_collective_stops_the_start():
@@ -68,7 +68,7 @@ def test_a_wrong_collective_stops_the_start():
 
 def test_doctor_shows_each_rank(real_configs, monkeypatch):
     monkeypatch.setattr(
-        "eightfold.dispatch.trial.trials.Trials.applies_to", lambda *_: False
+        "eightfold.dispatch.trial.judge.Trials.applies_to", lambda *_: False
     )  # compiles nothing
     arguments = ["doctor", str(real_configs / "qwen3-30b-a3b"), "-tp", "8", "--gpu", "h200"]
     arguments += ["--hf-overrides", '{"num_hidden_layers": 2}']

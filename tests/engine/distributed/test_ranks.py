@@ -17,7 +17,7 @@ import pytest
 import eightfold
 from eightfold import EightfoldError, SamplingParams
 from eightfold.config.engine_options import EngineOptions
-from eightfold.dispatch.trial.worker import IN_TRIAL
+from eightfold.dispatch.trial.child import IN_TRIAL
 from eightfold.engine.distributed.launch import follow
 from eightfold.parallel import rendezvous
 from tests.support.adapters import write_adapter
@@ -174,7 +174,7 @@ def name_server(monkeypatch):
 
         monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
 
-    monkeypatch.setattr(rendezvous, "_RESOLVE_PAUSE", 0.01)
+    monkeypatch.setattr(rendezvous, "_DNS_RETRY_SECONDS", 0.01)
     return answer_with
 
 
@@ -188,7 +188,7 @@ def test_both_machines_wait_for_the_leaders_name(name_server, caplog):
 
 
 def test_a_name_that_never_resolves_is_an_error(name_server, monkeypatch):
-    monkeypatch.setattr(rendezvous, "PATIENCE", 0.05)
+    monkeypatch.setattr(rendezvous, "JOIN_SECONDS", 0.05)
     name_server([])
     nowhere = rendezvous.Rendezvous("leader", 29501, timeout=60)
     for call in (nowhere.host, nowhere.own_address):

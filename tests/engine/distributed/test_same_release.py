@@ -12,7 +12,7 @@ from eightfold import EightfoldError
 from eightfold.config.engine_options import EngineOptions
 from eightfold.dispatch.hardware.device import CPU
 from eightfold.dispatch.trial.fingerprint import release_digest
-from eightfold.engine.distributed.agreement import require_alike
+from eightfold.engine.distributed.agreement import require_same_setup
 from eightfold.engine.startup.model_spec import read_spec
 
 
@@ -37,11 +37,11 @@ def meet(package, tiny):
         return reported
 
     control = mock.Mock(exchange=exchange)
-    require_alike(control, spec)
+    require_same_setup(control, spec)
     with mock.patch(
         "eightfold.engine.distributed.agreement.release_digest", partial(release_digest, package)
     ):
-        require_alike(control, spec)
+        require_same_setup(control, spec)
     return reported
 
 

@@ -13,7 +13,7 @@ from eightfold.checkpoint.tensors import TensorFiles
 from eightfold.cli import app
 from eightfold.config.engine_options import EngineOptions
 from eightfold.dispatch import Plan
-from eightfold.dispatch.trial.trials import Trials
+from eightfold.dispatch.trial.judge import Trials
 from eightfold.dispatch.tuned import Outcome, TunedTable
 from eightfold.engine.startup.model_spec import read_spec
 from eightfold.kernels.gemm.four_bit.op import LINEAR_4BIT

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from eightfold.dispatch.op import Kernel
-from eightfold.dispatch.trial.shipping import is_installed
+from eightfold.dispatch.trial.pickling import is_installed
 
 _OURS = Path(__file__).parents[2]
 _SOURCE_SUFFIXES = {".py", ".cu", ".cuh", ".h", ".cpp", ".so", ".ptx", ".cubin", ".json"}

@@ -6,15 +6,15 @@ from dataclasses import asdict
 
 from eightfold.dispatch import Device, Kernel, Plan
 from eightfold.dispatch.trial.fingerprint import fingerprint, release_digest
+from eightfold.dispatch.trial.judge import Trials
 from eightfold.dispatch.trial.run import Job
-from eightfold.dispatch.trial.trials import Trials
 from eightfold.dispatch.trial.verdicts import Verdict
 from eightfold.engine.startup.model_spec import ModelSpec
 from eightfold.errors import EightfoldError
 from eightfold.parallel.control_plane import ControlPlane
 
 
-def require_alike(control: ControlPlane, spec: ModelSpec) -> None:
+def require_same_setup(control: ControlPlane, spec: ModelSpec) -> None:
     """Rank 0's trials speak for all, so nothing on which a verdict rests may differ, except the driver."""
     device = spec.device
     libraries = ", ".join(" ".join(version) for version in device.versions if version[0] != "driver")
@@ -52,7 +52,7 @@ class SharedTrials(Trials):
         return [Verdict(**self._known[keys[job]]) for job in jobs]  # type: ignore[arg-type]
 
 
-def require_one_plan(control: ControlPlane, plan: Plan) -> None:
+def require_same_plan(control: ControlPlane, plan: Plan) -> None:
     """Where shares are unequal, ranks have problems that others lack. All the rest must be bound alike."""
     bindings = {f"{binding.op.name} {binding.problem}": binding for binding in plan}
     for rank, theirs in enumerate(control.exchange({key: b.kernel.label for key, b in bindings.items()})):

@@ -19,7 +19,7 @@ def check_collectives(
 ) -> bool:
     """Returns whether graphs may still be used."""
     group, seed = control.group, torch.ones((), dtype=torch.int64, device=device)
-    with control.watched_start():
+    with control.startup_watchdog():
         if not all(control.exchange(bool(_are_right(group, seed, dtype)))):
             raise EightfoldError(
                 "Collectives between the ranks give wrong results. On GPUs the usual cause is faulty peer "
@@ -28,7 +28,7 @@ def check_collectives(
         if not graphs or not group.capturable:
             return False
         captured, fault = Graphs(), None
-        control.releases.append(captured.clear)
+        control.cleanups.append(captured.clear)
         try:
             captured.capture([_ANY], lambda _: _are_right(group, seed, dtype))
         except Exception as error:

@@ -13,16 +13,16 @@ from eightfold.console import notice, status
 from eightfold.dispatch import Device
 from eightfold.dispatch.hardware.cards import announce_device, find_device
 from eightfold.dispatch.registry import candidates
-from eightfold.dispatch.trial.shipping import pack
-from eightfold.engine.distributed.agreement import require_alike
+from eightfold.dispatch.trial.pickling import pack
+from eightfold.engine.distributed.agreement import require_same_setup
 from eightfold.engine.startup.model_spec import ModelSpec
 from eightfold.errors import EightfoldError, summarize
 from eightfold.kernels.catalog import OPS
 from eightfold.parallel.backends import LOOPBACK
 from eightfold.parallel.control_plane import ConnectedControlPlane, ControlPlane
-from eightfold.parallel.follower import mind
+from eightfold.parallel.follower import supervise_machine
 from eightfold.parallel.leader import Leader
-from eightfold.parallel.processes import Processes
+from eightfold.parallel.processes import RankProcesses
 from eightfold.parallel.rendezvous import Rendezvous
 
 
@@ -59,7 +59,7 @@ def lead(spec: ModelSpec, options: EngineOptions) -> Leader:
                 )
         join(control, spec, options, control.rendezvous.address)
     except BaseException as error:
-        control.give_up(error)
+        control.abort(error)
         raise
     return control
 
@@ -69,7 +69,7 @@ def follow(options: EngineOptions) -> None:
     rendezvous = _rendezvous(options)
     notice(f"Joining the engine at {rendezvous} as node_rank {options.node_rank}.")
 
-    def start(store: Any, processes: Processes, address: str) -> None:
+    def start(store: Any, processes: RankProcesses, address: str) -> None:
         leaders = shared_options(store)
         for name in ("tensor_parallel_size", "nnodes"):
             if (own := getattr(options, name)) != (wanted := getattr(leaders, name)):
@@ -79,15 +79,15 @@ def follow(options: EngineOptions) -> None:
         devices = local_devices(options, device)
         _start_ranks(processes, rendezvous, address, options, devices)
 
-    mind(rendezvous, options.node_rank, start)
+    supervise_machine(rendezvous, options.node_rank, start)
 
 
 def join(control: ConnectedControlPlane, spec: ModelSpec, options: EngineOptions, address: str) -> None:
-    require_alike(control, spec)
+    require_same_setup(control, spec)
     device = spec.device
     memory = torch.cuda.get_device_properties(device.torch).uuid if device.is_gpu else socket.gethostname()
     control.connect(device.torch, str(memory), address, one_machine=options.nnodes == 1)
-    if device.is_gpu and control.sharers > 1:
+    if device.is_gpu and control.ranks_on_device > 1:
         notice("Ranks share a GPU, so they talk through host memory. That is for tests, and is slow.")
 
 
@@ -124,7 +124,7 @@ def local_devices(options: EngineOptions, first: Device) -> list[str]:
 
 
 def _start_ranks(
-    processes: Processes, rendezvous: Rendezvous, address: str, options: EngineOptions, devices: list[str]
+    processes: RankProcesses, rendezvous: Rendezvous, address: str, options: EngineOptions, devices: list[str]
 ) -> None:
     status(f"This machine's ranks use {', '.join(devices)}.")
     kernels, threads = _registered_kernels(), max(torch.get_num_threads() // len(devices), 1)

@@ -27,12 +27,12 @@ class SharedRunner(Runner):
     def __init__(self, model: Decoder, limits: Limits, seed: int, control: ConnectedControlPlane) -> None:
         super().__init__(model, limits, seed)
         self._control, self._group = control, control.group
-        control.release()  # the graphs of a runner that failed the canary
-        control.releases.append(self.graphs.clear)
+        control.run_cleanups()  # the graphs of a runner that failed the canary
+        control.cleanups.append(self.graphs.clear)
 
     def follow(self) -> NoReturn:
         while True:
-            match self._control.next_order():
+            match self._control.receive_command():
                 case [_Order.STEP, tokens, sequences, decode_only, replay, length, *_]:
                     self._group.broadcast(self.buffer.head(length))
                     shape = Shape(tokens, sequences, bool(decode_only))
@@ -43,16 +43,16 @@ class SharedRunner(Runner):
                     super()._write_adapter(slot, self._broadcast(Adapter(b"", {})))
 
     def _run(self, shape: Shape) -> Tensor:
-        self._control.order(_Order.STEP, *shape, shape in self.graphs, self.buffer.length)
+        self._control.send_command(_Order.STEP, *shape, shape in self.graphs, self.buffer.length)
         self._group.broadcast(self.buffer.head(self.buffer.length))
         return super()._run(shape)
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        self._control.order(_Order.LOGITS, len(hidden))
+        self._control.send_command(_Order.LOGITS, len(hidden))
         return super()._logits(self._group.broadcast(hidden))
 
     def _write_adapter(self, slot: int, adapter: Adapter) -> None:
-        self._control.order(_Order.ADAPTER, slot)
+        self._control.send_command(_Order.ADAPTER, slot)
         super()._write_adapter(slot, self._broadcast(adapter))
 
     def _broadcast(self, adapter: Adapter) -> Adapter:

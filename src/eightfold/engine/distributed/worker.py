@@ -16,7 +16,7 @@ from eightfold.engine.startup.model_spec import read_spec
 from eightfold.engine.startup.start import start
 from eightfold.kernels.catalog import OPS
 from eightfold.parallel.control_plane import ConnectedControlPlane
-from eightfold.parallel.follower import serve_as
+from eightfold.parallel.follower import run_follower_rank
 
 
 def _work(arguments: RankArguments, control: ConnectedControlPlane) -> None:
@@ -38,4 +38,4 @@ def _work(arguments: RankArguments, control: ConnectedControlPlane) -> None:
 
 def main(_parent: Connection, arguments: RankArguments) -> None:
     log.disabled = True  # rank 0 logs the same notices
-    serve_as(arguments.rendezvous, arguments.rank, partial(_work, arguments))
+    run_follower_rank(arguments.rendezvous, arguments.rank, partial(_work, arguments))

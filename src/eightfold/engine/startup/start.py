@@ -9,8 +9,8 @@ import torch
 from eightfold.config.engine_options import EngineOptions
 from eightfold.console import gib, notice, progress
 from eightfold.dispatch import Device, Plan
-from eightfold.dispatch.trial.trials import Trials
-from eightfold.engine.distributed.agreement import SharedTrials, require_one_plan
+from eightfold.dispatch.trial.judge import Trials
+from eightfold.engine.distributed.agreement import SharedTrials, require_same_plan
 from eightfold.engine.distributed.collective_check import check_collectives
 from eightfold.engine.distributed.runner import SharedRunner
 from eightfold.engine.runner.limits import Limits, resolve_limits
@@ -37,7 +37,7 @@ def start(spec: ModelSpec, options: EngineOptions, control: ControlPlane) -> Sta
     # Each machine has winners of its own, which could bind its ranks otherwise.
     spec, plan = replace(spec, group=control.group), new_plan(options, spec.device, tuned=options.nnodes == 1)
     limits = resolve_limits(options, spec.config, spec.device)
-    budget = MemoryBudget(options, spec.device, control.sharers)
+    budget = MemoryBudget(options, spec.device, control.ranks_on_device)
     model = _declare(spec, options, budget)
     # Before the weights load, while the trials have the memory to themselves.
     _settle_together(plan, model, limits, control)
@@ -91,7 +91,7 @@ def _settle_together(plan: Plan, model: Decoder, limits: Limits, control: Contro
         settle_plan(plan, model, limits, trials)
     if first:
         control.exchange(verdicts)
-    require_one_plan(control, plan)
+    require_same_plan(control, plan)
 
 
 def _declare(spec: ModelSpec, options: EngineOptions, budget: MemoryBudget) -> Decoder:
@@ -117,7 +117,7 @@ def _assemble_until_sound(
     while True:
         graphs, findings = all(control.exchange(allow_graphs and _capturable(plan))), Findings(plan, control)
         try:
-            with control.watched(), findings.blaming_kernels():
+            with control.watchdog(), findings.blaming_kernels():
                 return _assemble(model, plan, limits, budget, seed, graphs, findings)
         except Disagreement as found:
             culprit, reason = found.culprit, str(found)

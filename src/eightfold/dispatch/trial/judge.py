@@ -12,15 +12,15 @@ from typing import Literal
 from eightfold.console import progress
 from eightfold.dispatch.hardware.device import Device
 from eightfold.dispatch.op import Kernel, no_objections
+from eightfold.dispatch.trial.child import IN_TRIAL, TrialProcess, new_log
 from eightfold.dispatch.trial.fingerprint import fingerprint
+from eightfold.dispatch.trial.pickling import pack
 from eightfold.dispatch.trial.run import Job
-from eightfold.dispatch.trial.shipping import pack
 from eightfold.dispatch.trial.verdicts import Verdict, VerdictCache, verdict_key
-from eightfold.dispatch.trial.worker import IN_TRIAL, Worker, new_log
 from eightfold.errors import EightfoldError, summarize
 
 _DEFAULT_TIMEOUT = 60.0
-_MOST_COMPILERS = 12
+_MAX_COMPILERS = 12
 _JOBS_PER_COMPILER = 3  # starting one takes about as long as this many compiles
 
 
@@ -29,7 +29,7 @@ class Trials:
         self.device, self._quiet = device, quiet
         self._timeout = _read_timeout()
         self._cache = VerdictCache()
-        self._runner = Worker(device, self._timeout)
+        self._runner = TrialProcess(device, self._timeout)
         self._log: Path | None = None
 
     def applies_to(self, kernel: Kernel) -> bool:
@@ -75,7 +75,7 @@ class Trials:
         self._log = self._log or new_log()
         banned: dict[tuple[str, str], Verdict] = {}
 
-        def ask(worker: Worker, verb: Literal["compile", "run"], job: Job) -> Verdict:
+        def ask(worker: TrialProcess, verb: Literal["compile", "run"], job: Job) -> Verdict:
             who = job.op.name, job.kernel.label  # a tiling's crash says nothing about the kernel's others
             verdict = banned.get(who) or self._ask(worker, verb, job)
             if verdict.whole_op:
@@ -94,15 +94,15 @@ class Trials:
                 advance(1)
 
     def _compile(
-        self, jobs: list[Job], ask: Callable[[Worker, Literal["compile"], Job], Verdict]
+        self, jobs: list[Job], ask: Callable[[TrialProcess, Literal["compile"], Job], Verdict]
     ) -> dict[Job, Verdict]:
         """The extra processes never touch the GPU, and are gone before anything runs on it."""
         if not jobs:
             return {}
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
-        count = min(cores, _MOST_COMPILERS, math.ceil(len(jobs) / _JOBS_PER_COMPILER))
-        extras = [Worker(self.device, self._timeout) for _ in range(count - 1)]
-        idle: SimpleQueue[Worker] = SimpleQueue()
+        count = min(cores, _MAX_COMPILERS, math.ceil(len(jobs) / _JOBS_PER_COMPILER))
+        extras = [TrialProcess(self.device, self._timeout) for _ in range(count - 1)]
+        idle: SimpleQueue[TrialProcess] = SimpleQueue()
         for worker in (self._runner, *extras):
             idle.put(worker)
 
@@ -122,14 +122,14 @@ class Trials:
             for worker in (self._runner, *extras):
                 worker.cancel()
             extras.append(self._runner)
-            self._runner = Worker(self.device, self._timeout)
+            self._runner = TrialProcess(self.device, self._timeout)
             raise
         finally:
             pool.shutdown(cancel_futures=True)
             for worker in extras:
                 worker.stop()
 
-    def _ask(self, worker: Worker, verb: Literal["compile", "run"], job: Job) -> Verdict:
+    def _ask(self, worker: TrialProcess, verb: Literal["compile", "run"], job: Job) -> Verdict:
         assert self._log is not None
         try:
             # Its objections are not needed there, and may hold anything.
