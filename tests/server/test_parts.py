@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 
 from eightfold import SamplingParams
-from eightfold.api.engine_client import Updates
+from eightfold.api.async_llm import Updates
 from eightfold.api.messages import Delta, Ready, Submission, frame, read_frame
 from eightfold.config.engine_options import EngineOptions
 from eightfold.server import limits, run

@@ -34,7 +34,7 @@ from eightfold.engine.engine import Engine
 from eightfold.engine.request import Request
 from eightfold.errors import EightfoldError, RequestError, one_line
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE
-from eightfold.server.log_streams import drain_output, never_block_on_output
+from eightfold.log_streams import drain_output, never_block_on_output
 from eightfold.text.grammar_compiler import Grammars
 
 _IDLE_CHECK_SECONDS = 1.0

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import torch
 
+from eightfold.api.outputs import CompletionOutput, RequestOutput
 from eightfold.api.prompts import Prompt, read_conversation, read_prompt, tokenizer_of
 from eightfold.config.engine_options import EngineOptions
 from eightfold.config.lora_request import LoRARequest
@@ -17,7 +18,6 @@ from eightfold.console import notice, progress
 from eightfold.dispatch import Plan
 from eightfold.engine.engine import Engine
 from eightfold.engine.forks import require_owner
-from eightfold.engine.outputs import CompletionOutput, RequestOutput
 from eightfold.errors import EightfoldError, RequestError
 
 Params = SamplingParams | Sequence[SamplingParams] | None

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO, NamedTuple
 from eightfold.checkpoint.files import ModelFiles
 from eightfold.config.lora_request import LoRARequest
 from eightfold.config.sampling_params import SamplingParams
-from eightfold.engine.scores import ScoreTable
+from eightfold.engine.logprobs import ScoreTable
 
 HEADER = 8  # bytes, which hold the length of what follows
 CLOSING_SECONDS = 5  # that the engine's process may take to leave, after a hang-up

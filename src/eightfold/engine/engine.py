@@ -17,12 +17,12 @@ from eightfold.dispatch.hardware.cards import announce_device, find_device
 from eightfold.engine.checked_params import CheckedParams, ModelFacts
 from eightfold.engine.distributed.launch import follow, start_control_plane
 from eightfold.engine.forks import register_engine
+from eightfold.engine.logprobs import TokenScore
 from eightfold.engine.lora_cache import LoraCache
 from eightfold.engine.request import Completion, Request
 from eightfold.engine.runner.runner import LaunchedStep
 from eightfold.engine.runner.sampler import Scores
 from eightfold.engine.scheduler import Scheduler
-from eightfold.engine.scores import TokenScore
 from eightfold.engine.sequence import Sequence
 from eightfold.engine.startup.model_spec import read_spec
 from eightfold.engine.startup.start import start

@@ -3,11 +3,11 @@
 import math
 from typing import TYPE_CHECKING
 
+from eightfold.api.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from eightfold.config.sampling_params import SamplingParams
 from eightfold.engine.checked_params import CheckedParams, ModelFacts
 from eightfold.engine.constraint import Constraint
-from eightfold.engine.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
-from eightfold.engine.scores import ScoreTable, TokenScore
+from eightfold.engine.logprobs import ScoreTable, TokenScore
 from eightfold.engine.sequence import Sequence
 from eightfold.errors import ModelError, RequestError
 from eightfold.text.detokenizer import Detokenizer

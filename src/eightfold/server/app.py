@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 import eightfold
-from eightfold.api.engine_client import EngineClient
+from eightfold.api.async_llm import EngineClient
 from eightfold.errors import RequestError
 from eightfold.server import limits
 from eightfold.server.admission import EngineQuotas, Lanes

@@ -13,13 +13,13 @@ from functools import partial
 
 import uvicorn
 
-from eightfold.api.engine_client import EngineClient
+from eightfold.api.async_llm import EngineClient
 from eightfold.api.messages import Ready
 from eightfold.config.engine_options import EngineOptions
 from eightfold.errors import EightfoldError, one_line
+from eightfold.log_streams import never_block_on_output
 from eightfold.server.connections import BACKLOG, Connection, listen
 from eightfold.server.limits import KEEP_ALIVE_SECONDS
-from eightfold.server.log_streams import never_block_on_output
 from eightfold.server.metrics import Metrics
 from eightfold.server.options import ServerOptions
 

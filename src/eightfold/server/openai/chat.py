@@ -4,7 +4,7 @@ import uuid
 from dataclasses import dataclass
 
 from eightfold.api.messages import Delta
-from eightfold.engine.scores import Position, Score
+from eightfold.engine.logprobs import Position, Score
 from eightfold.server.errors import APIError
 from eightfold.server.json_reply import Json, lazy_if_long
 from eightfold.server.openai.protocol import Chat, Function, Tool

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from eightfold.api.messages import Delta
-from eightfold.engine.scores import Position
+from eightfold.engine.logprobs import Position
 from eightfold.server.errors import APIError
 from eightfold.server.json_reply import Json, lazy_if_long
 from eightfold.server.openai.protocol import Completion

@@ -11,9 +11,9 @@ from typing import ClassVar
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from eightfold.api.engine_client import EngineClient, Updates
+from eightfold.api.async_llm import EngineClient, Updates
 from eightfold.api.messages import Delta, Submission
-from eightfold.engine.scores import Position, Score
+from eightfold.engine.logprobs import Position, Score
 from eightfold.server.admission import EngineQuotas
 from eightfold.server.errors import APIError
 from eightfold.server.json_reply import Json, LazyList, Sender, json_pieces, lazy_if_long

@@ -15,7 +15,7 @@ from typing import Any
 
 from eightfold.api.messages import CLOSING_SECONDS, HEADER, Delta, Ready, Submission, frame, read_frame
 from eightfold.config.engine_options import EngineOptions
-from eightfold.engine.scores import ScoreTable
+from eightfold.engine.logprobs import ScoreTable
 from eightfold.errors import EightfoldError
 from eightfold.server import limits
 from eightfold.server.errors import APIError
