@@ -11,6 +11,10 @@ class EightfoldError(Exception):
 class RequestError(EightfoldError, ValueError):
     """One request cannot be served. It is a ValueError because that is what vLLM's callers catch."""
 
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param  # the request's field that is at fault, if it is known
+
 
 class ModelError(RequestError):
     """One request failed, through no fault of its own."""

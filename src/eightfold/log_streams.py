@@ -1,4 +1,4 @@
-"""Standard output and error for a server, which must go on whether or not anything reads them."""
+"""Standard output and error for a server, which must keep running whether or not anything reads them."""
 
 import atexit
 import io
@@ -76,7 +76,7 @@ def never_block_on_output() -> None:
 
 
 def drain_output() -> None:
-    """Gives what is waiting a moment to be written. Call it before `os._exit`."""
+    """Gives the buffered text a moment to be written. Call it before `os._exit`."""
     for stream in (sys.stderr, sys.stdout):
         if isinstance(stream, _BackgroundStream):
             stream.drain()

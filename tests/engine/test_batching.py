@@ -75,16 +75,16 @@ def test_seeds_penalties_and_logprobs_survive_batching_and_preemption(tiny, llm)
 
 def test_a_step_is_launched_before_the_last_one_is_read(tiny):
     engine = on_cpu(tiny.folder)._engine
-    request = engine.add(STEM, greedy(5))
-    with mock.patch.object(engine.runner, "launch", wraps=engine.runner.launch) as launch:
-        engine.step(), engine.step()
-    assert (launch.call_count, len(request.output.outputs[0].token_ids)) == (2, 1)
+    engine.add(0, STEM, greedy(5))
+    with mock.patch.object(engine.runner, "sample", wraps=engine.runner.sample) as sample:
+        deltas = engine.step() + engine.step()
+    assert (sample.call_count, sum(len(delta.token_ids) for delta in deltas)) == (2, 1)
 
 
 def test_ctrl_c_in_mid_step_leaves_a_sound_engine(tiny, expected):
     llm = on_cpu(tiny.folder)
     poison_cache(llm)
-    with mock.patch.object(llm._engine.runner, "forward", side_effect=KeyboardInterrupt):
+    with mock.patch.object(llm._engine.runner, "run_eagerly", side_effect=KeyboardInterrupt):
         with pytest.raises(KeyboardInterrupt):
             generate(llm, PROMPTS, greedy(40))
     assert generate(llm, PROMPTS, greedy(40)) == expected

@@ -87,15 +87,17 @@ def test_the_prefix_cache_goes_by_content_also_after_a_reload(adapted, tiny, tmp
 
 
 def test_a_request_keeps_the_adapter_that_it_started_with(adapted, tiny, tmp_path):
-    engine, requests, expected = adapted._engine, [], []
+    engine, deltas, expected = adapted._engine, [], []
     for seed in range(4):
         adapter = write_adapter(tmp_path, tiny, seed=seed)
-        requests.append(engine.add(PROMPTS[1], greedy(4), lora=adapter.request))
+        engine.add(seed, PROMPTS[1], greedy(4), lora=adapter.request)
         expected.append(adapter.greedy(PROMPTS[1], 4))
-        engine.step()
-    while engine.busy:
-        engine.step()
-    assert [request.output.outputs[0].token_ids for request in requests] == expected
+        deltas += engine.step()
+    deltas += engine.run()
+    outputs = [[], [], [], []]
+    for delta in deltas:
+        outputs[delta.request_id] += delta.token_ids
+    assert outputs == expected
 
 
 def test_a_bad_adapter_fails_its_own_request(adapted, llm, tiny, tmp_path):

@@ -73,7 +73,7 @@ def test_replay_equals_eager_bit_for_bit_in_every_shape(graphed):
                 chunks.append(Chunk(sequence, sequence.length - count, sequence.length, True))
             runner.buffer.fill(shape, chunks)
             replayed = runner.graphs.replay(shape).clone()
-            assert replayed.isfinite().all() and torch.equal(replayed, runner.forward(shape)), shape
+            assert replayed.isfinite().all() and torch.equal(replayed, runner.run_eagerly(shape)), shape
     engine.scheduler.clear()
 
 
@@ -116,16 +116,21 @@ def test_nothing_compiles_or_waits_after_start_up(graphed):
 
     runner = graphed._engine.runner
 
-    def launch_without_waiting(*arguments, launch=runner.launch):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return launch(*arguments)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+    def without_waiting(method):
+        def call(*arguments):
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                return method(*arguments)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+        return call
 
     triton.knobs.runtime.jit_cache_hook = hook = mock.Mock(return_value=None)
     try:
-        with mock.patch.object(runner, "launch", launch_without_waiting):
+        with mock.patch.multiple(
+            runner, forward=without_waiting(runner.forward), sample=without_waiting(runner.sample)
+        ):
             serve()
     finally:
         triton.knobs.runtime.jit_cache_hook = None

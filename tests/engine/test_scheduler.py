@@ -44,7 +44,7 @@ class Simulation:
     def end(self, sequence):
         del self.live[sequence]
         self.scheduler.remove(sequence)
-        self.reused += sequence.reused or 0
+        self.reused += sequence.cached_tokens or 0
 
     def step(self):
         chunks = self.scheduler.schedule()

@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import random
-import socket
 import subprocess
 import sys
 from array import array
@@ -13,16 +12,20 @@ from unittest import mock
 import pytest
 
 from eightfold import SamplingParams
-from eightfold.api.async_llm import Updates
-from eightfold.api.messages import Delta, Ready, Submission, frame, read_frame
+from eightfold.api.async_llm import DeltaStream
+from eightfold.api.messages import EngineInfo, Submission
 from eightfold.config.engine_options import EngineOptions
+from eightfold.engine.delta import Delta
+from eightfold.errors import RequestError
 from eightfold.server import limits, run
 from eightfold.server.admission import EngineQuotas, Upload, body_quotas
 from eightfold.server.errors import APIError
 from eightfold.server.json_reply import LazyList, _slices, json_pieces
+from eightfold.server.openai.protocol import CompletionBody
+from eightfold.server.openai.request import make_submission
 from eightfold.server.options import ServerOptions
 from eightfold.server.served_model import ServedModel
-from eightfold.text import grammar_compiler as grammars
+from eightfold.text.prepare import Prompt
 
 
 def random_json(draw, depth):
@@ -53,10 +56,15 @@ def submission(tokens, n=1):
 
 
 def test_queued_prompt_tokens_are_bounded_but_one_request_always_has_its_turn():
-    queue, large = EngineQuotas(4096), submission(limits.MAX_QUEUED_PROMPT_TOKENS // 128, n=128)
-    with queue.hold(large), pytest.raises(APIError, match="prompt tokens is full"), queue.hold(submission(1)):
+    quotas = EngineQuotas(4096)
+    large = submission(limits.MAX_QUEUED_PROMPT_TOKENS // 128, n=128)
+    with (
+        quotas.hold(large),
+        pytest.raises(APIError, match="prompt tokens is full"),
+        quotas.hold(submission(1)),
+    ):
         pass
-    with queue.hold(large._replace(prompts=large.prompts * 2)):
+    with quotas.hold(large._replace(prompts=large.prompts * 2)):
         pass
 
 
@@ -71,70 +79,26 @@ def test_a_small_body_is_taken_when_large_ones_fill_the_quota():
 
 
 def test_a_requests_prompt_tokens_are_bounded():
-    served = ServedModel("m", ServerOptions(), Ready(2**17, 100, 1, 16, {}, None, {}))
-    assert served._packed([[1] * 2**16], SamplingParams(n=128))
-    with pytest.raises(APIError, match="tokens times n are over"):
-        served._packed([[1] * (2**16 + 1)], SamplingParams(n=128))
+    model = ServedModel("m", ServerOptions(), EngineInfo(100, 2**17, frozenset(), None, 1, 16, {}, {}))
+    body, params = CompletionBody(prompt=None), SamplingParams(n=128)
+    assert make_submission(model, body, [Prompt([1] * 2**16)], params)
+    with pytest.raises(RequestError, match="tokens times n are over"):
+        make_submission(model, body, [Prompt([1] * (2**16 + 1))], params)
 
 
-def test_tokens_that_wait_for_one_client_are_bounded(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_UNSENT_ENTRIES", 5)
-
+def test_tokens_that_wait_for_one_client_are_bounded():
     async def scenario():
-        updates, delta = (
-            Updates(mock.Mock(), submission(1), mock.Mock()),
-            Delta(0, None, "a", None, None, None, None),
-        )
+        stream = DeltaStream(submission(1), max_unread=5)
         for _ in range(3):  # a client that keeps up may get any number
             for _ in range(5):
-                updates.put(delta._replace(token_ids=array("i", [1])))
-            assert [delta.text for delta in await updates.take()] == ["aaaaa"]
-        updates.put(delta._replace(token_ids=array("i", [1] * 6)))
-        await updates.take_all()
+                stream.put(Delta(0, 0, "a", [1]))
+            assert [delta.text for delta in await stream.take()] == ["aaaaa"]
+        stream.put(Delta(0, 0, "a", [1] * 6))
+        await stream.take_all()
 
-    with pytest.raises(APIError, match="waiting to be sent"):
+    with pytest.raises(RequestError, match="waiting to be sent") as raised:
         asyncio.run(scenario())
-
-
-def test_the_grammar_cache_is_sized_in_bytes():
-    cache, small = grammars._Cache(limits.GRAMMAR_CACHE_BYTES), [f"schema {index}" for index in range(1000)]
-    for lark in small:
-        cache.put(lark, "compiled")
-    assert all(map(cache.get, small))
-    large = [letter * limits.MAX_GRAMMAR_CHARACTERS for letter in "abcdef"]
-    for lark in large:
-        cache.put(lark, "compiled")
-        cache.get(small[0])
-    assert [bool(cache.get(lark)) for lark in (small[0], small[1], large[0], large[-1])] == [
-        True,
-        False,
-        False,
-        True,
-    ]
-
-
-def test_a_known_grammar_is_ready_at_once(llm):
-    compiler = grammars.Grammars(llm._engine.facts)
-    matcher = compiler.compile('start: "a"').result()
-    assert compiler.compile('start: "a"').result(timeout=0) is matcher
-
-
-@pytest.mark.parametrize("last_words", [frame((0, None))[:-2], b"\0\0\0", (3).to_bytes(8) + b"bad"])
-def test_the_engine_leaves_when_the_http_process_dies_inside_a_frame(tiny, last_words):
-    ours, theirs = socket.socketpair()
-    command = [sys.executable, "-m", "eightfold.api.engine_process", str(theirs.fileno())]
-    with theirs:
-        process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
-    try:
-        with ours, ours.makefile("rb") as file:
-            ours.sendall(
-                frame((EngineOptions(model=tiny.folder, device="cpu", skip_tokenizer_init=True), []))
-            )
-            assert isinstance(read_frame(file), Ready)
-            ours.sendall(last_words)
-        assert process.wait(60) == 0
-    finally:
-        process.kill()
+    assert APIError.of(raised.value).status == 400
 
 
 def test_another_machine_uses_the_download_dir_and_the_token(monkeypatch):

@@ -3,7 +3,9 @@ import random
 
 import pytest
 
-from eightfold.text.parsers import MARKERS, HermesParser, ReasoningParser
+from eightfold.text.parsers import MARKERS
+from eightfold.text.parsers.hermes import HermesParser
+from eightfold.text.parsers.think import ReasoningParser
 
 
 def call(name="f", arguments=None):

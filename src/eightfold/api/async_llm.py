@@ -1,192 +1,214 @@
-"""The HTTP process's end of the engine's."""
+"""The engine for asyncio. It runs in a second process, so that the caller's work never delays a step."""
 
 import asyncio
-import os
-import pickle
 import signal
-import socket
-import subprocess
 import sys
-from collections.abc import Callable, Iterator
+import threading
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
-from pathlib import Path
-from typing import Any
 
-from eightfold.api.messages import CLOSING_SECONDS, HEADER, Delta, Ready, Submission, frame, read_frame
+from eightfold.api.messages import CLOSING_SECONDS, Channel, Command, EngineInfo, Load, Report, Submission
 from eightfold.config.engine_options import EngineOptions
-from eightfold.engine.logprobs import ScoreTable
-from eightfold.errors import EightfoldError
-from eightfold.server import limits
-from eightfold.server.errors import APIError
-from eightfold.server.metrics import Metrics, RequestStats
-from eightfold.server.options import ServerOptions
+from eightfold.config.lora_request import LoRARequest
+from eightfold.engine.delta import Delta
+from eightfold.engine.logprobs import LogprobTable
+from eightfold.errors import EightfoldError, RequestError
+from eightfold.process import Child
 
 
-class Updates:
-    """One submission's deltas, from when they come until they are taken. Each choice's are joined."""
+class EngineStoppedError(EightfoldError):
+    """The engine takes no more requests."""
+
+
+class DeltaStream:
+    """Holds one request's deltas until they are taken. Deltas of the same choice are merged meanwhile.
+
+    The request fails if more than `max_unread` tokens and logprobs are waiting. `on_delta` sees each delta
+    when it arrives, however late it is taken.
+    """
 
     def __init__(
-        self, request_stats: RequestStats, submission: Submission, on_end: Callable[[], None]
+        self,
+        submission: Submission,
+        max_unread: int = sys.maxsize,
+        on_delta: Callable[[Delta], None] | None = None,
     ) -> None:
-        self._on_end = on_end
-        self.unfinished = submission.choices  # choices whose last delta has not been taken
-        self._generating = submission.choices  # choices whose last delta has not come
-        self._stats, self._n = request_stats, submission.params.n
-        self._deltas: dict[int, Delta] = {}
-        self._unsent_entries = 0
-        self._prompt_logprobs: dict[int, ScoreTable] = {}
+        self.generating = submission.choices  # choices whose last delta has not arrived
+        self._n = submission.params.n
+        self._max_unread = max_unread
+        self._on_delta = on_delta
+        self._unread: dict[int, Delta] = {}  # by choice
+        self._unread_entries = 0
+        self._prompt_logprobs: dict[int, LogprobTable] = {}  # by prompt
         self._error: Exception | None = None
-        self._changed, self._ended = asyncio.Event(), asyncio.Event()
+        self._changed = asyncio.Event()
+        self._ended = asyncio.Event()
 
-    def put(self, update: Delta | Exception) -> None:
+    @property
+    def exhausted(self) -> bool:
+        """Whether every choice's last delta has been taken."""
+        return not self.generating and not self._unread
+
+    def put(self, delta: Delta) -> None:
         if self._error:
             return
-        if isinstance(update, Exception):
-            self._error = update
-            self._stats.close("error")
+        if self._on_delta:
+            self._on_delta(delta)
+        if delta.error:
+            self._error = delta.error
         else:
-            self._stats.add(update)
-            self._add(update)
+            self._merge(delta)
         self._changed.set()
-        if self._error or not self._generating:
+        if self._error or not self.generating:
             self._ended.set()
-            self._on_end()
+        if self._unread_entries > self._max_unread:
+            error = RequestError(
+                f"Over {self._max_unread} tokens and logprobs are waiting to be sent. "
+                "Ask for fewer, or read them as a stream."
+            )
+            self.put(Delta.failure(delta.request_id, error))
 
     async def take(self) -> list[Delta]:
-        """All that has come, so a reader who falls behind catches up at once."""
+        """Returns all that has arrived, so a slow reader catches up at once. After that, raises any error."""
         await self._changed.wait()
-        if not self._deltas and self._error:
+        if self._error and not self._unread:
             raise self._error
         if not self._error:
             self._changed.clear()
-        deltas = list(self._deltas.values())
-        self._deltas, self._unsent_entries = {}, 0
-        self.unfinished = self._generating
+        deltas = list(self._unread.values())
+        self._unread = {}
+        self._unread_entries = 0
         return deltas
 
     async def take_all(self) -> list[Delta]:
-        """One delta for each choice, once all have finished."""
+        """Waits until all choices have finished, and returns one delta for each."""
         await self._ended.wait()
-        if self._error and self._generating:
+        if self._error and self.generating:
             raise self._error
         return await self.take()
 
-    def _add(self, delta: Delta) -> None:
-        if delta.start:
+    def _merge(self, delta: Delta) -> None:
+        if delta.prefill:
+            # The engine sends a prompt's logprobs once. Here each of its choices gets them.
             prompt = delta.choice // self._n
-            if delta.start.prompt_logprobs is not None:
-                self._prompt_logprobs[prompt] = delta.start.prompt_logprobs
-            delta = delta._replace(
-                start=delta.start._replace(prompt_logprobs=self._prompt_logprobs.get(prompt))
-            )
-        self._generating -= delta.finish_reason is not None
-        self._unsent_entries += len(delta.token_ids) * (delta.logprobs.width if delta.logprobs else 1)
-        earlier = self._deltas.get(delta.choice)
-        self._deltas[delta.choice] = _joined(earlier, delta) if earlier else delta
-        if self._unsent_entries > limits.MAX_UNSENT_ENTRIES:
-            message = f"Over {limits.MAX_UNSENT_ENTRIES} tokens and logprobs are waiting to be sent."
-            self.put(APIError(400, f"{message} Ask for fewer, or read them as a stream."))
+            if delta.prefill.prompt_logprobs is not None:
+                self._prompt_logprobs[prompt] = delta.prefill.prompt_logprobs
+            prefill = delta.prefill._replace(prompt_logprobs=self._prompt_logprobs.get(prompt))
+            delta = delta._replace(prefill=prefill)
+        if delta.finish_reason:
+            self.generating -= 1
+        self._unread_entries += len(delta.logprobs.token_ids if delta.logprobs else delta.token_ids)
+
+        earlier = self._unread.get(delta.choice)
+        if earlier is None:
+            self._unread[delta.choice] = delta._replace(token_ids=array("i", delta.token_ids))  # compact
+            return
+        earlier.token_ids.extend(delta.token_ids)
+        if earlier.logprobs and delta.logprobs:
+            earlier.logprobs.extend(delta.logprobs)
+        self._unread[delta.choice] = earlier._replace(
+            text=earlier.text + delta.text, finish_reason=delta.finish_reason, stop_reason=delta.stop_reason
+        )
 
 
-def _joined(earlier: Delta, later: Delta) -> Delta:
-    earlier.token_ids.extend(later.token_ids)
-    if earlier.logprobs and later.logprobs:
-        earlier.logprobs.extend(later.logprobs)
-    return earlier._replace(
-        text=earlier.text + later.text, finish_reason=later.finish_reason, stop_reason=later.stop_reason
-    )
+class AsyncLLM:
+    """The constructor starts the engine's process, which also loads `adapters`.
 
+    Call `wait_until_ready`, then `attach` inside the event loop, and then `submit` from that loop.
+    """
 
-class EngineClient:
-    """Making one starts the engine's process. Then come `wait_until_ready`, and `attach` in the loop."""
+    def __init__(self, options: EngineOptions, adapters: Sequence[LoRARequest] = ()) -> None:
+        self._process = Child(
+            "eightfold.api.engine_process", options, list(adapters), grace_seconds=CLOSING_SECONDS
+        )
+        self._channel = Channel(self._process.connection)
+        self._listener: threading.Thread | None = None
+        self._request_ids = count()
+        self._streams: dict[int, DeltaStream] = {}
+        self._stop_message: str | None = None
+        self._closing = False
+        self.cause_of_death: str | None = None
 
-    def __init__(self, engine: EngineOptions, server: ServerOptions) -> None:
-        self._socket, theirs = socket.socketpair()
-        # The process must find this very package, however this one found it.
-        paths = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(Path(__file__).parents[2])]))
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "eightfold.api.engine_process", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": paths},
-                start_new_session=True,
-            )
-        self._socket.sendall(frame((engine, list(server.adapters.values()))))
-        self._numbers, self._updates = count(), dict[int, Updates]()
-        self.death: str | None = None  # why the engine is gone
-        self._listener: asyncio.Task[None] | None = None
-        self._refusal: str | None = None
-
-    def wait_until_ready(self) -> Ready:
+    def wait_until_ready(self) -> EngineInfo:
+        """Blocks while the model loads. Raises the engine's error if it cannot start."""
         try:
-            with self._socket.makefile("rb") as file:
-                message: Ready | EightfoldError = read_frame(file)
+            message: EngineInfo | EightfoldError = self._process.connection.recv()
         except (EOFError, OSError):
             raise EightfoldError(f"The engine did not start. {self._describe_exit()}") from None
         if isinstance(message, EightfoldError):
             raise message
         return message
 
-    async def attach(self, metrics: Metrics, on_death: Callable[[], None]) -> None:
-        self._metrics = metrics
-        reader, self._writer = await asyncio.open_connection(sock=self._socket.dup())
-        self._listener = asyncio.create_task(self._listen(reader, on_death))
+    def attach(self, on_load: Callable[[Load], None], on_death: Callable[[], None]) -> None:
+        """Starts delivering deltas to the running event loop, in which the callbacks also run."""
+        loop = asyncio.get_running_loop()
 
-    def close(self) -> None:
-        with suppress(OSError, subprocess.TimeoutExpired), self._socket:
-            self._socket.shutdown(socket.SHUT_RDWR)
-            self._process.wait(CLOSING_SECONDS if self._listener else 0)
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)  # it has nothing to save
-        self._process.wait()
+        def handle(message: Report | EightfoldError) -> None:
+            if self.cause_of_death or self._closing:
+                return
+            if isinstance(message, EightfoldError):
+                self.cause_of_death = str(message)
+                self.fail_all(f"The engine has stopped. {self.cause_of_death}")
+                on_death()
+                return
+            on_load(message.load)
+            for delta in message.deltas:
+                if delta.request_id in self._streams:
+                    self._streams[delta.request_id].put(delta)
 
-    def require_alive(self) -> None:
-        if self._refusal:
-            raise APIError(503, self._refusal)
+        def pass_to_loop(message: Report | EightfoldError) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(handle, message)
 
-    def refuse_all(self, reason: str) -> None:
-        """Ends the requests under way, and any that come."""
-        self._refusal = reason
-        for updates in self._updates.values():
-            updates.put(APIError(503, reason))
+        def on_close() -> None:
+            if not self._closing:
+                pass_to_loop(EightfoldError(self._describe_exit()))
+
+        self._listener = self._channel.listen(pass_to_loop, on_close)
 
     @contextmanager
-    def submit(self, submission: Submission, arrived: float, on_end: Callable[[], None]) -> Iterator[Updates]:
-        """Whatever has not finished when the block ends is stopped, and its pages are freed."""
+    def submit(
+        self,
+        submission: Submission,
+        max_unread: int = sys.maxsize,
+        on_delta: Callable[[Delta], None] | None = None,
+    ) -> Iterator[DeltaStream]:
+        """Starts a request. If it is still running when the block ends, it is aborted."""
         self.require_alive()
-        number, request_stats = next(self._numbers), self._metrics.request_stats(submission, arrived)
-        self._writer.write(frame((number, submission)))
-        updates = self._updates[number] = Updates(request_stats, submission, on_end)
+        request_id = next(self._request_ids)
+        self._channel.send(Command(request_id, submission))
+        stream = DeltaStream(submission, max_unread, on_delta)
+        self._streams[request_id] = stream
         try:
-            yield updates
+            yield stream
         finally:
-            del self._updates[number]
-            request_stats.close("abort")
-            if updates.unfinished and not self.death:
-                self._writer.write(frame((number, None)))
+            del self._streams[request_id]
+            if stream.generating:
+                self._channel.send(Command(request_id, None))
 
-    async def _listen(self, reader: asyncio.StreamReader, on_death: Callable[[], None]) -> None:
-        message: Any = None
-        with suppress(EOFError, OSError):
-            while True:
-                size = int.from_bytes(await reader.readexactly(HEADER))
-                if isinstance(message := pickle.loads(await reader.readexactly(size)), EightfoldError):
-                    break
-                self._metrics.set_load(message.load)
-                for number, update in message.updates:
-                    if number in self._updates:
-                        self._updates[number].put(update)
-        self.death = str(message) if isinstance(message, EightfoldError) else self._describe_exit()
-        self.refuse_all(f"The engine has stopped. {self.death}")
-        on_death()
+    def require_alive(self) -> None:
+        if self._stop_message:
+            raise EngineStoppedError(self._stop_message)
+
+    def fail_all(self, message: str) -> None:
+        """Fails the running requests, and all later ones, with an EngineStoppedError."""
+        self._stop_message = message
+        for request_id, stream in self._streams.items():
+            stream.put(Delta.failure(request_id, EngineStoppedError(message)))
+
+    def close(self) -> None:
+        self._closing = True
+        self._channel.shut_down()
+        if self._listener:  # an engine that has started gets time to tell the other machines
+            self._listener.join()
+            self._process.wait(CLOSING_SECONDS)
+        self._process.stop()
 
     def _describe_exit(self) -> str:
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(0.5)
-        status = self._process.returncode
+        status = self._process.wait(0.5)
         if status is not None and status < 0:
-            hint = ", perhaps for want of memory" if -status == signal.SIGKILL else ""
+            hint = ", perhaps because memory ran out" if -status == signal.SIGKILL else ""
             return f"Its process ended by signal {-status} ({signal.strsignal(-status)}){hint}."
-        return "The server's log has the cause."
+        return "The log has the cause."

@@ -1,24 +1,29 @@
 """The Python API."""
 
 import gc
+import operator
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import count
 from typing import Any, Self
 
 import torch
 
-from eightfold.api.outputs import CompletionOutput, RequestOutput
-from eightfold.api.prompts import Prompt, read_conversation, read_prompt, tokenizer_of
+from eightfold.api.outputs import CompletionOutput, OutputBuilder, RequestOutput
 from eightfold.config.engine_options import EngineOptions
 from eightfold.config.lora_request import LoRARequest
 from eightfold.config.sampling_params import SamplingParams
 from eightfold.console import notice, progress
 from eightfold.dispatch import Plan
+from eightfold.engine.checked_params import CheckedParams
 from eightfold.engine.engine import Engine
 from eightfold.engine.forks import require_owner
 from eightfold.errors import EightfoldError, RequestError
+from eightfold.text.chat import Conversation
+from eightfold.text.model_facts import ModelFacts
+from eightfold.text.prepare import Prompt, prepare
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Loras = LoRARequest | Sequence[LoRARequest | None] | None
@@ -35,14 +40,15 @@ class LLM:
         self._engine: Engine | None = Engine(EngineOptions.from_keywords(model=model, **options))
         self._lock = threading.Lock()
         self._owner_pid = os.getpid()
+        self._request_ids = count()
 
     @property
     def plan(self) -> Plan:
-        """Print it for a table of the kernel in use for each problem, and why each other was set aside."""
+        """Print it for a table of the kernel in use for each problem, and why others were set aside."""
         return self._open().plan
 
     def get_tokenizer(self) -> Any:
-        return tokenizer_of(self._open()).backend
+        return self._open().facts.require_tokenizer().backend
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without sampling parameters uses: the model's generation_config.json."""
@@ -66,7 +72,7 @@ class LLM:
         prompts = list(prompts)
         if prompts and all(isinstance(token, int) for token in prompts):
             prompts = [prompts]
-        return self._run(prompts, read_prompt, sampling_params, lora_request, use_tqdm)
+        return self._run(prompts, _prepare_prompt, sampling_params, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -86,20 +92,16 @@ class LLM:
             raise RequestError(
                 f"chat_template_kwargs must be a dict, not {type(chat_template_kwargs).__name__}."
             )
-        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        arguments = {
+        template_kwargs = {
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "tools": tools,
             **(chat_template_kwargs or {}),
         }
-
-        def read(engine: Engine, conversation: Any) -> Prompt:
-            return read_conversation(engine, conversation, chat_template, arguments)
-
-        return self._run(
-            list(messages) if several else [messages], read, sampling_params, lora_request, use_tqdm
-        )
+        is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        batch = messages if is_batch else [messages]
+        conversations = [Conversation(each, chat_template, template_kwargs) for each in batch]
+        return self._run(conversations, prepare, sampling_params, lora_request, use_tqdm)
 
     def close(self) -> None:
         if os.getpid() != self._owner_pid:  # a forked child leaves the engine to its parent
@@ -127,7 +129,7 @@ class LLM:
     def _run(
         self,
         inputs: list[Any],
-        read: Callable[[Engine, Any], Prompt],
+        to_prompt: Callable[[ModelFacts, Any], Prompt],
         params: Params,
         loras: Loras,
         show_progress: bool,
@@ -135,29 +137,34 @@ class LLM:
         require_owner(self._owner_pid)  # before the lock, which a fork may have copied while it was held
         if params is None:
             params = self.get_default_sampling_params()
-        each = _for_each(params, inputs, "sampling parameters"), _for_each(loras, inputs, "LoRA requests")
+        all_params = _one_for_each(params, inputs, "sampling parameters")
+        all_loras = _one_for_each(loras, inputs, "LoRA requests")
 
+        outputs = []
+        builders: dict[int, OutputBuilder] = {}
         with self._lock:
-            engine, requests, outputs = self._open(), [], []
+            engine = self._open()
             try:
-                for given, own_params, lora in zip(inputs, *each, strict=True):
+                for given, own_params, lora in zip(inputs, all_params, all_loras, strict=True):
+                    request_id = next(self._request_ids)
                     try:
-                        prompt = read(engine, given)
-                        requests.append(engine.add(prompt.token_ids, own_params, prompt.text, lora))
-                        outputs.append(requests[-1].output)
+                        prompt = to_prompt(engine.facts, given)
+                        checked = CheckedParams(own_params, engine.facts)
+                        engine.add(request_id, prompt.token_ids, checked, lora=lora)
                     except RequestError as error:
-                        outputs.append(_refused(engine.next_name(), given, error))
-                show = show_progress and len(requests) > 1 and sys.stderr.isatty()
-                with progress("Generating", len(requests), show=show) as advance:
-                    while engine.busy:
-                        advance(sum(request.output.finished for request in engine.step()))
+                        outputs.append(_failed_output(request_id, given, error))
+                        continue
+                    builder = OutputBuilder(request_id, prompt, checked.params, lora, engine.facts.tokenizer)
+                    builders[request_id] = builder
+                    outputs.append(builder.output)
+                _run_to_completion(engine, builders, show_progress)
             except BaseException:
-                for request in requests:
-                    engine.abort(request)
+                for request_id in engine.unfinished_requests():
+                    engine.abort(request_id)
                 raise
 
-        for request in requests:
-            request.unpack_logprobs()
+        for builder in builders.values():
+            builder.finish()
         errors = {index: output.error for index, output in enumerate(outputs) if output.error}
         if errors and len(errors) == len(outputs):
             raise errors[0]
@@ -166,8 +173,44 @@ class LLM:
         return outputs
 
 
-def _for_each(given: Any, inputs: list[Any], what: str) -> Sequence[Any]:
-    """One for all the inputs, or one for each."""
+def _run_to_completion(engine: Engine, builders: dict[int, OutputBuilder], show_progress: bool) -> None:
+    show = show_progress and len(builders) > 1 and sys.stderr.isatty()
+    with progress("Generating", len(builders), show=show) as advance:
+        for delta in engine.run():
+            builder = builders[delta.request_id]
+            builder.add(delta)
+            if delta.finish_reason and builder.output.finished:
+                advance(1)
+
+
+def _prepare_prompt(model: ModelFacts, prompt: object) -> Prompt:
+    """Takes text, a list of token ids, {"prompt": text} or {"prompt_token_ids": ids}."""
+    if isinstance(prompt, Mapping):
+        unknown = prompt.keys() - {"prompt", "prompt_token_ids"}
+        if unknown:
+            raise RequestError(f"A prompt's keys are prompt and prompt_token_ids, not {unknown.pop()!r}.")
+        if "prompt_token_ids" in prompt:
+            prepared = prepare(model, _as_integers(prompt["prompt_token_ids"]))
+            return prepared._replace(text=prompt.get("prompt"))
+        prompt = prompt.get("prompt")
+    if isinstance(prompt, str):
+        return prepare(model, prompt)
+    if isinstance(prompt, list | tuple):
+        return prepare(model, _as_integers(prompt))
+    raise RequestError(f"A prompt must be text or {{'prompt_token_ids': [...]}}, not {repr(prompt)[:80]}.")
+
+
+def _as_integers(token_ids: Any) -> list[int]:
+    try:
+        return list(map(operator.index, token_ids))
+    except TypeError as error:
+        raise RequestError(
+            f"prompt_token_ids must be a list of integers, not {repr(token_ids)[:80]}."
+        ) from error
+
+
+def _one_for_each(given: Any, inputs: list[Any], what: str) -> Sequence[Any]:
+    """`given` is one value for all the inputs, or a list with a value for each."""
     if not isinstance(given, Sequence) or isinstance(given, str):
         return [given] * len(inputs)
     if len(given) != len(inputs):
@@ -175,6 +218,6 @@ def _for_each(given: Any, inputs: list[Any], what: str) -> Sequence[Any]:
     return given
 
 
-def _refused(name: str, given: Any, error: RequestError) -> RequestOutput:
+def _failed_output(request_id: int, given: object, error: RequestError) -> RequestOutput:
     text = given if isinstance(given, str) else None
-    return RequestOutput(name, text, [], [CompletionOutput(0, finish_reason="error")], error=error)
+    return RequestOutput(str(request_id), text, [], [CompletionOutput(0, finish_reason="error")], error=error)

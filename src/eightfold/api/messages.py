@@ -1,36 +1,55 @@
-"""What the HTTP process and the engine's say to each other, over a socket pair that only they hold."""
+"""The messages between `AsyncLLM` and the engine's process, and the channel that carries them.
 
+The process first sends `EngineInfo`. It then takes `Command`s and sends `Report`s. If it cannot start or
+cannot go on, its last message is the EightfoldError that says why.
+"""
+
+import os
 import pickle
+import socket
+import threading
 from array import array
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
 
 from eightfold.checkpoint.files import ModelFiles
 from eightfold.config.lora_request import LoRARequest
 from eightfold.config.sampling_params import SamplingParams
-from eightfold.engine.logprobs import ScoreTable
+from eightfold.console import log
+from eightfold.engine.delta import Delta
+from eightfold.text.model_facts import ModelFacts
+from eightfold.text.tokenizer import Tokenizer
 
-HEADER = 8  # bytes, which hold the length of what follows
-CLOSING_SECONDS = 5  # that the engine's process may take to leave, after a hang-up
+CLOSING_SECONDS = 5  # how long the engine's process may take to exit after the channel closes
 
 
-class Ready(NamedTuple):
-    context: int
+class EngineInfo(NamedTuple):
     vocabulary: int
+    context: int
+    eos_ids: frozenset[int]
+    tokenizer_source: tuple[ModelFiles, str] | None  # the arguments of `Tokenizer`
     pages: int
     page_size: int
     sampling_defaults: dict[str, Any]
-    tokenizer: tuple[ModelFiles, str] | None  # the arguments that load it
     plan: dict[str, Any]
+
+    def load_facts(self) -> ModelFacts:
+        """Loads the engine's tokenizer in this process."""
+        tokenizer = Tokenizer(*self.tokenizer_source) if self.tokenizer_source else None
+        return ModelFacts(self.vocabulary, self.context, self.eos_ids, tokenizer)
 
 
 class Submission(NamedTuple):
-    """One HTTP request. Its choices are numbered through the prompts: `params.n` for each."""
+    """One request. Each prompt gets `params.n` completions, which are numbered in order as its choices."""
 
     prompts: "list[array[int]]"
     params: SamplingParams
-    lora: LoRARequest | None
-    grammar: str | None
-    cache_salt: str
+    lora: LoRARequest | None = None
+    grammar: str | None = None
+    cache_salt: str = ""
 
     @property
     def choices(self) -> int:
@@ -38,26 +57,16 @@ class Submission(NamedTuple):
 
     @property
     def prompt_tokens(self) -> int:
-        """Over all its choices."""
+        """Summed over all its choices."""
         return sum(map(len, self.prompts)) * self.params.n
 
-
-class Start(NamedTuple):
-    admitted: float  # by the monotonic clock, which the processes of one machine share
-    cached_tokens: int
-    prompt_logprobs: ScoreTable | None  # from the second token on. The engine sends each prompt's once
+    def prompt_of(self, choice: int) -> "array[int]":
+        return self.prompts[choice // self.params.n]
 
 
-class Delta(NamedTuple):
-    """What one choice has gained."""
-
-    choice: int
-    start: Start | None  # in its first delta
-    text: str
-    token_ids: "array[int]"
-    logprobs: ScoreTable | None
-    finish_reason: str | None
-    stop_reason: int | str | None
+class Command(NamedTuple):
+    request_id: int
+    submission: Submission | None  # None aborts the request
 
 
 class Load(NamedTuple):
@@ -68,23 +77,38 @@ class Load(NamedTuple):
 
 
 class Report(NamedTuple):
-    """What a step changed, by the submission's number. An error ends its submission."""
-
-    updates: list[tuple[int, Delta | Exception]]
+    deltas: list[Delta]
     load: Load
 
 
-def frame(message: Any) -> bytes:
-    body = pickle.dumps(message)
-    return len(body).to_bytes(HEADER) + body
+class Channel:
+    """One end of a connection. Threads read and write it, so a slow peer or a large message blocks nobody."""
 
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._writer = ThreadPoolExecutor(1)
 
-def read_frame(file: BinaryIO) -> Any:
-    """Raises EOFError if the other side is gone, even in the middle of a frame."""
-    return pickle.loads(_read_exactly(file, int.from_bytes(_read_exactly(file, HEADER))))
+    def send(self, message: object) -> Future[None]:
+        """Returns at once. If the peer is gone, the message is lost, and the listener learns of it."""
+        return self._writer.submit(self._connection.send_bytes, pickle.dumps(message))
 
+    def listen(self, on_message: Callable[[Any], None], on_close: Callable[[], None]) -> threading.Thread:
+        """Starts the thread that calls these. A torn or unreadable message also closes the channel."""
 
-def _read_exactly(file: BinaryIO, size: int) -> bytes:
-    if len(data := file.read(size)) < size:
-        raise EOFError
-    return data
+        def read() -> None:
+            try:
+                with suppress(EOFError, OSError):
+                    while True:
+                        on_message(self._connection.recv())
+            except Exception:
+                log.exception("A message between the engine's process and its parent could not be read.")
+            on_close()
+
+        thread = threading.Thread(target=read, daemon=True)
+        thread.start()
+        return thread
+
+    def shut_down(self) -> None:
+        """Ends the listeners on both sides. Closing the descriptor would not wake a thread that reads it."""
+        with suppress(OSError), socket.socket(fileno=os.dup(self._connection.fileno())) as peer:
+            peer.shutdown(socket.SHUT_RDWR)

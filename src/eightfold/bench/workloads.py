@@ -22,12 +22,13 @@ class Result(NamedTuple):
     gigabytes_per_second: float  # of the bytes that the workload must move
     limit_tokens_per_second: float | None
     share_of_limit: float | None
-    experts_per_layer: float | None = None  # the distinct ones that a decode step reads
+    experts_per_layer: float | None = None  # distinct experts that a decode step reads
 
 
 class Workloads:
     def __init__(self, engine: Engine, peaks: Peaks, repeats: int) -> None:
-        self._engine, self._repeats = engine, repeats
+        self._engine = engine
+        self._repeats = repeats
         fp8 = any(binding.kernel.takes_fp8 for binding in engine.plan)
         self._roofline = Roofline(engine.runner.model, peaks, fp8)
         self._random = random.Random(1)
@@ -40,13 +41,13 @@ class Workloads:
         experts = self._count_experts(batch, prompt, min(new, 16)) if self._roofline.mixtures else None
         work = self._roofline.decode(new, batch * new * (prompt + new / 2), experts)
         least = self._roofline.least_seconds(work)
-        return _result(f"decode, batch {batch}", batch * new, seconds, work.bytes, least)._replace(
-            experts_per_layer=experts
-        )
+        result = _result(f"decode, batch {batch}", batch * new, seconds, work.bytes, least)
+        return result._replace(experts_per_layer=experts)
 
     def _count_experts(self, batch: int, prompt: int, new: int) -> float:
-        """Watches the routers through a few steps, without graphs."""
-        runner, counts = self._engine.runner, defaultdict(list)
+        """The mean number of experts that a MoE layer uses, over a few decode steps without graphs."""
+        runner = self._engine.runner
+        counts = defaultdict(list)  # by the step's number of tokens
 
         def watch(binding: Binding, run: Run, *arguments: Any) -> Any:
             result = run(*arguments)
@@ -55,7 +56,8 @@ class Workloads:
                 counts[len(routes.experts)].append(routes.starts.diff().count_nonzero())
             return result
 
-        graphs, runner.graphs = runner.graphs, Graphs()
+        graphs = runner.graphs
+        runner.graphs = Graphs()
         try:
             with self._engine.plan.wrapped(watch):
                 self._run([prompt] * batch, [new + 1] * batch)
@@ -70,17 +72,20 @@ class Workloads:
         return _result(f"prefill, {count} x {prompt}", count * prompt, seconds, work.bytes, least)
 
     def offline(self, count: int, shortest: int, longest: int) -> Result:
-        """Counts output tokens. Its limit is that of all the prefill, plus that of all the decode."""
+        """Counts output tokens. Its roofline time is that of all the prefill plus that of all the decode."""
         lengths = random.Random(0)
-        prompts, outputs = ([lengths.randint(shortest, longest) for _ in range(count)] for _ in range(2))
+        prompts = [lengths.randint(shortest, longest) for _ in range(count)]
+        outputs = [lengths.randint(shortest, longest) for _ in range(count)]
         seconds = self._time(prompts, outputs)
         limits = self._engine.limits
         steps = max(max(outputs), sum(outputs) / limits.sequences)
         cached = sum(new * (prompt + new / 2) for prompt, new in zip(prompts, outputs, strict=True))
-        phases = self._roofline.prefill(prompts, limits.tokens), self._roofline.decode(steps, cached)
-        first, second = map(self._roofline.least_seconds, phases)
-        moved = sum(phase.bytes for phase in phases)
-        least = first + second if first and second else None
+        prefill = self._roofline.prefill(prompts, limits.tokens)
+        decode = self._roofline.decode(steps, cached)
+        prefill_seconds = self._roofline.least_seconds(prefill)
+        decode_seconds = self._roofline.least_seconds(decode)
+        least = prefill_seconds + decode_seconds if prefill_seconds and decode_seconds else None
+        moved = prefill.bytes + decode.bytes
         return _result(f"offline, {count} requests", sum(outputs), seconds, moved, least)
 
     def _time(self, prompts: list[int], outputs: list[int]) -> float:
@@ -91,30 +96,27 @@ class Workloads:
                 f"This workload needs a context of {needed} tokens, and the engine's is "
                 f"{self._engine.limits.context}. Lower --input-len and --output-len."
             )
-        return statistics.median([self._run(prompts, outputs) for _ in range(self._repeats + 1)][1:])
+        self._run(prompts, outputs)
+        return statistics.median(self._run(prompts, outputs) for _ in range(self._repeats))
 
     def _run(self, prompts: list[int], outputs: list[int]) -> float:
         engine = self._engine
         vocabulary = range(engine.spec.config.vocabulary)
         token_ids = [self._random.choices(vocabulary, k=length) for length in prompts]
         start = time.perf_counter()
-        requests = [
-            engine.add(
-                tokens, SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False)
-            )
-            for tokens, new in zip(token_ids, outputs, strict=True)
-        ]
-        while engine.busy:
-            engine.step()
+        for request_id, (tokens, new) in enumerate(zip(token_ids, outputs, strict=True)):
+            params = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False)
+            engine.add(request_id, tokens, params)
+        errors = [delta.error for delta in engine.run() if delta.error]
         seconds = time.perf_counter() - start
-        for request in requests:
-            if request.output.error:
-                raise request.output.error
+        if errors:
+            raise errors[0]
         return seconds
 
 
 def _result(name: str, tokens: int, seconds: float, moved: float, least: float | None) -> Result:
     if seconds <= 0:
         raise EightfoldError(f"The workload ({name}) is too short to time. Raise --output-len.")
-    limit, share = (tokens / least, least / seconds) if least else (None, None)
+    limit = tokens / least if least else None
+    share = least / seconds if least else None
     return Result(name, tokens / seconds, moved / seconds / 1e9, limit, share)

@@ -25,18 +25,18 @@ def chat(
     show_plan: ShowPlan = False,
 ) -> None:
     """Talk to a model, a line at a time. Ctrl-D ends the conversation."""
-    from eightfold.api.prompts import read_conversation
+    from eightfold.text.chat import Conversation
 
     engine = start_engine(options, show_plan)
     messages = [{"role": "system", "content": system_prompt}] if system_prompt else []
     for line in _typed_lines() if quick is None else [quick]:
         question = {"role": "user", "content": line}
         try:
-            answer = stream(engine, read_conversation(engine, [*messages, question]), sampling)
+            answer = stream(engine, Conversation([*messages, question]), sampling)
         except RequestError as error:
             if quick is not None or not sys.stdin.isatty():
                 raise
-            notice(str(error))  # one bad message should not cost the conversation
+            notice(str(error))  # one bad message should not end the conversation
         else:
             messages += [question, {"role": "assistant", "content": answer}]
 

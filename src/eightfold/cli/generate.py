@@ -18,7 +18,5 @@ def generate(
     show_plan: ShowPlan = False,
 ) -> None:
     """Continue a text. To put a question to an instruction-tuned model, use `chat -q`."""
-    from eightfold.api.prompts import read_prompt
-
     engine = start_engine(options, show_plan)
-    stream(engine, read_prompt(engine, prompt), sampling)
+    stream(engine, prompt, sampling)

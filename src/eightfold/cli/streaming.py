@@ -1,4 +1,4 @@
-"""Printing an answer as it is generated."""
+"""Prints an answer as it is generated."""
 
 import sys
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,8 +10,8 @@ from eightfold.config.sampling_params import SamplingParams
 from eightfold.console import notice
 
 if TYPE_CHECKING:
-    from eightfold.api.prompts import Prompt
     from eightfold.engine.engine import Engine
+    from eightfold.text.chat import Conversation
 
 ShowPlan = Annotated[bool, typer.Option("--show-plan", help="Print the kernels in use.")]
 
@@ -28,19 +28,22 @@ def start_engine(options: EngineOptions, show_plan: bool) -> "Engine":
     return engine
 
 
-def stream(engine: "Engine", prompt: "Prompt", sampling: dict[str, Any]) -> str:
-    """Returns the whole text."""
+def stream(engine: "Engine", source: "str | Conversation", sampling: dict[str, Any]) -> str:
+    """Prints the model's answer, and returns it. `sampling` has the sampling flags that the user gave."""
+    from eightfold.text.prepare import prepare
+
+    prompt = prepare(engine.facts, source)
     defaults: dict[str, Any] = {"max_tokens": 1024, **engine.spec.sampling_defaults}
-    params = SamplingParams(**defaults | sampling)
-    request = engine.add(prompt.token_ids, params, prompt.text)
-    (answer,), shown = request.output.outputs, 0
-    while engine.busy:
-        engine.step()
-        new, shown = answer.text[shown:], len(answer.text)
-        print(new.translate(_CONTROLS) if sys.stdout.isatty() else new, end="", flush=True)
+    engine.add(0, prompt.token_ids, SamplingParams(**defaults | sampling))
+    deltas = []
+    for delta in engine.run():
+        deltas.append(delta)
+        print(delta.text.translate(_CONTROLS) if sys.stdout.isatty() else delta.text, end="", flush=True)
     print(flush=True)
-    if request.output.error:
-        raise request.output.error
-    if answer.finish_reason == "length" and "max_tokens" not in sampling:
-        notice(f"Stopped after {len(answer.token_ids)} tokens, at --max-tokens or the end of the context.")
-    return answer.text
+    last = deltas[-1]
+    if last.error:
+        raise last.error
+    if last.finish_reason == "length" and "max_tokens" not in sampling:
+        tokens = sum(len(delta.token_ids) for delta in deltas)
+        notice(f"Stopped after {tokens} tokens, at --max-tokens or the end of the context.")
+    return "".join(delta.text for delta in deltas)

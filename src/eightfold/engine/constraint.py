@@ -1,4 +1,4 @@
-"""Which tokens a sequence may take next: by its grammar, `allowed_token_ids` and `bad_words`."""
+"""Which tokens a sequence may take next, according to its grammar, `allowed_token_ids` and `bad_words`."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -23,28 +23,33 @@ def mask_of(tokens: Iterable[int] | None, vocabulary: int) -> Mask:
 
 class Constraint:
     def __init__(self, allowed: Mask, bad_words: list[list[int]], grammar: "LLMatcher | None") -> None:
-        self._allowed = self._last = allowed
-        self._bad_words, self._output = bad_words, list[int]()
+        self._allowed = allowed
+        self._last_mask = allowed
+        self._bad_words = bad_words
+        self._output: list[int] = []
         self._matcher = None if grammar is None else grammar.deep_copy()
 
     @property
     def complete(self) -> bool:
-        """The grammar allows nothing more."""
+        """Whether the grammar allows no more tokens."""
         return self._matcher is not None and self._matcher.is_stopped()
 
     def next_mask(self) -> Mask:
-        """Every token before must have been accepted."""
-        self._last = mask = self._allowed.copy()
+        """Every earlier token must have been passed to `accept`."""
+        mask = self._allowed.copy()
         if self._matcher is not None and not self.complete:
             mask &= np.frombuffer(self._matcher.compute_bitmask(), np.uint8, len(mask))
-        for *start, token in self._bad_words:
-            if not start or self._output[-len(start) :] == start:
-                mask[token // 8] &= 0xFF ^ 1 << token % 8
+        for *prefix, last_token in self._bad_words:
+            if not prefix or self._output[-len(prefix) :] == prefix:
+                byte, bit = divmod(last_token, 8)
+                mask[byte] &= 0xFF ^ (1 << bit)
+        self._last_mask = mask
         return mask
 
-    def accept(self, token: int, never: frozenset[int]) -> None:
-        """Where nothing is allowed the sampler still names a token, and this is what notices."""
-        allowed = self._last[token // 8] >> token % 8 & 1 and token not in never
+    def accept(self, token: int, banned: frozenset[int]) -> None:
+        """Raises RequestError for a token that is not allowed. The sampler returns one if none is allowed."""
+        byte, bit = divmod(token, 8)
+        allowed = self._last_mask[byte] & (1 << bit) and token not in banned
         if self._matcher is not None:
             if allowed:
                 self._matcher.consume_token(token)

@@ -1,10 +1,9 @@
-"""The loop: launch the next step, then handle the last one's results while the device is busy."""
+"""The engine takes prompts and returns deltas. Each step is launched before the previous one is read."""
 
 import hashlib
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from itertools import count
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,20 +13,20 @@ from eightfold.config.engine_options import EngineOptions
 from eightfold.config.lora_request import LoRARequest
 from eightfold.config.sampling_params import SamplingParams
 from eightfold.dispatch.hardware.cards import announce_device, find_device
-from eightfold.engine.checked_params import CheckedParams, ModelFacts
+from eightfold.engine.checked_params import CheckedParams
+from eightfold.engine.completion import Completion, make_completions
+from eightfold.engine.delta import Delta
 from eightfold.engine.distributed.launch import follow, start_control_plane
 from eightfold.engine.forks import register_engine
-from eightfold.engine.logprobs import TokenScore
 from eightfold.engine.lora_cache import LoraCache
-from eightfold.engine.request import Completion, Request
 from eightfold.engine.runner.runner import LaunchedStep
-from eightfold.engine.runner.sampler import Scores
 from eightfold.engine.scheduler import Scheduler
 from eightfold.engine.sequence import Sequence
 from eightfold.engine.startup.model_spec import read_spec
 from eightfold.engine.startup.start import start
 from eightfold.errors import RequestError
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE
+from eightfold.text.model_facts import ModelFacts
 from eightfold.text.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
@@ -37,8 +36,8 @@ if TYPE_CHECKING:
 class Engine:
     """Not thread-safe: one thread adds requests and calls `step`.
 
-    With a node_rank above 0 there are no requests to take. Making one then serves the first machine's engine
-    until that closes, and exits the program.
+    A machine whose node_rank is above 0 takes no requests. There, the constructor runs that machine's ranks
+    until the first machine's engine closes, and then exits the program.
     """
 
     def __init__(self, options: EngineOptions) -> None:
@@ -49,9 +48,9 @@ class Engine:
         self.device = find_device(options.first_device, options.arch)
         announce_device(self.device)
         self.spec = spec = read_spec(options, self.device)
-        self.tokenizer = None
+        tokenizer = None
         if not options.skip_tokenizer_init:
-            self.tokenizer = load_tokenizer(spec.files, spec.config.family, options.tokenizer)
+            tokenizer = load_tokenizer(spec.files, spec.config.family, options.tokenizer)
         with self.on_device():
             self._control = start_control_plane(spec, options)
             weakref.finalize(self, self._control.close)
@@ -70,11 +69,12 @@ class Engine:
         )
         self._adapters = LoraCache(self.runner.model, options.max_cpu_loras or options.max_loras)
         vocabulary = spec.config.vocabulary
-        eos_ids = {*spec.eos_ids, self.tokenizer.eos_id if self.tokenizer else None}
-        known = frozenset(token for token in eos_ids if token is not None and 0 <= token < vocabulary)
-        self.facts = ModelFacts(vocabulary, self.limits.context, known, self.tokenizer)
-        self._numbers = count()
-        self._live: dict[Sequence, Completion] = {}
+        named_eos_ids = {*spec.eos_ids, tokenizer.eos_id if tokenizer else None}
+        eos_ids = frozenset(token for token in named_eos_ids if token is not None and 0 <= token < vocabulary)
+        self.facts = ModelFacts(vocabulary, self.limits.context, eos_ids, tokenizer)
+        # These two hold the same completions: those that have not finished.
+        self._by_sequence: dict[Sequence, Completion] = {}
+        self._by_request: dict[int, list[Completion]] = {}
         self._launched: LaunchedStep | None = None
 
     @contextmanager
@@ -86,115 +86,138 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._live) or self._launched is not None
+        return bool(self._by_sequence) or self._launched is not None
+
+    def unfinished_requests(self) -> list[int]:
+        return list(self._by_request)
 
     def check_health(self) -> None:
-        """Raises EightfoldError if a rank is lost."""
+        """Raises EightfoldError if a tensor-parallel rank is lost."""
         self._control.check()
 
     def close(self) -> None:
         """Ends the other ranks' processes."""
         self._control.close()
 
-    def next_name(self) -> str:
-        return str(next(self._numbers))
-
     def load_adapter(self, lora: LoRARequest) -> Adapter:
-        """Reads and checks it, unless that has been done. Raises RequestError if it cannot be served."""
+        """Reads and checks the adapter, unless it is cached. Raises RequestError if it cannot be served."""
         with self.on_device():
             return self._adapters.get(lora)
 
     def add(
         self,
-        token_ids: list[int],
+        request_id: int,
+        prompt: list[int],
         params: SamplingParams | CheckedParams,
-        text: str | None = None,
-        lora: LoRARequest | None = None,
         *,
+        lora: LoRARequest | None = None,
         grammar: "LLMatcher | None" = None,
         cache_salt: str = "",
-    ) -> Request:
-        request = Request(self.next_name(), text, token_ids, params, self.facts, grammar)
+        first_choice: int = 0,
+    ) -> None:
+        """Queues a prompt's `n` completions. Raises RequestError if they cannot be served.
+
+        Several prompts may be added under one id, and then fail or are aborted together. `first_choice` is
+        the index that this prompt's first completion has in the deltas.
+        """
+        if not isinstance(params, CheckedParams):
+            params = CheckedParams(params, self.facts)
+        completions = make_completions(request_id, first_choice, prompt, params, grammar, self.facts)
         salt = hashlib.sha256(cache_salt.encode(errors="surrogatepass")).digest()
-        adapter = None if lora is None else self.load_adapter(lora)
-        if adapter:
-            salt, request.output.lora_request = salt + adapter.digest, lora
-        for completion in request.completions:
-            completion.sequence.salt, completion.sequence.adapter = salt, adapter
-            self._live[completion.sequence] = completion
-            self.scheduler.add(completion.sequence)
-        return request
+        adapter = None
+        if lora is not None:
+            adapter = self.load_adapter(lora)
+            salt += adapter.digest
+        for completion in completions:
+            sequence = completion.sequence
+            sequence.salt = salt
+            sequence.adapter = adapter
+            self._by_sequence[sequence] = completion
+            self._by_request.setdefault(request_id, []).append(completion)
+            self.scheduler.add(sequence)
 
-    def abort(self, request: Request, error: RequestError | None = None) -> None:
-        """Ends a request where it stands and frees its pages."""
-        request.output.error = error
-        for completion in request.completions:
-            if completion.sequence in self._live:
-                completion.finish("error" if error else "abort")
-                self._retire(completion)
+    def abort(self, request_id: int) -> None:
+        """Stops a request and frees its pages. It gets no more deltas. An unknown id is ignored."""
+        for completion in list(self._by_request.get(request_id, ())):
+            self._remove(completion)
 
-    def step(self) -> list[Request]:
-        """Returns the requests whose outputs changed."""
-        changed: list[Request] = []
+    def run(self) -> Iterator[Delta]:
+        """Steps until every request has finished."""
+        while self.busy:
+            yield from self.step()
 
-        def catch_up() -> None:
-            if last := self._launched:
-                self._launched = None
-                changed.extend(self._collect(last))
+    def step(self) -> list[Delta]:
+        """Launches the next step, and returns the deltas of the previous one.
 
+        In this order, the host's work on one step overlaps the device's work on the next. If it raises,
+        every request has been dropped, and the engine can take new ones.
+        """
         try:
             with self.on_device(), self._control.watchdog():
                 chunks = self.scheduler.schedule()
-                launched = self.runner.launch(chunks, catch_up) if chunks else None
-                catch_up()
+                if not chunks:
+                    return self._read_launched_step()
+                forward_pass = self.runner.forward(chunks)
+                if any(chunk.sequence.constraint and chunk.samples for chunk in chunks):
+                    # A constraint's mask depends on the previous token. The forward pass is queued
+                    # already, and keeps the device busy while the host reads that token.
+                    deltas = self._read_launched_step()
+                    launched = self.runner.sample(forward_pass)
+                else:
+                    launched = self.runner.sample(forward_pass)
+                    deltas = self._read_launched_step()
                 self._launched = launched
-                return changed
+                return deltas
         except BaseException as error:
             self._control.abort(error)
-            # After Ctrl-C in mid-step, pages may be listed with content that was never written.
-            for completion in self._live.values():
-                completion.finish("abort")
-            self._live, self._launched = {}, None
+            self._by_sequence.clear()
+            self._by_request.clear()
+            self._launched = None
+            # After Ctrl-C in mid-step, the prefix cache may list pages that were never written.
             self.scheduler.clear()
             raise
 
-    def _collect(self, step: LaunchedStep) -> list[Request]:
-        step.wait()
-        changed: dict[Request, None] = {}
-        for sequence, prompt_scores in step.prompt_scores:
-            if completion := self._live.get(sequence):
-                try:
-                    completion.request.add_prompt_scores(_rows(prompt_scores))
-                except RequestError as error:
-                    self.abort(completion.request, error)
-                changed[completion.request] = None
-
-        tokens = [] if step.tokens is None else step.tokens.tolist()
-        scores = {
-            row: score for rows, found in step.scores for row, score in zip(rows, _rows(found), strict=True)
-        }
-        for row, (sequence, token) in enumerate(zip(step.sequences, tokens, strict=True)):
-            # A sequence that stopped in the step before was in this one already; that token is dropped.
-            if (completion := self._live.get(sequence)) is None:
+    def _read_launched_step(self) -> list[Delta]:
+        step = self._launched
+        if step is None:
+            return []
+        self._launched = None
+        results = step.read()
+        deltas = []
+        for sequence, rows in results.prompt_logprobs:
+            completion = self._by_sequence.get(sequence)
+            if completion is None:
                 continue
-            changed[completion.request] = None
+            try:
+                completion.prompt_logprobs.add(rows)
+            except RequestError as error:
+                deltas += self._fail(completion.request_id, error)
+
+        for sequence, token in zip(step.sequences, results.tokens, strict=True):
+            completion = self._by_sequence.get(sequence)
+            if completion is None:  # it ended after this step was launched, so its token is dropped
+                continue
             try:
                 completion.check(token)
             except RequestError as error:
-                self.abort(completion.request, error)
+                deltas += self._fail(completion.request_id, error)
                 continue
             self.scheduler.sampled(sequence, token)
-            completion.add(token, scores.get(row))
-            if completion.output.finish_reason:
-                self._retire(completion)
-        return list(changed)
+            delta = completion.add(token, results.logprobs.get(sequence))
+            deltas.append(delta)
+            if delta.finish_reason:
+                self._remove(completion)
+        return deltas
 
-    def _retire(self, completion: Completion) -> None:
-        del self._live[completion.sequence]
+    def _fail(self, request_id: int, error: RequestError) -> list[Delta]:
+        deltas = [completion.fail(error) for completion in self._by_request[request_id]]
+        self.abort(request_id)
+        return deltas
+
+    def _remove(self, completion: Completion) -> None:
+        del self._by_sequence[completion.sequence]
         self.scheduler.remove(completion.sequence)
-        if completion.output.index == 0:
-            completion.request.output.num_cached_tokens = completion.sequence.reused or 0
-
-
-def _rows(scores: Scores) -> list[TokenScore]:
-    return [TokenScore(*row) for row in zip(*(column.tolist() for column in scores), strict=True)]
+        unfinished = self._by_request[completion.request_id]
+        unfinished.remove(completion)
+        if not unfinished:
+            del self._by_request[completion.request_id]

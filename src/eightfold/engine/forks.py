@@ -1,4 +1,4 @@
-"""What a forked child may do with its parent's engines: nothing.
+"""Keeps a forked child from using or freeing its parent's engines.
 
 The child shares the parent's sockets and has a copy of its GPU handles, but has none of its threads.
 """
@@ -25,7 +25,7 @@ def require_owner(owner_pid: int) -> None:
 
 
 def register_engine(engine: object) -> None:
-    """Protects a new engine from later forks. Refuses one that an earlier fork would make hang."""
+    """Protects a new engine from later forks. Raises if an earlier fork would make the engine hang."""
     global _thread_pool_pid
     if torch.get_num_threads() > 1:
         # OpenMP's threads are gone in the child, and its first parallel operation waits for them for ever.

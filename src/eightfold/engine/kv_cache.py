@@ -1,15 +1,15 @@
-"""Who holds which page of the KV cache, and which pages can be found again by their content."""
+"""Allocates the pages of the KV cache (vLLM's blocks), and finds them again for prefix caching."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
 
 
 class PagePool:
-    """A page that nobody holds keeps its content, and can be found by it, until its memory is needed."""
+    """A free page keeps its content, and can be found by its digest, until the page is allocated again."""
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self.holders = [0] * count
+        self.holders = [0] * count  # reference counts
         self._free = OrderedDict.fromkeys(range(count))  # the next to be reused comes first
         self._by_digest: dict[bytes, int] = {}
         self._digests: dict[int, bytes] = {}
@@ -29,7 +29,8 @@ class PagePool:
         """The pages of the longest cached prefix."""
         pages = []
         for digest in digests:
-            if (page := self._by_digest.get(digest)) is None:
+            page = self._by_digest.get(digest)
+            if page is None:
                 break
             pages.append(page)
         return pages
@@ -39,12 +40,13 @@ class PagePool:
         self.holders[page] += 1
 
     def publish(self, page: int, digest: bytes) -> None:
-        """Offers a full page for reuse. If an equal page is on offer already, that one stays."""
+        """Offers a full page for reuse. If a page with this digest is cached already, it stays."""
         if digest not in self._by_digest:
-            self._by_digest[digest], self._digests[page] = page, digest
+            self._by_digest[digest] = page
+            self._digests[page] = digest
 
     def release(self, page: int) -> None:
         self.holders[page] -= 1
         if self.holders[page] == 0:
             self._free[page] = None
-            self._free.move_to_end(page, last=page in self._digests)
+            self._free.move_to_end(page, last=page in self._digests)  # cached pages are reused last

@@ -1,58 +1,56 @@
-"""Logprobs on the host, packed. As objects they take thirty times the memory, and as much longer to move."""
+"""Logprobs on the host."""
 
 from array import array
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 
-class TokenScore(NamedTuple):
-    """One row of the sampler's scores."""
-
-    logprob: float
-    rank: int
-    top_logprobs: list[float]
-    top_tokens: list[int]
-
-
-class Score(NamedTuple):
-    logprob: float
+@dataclass
+class Logprob:
+    logprob: float  # of the model itself: before penalties, bias and temperature
     rank: int  # 1 for the likeliest token
+    decoded_token: str | None = None
 
 
-Position = dict[int, Score]  # by token id; the token that stands there comes first
+TokenLogprobs = dict[int, Logprob]  # at one position, by token id. The position's own token comes first
 
 
-class ScoreTable:
-    """For each of a run of positions, the scores of its own token and of the `top` likeliest."""
+@dataclass
+class LogprobTable:
+    """A row for each position: its own token, and then the likeliest tokens in order.
 
-    def __init__(self, top: int) -> None:
-        self.width = top + 1
-        self._tokens = array("i")
-        self._logprobs = array("f")
-        self._ranks = array("i")  # of each position's own token
+    The rows are packed in arrays. `Logprob` objects take thirty times the memory, and the time to pickle.
+    """
+
+    width: int  # entries in a row
+    token_ids: "array[int]" = field(default_factory=lambda: array("i"))
+    logprobs: "array[float]" = field(default_factory=lambda: array("f"))
+    ranks: "array[int]" = field(default_factory=lambda: array("i"))  # of each row's own token
 
     def __len__(self) -> int:
-        return len(self._ranks)
+        return len(self.ranks)
 
-    def __iter__(self) -> Iterator[Position]:
-        for index, own_rank in enumerate(self._ranks):
-            entries = slice(index * self.width, (index + 1) * self.width)
-            ranks = own_rank, *range(1, self.width)
-            yield dict(zip(self._tokens[entries], map(Score, self._logprobs[entries], ranks), strict=True))
+    def __iter__(self) -> Iterator[TokenLogprobs]:
+        for index, own_rank in enumerate(self.ranks):
+            entries = self._entries(index)
+            ranks = [own_rank, *range(1, self.width)]
+            logprobs = map(Logprob, self.logprobs[entries], ranks)
+            yield dict(zip(self.token_ids[entries], logprobs, strict=True))
 
-    def append(self, token: int, score: TokenScore) -> None:
-        self._tokens.fromlist([token, *score.top_tokens])
-        self._logprobs.fromlist([score.logprob, *score.top_logprobs])
-        self._ranks.append(score.rank)
+    @property
+    def own_logprobs(self) -> "array[float]":
+        """The logprob of each row's own token."""
+        return self.logprobs[:: self.width]
 
-    def extend(self, other: "ScoreTable") -> None:
-        self._tokens += other._tokens
-        self._logprobs += other._logprobs
-        self._ranks += other._ranks
+    def row(self, index: int) -> "LogprobTable":
+        entries = self._entries(index)
+        rank = self.ranks[index : index + 1]
+        return LogprobTable(self.width, self.token_ids[entries], self.logprobs[entries], rank)
 
-    def since(self, position: int) -> "ScoreTable":
-        rest = ScoreTable(self.width - 1)
-        rest._tokens = self._tokens[position * self.width :]
-        rest._logprobs = self._logprobs[position * self.width :]
-        rest._ranks = self._ranks[position:]
-        return rest
+    def extend(self, other: "LogprobTable") -> None:
+        self.token_ids += other.token_ids
+        self.logprobs += other.logprobs
+        self.ranks += other.ranks
+
+    def _entries(self, index: int) -> slice:
+        return slice(index * self.width, (index + 1) * self.width)

@@ -1,4 +1,4 @@
-"""The adapters that have been read, in host memory."""
+"""Keeps LoRA adapters in host memory."""
 
 from collections import OrderedDict
 from pathlib import Path
@@ -12,19 +12,23 @@ from eightfold.models.decoder import Decoder
 
 
 class _Known(NamedTuple):
+    """What a path held when it was last read."""
+
     files: AdapterFiles
     stamp: tuple[int, ...] | None
     digest: bytes
 
 
 class LoraCache:
-    """Holds the `capacity` most recently used, and finds any other that a request still holds.
+    """Holds the `capacity` most recently used adapters, and finds any other that a request still uses.
 
-    There is one object for each content, whatever its names. Files that were written again are read again.
+    Adapters with equal content share one object, whatever their names. Files that change are read again.
     """
 
     def __init__(self, model: Decoder, capacity: int) -> None:
-        self._slots, self._pinned, self._capacity = model.adapters, model.device.is_gpu, capacity
+        self._slots = model.adapters
+        self._pinned = model.device.is_gpu
+        self._capacity = capacity
         self._known: dict[tuple[Path, str], _Known] = {}
         self._alive: WeakValueDictionary[bytes, Adapter] = WeakValueDictionary()
         self._recent: OrderedDict[Adapter, None] = OrderedDict()
@@ -47,9 +51,10 @@ class LoraCache:
             raise EightfoldError("LoRA is off. Start with enable_lora=True (--enable-lora).")
         key = Path.cwd(), lora.lora_path
         known = None if lora.load_inplace else self._known.get(key)
-        # Files that are gone have not changed.
-        if known and known.files.stamp() in (known.stamp, None) and (held := self._alive.get(known.digest)):
-            return held
+        if known and known.files.stamp() in (known.stamp, None):  # deleted files count as unchanged
+            loaded = self._alive.get(known.digest)
+            if loaded:
+                return loaded
         files = AdapterFiles(lora.lora_path)
         stamp = files.stamp()
         adapter = read_adapter(files, self._slots.targets, self._pinned)

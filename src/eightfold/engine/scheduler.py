@@ -30,12 +30,16 @@ class Scheduler:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: list[Sequence] = []
         self.preemptions = 0
-        self._page_size, self._prefix_caching = page_size, prefix_caching
-        self._max_sequences, self._token_budget = max_sequences, token_budget
-        self._max_adapters, self._arrivals = max_adapters, 0
+        self._page_size = page_size
+        self._prefix_caching = prefix_caching
+        self._max_sequences = max_sequences
+        self._token_budget = token_budget
+        self._max_adapters = max_adapters
+        self._arrivals = 0
 
     def add(self, sequence: Sequence) -> None:
-        sequence.arrival, self._arrivals = self._arrivals, self._arrivals + 1
+        sequence.arrival = self._arrivals
+        self._arrivals += 1
         self.waiting[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
@@ -56,9 +60,10 @@ class Scheduler:
         self.running.clear()
 
     def schedule(self) -> list[Chunk]:
-        """The next step. The caller must launch it, and give each sampled token to `sampled`."""
+        """Returns the next step. The caller must launch it, and give each sampled token to `sampled`."""
         chunks: list[Chunk] = []
-        budget, preemptions = self._token_budget, self.preemptions
+        budget = self._token_budget
+        preemptions = self.preemptions
         for sequence in self.running:  # preemption shortens this list from its end
             count = min(sequence.length - sequence.computed, budget)
             if count == 0 or sequence.length >= sequence.max_length:
@@ -67,7 +72,7 @@ class Scheduler:
                 chunks.append(self._advance(sequence, count))
                 budget -= count
 
-        # After a preemption, admitting anyone would only bring on the next.
+        # After a preemption, admitting a sequence would only cause another preemption.
         while self.waiting and budget and self.preemptions == preemptions and self._admit_next():
             sequence = self.running[-1]
             count = min(sequence.length - sequence.computed, budget)
@@ -84,7 +89,7 @@ class Scheduler:
         return -(-tokens // self._page_size)
 
     def _make_room(self, sequence: Sequence, tokens: int) -> bool:
-        """Preempts the youngest until `sequence` can hold `tokens`. False if that took `sequence` itself."""
+        """Preempts the youngest sequences until `tokens` fit. False if `sequence` itself was preempted."""
         while self._pages_for(tokens) - len(sequence.pages) > self.pool.free:
             victim = self.running.pop()
             self._release(victim)
@@ -98,45 +103,53 @@ class Scheduler:
     def _next_in_line(self) -> Sequence | None:
         """The oldest waiting sequence that needs no adapter, or whose adapter can have a slot.
 
-        One that finds no slot lets those pass that were waiting by then. Later ones with an adapter stay
-        behind it, so a busy adapter cannot keep its slot for ever.
+        If a sequence's adapter has no free slot, sequences already queued may overtake it. Later LoRA
+        sequences may not, so it cannot starve.
         """
-        in_use, last_to_pass = None, self._arrivals
+        adapters_in_use = None
+        last_overtaker = self._arrivals
         for sequence in self.waiting:
             if sequence.adapter is None:
                 return sequence
-            in_use = in_use or {other.adapter for other in self.running} - {None}
-            has_slot = sequence.adapter in in_use or len(in_use) < self._max_adapters
-            if has_slot and sequence.arrival <= last_to_pass:
+            if adapters_in_use is None:
+                adapters_in_use = {other.adapter for other in self.running} - {None}
+            has_slot = sequence.adapter in adapters_in_use or len(adapters_in_use) < self._max_adapters
+            if has_slot and sequence.arrival <= last_overtaker:
                 return sequence
-            if sequence.passed_by is None:
-                sequence.passed_by = self._arrivals - 1
-            last_to_pass = min(last_to_pass, sequence.passed_by)
+            if sequence.last_overtaker is None:
+                sequence.last_overtaker = self._arrivals - 1
+            last_overtaker = min(last_overtaker, sequence.last_overtaker)
         return None
 
     def _admit_next(self) -> bool:
-        """Starts the next in line, if all of its tokens so far would fit."""
-        if len(self.running) >= self._max_sequences or (sequence := self._next_in_line()) is None:
+        """Starts the next waiting sequence, if all of its tokens so far would fit in the KV cache."""
+        if len(self.running) >= self._max_sequences:
+            return False
+        sequence = self._next_in_line()
+        if sequence is None:
             return False
         cached = []
         if self._prefix_caching and not sequence.unscored:  # cached tokens would yield no logprobs
             # The last token is always computed, as its logits are needed.
             cached = self.pool.find(self._digests(sequence, (sequence.length - 1) // self._page_size))
-        in_use = sum(self.pool.holders[page] > 0 for page in cached)
-        if self._pages_for(sequence.length) - in_use > self.pool.free:
+        shared = sum(self.pool.holders[page] > 0 for page in cached)  # these take no free page
+        if self._pages_for(sequence.length) - shared > self.pool.free:
             return False
         for page in cached:
             self.pool.share(page)
         sequence.pages.extend(cached)
-        sequence.published, sequence.computed = len(cached), len(cached) * self._page_size
-        if sequence.reused is None:
-            sequence.reused, sequence.admitted = sequence.computed, time.monotonic()
+        sequence.published = len(cached)
+        sequence.computed = len(cached) * self._page_size
+        if sequence.cached_tokens is None:  # it is admitted for the first time
+            sequence.cached_tokens = sequence.computed
+            sequence.admitted = time.monotonic()
         del self.waiting[sequence]
         self.running.append(sequence)
         return True
 
     def _advance(self, sequence: Sequence, count: int) -> Chunk:
-        start, stop = sequence.computed, sequence.computed + count
+        start = sequence.computed
+        stop = start + count
         while len(sequence.pages) < self._pages_for(stop):
             sequence.pages.append(self.pool.allocate())
         # Each layer writes a whole step's keys before it reads any, so pages can be shared at once.
@@ -145,7 +158,8 @@ class Scheduler:
         self._publish(sequence)
         sequence.computed = stop
 
-        scores = sequence.unscored[: max(stop + 1 - sequence.unscored.start, 0)]  # row p predicts token p + 1
+        # Row p predicts token p + 1, so this chunk scores the positions up to and including `stop`.
+        scores = sequence.unscored[: max(stop + 1 - sequence.unscored.start, 0)]
         sequence.unscored = sequence.unscored[len(scores) :]
         samples = stop == sequence.length
         sequence.pending += samples
@@ -153,12 +167,15 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self._publish(sequence)
-        for page in reversed(sequence.pages):  # a prefix outlasts its continuation, which is useless alone
+        # Later pages are released first, and so evicted first: they are useless without the earlier ones.
+        for page in reversed(sequence.pages):
             self.pool.release(page)
         del sequence.pages[:]
-        sequence.computed = sequence.published = 0
+        sequence.computed = 0
+        sequence.published = 0
 
     def _publish(self, sequence: Sequence) -> None:
+        """Offers the sequence's full pages to the prefix cache."""
         full = min(sequence.computed, len(sequence.token_ids)) // self._page_size
         if self._prefix_caching and full > sequence.published:
             digests = self._digests(sequence, full)
@@ -168,10 +185,11 @@ class Scheduler:
 
     def _digests(self, sequence: Sequence, pages: int) -> list[bytes]:
         """The hash is cryptographic, since a collision would hand one user another's context."""
-        digests, size = sequence.digests, self._page_size
+        digests = sequence.digests
+        size = self._page_size
         for index in range(len(digests), pages):
             tokens = array("i", sequence.token_ids[index * size : (index + 1) * size])
-            # The first byte keeps a salt from passing for a page.
+            # The first byte differs, so that no salt can imitate a page's digest.
             before = b"p" + digests[-1] if digests else b"s" + sequence.salt
             digests.append(hashlib.sha256(before + tokens.tobytes()).digest())
         return digests[:pages]

@@ -17,21 +17,22 @@ class Sequence:
     stop_ids: frozenset[int] = frozenset()
     unscored: range = range(0)  # prompt positions whose logprobs are wanted and not yet scheduled
     constraint: Constraint | None = None
-    salt: bytes = b""  # only sequences with the same one share cached pages
-    adapter: Any = None  # the scheduler only asks whether two are the same
+    salt: bytes = b""  # only sequences with the same salt share cached pages
+    adapter: Any = None  # a LoRA `Adapter`. Its type needs torch, which the scheduler must not import
 
     prompt_length: int = field(init=False)
     pending: int = 0  # tokens that launched steps will sample, whose ids only the device knows yet
-    pending_row: int = 0  # where the newest of them is, among its step's samples
+    pending_row: int = 0  # the newest pending token's index among its step's samples
     computed: int = 0  # tokens whose keys and values are in the cache, or will be when launched steps end
-    reused: int | None = None  # prompt tokens that came from the prefix cache
+    cached_tokens: int | None = None  # prompt tokens that came from the prefix cache
     admitted: float | None = None  # when it first ran, by the monotonic clock
     arrival: int = 0  # how many sequences came before it
-    passed_by: int | None = None  # while it waits for an adapter's slot, the last arrival that may go first
-    adapter_slot: int = -1  # in the newest step that it is in
+    # While it waits for a LoRA slot: the last `arrival` that may overtake it.
+    last_overtaker: int | None = None
+    adapter_slot: int = -1  # its LoRA slot in the latest step that it is in
     pages: "array[int]" = field(default_factory=lambda: array("i"))
-    digests: list[bytes] = field(default_factory=list)  # of each full page, with everything before it
-    published: int = 0  # pages offered to the prefix cache
+    digests: list[bytes] = field(default_factory=list)  # hash of each full page and all pages before it
+    published: int = 0  # how many of its pages were offered to the prefix cache
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.token_ids)
@@ -42,7 +43,7 @@ class Sequence:
 
 
 class Chunk(NamedTuple):
-    """One sequence's share of a step: its tokens from `start` up to `stop`."""
+    """One sequence's share of a step, as in chunked prefill: its tokens from `start` up to `stop`."""
 
     sequence: Sequence
     start: int

@@ -1,4 +1,4 @@
-"""What keeps large requests from crowding out small ones before they reach the engine."""
+"""Keeps large requests from crowding out small ones before they reach the engine."""
 
 import asyncio
 import sys
@@ -18,14 +18,16 @@ Result = TypeVar("Result")
 
 
 class Quota:
-    """An amount that all requests share. A request that is alone may pass it, or it could never be served."""
+    """An amount that all requests share. A lone request may exceed it, or it could never be served."""
 
     def __init__(self, limit: int, description: str) -> None:
-        self._limit, self._description = limit, description
+        self._limit = limit
+        self._description = description
         self._held = 0
 
     def take(self, amount: int, already_held: int = 0) -> None:
-        if amount and self._held > already_held and self._held + amount > self._limit:
+        others_hold_some = self._held > already_held
+        if amount and others_hold_some and self._held + amount > self._limit:
             raise APIError(429, f"The queue of {self._description} is full. Try again shortly.")
         self._held += amount
 
@@ -42,7 +44,7 @@ class Quota:
 
 
 class EngineQuotas:
-    """Counts what the server has taken on for the engine."""
+    """Limits the completions and prompt tokens that are running or waiting in the engine."""
 
     def __init__(self, max_completions: int) -> None:
         max_tokens = limits.MAX_QUEUED_PROMPT_TOKENS
@@ -51,14 +53,14 @@ class EngineQuotas:
 
     @contextmanager
     def hold(self, submission: Submission) -> Iterator[None]:
-        # The engine keeps a list of allowed tokens as it keeps a prompt.
+        # A list of allowed tokens takes the engine as much memory as a prompt of that length.
         tokens = submission.prompt_tokens + len(submission.params.allowed_token_ids or ())
         with self.completions.hold(submission.choices), self.prompt_tokens.hold(tokens):
             yield
 
 
 def body_quotas() -> dict[range, Quota]:
-    """A quota for each stretch of a body, so that huge bodies cannot use up the room for ordinary ones."""
+    """A quota for each range of byte offsets, so that huge bodies cannot crowd out ordinary ones."""
     borders = [border for border in limits.LANE_BORDERS if border >= limits.SMALL_BODY_BYTES]
     description = f"{limits.MAX_LANE_BYTES // limits.MIB} MiB for request bodies of this size"
     return {
@@ -68,7 +70,7 @@ def body_quotas() -> dict[range, Quota]:
 
 
 class Upload:
-    """A request's body. It counts against `body_quotas` until it is closed. A route finds it in `scope`."""
+    """A request's body. It counts against `body_quotas` until it is closed. It is in the ASGI scope."""
 
     def __init__(self, quotas: dict[range, Quota]) -> None:
         self.size = 0
@@ -78,10 +80,10 @@ class Upload:
 
     def add(self, part: bytes) -> None:
         self.size += len(part)
-        for stretch, quota in self._quotas.items():
-            in_stretch = len(range(stretch.start, min(self.size, stretch.stop)))
-            quota.take(in_stretch - self._held[quota], already_held=self._held[quota])
-            self._held[quota] = in_stretch
+        for offsets, quota in self._quotas.items():
+            in_range = len(range(offsets.start, min(self.size, offsets.stop)))
+            quota.take(in_range - self._held[quota], already_held=self._held[quota])
+            self._held[quota] = in_range
         self._parts.append(part)
 
     def content(self) -> bytes:

@@ -21,14 +21,15 @@ from eightfold.server.options import ServerOptions
 BACKLOG = 4096
 _SPARE_FILES = 32  # for imports, /metrics, and the connection that is being refused
 _NOTICE_SECONDS = 600  # between notices that connections are being refused
-# The kernel would take megabytes for a client that has stopped reading, and ask for more only once a third
-# has gone. With less, a slow reader can be told from one that has stopped.
+# By default the OS buffers megabytes for a client, and takes more only once a third of them is sent. With
+# a smaller buffer, a slow reader can be told from a client that has stopped reading.
 _UNSENT_BYTES = 128 * limits.KIB
 
 
 def listen(options: ServerOptions) -> socket.socket:
     """Call it before the model loads. Until that is done, clients wait in the backlog."""
-    host, port = options.host.strip("[]"), options.port
+    host = options.host.strip("[]")
+    port = options.port
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         plain = socket.create_server(
@@ -50,13 +51,10 @@ def listen(options: ServerOptions) -> socket.socket:
 
 def _allow_open_files(wanted: int) -> int:
     """Raises the soft limit, which is often 1,024. Returns how many of the `wanted` files may be open."""
-    soft, hard = (
-        wanted if limit == resource.RLIM_INFINITY else limit
-        for limit in resource.getrlimit(resource.RLIMIT_NOFILE)
-    )
-    allowed = min(wanted, hard)
-    if soft < allowed:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    if soft != resource.RLIM_INFINITY and soft < allowed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
     return allowed
 
 
@@ -75,7 +73,7 @@ class _Listener(socket.socket):
         if connection.fileno() < self._max_connections:
             return connection, address
         self._refuse(connection)
-        raise ConnectionAbortedError  # asyncio takes it for a client that has left
+        raise ConnectionAbortedError  # asyncio treats this as a client that has left
 
     def _refuse(self, connection: socket.socket) -> None:
         cause = f"The server's limit of {self._max_connections} open connections is reached."
@@ -96,7 +94,7 @@ class Connection(HttpToolsProtocol):
         super().__init__(**kwargs)
         self._timeout = timeout
         self._header_bytes = 0  # received since the parser last reached a body
-        self._refusal: APIError | None = None
+        self._error: APIError | None = None  # why parsing was stopped
         self._open_cycles: list[RequestResponseCycle] = []  # requests whose response is not complete
         self._request_deadline = self.loop.time() + timeout  # for the next request's headers
         self._last_write = self.loop.time()  # when the client last had room for more of a reply
@@ -115,9 +113,9 @@ class Connection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         self._header_bytes += len(data)
         super().data_received(data)
-        # The parser keeps an unfinished header to itself, so only here does its size show.
+        # The parser buffers an unfinished header without a callback, so its size can be checked only here.
         if self._header_bytes > limits.MAX_HEADER_BYTES and not self.transport.is_closing():
-            self._refusal = _headers_too_large()
+            self._error = _headers_too_large()
             self.send_400_response("")
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -127,10 +125,8 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._header_bytes = 0
-        if (
-            len(self.url) + sum(len(name) + len(value) for name, value in self.headers)
-            > limits.MAX_HEADER_BYTES
-        ):
+        size = len(self.url) + sum(len(name) + len(value) for name, value in self.headers)
+        if size > limits.MAX_HEADER_BYTES:
             self._stop_parsing(_headers_too_large())
         if len(self.pipeline) >= limits.MAX_PIPELINED_REQUESTS:
             message = f"A connection may have {limits.MAX_PIPELINED_REQUESTS} requests waiting at most."
@@ -153,17 +149,17 @@ class Connection(HttpToolsProtocol):
 
     def send_400_response(self, msg: str) -> None:
         """Uvicorn calls it when the parser fails, or is stopped."""
-        self.transport.write(_raw_response(self._refusal or APIError(400, msg)))
+        self.transport.write(_raw_response(self._error or APIError(400, msg)))
         self.transport.close()
 
-    def _stop_parsing(self, refusal: APIError) -> NoReturn:
-        self._refusal = refusal
-        raise refusal
+    def _stop_parsing(self, error: APIError) -> NoReturn:
+        self._error = error
+        raise error
 
     def _check_progress(self) -> None:
-        """Drops a client that sends no request, or takes no reply. `RequestGuard` times uploads."""
+        """Drops a client that sends no request, or reads no reply. `RequestGuard` times uploads."""
         now = self.loop.time()
-        # A closing connection waits for its last bytes to be taken. TLS has its own limit on that.
+        # A closing connection waits for its last bytes to be read. TLS has its own limit on that.
         blocked = self.flow.write_paused or (self.transport.is_closing() and self.scheme == "http")
         if not blocked:
             self._last_write = now
@@ -180,10 +176,10 @@ def _headers_too_large() -> APIError:
     return APIError(400, f"The URL and the headers are over this server's limit of {sizes}.")
 
 
-def _raw_response(refusal: APIError) -> bytes:
-    """For a refusal that comes before there is a request to answer."""
-    body = to_json(refusal.body())
+def _raw_response(error: APIError) -> bytes:
+    """For an error that comes before there is a request to answer."""
+    body = to_json(error.body())
     headers = {"Content-Type": "application/json", "Content-Length": len(body), "Connection": "close"}
-    lines = [f"HTTP/1.1 {refusal.status} {HTTPStatus(refusal.status).phrase}"]
-    lines += [f"{name}: {value}" for name, value in (headers | (refusal.headers or {})).items()]
+    lines = [f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}"]
+    lines += [f"{name}: {value}" for name, value in (headers | (error.headers or {})).items()]
     return "\r\n".join([*lines, "", body]).encode()

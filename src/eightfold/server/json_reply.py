@@ -14,13 +14,16 @@ from eightfold.server.errors import APIError
 
 Json = dict[str, Any]
 
-_SLICE_CHARACTERS = 64 * 2**10  # about 2 ms of work, where they are logprobs
+_SLICE_CHARACTERS = 64 * 2**10  # about 2 ms of work for logprobs
 _ITEMS_AT_ONCE = 16
 
 
 @dataclass
 class LazyList:
-    """A JSON list whose items are made only as they are written, `batch` at a time."""
+    """A JSON list whose items are made only as they are written, `batch` at a time.
+
+    Its items may contain further lazy lists only if `batch` is 1.
+    """
 
     items: Iterable[Any]
     batch: int = _ITEMS_AT_ONCE
@@ -32,15 +35,17 @@ def lazy_if_long(items: Iterable[Any], length: int) -> LazyList | list[Any]:
 
 
 class _HoldsLazyList(Exception):
-    pass
+    """Stops the fast encoder, which cannot write a lazy list."""
 
 
-def _refuse_to_encode(value: object) -> NoReturn:
-    raise _HoldsLazyList if isinstance(value, LazyList) else TypeError(f"{type(value)} is not JSON")
+def _on_unknown_type(value: object) -> NoReturn:
+    if isinstance(value, LazyList):
+        raise _HoldsLazyList
+    raise TypeError(f"{type(value)} is not JSON")
 
 
 # In ASCII, since a client's text may hold lone surrogates, and some readers break lines at U+2028.
-to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=_refuse_to_encode).encode
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=_on_unknown_type).encode
 
 
 def json_pieces(value: Any) -> Iterator[str]:
@@ -50,26 +55,30 @@ def json_pieces(value: Any) -> Iterator[str]:
     except _HoldsLazyList:
         if isinstance(value, dict):
             yield from _object_pieces(value)
-        else:
-            yield from _list_pieces(value if isinstance(value, LazyList) else LazyList(value, batch=1))
+        elif isinstance(value, LazyList):
+            yield from _list_pieces(value)
+        else:  # a plain list with a lazy list inside
+            yield from _list_pieces(LazyList(value, batch=1))
 
 
 def _object_pieces(members: Json) -> Iterator[str]:
     for index, (name, value) in enumerate(members.items()):
-        yield f"{',' if index else '{'}{to_json(name)}:"
+        separator = "," if index else "{"
+        yield f"{separator}{to_json(name)}:"
         yield from json_pieces(value)
     yield "}"
 
 
 def _list_pieces(lazy: LazyList) -> Iterator[str]:
-    items, separator = iter(lazy.items), ""
+    items = iter(lazy.items)
+    separator = ""
     yield "["
     while batch := list(islice(items, lazy.batch)):
         yield separator
-        if lazy.batch == 1:  # only then may an item hold lazy lists of its own
+        if lazy.batch == 1:
             yield from json_pieces(batch[0])
         else:
-            yield to_json(batch)[1:-1]
+            yield to_json(batch)[1:-1]  # without the brackets
         separator = ","
     yield "]"
 
@@ -79,8 +88,8 @@ def json_response(content: Any, status: int = 200, headers: dict[str, str] | Non
 
 
 def error_response(error: Exception) -> Response:
-    refusal = APIError.of(error)
-    return json_response(refusal.body(), refusal.status, refusal.headers)
+    api_error = APIError.of(error)
+    return json_response(api_error.body(), api_error.status, api_error.headers)
 
 
 class Sender:
@@ -95,13 +104,8 @@ class Sender:
         first = next(slices)
         if len(first) < _SLICE_CHARACTERS:
             return await Response(first, media_type="application/json")(scope, receive, send)
-        await send(
-            {
-                "type": "http.response.start",
-                "status": 200,
-                "headers": [(b"content-type", b"application/json")],
-            }
-        )
+        headers = [(b"content-type", b"application/json")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         await _send_slice(first, send)
         return await self.send_text(slices, send, last=True)
 
@@ -110,7 +114,7 @@ class Sender:
         for text in _slices(pieces):
             is_full = len(text) == _SLICE_CHARACTERS
             await _send_slice(text, send, last=last and not is_full)  # waits while the client is behind
-            if is_full:
+            if is_full:  # the lock lets only one large body go on in each pass of the event loop
                 async with self._turn:
                     await asyncio.sleep(0)
 

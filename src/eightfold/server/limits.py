@@ -1,20 +1,21 @@
 """What one client, and all clients together, may cost the server. docs/serving.md states each of these."""
 
-KIB, MIB = 2**10, 2**20
+KIB = 2**10
+MIB = 2**20
 
 # Connections
 MAX_CONNECTIONS = 16_384  # or twice --max-num-queued-reqs, if that is more
 MAX_HEADER_BYTES = 64 * KIB
 MAX_HEADERS = 256
 MAX_PIPELINED_REQUESTS = 32
-KEEP_ALIVE_SECONDS = 75  # longer than clients and balancers keep theirs, so that they hang up first
+KEEP_ALIVE_SECONDS = 75  # longer than clients' and load balancers' own, so that they hang up first
 
 # Bodies
 MIN_UPLOAD_BYTES_PER_SECOND = 8 * KIB
-# Bodies are prepared in lanes by size. These are the borders between the lanes.
+# Each lane is a thread that parses and tokenizes the bodies of one size range. These are the ranges' borders.
 LANE_BORDERS = (4 * KIB, 32 * KIB, 256 * KIB, 2 * MIB)
-SMALL_BODY_BYTES = 32 * KIB  # such a body is taken however many larger ones are waiting
-MAX_LANE_BYTES = 128 * MIB  # for each larger lane, of bodies that are not yet tokenized
+SMALL_BODY_BYTES = 32 * KIB  # a body up to this size is accepted however many larger ones are waiting
+MAX_LANE_BYTES = 128 * MIB  # of bodies that are not yet tokenized, for each lane above that size
 # Parsing holds Python's interpreter lock, for a time that grows with the count of values.
 MAX_JSON_VALUES = 2**21
 MAX_JSON_STRINGS_AND_CONTAINERS = 2**18
@@ -24,8 +25,8 @@ MAX_MESSAGES = 16_384
 MAX_N = 128
 MAX_CHOICES = 1024  # prompts times n
 MAX_PROMPT_TOKENS = 2**23  # over a request's choices, or the context if that is more
-MAX_QUEUED_PROMPT_TOKENS = 2**26  # the same over all requests
-MAX_CONVERTED_TOKENS = 2**19  # by /tokenize and /detokenize, or the context if that is more
+MAX_QUEUED_PROMPT_TOKENS = 2**26  # over the choices of all requests
+MAX_TOKENIZER_TOKENS = 2**19  # in /tokenize and /detokenize, or the context if that is more
 # Each of these costs the engine time at every step, and so costs every client.
 MAX_STOPS = 64
 MAX_BAD_WORDS = 256
@@ -35,7 +36,6 @@ MAX_ALLOWED_TOKENS = 2**18  # in allowed_token_ids
 
 # Schemas
 MAX_GRAMMAR_CHARACTERS = 256 * KIB  # of all of a request's schemas together
-GRAMMAR_CACHE_BYTES = 256 * MIB
 
 # Replies
 MAX_PROMPT_LOGPROBS = 2**24  # over a request's choices

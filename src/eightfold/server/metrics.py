@@ -2,40 +2,45 @@
 
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from eightfold.api.messages import Delta, Load, Ready, Submission
+from eightfold.api.messages import EngineInfo, Load, Submission
+from eightfold.engine.delta import Delta
+
+Metric = TypeVar("Metric", Counter, Gauge, Histogram)
 
 
-def _ladder(low: float, high: float) -> list[float]:
-    """1, 2, 5, 10, 20..."""
+def _buckets(low: float, high: float) -> list[float]:
+    """Histogram buckets in the series 1, 2, 5, 10, 20 and so on."""
     steps = (float(f"{digit}e{power}") for power in range(-3, 9) for digit in (1, 2, 5))
     return [step for step in steps if low <= step <= high]
 
 
 class Metrics:
-    def __init__(self, model: str, engine: Ready) -> None:
-        self.registry = registry = CollectorRegistry()
+    def __init__(self, model: str, engine_info: EngineInfo) -> None:
+        registry = CollectorRegistry()
+        self.registry = registry
         ProcessCollector(registry=registry)
         labels = {"model_name": model, "engine": "0"}
 
-        def make(kind: Any, name: str, meaning: str, **rest: Any) -> Any:
+        def make(kind: type[Metric], name: str, meaning: str, **rest: Any) -> Metric:
             return kind(f"vllm:{name}", meaning, list(labels), registry=registry, **rest).labels(**labels)
 
-        def seconds(name: str, meaning: str) -> Any:
-            return make(Histogram, f"{name}_seconds", meaning, buckets=_ladder(0.001, 5000))
+        def seconds(name: str, meaning: str) -> Histogram:
+            return make(Histogram, f"{name}_seconds", meaning, buckets=_buckets(0.001, 5000))
 
-        def counts(name: str, meaning: str) -> Any:
-            return make(Histogram, name, meaning, buckets=_ladder(1, 2.5 * engine.context))
+        def counts(name: str, meaning: str) -> Histogram:
+            return make(Histogram, name, meaning, buckets=_buckets(1, 2.5 * engine_info.context))
 
         self._running = make(Gauge, "num_requests_running", "Sequences that are running.")
         self._waiting = make(Gauge, "num_requests_waiting", "Sequences that wait for room.")
         self._usage = [  # the second is the name in older dashboards
             make(Gauge, f"{name}_cache_usage_perc", "Share of the KV cache in use.") for name in ("kv", "gpu")
         ]
-        self._preemptions, self._load = make(Counter, "num_preemptions", "Sequences preempted."), Load()
+        self._preemptions = make(Counter, "num_preemptions", "Sequences preempted.")
+        self._load = Load()
         self.prompt_tokens = make(Counter, "prompt_tokens", "Prompt tokens.")
         self.generation_tokens = make(Counter, "generation_tokens", "Tokens generated.")
         self.cache_queries = make(Counter, "prefix_cache_queries", "Tokens looked up in the prefix cache.")
@@ -43,8 +48,8 @@ class Metrics:
         self.first_token = seconds("time_to_first_token", "From arrival to the first token.")
         self.between_tokens = seconds("inter_token_latency", "From one token to the next.")
         self.per_token = seconds("request_time_per_output_token", "A completion's mean time between tokens.")
-        self.whole = seconds("e2e_request_latency", "From arrival to the last token.")
-        self.queue = seconds("request_queue_time", "From arrival to the first step.")
+        self.end_to_end = seconds("e2e_request_latency", "From arrival to the last token.")
+        self.queue_time = seconds("request_queue_time", "From arrival to the first step.")
         self.prefill = seconds("request_prefill_time", "From the first step to the first token.")
         self.decode = seconds("request_decode_time", "From the first token to the last.")
         self.inference = seconds("request_inference_time", "From the first step to the last token.")
@@ -58,10 +63,9 @@ class Metrics:
         self.ended = {
             reason: ended.labels(*labels.values(), reason) for reason in ("stop", "length", "abort", "error")
         }
-        cache = {"block_size": engine.page_size, "num_gpu_blocks": engine.pages, "engine": 0}
-        Gauge("vllm:cache_config_info", "The KV cache.", list(cache), registry=registry).labels(**cache).set(
-            1
-        )
+        cache = {"block_size": engine_info.page_size, "num_gpu_blocks": engine_info.pages, "engine": 0}
+        cache_info = Gauge("vllm:cache_config_info", "The KV cache.", list(cache), registry=registry)
+        cache_info.labels(**cache).set(1)
 
     def set_load(self, load: Load) -> None:
         self._running.set(load.running)
@@ -87,33 +91,42 @@ class _Times:
 
 
 class RequestStats:
-    """Follows one submission."""
+    """Records the metrics of one submission, from its deltas."""
 
     def __init__(self, metrics: Metrics, submission: Submission, arrived: float) -> None:
-        self._metrics, self._submission, self._arrived = metrics, submission, arrived
-        self._times, self._unfinished = dict[int, _Times](), submission.choices
+        self.unfinished = submission.choices
+        self._metrics = metrics
+        self._submission = submission
+        self._arrived = arrived
+        self._times: dict[int, _Times] = {}  # by choice
 
     def add(self, delta: Delta) -> None:
-        metrics, now = self._metrics, time.monotonic()
-        prompt = len(self._submission.prompts[delta.choice // self._submission.params.n])
-        if delta.start:
-            times = self._times[delta.choice] = _Times(delta.start.admitted, now, now)
+        if delta.error:
+            self.close("error")
+            return
+        metrics = self._metrics
+        now = time.monotonic()
+        prompt = len(self._submission.prompt_of(delta.choice))
+        if delta.prefill:
+            times = _Times(delta.prefill.admitted, first=now, last=now)
+            self._times[delta.choice] = times
             metrics.first_token.observe(now - self._arrived)
             metrics.prompt_tokens.inc(prompt)
             metrics.cache_queries.inc(prompt)
-            metrics.cache_hits.inc(delta.start.cached_tokens)
+            metrics.cache_hits.inc(delta.prefill.cached_tokens)
         else:
             times = self._times[delta.choice]
             metrics.between_tokens.observe(now - times.last)
         metrics.generation_tokens.inc(len(delta.token_ids))
-        times.last, times.tokens = now, times.tokens + len(delta.token_ids)
+        times.last = now
+        times.tokens += len(delta.token_ids)
         if delta.finish_reason:
-            self._unfinished -= 1
+            self.unfinished -= 1
             metrics.ended[delta.finish_reason].inc()
             metrics.prompt_length.observe(prompt)
             metrics.output_length.observe(times.tokens)
-            metrics.whole.observe(now - self._arrived)
-            metrics.queue.observe(times.admitted - self._arrived)
+            metrics.end_to_end.observe(now - self._arrived)
+            metrics.queue_time.observe(times.admitted - self._arrived)
             metrics.prefill.observe(times.first - times.admitted)
             metrics.decode.observe(now - times.first)
             metrics.inference.observe(now - times.admitted)
@@ -121,6 +134,6 @@ class RequestStats:
                 metrics.per_token.observe((now - times.first) / (times.tokens - 1))
 
     def close(self, reason: str) -> None:
-        """Counts the choices that have not finished."""
-        self._metrics.ended[reason].inc(self._unfinished)
-        self._unfinished = 0
+        """Counts the unfinished choices as having ended for this reason."""
+        self._metrics.ended[reason].inc(self.unfinished)
+        self.unfinished = 0

@@ -1,4 +1,4 @@
-"""What every request passes first: the key, the limits on its body, and a watch on its client."""
+"""The first stop of every request: checks the API key, limits the body, and watches for a disconnect."""
 
 import asyncio
 import hashlib
@@ -16,12 +16,14 @@ from eightfold.server.options import ServerOptions
 
 
 def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()  # of one length, so a comparison's time says nothing of the key's
+    """Digests all have one length, so the time that a comparison takes does not reveal a key's length."""
+    return hashlib.sha256(key).digest()
 
 
 class RequestGuard:
     def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
-        self._app, self._options = app, options
+        self._app = app
+        self._options = options
         self._keys = [_digest(key.encode(errors="surrogateescape")) for key in options.api_key or ()]
         self._open_paths = ("/health", f"{options.root_path}/health")
         self._body_quotas = body_quotas()
@@ -37,40 +39,43 @@ class RequestGuard:
             with closing(Upload(self._body_quotas)) as upload:
                 if await self._read(receive, upload, int(headers.get("content-length", 0))):
                     await self._serve_while_connected({**scope, "upload": upload}, receive, send)
-        except APIError as refusal:
-            await error_response(refusal)(scope, receive, send)
+        except APIError as error:
+            await error_response(error)(scope, receive, send)
         return None
 
     def _require_key(self, header: str) -> None:
         scheme, _, key = header.partition(" ")
         given = _digest(key.strip().encode("latin-1"))
-        if not sum(hmac.compare_digest(given, known) for known in self._keys) or scheme.lower() != "bearer":
+        matches = [hmac.compare_digest(given, known) for known in self._keys]  # all of them, in equal time
+        if not any(matches) or scheme.lower() != "bearer":
             raise APIError(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
 
     async def _read(self, receive: Receive, upload: Upload, announced: int) -> bool:
-        """False if the client hangs up first."""
-        largest, patience = self._options.max_request_bytes, self._options.client_timeout
+        """Reads the body into `upload`. Returns False if the client hangs up first."""
+        max_bytes = self._options.max_request_bytes
+        timeout = self._options.client_timeout
         now = asyncio.get_running_loop().time
-        deadline, more = now() + patience, True
-        while max(announced, upload.size) <= largest:
+        deadline = now() + timeout
+        more = True
+        while max(announced, upload.size) <= max_bytes:
             if not more:
                 return True
             try:
                 async with asyncio.timeout_at(deadline):
                     message = await receive()
             except TimeoutError:
-                raise APIError(408, f"The body came too slowly, or stopped for {patience:g} s.") from None
+                raise APIError(408, f"The body came too slowly, or stopped for {timeout:g} s.") from None
             if message["type"] == "http.disconnect":
                 return False
             upload.add(message["body"])
             more = message.get("more_body", False)
             # Each byte extends the deadline, but never to more than one timeout from now.
             earned = len(message["body"]) / limits.MIN_UPLOAD_BYTES_PER_SECOND
-            deadline = min(deadline + earned, now() + patience)
-        raise APIError(413, f"The body is larger than this server's limit of {largest} bytes.")
+            deadline = min(deadline + earned, now() + timeout)
+        raise APIError(413, f"The body is larger than this server's limit of {max_bytes} bytes.")
 
     async def _serve_while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # With the body read, all that can come is word that the client has gone or the answer is sent.
+        # The body has been read, so `receive` returns only when the client has gone or the response is sent.
         work = asyncio.ensure_future(self._app(scope, receive, send))
         gone = asyncio.ensure_future(receive())
         try:

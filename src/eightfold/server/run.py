@@ -1,4 +1,4 @@
-"""The server's life: take the port, start the engine, serve, and stop."""
+"""Runs the server: takes the port, starts the engine, serves, and stops."""
 
 import asyncio
 import gc
@@ -13,8 +13,8 @@ from functools import partial
 
 import uvicorn
 
-from eightfold.api.async_llm import EngineClient
-from eightfold.api.messages import Ready
+from eightfold.api.async_llm import AsyncLLM
+from eightfold.api.messages import EngineInfo
 from eightfold.config.engine_options import EngineOptions
 from eightfold.errors import EightfoldError, one_line
 from eightfold.log_streams import never_block_on_output
@@ -23,7 +23,7 @@ from eightfold.server.limits import KEEP_ALIVE_SECONDS
 from eightfold.server.metrics import Metrics
 from eightfold.server.options import ServerOptions
 
-_LINGER_SECONDS = 2  # after the engine's death, in which /health can be seen red
+_LINGER_SECONDS = 2  # after the engine dies, so that a health check can see the 503
 # While another thread runs Python, the event loop waits this long after each of its system calls.
 _SWITCH_SECONDS = 0.0005
 
@@ -37,23 +37,24 @@ def run(engine_options: EngineOptions, options: ServerOptions) -> None:
         return follow(engine_options)
     if options.adapters and not engine_options.enable_lora:
         raise EightfoldError("--lora-modules needs --enable-lora.")
-    if engine_options.max_cpu_loras is None:  # reading one again would hold up every request
+    if engine_options.max_cpu_loras is None:  # reading an adapter again would hold up every request
         engine_options.max_cpu_loras = max(len(options.adapters), engine_options.max_loras)
     _check_certificate(options)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn passes it on once requests are done
-    with listen(options) as listener, closing(EngineClient(engine_options, options)) as engine:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once requests are done
+    adapters = list(options.adapters.values())
+    with listen(options) as listener, closing(AsyncLLM(engine_options, adapters)) as llm:
         if not engine_options.skip_tokenizer_init:
             _check_template(options.chat_template)
-        ready = engine.wait_until_ready()
-        asyncio.run(_serve(engine_options.model, options, listener, engine, ready))
-    if engine.death:
-        print(f"error: The engine has stopped. {engine.death}", file=sys.stderr)
+        engine_info = llm.wait_until_ready()
+        asyncio.run(_serve(engine_options.model, options, listener, llm, engine_info))
+    if llm.cause_of_death:
+        print(f"error: The engine has stopped. {llm.cause_of_death}", file=sys.stderr)
         sys.exit(1)
     return None
 
 
 def _configure_hub(options: ServerOptions) -> None:
-    """Through the environment, which the engine's process and every rank inherit."""
+    """Sets environment variables, which the engine's process and every rank inherit."""
     for name, value in (("HF_HUB_CACHE", options.download_dir), ("HF_TOKEN", options.hf_token)):
         if value:
             os.environ[name] = value
@@ -68,7 +69,7 @@ def _check_certificate(options: ServerOptions) -> None:
 
 
 def _check_template(template: str | None) -> None:
-    """Its imports are slow, and the tokenizer needs them too. Here they overlap the engine's start."""
+    """The tokenizer needs these slow imports too. Done here, they overlap the engine's start."""
     from jinja2 import TemplateSyntaxError
     from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -80,15 +81,15 @@ def _check_template(template: str | None) -> None:
 
 
 async def _serve(
-    model: str, options: ServerOptions, listener: socket.socket, engine: EngineClient, ready: Ready
+    model_path: str, options: ServerOptions, listener: socket.socket, llm: AsyncLLM, engine_info: EngineInfo
 ) -> None:
     from eightfold.server.app import make_app
     from eightfold.server.served_model import ServedModel
 
-    served = ServedModel(model, options, ready)
-    metrics = Metrics(served.names[0], ready)
+    model = ServedModel(model_path, options, engine_info)
+    metrics = Metrics(model.names[0], engine_info)
     config = uvicorn.Config(
-        make_app(served, engine, metrics),
+        make_app(model, llm, metrics),
         http=partial(Connection, timeout=options.client_timeout),  # type: ignore[arg-type]
         lifespan="off",
         ws="none",
@@ -102,12 +103,11 @@ async def _serve(
 
     class Server(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            # Requests end with an error of ours. Uvicorn then cancels only those whose clients do not read.
-            if (seconds := options.shutdown_timeout) is not None and not engine.death:
+            # At the timeout, requests get a 503. Uvicorn later cancels only those whose clients do not read.
+            seconds = options.shutdown_timeout
+            if seconds is not None and not llm.cause_of_death:
                 config.timeout_graceful_shutdown = math.ceil(seconds) + _LINGER_SECONDS
-                asyncio.get_running_loop().call_later(
-                    seconds, engine.refuse_all, "The server is shutting down."
-                )
+                asyncio.get_running_loop().call_later(seconds, llm.fail_all, "The server is shutting down.")
             await super().shutdown(sockets)
 
     server = Server(config)
@@ -116,10 +116,11 @@ async def _serve(
         config.timeout_graceful_shutdown = _LINGER_SECONDS
         asyncio.get_running_loop().call_later(_LINGER_SECONDS, setattr, server, "should_exit", True)
 
-    await engine.attach(metrics, stop_soon)
+    llm.attach(on_load=metrics.set_load, on_death=stop_soon)
     gc.freeze()
     sys.setswitchinterval(_SWITCH_SECONDS)
     host, port = listener.getsockname()[:2]
-    address = f"{'https' if options.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
-    print(f"Serving {served.names[0]} at {address}", file=sys.stderr, flush=True)
+    scheme = "https" if options.ssl_certfile else "http"
+    address = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+    print(f"Serving {model.names[0]} at {address}", file=sys.stderr, flush=True)
     await server.serve([listener])

@@ -1,1 +1,1 @@
-"""Between text and tokens: the tokenizer, chat templates, grammars and output parsers."""
+"""Between text and tokens. `prepare` makes a prompt; the detokenizer and the parsers read the output."""

@@ -1,111 +1,138 @@
-"""Grammars in llguidance's Lark dialect, compiled for the model's tokens beside the running engine."""
+"""Compiles Lark grammars for the model's vocabulary, in threads beside the running engine."""
 
 import signal
 import subprocess
-import sys
 import threading
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
+from typing import NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from eightfold.engine.checked_params import ModelFacts
 from eightfold.errors import RequestError, one_line
-from eightfold.server import limits
+from eightfold.process import Child
 from eightfold.text import grammar_trial
+from eightfold.text.model_facts import ModelFacts
 
-# A schema's size says little about its compile time. So each gets a short try, which everyday schemas pass,
-# and only then a long one, behind other slow schemas.
-_QUICK_SECONDS = 0.05
-_SLOW_SECONDS = 2
+CACHE_BYTES = 256 * 2**20
+_STACK_BYTES = 8 * grammar_trial.STACK_BYTES  # ample for any grammar that passed the trial
+_stack_size_lock = threading.Lock()
 
-Compiled = LLMatcher | str  # or why there is none
+
+class _Rejection(NamedTuple):
+    """Cached in place of an exception, whose traceback would grow each time that it is raised."""
+
+    reason: str
+
+
+class _Attempt(NamedTuple):
+    cpu_seconds: float
+    threads: ThreadPoolExecutor
 
 
 class _Cache:
-    """Keeps the grammars that were used last. Any thread may call it."""
+    """An LRU cache with a size in bytes. It is thread-safe."""
 
     def __init__(self, capacity_bytes: int) -> None:
         self._free_bytes = capacity_bytes
-        self._entries: OrderedDict[str, Compiled] = OrderedDict()
+        self._entries: OrderedDict[str, LLMatcher | _Rejection] = OrderedDict()
         self._lock = threading.Lock()
 
-    def get(self, lark: str) -> Compiled | None:
+    def get(self, lark: str) -> LLMatcher | _Rejection | None:
         with self._lock:
             if lark in self._entries:
                 self._entries.move_to_end(lark)
             return self._entries.get(lark)
 
-    def put(self, lark: str, compiled: Compiled) -> None:
+    def put(self, lark: str, outcome: LLMatcher | _Rejection) -> None:
         with self._lock:
             if lark not in self._entries:
                 self._free_bytes -= _estimated_bytes(lark)
-            self._entries[lark] = compiled
+            self._entries[lark] = outcome
             while self._free_bytes < 0:
                 oldest, _ = self._entries.popitem(last=False)
                 self._free_bytes += _estimated_bytes(oldest)
 
 
 def _estimated_bytes(lark: str) -> int:
-    """llguidance does not say. Schemas of 60 to 67,000 characters took up to 190 bytes for each."""
-    return 64 * limits.KIB + 200 * len(lark)
+    """llguidance reports no size. Schemas of 60 to 67,000 characters took up to 190 bytes a character."""
+    return 64 * 2**10 + 200 * len(lark)
 
 
-class Grammars:
+class GrammarCompiler:
+    """A schema's size says little about its compile time.
+
+    So each grammar first gets a quick attempt, which everyday schemas pass. Only if that times out does it
+    get a slow attempt, for which it waits behind other slow schemas.
+    """
+
     def __init__(self, model: ModelFacts) -> None:
         self._model = model
-        self._cache = _Cache(limits.GRAMMAR_CACHE_BYTES)
-        threading.stack_size(8 * grammar_trial.STACK_BYTES)  # room for whatever passed the trial
-        self._threads = {_QUICK_SECONDS: ThreadPoolExecutor(2), _SLOW_SECONDS: ThreadPoolExecutor(1)}
+        self._cache = _Cache(CACHE_BYTES)
+        self._quick = _Attempt(cpu_seconds=0.05, threads=ThreadPoolExecutor(2))
+        self._slow = _Attempt(cpu_seconds=2, threads=ThreadPoolExecutor(1))
 
     def compile(self, lark: str) -> Future[LLMatcher]:
-        """The result is a pattern, which each sequence copies. The future may hold a RequestError."""
+        """The matcher is shared, so each sequence must copy it. The future may hold a RequestError."""
         result: Future[LLMatcher] = Future()
-        if (cached := self._cache.get(lark)) is None:
-            self._threads[_QUICK_SECONDS].submit(self._try, lark, _QUICK_SECONDS, result)
+        cached = self._cache.get(lark)
+        if cached is None:
+            self._submit(self._quick, lark, result)
         else:
-            _settle(result, cached)
+            _resolve(result, cached)
         return result
 
     @cached_property
-    def _tokens(self) -> LLTokenizer:
-        assert self._model.tokenizer is not None
-        return self._model.tokenizer.for_grammars(self._model.vocabulary, sorted(self._model.eos_ids))
+    def _tokenizer(self) -> LLTokenizer:
+        return self._model.load_grammar_tokenizer()
 
-    def _try(self, lark: str, seconds: float, result: Future[LLMatcher]) -> None:
+    def _submit(self, attempt: _Attempt, lark: str, result: Future[LLMatcher]) -> None:
+        # A pool starts its threads inside `submit`. Their stack size is a setting of the whole process.
+        with _stack_size_lock:
+            previous = threading.stack_size(_STACK_BYTES)
+            try:
+                attempt.threads.submit(self._run, attempt, lark, result)
+            finally:
+                threading.stack_size(previous)
+
+    def _run(self, attempt: _Attempt, lark: str, result: Future[LLMatcher]) -> None:
         if result.cancelled():
             return
         try:
-            compiled = self._cache.get(lark) or self._build(lark, seconds)
+            outcome = self._cache.get(lark) or self._build(lark, attempt.cpu_seconds)
+        except TimeoutError:
+            if attempt is self._quick:
+                self._submit(self._slow, lark, result)
+                return
+            outcome = _Rejection(f"it takes over {attempt.cpu_seconds} s to compile.")
         except Exception as error:
-            _settle(result, error)
+            _resolve(result, error)
             return
-        if compiled is None:
-            self._threads[_SLOW_SECONDS].submit(self._try, lark, _SLOW_SECONDS, result)
-        else:
-            self._cache.put(lark, compiled)
-            _settle(result, compiled)
+        self._cache.put(lark, outcome)
+        _resolve(result, outcome)
 
-    def _build(self, lark: str, seconds: float) -> Compiled | None:
-        """None if it needs the long try."""
+    def _build(self, lark: str, cpu_seconds: float) -> LLMatcher | _Rejection:
+        """Raises TimeoutError if the trial needs more than `cpu_seconds`."""
         grammar = LLMatcher.grammar_from_lark(lark)
-        command = [sys.executable, "-P", "-m", grammar_trial.__name__, str(seconds)]
-        status = subprocess.run(command, input=grammar.encode(), capture_output=True).returncode
+        trial = Child(grammar_trial.__name__, grammar, cpu_seconds, output=subprocess.DEVNULL)
+        with trial.connection:
+            status = trial.wait()
         if status == -signal.SIGPROF:
-            return None if seconds < _SLOW_SECONDS else f"it takes over {seconds} s to compile."
-        if status:
-            return "it is nested too deeply, or needs too much memory to compile."
-        matcher = LLMatcher(self._tokens, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+            raise TimeoutError
+        if status != 0:
+            return _Rejection("it is nested too deeply, or needs too much memory to compile.")
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # the first mask is the costly one, and may show a grammar to be too large
-        return one_line(matcher.get_error()) if matcher.is_error() else matcher
+        return _Rejection(one_line(matcher.get_error())) if matcher.is_error() else matcher
 
 
-def _settle(result: Future[LLMatcher], outcome: Compiled | Exception) -> None:
+def _resolve(result: Future[LLMatcher], outcome: LLMatcher | _Rejection | Exception) -> None:
     if not result.set_running_or_notify_cancel():
         return
-    if isinstance(outcome, str):
-        result.set_exception(RequestError(f"The output's format cannot be enforced: {outcome}"))
+    if isinstance(outcome, _Rejection):
+        result.set_exception(RequestError(f"The output's format cannot be enforced: {outcome.reason}"))
     elif isinstance(outcome, Exception):
         result.set_exception(outcome)
     else:

@@ -96,5 +96,5 @@ def test_a_constraint_masks_its_own_row_only(where, temperature):
     sequences = [sequence(temperature=temperature) for _ in range(3)]
     sequences[0].constraint = Constraint(mask_of([3, 9, 17], 21), [[17]], None)
     sequences[2].constraint = Constraint(mask_of(None, 21), [[5, 20], [6, 19]], None)
-    sequences[2].constraint.accept(5, never=frozenset())
+    sequences[2].constraint.accept(5, banned=frozenset())
     assert Sampler(0, where).sample(logits, sequences).tolist() == [9, 20, 19]

@@ -11,7 +11,7 @@ from eightfold.parallel.backends import drain_rocm_watchdogs
 
 
 class Graphs:
-    """The graphs share one memory pool, so a replay's result is only good until the next replay."""
+    """The graphs share one memory pool, so a replay's result is only valid until the next replay."""
 
     def __init__(self) -> None:
         self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
@@ -26,11 +26,12 @@ class Graphs:
         self._graphs.clear()
 
     def capture(self, shapes: list[Shape], forward: Callable[[Shape], Tensor]) -> None:
-        """Every kernel must have run before. With the largest shape first, the others reuse its memory."""
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        """Every kernel must have run before. Put the largest shape first, so the others reuse its memory."""
+        pool = torch.cuda.graph_pool_handle()
+        stream = torch.cuda.Stream()
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
-            forward(shapes[0])  # libraries set up a workspace for each stream that they meet
+            forward(shapes[0])  # libraries set up a workspace the first time that they see a stream
             stream.synchronize()
             drain_rocm_watchdogs()
             for shape in shapes:
@@ -40,7 +41,9 @@ class Graphs:
                 try:
                     hidden = forward(shape)
                 except BaseException:
-                    with suppress(RuntimeError):  # a spoilt capture raises too, and would hide the cause
+                    with suppress(
+                        RuntimeError
+                    ):  # ending a failed capture raises too, and would hide the cause
                         graph.capture_end()
                     raise
                 graph.capture_end()

@@ -16,7 +16,7 @@ class Limits(NamedTuple):
 
     @property
     def logit_rows(self) -> int:
-        """The most rows that the output head takes at once."""
+        """The maximum number of rows that the LM head takes at once."""
         return min(max(self.sequences, 128), self.tokens)
 
 
@@ -26,7 +26,7 @@ def resolve_limits(options: EngineOptions, config: ModelConfig, device: Device) 
     if missing and not options.max_model_len:
         notice(f"{missing} is not supported, so the context is {context} tokens, not {config.rope.longest}.")
     if context > config.longest_context:
-        cause = f"{missing} is not supported" if missing else "Its rope reaches no further"
+        cause = f"{missing} is not supported" if missing else "Its RoPE covers no more positions"
         raise EightfoldError(
             f"max_model_len is {context}, but this model's limit is {config.longest_context}. {cause}."
         )

@@ -1,41 +1,68 @@
-"""Runs the scheduler's steps on the device."""
+"""Runs the scheduler's steps on the device: `forward`, and then `sample`. Neither waits for the device."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from eightfold.checkpoint.adapter import Adapter
+from eightfold.engine.logprobs import LogprobTable
 from eightfold.engine.runner.graphs import Graphs
 from eightfold.engine.runner.limits import Limits
-from eightfold.engine.runner.sampler import Sampler, Scores, score
+from eightfold.engine.runner.sampler import LogprobTensors, Sampler, compute_logprobs
 from eightfold.engine.runner.step_buffer import Shape, Shapes, StepBuffer, exact_shape, upload
 from eightfold.engine.sequence import Chunk, Sequence
 from eightfold.kernels.gemm.op import BUCKETS, bucket_index
 from eightfold.models.decoder import Decoder
 
 
+class ForwardPass(NamedTuple):
+    """The model's pass over a step's tokens. It may still be running."""
+
+    chunks: list[Chunk]
+    shape: Shape
+    hidden: Tensor  # only valid until the next pass
+
+
+class StepResults(NamedTuple):
+    tokens: list[int]  # one for each of `LaunchedStep.sequences`; -1 if its logits are not finite
+    logprobs: dict[Sequence, LogprobTable]
+    prompt_logprobs: list[tuple[Sequence, LogprobTable]]
+
+
 @dataclass
 class LaunchedStep:
-    """A step's results, on their way to the host. They may be read after `wait`."""
+    """A step whose results are being copied to the host."""
 
-    sequences: list[Sequence]  # those that sample
+    sequences: list[Sequence]  # those that sample a token
     tokens: Tensor | None = None
-    scores: list[tuple[list[int], Scores]] = field(default_factory=list)  # with the rows that they are for
-    prompt_scores: list[tuple[Sequence, Scores]] = field(default_factory=list)
+    logprobs: list[tuple[list[Sequence], LogprobTensors]] = field(default_factory=list)
+    prompt_logprobs: list[tuple[Sequence, LogprobTensors]] = field(default_factory=list)
     done: torch.cuda.Event | None = None
 
-    def wait(self) -> None:
+    def read(self) -> StepResults:
+        """Waits for the device to finish the step."""
         if self.done is not None:
             self.done.synchronize()
+        tokens = [] if self.tokens is None else self.tokens.tolist()
+        logprobs = {}
+        for sequences, tensors in self.logprobs:
+            table = tensors.to_table()
+            for row, sequence in enumerate(sequences):
+                logprobs[sequence] = table.row(row)
+        prompt_logprobs = [(sequence, tensors.to_table()) for sequence, tensors in self.prompt_logprobs]
+        return StepResults(tokens, logprobs, prompt_logprobs)
 
 
 class Runner:
     def __init__(self, model: Decoder, limits: Limits, seed: int) -> None:
-        self.model, self.graphs = model, Graphs()
-        self._limits, self._device = limits, model.device.torch
+        self.model = model
+        self.graphs = Graphs()
+        self._limits = limits
+        self._device = model.device.torch
         self.shapes = Shapes(limits.sequences, limits.tokens)
         self.buffer = StepBuffer(
             limits.sequences, limits.tokens, limits.context, self._device, lora=model.adapters is not None
@@ -50,29 +77,27 @@ class Runner:
         """Runs every bound kernel once, and the largest step, so that nothing is left to compile."""
         limits = self._limits
         sizes = [bucket.high or limits.tokens for bucket in BUCKETS[: bucket_index(limits.tokens) + 1]]
-        if self.model.split.overlap:  # its two pieces are the only ones in the last bucket but one
+        if self.model.split.overlap:
+            # An overlapped step runs as two halves, and only these halves use the second-to-last bucket.
             sizes.append(2 * BUCKETS[-1].low - 2)
-        sizes = list(dict.fromkeys(min(size, limits.tokens) for size in sizes))
-        for shape in [
-            *(
-                Shape(size, size, True)
-                for size in dict.fromkeys(min(size, limits.sequences) for size in sizes)
-            ),
-            *(Shape(size, min(size, limits.sequences), False) for size in sizes),
-        ]:
+        sizes = [min(size, limits.tokens) for size in sizes]
+        batch_sizes = [min(size, limits.sequences) for size in sizes]
+        shapes = [Shape(batch, batch, decode_only=True) for batch in batch_sizes]
+        shapes += [Shape(size, min(size, limits.sequences), decode_only=False) for size in sizes]
+        for shape in dict.fromkeys(shapes):
             self.buffer.fill(shape, [])
-            self.model.argmax.run(self.model.vocabulary.logits(self.forward(shape)[: limits.logit_rows]))
+            self.model.argmax.run(self.model.vocabulary.logits(self.run_eagerly(shape)[: limits.logit_rows]))
 
     def capture_graphs(self) -> None:
         self.buffer.fill(self.shapes.all[0], [])
-        self.graphs.capture(self.shapes.all, self.forward)
+        self.graphs.capture(self.shapes.all, self.run_eagerly)
 
-    def forward(self, shape: Shape) -> Tensor:
-        """Runs the model eagerly on what the buffer holds."""
+    def run_eagerly(self, shape: Shape) -> Tensor:
+        """Runs the model, without a graph, on what the step buffer holds."""
         return self.model(*self.buffer.inputs(shape), self.caches)
 
     def fill(self, chunks: list[Chunk], write: Callable[[int, Adapter], None] | None = None) -> Shape:
-        """`write` puts an adapter in a slot, if that is to do more than on this rank."""
+        """Fills the step buffer and the LoRA slots. By default `write` fills only this rank's slot."""
         shape = exact_shape(chunks)
         if self.model.device.runs_triton:  # with graphs or without, so that both give the same bits
             shape = self.shapes.pad(shape)
@@ -83,27 +108,28 @@ class Runner:
             )
             for sequence in adapted:
                 sequence.adapter_slot = slots[sequence.adapter.digest]
-        # Last, since no kernel starts early past this copy, and kernels read adapters early.
+        # This must come last. Kernels read adapters before their dependent-launch wait, and this copy is
+        # the barrier that no kernel starts ahead of.
         self.buffer.fill(shape, chunks)
         return shape
 
-    def launch(self, chunks: list[Chunk], catch_up: Callable[[], None]) -> LaunchedStep:
-        """Queues a step, sampling included, and returns without waiting for it.
-
-        A constraint must have seen the last step's token. So with one, `catch_up` is called before sampling,
-        when the model's pass is queued and keeps the device busy.
-        """
+    def forward(self, chunks: list[Chunk]) -> ForwardPass:
+        """Queues the model's pass over a step."""
         shape = self.fill(chunks, self._write_adapter)
-        hidden = self._run(shape)
+        return ForwardPass(chunks, shape, self._run(shape))
 
+    def sample(self, forward_pass: ForwardPass) -> LaunchedStep:
+        """Queues the LM head, the sampler, and the copies of their results to the host.
+
+        Each sequence's constraint must have accepted the previous step's token.
+        """
+        chunks, shape, hidden = forward_pass
         step = LaunchedStep([chunk.sequence for chunk in chunks if chunk.samples])
-        if any(sequence.constraint for sequence in step.sequences):
-            catch_up()
         count = len(step.sequences)
         if shape.decode_only and count == len(chunks):
-            self._sample(step, hidden[:count])
+            self._sample_tokens(step, hidden[:count])
         elif count:
-            self._sample(step, hidden.index_select(0, self.buffer.sampled_rows(shape, count)))
+            self._sample_tokens(step, hidden.index_select(0, self.buffer.sampled_rows(shape, count)))
         first_row = 0
         for chunk in chunks:
             if chunk.scores:
@@ -113,10 +139,10 @@ class Runner:
             step.done = torch.cuda.current_stream().record_event()
         return step
 
-    # What needs weights, and so needs the other ranks if there are any.
+    # These three methods use weights, so under tensor parallelism `SharedRunner` runs them on every rank.
 
     def _run(self, shape: Shape) -> Tensor:
-        return self.graphs.replay(shape) if shape in self.graphs else self.forward(shape)
+        return self.graphs.replay(shape) if shape in self.graphs else self.run_eagerly(shape)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         return self.model.vocabulary.logits(hidden)
@@ -125,30 +151,30 @@ class Runner:
         assert self.model.adapters is not None
         self.model.adapters.write(slot, adapter)
 
-    def _sample(self, step: LaunchedStep, hidden: Tensor) -> None:
+    def _sample_tokens(self, step: LaunchedStep, hidden: Tensor) -> None:
         logits = self._logits(hidden)
         tokens = self._sampler.sample(logits, step.sequences)
-        valid = self.buffer.keep_samples(tokens)
-        rows_by_top: dict[int, list[int]] = {}  # one request for many logprobs must not slow the others
+        valid_tokens = self.buffer.keep_samples(tokens)
+        # Rows are grouped by how many logprobs they want, so that one large request does not slow the rest.
+        rows_by_top: dict[int, list[int]] = {}
         for row, sequence in enumerate(step.sequences):
             sequence.pending_row = row
             if sequence.params.logprobs is not None:
                 rows_by_top.setdefault(sequence.params.logprobs, []).append(row)
-        step.tokens = _to_host(tokens)
+        step.tokens = tokens.to("cpu", non_blocking=True)
         for top, rows in rows_by_top.items():
             index = upload(np.array(rows), self._device)
-            step.scores.append((rows, Scores(*map(_to_host, score(logits[index], valid[index].long(), top)))))
+            logprobs = compute_logprobs(logits[index], valid_tokens[index].long(), top)
+            step.logprobs.append(([step.sequences[row] for row in rows], logprobs.to_host()))
 
     def _score_prompt(self, step: LaunchedStep, chunk: Chunk, hidden: Tensor) -> None:
-        """`hidden` starts at the chunk's first row. Logits are large, so rows go a few at a time."""
-        sequence, rows = chunk.sequence, self._limits.logit_rows
-        for first in chunk.scores[::rows]:
-            tokens = sequence.token_ids[first : min(first + rows, chunk.scores.stop)]
-            logits = self._logits(hidden[first - 1 - chunk.start :][: len(tokens)].clone())
+        """`hidden` starts at the chunk's first row. Logits are large, so a few rows are scored at a time."""
+        sequence = chunk.sequence
+        max_rows = self._limits.logit_rows
+        for position in chunk.scores[::max_rows]:
+            tokens = sequence.token_ids[position : min(position + max_rows, chunk.scores.stop)]
+            first_row = position - 1 - chunk.start  # a token is predicted by the row before it
+            logits = self._logits(hidden[first_row : first_row + len(tokens)].clone())
             targets = upload(np.array(tokens, dtype=np.int64), self._device)
-            scores = score(logits, targets, sequence.params.prompt_logprobs or 0)
-            step.prompt_scores.append((sequence, Scores(*map(_to_host, scores))))
-
-
-def _to_host(tensor: Tensor) -> Tensor:
-    return tensor.to("cpu", non_blocking=True)
+            logprobs = compute_logprobs(logits, targets, sequence.params.prompt_logprobs or 0)
+            step.prompt_logprobs.append((sequence, logprobs.to_host()))

@@ -35,7 +35,7 @@ class Shapes:
 
     def __init__(self, max_sequences: int, token_budget: int) -> None:
         self._decode = [Shape(size, size, True) for size in _sizes_up_to(_DECODE_SIZES, max_sequences)]
-        # The one sequence extra owns the padding rows.
+        # A mixed step has one extra sequence, which owns the padding rows.
         self._mixed = [
             Shape(size, min(size, max_sequences) + 1, False)
             for size in _sizes_up_to(_MIXED_SIZES, token_budget)
@@ -61,33 +61,40 @@ Column = TypeVar("Column")
 
 
 class _Sections(NamedTuple, Generic[Column]):
-    token_ids: Column  # those that the host knows
-    token_source: Column  # where in the buffer each row's id is: in token_ids, or among the last samples
+    """The parts of the buffer, in order."""
+
+    # An entry for each token:
+    token_ids: Column  # 0 where only the device knows the id yet
+    token_source: Column  # where in the buffer the id is: in token_ids, or among the last step's samples
     positions: Column
-    slots: Column
-    adapters: Column  # empty without LoRA
-    query_start: Column
+    slots: Column  # where in the KV cache the token is written; -1 for padding
+    adapters: Column  # its LoRA slot. Empty without LoRA
+    # An entry for each sequence:
+    query_start: Column  # and one more entry, for the end of the last sequence
     lengths: Column
     page_start: Column
     sampled_rows: Column
-    pages: Column  # last, so that only the part in use is copied
+    # Every sequence's page table. It comes last, so that only the part in use is copied.
+    pages: Column
 
 
 def _aligned(count: int) -> int:
-    return cdiv(count, 4) * 4  # Triton compiles another binary for a pointer that is not on 16 bytes
+    return cdiv(count, 4) * 4  # Triton compiles another binary for a pointer that is not 16-byte aligned
 
 
 def _offsets(shape: Shape, lora: bool) -> list[int]:
-    sizes = [shape.tokens] * 4 + [shape.tokens * lora] + [shape.sequences + 1] * 4
+    """Where each section starts."""
+    adapters = shape.tokens if lora else 0
+    sizes = [shape.tokens] * 4 + [adapters] + [shape.sequences + 1] * 4
     return [0, *accumulate(map(_aligned, sizes))]
 
 
 def _split(buffer: Any, shape: Shape, lora: bool) -> _Sections[Any]:
-    tokens, sequences = shape.tokens, shape.sequences
-    sizes = [tokens] * 4 + [tokens * lora, sequences + 1] + [sequences] * 3 + [len(buffer)]
-    return _Sections(
-        *(buffer[start : start + size] for start, size in zip(_offsets(shape, lora), sizes, strict=True))
-    )
+    """Views of a NumPy array or of a tensor."""
+    adapters = shape.tokens if lora else 0
+    sizes = [shape.tokens] * 4 + [adapters, shape.sequences + 1] + [shape.sequences] * 3 + [len(buffer)]
+    views = [buffer[start : start + size] for start, size in zip(_offsets(shape, lora), sizes, strict=True)]
+    return _Sections(*views)
 
 
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:
@@ -101,54 +108,60 @@ def _staged(values: NDArray[Any], device: torch.device) -> Tensor:
 
 
 class StepBuffer:
-    """The buffer starts with the last step's sampled tokens, so a step can use them before the host has."""
+    """The last step's samples come before the sections, so a step can use them before the host reads them."""
 
     def __init__(
         self, max_sequences: int, token_budget: int, context: int, device: torch.device, lora: bool = False
     ) -> None:
-        self._first, self._lora = _aligned(max_sequences), lora
-        sections = _offsets(Shape(token_budget, max_sequences + 1, False), lora)[-1]
-        size = self._first + sections + max_sequences * cdiv(context, PAGE_SIZE)
+        self._sections_start = _aligned(max_sequences)
+        self._lora = lora
+        sections_size = _offsets(Shape(token_budget, max_sequences + 1, False), lora)[-1]
+        size = self._sections_start + sections_size + max_sequences * cdiv(context, PAGE_SIZE)
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
         self.length = 0  # of the part that the last step uses
 
     def fill(self, shape: Shape, chunks: list[Chunk]) -> None:
         """Rows and sequences beyond the chunks' become padding."""
-        ids, pages = array("i"), array("i")
-        page_start, awaited = [], {}
+        ids = array("i")
+        pages = array("i")
+        page_start = []
+        pending = {}  # for each row whose token the host has not read, its index among the last samples
         for sequence, start, stop, *_ in chunks:
             ids.extend(sequence.token_ids[start:stop])
             if stop > len(sequence.token_ids):
-                awaited[len(ids)] = sequence.pending_row
+                pending[len(ids)] = sequence.pending_row
                 ids.append(0)
             page_start.append(len(pages))
             pages.extend(sequence.pages)
 
         host = np.zeros(_offsets(shape, self._lora)[-1] + len(pages), dtype=np.int32)
-        into = _split(host, shape, self._lora)
-        tokens, count = len(ids), len(chunks)
-        into.token_ids[:tokens], into.pages[:], into.page_start[:count] = ids, pages, page_start
-        into.token_source[:] = self._first + np.arange(shape.tokens)
-        into.token_source[list(awaited)] = list(awaited.values())
+        sections = _split(host, shape, self._lora)
+        tokens = len(ids)
+        count = len(chunks)
+        sections.token_ids[:tokens] = ids
+        sections.pages[:] = pages
+        sections.page_start[:count] = page_start
+        sections.token_source[:] = self._sections_start + np.arange(shape.tokens)
+        sections.token_source[list(pending)] = list(pending.values())
 
-        into.lengths[:count] = [chunk.stop for chunk in chunks]
+        sections.lengths[:count] = [chunk.stop for chunk in chunks]
         queries = np.array([chunk.stop - chunk.start for chunk in chunks], dtype=np.int32)
         ends = queries.cumsum()
-        into.query_start[1:] = np.arange(1, shape.sequences + 1) if shape.decode_only else shape.tokens
-        into.query_start[1 : count + 1] = ends
+        sections.query_start[1:] = np.arange(1, shape.sequences + 1) if shape.decode_only else shape.tokens
+        sections.query_start[1 : count + 1] = ends
         sampled = ends[[index for index, chunk in enumerate(chunks) if chunk.samples]] - 1
-        into.sampled_rows[: len(sampled)] = sampled
+        sections.sampled_rows[: len(sampled)] = sampled
 
-        positions = np.arange(tokens) + np.repeat(into.lengths[:count] - ends, queries)
-        listed = np.repeat(into.page_start[:count], queries) + positions // PAGE_SIZE
-        into.positions[:tokens] = positions
-        into.slots[:tokens] = into.pages[listed] * PAGE_SIZE + positions % PAGE_SIZE
-        into.slots[tokens:] = -1
+        positions = np.arange(tokens) + np.repeat(sections.lengths[:count] - ends, queries)
+        page_indices = np.repeat(sections.page_start[:count], queries) + positions // PAGE_SIZE
+        sections.positions[:tokens] = positions
+        sections.slots[:tokens] = sections.pages[page_indices] * PAGE_SIZE + positions % PAGE_SIZE
+        sections.slots[tokens:] = -1
         if self._lora:
-            into.adapters[:tokens] = np.repeat([chunk.sequence.adapter_slot for chunk in chunks], queries)
-            into.adapters[tokens:] = -1
-        self.length = self._first + len(host)
-        target = self._buffer[self._first : self.length]
+            sections.adapters[:tokens] = np.repeat([chunk.sequence.adapter_slot for chunk in chunks], queries)
+            sections.adapters[tokens:] = -1
+        self.length = self._sections_start + len(host)
+        target = self._buffer[self._sections_start : self.length]
         target.copy_(_staged(host, target.device), non_blocking=True)
 
     def head(self, length: int) -> Tensor:
@@ -166,8 +179,8 @@ class StepBuffer:
         return self._view(shape).sampled_rows[:count]
 
     def keep_samples(self, tokens: Tensor) -> Tensor:
-        """Returns them with 0 for -1, as a failed sequence may be in the next step already."""
+        """Stores and returns the tokens, with 0 for -1: a failed sequence may still be in the next step."""
         return torch.clamp(tokens, min=0, out=self._buffer[: len(tokens)])
 
     def _view(self, shape: Shape) -> _Sections[Tensor]:
-        return _split(self._buffer[self._first :], shape, self._lora)
+        return _split(self._buffer[self._sections_start :], shape, self._lora)

@@ -1,142 +1,192 @@
 """`/v1/completions`."""
 
 import codecs
-from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
-from eightfold.api.messages import Delta
-from eightfold.engine.logprobs import Position
-from eightfold.server.errors import APIError
+from eightfold.api.messages import Submission
+from eightfold.engine.delta import Delta
+from eightfold.engine.logprobs import TokenLogprobs
+from eightfold.errors import RequestError
+from eightfold.server import limits
 from eightfold.server.json_reply import Json, lazy_if_long
-from eightfold.server.openai.protocol import Completion
-from eightfold.server.openai.response import Writer, finite
+from eightfold.server.openai.protocol import CompletionBody
+from eightfold.server.openai.request import (
+    make_submission,
+    read_content_rule,
+    read_sampling_params,
+    read_truncation,
+)
+from eightfold.server.openai.writer import Writer, finite, likeliest_first
 from eightfold.server.served_model import ServedModel
-from eightfold.text.grammar import Grammar, content_rule
+from eightfold.text.grammar import OutputFormat
+from eightfold.text.prepare import prepare
 
 
-class _Offsets:
-    """Counts the characters of a text that comes as tokens' bytes."""
+def read_completion(model: ServedModel, body: CompletionBody) -> "CompletionWriter":
+    sources = _split_prompts(body)
+    output_format = OutputFormat(read_content_rule(body))
+    prompt_logprobs = body.prompt_logprobs
+    if body.echo and prompt_logprobs is None:
+        prompt_logprobs = body.logprobs
+    params = read_sampling_params(
+        model,
+        body,
+        max_tokens=_max_tokens(model, body),
+        logprobs=body.logprobs,
+        prompt_logprobs=prompt_logprobs,
+    )
+    prompts = (
+        prepare(
+            model.facts,
+            _text_or_token_ids(source),
+            output_format=output_format,
+            add_special_tokens=body.add_special_tokens,
+            truncation=read_truncation(model, body),
+        )
+        for source in sources
+    )
+    submission = make_submission(model, body, prompts, params)
+    echoes = []
+    if body.echo:
+        for source, token_ids in zip(sources, submission.prompts, strict=True):
+            echoes.append(_echo(model, body, source, token_ids))
+    return CompletionWriter(model, body, submission, echoes)
+
+
+def _split_prompts(body: CompletionBody) -> list[Any]:
+    is_batch = isinstance(body.prompt, list) and body.prompt and isinstance(body.prompt[0], str | list)
+    prompts: list[Any] = body.prompt if is_batch else [body.prompt]
+    choices = len(prompts) * body.n
+    if choices > limits.MAX_CHOICES:
+        message = f"The prompts times n come to {choices}, and the limit is {limits.MAX_CHOICES}."
+        raise RequestError(message, "prompt")
+    return prompts
+
+
+def _text_or_token_ids(prompt: object) -> str | list[int]:
+    if isinstance(prompt, str):
+        return prompt
+    if isinstance(prompt, list) and set(map(type, prompt)) <= {int}:
+        return prompt
+    raise RequestError("prompt must be text, a list of token ids, or a list of either.", "prompt")
+
+
+def _max_tokens(model: ServedModel, body: CompletionBody) -> int | None:
+    if body.echo_only:
+        return 1  # the engine's minimum. The token is discarded
+    if "max_tokens" in body.model_fields_set:
+        return body.max_tokens
+    # OpenAI's default applies, unless the model's own is lower.
+    return min(filter(None, [body.max_tokens, model.sampling_defaults.get("max_tokens")]))
+
+
+def _echo(model: ServedModel, body: CompletionBody, source: object, token_ids: Sequence[int]) -> str:
+    if isinstance(source, str) and not body.truncate_prompt_tokens:
+        return source
+    if model.facts.tokenizer is None:
+        return ""
+    text = model.facts.tokenizer.decode(list(token_ids))
+    # If the prompt ends inside a character, the output's text will have that character.
+    return text if body.echo_only else text.removesuffix("\ufffd")
+
+
+class _TextOffsets:
+    """Finds each token's `text_offset` in a choice's text, from the tokens' bytes."""
 
     def __init__(self) -> None:
-        self._count, self._decoder = 0, codecs.getincrementaldecoder("utf-8")("replace")
+        self._characters = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def place(self, data: bytes) -> int:
-        start, self._count = self._count, self._count + len(self._decoder.decode(data))
+    def add_output_token(self, data: bytes) -> int:
+        start = self._characters
+        self._characters += len(self._decoder.decode(data))
         return start
 
-    def place_in(self, echo: str, data: bytes, special: bool) -> int:
-        """A tokenizer may add tokens to a prompt, and a space before its first word."""
-        start, piece = self._count, self._decoder.decode(data)
+    def add_prompt_token(self, echo: str, data: bytes, is_special: bool) -> int:
+        """The tokenizer may have added what `echo` lacks: special tokens, and a leading space."""
+        start = self._characters
+        piece = self._decoder.decode(data)
         if not echo.startswith(piece, start):
-            piece = "" if special else piece.removeprefix(" ")
-        self._count = min(start + len(piece), len(echo))
+            piece = "" if is_special else piece.removeprefix(" ")
+        self._characters = min(start + len(piece), len(echo))
         return start
 
 
 class CompletionWriter(Writer):
     id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
-    body: Completion
+    response_object = "text_completion"
+    chunk_object = "text_completion"
 
-    def __init__(self, served: ServedModel, body: Completion) -> None:
-        super().__init__(served, body)
-        grammar = Grammar(served.special_rule)
-        if rule := content_rule(body):
-            grammar.allow_content(rule)
-        # Evaluation harnesses score a text by asking for its echo and no more.
-        self._echo_only = body.echo and body.max_tokens == 0
-        echoed = body.logprobs if body.echo and body.prompt_logprobs is None else body.prompt_logprobs
-        self.submission = served.submission(
-            body,
-            (self._token_ids(prompt) for prompt in body.prompts),
-            grammar.text(),
-            max_tokens=1 if self._echo_only else self._max_tokens(),
-            logprobs=body.logprobs,
-            prompt_logprobs=echoed,
-        )
-        self._echoes = list(map(self._echo, body.prompts, self.submission.prompts)) if body.echo else []
-        self._offsets: dict[int, _Offsets] = defaultdict(_Offsets)
+    def __init__(
+        self, model: ServedModel, body: CompletionBody, submission: Submission, echoes: list[str]
+    ) -> None:
+        """`echoes` has each prompt's text, or is empty if no echo was asked for."""
+        super().__init__(model, body, submission)
+        self._echoes = echoes
+        self._echo_only = body.echo_only
+        self._offsets: dict[int, _TextOffsets] = defaultdict(_TextOffsets)  # by choice
 
-    def _max_tokens(self) -> int | None:
-        asked, default = self.body.max_tokens, self.served.defaults.get("max_tokens")
-        return (
-            min(asked, default)
-            if asked and default and "max_tokens" not in self.body.model_fields_set
-            else asked
-        )
-
-    def _token_ids(self, prompt: Any) -> list[int]:
-        if isinstance(prompt, str) and prompt:
-            return self.served.encode(self.body, prompt, self.body.add_special_tokens)
-        if prompt in ("", []):
-            raise APIError(400, "The prompt is empty.", "prompt")
-        if not isinstance(prompt, list) or set(map(type, prompt)) != {int}:
-            raise APIError(400, "prompt must be text, a list of token ids, or a list of either.", "prompt")
-        self.served.require_known(prompt, "prompt")
-        return prompt
-
-    def _echo(self, prompt: Any, token_ids: Sequence[int]) -> str:
-        if isinstance(prompt, str) and not self.body.truncate_prompt_tokens:
-            return prompt
-        if self.served.engine.tokenizer is None:
-            return ""
-        text = self.served.tokenizer.decode(list(token_ids))
-        # A character that the prompt leaves unfinished is the output's to give.
-        return text if self._echo_only else text.removesuffix("\ufffd")
-
-    def choices(self, delta: Delta) -> list[Json]:
+    def _choices(self, delta: Delta) -> list[Json]:
         if self._echo_only:
             delta = delta._replace(
-                text="", token_ids=array("i"), logprobs=None, finish_reason="length", stop_reason=None
+                text="", token_ids=[], logprobs=None, finish_reason="length", stop_reason=None
             )
-        echo = self._echoes[delta.choice // self.body.n] if delta.start and self.body.echo else ""
+        echo = ""
+        echoed_tokens: Sequence[int] = ()
+        if delta.prefill and self._echoes:
+            echo = self._echoes[delta.choice // self.submission.params.n]
+            echoed_tokens = self.submission.prompt_of(delta.choice)
+        logprobs = None
+        if self.submission.params.logprobs is not None:
+            logprobs = self._logprobs(delta, echo, echoed_tokens)
         choice = {
             "index": delta.choice,
             "text": echo + delta.text,
-            "logprobs": None if self.body.logprobs is None else self._logprobs(delta),
+            "logprobs": logprobs,
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
         }
-        if self.body.return_token_ids:
+        if self._return_token_ids:
             choice["token_ids"] = lazy_if_long(delta.token_ids, len(delta.token_ids))
-        return [choice | self.about_prompt(delta)]
+        return [choice | self._prompt_fields(delta)]
 
-    def _logprobs(self, delta: Delta) -> Json:
-        echoed = self.prompt_of(delta.choice) if delta.start and self.body.echo else ()
+    def _logprobs(self, delta: Delta, echo: str, echoed_tokens: Sequence[int]) -> Json:
+        def tokens() -> Iterator[int]:
+            return chain(echoed_tokens, delta.token_ids)
 
-        def positions() -> Iterator[Position | None]:
-            if delta.start and echoed:
+        def positions() -> Iterator[TokenLogprobs | None]:
+            if delta.prefill and echoed_tokens:
                 yield None  # nothing predicts the first token
-                yield from delta.start.prompt_logprobs or ()
+                yield from delta.prefill.prompt_logprobs or ()
             yield from delta.logprobs or ()
 
-        scored = zip(chain(echoed, delta.token_ids), positions(), strict=True)
         columns = {
-            "tokens": map(self.token_text, chain(echoed, delta.token_ids)),
-            "token_logprobs": (found and finite(found[token]) for token, found in scored),
-            "top_logprobs": (found and self._by_text(found) for found in positions()),
-            "text_offset": self._text_offsets(delta),
+            "tokens": map(self._token_text, tokens()),
+            "token_logprobs": (
+                finite(position[token]) if position else None
+                for token, position in zip(tokens(), positions(), strict=True)
+            ),
+            "top_logprobs": (self._top_logprobs(position) if position else None for position in positions()),
+            "text_offset": self._text_offsets(delta, echo, echoed_tokens),
         }
-        length = len(echoed) + len(delta.token_ids)
+        length = len(echoed_tokens) + len(delta.token_ids)
         return {name: lazy_if_long(column, length) for name, column in columns.items()}
 
-    def _text_offsets(self, delta: Delta) -> Iterator[int]:
-        offsets, spell = self._offsets[delta.choice], self.served.token_bytes
-        special = self.served.tokenizer.special_ids if self.served.engine.tokenizer else frozenset()
-        if delta.start and self.body.echo:
-            echo = self._echoes[delta.choice // self.body.n]
-            for token in self.prompt_of(delta.choice):
-                yield offsets.place_in(echo, spell(token), token in special)
+    def _text_offsets(self, delta: Delta, echo: str, echoed_tokens: Sequence[int]) -> Iterator[int]:
+        offsets = self._offsets[delta.choice]
+        special_ids = self._facts.tokenizer.special_ids if self._facts.tokenizer else frozenset()
+        for token in echoed_tokens:
+            yield offsets.add_prompt_token(echo, self._facts.token_bytes(token), token in special_ids)
         for token in delta.token_ids:
-            hidden = self.submission.params.skip_special_tokens and token in special
-            yield offsets.place(b"" if hidden else spell(token))
+            is_skipped = self.submission.params.skip_special_tokens and token in special_ids
+            yield offsets.add_output_token(b"" if is_skipped else self._facts.token_bytes(token))
 
-    def _by_text(self, found: Position) -> dict[str, float]:
-        """Likeliest first. Where two tokens read alike, the likelier stands."""
-        named: dict[str, float] = {}
-        for token, score in sorted(found.items(), key=lambda item: item[1].rank):
-            named.setdefault(self.token_text(token), finite(score))
-        return named
+    def _top_logprobs(self, position: TokenLogprobs) -> dict[str, float]:
+        """Likeliest first. If two tokens have the same text, the likelier one is kept."""
+        by_text: dict[str, float] = {}
+        for token, logprob in likeliest_first(position):
+            by_text.setdefault(self._token_text(token), finite(logprob))
+        return by_text

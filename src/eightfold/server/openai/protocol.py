@@ -9,24 +9,26 @@ from eightfold.errors import one_line
 from eightfold.server import limits
 from eightfold.server.errors import APIError
 
-# Fields that can be large, and that the reply does not need.
-_INPUTS = (
-    *("prompt", "messages", "tools", "functions", "documents", "chat_template", "chat_template_kwargs"),
-    *("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice"),
-    *("allowed_token_ids", "reasoning_effort"),
-)
-
-# Ignoring one of these would change the answer without a word. Each has the values that ask for nothing.
-_LACKING: dict[str, tuple[Any, ...]] = {
+# Ignoring one of these fields would silently change the answer. Each lists its values that have no effect.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "use_beam_search": (False,),
     "suffix": ("",),
     "priority": (0,),
     "modalities": (["text"],),
-    **dict.fromkeys(("functions", "logits_processors", "logprob_token_ids"), ([],)),
-    **dict.fromkeys(("function_call", "audio", "web_search_options", "prompt_embeds", "guided_grammar"), ()),
-    **dict.fromkeys(("structural_tag", "thinking_token_budget", "repetition_detection"), ()),
-    **dict.fromkeys(("kv_transfer_params", "watermarking"), (False,)),
+    "functions": ([],),
+    "logits_processors": ([],),
+    "logprob_token_ids": ([],),
+    "function_call": (),
+    "audio": (),
+    "web_search_options": (),
+    "prompt_embeds": (),
+    "guided_grammar": (),
+    "structural_tag": (),
+    "thinking_token_budget": (),
+    "repetition_detection": (),
+    "kv_transfer_params": (False,),
+    "watermarking": (False,),
 }
 
 
@@ -40,38 +42,38 @@ class Body(BaseModel):
     def parse(cls, raw: bytes) -> Self:
         try:
             text = raw.decode(json.detect_encoding(raw), "surrogatepass")
-            _require_few_values(text)
+            _check_value_count(text)
             given = json.loads(
-                text, parse_constant=_refuse_constant, parse_int=_integer, parse_float=_fraction
+                text, parse_constant=_reject_constant, parse_int=_integer, parse_float=_fraction
             )
         except (ValueError, RecursionError) as error:
             raise APIError(400, f"The body is not valid JSON: {one_line(error)}") from error
         if not isinstance(given, dict):
             raise APIError(400, "The body must be a JSON object.")
-        for name, harmless in _LACKING.items():
+        for name, harmless in _UNSUPPORTED.items():
             if given.get(name) not in (None, *harmless):
                 raise APIError(400, f"{name} is not supported.", name)
+        # Clients send null for a field that their caller left out. But a null max_tokens means no limit.
+        given = {name: value for name, value in given.items() if value is not None or name == "max_tokens"}
         try:
-            # Clients send null for what their caller left out. Only for max_tokens does it mean more.
-            return cls.model_validate({k: v for k, v in given.items() if v is not None or k == "max_tokens"})
+            return cls.model_validate(given)
         except ValidationError as error:
             first = error.errors(include_url=False, include_input=False)[0]
             where = ".".join(map(str, first["loc"]))[:200]
-            raise APIError(
-                400, f"{where}: {first['msg']}.", str(first["loc"][0]) if where else None
-            ) from None
+            param = str(first["loc"][0]) if where else None
+            raise APIError(400, f"{where}: {first['msg']}.", param) from None
 
 
-def _require_few_values(text: str) -> None:
-    """Counts them without parsing, which is far quicker."""
-    most_strings = limits.MAX_JSON_STRINGS_AND_CONTAINERS
-    if len(text) <= most_strings:
+def _check_value_count(text: str) -> None:
+    """Counts the JSON values without parsing them, which is far quicker."""
+    max_strings = limits.MAX_JSON_STRINGS_AND_CONTAINERS
+    if len(text) <= max_strings:
         return
     # With escapes gone, every quote opens or closes a string.
-    parts = text.replace("\\\\", "").replace('\\"', "").split('"', 2 * most_strings + 2)
+    parts = text.replace("\\\\", "").replace('\\"', "").split('"', 2 * max_strings + 2)
     syntax = "".join(parts[::2])
-    if len(parts) // 2 + syntax.count("[") + syntax.count("{") > most_strings:
-        raise APIError(413, f"The body has over {most_strings} JSON strings, lists and objects.")
+    if len(parts) // 2 + syntax.count("[") + syntax.count("{") > max_strings:
+        raise APIError(413, f"The body has over {max_strings} JSON strings, lists and objects.")
     if syntax.count(",") >= limits.MAX_JSON_VALUES:
         raise APIError(413, f"The body has over {limits.MAX_JSON_VALUES} JSON values.")
 
@@ -85,7 +87,7 @@ def _fraction(digits: str) -> float:
     return float(digits)
 
 
-def _refuse_constant(name: str) -> NoReturn:
+def _reject_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a JSON number")
 
 
@@ -103,7 +105,7 @@ class ResponseFormat(BaseModel):
     json_schema: JsonSchema | None = None
 
 
-class Generation(Body):
+class GenerationBody(Body):
     """What the two generating routes share. A sampling field that is None takes the model's default."""
 
     stream: bool = False
@@ -142,56 +144,52 @@ class Generation(Body):
     guided_regex: Any = None
     guided_choice: Any = None
 
-    def without_inputs(self) -> Self:
-        """What is worth keeping once the prompts are tokens."""
-        return self.model_copy(update={name: None for name in _INPUTS if hasattr(self, name)})
+    @property
+    def requested_tokens(self) -> int | None:
+        """The limit on output tokens, if the client itself gave one."""
+        return self.max_tokens if "max_tokens" in self.model_fields_set else None
 
-    def require_short_words(self) -> None:
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        if len(stops) > limits.MAX_STOPS:
-            raise APIError(400, f"There may be {limits.MAX_STOPS} stop strings at most.", "stop")
-        for name, words in (("stop", stops), ("bad_words", self.bad_words)):
-            if any(len(word) > limits.MAX_WORD_CHARACTERS for word in words):
-                message = f"An entry of {name} may have {limits.MAX_WORD_CHARACTERS} characters at most."
-                raise APIError(400, message, name)
+    @property
+    def reserved_tokens(self) -> int:
+        """Output tokens that must fit in the context. A default is cut to fit; a client's value is not."""
+        return self.requested_tokens or 1
 
 
-class Completion(Generation):
+class CompletionBody(GenerationBody):
     prompt: Any
     max_tokens: int | None = 16
     logprobs: int | None = None
     add_special_tokens: bool = True
 
     @property
-    def prompts(self) -> list[Any]:
-        several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
-        prompts = self.prompt if several else [self.prompt]
-        if (count := len(prompts) * self.n) > limits.MAX_CHOICES:
-            message = f"The prompts times n come to {count}, and the limit is {limits.MAX_CHOICES}."
-            raise APIError(400, message, "prompt")
-        return list(prompts)
+    def echo_only(self) -> bool:
+        """Evaluation harnesses score a text by asking for its echo and no output."""
+        return self.echo and self.max_tokens == 0
 
 
-class Function(BaseModel):
+class FunctionDefinition(BaseModel):
     name: str = Field(min_length=1)
     parameters: dict[str, Any] | None = None
 
 
 class Tool(BaseModel):
     type: Literal["function"] = "function"
-    function: Function
+    function: FunctionDefinition
 
 
-def _first_wrong_entry(document: Any) -> Any:
-    """Or the whole, if none is wrong. Pydantic would build an error for each."""
-    entries = document.items() if isinstance(document, dict) else ()
-    return next(({key: value} for key, value in entries if not isinstance(value, str)), document)
+def _first_wrong_entry(document: object) -> object:
+    """Cuts a document down to its first invalid entry, if any. Pydantic would build an error for each."""
+    if isinstance(document, dict):
+        for key, value in document.items():
+            if not isinstance(value, str):
+                return {key: value}
+    return document
 
 
 Document = Annotated[dict[str, str], BeforeValidator(_first_wrong_entry)]
 
 
-class Conversation(Body):
+class ConversationBody(Body):
     """What the chat template takes."""
 
     messages: list[Any] = Field(max_length=limits.MAX_MESSAGES)
@@ -202,25 +200,29 @@ class Conversation(Body):
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    add_special_tokens: bool = False  # the template writes them
+    add_special_tokens: bool | None = None
 
 
-class Chat(Generation, Conversation):
+class ChatBody(GenerationBody, ConversationBody):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    # A second reading of the same field: the template gets the tools exactly as they were sent.
-    functions: list[Tool] = Field([], alias="tools", fail_fast=True)
+    # `tools` again, validated. The chat template needs the tools exactly as they were sent.
+    parsed_tools: list[Tool] = Field([], alias="tools", fail_fast=True)
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
 
+    @property
+    def requested_tokens(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
-class Tokenize(Conversation):
+
+class TokenizeBody(ConversationBody):
     prompt: str | None = None
     messages: list[Any] = Field([], max_length=limits.MAX_MESSAGES)
     return_token_strs: bool = False
 
 
-class Detokenize(Body):
+class DetokenizeBody(Body):
     tokens: list[StrictInt] = Field(fail_fast=True)

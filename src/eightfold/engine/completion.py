@@ -1,0 +1,164 @@
+"""One completion on the host: it turns sampled tokens into deltas, and decides when to stop."""
+
+import math
+from typing import TYPE_CHECKING
+
+from eightfold.engine.checked_params import CheckedParams
+from eightfold.engine.constraint import Constraint
+from eightfold.engine.delta import Delta, Prefill
+from eightfold.engine.logprobs import LogprobTable
+from eightfold.engine.sequence import Sequence
+from eightfold.errors import ModelError, RequestError
+from eightfold.text.detokenizer import Detokenizer
+from eightfold.text.model_facts import ModelFacts
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+
+class PromptLogprobs:
+    """Collects a prompt's logprobs over the steps of its prefill. The prompt's completions share it."""
+
+    def __init__(self, top: int | None) -> None:
+        self._table = None if top is None else LogprobTable(top + 1)
+
+    def add(self, rows: LogprobTable) -> None:
+        if any(map(math.isnan, rows.own_logprobs)):
+            raise _not_finite()
+        if self._table is not None:
+            self._table.extend(rows)
+
+    def take(self) -> LogprobTable | None:
+        """Returns the table only once, because it can be large."""
+        table = self._table
+        self._table = None
+        return table
+
+
+class Completion:
+    """One of a prompt's `n` outputs."""
+
+    def __init__(
+        self,
+        request_id: int,
+        choice: int,
+        sequence: Sequence,
+        prompt_logprobs: PromptLogprobs,
+        model: ModelFacts,
+    ) -> None:
+        self.request_id = request_id
+        self.sequence = sequence
+        self.prompt_logprobs = prompt_logprobs
+        self._choice = choice
+        self._eos_ids = model.eos_ids
+        self._output_length = 0
+        self._sent_characters = 0
+        self._sent_prefill = False
+        self._detokenizer = None
+        if model.tokenizer and sequence.params.detokenize:
+            self._detokenizer = Detokenizer(model.tokenizer, sequence.token_ids, sequence.params)
+
+    def check(self, token: int) -> None:
+        """Raises RequestError if the sampler had no valid token to give."""
+        if token < 0:
+            raise _not_finite()
+        sequence = self.sequence
+        if sequence.constraint:
+            too_early_to_stop = self._output_length < sequence.params.min_tokens
+            sequence.constraint.accept(token, banned=sequence.stop_ids if too_early_to_stop else frozenset())
+
+    def add(self, token: int, logprobs: LogprobTable | None) -> Delta:
+        """Call it when the sequence has gained `token`."""
+        self._output_length += 1
+        sequence = self.sequence
+        params = sequence.params
+        is_eos = token in self._eos_ids and not params.ignore_eos
+        is_stop_token = is_eos or token in (params.stop_token_ids or ())
+        stop_string = None
+        if self._detokenizer and (params.include_stop_str_in_output or not is_stop_token):
+            stop_string = self._detokenizer.add(token, may_stop=self._output_length > params.min_tokens)
+
+        if stop_string:
+            return self._delta([token], logprobs, "stop", stop_string)
+        if is_stop_token:
+            return self._delta([token], logprobs, "stop", None if is_eos else token)
+        if sequence.constraint and sequence.constraint.complete:
+            return self._delta([token], logprobs, "stop")
+        if len(sequence.token_ids) >= sequence.max_length:
+            return self._delta([token], logprobs, "length")
+        return self._delta([token], logprobs)
+
+    def fail(self, error: RequestError) -> Delta:
+        return self._delta([], None, "error")._replace(error=error)
+
+    def _delta(
+        self,
+        token_ids: list[int],
+        logprobs: LogprobTable | None,
+        finish_reason: str | None = None,
+        stop_reason: int | str | None = None,
+    ) -> Delta:
+        text = ""
+        if self._detokenizer:
+            if finish_reason:
+                self._detokenizer.flush()
+            all_text = self._detokenizer.text if finish_reason else self._detokenizer.settled_text
+            text = all_text[self._sent_characters :]
+            self._sent_characters += len(text)
+        prefill = None
+        if not self._sent_prefill:
+            self._sent_prefill = True
+            sequence = self.sequence
+            prefill = Prefill(
+                sequence.admitted or 0.0, sequence.cached_tokens or 0, self.prompt_logprobs.take()
+            )
+        return Delta(
+            self.request_id, self._choice, text, token_ids, logprobs, prefill, finish_reason, stop_reason
+        )
+
+
+def make_completions(
+    request_id: int,
+    first_choice: int,
+    prompt: list[int],
+    checked: CheckedParams,
+    grammar: "LLMatcher | None",
+    model: ModelFacts,
+) -> list[Completion]:
+    """Returns a prompt's `n` completions. Raises RequestError if the model cannot take the prompt."""
+    _check_prompt(prompt, model)
+    params = checked.params
+    prompt_logprobs = PromptLogprobs(params.prompt_logprobs)
+    completions = []
+    for index in range(params.n):
+        sequence = Sequence(
+            list(prompt),
+            max_length=min(len(prompt) + (params.max_tokens or model.context), model.context),
+            params=params,
+            seed=None if params.seed is None else params.seed + index,
+            stop_ids=model.eos_ids.union(params.stop_token_ids or ()),
+        )
+        if grammar is not None or params.allowed_token_ids or params.bad_words:
+            sequence.constraint = Constraint(checked.allowed, checked.bad_words, grammar)
+        if index == 0 and params.prompt_logprobs is not None:
+            sequence.unscored = range(1, len(prompt))
+        completions.append(Completion(request_id, first_choice + index, sequence, prompt_logprobs, model))
+    return completions
+
+
+def _not_finite() -> ModelError:
+    return ModelError(
+        "The model's logits are not finite. In float16 an activation may have overflowed: "
+        "try --dtype bfloat16 or float32. Otherwise the checkpoint is probably damaged."
+    )
+
+
+def _check_prompt(prompt: list[int], model: ModelFacts) -> None:
+    if not prompt:
+        raise RequestError("The prompt is empty.")
+    if len(prompt) >= model.context:
+        raise RequestError(
+            f"The prompt has {len(prompt)} tokens, which leaves no room for output in a context of "
+            f"{model.context}. Shorten it, or raise max_model_len."
+        )
+    model.check_token_ids(prompt, "prompt")

@@ -1,0 +1,81 @@
+"""The engine in its own process, with no server above it."""
+
+import asyncio
+import os
+import pickle
+import struct
+from array import array
+from contextlib import closing
+
+import psutil
+import pytest
+
+from eightfold.api.async_llm import AsyncLLM, EngineStoppedError
+from eightfold.api.messages import Command, EngineInfo, Submission
+from eightfold.config.engine_options import EngineOptions
+from eightfold.errors import RequestError
+from tests.support.engines import greedy
+from tests.support.tiny import VOCABULARY
+
+PROMPTS = [[5, 9, 3], [7, 1]]
+
+
+def start(tiny):
+    options = EngineOptions(model=tiny.folder, device="cpu", dtype="float32", skip_tokenizer_init=True)
+    return closing(AsyncLLM(options))
+
+
+def submission(prompts, params):
+    return Submission([array("i", prompt) for prompt in prompts], params)
+
+
+async def generate(llm, prompts, params):
+    with llm.submit(submission(prompts, params)) as stream:
+        deltas = await stream.take_all()
+    return [list(delta.token_ids) for delta in sorted(deltas, key=lambda delta: delta.choice)]
+
+
+def test_requests_fail_alone_until_the_engine_dies(tiny):
+    async def scenario(llm):
+        died = asyncio.Event()
+        llm.attach(on_load=lambda _: None, on_death=died.set)
+        good, bad = await asyncio.gather(
+            generate(llm, PROMPTS, greedy(4, n=2)),
+            generate(llm, [[1], [VOCABULARY]], greedy(4)),
+            return_exceptions=True,
+        )
+        assert good == [tiny.greedy(prompt, 4) for prompt in PROMPTS for _ in range(2)]
+        assert isinstance(bad, RequestError) and bad.param == "prompt"
+
+        # The stopped process reads nothing, so a blocking send of these megabytes would never return.
+        process = psutil.Process(llm._process.pid)
+        process.suspend()
+        with llm.submit(submission([[1] * 2**22], greedy(1))) as stream:
+            process.kill()
+            with pytest.raises(EngineStoppedError, match="signal 9"):
+                await stream.take()
+        assert died.is_set()
+        with pytest.raises(EngineStoppedError):
+            await generate(llm, PROMPTS, greedy(1))
+
+    with start(tiny) as llm:
+        llm.wait_until_ready()
+        asyncio.run(scenario(llm))
+
+
+def framed(body):
+    """As `multiprocessing.connection` sends it."""
+    return struct.pack("!i", len(body)) + body
+
+
+@pytest.mark.parametrize(
+    "last_bytes",
+    [framed(pickle.dumps(Command(0, None)))[:-2], b"\0\0\0", framed(b"bad")],
+    ids=["torn body", "torn header", "no pickle"],
+)
+def test_the_engine_leaves_when_its_parent_stops_inside_a_message(tiny, last_bytes):
+    with start(tiny) as llm:
+        assert isinstance(llm.wait_until_ready(), EngineInfo)
+        os.write(llm._process.connection.fileno(), last_bytes)
+        llm._process.connection.close()
+        assert llm._process.wait(60) == 0

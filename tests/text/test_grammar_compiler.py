@@ -1,0 +1,42 @@
+import threading
+
+import pytest
+
+from eightfold.errors import RequestError
+from eightfold.server import limits
+from eightfold.text import grammar_compiler
+
+
+@pytest.fixture
+def compiler(llm):
+    return grammar_compiler.GrammarCompiler(llm._engine.facts)
+
+
+def test_the_grammar_cache_is_sized_in_bytes():
+    cache = grammar_compiler._Cache(grammar_compiler.CACHE_BYTES)
+    small = [f"schema {index}" for index in range(1000)]
+    for lark in small:
+        cache.put(lark, "compiled")
+    assert all(map(cache.get, small))
+    large = [letter * limits.MAX_GRAMMAR_CHARACTERS for letter in "abcdef"]
+    for lark in large:
+        cache.put(lark, "compiled")
+        cache.get(small[0])
+    kept = [bool(cache.get(lark)) for lark in (small[0], small[1], large[0], large[-1])]
+    assert kept == [True, False, False, True]
+
+
+def test_a_known_grammar_is_ready_at_once(compiler):
+    matcher = compiler.compile('start: "a"').result()
+    assert compiler.compile('start: "a"').result(timeout=0) is matcher
+
+
+def test_a_known_bad_grammar_is_rejected_at_once(compiler):
+    for timeout in (None, 0):
+        with pytest.raises(RequestError, match="cannot be enforced"):
+            compiler.compile("start: missing").result(timeout)
+
+
+def test_other_threads_keep_their_stack_size(compiler):
+    compiler.compile('start: "a"').result()
+    assert threading.stack_size() == 0
