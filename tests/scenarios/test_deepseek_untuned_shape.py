@@ -42,7 +42,9 @@ def register_a_kernel_that_refuses(shape):
 
 
 def test_the_users_command_on_eight_ranks(tmp_path, caplog):
-    tiny = write_tiny(tmp_path, "deepseek_v3", "block", num_attention_heads=8, num_key_value_heads=8)
+    tiny = write_tiny(
+        tmp_path, "deepseek_v3", "block", tokenizer=True, num_attention_heads=8, num_key_value_heads=8
+    )
     register_a_kernel_that_refuses((80, 128))  # a rank's share of q_b_proj
     small = "--device cpu --dtype float32 --max-num-batched-tokens 128"
     with forked_ranks() as others, engine_of_serve(f"{tmp_path} {FLAGS} {small}") as llm:

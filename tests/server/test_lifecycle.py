@@ -100,5 +100,4 @@ def test_a_port_in_use_is_reported_before_the_model_is_looked_at():
 
 def test_the_engines_refusal_is_one_line():
     process = serve("./absent", "--port", 0, *FLAGS)
-    expected = "Running on the CPU.\nerror: There is no folder './absent'.\n"
-    assert (process.communicate()[1], process.returncode) == (expected, 2)
+    assert (process.communicate()[1], process.returncode) == ("error: There is no folder './absent'.\n", 2)

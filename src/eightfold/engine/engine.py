@@ -46,8 +46,8 @@ class Engine:
             raise SystemExit(0)
         register_engine(self)
         self.device = find_device(options.first_device, options.arch)
-        announce_device(self.device)
         self.spec = spec = read_spec(options, self.device)
+        announce_device(self.device)
         tokenizer = None
         if not options.skip_tokenizer_init:
             tokenizer = load_tokenizer(spec.files, spec.config.family, options.tokenizer)
