@@ -46,7 +46,7 @@ def test_weights_stay_in_4_bits_on_the_kernels(tmp_path, device):
     assert typical(logprob_errors(llm, tiny, PROMPTS, 2)) < 5e-3
     kernels = {binding.kernel.name for binding in llm.plan if binding.op.name.endswith("linear_4bit")}
     assert kernels == {"cuda_w4a16" if device.vendor == "nvidia" else "triton_w4a16"}
-    assert llm._engine.runner.model.blocks[0].mlp.down.weight[0].nbytes == 6 * 64 * 64 // 2
+    assert llm._engine.runner.model.blocks[0].ffn.down.weight.nbytes == 6 * 64 * 64 // 2
 
 
 def test_the_config_alone_gives_the_size(real_configs):

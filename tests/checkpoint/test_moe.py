@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from eightfold import EightfoldError
-from eightfold.models.config import read_config
+from eightfold.models.hf_config import read_config
 from tests.support.engines import generate, greedy, logprob_errors, on_cpu, random_tokens, typical
 from tests.support.tiny import BLOCK, FORMATS, MOE_FAMILIES, encode_blocks, write_tiny
 

@@ -1,15 +1,11 @@
 from dataclasses import replace
 
-import pytest
 import torch
 
-from eightfold.dispatch import Draw, Plan
+from eightfold.dispatch import Plan
 from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.dispatch.hardware.device import CPU
-from eightfold.dispatch.trial.compare import mismatch
-from eightfold.kernels.attention.op import ATTENTION_QUANTIZE, AttentionProblem
 from eightfold.kernels.gemm.op import BUCKETS, LINEAR, LinearProblem, bucket_index
-from eightfold.kernels.rowwise.op import ADD_NORM_QUANTIZE, SILU_MUL_QUANTIZE, NormProblem, SiluProblem
 
 H100, A100, T4 = map(absent_device, ("h100", "a100", "t4"))
 PROBLEM = LinearProblem(dtype=torch.float16, n=512, k=256, block=(128, 128))
@@ -53,26 +49,3 @@ def test_every_token_count_has_its_bucket():
     for tokens in range(1, 2000):
         low, high = BUCKETS[bucket_index(tokens)]
         assert low <= tokens <= (high or tokens)
-
-
-@pytest.mark.parametrize(
-    ("op", "problem_type", "shape"),
-    [
-        (ADD_NORM_QUANTIZE, NormProblem, {"width": 200}),
-        (SILU_MUL_QUANTIZE, SiluProblem, {"width": 200}),
-        (
-            ATTENTION_QUANTIZE,
-            AttentionProblem,
-            {"heads": 5, "kv_heads": 1, "head_size": 40, "decode_only": True},
-        ),
-    ],
-)
-def test_a_fusion_falls_back_on_its_parts(op, problem_type, shape):
-    plan, problem = Plan(CPU), problem_type(dtype=torch.bfloat16, **shape)
-    plan.settle(lambda plan: plan.bind(op, problem), trials=None)
-    binding = plan.bind(op, problem)
-    assert binding.kernel.name == "unfused"
-    assert {part.op.name for part in plan} == {op.name, op.name.removesuffix("_quantize"), "quantize"}
-    assert [part.problem.width for part in plan if part.op.name == "quantize"] == [200]
-    arguments = op.make_inputs(problem, 5, False, Draw(0, CPU.torch))
-    assert mismatch(binding.run(*arguments), op.reference(*arguments), 0) is None

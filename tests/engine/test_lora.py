@@ -14,8 +14,6 @@ from eightfold.engine.scheduler import Scheduler
 from eightfold.engine.sequence import Sequence
 from eightfold.engine.startup.model_spec import read_spec
 from eightfold.engine.startup.start import with_lora
-from eightfold.kernels.gemm.fused import NORM_GATED_LINEAR, NORM_LINEAR
-from eightfold.kernels.lora.op import NORM_LORA_SHRINK
 from tests.support.adapters import write_adapter
 from tests.support.engines import (
     generate,
@@ -156,13 +154,10 @@ def test_slots_are_counted_and_decode_keeps_its_norms_folded(real_configs):
     assert {op for op in ops if "quantize" in op} == {"quantize"}
 
 
-def test_the_wiring_beside_a_gemm_that_holds_the_norm(tiny, tmp_path, monkeypatch):
-    def bind_fusion(plan, op, problem):
-        assert op is not NORM_GATED_LINEAR
-        return plan.bind(op, problem) if op in (NORM_LINEAR, NORM_LORA_SHRINK) else None
-
-    monkeypatch.setattr(Plan, "bind_fusion", bind_fusion)
-    llm = on_cpu(tiny.folder, enable_lora=True, max_loras=2)
+def test_the_wiring_beside_a_gemm_that_holds_the_norm(tiny, tmp_path):
+    fusions = ["norm_linear", "norm_lora_shrink", "lora_expand_gated", "norm_gated_linear"]
+    llm = on_cpu(tiny.folder, enable_lora=True, max_loras=2, kernel=dict.fromkeys(fusions, "reference"))
+    assert {binding.op.name for binding in llm.plan} & set(fusions) == set(fusions[:3])
     assert logprob_errors(llm, mixed(tmp_path, tiny), PROMPTS, 2).abs().max() < 1e-3
 
 

@@ -27,7 +27,7 @@ def test_float32_matches_transformers(family, fmt, keep, device, tmp_path):
 
 def test_sixteen_bits_with_fp8_weights_and_activations(tiny, device, half):
     llm = on_kernels(tiny.folder, device, dtype=half)
-    assert all(block.mlp.down.weights[0].values.dtype == FP8 for block in llm._engine.runner.model.blocks)
+    assert all(block.ffn.down.weights[0].values.dtype == FP8 for block in llm._engine.runner.model.blocks)
     used = {(binding.op.name, binding.kernel.name) for binding in llm.plan}
     assert ("linear", "cuda_sm75" if device.arch == "sm_75" else "triton_w8a16") in used
     # Three heads of 32 share a KV head, and that is no whole group to quantize.

@@ -1,5 +1,7 @@
 """Models with 128-aligned shapes, on which Hopper's kernels and fusions serve."""
 
+import re
+
 import pytest
 
 import eightfold
@@ -11,7 +13,8 @@ from eightfold.kernels.catalog import OPS
 from tests.support.engines import fp8_noise, logprob_errors, on_cpu, on_kernels, random_tokens, typical
 from tests.support.tiny import write_tiny
 
-FUSIONS = {name for name, op in OPS.items() if op.parts and not op.unfused}
+# Those that hold a GEMM, rope or the router. The others only end with a quantize, an activation or a norm.
+FUSIONS = {name for name in OPS if re.match(r"norm_|rope_attention|.*gated_linear", name)}
 SIZES = {"hidden_size": 256, "intermediate_size": 8448, "head_dim": 128}
 MODELS = {
     "qwen3": SIZES,

@@ -36,5 +36,5 @@ def test_the_real_model_fits_and_needs_no_fp8_hardware(real_configs):
         EngineOptions(model=real_configs / "qwen3-30b-a3b", **OPTIONS), device
     ).with_dummy_weights()
     model.bind(plan := Plan(device), 8192, 256)
-    assert model.split.overlap and model.size < 0.7 * device.memory
+    assert model.parallel.overlap and model.size < 0.7 * device.memory
     assert not any(binding.kernel.takes_fp8 or binding.is_last_resort for binding in plan)

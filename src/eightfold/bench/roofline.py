@@ -49,8 +49,8 @@ class Roofline:
         self._kv_bytes = model.cache_bytes_per_token
         # A step reads a few rows of the embedding, and all of it only where it is the head too.
         table = model.config.vocabulary * model.config.hidden * model.dtype.itemsize // self._ranks
-        self._weight_bytes = model.size - table * (not model.vocabulary.head_is_table)
-        self.mixtures = [block.mlp for block in model.blocks if isinstance(block.mlp, MoE)]
+        self._weight_bytes = model.size - table * (not model.lm_head.is_embedding)
+        self.mixtures = [block.ffn for block in model.blocks if isinstance(block.ffn, MoE)]
 
     def decode(self, steps: float, cached_tokens: float, experts: float | None = None) -> Work:
         """`cached_tokens` is the context that the steps read, summed over steps and sequences.
@@ -70,7 +70,7 @@ class Roofline:
         # The least for MLA is with keys and values expanded, which is not how we compute it.
         first = config.layers[0].attention
         width = config.head_size + (
-            first.qk_nope_head_dim + first.out_size if isinstance(first, MLAConfig) else config.head_size
+            first.qk_nope_head_dim + first.v_head_dim if isinstance(first, MLAConfig) else config.head_size
         )
         return Work(
             bytes=cdiv(tokens, token_budget) * self._weight_bytes + tokens * self._kv_bytes,

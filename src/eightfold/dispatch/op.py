@@ -93,12 +93,8 @@ class Op:
     tolerance: Callable[[Any, bool], float]
     kernels: tuple[Kernel, ...]
     reference_capturable: bool = True
-    # For a fusion: (problem, bind) -> its parts run one after the other. It stands in for the reference.
-    unfused: Callable[[Any, Callable[["Op", Problem], Run]], Run] | None = None
-    # For a fusion: its main part. Where the user chose that part's kernel, the fusion gives way.
-    base: "Op | None" = None
-    # For a fusion that layers can do without: the ops that it replaces. A user's kernel for any comes first.
-    parts: tuple["Op", ...] = ()
+    # For a fusion: the name of another, whose switch in compilation_config turns this one off too.
+    switch: str | None = None
     # For an op that makes choices: the reference, given a kernel's result first to settle near ties by.
     following: Run | None = None
     # Its FP8 results are sums. Those that nearly cancel can be many codes apart and still within tolerance.

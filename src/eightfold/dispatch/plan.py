@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from eightfold.console import notice
 from eightfold.dispatch.hardware.device import Device
 from eightfold.dispatch.op import Bucket, Kernel, Op, Problem, Run, no_objections
-from eightfold.dispatch.registry import candidates
+from eightfold.dispatch.registry import any_registered, candidates
 from eightfold.dispatch.trial.fingerprint import fingerprint
 from eightfold.dispatch.trial.judge import Trials
 from eightfold.dispatch.trial.run import Job
@@ -19,12 +19,12 @@ from eightfold.dispatch.tuned import TunedTable
 from eightfold.errors import EightfoldError
 
 REFERENCE = "reference"
-UNFUSED = "unfused"
+UNFUSED = "unfused"  # in the table, for a fusion whose stages are bound one by one
 
 
 @dataclass(eq=False)
 class Binding:
-    """The kernel chosen for one problem. Layers keep this and call `run`, once the plan is settled."""
+    """The kernel chosen for one problem. A chain keeps this, and calls `run` once the plan is settled."""
 
     op: Op
     problem: Problem
@@ -44,6 +44,8 @@ class Binding:
 
 
 class Row(NamedTuple):
+    """A line of the plan's table."""
+
     op: str
     problem: str
     tokens: str
@@ -68,14 +70,18 @@ class Plan:
         *,
         tuned: bool = True,
     ) -> None:
-        self.device, self.forced, self._unfused = device, forced or {}, unfused
+        self.device = device
+        self.forced = forced or {}
+        self._turned_off = unfused
         self._tuned = TunedTable() if tuned else None
-        self._bindings: dict[tuple[Op, Problem], Binding] = {}
         self._verdicts: dict[tuple[Op, str, Problem], Verdict] = {}
         self._banned: dict[tuple[Op, str], str] = {}
+        self._forget_choices()
 
     def __iter__(self) -> Iterator[Binding]:
-        return iter(self._bindings.values())
+        """The bound kernels, and then the fusions that were set aside."""
+        unfused = [row for key, row in self._unfused.items() if row and key not in self._bindings]
+        return iter([*self._bindings.values(), *unfused])
 
     @property
     def provisional(self) -> bool:
@@ -89,35 +95,57 @@ class Plan:
         """
         source_of = cache(fingerprint)  # it walks a user's packages, which may change before the next call
         while True:
-            self._bindings = {}
+            self._forget_choices()
             bind_all(self)
-            untried = [
-                binding
-                for binding in self
-                if trials
-                and not (binding.is_last_resort or binding.verdict)
-                and trials.applies_to(binding.kernel)
-            ]
+            untried = [binding for binding in self if trials and self._needs_trial(binding, trials)]
             if not trials or not untried:
                 break
-            verdicts = trials.judge([Job(b.op, b.kernel, b.problem, self.device) for b in untried], source_of)
+            jobs = [Job(binding.op, binding.kernel, binding.problem, self.device) for binding in untried]
+            verdicts = trials.judge(jobs, source_of)
             self._record(list(zip(untried, verdicts, strict=True)))
         self._require_forced()
         if not self.device.absent:
             for binding in self:
                 binding.run = binding.kernel.build(binding.problem, self.device)
 
-    def bind(self, op: Op, problem: Problem) -> Binding:
-        if (op, problem) not in self._bindings:
-            self._bindings[op, problem] = self._choose(op, problem)
-        return self._bindings[op, problem]
+    def choose(self, op: Op, problem: Problem) -> Binding:
+        """The kernel that `bind` would give. Only a bound kernel is tried, built and listed."""
+        key = op, problem
+        choice = self._choices.get(key)
+        if choice is None:
+            choice = self._choices[key] = self._first_without_objections(op, problem)
+        return choice
 
-    def bind_fusion(self, op: Op, problem: Problem) -> Binding | None:
-        """None where no kernel serves, and the layer must bind the op's `parts` instead."""
-        if op.name not in self.forced and all(k.objections(problem, self.device) for k in candidates(op)):
-            return None  # and no row in the table, as most cards have no such kernel
-        binding = self.bind(op, problem)
-        return None if binding.kernel.name == UNFUSED else binding
+    def bind(self, op: Op, problem: Problem) -> Binding:
+        binding = self._bindings[op, problem] = self.choose(op, problem)
+        return binding
+
+    @property
+    def may_have_users_kernels(self) -> bool:
+        return bool(self.forced) or any_registered()
+
+    def is_users(self, choice: Binding) -> bool:
+        """Whether the user forced or registered this kernel."""
+        return choice.kernel.third_party or self.forced.get(choice.op.name) == choice.kernel.name
+
+    def has_kernel(self, fusion: Binding) -> bool:
+        """A fusion's last resort is its stages. Its reference serves only if it is forced."""
+        return not fusion.is_last_resort or self.is_users(fusion)
+
+    def note_unfused(self, fusion: Binding, reason: str | None = None) -> None:
+        """Lists a fusion that is not used. `reason` is why its chosen kernel gives way, if it has one."""
+        op, problem = fusion.op, fusion.problem
+        key = op, problem
+        if key in self._unfused:
+            return
+        # Most cards have no kernel for most fusions, which needs no line in the table.
+        if op.name not in self.forced and all(
+            kernel.objections(problem, self.device) for kernel in candidates(op)
+        ):
+            self._unfused[key] = None
+            return
+        set_aside = fusion.set_aside | ({fusion.kernel.name: [reason]} if reason else {})
+        self._unfused[key] = Binding(op, problem, replace(_reference_of(op), name=UNFUSED), set_aside)
 
     def ban(self, binding: Binding, reason: str) -> None:
         """Sets a kernel aside for its whole op. It takes effect when the plan is settled again."""
@@ -136,31 +164,34 @@ class Plan:
             for binding, run in originals.items():
                 binding.run = run
 
-    def _choose(self, op: Op, problem: Problem) -> Binding:
-        set_aside: dict[str, list[str]] = {}
+    def _forget_choices(self) -> None:
+        self._choices: dict[tuple[Op, Problem], Binding] = {}
+        self._bindings: dict[tuple[Op, Problem], Binding] = {}
+        self._unfused: dict[tuple[Op, Problem], Binding | None] = {}
+
+    @staticmethod
+    def _needs_trial(binding: Binding, trials: Trials) -> bool:
+        return not binding.is_last_resort and binding.verdict is None and trials.applies_to(binding.kernel)
+
+    def _first_without_objections(self, op: Op, problem: Problem) -> Binding:
         forced = self.forced.get(op.name)
-        ranked = (
-            [] if forced == REFERENCE else sorted(candidates(op), key=lambda kernel: kernel.name != forced)
-        )
-        for kernel in ranked:
+        if forced == REFERENCE:
+            return Binding(op, problem, _reference_of(op), {})
+        is_turned_off = op.name in self._turned_off or op.switch in self._turned_off
+        set_aside: dict[str, list[str]] = {}
+        for kernel in sorted(candidates(op), key=lambda kernel: kernel.name != forced):
             verdict, fault = self._record_of(op, kernel, problem)
-            if not fault and kernel.name != forced:
-                fault = self._against_fusing(op, kernel, problem)
-            if not (reasons := kernel.objections(problem, self.device) or ([fault] if fault else [])):
+            if not fault and is_turned_off and kernel.name != forced:
+                fault = "turned off in compilation_config"
+            reasons = kernel.objections(problem, self.device) or ([fault] if fault else [])
+            if not reasons:
                 binding = Binding(op, problem, kernel, set_aside, verdict)
                 return binding if forced or kernel.third_party else self._retuned(binding)
             set_aside[kernel.name] = reasons
-        if forced == REFERENCE or not (op.unfused or op.parts):
-            last = Kernel(
-                REFERENCE, no_objections, lambda *_: op.reference, capturable=op.reference_capturable
-            )
-        else:
-            composed = op.unfused(problem, self._late_run) if op.unfused else op.reference
-            last = Kernel(UNFUSED, no_objections, lambda *_: composed)
-        return Binding(op, problem, last, set_aside)
+        return Binding(op, problem, _reference_of(op), set_aside)
 
     def _record_of(self, op: Op, kernel: Kernel, problem: Problem) -> tuple[Verdict | None, str | None]:
-        """Its verdict, and what stands against it."""
+        """The kernel's verdict, and the fault or ban that rules it out, if any."""
         verdict = self._verdicts.get((op, kernel.label, problem))
         ban = self._banned.get((op, kernel.name)) or self._banned.get((op, kernel.label))
         return verdict, ban or (verdict.fault if verdict else None)
@@ -177,26 +208,6 @@ class Plan:
             return rule
         beaten = {} if winner.name == rule.kernel.name else {rule.kernel.name: ["slower when tuned"]}
         return Binding(op, problem, winner, rule.set_aside | beaten, verdict, tuned=True)
-
-    def _against_fusing(self, op: Op, kernel: Kernel, problem: Problem) -> str | None:
-        if any(fusion.name in self._unfused for fusion in (op, *op.parts)):
-            return "turned off in compilation_config"
-        if kernel.third_party:
-            return None
-        for part in op.parts:
-            offered = any(other.third_party for other in candidates(part))
-            if part is not op.base and (part.name in self.forced or offered):
-                return f"would bypass your {part.name} kernel"
-        if op.base is None:
-            return None
-        offered = any(other.third_party for other in candidates(op.base))
-        if op.base.name in self.forced or (offered and self.bind(op.base, problem).kernel.third_party):
-            return f"would bypass your {op.base.name} kernel"
-        return None
-
-    def _late_run(self, op: Op, problem: Problem) -> Run:
-        binding = self.bind(op, problem)
-        return lambda *arguments: binding.run(*arguments)
 
     def _record(self, results: list[tuple[Binding, Verdict]]) -> None:
         failures: dict[tuple[str, str], list[tuple[Binding, Verdict]]] = {}
@@ -260,3 +271,7 @@ class Plan:
         return "\n".join([f"Kernels on {self.device}", *lines])
 
     __repr__ = __str__
+
+
+def _reference_of(op: Op) -> Kernel:
+    return Kernel(REFERENCE, no_objections, lambda *_: op.reference, capturable=op.reference_capturable)

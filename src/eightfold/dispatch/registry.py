@@ -36,6 +36,11 @@ def candidates(op: Op) -> tuple[Kernel, ...]:
     return (*registered.values(), *(kernel for kernel in op.kernels if kernel.name not in registered))
 
 
+def any_registered() -> bool:
+    _load_entry_points()
+    return bool(_registered)
+
+
 def _load_entry_points() -> None:
     global _entry_points_seen
     if _entry_points_seen:

@@ -1,7 +1,12 @@
-"""Layers hold weights and call what the plan bound.
+"""Layers hold weights, and list the ops that they compute.
 
-Each is set up in three steps: `__init__` declares its tensors, `bind` takes its kernels from a plan, and
-`load` reads the tensors. `bucket` is an index into the linear op's token-count buckets. A layer's `first` is
-the linear layer that takes its input, and so decides whether the norm before it quantizes. `adapters` is
-the step's adapter slot for each row, and `adaptable` lists the layers that an adapter may change.
+A layer's `__init__` declares its tensors and `load` reads them. In between, `nodes` gives its part of the
+model's chain for one kind of step; see `dispatch/chain.py`. No layer picks a kernel or names a fusion.
+
+Layers pass values to each other under these names:
+
+    "step"      the `Step`
+    "hidden"    what the last mixer or FFN adds to the residual stream
+    "residual"  the residual stream, without "hidden"
+    "normed"    the norm of their sum, which the next mixer or FFN reads
 """

@@ -1,7 +1,6 @@
-"""Grouped-query attention over the paged cache."""
+"""Grouped-query attention (GQA) over the paged KV cache."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -9,26 +8,14 @@ from torch import Tensor
 
 from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import WeightSource
-from eightfold.dispatch import Bucket, Plan
-from eightfold.kernels.attention.kv_cache import HeadsProblem, KVCache, PagedBatch
-from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE, AttentionProblem
+from eightfold.dispatch.chain import Node, Stage
+from eightfold.kernels.attention.kv_cache import HeadsProblem
+from eightfold.kernels.attention.op import ATTENTION, AttentionProblem
 from eightfold.kernels.attention.rope.op import ROPE_CACHE, QKNorm, RopeProblem, Rotation, Temperature
-from eightfold.kernels.attention.with_rope import ROPE_ATTENTION, RopeAttentionProblem
 from eightfold.layers.linear import Linear
-from eightfold.layers.sequence_parallel import SequenceParallel
+from eightfold.layers.lora import LoraTarget
+from eightfold.layers.step import Step, StepKind
 from eightfold.parallel import Group
-
-
-class Step(NamedTuple):
-    """What layers know of one engine step. Whatever varies between replays of a graph is in a tensor."""
-
-    positions: Tensor  # int32 [tokens]
-    slots: Tensor  # int32 [tokens]: where each token's key and value go; -1 for padding
-    batch: PagedBatch
-    decode_only: bool
-    bucket: Bucket
-    adapters: Tensor | None = None  # int32 [tokens]: each row's adapter slot, or -1; None without LoRA
-    pieces: SequenceParallel | None = None  # with sequence parallelism
 
 
 class AttentionConfig(NamedTuple):
@@ -37,82 +24,108 @@ class AttentionConfig(NamedTuple):
     qk_norm: Literal["learned", "weightless"] | None = None
     rope: Literal["halves", "interleaved", "none"] = "halves"
     temperature: Temperature | None = None
-    chunk: int | None = None
+    chunk: int | None = None  # a query sees only the keys in its own chunk of this many positions
 
 
-def own_kv_heads(shape: HeadsProblem, group: Group) -> range:
-    """With more ranks than KV heads, neighbouring ranks have copies of one."""
+class AttentionNames(NamedTuple):
+    """Its modules' names in a checkpoint."""
+
+    q: str
+    k: str
+    v: str
+    o: str
+    q_norm: str
+    k_norm: str
+
+
+def local_kv_heads(shape: HeadsProblem, group: Group) -> range:
+    """This rank's KV heads. With more ranks than KV heads, neighbouring ranks hold copies of one."""
     first = group.share(shape.kv_heads).start
     return range(first, first + max(shape.kv_heads // group.size, 1))
 
 
-def own_heads(shape: HeadsProblem, group: Group) -> HeadsProblem:
-    return replace(shape, heads=shape.heads // group.size, kv_heads=len(own_kv_heads(shape, group)))
+def local_shape(shape: HeadsProblem, group: Group) -> HeadsProblem:
+    """The whole model's `shape`, with only this rank's heads."""
+    return replace(shape, heads=shape.heads // group.size, kv_heads=len(local_kv_heads(shape, group)))
+
+
+def declare_cache_scales(source: WeightSource, name: str, shape: HeadsProblem) -> Tensor | None:
+    """An FP8 cache's scales for this rank's KV heads, if the cache is FP8 and the checkpoint has them."""
+    if not shape.fp8_cache:
+        return None
+    scales = source.cache_scales(name, shape.kv_heads, latent=bool(shape.latent))
+    return None if scales is None else scales[:, local_kv_heads(shape, source.group)]
 
 
 class Attention:
-    """What lies between `first` and `out`, which the block runs. `shape` is the whole model's."""
+    """Each rank has some of the heads. `shape` is the whole model's, and `layer` picks the KV cache."""
 
     def __init__(
         self,
         source: WeightSource,
         name: str,
+        names: AttentionNames,
+        layer: int,
         hidden: int,
         shape: HeadsProblem,
-        traits: AttentionConfig,
-        eps: float,
+        config: AttentionConfig,
+        qk_norm_eps: float,
     ) -> None:
-        self._shape, self._traits, self._eps = own_heads(shape, source.group), traits, eps
-        size, kv_heads = shape.head_size, own_kv_heads(shape, source.group)
-        q = Shard.of(shape.heads * size, hidden, source.group.share(shape.heads * size))
-        kv = Shard.of(shape.kv_heads * size, hidden, range(kv_heads.start * size, kv_heads.stop * size))
-        shards = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
-        self.first = Linear.declare(source, shards, traits.qkv_bias)
-        self.out = Linear.declare(
-            source, {f"{name}.o_proj": Shard.of(hidden, q.n, columns=q.rows)}, traits.out_bias
-        )
-        self.adaptable = [self.first, self.out]
-        self._norm: QKNorm | None = None
-        if traits.qk_norm == "learned":
-            self._read_norms = [source.tensor(f"{name}.{part}_norm.weight", size) for part in "qk"]
-        else:
-            self._read_norms = [lambda: torch.ones(size, dtype=source.dtype, device=source.device.torch)] * 2
+        self._layer = layer
+        self._config = config
+        self._shape = local_shape(shape, source.group)
+        self._qk_norm_eps = qk_norm_eps
 
-    def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
-        self.out.bind(plan, buckets)
-        shape, traits = asdict(self._shape), self._traits
-        rope = RopeProblem(
-            **shape, qk_norm=bool(traits.qk_norm), rope=traits.rope, temperature=bool(traits.temperature)
-        )
-        self._rope = plan.bind(ROPE_CACHE, rope)
-        self._decode = {
-            bucket: plan.bind_fusion(
-                ROPE_ATTENTION, RopeAttentionProblem(**asdict(rope), chunk=traits.chunk, quantizes=fp8)
-            )
-            for bucket, fp8 in self.out.takes_fp8().items()
-        }
-        self._attend = {
-            decode_only: self.out.bind_producer(
-                plan,
-                ATTENTION,
-                ATTENTION_QUANTIZE,
-                AttentionProblem(**shape, decode_only=decode_only, chunk=traits.chunk),
-            )
-            for decode_only in ((False,) if all(self._decode.values()) else (True, False))
-        }
+        head_size = shape.head_size
+        q_width = shape.heads * head_size
+        kv_heads = local_kv_heads(shape, source.group)
+        q = Shard.of(q_width, hidden, rows=source.group.share(q_width))
+        kv_rows = range(kv_heads.start * head_size, kv_heads.stop * head_size)
+        kv = Shard.of(shape.kv_heads * head_size, hidden, rows=kv_rows)
+        qkv = {f"{name}.{names.q}": q, f"{name}.{names.k}": kv, f"{name}.{names.v}": kv}
+        o = {f"{name}.{names.o}": Shard.of(hidden, q_width, columns=q.rows)}
+        self.qkv_proj = Linear.declare(source, qkv, config.qkv_bias)
+        self.o_proj = Linear.declare(source, o, config.out_bias)
+        self.lora_targets: list[LoraTarget] = [self.qkv_proj, self.o_proj]
+
+        self._qk_norm: QKNorm | None = None
+        if config.qk_norm == "learned":
+            self._read_q_norm = source.tensor(f"{name}.{names.q_norm}.weight", head_size)
+            self._read_k_norm = source.tensor(f"{name}.{names.k_norm}.weight", head_size)
+        else:
+            self._read_q_norm = lambda: torch.ones(head_size, dtype=source.dtype, device=source.device.torch)
+            self._read_k_norm = self._read_q_norm
+        self.cache_scales = declare_cache_scales(source, name, shape)
 
     def load(self) -> None:
-        self.out.load()
-        if self._traits.qk_norm:
-            q_weight, k_weight = (read() for read in self._read_norms)
-            self._norm = QKNorm(q_weight, k_weight, self._eps)
+        self.qkv_proj.load()
+        self.o_proj.load()
+        if self._config.qk_norm:
+            self._qk_norm = QKNorm(self._read_q_norm(), self._read_k_norm(), self._qk_norm_eps)
 
-    def __call__(self, qkv: Tensor, step: Step, cos_sin: Tensor, cache: KVCache, out_bucket: Bucket) -> Any:
-        """The result has the form that `out` takes in `out_bucket`."""
-        traits, scale = self._traits, self._shape.head_size**-0.5
-        rotation = None if traits.rope == "none" else Rotation(cos_sin, traits.rope == "interleaved")
-        if step.decode_only and (fused := self._decode[out_bucket]):
-            rest = traits.temperature, traits.chunk, self.out.takes_fp8()[out_bucket]
-            return fused.run(qkv, rotation, self._norm, cache, step.batch, scale, *rest)
-        q = self._rope.run(qkv, rotation, step.positions, step.slots, cache, self._norm, traits.temperature)
-        return self._attend[step.decode_only][out_bucket].run(q, cache, step.batch, scale, traits.chunk)
+    def nodes(self, kind: StepKind) -> list[Node]:
+        """From "qkv" to "attended". The block puts the projections around them."""
+        config = self._config
+        rope = RopeProblem(
+            **vars(self._shape),
+            qk_norm=bool(config.qk_norm),
+            rope=config.rope,
+            temperature=bool(config.temperature),
+        )
+        attention = AttentionProblem(**vars(self._shape), decode_only=kind.decode_only, chunk=config.chunk)
+        return [
+            Stage(ROPE_CACHE, rope, ("qkv", "step"), ("q",), self._rope_arguments),
+            Stage(ATTENTION, attention, ("q", "step"), ("attended",), self._attention_arguments),
+        ]
+
+    def _rope_arguments(self, qkv: Tensor, step: Step) -> tuple[Any, ...]:
+        rotation = None
+        if self._config.rope != "none":
+            assert step.cos_sin is not None
+            rotation = Rotation(step.cos_sin, interleaved=self._config.rope == "interleaved")
+        cache = step.caches[self._layer]
+        return qkv, rotation, step.positions, step.slots, cache, self._qk_norm, self._config.temperature
+
+    def _attention_arguments(self, q: Tensor, step: Step) -> tuple[Any, ...]:
+        scale = self._shape.head_size**-0.5
+        return q, step.caches[self._layer], step.batch, scale, self._config.chunk

@@ -1,76 +1,109 @@
-"""The token embedding and the output head, which may share one table. Ranks share out their rows."""
+"""The token embedding and the LM head, which may share one table. Each rank has some of their rows."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from eightfold.checkpoint.source import HEAD, WeightSource
+from eightfold.checkpoint.source import WeightSource
 from eightfold.checkpoint.weight import LazyWeight, Weight
 from eightfold.dispatch import Bucket, Plan
+from eightfold.dispatch.chain import Call, Node, Stage
 from eightfold.kernels.common.fp8 import GROUP, cdiv
+from eightfold.kernels.fusions import bind_chain
 from eightfold.kernels.gemm.op import bucket_of
 from eightfold.kernels.rowwise.op import EMBED, EmbedProblem, TokenIds
-from eightfold.layers.linear import QuantizingLinear
+from eightfold.layers.linear import Linear
 
 
-def _shares(size: int, ranks: int) -> list[tuple[range, int]]:
-    """Each rank's rows, and how many of the first are a lower rank's as well.
+class VocabularyShard(NamedTuple):
+    rows: range
+    repeated: int  # how many of its first rows a lower rank has too
 
-    A gather needs equal shares. So where they do not come out even, the last reach back.
-    """
+
+def _vocabulary_shards(size: int, ranks: int) -> list[VocabularyShard]:
+    """A gather needs equal shards. So where they do not come out even, the last ones overlap those before."""
     unit = 1 if size % GROUP else GROUP  # a scale block stays whole where it can
     count = cdiv(size, ranks * unit) * unit
-    starts = [min(rank * count, size - count) for rank in range(ranks)]
-    return [
-        (range(start, start + count), min(rank * count - start, count)) for rank, start in enumerate(starts)
-    ]
+    shards = []
+    for rank in range(ranks):
+        start = min(rank * count, size - count)
+        shards.append(VocabularyShard(range(start, start + count), min(rank * count - start, count)))
+    return shards
 
 
-class Vocabulary:
-    def __init__(self, source: WeightSource, prefix: str, size: int, hidden: int, tied: bool) -> None:
-        self._group, self._shares = source.group, _shares(size, source.group.size)
-        rows, _ = self._shares[source.group.rank]
-        name, head_name = f"{prefix}model.embed_tokens", prefix + HEAD
-        if tied and source.has(f"{head_name}.weight") and not source.has(f"{name}.weight"):
-            name = head_name  # of two names for one tensor, a writer may keep either
-        self._read_table = source.tensor(f"{name}.weight", size, hidden, rows=rows)
-        self._tied = tied
-        # A tied checkpoint may store a head as well. As in Transformers, a stored one is used.
-        self.head_is_table = tied and (name == head_name or not source.has(f"{head_name}.weight"))
-        if self.head_is_table:
-            head = LazyWeight(len(rows), hidden, None, lambda: Weight(self._table, None))
-        else:
-            head = source.linear(head_name, size, hidden, rows=rows)
-        self._head = QuantizingLinear([head], source.dtype)
+class Embedding:
+    """From "token ids" to "hidden", which is zero for other ranks' tokens, and a "residual" of zeros."""
+
+    def __init__(self, source: WeightSource, name: str, vocabulary: int, hidden: int) -> None:
+        self.name = name
+        self._is_sharded = source.group.communicates
+        self._shard = _vocabulary_shards(vocabulary, source.group.size)[source.group.rank]
+        self._read_table = source.tensor(f"{name}.weight", vocabulary, hidden, rows=self._shard.rows)
         self._problem = EmbedProblem(dtype=source.dtype, width=hidden)
 
+    def load(self) -> None:
+        self.table = self._read_table()
+
+    def nodes(self) -> list[Node]:
+        lookup = Stage(
+            EMBED, self._problem, ("token ids",), ("hidden", "residual"), lambda ids: (self.table, ids)
+        )
+        if not self._is_sharded:
+            return [lookup]
+        return [
+            Call(self._to_local_ids, ("token ids",), ("token ids", "other ranks")),
+            lookup,
+            Call(lambda hidden, mask: hidden.masked_fill_(mask, 0), ("hidden", "other ranks"), ("hidden",)),
+        ]
+
+    def _to_local_ids(self, token_ids: TokenIds) -> tuple[TokenIds, Tensor]:
+        """Rows of this rank's table, and a mask of the tokens that other ranks look up."""
+        ids = token_ids.pool.index_select(0, token_ids.places) - self._shard.rows.start
+        other_ranks = (ids < self._shard.repeated) | (ids >= len(self._shard.rows))
+        places = torch.arange(len(ids), dtype=torch.int32, device=ids.device)
+        return TokenIds(ids.masked_fill(other_ranks, 0), places), other_ranks[:, None]
+
+
+class LMHead:
+    """`tied_to` is the embedding, if the config ties the two."""
+
+    def __init__(
+        self, source: WeightSource, name: str, vocabulary: int, hidden: int, tied_to: Embedding | None
+    ) -> None:
+        self._group = source.group
+        self._shards = _vocabulary_shards(vocabulary, source.group.size)
+        self._tied_to = tied_to
+        rows = self._shards[source.group.rank].rows
+        # A tied checkpoint may store a head as well. As in Transformers, a stored one is used.
+        if tied_to and (tied_to.name == name or not source.has(f"{name}.weight")):
+            self.is_embedding = True
+            weight = LazyWeight(len(rows), hidden, None, lambda: Weight(tied_to.table, None))
+        else:
+            self.is_embedding = False
+            weight = source.linear(name, vocabulary, hidden, rows=rows)
+        self._linear = Linear([weight], source.dtype)
+
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
-        self._embed = plan.bind(EMBED, self._problem)
-        self._head.bind(plan, buckets)
+        """It has chains of its own, since it runs only on the rows that sample."""
+        self._chains = {
+            bucket: bind_chain(plan, self._linear.nodes(bucket, "normed", "logits"), ("normed",), "logits")
+            for bucket in buckets
+        }
 
     def load(self) -> None:
-        self._table = self._read_table()
-        self._head.load()
-        values, scale = self._head.weights[0]
-        if self._tied and scale is None and torch.equal(values, self._table):
-            self._table = values
+        """Call it after the embedding's `load`."""
+        self._linear.load()
+        values, scale = self._linear.weights[0]
+        if self._tied_to and scale is None and torch.equal(values, self._tied_to.table):
+            self._tied_to.table = values  # a stored copy of the table is held only once
 
-    def embed(self, token_ids: TokenIds) -> tuple[Tensor, Tensor]:
-        """Returns the first block's `x` and `residual`. `x` is zero for the tokens of other ranks."""
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """The logits of the whole vocabulary."""
+        local: Tensor = self._chains[bucket_of(len(hidden))](hidden)
         if not self._group.communicates:
-            x, residual = self._embed.run(self._table, token_ids)
-            return x, residual
-        rows, repeated = self._shares[self._group.rank]
-        ids = token_ids.pool.index_select(0, token_ids.places) - rows.start
-        others = (ids < repeated) | (ids >= len(rows))
-        places = torch.arange(len(ids), dtype=torch.int32, device=ids.device)
-        x, residual = self._embed.run(self._table, TokenIds(ids.masked_fill(others, 0), places))
-        return x.masked_fill_(others[:, None], 0), residual
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        own = self._head(hidden, bucket_of(len(hidden)))
-        if not self._group.communicates:
-            return own
-        parts = zip(self._group.all_gather(own).split(len(own)), self._shares, strict=True)
-        return torch.cat([part[:, repeated:] for part, (_, repeated) in parts], dim=1)
+            return local
+        by_rank = self._group.all_gather(local).split(len(local))
+        columns = [logits[:, shard.repeated :] for logits, shard in zip(by_rank, self._shards, strict=True)]
+        return torch.cat(columns, dim=1)

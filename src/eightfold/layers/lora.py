@@ -1,28 +1,21 @@
-"""A layer's share of the adapters that are on the device."""
+"""A linear layer's share of the LoRA adapters that are on the device."""
 
-from collections.abc import Iterable
+import math
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
-from torch import Tensor
 
 from eightfold.checkpoint.adapter import Adapter, plain_name
 from eightfold.checkpoint.shard import Shard
-from eightfold.dispatch import Binding, Bucket, Op, Plan
+from eightfold.dispatch import Bucket
+from eightfold.dispatch.chain import Stage
 from eightfold.kernels.common.fp8 import cdiv
-from eightfold.kernels.lora.op import (
-    LORA_SHRINK,
-    NORM_LORA_SHRINK,
-    RANK_UNIT,
-    LoraProblem,
-    Shrunk,
-    lora_bucket,
-)
+from eightfold.kernels.lora.op import LORA_EXPAND, LORA_SHRINK, RANK_UNIT, LoraProblem, lora_bucket
 
 
-class Slots(Protocol):
-    """A layer's room for adapters."""
+class LoraWeights(Protocol):
+    """A layer's room for adapters: one slot for each adapter of a step."""
 
     shards: dict[str, Shard]  # of each module's weight, by `plain_name`
     size: int  # bytes
@@ -32,67 +25,61 @@ class Slots(Protocol):
     def write(self, slot: int, adapter: Adapter) -> None: ...
 
 
-class Adaptable(Protocol):
-    def adapt(self, slots: int, rank: int) -> Slots: ...
+class LoraTarget(Protocol):
+    """A layer that adapters may change."""
+
+    def add_lora(self, slots: int, rank: int) -> LoraWeights: ...
 
 
-class Lora:
-    """`adapters` is int32 [tokens]: each row's slot, or -1.
+class LinearLora:
+    """A GPU holds the columns of A and the rows of B that match its shard, so LoRA adds no collective."""
 
-    A rank has the columns of A and the rows of B that it has of the weight, so LoRA adds no collective.
-    """
-
-    def __init__(
-        self, modules: dict[str, Shard], dtype: torch.dtype, slots: int, rank: int, expand: Op
-    ) -> None:
+    def __init__(self, modules: dict[str, Shard], dtype: torch.dtype, slots: int, rank: int) -> None:
         self.shards = {plain_name(name): shard for name, shard in modules.items()}
-        widths, (k, *_) = zip(*(shard.shape for shard in modules.values()), strict=True)
-        rank = cdiv(rank, RANK_UNIT) * RANK_UNIT
-        self._problem = LoraProblem(dtype=dtype, k=k, widths=widths, rank=rank, slots=slots)
-        self._sizes = (slots, self._problem.ranks, k), (slots, sum(widths), rank)
-        self.size = sum(torch.Size(size).numel() for size in self._sizes) * dtype.itemsize
-        self._expand = expand
-        self._bindings: dict[Bucket, tuple[LoraProblem, Binding, Binding]] = {}
-
-    def bind(self, plan: Plan, buckets: Iterable[Bucket]) -> None:
-        for bucket in buckets:
-            problem = replace(self._problem, tokens=lora_bucket(bucket.low))
-            self._bindings[bucket] = (
-                problem,
-                plan.bind(LORA_SHRINK, problem),
-                plan.bind(self._expand, problem),
-            )
-
-    def bind_with_norm(self, plan: Plan, bucket: Bucket) -> bool:
-        """Whether a kernel serves. `shrink` then takes the norm's arguments in place of its result."""
-        problem = replace(self._problem, tokens=lora_bucket(bucket.low), normed=True)
-        if shrink := plan.bind_fusion(NORM_LORA_SHRINK, problem):
-            self._bindings[bucket] = problem, shrink, plan.bind(self._expand, problem)
-        return shrink is not None
+        widths = tuple(len(shard.rows) for shard in modules.values())
+        k = len(next(iter(modules.values())).columns)
+        padded_rank = cdiv(rank, RANK_UNIT) * RANK_UNIT
+        self._problem = LoraProblem(dtype=dtype, k=k, widths=widths, rank=padded_rank, slots=slots)
+        self._a_shape = slots, len(widths) * padded_rank, k
+        self._b_shape = slots, sum(widths), padded_rank
+        self.size = (math.prod(self._a_shape) + math.prod(self._b_shape)) * dtype.itemsize
 
     def load(self, device: torch.device) -> None:
-        self._a, self._b = (
-            torch.zeros(size, dtype=self._problem.dtype, device=device) for size in self._sizes
-        )
+        self._a = torch.zeros(self._a_shape, dtype=self._problem.dtype, device=device)
+        self._b = torch.zeros(self._b_shape, dtype=self._problem.dtype, device=device)
 
     def write(self, slot: int, adapter: Adapter) -> None:
-        """Queued behind the steps that still read the slot, so the host need not wait for them."""
-        a_parts, b_parts = self._a[slot].zero_().chunk(len(self.shards)), self._b[slot].zero_()
-        for (name, shard), a, b in zip(
-            self.shards.items(), a_parts, b_parts.split(self._problem.widths), strict=True
-        ):
-            if factors := adapter.modules.get(name):
-                a[: len(factors.a)].copy_(
-                    factors.a[:, shard.columns.start : shard.columns.stop], non_blocking=True
-                )
-                b[:, : len(factors.a)].copy_(factors.b[shard.rows.start : shard.rows.stop], non_blocking=True)
+        """The copies queue behind the steps that still read the slot, so the host need not wait for those."""
+        a_parts = self._a[slot].zero_().chunk(len(self.shards))
+        b_parts = self._b[slot].zero_().split(self._problem.widths)
+        for (name, shard), a, b in zip(self.shards.items(), a_parts, b_parts, strict=True):
+            factors = adapter.modules.get(name)
+            if factors is None:
+                continue
+            rank = len(factors.a)
+            a[:rank].copy_(factors.a[:, shard.columns.start : shard.columns.stop], non_blocking=True)
+            b[:, :rank].copy_(factors.b[shard.rows.start : shard.rows.stop], non_blocking=True)
 
-    def shrink(self, inputs: tuple[Any, ...], bucket: Bucket, adapters: Tensor | None) -> Shrunk:
-        problem, shrink, _ = self._bindings[bucket]
-        shrunk: Shrunk = shrink.run(*inputs, self._a, adapters, problem.depth)
-        return shrunk
+    def shrink(self, bucket: Bucket, source: str) -> Stage:
+        problem = self._problem_in(bucket)
+        depth = problem.depth
+        return Stage(
+            LORA_SHRINK,
+            problem,
+            inputs=(source, "step"),
+            outputs=("shrunk",),
+            arguments=lambda x, step: (x, self._a, step.adapters, depth),
+        )
 
-    def expand(self, y: Tensor, shrunk: Shrunk, bucket: Bucket, adapters: Tensor | None) -> Tensor:
-        problem, _, expand = self._bindings[bucket]
-        out: Tensor = expand.run(y, shrunk, self._b, adapters, problem.widths)
-        return out
+    def expand(self, bucket: Bucket, result: str) -> Stage:
+        """Adds the adapters' product to the GEMM's `result`."""
+        return Stage(
+            LORA_EXPAND,
+            self._problem_in(bucket),
+            inputs=(result, "shrunk", "step"),
+            outputs=(result,),
+            arguments=lambda y, shrunk, step: (y, shrunk, self._b, step.adapters, self._problem.widths),
+        )
+
+    def _problem_in(self, bucket: Bucket) -> LoraProblem:
+        return replace(self._problem, tokens=lora_bucket(bucket.low))

@@ -1,116 +1,150 @@
-"""DeepSeek's multi-head latent attention (MLA), with `kv_b_proj` absorbed."""
+"""Multi-head latent attention (MLA).
 
-from collections.abc import Sequence
-from dataclasses import asdict
+The cache holds one latent and one rotary key for each token. `kv_b_proj` would expand the latent to keys and
+values. It is absorbed instead: its key half goes on the queries, and its value half on attention's result.
+"""
+
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import WeightSource
-from eightfold.dispatch import Bucket, Plan
-from eightfold.kernels.attention.kv_cache import HeadsProblem, KVCache
+from eightfold.dispatch.chain import Node, Stage
+from eightfold.kernels.attention.kv_cache import HeadsProblem
 from eightfold.kernels.attention.op import MLA_ATTENTION, AttentionProblem
 from eightfold.kernels.attention.rope.op import Rotation
 from eightfold.kernels.mla.op import MLA_CACHE, MLA_OUTPUT, MLA_QUERY, MLAProblem
-from eightfold.layers.attention import Step, own_heads
-from eightfold.layers.linear import Linear, QuantizingLinear
-from eightfold.layers.lora import Adaptable
+from eightfold.layers.attention import declare_cache_scales, local_shape
+from eightfold.layers.linear import Linear
+from eightfold.layers.lora import LoraTarget
 from eightfold.layers.mla_lora import MLALora
+from eightfold.layers.step import Step, StepKind
 
-_EPS = 1e-6  # of the two latents' norms, whatever the config's rms_norm_eps
+_NORM_EPS = 1e-6  # of the two latents' norms, whatever the config's rms_norm_eps
 
 
 class MLAConfig(NamedTuple):
-    query_rank: int | None  # None if the queries come straight from the hidden state
-    latent: int
-    qk_nope_head_dim: int
-    out_size: int
-    interleaved: bool
+    q_lora_rank: int | None  # None if the queries come straight from the hidden state
+    kv_lora_rank: int  # the width of the cached latent
+    qk_nope_head_dim: int  # the part of a query or key head that rope leaves alone
+    v_head_dim: int
+    interleaved: bool  # rope turns neighbouring pairs
     scale: float  # of the softmax
 
 
+class MLANames(NamedTuple):
+    """Its modules' names in a checkpoint."""
+
+    q: str  # without a q_lora_rank; with one, the next three
+    q_a: str
+    q_a_norm: str
+    q_b: str
+    kv_a: str
+    kv_a_norm: str
+    kv_b: str
+    o: str
+
+
 class MLA:
-    """As `Attention`. Ranks share out the heads, and each computes and caches all of the latents."""
+    """Each rank has some of the heads, and computes and caches all of the latents.
+
+    `shape` is the whole model's, and `layer` picks the KV cache.
+    """
 
     def __init__(
-        self, source: WeightSource, name: str, hidden: int, shape: HeadsProblem, traits: MLAConfig
+        self,
+        source: WeightSource,
+        name: str,
+        names: MLANames,
+        layer: int,
+        hidden: int,
+        shape: HeadsProblem,
+        config: MLAConfig,
     ) -> None:
-        shape, heads, share = own_heads(shape, source.group), shape.heads, source.group.share
-        self._shape, self._traits = shape, traits
-        rank, q_width, out_width = (
-            traits.query_rank,
-            heads * (traits.qk_nope_head_dim + shape.head_size),
-            heads * traits.out_size,
-        )
-        queries = Shard.of(q_width, rank or hidden, share(q_width))
-        shards = {f"{name}.q_a_proj": Shard.of(rank, hidden)} if rank else {f"{name}.q_proj": queries}
-        shards[f"{name}.kv_a_proj_with_mqa"] = Shard.of(traits.latent + shape.head_size, hidden)
-        self.first = Linear.declare(source, shards, False)
-        self._expand = (
-            QuantizingLinear.declare(source, {f"{name}.q_b_proj": queries}, False) if rank else None
-        )
-        self.out = QuantizingLinear.declare(
-            source, {f"{name}.o_proj": Shard.of(hidden, out_width, columns=share(out_width))}, False
-        )
-        self._linears = [linear for linear in (self._expand, self.out) if linear]
-        self.adaptable: list[Adaptable] = [self.first, *self._linears, self]
-        self._lora: MLALora | None = None
-        self._read_query_norm = source.tensor(f"{name}.q_a_layernorm.weight", rank) if rank else lambda: None
-        self._read_latent_norm = source.tensor(f"{name}.kv_a_layernorm.weight", traits.latent)
-        # Transposed, its scales would run along K, which no fast GEMM takes.
-        absorbed_rows = heads * (traits.qk_nope_head_dim + traits.out_size)
-        self._absorbed = f"{name}.kv_b_proj", Shard.of(absorbed_rows, traits.latent, share(absorbed_rows))
-        self._read_absorbed = source.decoded(self._absorbed[0], *self._absorbed[1][:3])
+        self._layer = layer
+        self._config = config
+        self._shape = local_shape(shape, source.group)
+        share = source.group.share
+        q_rank = config.q_lora_rank
+
+        q_width = shape.heads * (config.qk_nope_head_dim + shape.head_size)
+        q = Shard.of(q_width, q_rank or hidden, rows=share(q_width))
+        qkv = {f"{name}.{names.q_a}": Shard.of(q_rank, hidden)} if q_rank else {f"{name}.{names.q}": q}
+        qkv[f"{name}.{names.kv_a}"] = Shard.of(config.kv_lora_rank + shape.head_size, hidden)
+        self.qkv_proj = Linear.declare(source, qkv, bias=False)
+        self._q_b_proj = Linear.declare(source, {f"{name}.{names.q_b}": q}, bias=False) if q_rank else None
+        v_width = shape.heads * config.v_head_dim
+        o = Shard.of(hidden, v_width, columns=share(v_width))
+        self.o_proj = Linear.declare(source, {f"{name}.{names.o}": o}, bias=False)
+        self._linears = [linear for linear in (self.qkv_proj, self._q_b_proj, self.o_proj) if linear]
+
+        self._read_q_norm = source.tensor(f"{name}.{names.q_a_norm}.weight", q_rank) if q_rank else None
+        self._read_kv_norm = source.tensor(f"{name}.{names.kv_a_norm}.weight", config.kv_lora_rank)
+        # It is held decoded, since no fast GEMM takes its scales once it is transposed for the queries.
+        kv_b_rows = shape.heads * (config.qk_nope_head_dim + config.v_head_dim)
+        self._kv_b_name = f"{name}.{names.kv_b}"
+        self._kv_b = Shard.of(kv_b_rows, config.kv_lora_rank, rows=share(kv_b_rows))
+        self._read_kv_b = source.decoded(self._kv_b_name, kv_b_rows, config.kv_lora_rank, self._kv_b.rows)
+
         self._problem = MLAProblem(
-            **asdict(shape),
-            query_width=rank or len(queries.rows),
-            query_norm=bool(rank),
-            qk_nope_head_dim=traits.qk_nope_head_dim,
-            out_size=traits.out_size,
-            interleaved=traits.interleaved,
+            **vars(self._shape),
+            query_width=q_rank or len(q.rows),
+            query_norm=bool(q_rank),
+            qk_nope_head_dim=config.qk_nope_head_dim,
+            out_size=config.v_head_dim,
+            interleaved=config.interleaved,
         )
+        self.cache_scales = declare_cache_scales(source, name, shape)
+        self.lora_targets: list[LoraTarget] = [*self._linears, self]
+        self._lora: MLALora | None = None
 
-    def adapt(self, slots: int, rank: int) -> MLALora:
-        self._lora = MLALora(*self._absorbed, self._problem, slots, rank)
+    def add_lora(self, slots: int, rank: int) -> MLALora:
+        """For adapters on `kv_b_proj`."""
+        self._lora = MLALora(self._kv_b_name, self._kv_b, self._problem, slots, rank)
         return self._lora
-
-    def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
-        if self._lora:
-            self._lora.bind(plan)
-        for linear in self._linears:
-            linear.bind(plan, buckets)
-        self._cache, self._query, self._output = (
-            plan.bind(op, self._problem) for op in (MLA_CACHE, MLA_QUERY, MLA_OUTPUT)
-        )
-        self._attend = {
-            decode_only: plan.bind(
-                MLA_ATTENTION, AttentionProblem(**asdict(self._shape), decode_only=decode_only)
-            )
-            for decode_only in (True, False)
-        }
 
     def load(self) -> None:
         for linear in self._linears:
             linear.load()
-        self._norms = self._read_query_norm(), self._read_latent_norm()
-        absorbed, plain = (
-            self._read_absorbed().unflatten(0, (self._shape.heads, -1)),
-            self._traits.qk_nope_head_dim,
-        )
-        self._for_keys = absorbed[:, :plain].transpose(1, 2).contiguous()
-        self._for_values = absorbed[:, plain:].contiguous()
+        self._q_norm = self._read_q_norm() if self._read_q_norm else None
+        self._kv_norm = self._read_kv_norm()
+        by_head = self._read_kv_b().unflatten(0, (self._shape.heads, -1))
+        key_rows = self._config.qk_nope_head_dim
+        self._key_weight = by_head[:, :key_rows].transpose(1, 2).contiguous()
+        self._value_weight = by_head[:, key_rows:].contiguous()
 
-    def __call__(
-        self, compressed: Tensor, step: Step, cos_sin: Tensor, cache: KVCache, out_bucket: Bucket
-    ) -> Any:
-        rotation = Rotation(cos_sin, self._traits.interleaved)
-        q = self._cache.run(compressed, rotation, step.positions, step.slots, cache, *self._norms, _EPS)
-        if self._expand:
-            q = self._expand(q, step.bucket, step.adapters)
-        turned, latent = self._query.run(q, self._for_keys, rotation, step.positions)
-        if self._lora:
-            latent = latent + self._lora.on_queries(q, step.adapters).view_as(latent)
-        attended = self._attend[step.decode_only].run(turned, latent, cache, step.batch, self._traits.scale)
-        out = self._output.run(attended, self._for_values)
-        return out + self._lora.on_result(attended, step.adapters) if self._lora else out
+    def nodes(self, kind: StepKind) -> list[Node]:
+        """From "qkv" to "attended". The block puts the outer projections around them."""
+        attention = AttentionProblem(**vars(self._shape), decode_only=kind.decode_only)
+        first_query = "q compressed" if self._q_b_proj else "q"
+        return [
+            Stage(MLA_CACHE, self._problem, ("qkv", "step"), (first_query,), self._cache_arguments),
+            *(self._q_b_proj.nodes(kind.bucket, first_query, "q") if self._q_b_proj else []),
+            Stage(MLA_QUERY, self._problem, ("q", "step"), ("q rope", "q latent"), self._query_arguments),
+            *(self._lora.on_queries("q", "q latent") if self._lora else []),
+            Stage(
+                MLA_ATTENTION,
+                attention,
+                inputs=("q rope", "q latent", "step"),
+                outputs=("latents",),
+                arguments=self._attention_arguments,
+            ),
+            Stage(MLA_OUTPUT, self._problem, ("latents",), ("attended",), lambda x: (x, self._value_weight)),
+            *(self._lora.on_result("latents", "attended") if self._lora else []),
+        ]
+
+    def _rotation(self, step: Step) -> Rotation:
+        assert step.cos_sin is not None
+        return Rotation(step.cos_sin, self._config.interleaved)
+
+    def _cache_arguments(self, qkv: Tensor, step: Step) -> tuple[Any, ...]:
+        cache = step.caches[self._layer]
+        norms = self._q_norm, self._kv_norm, _NORM_EPS
+        return qkv, self._rotation(step), step.positions, step.slots, cache, *norms
+
+    def _query_arguments(self, q: Tensor, step: Step) -> tuple[Any, ...]:
+        return q, self._key_weight, self._rotation(step), step.positions
+
+    def _attention_arguments(self, q_rope: Tensor, q_latent: Tensor, step: Step) -> tuple[Any, ...]:
+        return q_rope, q_latent, step.caches[self._layer], step.batch, self._config.scale

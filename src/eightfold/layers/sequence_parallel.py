@@ -1,7 +1,8 @@
-"""Sequence parallelism: which rank has which of a step's tokens, and GEMMs that overlap their transfer.
+"""Sequence parallelism: which rank has which of a step's tokens, and how they travel between ranks.
 
-The tokens are padded, and cut into equal pieces. Each piece is shared evenly among the ranks, so gathering it
-gives adjacent tokens in their order. A rank's `own` rows are its share of each piece, end to end.
+The tokens are padded, and cut into one, two or four equal pieces, so that one piece can be multiplied while
+another travels. Each piece is shared evenly among the ranks, so gathering it gives adjacent tokens in their
+order. A rank's `own` rows are its share of each piece, end to end.
 """
 
 import math
@@ -21,23 +22,27 @@ Rows = Tensor | Quantized
 Layer = Callable[[Any, Bucket, Tensor | None], Tensor]  # (x, bucket, adapters)
 
 # Every piece reads the weights again, which for fewer tokens costs more than their transfer.
-_TWO_FROM, _FOUR_FROM = 256, 2048
+_TOKENS_FOR_TWO_PIECES = 256
+_TOKENS_FOR_FOUR_PIECES = 2048
 _ALIGNMENT = 16  # rows, so that a piece starts on 16 bytes in any tensor
 
 
 class SequenceParallel:
+    """One step's layout. `adapters` is each token's LoRA slot, and without `overlap` there is one piece."""
+
     def __init__(self, group: Group, tokens: int, adapters: Tensor | None, overlap: bool) -> None:
-        self._group, self._tokens = group, tokens
-        self._count = 1 if not overlap or tokens < _TWO_FROM else 2 if tokens < _FOUR_FROM else 4
-        unit = group.size if self._count == 1 else math.lcm(group.size, _ALIGNMENT)
-        self._sent = cdiv(tokens, self._count * unit) * unit
+        self._group = group
+        self._tokens = tokens
+        self._pieces = _count_pieces(tokens) if overlap else 1
+        unit = group.size if self._pieces == 1 else math.lcm(group.size, _ALIGNMENT)
+        self._piece_rows = cdiv(tokens, self._pieces * unit) * unit
         # Several pieces are multiplied with their padding, so that one kernel serves them all.
-        self._multiplied = min(self._sent, tokens)
-        self.bucket = bucket_of(self._multiplied)
-        self._adapters = [None] * self._count if adapters is None else self._cut(adapters, filler=-1)
+        self._gemm_rows = min(self._piece_rows, tokens)
+        self.bucket = bucket_of(self._gemm_rows)
+        self._adapters = [None] * self._pieces if adapters is None else self._cut(adapters, filler=-1)
 
     def gather(self, own: Tensor) -> Tensor:
-        """Every rank's own rows, as the step's tokens."""
+        """All of the step's tokens, from each rank's own rows."""
         return self._joined(self._gathered(own))
 
     def scatter(self, part: Tensor) -> Tensor:
@@ -45,46 +50,52 @@ class SequenceParallel:
         return self._scattered(self._cut(part))
 
     def gather_into(self, layer: Layer, own: Rows) -> Tensor:
-        """`layer` of `gather`. It works on one piece while the later ones travel."""
+        """`layer(gather(own))`. The layer works on one piece while the later ones travel."""
         return self._joined(self._through(layer, self._gathered(own)))
 
     def scatter_from(self, layer: Layer, x: Rows) -> Tensor:
-        """`scatter` of `layer`. One piece's result travels while it works on the next."""
+        """`scatter(layer(x))`. One piece's result travels while the layer works on the next."""
         return self._scattered(self._through(layer, self._cut(x)))
 
     def around(self, layer: Layer, own: Rows) -> Tensor:
-        """Both at once, for a layer in which no token needs another."""
+        """`scatter(layer(gather(own)))`, for a layer in which no token needs another."""
         return self._scattered(self._through(layer, self._gathered(own)))
 
     def _through(self, layer: Layer, pieces: Iterable[Rows]) -> Iterator[Tensor]:
         return (layer(x, self.bucket, slots) for x, slots in zip(pieces, self._adapters, strict=True))
 
     def _gathered(self, own: Any) -> Iterator[Any]:
-        """Starts every transfer, and waits for each only when it is asked for."""
-        share = self._sent // self._group.size
-        pieces = [_rows(own, index * share, share) for index in range(self._count)]
+        """Starts every transfer, and waits for each only when its piece is needed."""
+        share = self._piece_rows // self._group.size
+        pieces = [_rows(own, index * share, share) for index in range(self._pieces)]
         for started in [map_tensors(self._start_gather, piece) for piece in pieces]:
-            yield _rows(_arrived(started), 0, self._multiplied)
+            yield _rows(_arrived(started), 0, self._gemm_rows)
 
     def _start_gather(self, x: Tensor) -> Any:
         group = self._group
-        return group.start_all_gather(x) if self._count > 1 else group.all_gather(x)
+        return group.start_all_gather(x) if self._pieces > 1 else group.all_gather(x)
 
     def _scattered(self, parts: Iterable[Tensor]) -> Tensor:
-        if self._count == 1:  # with nothing to overlap, another stream would only add latency
+        if self._pieces == 1:  # with nothing to overlap, another stream would only add latency
             (part,) = parts
-            return self._group.reduce_scatter(_padded(part, self._sent))
-        started = [self._group.start_reduce_scatter(_padded(part, self._sent)) for part in parts]
+            return self._group.reduce_scatter(_padded(part, self._piece_rows))
+        started = [self._group.start_reduce_scatter(_padded(part, self._piece_rows)) for part in parts]
         return torch.cat([pending.wait() for pending in started])
 
     def _cut(self, x: Any, filler: int = 0) -> list[Any]:
-        size = self._multiplied
-        pieces = (_rows(x, index * size, size) for index in range(self._count))
+        size = self._gemm_rows
+        pieces = (_rows(x, index * size, size) for index in range(self._pieces))
         return [map_tensors(lambda part: _padded(part, size, filler), piece) for piece in pieces]
 
     def _joined(self, pieces: Iterable[Tensor]) -> Tensor:
         parts = list(pieces)
         return parts[0] if len(parts) == 1 else torch.cat(parts)[: self._tokens]
+
+
+def _count_pieces(tokens: int) -> int:
+    if tokens >= _TOKENS_FOR_FOUR_PIECES:
+        return 4
+    return 2 if tokens >= _TOKENS_FOR_TWO_PIECES else 1
 
 
 def _rows(x: Any, first: int, count: int) -> Any:

@@ -1,1 +1,1 @@
-"""Model families. All of them run on one decoder; a family is the few settings in which it differs."""
+"""One decoder of blocks, and the families that fill it."""

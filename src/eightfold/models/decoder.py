@@ -1,120 +1,109 @@
 """The decoder that every family shares."""
 
-import re
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Plan
+from eightfold.dispatch.chain import Chain, Link, Node
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE, KVCache
+from eightfold.kernels.fusions import bind_chain
 from eightfold.kernels.gemm.op import BUCKETS, bucket_index
 from eightfold.kernels.rowwise.op import TokenIds
 from eightfold.kernels.sampling.op import ARGMAX, ArgmaxProblem
-from eightfold.layers.attention import Step, own_heads
-from eightfold.layers.combine import CombinedNorm
-from eightfold.layers.embedding import Vocabulary
-from eightfold.layers.lora import Adaptable
+from eightfold.layers.attention import local_shape
+from eightfold.layers.embedding import Embedding, LMHead
 from eightfold.layers.norm import AddNorm
-from eightfold.layers.sequence_parallel import SequenceParallel
-from eightfold.models.block import Block, SequenceBlock, SplitBlock
+from eightfold.layers.step import Step, StepKind
+from eightfold.models.communication import AllReduce, Communication, GatherScatter
 from eightfold.models.config import ModelConfig
+from eightfold.models.families import FAMILIES
+from eightfold.models.family import BlockParts, ModelNames
 from eightfold.models.lora_slots import LoraSlots
 from eightfold.models.parallel_config import ParallelConfig, require_even_split
 
-_LANGUAGE_MODEL = "language_model."  # of a multimodal checkpoint
-_PLAIN = ParallelConfig()
-
-
-def _is_not_for_text(config: ModelConfig, name: str) -> bool:
-    """Llama 4's vision tower, and the layers that DeepSeek stores after its last for speculative decoding."""
-    if config.family == "llama4":
-        return name.startswith(("vision_model.", "multi_modal_projector."))
-    layer = re.match(r"model\.layers\.(\d+)\.", name)
-    return config.family == "deepseek_v3" and layer is not None and int(layer[1]) >= len(config.layers)
+_MULTIMODAL_PREFIX = "language_model."  # before every name, in a checkpoint that also has a vision tower
+_TENSOR_PARALLEL_ONLY = ParallelConfig()
+_TOKENS_OF_LAST_KIND = 4096  # all larger steps are of the same kind
 
 
 class Decoder:
-    """Building one declares its weights and checks them against the source; it reads none.
+    """Making one declares its weights and checks them against the source. It reads none until `load`.
 
     It holds one rank's share. All ranks call it with the same inputs, and get the same result.
     """
 
     def __init__(
-        self, config: ModelConfig, source: WeightSource, fp8_cache: bool, split: ParallelConfig = _PLAIN
+        self,
+        config: ModelConfig,
+        source: WeightSource,
+        fp8_cache: bool,
+        parallel: ParallelConfig = _TENSOR_PARALLEL_ONLY,
     ) -> None:
-        require_even_split(config, source.group.size, split)
-        self.config, self.dtype, self.device, self.group = config, source.dtype, source.device, source.group
-        self.split = (
-            split._replace(sequence=split.sequence or split.overlap) if self.group.communicates else _PLAIN
-        )
-        kind = SequenceBlock if self.split.sequence else SplitBlock if self.group.communicates else Block
-        shape = config.cache_shape(self.dtype, fp8_cache)
-        self.cache_shape = own_heads(shape, self.group)
-        prefix = _LANGUAGE_MODEL if source.has(f"{_LANGUAGE_MODEL}model.norm.weight") else ""
-        self.vocabulary = Vocabulary(source, prefix, config.vocabulary, config.hidden, config.tied)
-        self.blocks: list[Block] = []
-        incoming = None
-        for index, traits in enumerate(config.layers):
-            block = kind(
-                config, source, f"{prefix}model.layers.{index}", traits, shape, incoming, self.split.experts
+        require_even_split(config, source.group.size, parallel)
+        self.config = config
+        self.dtype = source.dtype
+        self.device = source.device
+        self.group = source.group
+        self.parallel = _TENSOR_PARALLEL_ONLY
+        if self.group.communicates:
+            self.parallel = parallel._replace(sequence=parallel.sequence or parallel.overlap)
+        self._communication: Communication = AllReduce(self.group)
+        if self.parallel.sequence:
+            self._communication = GatherScatter(self.group, self.parallel.overlap)
+
+        self._family = FAMILIES[config.family]
+        names = self._family.names
+        if source.has(f"{_MULTIMODAL_PREFIX}{names.norm}.weight"):
+            names = ModelNames(*(_MULTIMODAL_PREFIX + name for name in names))
+        if config.tied and source.has(f"{names.head}.weight") and not source.has(f"{names.embedding}.weight"):
+            names = names._replace(embedding=names.head)  # a writer may keep either name of a tied tensor
+        self.embedding = Embedding(source, names.embedding, config.vocabulary, config.hidden)
+        tied_to = self.embedding if config.tied else None
+        self.lm_head = LMHead(source, names.head, config.vocabulary, config.hidden, tied_to)
+
+        whole_shape = config.cache_shape(self.dtype, fp8_cache)
+        self.cache_shape = local_shape(whole_shape, self.group)
+        self.blocks = [
+            self._family.build_block(
+                BlockParts(
+                    source, config, f"{names.layers}.{index}", index, whole_shape, self.parallel.experts
+                )
             )
-            self.blocks.append(block)
-            incoming = block.outgoing
-        norm = AddNorm(source, f"{prefix}model.norm", config.hidden, config.norm_eps)
-        self.norm = CombinedNorm(incoming, norm) if incoming else norm
-        source.finish(lambda name: _is_not_for_text(config, name))
+            for index in range(len(config.layers))
+        ]
+        self.norm = AddNorm(source, names.norm, config.hidden, config.norm_eps)
+        source.finish(self._is_unused)
         self.size = source.size
         self.adapters: LoraSlots | None = None
 
-    def adapt(self, slots: int, rank: int) -> None:
+    def add_lora(self, slots: int, rank: int) -> None:
         """Declares room for adapters on every projection but those of routed experts."""
-        layers: list[Adaptable] = [
-            layer
-            for block in self.blocks
-            for part in (block.attention, block.mlp)
-            for layer in part.adaptable
-        ]
-        self.adapters = LoraSlots(layers, slots, rank, self.dtype, partial(_is_not_for_text, self.config))
+        targets = []
+        for block in self.blocks:
+            targets += block.mixer.lora_targets + block.ffn.lora_targets
+        self.adapters = LoraSlots(targets, slots, rank, self.dtype, self._is_unused)
         self.size += self.adapters.size
 
-    @property
-    def cache_bytes_per_token(self) -> int:
-        return len(self.blocks) * self.cache_shape.bytes_per_token
-
-    def new_caches(self, pages: int) -> list[KVCache]:
-        """One for each layer, uninitialized."""
-        shape, device = self.cache_shape, self.device.torch
-        keys, values = (
-            torch.empty(
-                (len(self.blocks), pages, PAGE_SIZE, shape.kv_heads, size),
-                dtype=shape.cache_dtype,
-                device=device,
-            )
-            for size in (shape.head_size, shape.value_size)
+    def bind(self, plan: Plan, max_tokens: int, max_logit_rows: int) -> None:
+        """Gives the model a chain of kernels for each kind of step."""
+        kinds = dict.fromkeys(
+            self._communication.kind_of(tokens, decode_only)
+            for tokens in range(1, min(max_tokens, _TOKENS_OF_LAST_KIND) + 1)
+            for decode_only in (True, False)
         )
-        caches = [KVCache(*parts) for parts in zip(keys, values, strict=True)]
-        if not shape.fp8_cache:
-            return caches
-        scales = (
-            torch.ones(2, shape.kv_heads) if block.cache_scales is None else block.cache_scales
-            for block in self.blocks
-        )
-        return [cache._replace(scales=own.to(device)) for cache, own in zip(caches, scales, strict=True)]
-
-    def bind(self, plan: Plan, most_tokens: int, most_logit_rows: int) -> None:
-        for block in self.blocks:
-            block.bind(plan, BUCKETS[: bucket_index(most_tokens) + 1])
-        self.norm.bind(plan)
-        self.vocabulary.bind(plan, BUCKETS[: bucket_index(most_logit_rows) + 1])
+        self._chains: dict[StepKind, Chain] = {
+            kind: bind_chain(plan, self._nodes(kind), ("token ids", "step"), "normed") for kind in kinds
+        }
+        self.lm_head.bind(plan, BUCKETS[: bucket_index(max_logit_rows) + 1])
         self.argmax = plan.bind(ARGMAX, ArgmaxProblem(dtype=self.dtype, width=self.config.vocabulary))
 
     def load(self, context: int, advance: Callable[[int], None]) -> None:
-        """Reads the weights a layer at a time, calling `advance(1)` after each and once for the rest."""
-        self.vocabulary.load()
+        """Reads the weights a block at a time, calling `advance(1)` after each and once for the rest."""
+        self.embedding.load()
+        self.lm_head.load()
         self.norm.load()
         if self.adapters:
             self.adapters.load(self.device.torch)
@@ -126,15 +115,43 @@ class Decoder:
 
     def __call__(self, token_ids: TokenIds, step: Step, caches: Sequence[KVCache]) -> Tensor:
         """The normed hidden state of every row, [tokens, hidden]."""
-        x: Any
-        x, residual = self.vocabulary.embed(token_ids)
-        if self.split.sequence:
-            pieces = SequenceParallel(self.group, len(x), step.adapters, self.split.overlap)
-            x, step = pieces.scatter(x), step._replace(pieces=pieces)
-            residual = torch.zeros_like(x)
-        elif self.group.communicates:
-            x = self.group.all_reduce(x)
-        for block, cache in zip(self.blocks, caches, strict=True):
-            x, residual = block(x, residual, step, self._cos_sin, cache)
-        hidden = self.norm(x, residual)[0]
-        return step.pieces.gather(hidden) if step.pieces else hidden
+        chain = self._chain_for(len(step.positions), step.decode_only)
+        normed: Tensor = chain(token_ids, step._replace(caches=caches, cos_sin=self._cos_sin))
+        return normed
+
+    def links(self, tokens: int, decode_only: bool) -> Iterator[Link]:
+        """What such a step runs, in order."""
+        return self._chain_for(tokens, decode_only).links()
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        return len(self.blocks) * self.cache_shape.bytes_per_token
+
+    def new_caches(self, pages: int) -> list[KVCache]:
+        """One for each layer, uninitialized."""
+        shape = self.cache_shape
+        device = self.device.torch
+        outer_sizes = len(self.blocks), pages, PAGE_SIZE, shape.kv_heads
+        keys = torch.empty((*outer_sizes, shape.head_size), dtype=shape.cache_dtype, device=device)
+        values = torch.empty((*outer_sizes, shape.value_size), dtype=shape.cache_dtype, device=device)
+        caches = []
+        for layer, block in enumerate(self.blocks):
+            scales = None
+            if shape.fp8_cache:
+                stored = block.mixer.cache_scales
+                scales = (torch.ones(2, shape.kv_heads) if stored is None else stored).to(device)
+            caches.append(KVCache(keys[layer], values[layer], scales))
+        return caches
+
+    def _nodes(self, kind: StepKind) -> list[Node]:
+        """The whole forward pass is one chain, so a fusion can reach from one block into the next."""
+        nodes = [*self.embedding.nodes(), *self._communication.after_embedding()]
+        for block in self.blocks:
+            nodes += block.nodes(kind, self._communication)
+        return [*nodes, self.norm.stage(), *self._communication.after_last_norm()]
+
+    def _chain_for(self, tokens: int, decode_only: bool) -> Chain:
+        return self._chains[self._communication.kind_of(tokens, decode_only)]
+
+    def _is_unused(self, tensor_name: str) -> bool:
+        return self._family.is_unused(self.config, tensor_name)

@@ -8,25 +8,29 @@ from eightfold.models.config import ModelConfig
 
 
 class ParallelConfig(NamedTuple):
-    """What is done beyond cutting heads, widths and the vocabulary."""
+    """What is used on top of tensor parallelism, which splits heads, widths and the vocabulary."""
 
-    experts: bool = False  # a rank has whole experts, and not a slice of each
-    sequence: bool = False  # between blocks, a rank has only its share of the tokens
-    overlap: bool = False  # as `sequence`, in pieces that travel while others are multiplied
-
-
-def require_even_split(config: ModelConfig, ranks: int, split: ParallelConfig) -> None:
-    if (obstacle := _obstacle(config, ranks, split.experts)) is None:
-        return
-    working = [size for size in range(1, config.heads + 1) if not _obstacle(config, size, split.experts)]
-    whole_experts = "" if _obstacle(config, ranks, True) else f"; so does {ranks} with enable_expert_parallel"
-    raise EightfoldError(
-        f"tensor_parallel_size={ranks} cannot split this model's {obstacle}. "
-        f"Sizes that work: {', '.join(map(str, working))}{whole_experts}."
+    experts: bool = False  # expert parallelism: a rank has whole experts, and not a slice of each
+    sequence: bool = False  # sequence parallelism: between GEMMs, a rank has only its share of the tokens
+    overlap: bool = (
+        False  # async TP: sequence parallelism in pieces, which travel while others are multiplied
     )
 
 
-def _obstacle(config: ModelConfig, ranks: int, whole_experts: bool) -> str | None:
+def require_even_split(config: ModelConfig, ranks: int, parallel: ParallelConfig) -> None:
+    obstacle = _obstacle(config, ranks, parallel.experts)
+    if obstacle is None:
+        return
+    working = [size for size in range(1, config.heads + 1) if not _obstacle(config, size, parallel.experts)]
+    other_way = "" if _obstacle(config, ranks, True) else f"; so does {ranks} with enable_expert_parallel"
+    raise EightfoldError(
+        f"tensor_parallel_size={ranks} cannot split this model's {obstacle}. "
+        f"Sizes that work: {', '.join(map(str, working))}{other_way}."
+    )
+
+
+def _obstacle(config: ModelConfig, ranks: int, expert_parallel: bool) -> str | None:
+    """What does not divide among so many ranks, if anything."""
     if config.heads % ranks:
         return f"{config.heads} attention heads"
     if config.kv_heads % ranks and ranks % config.kv_heads:
@@ -37,8 +41,8 @@ def _obstacle(config: ModelConfig, ranks: int, whole_experts: bool) -> str | Non
                 return f"MLP width of {mlp.width}"
         elif mlp.shared_width % ranks:
             return f"shared experts' width of {mlp.shared_width}"
-        elif whole_experts and mlp.experts < ranks:
+        elif expert_parallel and mlp.experts < ranks:
             return f"{mlp.experts} experts"
-        elif not whole_experts and mlp.width % ranks:
+        elif not expert_parallel and mlp.width % ranks:
             return f"experts' width of {mlp.width}"
     return None

@@ -9,6 +9,7 @@ import torch
 
 import eightfold
 from eightfold import EightfoldError
+from eightfold.dispatch.chain import Call
 from eightfold.dispatch.trial.child import TrialProcess
 from eightfold.engine.runner.step_buffer import StepBuffer
 from eightfold.kernels.attention.op import ATTENTION, AttentionProblem
@@ -134,10 +135,11 @@ def test_graphs_that_are_wired_wrongly_are_dropped(tiny, gpu, caplog):
 def test_without_agreement_the_engine_refuses_to_start(tiny):
     eightfold.register_kernel("linear", "right", eightfold.reference("linear"))
 
-    def embed_at_random(_, ids):
+    def embed_at_random(ids):
         return tuple(torch.randn(2, len(ids[1]), 192))
 
-    with mock.patch("eightfold.layers.embedding.Vocabulary.embed", embed_at_random):
+    nodes = [Call(embed_at_random, ("token ids",), ("hidden", "residual"))]
+    with mock.patch("eightfold.layers.embedding.Embedding.nodes", return_value=nodes):
         with pytest.raises(EightfoldError, match="Refusing to start"):
             on_cpu(tiny.folder, **SMALL)
 

@@ -72,7 +72,7 @@ def split(size, experts, way):
 def test_every_family(case, models):
     tiny, each = models(case[0])
     with forked_ranks(), on_cpu(tiny.folder, **OPTIONS, **split(*case[1:])) as llm:
-        assert llm._engine.runner.model.split == (case[2], case[3] is not None, case[3] is ASYNC)
+        assert llm._engine.runner.model.parallel == (case[2], case[3] is not None, case[3] is ASYNC)
         assert logprob_errors(llm, each, PROMPTS, 3).abs().max() < 1e-3
 
 

@@ -1,5 +1,6 @@
 """Faults between the kernels, which the canary must find, and harmless noise, which it must let pass."""
 
+from dataclasses import replace
 from itertools import count
 from unittest import mock
 
@@ -9,7 +10,7 @@ import torch
 import eightfold
 from eightfold import EightfoldError
 from eightfold.engine.distributed import launch as ranks
-from eightfold.layers.linear import Linear
+from eightfold.kernels import fusions
 from eightfold.models.block import Block
 from eightfold.parallel import Group
 from tests.support.engines import generate, greedy, logprob_errors, on_cpu, on_kernels, random_tokens, typical
@@ -34,23 +35,34 @@ def assert_right(llm, tiny):
     assert generate(llm, PROMPTS, greedy(6)) == [tiny.greedy(prompt, 6) for prompt in PROMPTS]
 
 
-def block_with_a_stale_residual(self, x, residual, step, cos_sin, cache):
-    x, _ = self._attend(x, residual, step, cos_sin, cache)
-    return self.mlp(x, residual, step.bucket, step.adapters)
+def block_with_a_stale_residual(self, *arguments, right=Block.nodes):
+    norm, *rest = right(self, *arguments)
+    return [replace(norm, outputs=("normed", "dropped")), *rest]
 
 
-def fused_with_a_stale_residual(self, fused, inputs, *rest, right=Linear.after_norm):
-    return right(self, fused, inputs, *rest)[0], inputs[1]
+def stale_residual(x, residual, *rest):
+    return x, torch.zeros_like(residual), *rest
 
 
-def fused_with_a_wrong_argument(self, fused, inputs, *rest, right=Linear.after_norm):
-    x, residual, weight, eps = inputs
-    return right(self, fused, (x, residual, -weight, eps), *rest)
+def wrong_norm_weight(x, residual, weight, *rest):
+    return x, residual, -weight, *rest
+
+
+def norm_fusions_with(fault):
+    """Patches the fusions of a norm and a GEMM, so that `fault` changes their arguments."""
+    right = fusions._fuse
+
+    def fuse(op, *rest, **options):
+        if op.name in ("norm_linear", "norm_gated_linear"):
+            options["rearrange"] = lambda arguments: fault(*arguments)
+        return right(op, *rest, **options)
+
+    return mock.patch.object(fusions, "_fuse", fuse)
 
 
 FUSED_FAULTS = {
-    fused_with_a_stale_residual: "gives a residual that the model drops",
-    fused_with_a_wrong_argument: "gives another result without fusions",
+    stale_residual: "is given a stale residual",
+    wrong_norm_weight: "than the ops that it replaces",
 }
 
 
@@ -65,15 +77,15 @@ def test_sound_fusions_pass(family, tmp_path, caplog):
 
 def test_a_stale_residual_in_the_block_stops_the_start(tiny):
     register_right("linear")
-    with mock.patch.object(Block, "__call__", block_with_a_stale_residual):
-        with pytest.raises(EightfoldError, match="drops the residual that add_norm gives"):
+    with mock.patch.object(Block, "nodes", block_with_a_stale_residual):
+        with pytest.raises(EightfoldError, match="gives add_norm a stale residual"):
             on_cpu(tiny.folder, **SMALL)
 
 
 @pytest.mark.parametrize("fault", FUSED_FAULTS)
 def test_a_fusion_that_is_wired_wrongly_is_set_aside(fault, tiny, caplog):
     register_right("norm_linear")
-    with mock.patch.object(Linear, "after_norm", fault):
+    with norm_fusions_with(fault):
         llm = on_cpu(tiny.folder, **SMALL)
         assert FUSED_FAULTS[fault] in caplog.text and "norm_linear" not in ops_served(llm)
         assert_right(llm, tiny)
@@ -89,7 +101,7 @@ def fusable(tmp_path_factory, gpu):
 
 @pytest.mark.parametrize("fault", FUSED_FAULTS)
 def test_hoppers_fusions_that_are_wired_wrongly_are_set_aside(fault, fusable, gpu, caplog):
-    with mock.patch.object(Linear, "after_norm", fault):
+    with norm_fusions_with(fault):
         llm = on_kernels(fusable.folder, gpu, **SMALL)
         assert FUSED_FAULTS[fault] in caplog.text
         assert not ops_served(llm) & {"norm_linear", "norm_gated_linear"}
@@ -97,8 +109,8 @@ def test_hoppers_fusions_that_are_wired_wrongly_are_set_aside(fault, fusable, gp
 
 
 def test_a_stale_residual_in_the_block_stops_the_start_on_a_gpu(fusable, gpu):
-    with mock.patch.object(Block, "__call__", block_with_a_stale_residual):
-        with pytest.raises(EightfoldError, match="drops the residual"):
+    with mock.patch.object(Block, "nodes", block_with_a_stale_residual):
+        with pytest.raises(EightfoldError, match="a stale residual"):
             on_kernels(fusable.folder, gpu, **SMALL)
 
 

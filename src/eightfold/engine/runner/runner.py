@@ -77,7 +77,7 @@ class Runner:
         """Runs every bound kernel once, and the largest step, so that nothing is left to compile."""
         limits = self._limits
         sizes = [bucket.high or limits.tokens for bucket in BUCKETS[: bucket_index(limits.tokens) + 1]]
-        if self.model.split.overlap:
+        if self.model.parallel.overlap:
             # An overlapped step runs as two halves, and only these halves use the second-to-last bucket.
             sizes.append(2 * BUCKETS[-1].low - 2)
         sizes = [min(size, limits.tokens) for size in sizes]
@@ -86,7 +86,7 @@ class Runner:
         shapes += [Shape(size, min(size, limits.sequences), decode_only=False) for size in sizes]
         for shape in dict.fromkeys(shapes):
             self.buffer.fill(shape, [])
-            self.model.argmax.run(self.model.vocabulary.logits(self.run_eagerly(shape)[: limits.logit_rows]))
+            self.model.argmax.run(self.model.lm_head(self.run_eagerly(shape)[: limits.logit_rows]))
 
     def capture_graphs(self) -> None:
         self.buffer.fill(self.shapes.all[0], [])
@@ -145,7 +145,7 @@ class Runner:
         return self.graphs.replay(shape) if shape in self.graphs else self.run_eagerly(shape)
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        return self.model.vocabulary.logits(hidden)
+        return self.model.lm_head(hidden)
 
     def _write_adapter(self, slot: int, adapter: Adapter) -> None:
         assert self.model.adapters is not None

@@ -13,9 +13,8 @@ from torch import Tensor
 from eightfold.engine.sequence import Chunk
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE, PagedBatch
 from eightfold.kernels.common.fp8 import cdiv
-from eightfold.kernels.gemm.op import bucket_of
 from eightfold.kernels.rowwise.op import TokenIds
-from eightfold.layers.attention import Step
+from eightfold.layers.step import Step
 
 LARGEST_GRAPH = 512
 _DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, *range(48, 257, 16), *range(288, LARGEST_GRAPH + 1, 32))
@@ -172,7 +171,7 @@ class StepBuffer:
         view = self._view(shape)
         batch = PagedBatch(view.query_start, view.lengths, view.page_start, view.pages)
         adapters = view.adapters if self._lora else None
-        step = Step(view.positions, view.slots, batch, shape.decode_only, bucket_of(shape.tokens), adapters)
+        step = Step(view.positions, view.slots, batch, shape.decode_only, adapters)
         return TokenIds(self._buffer, view.token_source), step
 
     def sampled_rows(self, shape: Shape, count: int) -> Tensor:

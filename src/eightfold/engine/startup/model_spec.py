@@ -19,8 +19,9 @@ from eightfold.console import notice
 from eightfold.dispatch import Device
 from eightfold.errors import EightfoldError, RequestError
 from eightfold.layers.moe import MoEConfig
-from eightfold.models.config import ModelConfig, read_config, with_overrides
+from eightfold.models.config import ModelConfig
 from eightfold.models.decoder import Decoder
+from eightfold.models.hf_config import read_config, with_overrides
 from eightfold.models.parallel_config import ParallelConfig, require_even_split
 from eightfold.parallel import Group
 
@@ -76,7 +77,7 @@ class ModelSpec:
             tensors, self.scheme, self.device, self.dtype, self.quantize_at_load, self.group
         )
         model = Decoder(self.config, source, self.fp8_cache, self.split)
-        if self.fp8_cache and (unscaled := sum(block.cache_scales is None for block in model.blocks)):
+        if self.fp8_cache and (unscaled := sum(block.mixer.cache_scales is None for block in model.blocks)):
             where = f" in {unscaled} of {len(model.blocks)} layers" if unscaled < len(model.blocks) else ""
             notice(
                 f"The checkpoint has no K and V scales{where}, so the FP8 KV cache uses 1.0. "

@@ -76,7 +76,7 @@ def settle_plan(plan: Plan, model: Decoder, limits: Limits, trials: Trials | Non
 
 def with_lora(model: Decoder, options: EngineOptions) -> Decoder:
     if options.enable_lora:
-        model.adapt(options.max_loras, options.max_lora_rank)
+        model.add_lora(options.max_loras, options.max_lora_rank)
     return model
 
 

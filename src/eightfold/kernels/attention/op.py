@@ -222,7 +222,6 @@ ATTENTION_QUANTIZE = then_quantize(
     Kernel(
         "triton", _quantizing_objections, build_from("eightfold.kernels.attention.triton", "build_quantizing")
     ),
-    width=lambda problem: problem.heads * problem.head_size,
     cancels=True,
 )
 

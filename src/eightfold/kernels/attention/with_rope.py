@@ -19,7 +19,6 @@ from eightfold.kernels.attention.op import (
     sm90_quantizing_objections,
 )
 from eightfold.kernels.attention.rope.op import (
-    ROPE_CACHE,
     QKNorm,
     RopeProblem,
     Rotation,
@@ -130,6 +129,6 @@ ROPE_ATTENTION = Op(
         ),
     ),
     reference_capturable=False,
-    parts=(ROPE_CACHE, ATTENTION, ATTENTION_QUANTIZE),
+    switch=ATTENTION_QUANTIZE.name,
     cancels=True,
 )

@@ -71,15 +71,13 @@ def _tolerance(problem: LinearProblem, takes_fp8: bool) -> float:
 
 
 def _gated(reference: Run, gemm: Op, *kernels: Kernel, quantizes: bool = False) -> Op:
-    parts = (gemm, SILU_MUL, SILU_MUL_QUANTIZE) if quantizes else (gemm, SILU_MUL)
     return replace(
         gemm,
         name=reference.__name__,
         reference=reference,
         tolerance=_tolerance,
         kernels=kernels,
-        base=gemm,
-        parts=parts,
+        switch=SILU_MUL_QUANTIZE.name if quantizes else None,
         following=gemm.following and partial(following_unlisted, reference),
         cancels=quantizes,
     )
@@ -131,8 +129,6 @@ NORM_LINEAR = Op(
     make_inputs=_normed_inputs,
     tolerance=gemm_tolerance,
     kernels=(streaming_kernel(DENSE_STREAM, norm=True),),
-    base=LINEAR,
-    parts=(ADD_NORM, LINEAR),
     residual=ADD_NORM.residual,
 )
 
@@ -142,7 +138,5 @@ NORM_GATED_LINEAR = Op(
     make_inputs=_normed_inputs,
     tolerance=GATED_LINEAR.tolerance,
     kernels=(streaming_kernel(DENSE_STREAM, norm=True, gated=True),),
-    base=LINEAR,
-    parts=(ADD_NORM, *GATED_LINEAR.parts),
     residual=ADD_NORM.residual,
 )

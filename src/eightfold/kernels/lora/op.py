@@ -4,7 +4,7 @@ Adapters lie in slots, padded with zeros to one rank. `slots` is int32 [M]: each
 Modules that one GEMM serves, such as q, k and v, are served together here as well.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eightfold.dispatch import Bucket, Device, Draw, Kernel, Op, Problem, Run, build_from
+from eightfold.dispatch import Bucket, Device, Draw, Kernel, Op, Problem, build_from
 from eightfold.kernels.common.contracts import rounding_tolerance, triton_objections
 from eightfold.kernels.common.fp8 import cdiv
-from eightfold.kernels.rowwise.op import ADD_NORM, SILU_MUL, NormProblem, SiluProblem, silu_mul
+from eightfold.kernels.rowwise.op import ADD_NORM, NormProblem, silu_mul
 
 RANK_UNIT = 16  # the least that a matrix instruction takes
 _DEPTH_UNIT = 512
@@ -144,12 +144,6 @@ def _expand_inputs(problem: LoraProblem, tokens: int, _: bool, draw: Draw) -> tu
     return y, shrunk, b, _draw_slots(problem, tokens, draw), problem.widths
 
 
-def _unfused(problem: LoraProblem, bind: Callable[[Op, Problem], Run]) -> Run:
-    first = bind(LORA_EXPAND, problem)
-    second = bind(SILU_MUL, SiluProblem(dtype=problem.dtype, width=problem.widths[0]))
-    return lambda *arguments: second(first(*arguments))
-
-
 def _sm90_objections(problem: LoraProblem, device: Device) -> list[str]:
     if device.capability != 90:
         return ["for sm_90 only"]
@@ -196,7 +190,6 @@ NORM_LORA_SHRINK = replace(
     name="norm_lora_shrink",
     reference=norm_lora_shrink,
     kernels=LORA_SHRINK.kernels[:1],
-    parts=(ADD_NORM, LORA_SHRINK),
 )
 
 LORA_EXPAND_GATED = replace(
@@ -205,6 +198,4 @@ LORA_EXPAND_GATED = replace(
     reference=lora_expand_gated,
     tolerance=rounding_tolerance(4),
     kernels=_kernels("build_gated"),
-    unfused=_unfused,
-    parts=(LORA_EXPAND, SILU_MUL),
 )

@@ -1,7 +1,6 @@
 """MoE experts: one grouped GEMM for all (token, expert) pairs, and the sum over each token's experts."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -208,10 +207,6 @@ def _combine_norm_inputs(problem: CombineProblem, tokens: int, _: bool, draw: Dr
     return *COMBINE.make_inputs(problem, tokens, False, draw), *rest
 
 
-def _unfused(norm: Op, problem: CombineProblem, bind: Callable[[Op, Problem], Run]) -> Run:
-    return partial(_chained, bind(COMBINE, problem), bind(norm, _norm_problem(problem)))
-
-
 COMBINE_NORM = Op(
     name="combine_norm",
     reference=partial(_chained, COMBINE.reference, ADD_NORM.reference),
@@ -220,8 +215,6 @@ COMBINE_NORM = Op(
     kernels=(
         Kernel("triton", triton_objections, build_from("eightfold.kernels.moe.triton", "build_combine_norm")),
     ),
-    unfused=partial(_unfused, ADD_NORM),
-    parts=(COMBINE, ADD_NORM),
     residual=Residual(argument=2, result=1),
 )
 
@@ -237,8 +230,7 @@ COMBINE_NORM_QUANTIZE = Op(
             build_from("eightfold.kernels.moe.triton", "build_combine_norm_quantizing"),
         ),
     ),
-    unfused=partial(_unfused, ADD_NORM_QUANTIZE),
-    parts=(COMBINE, ADD_NORM, ADD_NORM_QUANTIZE),
+    switch=ADD_NORM_QUANTIZE.name,
     cancels=True,
     residual=COMBINE_NORM.residual,
 )

@@ -1,8 +1,6 @@
 """The ops that work on one token's row at a time: quantization, RMS norm, SiLU-multiply and embedding."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -47,31 +45,9 @@ QUANTIZE = Op(
 )
 
 
-def then_quantize(
-    base: Op,
-    reference: Run,
-    *kernels: Kernel,
-    width: Callable[[Any], int] = attrgetter("width"),
-    cancels: bool = False,
-) -> Op:
-    """The fusion of `base` with quantizing its first result, which is `width(problem)` wide."""
-
-    def unfused(problem: Problem, bind: Callable[[Op, Problem], Run]) -> Run:
-        first = bind(base, problem)
-        second = bind(QUANTIZE, QuantizeProblem(dtype=problem.dtype, width=width(problem)))
-
-        def run(*arguments: Any) -> Any:
-            result = first(*arguments)
-            if isinstance(result, Tensor):
-                return second(result, (1, GROUP))
-            return second(result[0], (1, GROUP)), *result[1:]
-
-        return run
-
-    name = f"{base.name}_quantize"
-    return replace(
-        base, name=name, reference=reference, kernels=kernels, unfused=unfused, base=base, cancels=cancels
-    )
+def then_quantize(base: Op, reference: Run, *kernels: Kernel, cancels: bool = False) -> Op:
+    """The fusion of `base` with quantizing its first result. It has the problem and arguments of `base`."""
+    return replace(base, name=f"{base.name}_quantize", reference=reference, kernels=kernels, cancels=cancels)
 
 
 @dataclass(frozen=True, kw_only=True)

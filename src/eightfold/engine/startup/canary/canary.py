@@ -52,7 +52,7 @@ class Canary:
             for part in (cache.keys, cache.values):
                 part.fill_(torch.nan)  # whatever reads a slot that nobody wrote shows itself
         repeat = RepeatCheck(self._runner, self._plan, self._findings, self._forward)
-        wiring = WiringCheck(self._runner.model, self._plan, self._limits, self._findings, self._forward)
+        wiring = WiringCheck(self._runner.model, self._plan, self._findings, self._forward)
         for chunks, thorough in self._steps():
             shape = self._runner.fill(chunks)
             tokens = sum(chunk.stop - chunk.start for chunk in chunks)
@@ -65,7 +65,7 @@ class Canary:
                 self._findings.raise_if_any()
             if self._control.group.size > 1:
                 self._compare_ranks(eager[:tokens])
-            wiring.run(shape, tokens)
+            wiring.run(shape)
             self._findings.raise_if_any()
 
     def _compare_ranks(self, hidden: torch.Tensor) -> None:
@@ -95,7 +95,7 @@ class Canary:
 
         with self._plan.wrapped(compare):
             model, hidden = self._runner.model, self._forward(shape)
-            model.argmax.run(model.vocabulary.logits(hidden[: self._limits.logit_rows]))
+            model.argmax.run(model.lm_head(hidden[: self._limits.logit_rows]))
         return hidden
 
     def _steps(self) -> Iterator[tuple[list[Chunk], bool]]:

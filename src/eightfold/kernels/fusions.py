@@ -1,0 +1,157 @@
+"""Every fusion: which run of ops it covers, and how its arguments follow from theirs.
+
+Layers name no fused op. `bind_chain` puts these in wherever a kernel serves; see `dispatch/chain.py`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from eightfold.dispatch import Op, Plan, Problem
+from eightfold.dispatch.chain import Chain, Fusion, Names, Node, Rules, Stage
+from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE, AttentionProblem
+from eightfold.kernels.attention.rope.op import ROPE_CACHE
+from eightfold.kernels.attention.with_rope import ROPE_ATTENTION, RopeAttentionProblem
+from eightfold.kernels.common.fp8 import GROUP
+from eightfold.kernels.gemm.fused import (
+    GATED_LINEAR,
+    GATED_LINEAR_QUANTIZE,
+    GROUPED_GATED_LINEAR,
+    GROUPED_GATED_LINEAR_QUANTIZE,
+    NORM_GATED_LINEAR,
+    NORM_LINEAR,
+)
+from eightfold.kernels.gemm.op import LINEAR, LinearProblem
+from eightfold.kernels.lora.op import (
+    LORA_EXPAND,
+    LORA_EXPAND_GATED,
+    LORA_SHRINK,
+    NORM_LORA_SHRINK,
+    LoraProblem,
+)
+from eightfold.kernels.moe.op import COMBINE, COMBINE_NORM, COMBINE_NORM_QUANTIZE, GROUPED_LINEAR
+from eightfold.kernels.moe.router.fused import NORM_ROUTE, NormRouteProblem
+from eightfold.kernels.moe.router.op import ROUTE
+from eightfold.kernels.rowwise.op import (
+    ADD_NORM,
+    ADD_NORM_QUANTIZE,
+    QUANTIZE,
+    SILU_MUL,
+    SILU_MUL_QUANTIZE,
+    QuantizeProblem,
+)
+
+Arguments = tuple[Any, ...]
+
+_WITHOUT_WEIGHTS = (QUANTIZE, SILU_MUL)  # inside a fusion, these add no arguments
+
+
+def _quantize_for(gemm: Stage) -> Stage:
+    assert isinstance(gemm.problem, LinearProblem)
+    problem = QuantizeProblem(dtype=gemm.problem.dtype, width=gemm.problem.k)
+    source = gemm.inputs[0]
+    return Stage(QUANTIZE, problem, (source,), (f"{source} in FP8",), lambda x: (x, (1, GROUP)))
+
+
+def _fuse(
+    op: Op,
+    problem: Problem,
+    parts: Sequence[Stage],
+    *,
+    outputs: Names | None = None,
+    rearrange: Callable[[Arguments], Arguments] | None = None,
+) -> Stage:
+    """One stage in place of `parts`.
+
+    Its arguments are the first part's, then each later part's without the activations. Its outputs are the
+    last part's activations, then the parts' other outputs, such as the new residual.
+    """
+    first, *later = parts
+    inputs = first.inputs
+    contributors: list[tuple[Stage, slice]] = []  # each with the place of its other inputs among `inputs`
+    for part in later:
+        start = len(inputs)
+        inputs += part.inputs[1:]
+        if part.op not in _WITHOUT_WEIGHTS:
+            contributors.append((part, slice(start, len(inputs))))
+
+    def arguments(*values: Any) -> Arguments:
+        joined = first.arguments(*values[: len(first.inputs)])
+        for part, place in contributors:
+            joined += part.arguments(None, *values[place])[1:]
+        return rearrange(joined) if rearrange else joined
+
+    other_outputs = [name for part in parts for name in part.outputs[1:]]
+    outputs = outputs or (parts[-1].outputs[0], *other_outputs)
+    return Stage(op, problem, inputs, outputs, arguments, parts=tuple(parts))
+
+
+def _plain(op: Op, *ops: Op, problem_of: int = 0, not_after: Op | None = None) -> Fusion:
+    """A fusion whose problem is that of one of its stages."""
+    return Fusion(ops, lambda *parts: [_fuse(op, parts[problem_of].problem, parts)], not_after)
+
+
+def _rope_attention(rope: Stage, attention: Stage, *quantize: Stage) -> list[Stage]:
+    assert isinstance(attention.problem, AttentionProblem)
+    if not attention.problem.decode_only:
+        return []
+    quantizes = bool(quantize)
+    problem = RopeAttentionProblem(**vars(rope.problem), chunk=attention.problem.chunk, quantizes=quantizes)
+
+    def rearrange(arguments: Arguments) -> Arguments:
+        # In decode, positions and slots follow from the batch.
+        qkv, rotation, _positions, _slots, cache, norm, temperature, _cache, batch, scale, chunk = arguments
+        return qkv, rotation, norm, cache, batch, scale, temperature, chunk, quantizes
+
+    return [_fuse(ROPE_ATTENTION, problem, (rope, attention, *quantize), rearrange=rearrange)]
+
+
+def _norm_route(*parts: Stage) -> list[Stage]:
+    norm, *quantize, route = parts
+    quantizes = bool(quantize)
+    problem = NormRouteProblem(**vars(replace(route.problem, tokens=route.bucket)), quantizes=quantizes)
+    normed, residual = norm.outputs
+    outputs = normed, quantize[0].outputs[0] if quantize else "unused", residual, *route.outputs
+    return [_fuse(NORM_ROUTE, problem, parts, outputs=outputs, rearrange=lambda rest: (*rest, quantizes))]
+
+
+def _norm_with_lora(norm: Stage, shrink: Stage, gemm: Stage, expand: Stage) -> list[Stage]:
+    """The shrink and the GEMM each repeat the norm, so its result is never stored."""
+    assert isinstance(shrink.problem, LoraProblem)
+    problem = replace(shrink.problem, normed=True)
+    return [
+        _fuse(NORM_LORA_SHRINK, problem, (norm, shrink), outputs=shrink.outputs),
+        _fuse(NORM_LINEAR, gemm.problem, (norm, gemm)),
+        replace(expand, problem=problem),
+    ]
+
+
+# After MoE experts, `combine_norm` takes the norm. That needs no more launches, and never stores the sum.
+_norm_and_gemm = partial(_plain, problem_of=1, not_after=COMBINE)
+
+FUSIONS = (
+    # The longest come first.
+    Fusion((ADD_NORM, LORA_SHRINK, LINEAR, LORA_EXPAND), _norm_with_lora, not_after=COMBINE),
+    Fusion((ADD_NORM, LORA_SHRINK, LINEAR, LORA_EXPAND_GATED), _norm_with_lora, not_after=COMBINE),
+    _norm_and_gemm(NORM_GATED_LINEAR, ADD_NORM, LINEAR, SILU_MUL),
+    _plain(GATED_LINEAR_QUANTIZE, LINEAR, SILU_MUL, QUANTIZE),
+    _plain(GROUPED_GATED_LINEAR_QUANTIZE, GROUPED_LINEAR, SILU_MUL, QUANTIZE),
+    _plain(COMBINE_NORM_QUANTIZE, COMBINE, ADD_NORM, QUANTIZE),
+    Fusion((ROPE_CACHE, ATTENTION, QUANTIZE), _rope_attention),
+    Fusion((ADD_NORM, QUANTIZE, ROUTE), _norm_route),
+    _norm_and_gemm(NORM_LINEAR, ADD_NORM, LINEAR),
+    _plain(GATED_LINEAR, LINEAR, SILU_MUL),
+    _plain(GROUPED_GATED_LINEAR, GROUPED_LINEAR, SILU_MUL),
+    _plain(LORA_EXPAND_GATED, LORA_EXPAND, SILU_MUL),
+    _plain(COMBINE_NORM, COMBINE, ADD_NORM),
+    _plain(ADD_NORM_QUANTIZE, ADD_NORM, QUANTIZE),
+    _plain(SILU_MUL_QUANTIZE, SILU_MUL, QUANTIZE),
+    _plain(ATTENTION_QUANTIZE, ATTENTION, QUANTIZE),
+    Fusion((ROPE_CACHE, ATTENTION), _rope_attention),
+    Fusion((ADD_NORM, ROUTE), _norm_route),
+)
+
+
+def bind_chain(plan: Plan, nodes: Sequence[Node], inputs: Names, output: str) -> Chain:
+    return Chain(plan, Rules(FUSIONS, _quantize_for), nodes, inputs, output)

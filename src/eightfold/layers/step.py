@@ -1,0 +1,32 @@
+"""What layers know of an engine step."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from eightfold.dispatch import Bucket
+from eightfold.kernels.attention.kv_cache import KVCache, PagedBatch
+from eightfold.layers.sequence_parallel import SequenceParallel
+
+
+class StepKind(NamedTuple):
+    """What is known of a step when kernels are bound. The model has one chain for each kind."""
+
+    bucket: Bucket  # of its token count
+    decode_only: bool
+    piece_bucket: Bucket  # of one piece's token count, where sequence parallelism cuts the step into pieces
+
+
+class Step(NamedTuple):
+    """Whatever varies between replays of a CUDA graph is in a tensor."""
+
+    positions: Tensor  # int32 [tokens]
+    slots: Tensor  # int32 [tokens]: the cache slot for each token's key and value; -1 for padding
+    batch: PagedBatch
+    decode_only: bool
+    adapters: Tensor | None = None  # int32 [tokens]: each row's LoRA slot, or -1; None without LoRA
+    # The decoder fills in the rest.
+    caches: Sequence[KVCache] = ()  # one for each layer
+    cos_sin: Tensor | None = None  # rope's table
+    sequence_parallel: SequenceParallel | None = None

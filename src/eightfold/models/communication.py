@@ -1,0 +1,148 @@
+"""Where the ranks of a parallel model communicate.
+
+With several ranks, the first GEMM of a mixer or an FFN has some of its weight's rows, and the last has the
+matching columns. So each rank ends with one term of the result, and the terms must be summed.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from eightfold.dispatch import Bucket
+from eightfold.dispatch.chain import Call, Chain, Node, Section
+from eightfold.kernels.gemm.op import bucket_of
+from eightfold.layers.linear import Linear
+from eightfold.layers.lora import LoraTarget
+from eightfold.layers.mlp import GatedMLP
+from eightfold.layers.moe import MoE
+from eightfold.layers.sequence_parallel import Layer, Rows, SequenceParallel
+from eightfold.layers.step import Step, StepKind
+from eightfold.parallel import Group
+
+
+class Mixer(Protocol):
+    """The part of a block that mixes tokens: attention or MLA."""
+
+    qkv_proj: Linear
+    o_proj: Linear
+    lora_targets: list[LoraTarget]
+    cache_scales: Tensor | None
+
+    def load(self) -> None: ...
+
+    def nodes(self, kind: StepKind) -> list[Node]:
+        """All that lies between its two projections: from "qkv" to "attended"."""
+
+
+FFN = GatedMLP | MoE
+
+
+class Communication(Protocol):
+    """Puts a parallelism's collectives around the layers. Each method gives nodes of the model's chain."""
+
+    def kind_of(self, tokens: int, decode_only: bool) -> StepKind: ...
+
+    def after_embedding(self) -> list[Node]: ...
+
+    def mixer(self, mixer: Mixer, kind: StepKind) -> list[Node]: ...
+
+    def ffn(self, ffn: FFN, kind: StepKind) -> list[Node]: ...
+
+    def after_last_norm(self) -> list[Node]: ...
+
+
+class AllReduce:
+    """Tensor parallelism: every rank has every token, and gets all of each sum. It also serves one rank."""
+
+    def __init__(self, group: Group) -> None:
+        all_reduce = Call(lambda hidden: group.all_reduce(hidden), ("hidden",), ("hidden",))
+        self._sum: list[Node] = [all_reduce] if group.communicates else []
+
+    def kind_of(self, tokens: int, decode_only: bool) -> StepKind:
+        bucket = bucket_of(tokens)
+        return StepKind(bucket, decode_only, piece_bucket=bucket)
+
+    def after_embedding(self) -> list[Node]:
+        return self._sum
+
+    def mixer(self, mixer: Mixer, kind: StepKind) -> list[Node]:
+        return [
+            *mixer.qkv_proj.nodes(kind.bucket, "normed", "qkv"),
+            *mixer.nodes(kind),
+            *mixer.o_proj.nodes(kind.bucket, "attended", "hidden"),
+            *self._sum,
+        ]
+
+    def ffn(self, ffn: FFN, kind: StepKind) -> list[Node]:
+        return [*ffn.nodes(kind.bucket), *self._sum]
+
+    def after_last_norm(self) -> list[Node]:
+        return []
+
+
+class GatherScatter:
+    """Sequence parallelism: a rank has the residual stream of only its own tokens.
+
+    Tokens are gathered after each norm, and each sum is scattered. With `overlap`, they travel in pieces
+    while the GEMMs work on other pieces.
+    """
+
+    def __init__(self, group: Group, overlap: bool) -> None:
+        self._group = group
+        self._overlap = overlap
+
+    def kind_of(self, tokens: int, decode_only: bool) -> StepKind:
+        pieces = SequenceParallel(self._group, tokens, None, self._overlap)
+        return StepKind(bucket_of(tokens), decode_only, pieces.bucket)
+
+    def after_embedding(self) -> list[Node]:
+        return [Call(self._start_step, ("hidden", "step"), ("hidden", "residual", "step"))]
+
+    def mixer(self, mixer: Mixer, kind: StepKind) -> list[Node]:
+        qkv_proj = mixer.qkv_proj.nodes(kind.piece_bucket, "normed", "qkv")
+        o_proj = mixer.o_proj.nodes(kind.piece_bucket, "attended", "hidden")
+        return [
+            _in_pieces(SequenceParallel.gather_into, qkv_proj, "normed", "qkv"),
+            *mixer.nodes(kind),
+            _in_pieces(SequenceParallel.scatter_from, o_proj, "attended", "hidden"),
+        ]
+
+    def ffn(self, ffn: FFN, kind: StepKind) -> list[Node]:
+        if isinstance(ffn, GatedMLP):
+            return [_in_pieces(SequenceParallel.around, ffn.nodes(kind.piece_bucket), "normed", "hidden")]
+        # MoE takes all tokens at once. An expert gets so few that reading its weights sets the pace.
+        return [_gather("normed"), *ffn.nodes(kind.bucket), _scatter("hidden")]
+
+    def after_last_norm(self) -> list[Node]:
+        return [_gather("normed")]
+
+    def _start_step(self, embedded: Tensor, step: Step) -> tuple[Tensor, Tensor, Step]:
+        pieces = SequenceParallel(self._group, len(embedded), step.adapters, self._overlap)
+        hidden = pieces.scatter(embedded)
+        return hidden, torch.zeros_like(hidden), step._replace(sequence_parallel=pieces)
+
+
+def _gather(name: str) -> Call:
+    return Call(lambda rows, step: step.sequence_parallel.gather(rows), (name, "step"), (name,))
+
+
+def _scatter(name: str) -> Call:
+    return Call(lambda rows, step: step.sequence_parallel.scatter(rows), (name, "step"), (name,))
+
+
+def _in_pieces(
+    transfer: Callable[[SequenceParallel, Layer, Rows], Tensor], nodes: list[Node], source: str, result: str
+) -> Section:
+    """Runs `nodes` on one piece of the step at a time, while `transfer` moves the others."""
+
+    def drive(chain: Chain, x: Rows, step: Step) -> Tensor:
+        def run_piece(piece: Rows, _: Bucket, adapters: Tensor | None) -> Tensor:
+            out: Tensor = chain(piece, step._replace(adapters=adapters))
+            return out
+
+        assert step.sequence_parallel is not None
+        return transfer(step.sequence_parallel, run_piece, x)
+
+    return Section(nodes, drive, (source, "step"), (result,))

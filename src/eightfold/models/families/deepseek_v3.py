@@ -1,0 +1,97 @@
+"""DeepSeek-V3 and R1: MLA, and experts chosen by a sigmoid within the best groups, beside shared experts."""
+
+import re
+
+from eightfold.errors import EightfoldError
+from eightfold.kernels.moe.router.op import Routing
+from eightfold.layers.mla import MLAConfig, MLANames
+from eightfold.layers.mlp import MLPConfig
+from eightfold.layers.moe import MoEConfig, MoENames
+from eightfold.models.block import Block
+from eightfold.models.config import LayerConfig, ModelConfig
+from eightfold.models.families import llama
+from eightfold.models.family import BlockParts, Family, read_top_k
+from eightfold.models.fields import Fields
+from eightfold.models.rope import softmax_gain
+
+MLA_NAMES = MLANames(
+    q="q_proj",
+    q_a="q_a_proj",
+    q_a_norm="q_a_layernorm",
+    q_b="q_b_proj",
+    kv_a="kv_a_proj_with_mqa",
+    kv_a_norm="kv_a_layernorm",
+    kv_b="kv_b_proj",
+    o="o_proj",
+)
+MOE_NAMES = MoENames(
+    router="gate", experts="experts", router_bias="e_score_correction_bias", shared_experts="shared_experts"
+)
+
+
+def read_layer(config: Fields, index: int) -> LayerConfig:
+    mla = _read_mla(config)
+    if index < config.count("first_k_dense_replace", 3, least=0) or index % config.count("moe_layer_freq", 1):
+        return LayerConfig(mla, MLPConfig(config.count("intermediate_size")))
+    return LayerConfig(mla, _read_moe(config))
+
+
+# Where `config.values` is read below, a null turns the feature off, and only an absent key is the default.
+
+
+def _read_mla(config: Fields) -> MLAConfig:
+    config.require("attention_bias", False)
+    qk_nope_head_dim = config.count("qk_nope_head_dim")
+    compresses_queries = config.values.get("q_lora_rank", True)
+    return MLAConfig(
+        q_lora_rank=config.count("q_lora_rank", 1536) if compresses_queries else None,
+        kv_lora_rank=config.count("kv_lora_rank"),
+        qk_nope_head_dim=qk_nope_head_dim,
+        v_head_dim=config.count("v_head_dim"),
+        interleaved=config.flag("rope_interleave", "rope_interleave" not in config.values),
+        scale=softmax_gain(config) * (qk_nope_head_dim + config.count("qk_rope_head_dim")) ** -0.5,
+    )
+
+
+def _read_moe(config: Fields) -> MoEConfig:
+    config.require("scoring_func", "sigmoid")
+    config.require("topk_method", "noaux_tc")
+    experts = config.count("n_routed_experts")
+    width = config.count("moe_intermediate_size")
+    groups = config.count("n_group", 8)
+    kept_groups = config.count("topk_group", 4)
+    if experts % groups or kept_groups > groups or (groups > 1 and experts == groups):
+        raise EightfoldError(
+            f"n_group ({groups}) must cut n_routed_experts ({experts}) into equal groups of two or more, "
+            f"and be at least topk_group ({kept_groups})."
+        )
+    routing = Routing(
+        read_top_k(config, experts // groups * kept_groups),
+        sigmoid=True,
+        normalize=config.flag("norm_topk_prob", "norm_topk_prob" not in config.values),
+        factor=config.number("routed_scaling_factor", 2.5),
+        groups=groups,
+        kept_groups=kept_groups,
+    )
+    shared_experts = config.count(
+        "n_shared_experts", 0 if "n_shared_experts" in config.values else 1, least=0
+    )
+    return MoEConfig(experts, width, routing, shared_width=width * shared_experts)
+
+
+def build_block(parts: BlockParts) -> Block:
+    return Block(
+        mixer_norm=parts.norm("input_layernorm"),
+        mixer=parts.mla("self_attn", MLA_NAMES),
+        ffn_norm=parts.norm("post_attention_layernorm"),
+        ffn=parts.ffn("mlp", llama.MLP_NAMES, MOE_NAMES),
+    )
+
+
+def is_unused(config: ModelConfig, tensor_name: str) -> bool:
+    """The multi-token prediction (MTP) layers, which are stored after the last layer."""
+    layer = re.match(r"model\.layers\.(\d+)\.", tensor_name)
+    return layer is not None and int(layer[1]) >= len(config.layers)
+
+
+FAMILY = Family(("DeepseekV3ForCausalLM",), read_layer, build_block, llama.MODEL_NAMES, is_unused=is_unused)

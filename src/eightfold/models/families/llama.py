@@ -1,0 +1,35 @@
+"""Llama 2 and 3. Most other families keep its tensor names."""
+
+from eightfold.checkpoint.source import HEAD
+from eightfold.layers.attention import AttentionConfig, AttentionNames
+from eightfold.layers.mlp import MLPConfig, MLPNames
+from eightfold.models.block import Block
+from eightfold.models.config import LayerConfig
+from eightfold.models.family import BlockParts, Family, ModelNames
+from eightfold.models.fields import Fields
+
+MODEL_NAMES = ModelNames(embedding="model.embed_tokens", layers="model.layers", norm="model.norm", head=HEAD)
+ATTENTION_NAMES = AttentionNames(
+    q="q_proj", k="k_proj", v="v_proj", o="o_proj", q_norm="q_norm", k_norm="k_norm"
+)
+MLP_NAMES = MLPNames(gate="gate_proj", up="up_proj", down="down_proj")
+
+
+def read_layer(config: Fields, index: int) -> LayerConfig:
+    bias = config.flag("attention_bias")
+    return LayerConfig(
+        AttentionConfig(qkv_bias=bias, out_bias=bias),
+        MLPConfig(config.count("intermediate_size"), bias=config.flag("mlp_bias")),
+    )
+
+
+def build_block(parts: BlockParts) -> Block:
+    return Block(
+        mixer_norm=parts.norm("input_layernorm"),
+        mixer=parts.attention("self_attn", ATTENTION_NAMES),
+        ffn_norm=parts.norm("post_attention_layernorm"),
+        ffn=parts.ffn("mlp", MLP_NAMES),
+    )
+
+
+FAMILY = Family(("LlamaForCausalLM",), read_layer, build_block, MODEL_NAMES)

@@ -1,0 +1,96 @@
+"""What a file in `families/` declares, and the parts from which it builds a block."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from eightfold.checkpoint.source import WeightSource
+from eightfold.errors import EightfoldError
+from eightfold.kernels.attention.kv_cache import HeadsProblem
+from eightfold.layers.attention import Attention, AttentionConfig, AttentionNames
+from eightfold.layers.mla import MLA, MLAConfig, MLANames
+from eightfold.layers.mlp import GatedMLP, MLPNames
+from eightfold.layers.moe import MoE, MoEConfig, MoENames
+from eightfold.layers.norm import AddNorm
+from eightfold.models.block import Block
+from eightfold.models.communication import FFN
+from eightfold.models.config import LayerConfig, ModelConfig
+from eightfold.models.fields import Fields
+
+
+class ModelNames(NamedTuple):
+    """The names in a checkpoint of what lies outside the blocks."""
+
+    embedding: str
+    layers: str  # a block's names start with this and its index
+    norm: str
+    head: str
+
+
+@dataclass(frozen=True)
+class BlockParts:
+    """Makes the layers of one block. A name that a method takes is relative to the block's."""
+
+    source: WeightSource
+    config: ModelConfig
+    name: str
+    index: int
+    cache_shape: HeadsProblem  # of the whole model, not of one rank
+    expert_parallel: bool
+
+    def norm(self, name: str) -> AddNorm:
+        return AddNorm(self.source, f"{self.name}.{name}", self.config.hidden, self.config.norm_eps)
+
+    def attention(self, name: str, names: AttentionNames) -> Attention:
+        attention = self.config.layers[self.index].attention
+        assert isinstance(attention, AttentionConfig)
+        return Attention(
+            self.source,
+            f"{self.name}.{name}",
+            names,
+            self.index,
+            self.config.hidden,
+            self.cache_shape,
+            attention,
+            self.config.qk_norm_eps,
+        )
+
+    def mla(self, name: str, names: MLANames) -> MLA:
+        mla = self.config.layers[self.index].attention
+        assert isinstance(mla, MLAConfig)
+        module = f"{self.name}.{name}"
+        return MLA(self.source, module, names, self.index, self.config.hidden, self.cache_shape, mla)
+
+    def ffn(self, name: str, mlp_names: MLPNames, moe_names: MoENames | None = None) -> FFN:
+        """A dense MLP or MoE, as this layer's config says."""
+        ffn = self.config.layers[self.index].mlp
+        module = f"{self.name}.{name}"
+        if not isinstance(ffn, MoEConfig):
+            return GatedMLP(self.source, module, mlp_names, self.config.hidden, ffn)
+        assert moe_names is not None
+        return MoE(self.source, module, moe_names, mlp_names, self.config.hidden, ffn, self.expert_parallel)
+
+
+def _none_unused(config: ModelConfig, tensor_name: str) -> bool:
+    return False
+
+
+@dataclass(frozen=True)
+class Family:
+    architectures: tuple[str, ...]  # as config.json names them
+    read_layer: Callable[[Fields, int], LayerConfig]  # from config.json and the layer's index
+    build_block: Callable[[BlockParts], Block]
+    names: ModelNames
+    # For keys that config.json may leave out, where the family has a default of its own.
+    defaults: Mapping[str, float] = field(default_factory=dict)
+    # Whether a stored tensor is one that text generation does not need. Any other left-over stops the load.
+    is_unused: Callable[[ModelConfig, str], bool] = _none_unused
+
+
+def read_top_k(config: Fields, candidates: int) -> int:
+    top_k = config.count("num_experts_per_tok")
+    if top_k > candidates:
+        raise EightfoldError(
+            f"num_experts_per_tok is {top_k}, but there are only {candidates} to choose from."
+        )
+    return top_k
