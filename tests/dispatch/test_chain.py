@@ -97,6 +97,11 @@ def test_a_forced_quantize_is_bound_on_an_h100(real_configs):
     assert "would bypass your quantize kernel" in str(plan)
 
 
+def test_a_fusion_that_is_not_used_does_not_cost_the_graphs(real_configs):
+    plan = plan_on("h100", real_configs / "qwen3-8b", compilation_config={"fuse_attn_quant": False})
+    assert "unfused" in str(plan) and all(binding.capturable for binding in plan)
+
+
 def test_the_order_in_which_chains_are_bound_means_nothing():
     alone = {tokens: covered(mlp(tokens)) for tokens in (1, 16, 17, 100, 300, 2048)}
     for seed in range(3):

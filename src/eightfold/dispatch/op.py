@@ -51,7 +51,7 @@ class Kernel:
     options once, and returns a function with the arguments of the op's reference.
 
     For `eightfold tune`, `tilings` may offer other values for `build`'s keyword `tiling`: dataclasses of
-    plain values, the rule's own first and then the most promising.
+    plain values. The default tiling comes first, and then the most promising.
     """
 
     name: str
@@ -61,13 +61,15 @@ class Kernel:
     capturable: bool = True  # it may run inside a CUDA graph
     third_party: bool = False
     tilings: Callable[[Any, Device], Iterable[Any]] | None = None
-    tiling: str = ""  # the fields of the one that it is held to, if any
+    tiling: str = ""  # the tiling that it is fixed to, spelt out; empty if its rule chooses
 
     @property
     def label(self) -> str:
+        """The name, with the tiling if it is fixed."""
         return f"{self.name} {self.tiling}" if self.tiling else self.name
 
     def tiled(self, tiling: Any) -> "Kernel":
+        """This kernel, fixed to one of its `tilings`."""
         values = tiling._asdict() if isinstance(tiling, tuple) else asdict(tiling)  # type: ignore[attr-defined]
         spelt = ",".join(f"{name}={value}" for name, value in values.items())
         return replace(self, build=partial(self.build, tiling=tiling), tiling=spelt)
@@ -95,13 +97,14 @@ class Op:
     reference_capturable: bool = True
     # For a fusion: the name of another, whose switch in compilation_config turns this one off too.
     switch: str | None = None
-    # For an op that makes choices: the reference, given a kernel's result first to settle near ties by.
+    # For an op that makes choices, such as routing: a reference that takes the kernel's result as its first
+    # argument, and breaks near ties the same way.
     following: Run | None = None
-    # Its FP8 results are sums. Those that nearly cancel can be many codes apart and still within tolerance.
+    # Its FP8 results are sums. A sum that nearly cancels can be many codes off and still within tolerance.
     cancels: bool = False
     # For an op that adds to the residual stream, which the canary follows through the model.
     residual: Residual | None = None
-    # What `eightfold tune` times it on, where a trial's inputs are too awkward to stand for a real step's.
+    # Inputs for `eightfold tune`, where the trial's edge cases would not time like a real step.
     typical_inputs: Callable[[Any, int, bool, Draw], tuple[Any, ...]] | None = None
 
 
@@ -132,9 +135,8 @@ def _import_kernels(name: str) -> ModuleType:
     So all are hashed now, in the order of their imports, which puts shared helpers first.
     """
     module = importlib.import_module(name)
-    for loaded in [
-        value for key, value in sys.modules.copy().items() if key.startswith("eightfold.kernels.")
-    ]:
-        for value in vars(loaded).values():
-            getattr(value, "cache_key", None)
+    loaded = [each for key, each in sys.modules.copy().items() if key.startswith("eightfold.kernels.")]
+    for kernel_module in loaded:
+        for value in vars(kernel_module).values():
+            getattr(value, "cache_key", None)  # reading it computes the hash
     return module

@@ -91,9 +91,9 @@ class Plan:
     def settle(self, bind_all: Callable[["Plan"], Any], trials: Trials | None) -> None:
         """Calls `bind_all` until every kernel that it is given has passed its trial, then builds them.
 
-        Each round assumes the best of untried kernels, so all of a model's trials are held in one batch.
+        Each round binds untried kernels as if they had passed, so that their trials run in one batch.
         """
-        source_of = cache(fingerprint)  # it walks a user's packages, which may change before the next call
+        source_of = cache(fingerprint)  # cached only for this call, as a user's source files may change
         while True:
             self._forget_choices()
             bind_all(self)
@@ -134,7 +134,8 @@ class Plan:
 
     def note_unfused(self, fusion: Binding, reason: str | None = None) -> None:
         """Lists a fusion that is not used. `reason` is why its chosen kernel gives way, if it has one."""
-        op, problem = fusion.op, fusion.problem
+        op = fusion.op
+        problem = fusion.problem
         key = op, problem
         if key in self._unfused:
             return
@@ -145,7 +146,8 @@ class Plan:
             self._unfused[key] = None
             return
         set_aside = fusion.set_aside | ({fusion.kernel.name: [reason]} if reason else {})
-        self._unfused[key] = Binding(op, problem, replace(_reference_of(op), name=UNFUSED), set_aside)
+        never_run = replace(_reference_of(op), name=UNFUSED, capturable=True)
+        self._unfused[key] = Binding(op, problem, never_run, set_aside)
 
     def ban(self, binding: Binding, reason: str) -> None:
         """Sets a kernel aside for its whole op. It takes effect when the plan is settled again."""
@@ -198,7 +200,8 @@ class Plan:
 
     def _retuned(self, rule: Binding) -> Binding:
         """The stored winner in place of the rule's choice. It needs a trial like any other kernel."""
-        op, problem = rule.op, rule.problem
+        op = rule.op
+        problem = rule.problem
         winner = self._tuned.winner(self.device, op, problem, rule.kernel) if self._tuned else None
         if winner is None:
             return rule
@@ -210,6 +213,7 @@ class Plan:
         return Binding(op, problem, winner, rule.set_aside | beaten, verdict, tuned=True)
 
     def _record(self, results: list[tuple[Binding, Verdict]]) -> None:
+        """Keeps the verdicts, and gives one notice for each kernel that failed."""
         failures: dict[tuple[str, str], list[tuple[Binding, Verdict]]] = {}
         for binding, verdict in results:
             self._verdicts[binding.op, binding.kernel.label, binding.problem] = verdict
@@ -232,7 +236,7 @@ class Plan:
             )
 
     def _require_forced(self) -> None:
-        """A forced kernel may decline some problems, as one for FP8 declines a 16-bit head, but not all."""
+        """A forced kernel may decline some problems, as an FP8 kernel declines a 16-bit head, but not all."""
         for op, name in self.forced.items():
             bindings = [binding for binding in self if binding.op.name == op]
             declined = [binding.set_aside[name] for binding in bindings if binding.kernel.name != name]
@@ -250,7 +254,9 @@ class Plan:
         def outcome(binding: Binding) -> Row:
             problem = binding.problem
             shape = f"{problem.describe()}, {str(problem.dtype).removeprefix('torch.')}"
-            check = "-" if binding.verdict is None else "compiled" if self.device.absent else "tried"
+            check = "-"
+            if binding.verdict:
+                check = "compiled" if self.device.absent else "tried"
             tuned = binding.kernel.label if binding.tuned else None
             return Row(binding.op.name, shape, "", binding.kernel.name, check, binding.set_aside, tuned)
 
@@ -260,11 +266,18 @@ class Plan:
             yield row._replace(tokens=str(Bucket(buckets[0].low, buckets[-1].high)))
 
     def __str__(self) -> str:
-        table = [("op", "problem", "tokens", "kernel", "check", "set aside")]
-        for op, problem, tokens, kernel, check, set_aside, tuned in self.rows():
-            cells = [op, problem, tokens, f"{kernel} (tuned)" if tuned else kernel, check]
-            for reason in [f"{name}: {'; '.join(why)}" for name, why in set_aside.items()] or [""]:
-                table.append((*cells, reason))  # type: ignore[arg-type]
+        table = [["op", "problem", "tokens", "kernel", "check", "set aside"]]
+        for row in self.rows():
+            cells = [
+                row.op,
+                row.problem,
+                row.tokens,
+                f"{row.kernel} (tuned)" if row.tuned else row.kernel,
+                row.check,
+            ]
+            reasons = [f"{name}: {'; '.join(why)}" for name, why in row.set_aside.items()]
+            for reason in reasons or [""]:  # each reason has a line, and only the first repeats the cells
+                table.append([*cells, reason])
                 cells = [""] * len(cells)
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)

@@ -13,7 +13,7 @@ from eightfold.models.fields import Fields
 class Rope(NamedTuple):
     frequencies: Tensor  # float32 [head size / 2], radians per position
     longest: int  # the context that the model supports with them
-    gain: float = 1.0  # on cos and sin
+    gain: float = 1.0  # YaRN's attention factor, which multiplies cos and sin
 
     def table(self, length: int) -> Tensor:
         """float32 [length, head size]: each position's cosines, then its sines."""
@@ -30,7 +30,8 @@ def rope_settings(config: Fields) -> dict[str, Any]:
     for key in ("rope_parameters", "rope_scaling"):  # users add the second to extend a context, so it wins
         part = Fields(config.get(key, {}), key)
         settings |= part.values
-        if kind := part.get("rope_type", part.get("type")):
+        kind = part.get("rope_type", part.get("type"))
+        if kind:
             settings["rope_type"] = kind
     return settings
 
@@ -55,14 +56,14 @@ def read_rope(config: Fields, head_size: int) -> Rope:
 
 
 def softmax_gain(config: Fields) -> float:
-    """DeepSeek puts a part of YaRN's gain on whole scores, where others have it on the rotary part alone."""
+    """The part of YaRN's gain that DeepSeek applies to whole scores, and not to their rotary part alone."""
     rope = Fields(rope_settings(config), "the config's rope settings")
     if rope.get("rope_type", "default") == "default" or not rope.get("mscale_all_dim"):
         return 1
-    return _growth(rope.number("factor"), rope.number("mscale_all_dim")) ** 2
+    return _mscale(rope.number("factor"), rope.number("mscale_all_dim")) ** 2
 
 
-def _growth(factor: float, weight: float) -> float:
+def _mscale(factor: float, weight: float) -> float:
     return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
@@ -73,7 +74,8 @@ def _blend(frequencies: Tensor, factor: float, kept: Tensor) -> Tensor:
 
 
 def _llama3(plain: Rope, rope: Fields) -> Rope:
-    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    low = rope.number("low_freq_factor")
+    high = rope.number("high_freq_factor")
     turns = plain.frequencies * (rope.count("original_max_position_embeddings") / (2 * math.pi))
     kept = (turns - low) / (high - low) if high != low else (turns >= low).float()
     return plain._replace(frequencies=_blend(plain.frequencies, rope.number("factor"), kept))
@@ -87,14 +89,18 @@ def _yarn(plain: Rope, rope: Fields, theta: float) -> Rope:
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(original / (2 * math.pi * times)) / math.log(theta)
 
-    first, last = pair_that_turns(rope.number("beta_fast", 32)), pair_that_turns(rope.number("beta_slow", 1))
+    # The pairs between these two are blended. Faster ones are kept, and slower ones are stretched in full.
+    first = pair_that_turns(rope.number("beta_fast", 32))
+    last = pair_that_turns(rope.number("beta_slow", 1))
     if rope.flag("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * pairs - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, 2 * pairs - 1)
     kept = 1 - (torch.arange(pairs, dtype=torch.float32) - first) / (last - first or 0.001)
 
-    gain = _growth(factor, 1)
+    gain = _mscale(factor, 1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        gain = _growth(factor, rope.number("mscale")) / _growth(factor, rope.number("mscale_all_dim"))
+        gain = _mscale(factor, rope.number("mscale")) / _mscale(factor, rope.number("mscale_all_dim"))
     longest = max(plain.longest, int(original * factor))
     return Rope(_blend(plain.frequencies, factor, kept), longest, rope.number("attention_factor", gain))

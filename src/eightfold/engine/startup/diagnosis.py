@@ -51,9 +51,11 @@ _VARIABLES = (
 
 
 def environment() -> dict[str, Any]:
-    gpus, trouble = [], None
+    gpus = []
+    trouble = None
     try:
-        if count := torch.cuda.device_count():  # the driver's count, which may be of GPUs that will not start
+        count = torch.cuda.device_count()  # the driver's count, which includes GPUs that will not start
+        if count:
             torch.cuda.init()
             gpus = [find_device(f"cuda:{index}") for index in range(count)]
     except (RuntimeError, AssertionError, EightfoldError) as error:
@@ -94,6 +96,8 @@ def _topology() -> str | None:
 
 
 class Fit(NamedTuple):
+    """Whether a rank's share of a model fits in memory."""
+
     fits: bool
     weight_bytes: int
     available_bytes: int
@@ -114,19 +118,21 @@ def examine(options: EngineOptions, device: Device) -> list[Share]:
     """Reads no weights. On a GPU that is here the trials are real, and the engine will reuse them."""
     plan = new_plan(options, device, tuned=options.nnodes == 1)
     spec = read_spec(options, device)
-    limits, size = resolve_limits(options, spec.config, device), options.tensor_parallel_size
+    limits = resolve_limits(options, spec.config, device)
+    size = options.tensor_parallel_size
     budget = MemoryBudget(options, device, 1 if device.is_gpu else size // options.nnodes)
     models = [with_lora(model, options) for model in preview_ranks(spec, options, range(size))]
     plans = [copy(plan) for _ in models]  # they share their verdicts
-    for own, model in zip(plans, models, strict=True):
-        settle_plan(own, model, limits)
+    for rank_plan, model in zip(plans, models, strict=True):
+        settle_plan(rank_plan, model, limits)
     budget.count_free()
 
     def fit(model: Decoder) -> Fit:
-        problem, pages, context = None, 0, 0
+        problem = None
+        pages = context = 0
         try:
             if not device.absent:
-                local_devices(options, device)
+                local_devices(options, device)  # raises if there are too few GPUs
             budget.require_fit(model, spec.could_be_quantized)
             pages = budget.estimate_pages(model, limits)
             context = budget.fit_context(model, limits, pages)
@@ -134,8 +140,12 @@ def examine(options: EngineOptions, device: Device) -> list[Share]:
             problem = str(error)
         return Fit(problem is None, model.size, budget.allowed, pages * PAGE_SIZE, context, problem)
 
-    fits = {size: fit(model) for size, model in {model.size: model for model in models}.items()}
-    return [Share(_shapes(own), own, fits[model.size]) for own, model in zip(plans, models, strict=True)]
+    one_of_each_size = {model.size: model for model in models}
+    fits = {weight_bytes: fit(model) for weight_bytes, model in one_of_each_size.items()}
+    return [
+        Share(_shapes(rank_plan), rank_plan, fits[model.size])
+        for rank_plan, model in zip(plans, models, strict=True)
+    ]
 
 
 def _shapes(plan: Plan) -> list[str]:

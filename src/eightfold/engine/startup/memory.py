@@ -18,27 +18,31 @@ from eightfold.kernels.attention.kv_cache import PAGE_SIZE
 from eightfold.kernels.common.fp8 import cdiv
 from eightfold.models.decoder import Decoder
 
-_CPU_CACHE = 2 * 2**30
+_NUMA_NODES = Path("/sys/devices/system/node")
+_CPU_CACHE = 2 * 2**30  # the default size of the KV cache on a CPU
 _GRAPH_RESERVE = 512 * 2**20  # graphs, their shared activations, and libraries' workspaces
 _FRAGMENTATION = 1.5  # the allocator's need over the bytes in use, as steps of many sizes come and go
 
 
 class MemoryBudget:
-    """Until `count_free` is called, all of a GPU's memory counts as free. `sharers` ranks divide it."""
+    """Until `count_free` is called, all of a GPU's memory counts as free. Ranks on one device divide it."""
 
-    def __init__(self, options: EngineOptions, device: Device, sharers: int = 1) -> None:
-        self._options, self._device, self._sharers = options, device, sharers
+    def __init__(self, options: EngineOptions, device: Device, ranks_on_device: int = 1) -> None:
+        self._options = options
+        self._device = device
+        self._ranks_on_device = ranks_on_device
         self._free = self._total = device.memory if device.is_gpu else psutil.virtual_memory().available
         if device.is_gpu:
             self.release_unused()
 
     @property
     def allowed(self) -> int:
+        """The bytes that this rank may use."""
         share = self._options.gpu_memory_utilization if self._device.is_gpu else 1
-        return min(self._free, int(self._total * share)) // self._sharers
+        return min(self._free, int(self._total * share)) // self._ranks_on_device
 
     def count_free(self) -> None:
-        """Call it before loading, but after the trials: it opens the GPU, and some take one process only."""
+        """Call it after the trials, since it opens the GPU, and a GPU in exclusive mode takes one process."""
         if self._device.is_gpu and not self._device.absent:
             self._free, self._total = free_and_total(self._device)
             self._in_use_before = torch.cuda.memory_allocated(self._device.torch)
@@ -50,14 +54,22 @@ class MemoryBudget:
 
     def require_fit(self, model: Decoder, can_quantize: bool) -> None:
         """Refuses a model that cannot fit, from its declared tensors alone."""
-        cache = cdiv(self._options.max_model_len or 1, PAGE_SIZE) * _page_bytes(model)
-        cache = max(cache, (self._chosen_pages(model) or 0) * _page_bytes(model))
-        needed = model.size + cache
+        pages = max(cdiv(self._options.max_model_len or 1, PAGE_SIZE), self._requested_pages(model) or 0)
+        needed = model.size + pages * _page_bytes(model)
         if needed <= self.allowed:
             return
-        remedies, ranks = [], self._options.tensor_parallel_size
+        who = "Each rank" if self._options.tensor_parallel_size > 1 else "The model"
+        raise EightfoldError(
+            f"{who} needs {gib(needed)} ({gib(model.size)} of weights, and a KV cache), but only "
+            f"{gib(self.allowed)} is available on {self._device.name}. "
+            f"Try {', or '.join(self._remedies(model, needed, can_quantize))}."
+        )
+
+    def _remedies(self, model: Decoder, needed: int, can_quantize: bool) -> list[str]:
+        remedies = []
+        ranks = self._options.tensor_parallel_size
         if model.size < self.allowed:
-            chosen = self._chosen_pages(model) is not None
+            chosen = self._requested_pages(model) is not None
             remedies.append("a smaller --kv-cache-memory-bytes" if chosen else "a lower --max-model-len")
             if not chosen and not model.cache_shape.fp8_cache:
                 remedies.append("--kv-cache-dtype fp8")
@@ -69,27 +81,20 @@ class MemoryBudget:
             if can_quantize:
                 saved = model.config.block_parameters(active=False) * (model.dtype.itemsize - 1) // ranks
                 remedies.append(f"--quantization fp8 (weights of {gib(model.size - saved)})")
-            if needed * self._sharers < self._free:
+            if needed * self._ranks_on_device < self._free:
                 remedies.append("a higher --gpu-memory-utilization")
-            elif needed * self._sharers < self._total:
+            elif needed * self._ranks_on_device < self._total:
                 remedies.append(f"freeing the {gib(self._total - self._free)} that is in use on this GPU")
             remedies.append("more GPUs (--tensor-parallel-size)")
         else:
             remedies.append("a GPU (--device cuda), where FP8 weights stay one byte each")
-        raise EightfoldError(
-            f"{'Each rank' if ranks > 1 else 'The model'} needs {gib(needed)} "
-            f"({gib(model.size)} of weights, and a KV cache), but only "
-            f"{gib(self.allowed)} is available on {self._device.name}. "
-            f"Try {', or '.join([*remedies, 'a smaller model'])}."
-        )
+        return [*remedies, "a smaller model"]
 
-    def bound_context(self, model: Decoder, limits: Limits) -> Limits:
-        """Tables are sized by the context before the cache is, so first drop what it could never hold."""
-        most = self._pages_in(self.allowed - model.size, model, limits, 0)
-        # A page more, so that it is `fit_context` that cuts the context, and says so.
-        return limits._replace(
-            context=min(limits.context, self._options.max_model_len or (most + 1) * PAGE_SIZE)
-        )
+    def largest_possible_context(self, model: Decoder, limits: Limits) -> int:
+        """Rope's table is sized by the context before the KV cache exists, so this cuts it early."""
+        max_pages = self._pages_in(self.allowed - model.size, model, limits, step_bytes=0)
+        # One page too many, so that `fit_context` makes the final cut and gives the notice.
+        return min(limits.context, self._options.max_model_len or (max_pages + 1) * PAGE_SIZE)
 
     def measure(self, largest_step: Callable[[], None]) -> int:
         """The bytes of GPU memory that a step takes while it runs."""
@@ -100,23 +105,24 @@ class MemoryBudget:
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
     def count_pages(self, model: Decoder, limits: Limits, step_bytes: int) -> int:
-        """With the weights loaded, and a step measured."""
+        """The size of the KV cache. Call it with the weights loaded and a step measured."""
         left = self.allowed - model.size
         if self._device.is_gpu:
             taken = torch.cuda.memory_allocated() - self._in_use_before
             free, _ = free_and_total(self._device)
-            left = min(self.allowed - taken, free // self._sharers)
+            left = min(self.allowed - taken, free // self._ranks_on_device)
         return self._pages_in(left, model, limits, step_bytes)
 
     def estimate_pages(self, model: Decoder, limits: Limits) -> int:
-        """From the config alone."""
+        """`count_pages` from the config alone."""
         step_bytes = limits.tokens * model.config.widest_step * model.dtype.itemsize
         return self._pages_in(self.allowed - model.size, model, limits, step_bytes)
 
     def _pages_in(self, left: int, model: Decoder, limits: Limits, step_bytes: int) -> int:
         """The pages that fit in `left` bytes beside a step, but no more than sequences could ever fill."""
-        if (chosen := self._chosen_pages(model)) is not None:
-            return chosen
+        requested = self._requested_pages(model)
+        if requested is not None:
+            return requested
         if self._device.is_gpu:
             sampling = WORKING_COPIES * 4 * limits.logit_rows * model.config.vocabulary
             room = left - int(_FRAGMENTATION * step_bytes) - sampling - _GRAPH_RESERVE
@@ -133,7 +139,7 @@ class MemoryBudget:
         if held >= limits.context:
             return limits.context
         remedy = "a larger --kv-cache-memory-bytes"
-        if self._chosen_pages(model) is None and self._device.is_gpu:
+        if self._requested_pages(model) is None and self._device.is_gpu:
             remedy = (
                 "a higher --gpu-memory-utilization, or a lower --max-num-batched-tokens or --max-num-seqs"
             )
@@ -146,7 +152,7 @@ class MemoryBudget:
         notice(f"{shortfall} Sequences are limited to {held} tokens; for more, try {remedy}.")
         return held
 
-    def _chosen_pages(self, model: Decoder) -> int | None:
+    def _requested_pages(self, model: Decoder) -> int | None:
         if self._options.kv_cache_memory_bytes and not self._options.num_gpu_blocks_override:
             return self._options.kv_cache_memory_bytes // _page_bytes(model)
         return self._options.num_gpu_blocks_override
@@ -154,9 +160,6 @@ class MemoryBudget:
 
 def _page_bytes(model: Decoder) -> int:
     return PAGE_SIZE * model.cache_bytes_per_token
-
-
-_NUMA_NODES = Path("/sys/devices/system/node")
 
 
 def free_and_total(device: Device) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""What a model's small files say, with the user's options applied. No weight is needed for any of it."""
+"""A model's config, generation config and quantization scheme, with the user's options applied."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -46,7 +46,7 @@ class ModelSpec:
     fp8_cache: bool
     eos_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
-    split: ParallelConfig
+    parallel: ParallelConfig
     group: Group  # with no processes behind it, until an engine has started them
 
     @property
@@ -55,7 +55,7 @@ class ModelSpec:
 
     def with_dummy_weights(self, seed: int = 0) -> Decoder:
         source = DummyWeights(self.scheme, self.device, self.dtype, self.quantize_at_load, seed, self.group)
-        return Decoder(self.config, source, self.fp8_cache, self.split)
+        return Decoder(self.config, source, self.fp8_cache, self.parallel)
 
     def local_weight_files(self) -> list[Path]:
         """The weight files if all are on this machine, or else none. Nothing is downloaded."""
@@ -69,15 +69,16 @@ class ModelSpec:
         source = StoredLayout(
             tensors, self.scheme, self.device, self.dtype, self.quantize_at_load, self.group
         )
-        return Decoder(self.config, source, self.fp8_cache, self.split)
+        return Decoder(self.config, source, self.fp8_cache, self.parallel)
 
     def with_stored_weights(self) -> Decoder:
         tensors = TensorFiles(self.files.weight_files())
         source = StoredWeights(
             tensors, self.scheme, self.device, self.dtype, self.quantize_at_load, self.group
         )
-        model = Decoder(self.config, source, self.fp8_cache, self.split)
-        if self.fp8_cache and (unscaled := sum(block.mixer.cache_scales is None for block in model.blocks)):
+        model = Decoder(self.config, source, self.fp8_cache, self.parallel)
+        unscaled = sum(block.mixer.cache_scales is None for block in model.blocks)
+        if self.fp8_cache and unscaled:
             where = f" in {unscaled} of {len(model.blocks)} layers" if unscaled < len(model.blocks) else ""
             notice(
                 f"The checkpoint has no K and V scales{where}, so the FP8 KV cache uses 1.0. "
@@ -111,7 +112,7 @@ def read_spec(options: EngineOptions, device: Device, rank: int = 0) -> ModelSpe
         fp8_cache=_has_fp8_cache(options.kv_cache_dtype, dtype),
         eos_ids=_eos_ids(generation, "generation_config.json") or _eos_ids(values, "config.json"),
         sampling_defaults=_sampling_defaults(generation) if options.generation_config == "auto" else {},
-        split=_split(options, config),
+        parallel=_parallel_config(options, config),
         group=Group(rank, options.tensor_parallel_size),
     )
 
@@ -119,26 +120,27 @@ def read_spec(options: EngineOptions, device: Device, rank: int = 0) -> ModelSpe
 def preview_ranks(spec: ModelSpec, options: EngineOptions, ranks: Sequence[int]) -> list[Decoder]:
     """Each rank's model as the engine would declare it, with no weight downloaded or read.
 
-    The headers decide where the weight files are on this machine. Otherwise the config does.
+    If the weight files are on this machine, their headers give the shapes. Otherwise the config does.
     """
     specs = [replace(spec, group=Group(rank, options.tensor_parallel_size)) for rank in ranks]
     # First, so that a split that cannot work is an error, and is not blamed on the files.
-    require_even_split(spec.config, options.tensor_parallel_size, spec.split)
+    require_even_split(spec.config, options.tensor_parallel_size, spec.parallel)
     paths = [] if options.load_format == "dummy" else spec.local_weight_files()
     if paths:
         try:
             tensors = TensorFiles(paths)
-            return [own.with_stored_layout(tensors) for own in specs]
+            return [rank_spec.with_stored_layout(tensors) for rank_spec in specs]
         except EightfoldError as error:
             notice(f"Going by the config alone, as the engine would refuse these weights: {error}")
-    return [own.with_dummy_weights() for own in specs]
+    return [rank_spec.with_dummy_weights() for rank_spec in specs]
 
 
-def _split(options: EngineOptions, config: ModelConfig) -> ParallelConfig:
-    switches, experts = options.compilation_config, options.enable_expert_parallel
+def _parallel_config(options: EngineOptions, config: ModelConfig) -> ParallelConfig:
+    fusions = options.compilation_config
+    experts = options.enable_expert_parallel
     if experts and not any(isinstance(layer.mlp, MoEConfig) for layer in config.layers):
         notice("This model has no experts, so enable_expert_parallel has no effect.")
-    return ParallelConfig(experts, switches.sequence_parallel, switches.async_tp)
+    return ParallelConfig(experts, fusions.sequence_parallel, fusions.async_tp)
 
 
 def _dtype(name: str, config: ModelConfig, device: Device) -> torch.dtype:
@@ -168,7 +170,7 @@ def _quantizes_at_load(options: EngineOptions, scheme: Scheme) -> bool:
             f"Quantizing to {BITSANDBYTES} at load is not supported, and this checkpoint is unquantized. "
             "Use one that was saved in 4 bits, or --quantization fp8."
         )
-    if options.load_format == BITSANDBYTES != scheme.method:
+    if options.load_format == BITSANDBYTES and scheme.method != BITSANDBYTES:
         raise EightfoldError(f"load_format is {BITSANDBYTES!r}, but the checkpoint is {scheme.method}.")
     if asked == "fp8" and scheme.method == BITSANDBYTES:
         raise EightfoldError(
@@ -186,7 +188,9 @@ def _quantizes_at_load(options: EngineOptions, scheme: Scheme) -> bool:
 
 def _eos_ids(values: dict[str, Any], where: str) -> frozenset[int]:
     given = values.get("eos_token_id")
-    ids = given if isinstance(given, list) else [] if given is None else [given]
+    if given is None:
+        return frozenset()
+    ids = given if isinstance(given, list) else [given]
     if not all(isinstance(token, int) for token in ids):
         raise EightfoldError(
             f"eos_token_id in {where} should be an integer or a list of them, not {given!r}."

@@ -1,4 +1,11 @@
-"""From options to a runner that is ready to serve. Every rank goes through all of it."""
+"""From options to a runner that is ready to serve. Every rank goes through all of it.
+
+1. Declare the model's tensors, and check that they fit.
+2. Settle the plan: bind kernels, and hold their trials.
+3. Load the weights.
+4. Measure the largest step, allocate the KV cache, capture CUDA graphs and run the canary. If the canary
+   sets a kernel aside, settle the plan and do this step again.
+"""
 
 from contextlib import closing, nullcontext
 from dataclasses import replace
@@ -34,26 +41,30 @@ class Started(NamedTuple):
 
 
 def start(spec: ModelSpec, options: EngineOptions, control: ControlPlane) -> Started:
-    # Each machine has winners of its own, which could bind its ranks otherwise.
-    spec, plan = replace(spec, group=control.group), new_plan(options, spec.device, tuned=options.nnodes == 1)
+    spec = replace(spec, group=control.group)
+    # Tuned winners differ between machines, and would make their ranks bind different kernels.
+    plan = new_plan(options, spec.device, tuned=options.nnodes == 1)
     limits = resolve_limits(options, spec.config, spec.device)
     budget = MemoryBudget(options, spec.device, control.ranks_on_device)
     model = _declare(spec, options, budget)
     # Before the weights load, while the trials have the memory to themselves.
-    _settle_together(plan, model, limits, control)
+    _settle_on_all_ranks(plan, model, limits, control)
     budget.count_free()
     budget.require_fit(model, spec.could_be_quantized)
-    limits = limits._replace(context=min(control.exchange(budget.bound_context(model, limits).context)))
+    contexts = control.exchange(budget.largest_possible_context(model, limits))
+    limits = limits._replace(context=min(contexts))
     try:
         graphs = model.device.is_gpu and options.compilation_config.graphs and not options.enforce_eager
-        if isinstance(control, ConnectedControlPlane):  # before the weights, which can take long
+        if isinstance(control, ConnectedControlPlane):  # before the weights, so that a fault shows early
             control.open()
             graphs = check_collectives(control, model.dtype, model.device.torch, graphs)
-        title = f"Loading {gib(model.size)} of weights" + " on each rank" * (control.group.size > 1)
+        title = f"Loading {gib(model.size)} of weights"
+        if control.group.size > 1:
+            title += " on each rank"
         with progress(title, len(model.blocks) + 1, show=control.group.rank == 0) as advance:
             model.load(limits.context, advance)
-        control.exchange("loaded")
-        return _assemble_until_sound(model, plan, limits, budget, options.seed, graphs, control)
+        control.exchange("loaded")  # waits for the slowest rank
+        return _build_runner_until_canary_passes(model, plan, limits, budget, options.seed, graphs, control)
     except torch.OutOfMemoryError as error:
         raise EightfoldError(
             f"{spec.device.name} ran out of memory at start-up, with {gib(model.size)} of weights. Try a "
@@ -63,13 +74,14 @@ def start(spec: ModelSpec, options: EngineOptions, control: ControlPlane) -> Sta
 
 def new_plan(options: EngineOptions, device: Device, *, tuned: bool = True) -> Plan:
     require_kernels(options.kernel)
-    if ignored := options.compilation_config.ignored:
+    ignored = options.compilation_config.ignored
+    if ignored:
         notice(f"These compilation_config keys only steer vLLM's compiler: ignoring {', '.join(ignored)}.")
     return Plan(device, options.kernel, options.compilation_config.unfused, tuned=tuned)
 
 
 def settle_plan(plan: Plan, model: Decoder, limits: Limits, trials: Trials | None = None) -> None:
-    """Unless `trials` is given, the trial process is gone afterwards, and so is the memory that it held."""
+    """Unless the caller brings `trials`, the trial process ends here, and frees its GPU memory."""
     with nullcontext(trials) if trials else closing(Trials(plan.device)) as held:
         plan.settle(lambda plan: model.bind(plan, limits.tokens, limits.logit_rows), held)
 
@@ -80,16 +92,17 @@ def with_lora(model: Decoder, options: EngineOptions) -> Decoder:
     return model
 
 
-def _settle_together(plan: Plan, model: Decoder, limits: Limits, control: ControlPlane) -> None:
+def _settle_on_all_ranks(plan: Plan, model: Decoder, limits: Limits, control: ControlPlane) -> None:
     """Rank 0 holds the trials, and the others take its verdicts."""
     if control.group.size == 1:
         settle_plan(plan, model, limits)
         return
-    first = control.group.rank == 0
-    verdicts: dict[str, Any] = {} if first else control.exchange(None)[0]
-    with closing(SharedTrials(plan.device, verdicts, quiet=not first)) as trials:
+    is_leader = control.group.rank == 0
+    # The followers wait in this exchange until the leader joins it below.
+    verdicts: dict[str, Any] = {} if is_leader else control.exchange(None)[0]
+    with closing(SharedTrials(plan.device, verdicts, quiet=not is_leader)) as trials:
         settle_plan(plan, model, limits, trials)
-    if first:
+    if is_leader:
         control.exchange(verdicts)
     require_same_plan(control, plan)
 
@@ -104,7 +117,7 @@ def _declare(spec: ModelSpec, options: EngineOptions, budget: MemoryBudget) -> D
     return model
 
 
-def _assemble_until_sound(
+def _build_runner_until_canary_passes(
     model: Decoder,
     plan: Plan,
     limits: Limits,
@@ -113,14 +126,16 @@ def _assemble_until_sound(
     allow_graphs: bool,
     control: ControlPlane,
 ) -> Started:
-    """Each round either passes the canary, or takes away a kernel or the graphs; so it ends."""
+    """Repeats until the canary passes. Each failure removes a kernel or the graphs, so the loop ends."""
     while True:
-        graphs, findings = all(control.exchange(allow_graphs and _capturable(plan))), Findings(plan, control)
+        graphs = all(control.exchange(allow_graphs and _capturable(plan)))
+        findings = Findings(plan, control)
         try:
             with control.watchdog(), findings.blaming_kernels():
-                return _assemble(model, plan, limits, budget, seed, graphs, findings)
+                return _build_runner(model, plan, limits, budget, seed, graphs, findings)
         except Disagreement as found:
-            culprit, reason = found.culprit, str(found)
+            culprit = found.culprit
+            reason = str(found)
         if culprit is not None:
             plan.ban(culprit, f"canary: {reason}")
             notice(f"The canary set the {culprit.op.name} kernel {culprit.kernel.label!r} aside. It {reason}")
@@ -133,10 +148,10 @@ def _assemble_until_sound(
                 "The hardware may be at fault. Please report this with the output of `eightfold doctor`."
             )
         budget.release_unused()
-        _settle_together(plan, model, limits, control)
+        _settle_on_all_ranks(plan, model, limits, control)
 
 
-def _assemble(
+def _build_runner(
     model: Decoder,
     plan: Plan,
     limits: Limits,
@@ -146,20 +161,21 @@ def _assemble(
     findings: Findings,
 ) -> Started:
     control = findings.control
-    runner = (
-        SharedRunner(model, limits, seed, control)
-        if isinstance(control, ConnectedControlPlane)
-        else Runner(model, limits, seed)
-    )
-    pages = budget.count_pages(model, limits, budget.measure(runner.warm_up) if model.device.is_gpu else 0)
+    if isinstance(control, ConnectedControlPlane):
+        runner: Runner = SharedRunner(model, limits, seed, control)
+    else:
+        runner = Runner(model, limits, seed)
+    step_bytes = budget.measure(runner.warm_up) if model.device.is_gpu else 0
+    pages = budget.count_pages(model, limits, step_bytes)
     findings.raise_if_any()
     pages = min(control.exchange(pages))
     limits = limits._replace(context=budget.fit_context(model, limits, pages))
     runner.allocate_cache(pages)
     if graphs:
         _capture(runner, findings)
-    # With nothing but PyTorch's own CPU code bound, there is no second opinion to get.
-    if any(control.exchange(model.device.is_gpu or any(binding.kernel.third_party for binding in plan))):
+    # On a CPU the built-in kernels are the references, so only registered kernels leave anything to compare.
+    needs_canary = model.device.is_gpu or any(binding.kernel.third_party for binding in plan)
+    if any(control.exchange(needs_canary)):
         Canary(runner, plan, limits, findings).run()
     return Started(runner, plan, limits, pages)
 
@@ -175,8 +191,8 @@ def _capture(runner: Runner, findings: Findings) -> None:
 
 
 def _capturable(plan: Plan) -> bool:
-    in_graphs = (binding for binding in plan if binding.problem.tokens.low <= LARGEST_GRAPH)
-    blockers = sorted({f"{b.op.name} ({b.kernel.name})" for b in in_graphs if not b.capturable})
+    in_graphs = [binding for binding in plan if binding.problem.tokens.low <= LARGEST_GRAPH]
+    blockers = sorted({f"{each.op.name} ({each.kernel.name})" for each in in_graphs if not each.capturable})
     if blockers:
         notice(f"Running without CUDA graphs, which cannot capture {', '.join(blockers)}.")
     return not blockers

@@ -1,8 +1,8 @@
-"""What goes wrong while a loaded model is tried, and how all ranks come to hear of it."""
+"""Faults that the canary finds, and how every rank learns of them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,29 +19,38 @@ class Disagreement(Exception):
         self.culprit = culprit
 
 
+class _Finding(NamedTuple):
+    position: int  # in the step; the earliest fault is the cause of the later ones
+    rank: int
+    kernel: list[str] | None  # the culprit's op and label
+    reason: str
+
+
 class Findings:
     """A rank must finish a step in which the others wait for it, so it only notes a fault there."""
 
     def __init__(self, plan: Plan, control: ControlPlane) -> None:
-        self._plan, self.control = plan, control
-        self._first: tuple[int, tuple[str, str] | None, str] | None = None
+        self.control = control
+        self._plan = plan
+        self._first: _Finding | None = None
 
     def report(self, culprit: Binding | None, reason: str, position: int = 0) -> None:
-        """Raises at once on a rank that is alone. Among ranks' findings, the lowest `position` counts."""
+        """With one rank, raises Disagreement at once. With several, `raise_if_any` does that later."""
         if not self.control.group.communicates:
             raise Disagreement(culprit, reason)
-        kernel = (culprit.op.name, culprit.kernel.label) if culprit else None
-        self._first = self._first or (position, kernel, reason)
+        if self._first is None:
+            kernel = _kernel_of(culprit) if culprit else None
+            self._first = _Finding(position, self.control.group.rank, kernel, reason)
 
     def raise_if_any(self) -> None:
         """Raises the same Disagreement on all ranks, if any of them has reported one."""
-        found = [
-            (own[0], rank, *own[1:]) for rank, own in enumerate(self.control.exchange(self._first)) if own
-        ]
-        if found:
-            _, rank, kernel, reason = min(found)
-            named = (b for b in self._plan if [b.op.name, b.kernel.label] == kernel)
-            raise Disagreement(next(named, None), f"{reason} (on rank {rank})")
+        findings = [_Finding(*finding) for finding in self.control.exchange(self._first) if finding]
+        if findings:
+            earliest = min(findings)
+            culprit = next(
+                (binding for binding in self._plan if _kernel_of(binding) == earliest.kernel), None
+            )
+            raise Disagreement(culprit, f"{earliest.reason} (on rank {earliest.rank})")
 
     @contextmanager
     def blaming_kernels(self) -> Iterator[None]:
@@ -58,3 +67,7 @@ class Findings:
 
         with self._plan.wrapped(call):
             yield
+
+
+def _kernel_of(binding: Binding) -> list[str]:
+    return [binding.op.name, binding.kernel.label]

@@ -37,7 +37,10 @@ class RepeatCheck:
     def __init__(
         self, runner: Runner, plan: Plan, findings: Findings, forward: Callable[[Shape], Tensor]
     ) -> None:
-        self._runner, self._plan, self._findings, self._forward = runner, plan, findings, forward
+        self._runner = runner
+        self._plan = plan
+        self._findings = findings
+        self._forward = forward
         self._group = findings.control.group
         self._sums_vary = False
 
@@ -63,8 +66,8 @@ class RepeatCheck:
         if suspect:
             culprit, position = suspect
             self._findings.report(culprit, reason, position)
-        # A sum may vary too seldom to be caught at it. Only a graph has another way to go wrong: it may
-        # hold a stale input that the graph captured here does not.
+        # Nothing may have differed this time. With one rank that is a fault all the same. With several, a sum
+        # that seldom varies explains it, unless the step came from a graph, which may hold a stale input.
         seen_to_vary = any(self._findings.control.exchange(self._sums_vary))
         if not self._group.communicates or (in_graph and not seen_to_vary):
             self._findings.report(None, reason, len(first))
