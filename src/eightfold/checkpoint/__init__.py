@@ -1,1 +1,1 @@
-"""Reading checkpoints. Every quantized format comes out as codes, e4m3 or 4-bit, and a float32 scale grid."""
+"""Reads checkpoints. Every quantized format becomes codes (e4m3 or 4-bit) and a float32 grid of scales."""

@@ -1,4 +1,4 @@
-"""PEFT LoRA adapters. Their tensors say which modules they adapt, as `target_modules` may be a regex."""
+"""PEFT LoRA adapters. The tensor names say which modules are adapted, as `target_modules` may be a regex."""
 
 import hashlib
 import re
@@ -17,11 +17,11 @@ from eightfold.checkpoint.tensors import TensorFiles
 from eightfold.errors import EightfoldError
 
 _WEIGHTS = "adapter_model.safetensors"
-_WRAPPER = "base_model.model."
+_PEFT_PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_[AB]\.weight")
-# With or without it, an adapter fits both the multimodal model and its language model alone.
+# Ignoring this prefix lets an adapter fit both a multimodal model and its language model alone.
 _LANGUAGE_MODEL = re.compile(r"^language_model\.")
-_LACKING = {
+_UNSUPPORTED = {
     r"lora_magnitude_vector": "DoRA",
     r"\.experts\.": "LoRA on routed experts",
     r"\.(gate|router)\.": "LoRA on a router",
@@ -30,23 +30,23 @@ _LACKING = {
 
 
 class Factors(NamedTuple):
-    a: Tensor  # [rank, K]
-    b: Tensor  # [N, rank], times the module's scale
+    a: Tensor  # [LoRA rank, K]
+    b: Tensor  # [N, LoRA rank], already multiplied by the module's scale
 
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    digest: bytes  # of all that decides its results
+    digest: bytes  # a hash of everything that affects the adapter's output
     modules: dict[str, Factors]
 
 
 class Targets(NamedTuple):
-    """What an adapter must fit."""
+    """The model's modules and limits, which an adapter must fit."""
 
     shapes: Mapping[str, tuple[int, int]]  # each module's N and K, by `plain_name`
-    most_rank: int
+    max_lora_rank: int
     dtype: torch.dtype
-    skipped: Callable[[str], bool]  # tensors that text never meets
+    skipped: Callable[[str], bool]  # true for tensors that text inference does not use, such as vision's
 
 
 def plain_name(module: str) -> str:
@@ -63,15 +63,19 @@ class AdapterFiles(ModelFiles):
         return super()._download([CONFIG, _WEIGHTS])
 
     def stamp(self) -> tuple[int, ...] | None:
-        """It changes when the files are written again. None if they are not there."""
+        """A value that changes whenever the files are rewritten. None if they do not exist."""
         with suppress(OSError):
-            found = [(self.folder / name).stat() for name in (CONFIG, _WEIGHTS)]
-            return tuple(n for s in found for n in (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns))
+            stamp: list[int] = []
+            for name in (CONFIG, _WEIGHTS):
+                stat = (self.folder / name).stat()
+                stamp += [stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+            return tuple(stamp)
         return None
 
 
 def read_adapter(files: AdapterFiles, targets: Targets, pinned: bool) -> Adapter:
-    if (values := files.json(CONFIG)) is None:
+    values = files.json(CONFIG)
+    if values is None:
         raise EightfoldError(f"{files.name!r} has no {CONFIG}, so it is not a PEFT adapter.")
     config = AdapterConfig(values)
     if not (files.folder / _WEIGHTS).exists():
@@ -79,27 +83,33 @@ def read_adapter(files: AdapterFiles, targets: Targets, pinned: bool) -> Adapter
             f"{files.name!r} has no {_WEIGHTS}. Pickled weights (.bin) are not read; save it as safetensors."
         )
     tensors = TensorFiles([files.folder / _WEIGHTS])
-    digest, modules = hashlib.sha256(), {}
+    digest = hashlib.sha256()
+    modules = {}
     for name, stem in sorted(_adapted_modules(tensors, targets).items()):
         factors = _read_factors(tensors, stem, targets.shapes[name], config, targets)
         digest.update(f"{name} {len(factors.a)};".encode())
         for factor in factors:
             digest.update(factor.view(torch.uint8).numpy().data)
-        modules[name] = Factors(*(factor.pin_memory() for factor in factors)) if pinned else factors
+        if pinned:
+            factors = Factors(factors.a.pin_memory(), factors.b.pin_memory())
+        modules[name] = factors
     return Adapter(digest.digest(), modules)
 
 
 def _adapted_modules(tensors: TensorFiles, targets: Targets) -> dict[str, str]:
-    """Maps the model's name for each to the file's. Refuses every tensor that would go unused."""
+    """Maps each adapted module's name in the model to its name in the file. Raises on any unused tensor."""
     stems: dict[str, str] = {}
     for name in tensors.headers:
-        if targets.skipped(name.removeprefix(_WRAPPER)):
+        if targets.skipped(name.removeprefix(_PEFT_PREFIX)):
             continue
-        stem = match["module"] if (match := _FACTOR.fullmatch(name)) else ""
-        module = plain_name(stem.removeprefix(_WRAPPER))
-        if module in targets.shapes and stems.setdefault(module, stem) == stem:
-            continue
-        for pattern, feature in _LACKING.items():
+        match = _FACTOR.fullmatch(name)
+        stem = match["module"] if match else ""
+        module = plain_name(stem.removeprefix(_PEFT_PREFIX))
+        if module in targets.shapes:
+            stems.setdefault(module, stem)
+            if stems[module] == stem:  # otherwise the file has the same module under two names
+                continue
+        for pattern, feature in _UNSUPPORTED.items():
             if re.search(pattern, name):
                 raise EightfoldError(
                     f"{feature} (tensor {name!r}) is not supported. Merge the adapter into its model."
@@ -116,10 +126,13 @@ def _adapted_modules(tensors: TensorFiles, targets: Targets) -> dict[str, str]:
 def _read_factors(
     tensors: TensorFiles, stem: str, shape: tuple[int, int], config: AdapterConfig, targets: Targets
 ) -> Factors:
-    module, (n, k) = stem.removeprefix(_WRAPPER), shape
-    rank, names = config.rank(module), [f"{stem}.lora_{side}.weight" for side in "AB"]
+    module = stem.removeprefix(_PEFT_PREFIX)
+    n, k = shape
+    rank = config.rank(module)
+    names = [f"{stem}.lora_A.weight", f"{stem}.lora_B.weight"]
     for name, expected in zip(names, [(rank, k), (n, rank)], strict=True):
-        if (header := tensors.headers.get(name)) is None:
+        header = tensors.headers.get(name)
+        if header is None:
             raise EightfoldError(f"Tensor {name!r} is missing.")
         if header.dtype not in ("BF16", "F16", "F32"):
             raise EightfoldError(f"Tensor {name!r} is {header.dtype}; supported are BF16, F16, F32.")
@@ -128,14 +141,16 @@ def _read_factors(
                 f"Tensor {name!r} has shape {[*header.shape]}, but this model and a rank of {rank} imply "
                 f"{[*expected]}. The adapter may be for another model."
             )
-    if rank > targets.most_rank:
+    if rank > targets.max_lora_rank:
         raise EightfoldError(
-            f"{module} has rank {rank}, and max_lora_rank is {targets.most_rank}. Raise --max-lora-rank."
+            f"{module} has rank {rank}, and max_lora_rank is {targets.max_lora_rank}. Raise --max-lora-rank."
         )
     a, b = map(tensors.read, names)
     # Always copies: a view of the mapped file would change if the file were overwritten.
-    factors = Factors(a.to(targets.dtype, copy=True), (b.float() * config.scale(module)).to(targets.dtype))
-    # Kernels multiply other requests' rows by zero, which would not keep NaN out of them.
+    a = a.to(targets.dtype, copy=True)
+    b = (b.float() * config.scale(module)).to(targets.dtype)
+    factors = Factors(a, b)
+    # Kernels mask other requests' rows by multiplying by zero, so a NaN here would spread to those rows.
     for name, factor in zip(names, factors, strict=True):
         if not factor.isfinite().all():
             raise EightfoldError(f"Tensor {name!r} is not finite in {targets.dtype}. It may be damaged.")

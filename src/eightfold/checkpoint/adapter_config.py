@@ -1,4 +1,4 @@
-"""What a PEFT adapter's config says: each module's rank and scale, and which features it needs."""
+"""A PEFT adapter's config: each module's LoRA rank and scale, and the features that the adapter needs."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from eightfold.errors import EightfoldError
 
 CONFIG = "adapter_config.json"
 
-_LACKING = {
+_UNSUPPORTED = {
     "use_dora": "DoRA",
     "modules_to_save": "Replacing whole modules",
     "bias": "Training biases",
@@ -19,31 +19,35 @@ _LACKING = {
     "alora_invocation_tokens": "Activated LoRA",
     "use_qalora": "QA-LoRA",
 }
-# PEFT names each new variant in one of these ways, so an unknown one is refused and not overlooked.
+# PEFT's key for each LoRA variant has one of these forms, so an unknown variant is rejected, not overlooked.
 _VARIANT = re.compile(r"use_.+|.+_config")
 _ONLY_FOR_TRAINING = {"eva", "loftq", "corda", "astra", "lora_ga", "velora", "megatron", "runtime"}
 _UNDERSTOOD = {"use_rslora", *(f"{name}_config" for name in _ONLY_FOR_TRAINING)}
-# The others take their first values out of the base model's weights, and leave those changed.
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
+# Other values of `init_lora_weights` initialize the adapter from the base weights, and modify those.
+_SUPPORTED_INITS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 class AdapterConfig:
-    """Making one refuses whatever could not be served exactly."""
+    """The constructor raises if the adapter could not be served exactly."""
 
     def __init__(self, values: dict[str, Any]) -> None:
         self._values = values
-        if (kind := values.get("peft_type", "LORA")) != "LORA":
+        kind = values.get("peft_type", "LORA")
+        if kind != "LORA":
             raise EightfoldError(f"peft_type is {kind!r}, and only LORA is supported.")
         for key, value in values.items():
-            wanted = value and value != "none"
-            if wanted and (key in _LACKING or (_VARIANT.fullmatch(key) and key not in _UNDERSTOOD)):
+            enabled = value and value != "none"
+            unknown_variant = _VARIANT.fullmatch(key) and key not in _UNDERSTOOD
+            if enabled and (key in _UNSUPPORTED or unknown_variant):
+                feature = _UNSUPPORTED.get(key, "A variant of LoRA")
                 raise EightfoldError(
-                    f"{_LACKING.get(key, 'A variant of LoRA')} ({key}={repr(value)[:80]}) is not supported. "
+                    f"{feature} ({key}={repr(value)[:80]}) is not supported. "
                     "Merge the adapter into its model."
                 )
-        if (start := values.get("init_lora_weights")) not in _PLAIN_STARTS:
+        init = values.get("init_lora_weights")
+        if init not in _SUPPORTED_INITS:
             raise EightfoldError(
-                f"init_lora_weights={start!r} is not supported, as it changes the base model's weights. "
+                f"init_lora_weights={init!r} is not supported, as it changes the base model's weights. "
                 "Convert the adapter to plain LoRA with PEFT, or merge it into its model."
             )
 
@@ -56,11 +60,14 @@ class AdapterConfig:
         return self._number(module, "alpha_pattern", "lora_alpha") / divisor
 
     def _number(self, module: str, patterns_key: str, key: str) -> float:
-        """That of the first pattern to match a whole dotted tail of the name, or else the adapter's own."""
-        patterns, value = self._values.get(patterns_key) or {}, self._values.get(key, 8)
+        """The value of the first pattern that matches a dotted suffix of `module`, or else that of `key`."""
+        patterns = self._values.get(patterns_key) or {}
+        value = self._values.get(key, 8)
         try:
-            tails = (own for tail, own in patterns.items() if re.fullmatch(rf"(.*\.)?({tail})", module))
-            value = next(tails, value)
+            for suffix, override in patterns.items():
+                if re.fullmatch(rf"(.*\.)?({suffix})", module):
+                    value = override
+                    break
         except (re.error, AttributeError) as error:
             raise EightfoldError(
                 f"{patterns_key} in {CONFIG} should map regexes to numbers: {error}."

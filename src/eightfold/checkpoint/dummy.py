@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from eightfold.checkpoint.formats import Scheme
-from eightfold.checkpoint.four_bit import group_in
+from eightfold.checkpoint.four_bit import shard_group_size
 from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import HEAD, WeightSource
 from eightfold.checkpoint.weight import LazyWeight, Weight
@@ -18,11 +18,11 @@ from eightfold.parallel import ALONE, Group
 
 _DRAWN_AT_ONCE = 2**22  # values
 
-Maker = Callable[[Draw, int, int], Tensor]  # of so many rows and columns
+_Sampler = Callable[[Draw, int, int], Tensor]  # (draw, rows, columns) -> random values
 
 
 class DummyWeights(WeightSource):
-    """A value depends on the seed, its tensor's name and its place, so ranks agree however they split it."""
+    """A value depends only on the seed, the tensor's name and its position, never on the sharding."""
 
     def __init__(
         self,
@@ -40,8 +40,9 @@ class DummyWeights(WeightSource):
         return False
 
     def cache_scales(self, attention: str, kv_heads: int, latent: bool) -> Tensor:
-        keys, values = 0.017, 0.017 if latent else 0.013
-        return torch.tensor([[keys], [values]]).repeat(1, kv_heads)
+        key_scale = 0.017
+        value_scale = key_scale if latent else 0.013
+        return torch.tensor([[key_scale], [value_scale]]).repeat(1, kv_heads)
 
     def finish(self, skipped: Callable[[str], bool]) -> None:
         pass
@@ -52,13 +53,18 @@ class DummyWeights(WeightSource):
         def make(draw: Draw, *size: int) -> Tensor:
             if name.endswith("norm.weight"):
                 return draw.uniform(0.8, 1.2, *size)
-            # A token must outweigh its context, or every token would choose the same few experts.
-            return draw.normal(*size).mul_(1 if name.endswith("embed_tokens.weight") else shape[-1] ** -0.5)
+            # A token's embedding must outweigh its context, or all tokens would choose the same few experts.
+            std = 1 if name.endswith("embed_tokens.weight") else shape[-1] ** -0.5
+            return draw.normal(*size).mul_(std)
 
-        return lambda: self._drawn(name, shard, dtype, make).view(-1, *shard.shape[1:] * (len(shape) - 1))
+        def read() -> Tensor:
+            values = self._random_shard(name, shard, dtype, make)
+            return values if len(shape) > 1 else values.flatten()
+
+        return read
 
     def _linear(self, module: str, shard: Shard) -> LazyWeight:
-        # Configs often leave the output head off their ignore lists, and it stays in 16 bits all the same.
+        # The LM head stays in 16 bits, even though configs often leave it off their ignore lists.
         block = None if module.endswith(HEAD) else self.scheme.block_of(module, shard.n, shard.k)
         return self._random_weight(module, shard, block)
 
@@ -70,9 +76,11 @@ class DummyWeights(WeightSource):
 
     def _random_weight(self, module: str, shard: Shard, block: Block | None) -> LazyWeight:
         if block is None:
-            values = self._tensor(module, shard[:2], shard, self.dtype)
+            values = self._tensor(module, (shard.n, shard.k), shard, self.dtype)
             return LazyWeight(*shard.shape, None, lambda: Weight(values(), None))
-        return self._four_bit(module, shard) if self.scheme.table else self._fp8(module, shard, block)
+        if self.scheme.table:
+            return self._four_bit(module, shard)
+        return self._fp8(module, shard, block)
 
     def _fp8(self, module: str, shard: Shard, block: Block) -> LazyWeight:
         spread = FP8_MAX / 4
@@ -81,37 +89,42 @@ class DummyWeights(WeightSource):
             return draw.normal(*size).mul_(spread).clamp_(-FP8_MAX, FP8_MAX)
 
         def read() -> Weight:
-            scale = shard.scales(self._grid(module, shard, block), block) / spread
-            return Weight(self._drawn(module, shard, FP8, make), scale)
+            scale = shard.scales(self._scale_grid(module, shard, block), block) / spread
+            return Weight(self._random_shard(module, shard, FP8, make), scale)
 
-        return LazyWeight(*shard.shape, shard.finer(block), read, self.scheme.weight_only)
+        return LazyWeight(*shard.shape, shard.scale_block(block), read, self.scheme.weight_only)
 
     def _four_bit(self, module: str, shard: Shard) -> LazyWeight:
         block = self.scheme.blocks[0]
-        fine = 1, group_in(shard, block[1])
+        shard_block = (1, shard_group_size(shard, block[1]))
+
+        def make(draw: Draw, *size: int) -> Tensor:
+            return draw.uniform(0, 15.99, *size)
 
         def read() -> Weight:
-            codes = self._drawn(module, shard, torch.uint8, lambda draw, *size: draw.uniform(0, 15.99, *size))
-            return Weight(pack(codes), 2 * shard.scales(self._grid(module, shard, block), block, fine))
+            codes = self._random_shard(module, shard, torch.uint8, make)
+            grid = self._scale_grid(module, shard, block)
+            return Weight(pack(codes), 2 * shard.scales(grid, block, shard_block))
 
-        return LazyWeight(*shard.shape, fine, read, weight_only=True, table=self.scheme.table)
+        return LazyWeight(*shard.shape, shard_block, read, weight_only=True, table=self.scheme.table)
 
-    def _grid(self, module: str, shard: Shard, block: Block) -> Tensor:
-        """The whole weight's scales, for codes of about 1."""
-        return (
-            self._draw(module, -1).uniform(0.7, 1.3, *grid_shape(shard.n, shard.k, block)).mul_(shard.k**-0.5)
-        )
+    def _scale_grid(self, module: str, shard: Shard, block: Block) -> Tensor:
+        """The unsharded weight's scales, sized for codes of magnitude about 1."""
+        shape = grid_shape(shard.n, shard.k, block)
+        return self._generator(module, -1).uniform(0.7, 1.3, *shape).mul_(shard.k**-0.5)
 
-    def _drawn(self, name: str, shard: Shard, dtype: torch.dtype, make: Maker) -> Tensor:
-        """Draws the bands of whole rows that the area touches, one at a time."""
+    def _random_shard(self, name: str, shard: Shard, dtype: torch.dtype, make: _Sampler) -> Tensor:
+        """Generates the tensor in bands of full rows, one at a time, and skips bands outside the shard."""
         out = torch.empty(shard.shape, dtype=dtype, device=self.device.torch)
-        height, rows = cdiv(_DRAWN_AT_ONCE, shard.k), shard.rows
+        height = cdiv(_DRAWN_AT_ONCE, shard.k)
+        rows = shard.rows
         for top in range(rows.start - rows.start % height, rows.stop, height):
-            band = make(self._draw(name, top), min(height, shard.n - top), shard.k)
-            first, stop = max(top, rows.start), min(top + height, rows.stop)
-            own = shard._replace(rows=range(first - top, stop - top))
-            out[first - rows.start : stop - rows.start] = own.cut(band)
+            band = make(self._generator(name, top), min(height, shard.n - top), shard.k)
+            first = max(top, rows.start)
+            stop = min(top + height, rows.stop)
+            within_band = shard._replace(rows=range(first - top, stop - top))
+            out[first - rows.start : stop - rows.start] = within_band.cut(band)
         return out
 
-    def _draw(self, name: str, part: int) -> Draw:
+    def _generator(self, name: str, part: int) -> Draw:
         return Draw(zlib.crc32(f"{self._seed} {name} {part}".encode()), self.device.torch)

@@ -10,18 +10,25 @@ from eightfold.errors import EightfoldError, one_line
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
-    *("config.json", "generation_config.json", "hf_quant_config.json", _INDEX),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
+    "config.json",
+    "generation_config.json",
+    "hf_quant_config.json",
+    _INDEX,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
 ]
 _OLDER_TOKENIZER_FILES = ["tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"]
 
 
 class ModelFiles:
-    """A hub model's small files are fetched at once, and its weights only when they are asked for."""
+    """A hub model's small files are downloaded immediately, and its weights only by `weight_files`."""
 
     def __init__(self, model: str, revision: str | None = None) -> None:
-        self.name, self._revision = model, revision
-        self._hub_error: Exception | None = None  # why the cache had to stand in for the hub
+        self.name = model
+        self._revision = revision
+        self._hub_error: Exception | None = None  # set if the hub failed and cached files were used
         try:
             path = Path(model).expanduser()
             self._on_hub = not path.exists()
@@ -31,7 +38,8 @@ class ModelFiles:
             ) from error
         if path.is_file():
             raise EightfoldError(f"{model!r} is a file. Give the folder that holds config.json.")
-        if self._on_hub and (model.startswith((".", "/", "~")) or model.count("/") > 1 or not model):
+        looks_like_path = model.startswith((".", "/", "~")) or model.count("/") > 1 or not model
+        if self._on_hub and looks_like_path:
             raise EightfoldError(f"There is no folder {model!r}.")
         self.folder = self._download(_SMALL_FILES) if self._on_hub else path
         if self._on_hub and not (self.folder / "tokenizer.json").exists():
@@ -51,16 +59,17 @@ class ModelFiles:
         return content
 
     def weight_files(self) -> list[Path]:
-        # As in Transformers, a single file wins over an index, which may be left from before a merge.
-        shards = [_SINGLE] if (self.folder / _SINGLE).exists() else self._listed_shards()
+        # As in Transformers, a single file wins over an index, which may be left over from a merge.
+        file_names = [_SINGLE] if (self.folder / _SINGLE).exists() else self._indexed_files()
         if self._on_hub:
-            self._download(shards or ["model*.safetensors"])
-        if shards:
-            if missing := [name for name in shards if not (self.folder / name).is_file()]:
+            self._download(file_names or ["model*.safetensors"])
+        if file_names:
+            missing = [name for name in file_names if not (self.folder / name).is_file()]
+            if missing:
                 raise EightfoldError(
                     f"{_INDEX} lists {missing[0]!r}, which is not in {self.folder}. Download it again."
                 )
-            return [self.folder / name for name in shards]
+            return [self.folder / name for name in file_names]
         # Adapters and other frameworks' copies often lie beside the model's own files.
         found = sorted(self.folder.glob("model*.safetensors")) or sorted(self.folder.glob("*.safetensors"))
         if not found and self._hub_error:
@@ -72,7 +81,8 @@ class ModelFiles:
             )
         return found
 
-    def _listed_shards(self) -> list[str]:
+    def _indexed_files(self) -> list[str]:
+        """The safetensors files that the index lists, which Transformers calls checkpoint shards."""
         index = self.json(_INDEX)
         if index is None:
             return []
@@ -91,7 +101,7 @@ class ModelFiles:
 
         try:
             folder = Path(snapshot_download(self.name, revision=self._revision, allow_patterns=patterns))
-        except Exception as error:  # the hub client passes on its HTTP library's errors, which share no base
+        except Exception as error:  # the hub client raises its HTTP library's errors, with no common base
             cached = self._cached_snapshot(patterns)
             if cached is None:
                 raise self._unavailable(error) from error
@@ -99,11 +109,11 @@ class ModelFiles:
                 notice(f"Using the cached files of {self.name!r}, as the hub failed: {one_line(error)}")
             self._hub_error = error
             folder = cached
-        self._revision = folder.name  # the commit, so that the weights match the config already read
+        self._revision = folder.name  # pin the commit, so that the weights match the config already read
         return folder
 
     def _cached_snapshot(self, patterns: list[str]) -> Path | None:
-        """Given a commit, the hub's client goes online for its list of files, even if all are cached."""
+        """The cached files. For a commit, the hub client otherwise goes online even if all are cached."""
         from huggingface_hub import constants, snapshot_download
 
         try:
@@ -111,7 +121,8 @@ class ModelFiles:
                 self.name, revision=self._revision, allow_patterns=patterns, local_files_only=True
             )
         except (OSError, ValueError) as error:
-            # Transformers caches only the files that it reads. Online, a gap is a download that broke off.
+            # Transformers caches only the files that it reads, so offline an incomplete snapshot is normal.
+            # Online, it means that a download was interrupted.
             incomplete = getattr(error, "snapshot_path", None)
             if incomplete is None or not constants.HF_HUB_OFFLINE:
                 return None

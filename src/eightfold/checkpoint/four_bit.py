@@ -1,4 +1,4 @@
-"""bitsandbytes' 4-bit tensors. Its codes and blocks run through the flattened weight, across rows."""
+"""bitsandbytes' 4-bit tensors. They quantize the flattened weight, so a scale's block may span rows."""
 
 import json
 import math
@@ -15,7 +15,7 @@ from eightfold.kernels.common.fp8 import cdiv
 from eightfold.kernels.gemm.four_bit.coding import TABLES, pack, unpack
 
 _STATE = "quant_state.bitsandbytes__"
-# The same bytes, under whichever type `bnb_4bit_quant_storage` named.
+# Bytes per element of each dtype that `bnb_4bit_quant_storage` may name. The packed bytes do not vary.
 _STORAGE_BYTES = {"U8": 1, "I8": 1, "BF16": 2, "F16": 2, "I16": 2, "F32": 4, "I32": 4}
 
 
@@ -23,43 +23,48 @@ def is_four_bit(files: TensorFiles, name: str) -> bool:
     return any(f"{name}.{part}" in files.headers for part in ("absmax", "quant_map"))
 
 
-def group_in(shard: Shard, blocksize: int) -> int:
-    """The widest run of a row that never meets two blocks, and divides the area's width."""
+def shard_group_size(shard: Shard, blocksize: int) -> int:
+    """The largest group of columns that divides the shard's width and never straddles two scale blocks."""
     return math.gcd(blocksize, shard.k, shard.columns.start, len(shard.columns))
 
 
 class FourBitTensors:
-    """One weight's tensors. Making it checks their headers, and reads only the table and the state."""
+    """One weight's tensors. The constructor checks their headers, and reads only the table and the state."""
 
     def __init__(self, files: TensorFiles, name: str, n: int, k: int) -> None:
-        self._files, self._name = files, name
+        self._files = files
+        self._name = name
         kind = next((kind for kind in TABLES if f"{name}.{_STATE}{kind}" in files.headers), "nf4")
         self._state_name = f"{name}.{_STATE}{kind}"
         self._state = self._read_state()
-        if (shape := self._state.get("shape")) != [n, k]:
+        shape = self._state.get("shape")
+        if shape != [n, k]:
             raise EightfoldError(f"Tensor {name!r} has shape {shape}, but the config implies {[n, k]}.")
         header = files.claim(name, tuple(_STORAGE_BYTES))
-        if (size := math.prod(header.shape) * _STORAGE_BYTES[header.dtype]) != cdiv(n * k, 2):
+        size = math.prod(header.shape) * _STORAGE_BYTES[header.dtype]
+        if size != cdiv(n * k, 2):
             raise EightfoldError(
                 f"Tensor {name!r} has {size} bytes, which is not 4 bits for each of {[n, k]}."
             )
 
-        self._blocksize = self._size("blocksize")
+        self._blocksize = self._positive_int("blocksize")
         blocks = cdiv(n * k, self._blocksize)
-        self._nested = self._size("nested_blocksize") if "nested_blocksize" in self._state else None
-        files.claim(f"{name}.absmax", ("U8",) if self._nested else FLOATS, (blocks,))
-        if self._nested:
-            files.claim(f"{name}.nested_absmax", FLOATS, (cdiv(blocks, self._nested),))
+        self._nested_blocksize = None  # set if the scales are themselves quantized (double quantization)
+        if "nested_blocksize" in self._state:
+            self._nested_blocksize = self._positive_int("nested_blocksize")
+        files.claim(f"{name}.absmax", ("U8",) if self._nested_blocksize else FLOATS, (blocks,))
+        if self._nested_blocksize:
+            files.claim(f"{name}.nested_absmax", FLOATS, (cdiv(blocks, self._nested_blocksize),))
             files.claim(f"{name}.nested_quant_map", FLOATS, (256,))
             if not isinstance(self._state.get("nested_offset"), int | float):
                 raise EightfoldError(f"{self._state_name!r} has no nested_offset. The checkpoint is damaged.")
         files.claim(f"{name}.quant_map", FLOATS, (16,))
-        self._table = tuple(self._part("quant_map").tolist())
+        self._table = tuple(self._read_part("quant_map").tolist())
         if not all(map(math.isfinite, self._table)):
             raise EightfoldError(f"Tensor '{name}.quant_map' is not finite. The checkpoint is damaged.")
 
     def lazy(self, shard: Shard, device: torch.device) -> LazyWeight:
-        group = group_in(shard, self._blocksize)
+        group = shard_group_size(shard, self._blocksize)
 
         def read() -> Weight:
             codes = self._codes(shard).to(device, copy=True, memory_format=torch.contiguous_format)
@@ -70,24 +75,25 @@ class FourBitTensors:
     def _codes(self, shard: Shard) -> Tensor:
         stored = self._files.read(self._name).flatten().view(torch.uint8)
         n, k, rows, columns = shard
-        if k % 2 == columns.start % 2 == 0:
+        if k % 2 == 0 and columns.start % 2 == 0:  # every row of the shard starts on a byte boundary
             return stored.view(n, -1)[rows.start : rows.stop, columns.start // 2 : cdiv(columns.stop, 2)]
         return pack(shard.cut(unpack(stored)[: n * k].view(n, k)))
 
     def _scales(self, shard: Shard, group: int) -> Tensor:
-        """Double quantization is undone here, which costs three bytes a block and saves kernels two loads."""
-        rows, columns = shard.rows, shard.columns
-        firsts = torch.arange(rows.start, rows.stop)[:, None] * shard.k
-        blocks = (firsts + torch.arange(columns.start, columns.stop, group)) // self._blocksize
-        scale = self._part("absmax")[blocks]
-        if self._nested:
-            outer = self._part("nested_absmax")[blocks // self._nested].float()
-            scale = self._part("nested_quant_map").float()[scale.int()] * outer + self._state["nested_offset"]
+        """Undoes double quantization. That costs three bytes per block, and saves the kernels two loads."""
+        row_starts = torch.arange(shard.rows.start, shard.rows.stop)[:, None] * shard.k
+        group_starts = torch.arange(shard.columns.start, shard.columns.stop, group)
+        blocks = (row_starts + group_starts) // self._blocksize
+        scale = self._read_part("absmax")[blocks]
+        if self._nested_blocksize:
+            outer = self._read_part("nested_absmax")[blocks // self._nested_blocksize].float()
+            table = self._read_part("nested_quant_map").float()
+            scale = table[scale.int()] * outer + self._state["nested_offset"]
         if not scale.isfinite().all():
             raise EightfoldError(f"The scales of {self._name!r} are not finite. The checkpoint is damaged.")
         return scale.float()
 
-    def _part(self, suffix: str) -> Tensor:
+    def _read_part(self, suffix: str) -> Tensor:
         return self._files.read(f"{self._name}.{suffix}")
 
     def _read_state(self) -> dict[str, Any]:
@@ -97,7 +103,7 @@ class FourBitTensors:
         except (ValueError, TypeError, RecursionError) as error:
             raise EightfoldError(f"{self._state_name!r} is not a JSON object: {one_line(error)}") from error
 
-    def _size(self, key: str) -> int:
+    def _positive_int(self, key: str) -> int:
         value = self._state.get(key)
         if not isinstance(value, int) or not 0 < value < 2**62:
             raise EightfoldError(f"{self._state_name!r} has {key} {value!r}, not a positive integer.")

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from eightfold.kernels.common.fp8 import Block
+from eightfold.kernels.common.fp8 import Block, cdiv
 
 
 class Shard(NamedTuple):
-    """Some adjacent rows and columns of an [n, k] weight."""
+    """A contiguous range of the rows and columns of an [n, k] weight."""
 
     n: int
     k: int
@@ -19,44 +19,56 @@ class Shard(NamedTuple):
 
     @staticmethod
     def of(n: int, k: int, rows: range | None = None, columns: range | None = None) -> "Shard":
-        return Shard(n, k, range(n) if rows is None else rows, range(k) if columns is None else columns)
+        """`rows` and `columns` default to all of them."""
+        if rows is None:
+            rows = range(n)
+        if columns is None:
+            columns = range(k)
+        return Shard(n, k, rows, columns)
 
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.rows), len(self.columns)
 
     def cut(self, whole: Tensor) -> Tensor:
-        """A view, so that of a mapped file nothing else is read."""
+        """This shard of `whole` as a view, so the rest of a memory-mapped file is never read."""
         return whole[self.rows.start : self.rows.stop, self.columns.start : self.columns.stop]
 
-    def finer(self, block: Block) -> Block:
-        """The block size of its own grid. It is the same for all of a weight's equal shares."""
-        return _finer(self.n, self.rows, block[0]), _finer(self.k, self.columns, block[1])
+    def scale_block(self, block: Block) -> Block:
+        """The block size of this shard's scale grid, given that of the whole weight.
 
-    def scales(self, grid: Tensor, block: Block, fine: Block | None = None) -> Tensor:
-        """Its own grid, out of the whole weight's. Scales are repeated, and no value changes."""
-        rows, columns = (
-            torch.arange(span.start, span.stop, step, device=grid.device) // size
-            for span, step, size in zip(
-                (self.rows, self.columns), fine or self.finer(block), block, strict=True
-            )
-        )
+        It is smaller where the shard cuts through blocks. All equal shards of a weight get the same size.
+        """
+        return _aligned_size(self.n, self.rows, block[0]), _aligned_size(self.k, self.columns, block[1])
+
+    def scales(self, grid: Tensor, block: Block, shard_block: Block | None = None) -> Tensor:
+        """This shard's scale grid, taken from the whole weight's. Scales may repeat, but never change."""
+        height, width = shard_block or self.scale_block(block)
+        rows = torch.arange(self.rows.start, self.rows.stop, height, device=grid.device) // block[0]
+        columns = torch.arange(self.columns.start, self.columns.stop, width, device=grid.device) // block[1]
         return grid[rows[:, None], columns]
 
     def widened(self, block: Block) -> tuple["Shard", "Shard"]:
-        """The whole blocks that it touches, and itself as an area of those."""
-        rows, columns = (
-            range(span.start - span.start % size, min(span.stop + -span.stop % size, whole))
-            for span, size, whole in zip((self.rows, self.columns), block, (self.n, self.k), strict=True)
-        )
-        inside = (
-            range(span.start - outer.start, span.stop - outer.start)
-            for span, outer in ((self.rows, rows), (self.columns, columns))
-        )
-        return self._replace(rows=rows, columns=columns), Shard(len(rows), len(columns), *inside)
+        """This shard extended to whole scale blocks, and this shard's position within the extended one."""
+        rows = _round_outward(self.rows, block[0], self.n)
+        columns = _round_outward(self.columns, block[1], self.k)
+        inner_rows = range(self.rows.start - rows.start, self.rows.stop - rows.start)
+        inner_columns = range(self.columns.start - columns.start, self.columns.stop - columns.start)
+        outer = Shard(self.n, self.k, rows, columns)
+        inner = Shard(len(rows), len(columns), inner_rows, inner_columns)
+        return outer, inner
 
 
-def _finer(whole: int, span: range, size: int) -> int:
+def _round_outward(span: range, size: int, whole: int) -> range:
+    start = span.start // size * size
+    stop = cdiv(span.stop, size) * size
+    return range(start, min(stop, whole))
+
+
+def _aligned_size(whole: int, span: range, size: int) -> int:
+    """The block size along one axis with which no block of `span` straddles two blocks of `size`."""
     if len(span) == whole:
         return size
-    return len(span) if size >= whole else math.gcd(size, span.start, len(span))
+    if size >= whole:
+        return len(span)
+    return math.gcd(size, span.start, len(span))

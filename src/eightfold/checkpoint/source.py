@@ -1,10 +1,10 @@
 """Where a model gets its weights.
 
-A model first declares each tensor that it needs, and gets something lazy. Whatever headers can show is
-checked then, so a wrong checkpoint, or one too large, is refused before a byte of it is read.
+A model first declares each tensor that it needs, and gets a lazy handle. The files' headers are checked
+then, so a checkpoint that is wrong or too large is rejected before any weights are read.
 
-Sizes are always the whole tensor's. With `rows` or `columns` only those are read, and hold the values that
-they would in the whole.
+Sizes are always those of the unsharded tensor. `rows` and `columns` select a shard: only that is read, and
+its values are the same as in the unsharded tensor.
 """
 
 from abc import ABC, abstractmethod
@@ -23,15 +23,18 @@ from eightfold.kernels.gemm.four_bit import coding
 from eightfold.parallel import ALONE, Group
 
 HEAD = "lm_head"
-_AT_LOAD = GROUP, GROUP
-_FINEST_4BIT_GROUP = 4  # with more scales than that, a weight is smaller in 16 bits
+_LOAD_TIME_BLOCK = (GROUP, GROUP)  # the scale block of weights that are quantized while loading
+_MIN_4BIT_GROUP = 4  # with fewer columns per scale, a weight is smaller in 16 bits
 
 
 class WeightSource(ABC):
     def __init__(
         self, scheme: Scheme, device: Device, dtype: torch.dtype, quantize_at_load: bool, group: Group = ALONE
     ) -> None:
-        self.scheme, self.device, self.dtype, self.group = scheme, device, dtype, group
+        self.scheme = scheme
+        self.device = device
+        self.dtype = dtype
+        self.group = group
         self._quantize_at_load = quantize_at_load
         self.size = 0  # bytes that the declared tensors will take on the device
 
@@ -40,21 +43,22 @@ class WeightSource(ABC):
     ) -> Callable[[], Tensor]:
         """Declares a vector or a matrix that is never quantized. Calling the result reads it."""
         shard = Shard.of(shape[0], torch.Size(shape[1:]).numel(), rows)
-        self.size += len(shard.rows) * shard.k * (dtype or self.dtype).itemsize
-        return self._tensor(name, shape, shard, dtype or self.dtype)
+        dtype = dtype or self.dtype
+        self.size += len(shard.rows) * shard.k * dtype.itemsize
+        return self._tensor(name, shape, shard, dtype)
 
     def linear(
         self, module: str, n: int, k: int, rows: range | None = None, columns: range | None = None
     ) -> LazyWeight:
         """Declares a linear module's weight, with its scales if it has any."""
         shard = Shard.of(n, k, rows, columns)
-        return self._counted(
-            self._as_served(lambda shard: self._linear(module, shard), shard, not module.endswith(HEAD))
-        )
+        weight = self._as_served(partial(self._linear, module), shard, quantizable=not module.endswith(HEAD))
+        return self._counted(weight)
 
     def decoded(self, module: str, n: int, k: int, rows: range | None = None) -> Callable[[], Tensor]:
         """Declares a linear module's weight, to be held in the model's dtype however it is stored."""
-        weight = self._counted(_decoded(self._linear(module, Shard.of(n, k, rows)), self.dtype))
+        stored = self._linear(module, Shard.of(n, k, rows))
+        weight = self._counted(_decoded(stored, self.dtype))
         return lambda: weight.read().values
 
     def experts(
@@ -67,18 +71,21 @@ class WeightSource(ABC):
         channels: range | None = None,
         input_major: bool = False,
     ) -> tuple[LazyWeight, LazyWeight]:
-        """Declares a layer's experts as two weights: every gate and up in turn, and every down.
+        """Declares a layer's experts as two stacked weights: each expert's gate and up, and each one's down.
 
-        They hold only these `experts`, and only these `channels` of each one's width. A file may hold
-        all experts in one tensor, in which each is [K, N] if `input_major`.
+        Only the given `experts` are kept, and only the given `channels` of their intermediate `width`.
+        A file may store all experts in one tensor, in which each expert is [K, N] if `input_major`.
         """
-        gate, down = Shard.of(width, hidden, channels), Shard.of(hidden, width, None, channels)
-        if fused := self._has_fused_experts(name, input_major):
-            both, own = Shard.of(2 * width, hidden), gate.rows
-            halves = [both._replace(rows=range(start + own.start, start + own.stop)) for start in (0, width)]
-            firsts = [("gate_up", shard) for shard in ([both] if len(own) == width else halves)]
+        gate = Shard.of(width, hidden, rows=channels)
+        down = Shard.of(hidden, width, columns=channels)
+        fused = self._has_fused_experts(name, input_major)
+        if not fused:
+            gate_up = [("gate", gate), ("up", gate)]
+        elif len(gate.rows) == width:
+            gate_up = [("gate_up", Shard.of(2 * width, hidden))]
         else:
-            firsts = [("gate", gate), ("up", gate)]
+            up_rows = range(width + gate.rows.start, width + gate.rows.stop)
+            gate_up = [("gate_up", Shard.of(2 * width, hidden, rows)) for rows in (gate.rows, up_rows)]
 
         def declare(index: int, part: str, shard: Shard) -> LazyWeight:
             if fused:
@@ -86,28 +93,32 @@ class WeightSource(ABC):
             return self._linear(f"{name}.{index}.{part}_proj", shard)
 
         def stacked(pieces: list[tuple[str, Shard]]) -> LazyWeight:
-            # Other ranks' experts are declared too, so that all ranks refuse and decode alike.
+            # Other ranks' experts are declared too, so all ranks raise the same errors and pick one format.
             parts = [
-                self._as_served(partial(declare, index, part), shard, True)
+                self._as_served(partial(declare, index, part), shard, quantizable=True)
                 for index in range(count)
                 for part, shard in pieces
             ]
-            if not alike(parts):  # one GEMM serves them all, so they need one form
+            if not alike(parts):  # one GEMM serves them all, so they need the same format
                 parts = [_decoded(part, self.dtype) for part in parts]
             kept = range(count) if experts is None else experts
             return self._counted(fuse(parts[kept.start * len(pieces) : kept.stop * len(pieces)]))
 
-        return stacked(firsts), stacked([("down", down)])
+        return stacked(gate_up), stacked([("down", down)])
 
     def _as_served(
         self, declare: Callable[[Shard], LazyWeight], shard: Shard, quantizable: bool
     ) -> LazyWeight:
+        """The weight in the format that kernels will read: as stored, quantized at load, or decoded."""
         weight = declare(shard)
         if weight.block is None and self._quantize_at_load and quantizable:
             weight = _quantized(declare, shard)
-        too_fine = weight.table and weight.block and weight.block[1] % _FINEST_4BIT_GROUP
-        # A CPU has no FP8 arithmetic, and decoding at every step would be most of the step.
-        return weight if self.device.runs_triton and not too_fine else _decoded(weight, self.dtype)
+        # A CPU has no FP8 arithmetic, and decoding the weights in every step would dominate its time.
+        if not self.device.runs_triton:
+            return _decoded(weight, self.dtype)
+        if weight.table and weight.block and weight.block[1] % _MIN_4BIT_GROUP != 0:
+            return _decoded(weight, self.dtype)
+        return weight
 
     def _counted(self, weight: LazyWeight) -> LazyWeight:
         self.size += weight.size(self.dtype)
@@ -119,11 +130,11 @@ class WeightSource(ABC):
 
     @abstractmethod
     def cache_scales(self, attention: str, kv_heads: int, latent: bool) -> Tensor | None:
-        """An FP8 cache's scales for one attention module, [2, KV heads], or None if it has none."""
+        """One attention module's FP8 KV cache scales, [2, KV heads], or None. `latent` is true for MLA."""
 
     @abstractmethod
     def finish(self, skipped: Callable[[str], bool]) -> None:
-        """Called when all is declared. Refuses other tensors, unless they are `skipped`."""
+        """Call after the last declaration. Raises if a tensor is neither declared nor `skipped`."""
 
     @abstractmethod
     def _tensor(
@@ -135,28 +146,30 @@ class WeightSource(ABC):
 
     @abstractmethod
     def _has_fused_experts(self, name: str, input_major: bool) -> bool:
-        """Whether each projection of these experts is one tensor of them all."""
+        """Whether each projection is stored as one tensor that holds all the experts."""
 
     @abstractmethod
     def _fused_expert(self, name: str, count: int, index: int, shard: Shard, input_major: bool) -> LazyWeight:
-        """One expert's [N, K], out of one tensor of them all."""
+        """One expert's [N, K] weight, from a tensor that holds all the experts."""
 
 
 def _quantized(declare: Callable[[Shard], LazyWeight], shard: Shard) -> LazyWeight:
-    """A block's scale depends on all of the block, so one that the area cuts is read whole."""
-    blocks, inside = shard.widened(_AT_LOAD)
-    floats, fine = declare(blocks), shard.finer(_AT_LOAD)
+    """Quantizes at load. A scale depends on its whole block, so blocks that the shard cuts are read whole."""
+    outer, inner = shard.widened(_LOAD_TIME_BLOCK)
+    floats = declare(outer)
+    shard_block = shard.scale_block(_LOAD_TIME_BLOCK)
 
     def read() -> Weight:
-        codes, scale = quantize(floats.read().values, _AT_LOAD)
-        own = inside.cut(codes).clone(memory_format=torch.contiguous_format)
-        return Weight(own, inside.scales(scale, _AT_LOAD, fine))
+        codes, scale = quantize(floats.read().values, _LOAD_TIME_BLOCK)
+        codes = inner.cut(codes).clone(memory_format=torch.contiguous_format)
+        return Weight(codes, inner.scales(scale, _LOAD_TIME_BLOCK, shard_block))
 
-    return LazyWeight(*shard.shape, fine, read)
+    return LazyWeight(*shard.shape, shard_block, read)
 
 
 def _decoded(weight: LazyWeight, dtype: torch.dtype) -> LazyWeight:
-    if (block := weight.block) is None:
+    block = weight.block
+    if block is None:
         return weight
 
     def read() -> Weight:

@@ -1,4 +1,4 @@
-"""Weights from safetensors files. A module's tensors decide whether it is quantized, not ignore lists."""
+"""Weights from safetensors files. A module's tensors, not ignore lists, decide whether it is quantized."""
 
 import math
 import re
@@ -19,10 +19,10 @@ from eightfold.kernels.common.fp8 import FP8_MAX, Block, grid_shape
 from eightfold.parallel import ALONE, Group
 
 _EXPONENTS = ("F8_E8M0", "U8")  # a scale of 2 ** (byte - 127)
-# All of them multiply, whatever they are called.
+# Codes are multiplied by each of these scales, even by those called "inv".
 _SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale_inv", "scale")
 
-# Quark's `output_scale` comes last, as it may linger beside another spelling.
+# Quark's `output_scale` comes last, as a checkpoint may have it left over beside another of these names.
 _CACHE_SCALE_NAMES = (
     "{0}_scale",
     "kv_scale",
@@ -31,7 +31,7 @@ _CACHE_SCALE_NAMES = (
     "kv_b_proj.output_scale",
 )
 
-# For FP8 attention and caches. Those that nothing takes are only checked.
+# Scales for FP8 attention and FP8 KV caches. Those that the model does not use are still validated.
 _ATTENTION_SCALE = re.compile(
     r"(?P<layer>.+\.self_attn)\."
     r"((q|k|v|kv|prob_output)_scale|([qkv]|q_a|q_b|kv_b)_proj\.output_scale"
@@ -59,38 +59,41 @@ class StoredWeights(WeightSource):
     def cache_scales(self, attention: str, kv_heads: int, latent: bool) -> Tensor | None:
         for form in _CACHE_SCALE_NAMES:
             names = [f"{attention}.{form.format(part)}" for part in "kv"]
-            if not (found := list(filter(self.has, names))):
+            found = [name for name in names if self.has(name)]
+            if not found:
                 continue
-            # ModelOpt's affine scales are for values less their mean. Ours are cached whole.
-            means = [self._largest(f"{attention}.{part}_proj.{part}_bias") / FP8_MAX for part in "kv"]
+            # ModelOpt's affine scales assume that the mean is subtracted. We cache the values as they are,
+            # so the scale must also cover the mean.
+            means = [self._max_abs(f"{attention}.{part}_proj.{part}_bias") / FP8_MAX for part in "kv"]
             if latent:
-                return torch.full((2, 1), self._latent_scale(attention, found) + max(means))
-            if missing := [name for name in names if name not in found]:
+                return torch.full((2, 1), self._mla_cache_scale(attention, found) + max(means))
+            missing = [name for name in names if name not in found]
+            if missing:
                 raise EightfoldError(
-                    f"An FP8 KV cache needs {missing[0]!r}, as the checkpoint has its partner."
+                    f"An FP8 KV cache needs {missing[0]!r}, as the checkpoint has {found[0]!r}."
                 )
-            return (
-                torch.stack([self._cache_scale(name, kv_heads) for name in names])
-                + torch.tensor(means)[:, None]
-            )
+            scales = torch.stack([self._cache_scale(name, kv_heads) for name in names])
+            return scales + torch.tensor(means)[:, None]
         return None
 
-    def _latent_scale(self, attention: str, names: list[str]) -> float:
-        """One scale serves the latent and the rotary key, and no writer calibrates one for both.
+    def _mla_cache_scale(self, attention: str, names: list[str]) -> float:
+        """MLA caches the latent and the rotary key under one scale, which no quantization tool calibrates.
 
-        Some measure the expanded keys, and others call the rotary key V. So this is the largest of theirs, or
-        what the latent's norm can give at most. In a floating-point code, a scale too large costs little.
+        Some tools measure the expanded keys, and others store the rotary key's scale as V's. So this is the
+        largest of the stored scales and of the bound that the latent's RMSNorm implies. FP8 is a
+        floating-point format, so a scale that is too large costs little precision.
         """
         stored = (self._cache_scale(name, math.prod(self._files.headers[name].shape)) for name in names)
         norm = f"{attention}.kv_a_layernorm.weight"
-        bound = self._largest(norm) * math.sqrt(self._files.headers[norm].shape[0]) / FP8_MAX
+        bound = self._max_abs(norm) * math.sqrt(self._files.headers[norm].shape[0]) / FP8_MAX
         return max(bound, *(float(scale.max()) for scale in stored))
 
-    def _largest(self, name: str) -> float:
+    def _max_abs(self, name: str) -> float:
         return float(self._read_scale(name).abs().max()) if self.has(name) else 0.0
 
     def _cache_scale(self, name: str, kv_heads: int) -> Tensor:
-        if math.prod(shape := self._files.claim(name, FLOATS).shape) not in (1, kv_heads):
+        shape = self._files.claim(name, FLOATS).shape
+        if math.prod(shape) not in (1, kv_heads):
             raise EightfoldError(
                 f"Tensor {name!r} has shape {[*shape]}, but should be one scale, or one for each KV head."
             )
@@ -102,11 +105,11 @@ class StoredWeights(WeightSource):
     def finish(self, skipped: Callable[[str], bool]) -> None:
         unused = []
         for name in sorted(name for name in self._files.unclaimed if not skipped(name)):
-            scale = _ATTENTION_SCALE.fullmatch(name)
-            if not scale or not self.has(f"{scale['layer']}.o_proj.weight"):
-                if not _RECOMPUTED.fullmatch(name) and not self._is_of_an_empty_module(name):
+            match = _ATTENTION_SCALE.fullmatch(name)
+            if not match or not self.has(f"{match['layer']}.o_proj.weight"):
+                if not _RECOMPUTED.fullmatch(name) and not self._belongs_to_empty_module(name):
                     unused.append(name)
-            elif scale["zero"]:
+            elif match["zero"]:
                 self._require_zero(name)
             else:
                 self._files.claim(name, FLOATS)
@@ -118,9 +121,10 @@ class StoredWeights(WeightSource):
                 f"{more}. Its config.json may describe another model, or another format."
             )
 
-    def _is_of_an_empty_module(self, name: str) -> bool:
-        """A model with no shared experts is saved with some of width 0."""
-        weight = self._files.headers.get(f"{name.rpartition('.')[0]}.weight")
+    def _belongs_to_empty_module(self, name: str) -> bool:
+        """A model with no shared experts is saved with a shared expert of width 0."""
+        module = name.rpartition(".")[0]
+        weight = self._files.headers.get(f"{module}.weight")
         return weight is not None and 0 in weight.shape
 
     def _tensor(
@@ -129,96 +133,108 @@ class StoredWeights(WeightSource):
         self._files.claim(name, FLOATS, shape)
 
         def read() -> Tensor:
-            own = shard.cut(self._files.read(name).view(shard.n, shard.k))
-            return self._on_device(own if len(shape) > 1 else own.flatten()).to(dtype)
+            values = shard.cut(self._files.read(name).view(shard.n, shard.k))
+            if len(shape) <= 1:
+                values = values.flatten()
+            return self._on_device(values).to(dtype)
 
         return read
 
     def _linear(self, module: str, shard: Shard) -> LazyWeight:
-        name, n, k = f"{module}.weight", shard.n, shard.k
+        name = f"{module}.weight"
+        n = shard.n
+        k = shard.k
         if is_four_bit(self._files, name):
             return FourBitTensors(self._files, name, n, k).lazy(shard, self.device.torch)
         if self._files.claim(name, (*FLOATS, "F8_E4M3"), (n, k)).dtype in FLOATS:
             values = self._tensor(name, (n, k), shard, self.dtype)
             return LazyWeight(*shard.shape, None, lambda: Weight(values(), None))
 
-        scale_name = self._scale_of(name, f"{module}.")
+        scale_name = self._find_scale(name, f"{module}.")
         block = self._block_of(scale_name, n, k)
         self._check_activation_tensors(f"{module}.", k)
 
         def read() -> Weight:
-            codes = self._sound_codes(name, shard.cut(self._files.read(name)))
+            codes = self._checked_codes(name, shard.cut(self._files.read(name)))
             grid = self._read_scale(scale_name).reshape(grid_shape(n, k, block))
             return Weight(codes, shard.scales(grid, block).to(codes.device))
 
-        return LazyWeight(*shard.shape, shard.finer(block), read, self.scheme.weight_only)
+        return LazyWeight(*shard.shape, shard.scale_block(block), read, self.scheme.weight_only)
 
     def _has_fused_experts(self, name: str, input_major: bool) -> bool:
         return self.has(f"{name}.gate_up_proj")
 
     def _fused_expert(self, name: str, count: int, index: int, shard: Shard, input_major: bool) -> LazyWeight:
-        n, k = shard.n, shard.k
+        n = shard.n
+        k = shard.k
         shape = (count, k, n) if input_major else (count, n, k)
 
-        def turned(matrix: Tensor) -> Tensor:
+        def transposed(matrix: Tensor) -> Tensor:
             return matrix.T if input_major else matrix
 
         def stored() -> Tensor:
-            """Still as it is stored, as a device transposes much faster."""
-            return turned(shard.cut(turned(self._files.read(name)[index])))
+            """The shard in its stored orientation. It is transposed on the device, which is much faster."""
+            return transposed(shard.cut(transposed(self._files.read(name)[index])))
+
+        def read_floats() -> Weight:
+            values = transposed(self._on_device(stored()))
+            return Weight(values.to(self.dtype).contiguous(), None)
 
         if self._files.claim(name, (*FLOATS, "F8_E4M3"), shape).dtype in FLOATS:
-            return LazyWeight(
-                *shard.shape,
-                None,
-                lambda: Weight(turned(self._on_device(stored())).to(self.dtype).contiguous(), None),
-            )
+            return LazyWeight(*shard.shape, None, read_floats)
 
-        scale_name = self._scale_of(name, f"{name}_")
+        scale_name = self._find_scale(name, f"{name}_")
         scale_shape = self._files.claim(scale_name, FLOATS).shape
-        if (block := self._fused_blocks(name, count, n, k, input_major).get(scale_shape)) is None:
+        block = self._fused_blocks(name, count, n, k, input_major).get(scale_shape)
+        if block is None:
             raise EightfoldError(
                 f"Tensor {scale_name!r} has shape {[*scale_shape]}, which does not fit {[*shape]}."
             )
         self._check_activation_tensors(f"{name}_", count)
 
         def read() -> Weight:
-            sizes = grid_shape(n, k, block)[:: -1 if input_major else 1]
-            grid = turned(self._read_scale(scale_name).view(-1, *sizes).expand(count, -1, -1)[index])
-            codes = self._sound_codes(name, stored())
-            return Weight(turned(codes).contiguous(), shard.scales(grid, block).to(codes.device))
+            rows, columns = grid_shape(n, k, block)
+            sizes = (columns, rows) if input_major else (rows, columns)
+            grids = self._read_scale(scale_name).view(-1, *sizes).expand(count, -1, -1)
+            grid = transposed(grids[index])
+            codes = self._checked_codes(name, stored())
+            return Weight(transposed(codes).contiguous(), shard.scales(grid, block).to(codes.device))
 
-        return LazyWeight(*shard.shape, shard.finer(block), read, self.scheme.weight_only)
+        return LazyWeight(*shard.shape, shard.scale_block(block), read, self.scheme.weight_only)
 
     def _fused_blocks(
         self, name: str, count: int, n: int, k: int, input_major: bool
     ) -> dict[tuple[int, ...], Block]:
-        """What each shape of fused experts' scales means."""
+        """Maps each shape that the scales of fused experts may have to the block size that it implies."""
         blocks: dict[tuple[int, ...], Block] = {}
         for block in reversed(self.scheme.blocks_for(n, k)):
             rows, columns = grid_shape(n, k, block)
-            blocks[(count, columns, rows) if input_major else (count, rows, columns)] = block
+            shape = (count, columns, rows) if input_major else (count, rows, columns)
+            blocks[shape] = block
             # ModelOpt gives its grid an output-major shape, yet encodes as if it were input-major.
             blocks[count, rows, 1, columns, 1] = block
-        # fbgemm's scales are one for each output, but along the last axis of gate_up and the middle of down.
-        by_output = [(count, n), *[(count, 1, n)] * input_major]
-        by_output += [(count, n, 1)] * (name.endswith("down_proj") or not input_major)
-        blocks |= dict.fromkeys(by_output, (1, k))
-        return blocks | dict.fromkeys([(), (1,), (count,), (count, 1), (count, 1, 1)], (n, k))
+        # fbgemm has one scale per output channel: on the last axis for gate_up, on the middle axis for down.
+        per_channel: list[tuple[int, ...]] = [(count, n)]
+        if input_major:
+            per_channel.append((count, 1, n))
+        if name.endswith("down_proj") or not input_major:
+            per_channel.append((count, n, 1))
+        per_tensor = [(), (1,), (count,), (count, 1), (count, 1, 1)]
+        blocks |= dict.fromkeys(per_channel, (1, k))
+        blocks |= dict.fromkeys(per_tensor, (n, k))
+        return blocks
 
     def _on_device(self, stored: Tensor) -> Tensor:
         # Always a copy: a view of the mapped file would change, or fault, if the file were overwritten.
         return stored.to(self.device.torch, copy=True, memory_format=torch.contiguous_format)
 
-    def _scale_of(self, name: str, stem: str) -> str:
-        found = next(filter(self.has, (stem + suffix for suffix in _SCALE_NAMES)), None)
-        if found is None:
-            raise EightfoldError(
-                f"{name!r} is FP8, but its scale {stem + self.scheme.scale_name!r} is missing."
-            )
-        return found
+    def _find_scale(self, name: str, stem: str) -> str:
+        for suffix in _SCALE_NAMES:
+            if self.has(stem + suffix):
+                return stem + suffix
+        raise EightfoldError(f"{name!r} is FP8, but its scale {stem + self.scheme.scale_name!r} is missing.")
 
-    def _sound_codes(self, name: str, codes: Tensor) -> Tensor:
+    def _checked_codes(self, name: str, codes: Tensor) -> Tensor:
         codes = self._on_device(codes)
         # Kernels that decode by hand would read the NaN codes as 480, and hide the damage.
         if (codes.view(torch.uint8) | 0x80).max() == 0xFF:
@@ -226,10 +242,10 @@ class StoredWeights(WeightSource):
         return codes
 
     def _block_of(self, scale_name: str, n: int, k: int) -> Block:
-        """Which of the config's granularities a scale has. A grid's shape alone gives no block size."""
+        """Which of the config's block sizes a scale tensor has. Its shape alone would not determine one."""
         shape = self._files.claim(scale_name, FLOATS + _EXPONENTS).shape
         blocks = self.scheme.blocks_for(n, k)
-        fitting = [block for block in blocks if shape in _spellings(grid_shape(n, k, block))]
+        fitting = [block for block in blocks if shape in _stored_shapes(grid_shape(n, k, block))]
         if len(fitting) == 1:
             return fitting[0]
         if fitting:
@@ -239,17 +255,19 @@ class StoredWeights(WeightSource):
             f"Tensor {scale_name!r} has shape {[*shape]}, but the config implies {expected}."
         )
 
-    def _check_activation_tensors(self, stem: str, most: int) -> None:
-        """Activations are scaled at run time, so static scales go unused; a broken one is still refused."""
-        name = f"{stem}activation_scale"  # Transformers' own spelling
-        name = name if self.has(name) else f"{stem}input_scale"
+    def _check_activation_tensors(self, stem: str, channels: int) -> None:
+        """Activations are scaled at run time, so static scales are unused. A damaged one still raises."""
+        name = f"{stem}activation_scale"  # Transformers' name for it
+        if not self.has(name):
+            name = f"{stem}input_scale"
         if self.scheme.static_inputs or self.has(name):
             shape = self._files.claim(name, FLOATS).shape
-            if math.prod(shape) not in (1, most):
+            if math.prod(shape) not in (1, channels):
                 raise EightfoldError(f"Tensor {name!r} has shape {[*shape]}, but should be a single scale.")
             self._read_scale(name)
-        for name in filter(self.has, (f"{stem}weight_zero_point", f"{stem}input_zero_point")):
-            self._require_zero(name)
+        for name in (f"{stem}weight_zero_point", f"{stem}input_zero_point"):
+            if self.has(name):
+                self._require_zero(name)
 
     def _require_zero(self, name: str) -> None:
         self._files.unclaimed.discard(name)
@@ -269,8 +287,8 @@ class StoredWeights(WeightSource):
 class StoredLayout(StoredWeights):
     """A checkpoint's sizes and formats, for a model that is planned but never loaded.
 
-    It goes by the headers, and leaves out the checks that read scales. A 4-bit weight's block size and table
-    are in no header, so those few bytes are read.
+    It reads only the headers, and skips the checks that read scales. A 4-bit weight's block size and
+    table are in no header, so those few bytes are read.
     """
 
     def _require_zero(self, name: str) -> None:
@@ -280,8 +298,8 @@ class StoredLayout(StoredWeights):
         return torch.ones(self._files.headers[name].shape)
 
 
-def _spellings(grid: tuple[int, int]) -> set[tuple[int, ...]]:
-    """The shapes in which writers store a grid. ModelOpt's is 4-D; the others drop axes of length 1."""
+def _stored_shapes(grid: tuple[int, int]) -> set[tuple[int, ...]]:
+    """The shapes in which a scale grid may be stored. ModelOpt's is 4-D; other tools drop axes of length 1."""
     rows, columns = grid
     shapes: set[tuple[int, ...]] = {grid, (rows, 1, columns, 1)}
     if columns == 1:

@@ -1,7 +1,7 @@
 """The tensors in a set of safetensors files."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -16,12 +16,17 @@ class Header(NamedTuple):
     shape: tuple[int, ...]
 
 
+class _Location(NamedTuple):
+    path: Path
+    file: safe_open
+
+
 class TensorFiles:
-    """Opening reads the headers alone; `read` gives a view of the mapped file."""
+    """The constructor reads only the headers. `read` returns a view of the memory-mapped file."""
 
     def __init__(self, paths: list[Path]) -> None:
         self.headers: dict[str, Header] = {}
-        self._homes: dict[str, tuple[Path, Any]] = {}
+        self._locations: dict[str, _Location] = {}
         for path in paths:
             try:
                 file = safe_open(path, framework="pt")
@@ -30,15 +35,16 @@ class TensorFiles:
                     f"{path} is truncated or not a safetensors file ({one_line(error)}). Download it again."
                 ) from error
             for name in file.keys():  # noqa: SIM118 (not a dict)
-                if name in self._homes:
-                    raise EightfoldError(f"Tensor {name!r} is in both {self._homes[name][0]} and {path}.")
+                if name in self._locations:
+                    other = self._locations[name].path
+                    raise EightfoldError(f"Tensor {name!r} is in both {other} and {path}.")
                 view = file.get_slice(name)
                 self.headers[name] = Header(view.get_dtype(), tuple(view.get_shape()))
-                self._homes[name] = path, file
+                self._locations[name] = _Location(path, file)
         self.unclaimed = set(self.headers)
 
     def read(self, name: str) -> Tensor:
-        tensor: Tensor = self._homes[name][1].get_tensor(name)
+        tensor: Tensor = self._locations[name].file.get_tensor(name)
         return tensor
 
     def claim(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...] | None = None) -> Header:

@@ -1,4 +1,4 @@
-"""The one form in which layers hold a linear weight, and how several are fused into one."""
+"""The layout in which layers hold a linear weight, and how several weights are concatenated."""
 
 import math
 from collections.abc import Callable
@@ -18,29 +18,32 @@ class Weight(NamedTuple):
 
 
 class LazyWeight(NamedTuple):
-    """A weight whose form is known and whose bytes are not yet read."""
+    """A weight whose shape and format are known, but whose bytes have not been read yet."""
 
     n: int
     k: int
     block: Block | None  # None if it is not quantized
     read: Callable[[], Weight]
     weight_only: bool = False  # the checkpoint asks that activations stay unquantized
-    table: Table | None = None  # of a 4-bit weight
+    table: Table | None = None  # the values of the 16 codes, for a 4-bit weight
 
     @property
     def coding(self) -> Block | Coding | None:
-        """What a kernel needs to know beside the tensors."""
-        return Coding(self.table, self.block[1]) if self.table and self.block else self.block
+        """What a kernel needs besides the tensors: an FP8 block size, a 4-bit coding, or None."""
+        if self.table and self.block:
+            return Coding(self.table, self.block[1])
+        return self.block
 
     def size(self, dtype: torch.dtype) -> int:
         if self.block is None:
             return self.n * self.k * dtype.itemsize
-        row = cdiv(self.k, 2) if self.table else self.k
-        return self.n * row + 4 * math.prod(grid_shape(self.n, self.k, self.block))
+        row_bytes = cdiv(self.k, 2) if self.table else self.k
+        scale_bytes = 4 * math.prod(grid_shape(self.n, self.k, self.block))
+        return self.n * row_bytes + scale_bytes
 
 
 def alike(parts: list[LazyWeight]) -> bool:
-    """Whether their codes mean the same, so that they can be fused."""
+    """Whether all the weights have the same format, so that they can be fused."""
     return len({(part.block is None, part.table) for part in parts}) == 1
 
 
@@ -51,28 +54,43 @@ def fuse(parts: list[LazyWeight]) -> LazyWeight:
     """
     if len(parts) == 1:
         return parts[0]
-    n, k = sum(part.n for part in parts), parts[0].k
-    blocks = [part.block for part in parts if part.block is not None]
-    block = None
-    if blocks:
-        inner_rows = [rows for (rows, _), part in zip(blocks, parts, strict=True) if rows < part.n]
-        height = math.gcd(*inner_rows, *(part.n for part in parts[:-1]))
-        block = height, math.gcd(*(columns for _, columns in blocks if columns < k)) or k
+    n = sum(part.n for part in parts)
+    k = parts[0].k
+    block = _common_block(parts)
 
     def read() -> Weight:
-        # A layer's experts are gigabytes, so the parts are not all held at once.
-        fused, grids, first = None, [], 0
+        # A layer's experts take gigabytes, so the parts are read and copied one at a time.
+        fused = None
+        grids = []
+        row = 0
         for part in parts:
             values, scale = part.read()
-            fused = values.new_empty((n, values.shape[1])) if fused is None else fused
-            fused[first : (first := first + part.n)] = values
+            if fused is None:
+                fused = values.new_empty((n, values.shape[1]))
+            fused[row : row + part.n] = values
+            row += part.n
             if scale is not None and part.block and block:
-                grids.append(
-                    scale
-                    if part.block == block
-                    else Shard.of(part.n, part.k).scales(scale, part.block, block)
-                )
+                if part.block != block:
+                    scale = Shard.of(part.n, part.k).scales(scale, part.block, block)
+                grids.append(scale)
         assert fused is not None
         return Weight(fused, torch.cat(grids) if grids else None)
 
-    return LazyWeight(n, k, block, read, any(part.weight_only for part in parts), parts[0].table)
+    weight_only = any(part.weight_only for part in parts)
+    return LazyWeight(n, k, block, read, weight_only, parts[0].table)
+
+
+def _common_block(parts: list[LazyWeight]) -> Block | None:
+    """The largest scale block that straddles neither two parts nor two blocks of one part."""
+    k = parts[0].k
+    heights = [part.n for part in parts[:-1]]
+    widths = []
+    for part in parts:
+        if part.block is None:
+            return None
+        height, width = part.block
+        if height < part.n:
+            heights.append(height)
+        if width < k:
+            widths.append(width)
+    return math.gcd(*heights), math.gcd(*widths) or k

@@ -1,4 +1,4 @@
-"""Quantization configs: one small reader for each writer's format."""
+"""Quantization configs: one small reader for each quantization tool's format."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ def read_scheme(config: dict[str, Any], side_file: dict[str, Any] | None) -> Sch
                 "and quantizes a 16-bit checkpoint itself with --quantization fp8."
             )
         return reader(found)
-    except (AttributeError, TypeError) as error:  # a list where an object belongs, and the like
+    except (AttributeError, TypeError) as error:  # such as a list where an object belongs
         raise EightfoldError(
             f"The checkpoint's quantization config is malformed: {one_line(error)}"
         ) from error

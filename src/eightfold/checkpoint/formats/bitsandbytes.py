@@ -7,7 +7,7 @@ from eightfold.errors import EightfoldError
 from eightfold.kernels.gemm.four_bit.coding import TABLES
 
 METHOD = "bitsandbytes"
-_USUAL_BLOCK = 1, 64  # the config does not say; each tensor does
+_USUAL_BLOCK = (1, 64)  # the block size is stored with each tensor, not in the config
 
 
 def read(config: dict[str, Any]) -> Scheme:

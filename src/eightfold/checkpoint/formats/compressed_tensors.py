@@ -20,27 +20,30 @@ def read(config: dict[str, Any]) -> Scheme:
     if not groups:
         return Scheme()  # it quantizes the KV cache alone
     inputs = [group.get("input_activations") for group in groups]
-    for side in [group["weights"] for group in groups] + [side for side in inputs if side]:
-        # INT8 and FP4 use the same keys.
-        require(_METHOD, "type", side.get("type"), "float")
-        require(_METHOD, "num_bits", side.get("num_bits"), 8)
-        require(_METHOD, "symmetric", side.get("symmetric", True), True)
+    weights = [group["weights"] for group in groups]
+    for settings in weights + [settings for settings in inputs if settings]:
+        # INT8 and FP4 checkpoints use the same keys, so the values must be checked.
+        require(_METHOD, "type", settings.get("type"), "float")
+        require(_METHOD, "num_bits", settings.get("num_bits"), 8)
+        require(_METHOD, "symmetric", settings.get("symmetric", True), True)
     formats = "float-quantized", "naive-quantized", "mixed-precision"
     require(_METHOD, "format", config.get("format"), None, *formats)
     return Scheme(
         _METHOD,
         tuple(_block(group["weights"]) for group in groups),
-        static_inputs=all(side and not side.get("dynamic") for side in inputs),
+        static_inputs=all(settings and not settings.get("dynamic") for settings in inputs),
         weight_only=not all(inputs),
         rules=(ignoring(config.get("ignore")), *_target_rules(groups)),
     )
 
 
 def _target_rules(groups: list[dict[str, Any]]) -> list[Rule]:
-    """A group that names a module outranks one that names its class. Other modules stay in 16 bits."""
-    by_name, by_class = [], []
+    """A target by name wins over a target by class. Modules that nothing targets stay in 16 bits."""
+    by_name = []
+    by_class = []
     for group in groups:
-        targets, block = read_modules(group.get("targets") or "Linear"), _block(group["weights"])
+        targets = read_modules(group.get("targets") or "Linear")
+        block = _block(group["weights"])
         by_name.append(Rule(targets, block))
         if any(name.endswith("Linear") for name in targets.names):
             by_class.append(Rule(EVERY_MODULE, block))

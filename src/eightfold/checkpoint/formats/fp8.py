@@ -13,13 +13,17 @@ def read(config: dict[str, Any]) -> Scheme:
         ignoring(config.get("modules_to_not_convert")),
         ignoring(_kept_by_auto_round(config.get("extra_config"))),
     )
-    if (block := config.get("weight_block_size")) is None:
+    block_size = config.get("weight_block_size")
+    if block_size is None:
         return Scheme("fp8", static_inputs=static, rules=rules)
-    return Scheme("fp8", (as_block("weight_block_size", block),), "weight_scale_inv", static, rules=rules)
+    block = as_block("weight_block_size", block_size)
+    return Scheme("fp8", (block,), scale_name="weight_scale_inv", static_inputs=static, rules=rules)
 
 
-def _kept_by_auto_round(settings: Any) -> list[str]:
-    """auto-round lists its exceptions, each with its number of bits."""
+def _kept_by_auto_round(settings: object) -> list[str]:
+    """The modules that auto-round left unquantized. It lists each exception with its number of bits."""
     if not isinstance(settings, dict):
         return []
-    return [name for name, own in settings.items() if isinstance(own, dict) and own.get("bits") in (16, 32)]
+    return [
+        name for name, entry in settings.items() if isinstance(entry, dict) and entry.get("bits") in (16, 32)
+    ]

@@ -1,11 +1,10 @@
-"""The lists of modules in quantization configs: ignore lists and targets, in each writer's own syntax."""
+"""The lists of modules in quantization configs: ignore lists and targets, in each tool's own syntax."""
 
 import fnmatch
 import re
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
-from typing import Any
 
 _REGEX_PREFIX = "re:"
 _PLAIN_NAME = re.compile(r"\w+(\.\w+)*")
@@ -33,20 +32,22 @@ class ModuleList:
 
     @cached_property
     def _compiled(self) -> list[re.Pattern[str]]:
-        # Loading goes by the tensors, so a broken entry must not stop it.
+        # The tensors decide what is quantized, so an invalid regex is skipped and does not stop loading.
         return [re.compile(regex) for regex in self.regexes if _is_regex(regex)]
 
 
 EVERY_MODULE = ModuleList(regexes=("",))
 
 
-def read_modules(value: Any, *, globs: bool = False) -> ModuleList:
+def read_modules(value: object, *, globs: bool = False) -> ModuleList:
     """An entry is a name, `re:` and a regex, or a pattern.
 
     A pattern is a glob for ModelOpt and Quark (`globs`), and a regex for Transformers.
     """
-    names, regexes = [], []
-    for entry in value if isinstance(value, list) else [value]:
+    names = []
+    regexes = []
+    entries = value if isinstance(value, list) else [value]
+    for entry in entries:
         if not entry or not isinstance(entry, str):
             continue
         if entry.startswith(_REGEX_PREFIX):
@@ -66,7 +67,7 @@ def _any_run(regex: str) -> str:
 
 
 def _glob_as_regex(glob: str) -> str:
-    """Without the anchor at its end, which Python 3.14 spells in lower case."""
+    """The glob as a regex without the end anchor, which Python 3.14 spells in lower case."""
     return fnmatch.translate(glob).removesuffix(r"\Z").removesuffix(r"\z")
 
 

@@ -8,9 +8,8 @@ from eightfold.kernels.common.fp8 import Block
 
 
 def read(config: dict[str, Any]) -> Scheme:
-    require(
-        "Quark", "weight_format", (config.get("export") or {}).get("weight_format"), None, "real_quantized"
-    )
+    export = config.get("export") or {}
+    require("Quark", "weight_format", export.get("weight_format"), None, "real_quantized")
     layers = [
         config.get("global_quant_config") or {},
         *(config.get("layer_quant_config") or {}).values(),
@@ -23,20 +22,20 @@ def read(config: dict[str, Any]) -> Scheme:
     return Scheme(
         "quark",
         tuple(_block(layer["weight"]) for layer in layers),
-        static_inputs=all(side and not side.get("is_dynamic") for side in inputs),
+        static_inputs=all(settings and not settings.get("is_dynamic") for settings in inputs),
         weight_only=not all(inputs),
         rules=_rules(config),
     )
 
 
 def _rules(config: dict[str, Any]) -> tuple[Rule, ...]:
-    """In Quark's order: the exclusions, then settings by name, by type, and for all."""
+    """In Quark's order of precedence: exclusions, settings by name, settings by type, global settings."""
     rules = [ignoring(config.get("exclude"), globs=True)]
     for pattern, layer in (config.get("layer_quant_config") or {}).items():
         rules.append(Rule(read_modules(pattern, globs=True), _block_if_quantized(layer)))
     by_type = config.get("layer_type_quant_config") or {}
-    usual = by_type.get("Linear") or config.get("global_quant_config") or {}
-    return (*rules, Rule(EVERY_MODULE, _block_if_quantized(usual)))
+    default = by_type.get("Linear") or config.get("global_quant_config") or {}
+    return (*rules, Rule(EVERY_MODULE, _block_if_quantized(default)))
 
 
 def _block_if_quantized(layer: dict[str, Any]) -> Block | None:

@@ -1,8 +1,8 @@
-"""What a quantization config says that loading needs."""
+"""The parts of a quantization config that loading needs, in a form common to all formats."""
 
 import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from eightfold.checkpoint.formats.module_list import ModuleList, read_modules
 from eightfold.errors import EightfoldError
@@ -17,31 +17,31 @@ _EXPERT = re.compile(r"(?<=\.experts\.)\d+\.(?:(gate|up)|down)_proj$")
 
 
 class Rule(NamedTuple):
-    """What a config says of some of its modules."""
+    """The scale block size that a config gives to a set of modules."""
 
     modules: ModuleList
     block: Block | None  # None if they stay in 16 bits
 
 
-def ignoring(entries: Any, *, globs: bool = False) -> Rule:
+def ignoring(entries: object, *, globs: bool = False) -> Rule:
     return Rule(read_modules(entries, globs=globs), None)
 
 
 @dataclass(frozen=True)
 class Scheme:
     method: str | None = None  # None for a checkpoint with no quantization config
-    blocks: tuple[Block, ...] = (PER_TENSOR, PER_ROW)  # granularities that a weight may have, the usual first
+    blocks: tuple[Block, ...] = (PER_TENSOR, PER_ROW)  # the possible scale block sizes, the default first
     scale_name: str = "weight_scale"
     static_inputs: bool = False  # every FP8 module must have an `input_scale`
     weight_only: bool = False
-    # For dummy weights, which have no tensors to tell:
-    table: Table | None = None  # of a 4-bit format
-    rules: tuple[Rule, ...] = ()  # the first that names a module decides; with none, it has the usual block
+    # The rest is only for dummy weights, where no stored tensor shows the format.
+    table: Table | None = None  # the values of the 16 codes, for a 4-bit format
+    rules: tuple[Rule, ...] = ()  # the first matching rule wins; other modules get the default block size
     prefix: str = ""  # what the rules put before the language model's module names
-    fuses_experts: bool = False  # its writer keeps Llama 4's experts in one tensor for each projection
+    fuses_experts: bool = False  # the format stores all of Llama 4's experts in one tensor per projection
 
     def block_of(self, module: str, n: int, k: int) -> Block | None:
-        """The granularity that the config gives an [n, k] weight, or None if it stays in 16 bits."""
+        """The scale block size that the config gives an [n, k] weight, or None if it stays in 16 bits."""
         if self.method is None:
             return None
         name = self.prefix + module
@@ -52,6 +52,7 @@ class Scheme:
         return None if block is None else _clipped(block, n, k)
 
     def blocks_for(self, n: int, k: int) -> list[Block]:
+        """The distinct block sizes that an [n, k] weight may have."""
         return list(dict.fromkeys(_clipped(block, n, k) for block in self.blocks))
 
 
@@ -59,14 +60,14 @@ def _clipped(block: Block, n: int, k: int) -> Block:
     return min(block[0], n), min(block[1], k)
 
 
-def as_block(key: str, value: Any) -> Block:
+def as_block(key: str, value: object) -> Block:
     match value:
         case [int(rows), int(columns)] if rows > 0 and columns > 0:
             return rows, columns
     raise EightfoldError(f"The quantization config's {key} should be two positive integers, not {value!r}.")
 
 
-def require(method: str, key: str, value: Any, *supported: Any) -> None:
+def require(method: str, key: str, value: object, *supported: object) -> None:
     if value not in supported:
         options = ", ".join(repr(option) for option in supported if option is not None) or "none"
         raise EightfoldError(f"This {method} checkpoint has {key} {value!r}; Eightfold supports {options}.")
