@@ -20,8 +20,8 @@ import os
 from unittest import mock
 
 from benchmarks.versus import __main__, measure, peers, rows
-from eightfold.dispatch.device import CPU, Device
-from eightfold.kernels.linear import linear
+from eightfold.dispatch.hardware.device import CPU, Device
+from eightfold.kernels.gemm.op import linear
 
 def peer(spoil):
     return lambda gemm, quantizes: (

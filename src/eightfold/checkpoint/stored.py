@@ -299,7 +299,7 @@ class StoredLayout(StoredWeights):
 
 
 def _stored_shapes(grid: tuple[int, int]) -> set[tuple[int, ...]]:
-    """The shapes in which a scale grid may be stored. ModelOpt's is 4-D; other tools drop axes of length 1."""
+    """The shapes that a stored scale grid may have. ModelOpt's is 4-D; others drop axes of length 1."""
     rows, columns = grid
     shapes: set[tuple[int, ...]] = {grid, (rows, 1, columns, 1)}
     if columns == 1:

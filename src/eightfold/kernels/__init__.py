@@ -1,1 +1,1 @@
-"""The operations. Each folder holds a contract (problem, reference, inputs, candidates) and its kernels."""
+"""The ops. In each folder, `op.py` declares them (problem, reference, trial inputs), beside their kernels."""

@@ -18,7 +18,9 @@ PROBLEM = AttentionProblem(dtype=torch.bfloat16, heads=8, kv_heads=1, head_size=
 def test_the_launch_obeys_the_driver(allowed, expected, monkeypatch):
     clusters = []
     monkeypatch.setattr(CudaKernel, "largest_cluster", lambda *_: allowed)
-    monkeypatch.setattr(CudaKernel, "launch", lambda *_, cluster, spare: clusters.append(cluster))
+    monkeypatch.setattr(
+        CudaKernel, "launch", lambda *_, cluster, unused_shared_memory: clusters.append(cluster)
+    )
     monkeypatch.setattr(sm90, "tensor_map", lambda *_, **__: None)
     run = sm90.build(PROBLEM, absent_device("h100"))
     run(*inputs_for(PROBLEM, [(1, 700)], Draw(0, torch.device("cpu"))))

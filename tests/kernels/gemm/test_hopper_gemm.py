@@ -10,7 +10,7 @@ from eightfold.kernels.common.fp8 import SMALLEST_SCALE, Quantized
 from eightfold.kernels.gemm import cublaslt
 from eightfold.kernels.gemm.op import BUCKETS, LINEAR, LinearProblem
 from eightfold.kernels.gemm.sm90 import launch as sm90
-from eightfold.kernels.gemm.sm90.launch import Gemm
+from eightfold.kernels.gemm.sm90.launch import Sm90Gemm
 from eightfold.kernels.gemm.sm90.tiles import Tiling, candidates
 from eightfold.kernels.moe.op import GROUPED_LINEAR, GroupedProblem, as_grouped_linear
 from eightfold.kernels.rowwise.op import silu_mul_quantize
@@ -47,7 +47,7 @@ def assert_right(op, problem, run, arguments):
 def test_one_weight(tiling, changes, card):
     problem = LinearProblem(**SHAPE | changes)
     require_hopper(problem, card)
-    run = sm90.build(problem, card, tiling.filling(card, 0))
+    run = sm90.build(problem, card, tiling.with_max_stages(card, 0))
     for tokens in (1, 33, 4097):
         assert_right(LINEAR, problem, run, inputs(LINEAR, problem, tokens, card))
 
@@ -63,7 +63,9 @@ def grouped(x_per_token, **changes):
 def test_experts(consumers, x_per_token, k, card):
     problem = grouped(x_per_token, k=k)
     require_hopper(problem, card)
-    run = as_grouped_linear(Gemm(problem, card, 37, Tiling(consumers, 128, 2).filling(card, 37)).launch)
+    run = as_grouped_linear(
+        Sm90Gemm(problem, card, 37, Tiling(consumers, 128, 2).with_max_stages(card, 37)).launch
+    )
     for tokens in (1, 1031):
         assert_right(GROUPED_LINEAR, problem, run, inputs(GROUPED_LINEAR, problem, tokens, card, True))
 
@@ -82,7 +84,8 @@ def test_gating_equals_the_separate_steps(tiling, problem, card):
     require_hopper(problem, card)
     experts = getattr(problem, "experts", 0)
     plain, gated = (
-        Gemm(problem, card, experts, tiling.filling(card, experts, gates), gates) for gates in (False, True)
+        Sm90Gemm(problem, card, experts, tiling.with_max_stages(card, experts, gates), gates)
+        for gates in (False, True)
     )
     for tokens in (3, 1031):
         x, weight, scale, _, *rest = inputs(
@@ -100,7 +103,7 @@ def test_gating_equals_the_separate_steps(tiling, problem, card):
 def test_odd_slices_and_launches_that_overlap(card):
     problem = LinearProblem(**SHAPE | {"k": 1024})
     require_hopper(problem, card)
-    gemm, (x, weight, scale, *_) = Gemm(problem, card), inputs(LINEAR, problem, 777, card)
+    gemm, (x, weight, scale, *_) = Sm90Gemm(problem, card), inputs(LINEAR, problem, 777, card)
     expected = gemm.launch(x, weight, scale)
 
     def shifted(matrix, columns):

@@ -164,7 +164,7 @@ def test_every_tiling_is_one_that_the_kernel_allows(form):
             assert tiling.tokens >= tokens and tiling.rows % (16 if form.gated else 8) == 0
             assert steps % tiling.depth == 0 and steps // tiling.depth >= tiling.splits
             assert tiling.rows * tiling.depth <= 256 and tiling.stages >= 3
-            assert tiling.shared_memory(form) <= tiling.claim(device, form) < 116_000
+            assert tiling.shared_memory(form) <= tiling.launch_shared_memory(device, form) < 116_000
 
 
 @pytest.mark.parametrize(

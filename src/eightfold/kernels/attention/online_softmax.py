@@ -1,4 +1,7 @@
-"""Triton steps that the attention kernels share. Their state is (weighted sum, best score, total weight)."""
+"""Online softmax, shared by the Triton attention kernels.
+
+Its state is `(out, best, total)`: the weighted sum of values, the maximum score, and the sum of weights.
+"""
 
 import triton
 import triton.language as tl
@@ -7,19 +10,23 @@ from eightfold.kernels.attention import kv_cache
 from eightfold.kernels.common.triton import FP8_MAX, GROUP, decode, quantize_groups
 
 PAGE_SIZE = tl.constexpr(kv_cache.PAGE_SIZE)
-# Of two pairs of e4m3 codes, the first or the second of each, as float16.
-_EVEN_OF_PAIRS, _ODD_OF_PAIRS = (
-    tl.constexpr(
+
+
+def _widen_ptx(selector: int) -> tl.constexpr:
+    """PTX that picks two of four e4m3 codes with a `prmt` selector, and converts them to float16."""
+    return tl.constexpr(
         f"{{ .reg .b32 both; .reg .b16 low, high; prmt.b32 both, $1, 0, {selector:#x};"
         "mov.b32 {low, high}, both; cvt.rn.f16x2.e4m3x2 $0, low; }"
     )
-    for selector in (0x20, 0x31)
-)
+
+
+_EVEN_OF_PAIRS = _widen_ptx(0x20)  # codes 0 and 2
+_ODD_OF_PAIRS = _widen_ptx(0x31)  # codes 1 and 3
 
 
 @triton.jit
-def no_keys_yet(ROWS: tl.constexpr, DIMS: tl.constexpr) -> tl.tuple:
-    # Finite, because a row may see nothing of its first tile, and -inf minus -inf is NaN.
+def initial_state(ROWS: tl.constexpr, DIMS: tl.constexpr) -> tl.tuple:
+    # Finite, because a row's whole first tile may be masked, and -inf minus -inf is NaN.
     best = tl.full((ROWS,), -1e30, tl.float32)
     return tl.zeros((ROWS, DIMS), tl.float32), best, tl.zeros((ROWS,), tl.float32)
 
@@ -28,7 +35,7 @@ def no_keys_yet(ROWS: tl.constexpr, DIMS: tl.constexpr) -> tl.tuple:
 def load_queries(
     Q: tl.tensor, head: tl.tensor, live: tl.tensor, Keys: tl.tensor, SIZE: tl.constexpr, DIMS: tl.constexpr
 ) -> tl.tensor:
-    """In the dots' type. With an e4m3 cache that is float16, to which codes widen in one instruction."""
+    """Loads in the dots' dtype. With an e4m3 cache that is float16, as codes widen to it cheaply."""
     dim = tl.arange(0, DIMS)[None, :]
     q = tl.load(Q + head[:, None] * SIZE + dim, mask=live[:, None] & (dim < SIZE), other=0.0)
     if (Keys.dtype.element_ty != q.dtype) & (q.dtype == tl.bfloat16):
@@ -76,13 +83,13 @@ def attend(
     PTX: tl.constexpr,
     PAIRED: tl.constexpr,
 ) -> tl.tuple:
-    """Folds keys `start` up to `stop` into the state, in base 2.
+    """Adds keys `start` up to `stop` to the state. Exponentials are in base 2.
 
-    Query row r sees keys up to positions[r], from the start of its chunk. With `positions` None, every row
-    sees every key and the range is whole tiles, so nothing is masked.
+    Query row r sees keys up to positions[r], and with chunked attention only those in its own chunk. If
+    `positions` is None nothing is masked: every row sees every key, and the range must be whole tiles.
 
     Values must be transposed for their dot, and `ldmatrix` transposes 16-bit elements only. So PAIRED reads
-    e4m3 values two dimensions at a time, and sums the even and the odd dimensions apart.
+    e4m3 values two dimensions at a time, and sums the even and the odd dimensions separately.
     """
     out, best, total = state
     if PAIRED:
@@ -136,25 +143,27 @@ def merge(
     Parts: tl.tensor,
     PartWeights: tl.tensor,
     splits: tl.tensor,
-    SHARE: tl.constexpr,
+    HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     DIMS: tl.constexpr,
     ROWS: tl.constexpr,
-    AT_ONCE: tl.constexpr,
+    SPLITS_AT_ONCE: tl.constexpr,
 ) -> tl.tensor:
-    """The average of the splits' results, each weighted by 2 to the power of its entry in PartWeights."""
-    row, dim = tl.arange(0, ROWS), tl.arange(0, DIMS)
-    out, best, total = no_keys_yet(ROWS, DIMS)
-    for first in range(0, splits, AT_ONCE):
-        split = first + tl.arange(0, AT_ONCE)[:, None]
-        part = split * SHARE + tl.minimum(row, SHARE - 1)[None, :]
-        # ".cg" reads past this SM's L1, which other SMs' stores do not update.
+    """Merges the splits' results. PartWeights holds each split's log-sum-exp in base 2, which weights it."""
+    row = tl.arange(0, ROWS)
+    dim = tl.arange(0, DIMS)
+    out, best, total = initial_state(ROWS, DIMS)
+    for first in range(0, splits, SPLITS_AT_ONCE):
+        split = first + tl.arange(0, SPLITS_AT_ONCE)[:, None]
+        part = split * HEADS + tl.minimum(row, HEADS - 1)[None, :]
+        # ".cg" bypasses this SM's L1, which other SMs' stores do not update.
         scores = tl.load(PartWeights + part, mask=split < splits, other=-float("inf"), cache_modifier=".cg")
         stored = (split < splits)[:, :, None] & (dim < SIZE)[None, None, :]
         Part = Parts + part[:, :, None] * SIZE + dim[None, None, :]
         parts = tl.load(Part, mask=stored, other=0.0, cache_modifier=".cg")
         new_best = tl.maximum(best, tl.max(scores, axis=0))
-        weights, decay = tl.exp2(scores - new_best[None, :]), tl.exp2(best - new_best)
+        weights = tl.exp2(scores - new_best[None, :])
+        decay = tl.exp2(best - new_best)
         out = out * decay[:, None] + tl.sum(parts * weights[:, :, None], axis=0)
         total = total * decay + tl.sum(weights, axis=0)
         best = new_best
@@ -165,12 +174,12 @@ def merge(
 def store_heads(
     Out: tl.tensor, Scale: tl.tensor, head: tl.tensor, live: tl.tensor, out: tl.tensor, SIZE: tl.constexpr
 ) -> None:
-    """Row r of `out` goes to head[r], counted over all tokens; quantized, if there is a `Scale` to fill."""
+    """Stores row r of `out` at index head[r] of [tokens * heads], quantized unless `Scale` is None."""
     dim = tl.arange(0, out.shape[1])[None, :]
     if Scale is None:
         tl.store(Out + head[:, None] * SIZE + dim, out, mask=live[:, None] & (dim < SIZE))
     else:
-        # A group is a part of a head, or a few heads that lie side by side both here and in memory.
+        # A scale group is part of a head, or a few heads that are adjacent both in `out` and in memory.
         GROUPS: tl.constexpr = out.shape[0] * SIZE // GROUP
         if SIZE < GROUP:
             group = tl.max(

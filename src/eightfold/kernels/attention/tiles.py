@@ -1,4 +1,4 @@
-"""The rule that gives the attention kernels a tiling for every shape and GPU."""
+"""Chooses the Triton attention kernels' tiles, for any shape and GPU."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from eightfold.kernels.attention.op import AttentionProblem
 from eightfold.kernels.common.arrivals import COUNTERS
 from eightfold.kernels.common.fp8 import next_power_of_two
 
-_MOST_SPLITS = 32
+_MAX_SPLITS = 32
 
 
 class Tile(NamedTuple):
@@ -19,7 +19,7 @@ class Tile(NamedTuple):
     stages: int
 
     def shrunk_to_fit(self, row_bytes: int, device: Device) -> "Tile":
-        """Gives up depth, then keys, then rows, until q and the staged keys and values fit."""
+        """Reduces stages, then keys, then rows, until q and the staged keys and values fit."""
         rows, keys, warps, stages = self
         # One of the stages goes to fetching page numbers.
         while (rows + keys * max(stages - 1, 2)) * row_bytes > device.shared_memory:
@@ -28,7 +28,8 @@ class Tile(NamedTuple):
             elif keys > 16 and (keys * 2 > rows or rows <= 16):
                 keys //= 2
             elif rows > 16:
-                rows, warps = rows // 2, 4
+                rows = rows // 2
+                warps = 4
             else:
                 return Tile(rows, keys, warps, 1)
         return Tile(rows, keys, warps, stages)
@@ -44,10 +45,11 @@ def choose_tiles(problem: AttentionProblem, device: Device) -> tuple[Tile, Tile]
     decode_rows = min(padded(problem.heads // problem.kv_heads), 64)
     if problem.dtype == torch.float32 or device.capability == 75:
         # These dots become plain multiply-adds, which spill registers on larger tiles.
-        prefill, decode = (Tile(8 if problem.latent else rows, 16, 4, 1) for rows in (32, 16))
+        prefill = Tile(8 if problem.latent else 32, 16, 4, 1)
+        decode = Tile(8 if problem.latent else 16, 16, 4, 1)
     elif problem.latent:
-        # 64 rows reach Hopper's large instruction, but leave no room to widen an FP8 cache, nor for the
-        # operands that Blackwell keeps in shared memory.
+        # With 64 rows Hopper can use wgmma. But they leave too little shared memory to widen an FP8 cache,
+        # or for the operands that Blackwell keeps there.
         crowded = problem.fp8_cache or device.capability >= 100
         prefill = Tile(32, 64, 8, 3) if crowded else Tile(64, 64, 8, 2)
         decode = Tile(16, 32, 4, 5) if decode_rows == 16 else Tile(32, 64, 8, 3)
@@ -58,9 +60,15 @@ def choose_tiles(problem: AttentionProblem, device: Device) -> tuple[Tile, Tile]
     return prefill.shrunk_to_fit(row_bytes, device), decode.shrunk_to_fit(row_bytes, device)
 
 
-def count_splits(problem: AttentionProblem, device: Device, tile: Tile, sequences: int, teams: int) -> int:
-    """Enough to give every SM a few programs. A mixed step is padded, so assume that few decode."""
-    if sequences * teams > COUNTERS:
+def count_splits(
+    problem: AttentionProblem, device: Device, tile: Tile, sequences: int, head_groups: int
+) -> int:
+    """Enough KV splits to give every SM a few programs.
+
+    A mixed step's sequence count includes padding, so this assumes that few of its sequences are decoding.
+    """
+    if sequences * head_groups > COUNTERS:
         return 1
     decoding = sequences if problem.decode_only else min(sequences, 16)
-    return min(max(round(device.sm_count * 8 / tile.warps / (decoding * teams)), 1), _MOST_SPLITS)
+    splits = round(device.sm_count * 8 / tile.warps / (decoding * head_groups))
+    return min(max(splits, 1), _MAX_SPLITS)

@@ -16,9 +16,9 @@ from eightfold.dispatch import Device, Run
 from eightfold.kernels.attention.kv_cache import KVCache, PagedBatch
 from eightfold.kernels.attention.online_softmax import (
     attend,
+    initial_state,
     load_queries,
     merge,
-    no_keys_yet,
     normalize,
     store_heads,
 )
@@ -61,47 +61,47 @@ def _prefill(
     CHUNK: tl.constexpr,
     PTX: tl.constexpr,
     sequences: int,
-    SHARE: tl.constexpr,
+    QUERIES_PER_KV: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A program takes ROWS (token, head) pairs of one sequence, for one KV head.
+    """Each program handles ROWS (token, head) pairs of one sequence, for one KV head.
 
-    Sequence s starts at tile `query_start[s] * SHARE // ROWS + s`, which leaves room for its ragged last
-    tile and needs no table from the host.
+    Sequence s starts at tile `query_start[s] * QUERIES_PER_KV // ROWS + s`. That leaves room for each
+    sequence's partial last tile, and needs no table from the host.
     """
     pdl_wait(OVERLAP)
     kv_head = tl.program_id(0) % KV_HEADS
-    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS  # late tiles run longest, so go first
+    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS  # the longest tiles start first
     sequence = -1
     for first in range(0, sequences, _SEARCH_WIDTH):
         candidate = first + tl.arange(0, _SEARCH_WIDTH)
         listed = candidate < sequences
-        first_tile = tl.load(QueryStart + candidate, mask=listed, other=0) * SHARE // ROWS + candidate
+        first_tile = (
+            tl.load(QueryStart + candidate, mask=listed, other=0) * QUERIES_PER_KV // ROWS + candidate
+        )
         sequence += tl.sum((listed & (first_tile <= tile)).to(tl.int32), axis=0)
     query_start = tl.load(QueryStart + sequence)
     queries = tl.load(QueryStart + sequence + 1) - query_start
-    first_row = (tile - query_start * SHARE // ROWS - sequence) * ROWS
-    if (queries == 1) | (first_row >= queries * SHARE):
+    first_row = (tile - query_start * QUERIES_PER_KV // ROWS - sequence) * ROWS
+    if (queries == 1) | (first_row >= queries * QUERIES_PER_KV):
         return
 
     row = first_row + tl.arange(0, ROWS)
-    token = row // SHARE
-    head, live = (
-        ((query_start + token).to(tl.int64) * KV_HEADS + kv_head) * SHARE + row % SHARE,
-        token < queries,
-    )
+    token = row // QUERIES_PER_KV
+    head = ((query_start + token).to(tl.int64) * KV_HEADS + kv_head) * QUERIES_PER_KV + row % QUERIES_PER_KV
+    live = token < queries
     q = load_queries(Q, head, live, Keys, SIZE, DIMS)
     q_latent = None if QLatent is None else load_queries(QLatent, head, live, Keys, V_SIZE, V_DIMS)
     if Scales is not None:
         scale *= tl.load(Scales + kv_head)
 
-    # The tile's keys: from `start` to `middle` every row sees them all, and from there to `stop` some do.
+    # Every row sees the keys from `start` to `middle`. Those from `middle` to `stop` need the mask.
     length = tl.load(Lengths + sequence)
-    earlier = length - queries
-    first_position = earlier + first_row // SHARE
-    stop = tl.minimum(earlier + (first_row + ROWS - 1) // SHARE + 1, length)
+    context_length = length - queries
+    first_position = context_length + first_row // QUERIES_PER_KV
+    stop = tl.minimum(context_length + (first_row + ROWS - 1) // QUERIES_PER_KV + 1, length)
     start = 0 if CHUNK is None else tl.maximum(first_position, 0) // CHUNK * CHUNK
     middle = start + tl.maximum(first_position + 1 - start, 0) // KEYS * KEYS
     if CHUNK is not None:
@@ -110,13 +110,45 @@ def _prefill(
     Keys += kv_head * SIZE
     Values += kv_head * V_SIZE
     Pages += tl.load(PageStart + sequence)
-    state = no_keys_yet(ROWS, V_DIMS)
-    # fmt: off
-    state = attend(state, q, q_latent, Keys, Values, Pages, start, middle, None, scale,
-                   KV_HEADS, SIZE, V_SIZE, CHUNK, KEYS, PTX, False)
-    out, _, total = attend(state, q, q_latent, Keys, Values, Pages, middle, stop, earlier + token, scale,
-                           KV_HEADS, SIZE, V_SIZE, CHUNK, KEYS, PTX, False)
-    # fmt: on
+    state = initial_state(ROWS, V_DIMS)
+    state = attend(
+        state,
+        q,
+        q_latent,
+        Keys,
+        Values,
+        Pages,
+        start,
+        middle,
+        None,
+        scale,
+        KV_HEADS,
+        SIZE,
+        V_SIZE,
+        CHUNK,
+        KEYS,
+        PTX,
+        PAIRED=False,
+    )
+    out, _, total = attend(
+        state,
+        q,
+        q_latent,
+        Keys,
+        Values,
+        Pages,
+        middle,
+        stop,
+        context_length + token,
+        scale,
+        KV_HEADS,
+        SIZE,
+        V_SIZE,
+        CHUNK,
+        KEYS,
+        PTX,
+        PAIRED=False,
+    )
     out = normalize(out, total)
     if Scales is not None:
         out *= tl.load(Scales + KV_HEADS + kv_head)
@@ -148,8 +180,8 @@ def _decode(
     Parts: tl.tensor,
     PartWeights: tl.tensor,
     Arrivals: tl.tensor,
-    TEAMS: tl.constexpr,
-    TEAM: tl.constexpr,
+    HEAD_GROUPS: tl.constexpr,
+    GROUP_HEADS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     PAIRED: tl.constexpr,
@@ -157,41 +189,61 @@ def _decode(
     MERGE_AT_ONCE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A program takes one stretch of one sequence's keys, for one team; the last to finish merges.
+    """Each program handles one split of one sequence's keys, for one head group. The last to finish merges.
 
-    A team is TEAM heads that share a KV head: all that do, unless they are more than a tile holds.
+    A head group is GROUP_HEADS query heads that share a KV head: all of them, if they fit in one tile.
     """
     pdl_wait(OVERLAP)
-    unit, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    sequence, control = unit // TEAMS, unit % TEAMS
-    kv_head = control // (TEAMS // KV_HEADS)
+    unit = tl.program_id(0)
+    split = tl.program_id(1)
+    splits = tl.num_programs(1)
+    sequence = unit // HEAD_GROUPS
+    head_group = unit % HEAD_GROUPS
+    kv_head = head_group // (HEAD_GROUPS // KV_HEADS)
     query_start = tl.load(QueryStart + sequence)
     queries = tl.load(QueryStart + sequence + 1) - query_start
     length = tl.load(Lengths + sequence)
     Pages += tl.load(PageStart + sequence)
     earliest = 0 if CHUNK is None else tl.maximum(length - 1, 0) // CHUNK * CHUNK
-    stretch = tl.maximum(tl.cdiv(length - earliest, splits * KEYS), 1) * KEYS
-    busy_splits = tl.maximum(tl.cdiv(length - earliest, stretch), 1)
+    keys_per_split = tl.maximum(tl.cdiv(length - earliest, splits * KEYS), 1) * KEYS
+    busy_splits = tl.maximum(tl.cdiv(length - earliest, keys_per_split), 1)
     if (queries != 1) | (split >= busy_splits):
         return
 
     row = tl.arange(0, ROWS)
-    first_head, live = (query_start.to(tl.int64) * TEAMS + control) * TEAM, row < TEAM
+    first_head = (query_start.to(tl.int64) * HEAD_GROUPS + head_group) * GROUP_HEADS
+    live = row < GROUP_HEADS
     q = load_queries(Q, first_head + row, live, Keys, SIZE, DIMS)
     q_latent = (
         None if QLatent is None else load_queries(QLatent, first_head + row, live, Keys, V_SIZE, V_DIMS)
     )
     if Scales is not None:
         scale *= tl.load(Scales + kv_head)
-    start = earliest + split * stretch
-    stop = tl.minimum(start + stretch, length)
+    start = earliest + split * keys_per_split
+    stop = tl.minimum(start + keys_per_split, length)
     Keys += kv_head * SIZE
     Values += kv_head * V_SIZE
     last = tl.zeros((ROWS,), tl.int32) + stop - 1
-    # fmt: off
-    out, best, total = attend(no_keys_yet(ROWS, V_DIMS), q, q_latent, Keys, Values, Pages, start, stop, last,
-                              scale, KV_HEADS, SIZE, V_SIZE, None, KEYS, PTX, PAIRED)
-    # fmt: on
+    state = initial_state(ROWS, V_DIMS)
+    out, best, total = attend(
+        state,
+        q,
+        q_latent,
+        Keys,
+        Values,
+        Pages,
+        start,
+        stop,
+        last,
+        scale,
+        KV_HEADS,
+        SIZE,
+        V_SIZE,
+        None,
+        KEYS,
+        PTX,
+        PAIRED,
+    )
     out = normalize(out, total)
     if Scales is not None:
         out *= tl.load(Scales + KV_HEADS + kv_head)
@@ -200,34 +252,60 @@ def _decode(
         store_heads(Out, OutScale, first_head + row, live, out.to(Q.dtype.element_ty), V_SIZE)
     else:
         dim = tl.arange(0, V_DIMS)[None, :]
-        Parts += unit.to(tl.int64) * splits * TEAM * V_SIZE
-        PartWeights += unit * splits * TEAM
+        Parts += unit.to(tl.int64) * splits * GROUP_HEADS * V_SIZE
+        PartWeights += unit * splits * GROUP_HEADS
         tl.store(
-            Parts + (split * TEAM + row[:, None]) * V_SIZE + dim, out, mask=live[:, None] & (dim < V_SIZE)
+            Parts + (split * GROUP_HEADS + row[:, None]) * V_SIZE + dim,
+            out,
+            mask=live[:, None] & (dim < V_SIZE),
         )
-        tl.store(PartWeights + split * TEAM + row, best + tl.log2(total), mask=live)
+        tl.store(PartWeights + split * GROUP_HEADS + row, best + tl.log2(total), mask=live)
         if arrived_last(Arrivals + unit, busy_splits):
-            merged = merge(Parts, PartWeights, busy_splits, TEAM, V_SIZE, V_DIMS, MERGE_ROWS, MERGE_AT_ONCE)
+            merged = merge(
+                Parts, PartWeights, busy_splits, GROUP_HEADS, V_SIZE, V_DIMS, MERGE_ROWS, MERGE_AT_ONCE
+            )
             member = tl.arange(0, MERGE_ROWS)
             store_heads(
-                Out, OutScale, first_head + member, member < TEAM, merged.to(Q.dtype.element_ty), V_SIZE
+                Out,
+                OutScale,
+                first_head + member,
+                member < GROUP_HEADS,
+                merged.to(Q.dtype.element_ty),
+                V_SIZE,
             )
 
 
+def _heads_per_group(problem: AttentionProblem, tile_rows: int, quantized: bool) -> int:
+    """The largest head group that fits in a decode tile, and divides the query heads of one KV head."""
+    queries_per_kv = problem.heads // problem.kv_heads
+    counts = [count for count in range(1, tile_rows + 1) if queries_per_kv % count == 0]
+    if quantized:  # a program must hold whole scale groups
+        counts = [count for count in counts if count * problem.head_size % GROUP == 0]
+    return max(counts)
+
+
 def build(problem: AttentionProblem, device: Device, quantized: bool = False) -> Run:
-    kv_heads, size, v_size = problem.kv_heads, problem.head_size, problem.value_size
-    share = problem.heads // kv_heads
-    shape = kv_heads, size, padded(size), v_size, padded(v_size), problem.chunk, device.vendor == "nvidia"
+    kv_heads = problem.kv_heads
+    size = problem.head_size
+    v_size = problem.value_size
+    queries_per_kv = problem.heads // kv_heads
+    shape = {
+        "KV_HEADS": kv_heads,
+        "SIZE": size,
+        "DIMS": padded(size),
+        "V_SIZE": v_size,
+        "V_DIMS": padded(v_size),
+        "CHUNK": problem.chunk,
+        "PTX": device.vendor == "nvidia",
+    }
     prefill, decode = choose_tiles(problem, device)
-    control = max(
-        count
-        for count in range(1, min(share, decode.rows) + 1)
-        if share % count == 0 and not (quantized and count * size % GROUP)
-    )
-    teams, merge_rows = problem.heads // control, next_power_of_two(control)
-    merge_at_once = min(max(64 * 32 * decode.warps // (merge_rows * padded(v_size)), 1), 8)  # 64 registers
-    widens_by_itself = problem.fp8_cache and problem.dtype != torch.float32 and device.capability >= 89
-    paired = widens_by_itself and not problem.latent and size >= 32
+    group_heads = _heads_per_group(problem, decode.rows, quantized)
+    head_groups = problem.heads // group_heads
+    merge_rows = next_power_of_two(group_heads)
+    merge_registers = 64 * 32 * decode.warps  # 64 in each thread
+    merge_at_once = min(max(merge_registers // (merge_rows * padded(v_size)), 1), 8)
+    hardware_widens = problem.fp8_cache and problem.dtype != torch.float32 and device.capability >= 89
+    paired = hardware_widens and not problem.latent and size >= 32
 
     def launch(
         q: Tensor, q_latent: Tensor | None, cache: KVCache, batch: PagedBatch, scale: float
@@ -235,25 +313,42 @@ def build(problem: AttentionProblem, device: Device, quantized: bool = False) ->
         out = RowOutput.like(q, problem.heads * v_size, quantized, device)
         sequences = len(batch.lengths)
         shared = (
-            *(q, q_latent, *cache_arguments(cache, device, writing=False), out.values, out.scale),
-            *(*batch, scale * math.log2(math.e), *shape),
+            q,
+            q_latent,
+            *cache_arguments(cache, device, writing=False),
+            out.values,
+            out.scale,
+            *batch,
+            scale * math.log2(math.e),
         )
-        splits = count_splits(problem, device, decode, sequences, teams)
+        splits = count_splits(problem, device, decode, sequences, head_groups)
         parts = sequences * problem.heads * splits if splits > 1 else 1
-        _decode[sequences * teams, splits](
+        _decode[sequences * head_groups, splits](
             *shared,
-            *(q.new_empty(parts * width, dtype=torch.float32) for width in (v_size, 1)),
-            arrival_counters(q.device),
-            *(teams, control, decode.rows, decode.keys, paired, merge_rows, merge_at_once),
+            **shape,
+            Parts=q.new_empty(parts * v_size, dtype=torch.float32),
+            PartWeights=q.new_empty(parts, dtype=torch.float32),
+            Arrivals=arrival_counters(q.device),
+            HEAD_GROUPS=head_groups,
+            GROUP_HEADS=group_heads,
+            ROWS=decode.rows,
+            KEYS=decode.keys,
+            PAIRED=paired,
+            MERGE_ROWS=merge_rows,
+            MERGE_AT_ONCE=merge_at_once,
             num_warps=decode.warps,
             num_stages=decode.stages,
             **overlapping(device),
         )
         if not problem.decode_only:
-            tiles = len(q) * share // prefill.rows + sequences
+            tiles = len(q) * queries_per_kv // prefill.rows + sequences
             _prefill[(tiles * kv_heads,)](
                 *shared,
-                *(sequences, share, prefill.rows, prefill.keys),
+                **shape,
+                sequences=sequences,
+                QUERIES_PER_KV=queries_per_kv,
+                ROWS=prefill.rows,
+                KEYS=prefill.keys,
                 num_warps=prefill.warps,
                 num_stages=prefill.stages,
                 **overlapping(device),

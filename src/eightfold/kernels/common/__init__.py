@@ -1,1 +1,1 @@
-"""What several ops share: the FP8 form, objections and tolerances, and Triton and CUDA helpers."""
+"""What several ops share: the FP8 format, objections and tolerances, and Triton and CUDA helpers."""

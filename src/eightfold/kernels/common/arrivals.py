@@ -1,15 +1,15 @@
-"""Counters by which the blocks of one launch learn which of them finished last.
+"""Counters that tell the thread blocks of one launch which of them finished last.
 
-Split kernels add their parts in that last block, in a fixed order: no second launch, and no
-floating-point atomics, so a replay repeats an eager run bit for bit. The last block sets its counter back
-to zero, so counters are cleared once and never again.
+In a split-K or split-KV kernel, that last block adds the partial results in a fixed order. This needs no
+second launch and no floating-point atomics, so a graph replay matches an eager run bit for bit. The last
+block also resets its counter, so the counters only have to be zeroed once.
 """
 
 import torch
 from torch import Tensor
 
-COUNTERS = 16_384  # the most tiles that one launch may split
-_STREAMS = 64
+COUNTERS = 16_384  # the maximum number of tiles that one launch may split
+_MAX_STREAMS = 64
 
 _pools: dict[torch.device, Tensor] = {}
 _by_stream: dict[tuple[torch.device, int], Tensor] = {}
@@ -22,11 +22,12 @@ def arrival_counters(device: torch.device) -> Tensor:
     key = device, torch.cuda.current_stream(device).cuda_stream
     if key not in _by_stream:
         row = sum(owner == device for owner, _ in _by_stream)
-        # Memory allocated during a capture belongs to that graph, and is not yet zero for anyone else.
-        if row >= _STREAMS or (device not in _pools and torch.cuda.is_current_stream_capturing()):
+        # Memory allocated during a capture belongs to that graph, and is only zeroed when the graph runs.
+        cannot_create_pool = device not in _pools and torch.cuda.is_current_stream_capturing()
+        if row >= _MAX_STREAMS or cannot_create_pool:
             return _zeros(device)
         if device not in _pools:
-            _pools[device] = _zeros(device, _STREAMS)
+            _pools[device] = _zeros(device, _MAX_STREAMS)
             torch.cuda.current_stream(device).synchronize()
         _by_stream[key] = _pools[device][row]
     return _by_stream[key]

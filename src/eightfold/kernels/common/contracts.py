@@ -1,4 +1,4 @@
-"""Pieces that every op's contract shares: objections and tolerances."""
+"""Objections and tolerances that many ops share."""
 
 import importlib.util
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from eightfold.dispatch import Device, Problem
 
 
 def rounding_tolerance(roundings: float) -> Callable[[Problem, bool], float]:
-    """Allows `roundings` units in the last place of a 16-bit type, and a float32 sum in another order."""
+    """Allows `roundings` units in the last place of a 16-bit type, or in float32 a reordered sum."""
 
     def tolerance(problem: Problem, takes_fp8: bool) -> float:
         return 1e-4 if problem.dtype == torch.float32 else roundings * torch.finfo(problem.dtype).eps
@@ -18,7 +18,7 @@ def rounding_tolerance(roundings: float) -> Callable[[Problem, bool], float]:
 
 
 def triton_objections(problem: Problem, device: Device) -> list[str]:
-    """What stands against any Triton kernel."""
+    """The objections that apply to every Triton kernel."""
     if not device.runs_triton:
         return ["needs a GPU"]
     objections = []

@@ -1,4 +1,4 @@
-"""The one FP8 form: e4m3 codes, and a float32 grid of scales with a stated block size.
+"""The FP8 format that all kernels read: e4m3 codes, and a float32 grid of scales with a stated block size.
 
 Element (r, c) means `codes[r, c] * scale[r // block[0], c // block[1]]`. Edge blocks may be short.
 """
@@ -14,7 +14,7 @@ FP8_MAX = 448.0
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny  # an all-zero block gets this, so nothing divides by zero
 GROUP = 128  # activations carry one scale per token and this many channels
 
-Block = tuple[int, int]
+Block = tuple[int, int]  # the rows and columns that share one scale
 
 
 class Quantized(NamedTuple):
@@ -41,7 +41,7 @@ def quantize(values: Tensor, block: Block = (1, GROUP)) -> Quantized:
     rows, columns = values.shape
     tiles = _as_tiles(values, block)
     largest = tiles.abs().amax(dim=(1, 3), keepdim=True)
-    # On a GPU, dividing by a Python number multiplies by its reciprocal; a tensor keeps devices in step.
+    # On a GPU, dividing by a Python number multiplies by its reciprocal; a tensor matches the CPU.
     scale = (largest / torch.full_like(largest, FP8_MAX)).clamp(min=SMALLEST_SCALE)
     codes = (tiles / scale).clamp(-FP8_MAX, FP8_MAX).to(FP8)  # some torch versions overflow to NaN
     return Quantized(_from_tiles(codes, rows, columns), scale.flatten(2).flatten(0, 1))
@@ -55,7 +55,8 @@ def dequantize(codes: Tensor, scale: Tensor, block: Block = (1, GROUP)) -> Tenso
 def _as_tiles(values: Tensor, block: Block) -> Tensor:
     """float32 [grid rows, block rows, grid columns, block columns], with edge blocks padded by zeros."""
     rows, columns = values.shape
-    height, width = min(block[0], max(rows, 1)), min(block[1], max(columns, 1))
+    height = min(block[0], max(rows, 1))
+    width = min(block[1], max(columns, 1))
     padded = F.pad(values.float(), (0, -columns % width, 0, -rows % height))
     return padded.reshape(cdiv(rows, height), height, cdiv(columns, width), width)
 

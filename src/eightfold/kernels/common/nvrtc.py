@@ -4,7 +4,7 @@ import ctypes
 import hashlib
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from cuda.bindings import driver, nvrtc
@@ -16,17 +16,20 @@ from eightfold.dispatch.trial.ahead_of_time import Binary, compiled
 
 Defines = tuple[tuple[str, int | str], ...]
 Sizes = tuple[int, ...]
+TensorMap: TypeAlias = driver.CUtensorMap | None  # None while only compiling
+KernelArgument: TypeAlias = Tensor | int | float | TensorMap
 
 _C_TYPES = {int: ctypes.c_longlong, float: ctypes.c_float}
-_PORTABLE_CLUSTER = 8  # blocks
+_PORTABLE_CLUSTER = 8  # the cluster size, in thread blocks, that every GPU with clusters supports
 _LARGEST_CLUSTER = 16  # on an H100, if the kernel opts in
 _CURRENT_NVRTC = (13, 0)
 
 
 class CudaKernel:
-    """The `extern "C"` function that has its file's name, with `defines` as macros.
+    """The `extern "C"` function that is named after its source file, compiled with `defines` as macros.
 
-    If it `overlaps`, it is launched while the kernel before still runs, and must wait for that itself.
+    With `overlaps` it uses programmatic dependent launch: it starts while the previous kernel is still
+    running, and must wait for that kernel itself.
     """
 
     def __init__(
@@ -39,38 +42,46 @@ class CudaKernel:
         **defines: int | str,
     ) -> None:
         arch = device.host_arch or device.arch.replace("sm_90", "sm_90a")
-        self._recipe, self._index = (source, arch, tuple(defines.items())), device.index
-        self._shared_memory, self._overlaps = shared_memory, overlaps
+        self._recipe = (source, arch, tuple(defines.items()))
+        self._index = device.index
+        self._shared_memory = shared_memory
+        self._overlaps = overlaps
 
-    def launch(self, blocks: int, threads: int, *arguments: Any, cluster: int = 1, spare: int = 0) -> None:
-        """Tensors and None go as pointers, integers as `long long`, and floats and tensor maps by value.
+    def launch(
+        self,
+        blocks: int,
+        threads: int,
+        *arguments: KernelArgument,
+        cluster: int = 1,
+        unused_shared_memory: int = 0,
+    ) -> None:
+        """Passes tensors and None as pointers, integers as `long long`, and floats and tensor maps by value.
 
-        The launch does without `spare` bytes of the kernel's shared memory.
+        The launch requests `unused_shared_memory` fewer bytes than the kernel was created with.
         """
-        if (binaries := compiled.get()) is not None:
+        binaries = compiled.get()
+        if binaries is not None:
             binaries.append(Binary(self._shared_memory, _compile(*self._recipe)[1]))
             return
-        _give_this_thread_a_context()
-        values = tuple(
-            value.data_ptr() if isinstance(value, Tensor) else 0 if value is None else value
-            for value in arguments
-        )
+        _ensure_context()
+        values = tuple(_as_c_value(argument) for argument in arguments)
         types = tuple(_C_TYPES.get(type(value)) for value in values)
         stream = torch.cuda.current_stream().cuda_stream
-        config = _launch_config(blocks, threads, cluster, self._shared_memory - spare, self._overlaps, stream)
+        shared_memory = self._shared_memory - unused_shared_memory
+        config = _launch_config(blocks, threads, cluster, shared_memory, self._overlaps, stream)
         function = _load(*self._recipe, self._shared_memory, self._index)
         if cluster > _PORTABLE_CLUSTER:
             _allow_large_clusters(int(function), self._index)
         _checked(driver.cuLaunchKernelEx(config, function, (values, types), 0))
 
     def largest_cluster(self, threads: int) -> int:
-        """The most blocks of this kernel that the driver can place in one cluster.
+        """The maximum number of this kernel's thread blocks that the driver can place in one cluster.
 
-        A cluster must fit in one group of SMs, and those are smaller on an H20 or a MIG slice.
+        A cluster must fit in one GPC (a group of SMs), and GPCs are smaller on an H20 or a MIG slice.
         """
         if compiled.get() is not None:
             return _LARGEST_CLUSTER
-        _give_this_thread_a_context()
+        _ensure_context()
         kernel = int(_load(*self._recipe, self._shared_memory, self._index))
         _allow_large_clusters(kernel, self._index)
         function = _checked(driver.cuKernelGetFunction(driver.CUkernel(kernel)))
@@ -78,25 +89,33 @@ class CudaKernel:
         return int(_checked(driver.cuOccupancyMaxPotentialClusterSize(function, config)))
 
 
-def tensor_map(tensor: Tensor, box: Sizes, fetch_bytes: int = 256) -> Any:
-    """For TMA, which moves one `box` of up to five axes at a time, under a swizzle as wide as its last.
+def tensor_map(tensor: Tensor, box: Sizes, fetch_bytes: int = 256) -> TensorMap:
+    """A TMA descriptor that copies one `box` (of up to five axes) at a time, swizzled over its last axis.
 
     L2 fetches `fetch_bytes` from memory at a time: 64, 128 or 256.
     """
     if compiled.get() is not None:
         return None
-    _give_this_thread_a_context()
+    _ensure_context()
     return _tensor_map(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize, box, fetch_bytes)
 
 
-def _give_this_thread_a_context() -> None:
-    """The runtime does it on a thread's first call; the driver does not."""
+def _as_c_value(argument: KernelArgument) -> object:
+    if isinstance(argument, Tensor):
+        return argument.data_ptr()
+    return 0 if argument is None else argument
+
+
+def _ensure_context() -> None:
+    """Makes a CUDA context current in this thread. The runtime API does that itself; the driver API not."""
     if not int(_checked(driver.cuCtxGetCurrent())):
         torch.cuda.current_stream().query()
 
 
 @lru_cache(maxsize=4096)
-def _tensor_map(address: int, shape: Sizes, strides: Sizes, size: int, box: Sizes, fetch_bytes: int) -> Any:
+def _tensor_map(
+    address: int, shape: Sizes, strides: Sizes, size: int, box: Sizes, fetch_bytes: int
+) -> TensorMap:
     swizzle = "NONE" if box[-1] * size == 16 else f"{box[-1] * size}B"
     return _checked(
         driver.cuTensorMapEncodeTiled(
@@ -118,11 +137,16 @@ def _tensor_map(address: int, shape: Sizes, strides: Sizes, size: int, box: Size
 @lru_cache(maxsize=1024)
 def _launch_config(
     blocks: int, threads: int, cluster: int, shared_memory: int, overlaps: bool, stream: int
-) -> Any:
+) -> driver.CUlaunchConfig:
     config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-    config.sharedMemBytes, config.hStream = shared_memory, driver.CUstream(stream)
+    config.gridDimX = blocks
+    config.gridDimY = 1
+    config.gridDimZ = 1
+    config.blockDimX = threads
+    config.blockDimY = 1
+    config.blockDimZ = 1
+    config.sharedMemBytes = shared_memory
+    config.hStream = driver.CUstream(stream)
     attributes = []
     if overlaps:
         attribute = driver.CUlaunchAttribute()
@@ -133,31 +157,36 @@ def _launch_config(
         attribute = driver.CUlaunchAttribute()
         attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         size = attribute.value.clusterDim
-        size.x, size.y, size.z = cluster, 1, 1
+        size.x = cluster
+        size.y = 1
+        size.z = 1
         attributes.append(attribute)
     if attributes:
-        config.attrs, config.numAttrs = attributes, len(attributes)
+        config.attrs = attributes
+        config.numAttrs = len(attributes)
     return config
 
 
 @cache
 def _compile(source: Path, arch: str, defines: Defines) -> tuple[bytes, str]:
-    """The binary, and its PTX. They are kept on disk, so the engine runs the very binary that was tried."""
+    """The cubin and its PTX. They are cached on disk, so the engine runs the same binary as the trial."""
     text = "".join(f"#define {name} {value}\n" for name, value in defines) + f"#line 1\n{source.read_text()}"
     folders = Path(__file__).parent, source.parent
     headers = {path.name: path.read_bytes() for folder in folders for path in sorted(folder.glob("*.cuh"))}
     key = hashlib.sha256(repr((text, headers, arch, _nvrtc_version())).encode()).hexdigest()
     store = Store("binaries")
-    if (kept := store.read(key)) is None:
-        store.write(key, kept := _run_compiler(source.name, text, headers, arch))
-    return bytes.fromhex(kept["cubin"]), kept["ptx"]
+    stored = store.read(key)
+    if stored is None:
+        stored = _run_compiler(source.name, text, headers, arch)
+        store.write(key, stored)
+    return bytes.fromhex(stored["cubin"]), stored["ptx"]
 
 
 def _nvrtc_version() -> tuple[int, int]:
     try:
         _, major, minor = nvrtc.nvrtcVersion()
     except RuntimeError:
-        # Without the cause, because a notice quotes the innermost error.
+        # `from None`, because the notice that the user sees quotes the innermost error.
         raise RuntimeError(
             "NVRTC was not found. Install PyTorch for CUDA, which brings it, or the package nvidia-cuda-nvrtc"
         ) from None
@@ -165,7 +194,7 @@ def _nvrtc_version() -> tuple[int, int]:
 
 
 def _compile_error(log: str) -> RuntimeError:
-    """A notice quotes only the first line, so the remedy goes there."""
+    """The notice that the user sees quotes only the first line, so the remedy goes there."""
     major, minor = _nvrtc_version()
     if (major, minor) >= _CURRENT_NVRTC:
         return RuntimeError(log)
@@ -173,8 +202,9 @@ def _compile_error(log: str) -> RuntimeError:
 
 
 def _run_compiler(name: str, text: str, headers: dict[str, bytes], arch: str) -> dict[str, str]:
-    includes = len(headers), list(headers.values()), [header.encode() for header in headers]
-    program = _checked(nvrtc.nvrtcCreateProgram(text.encode(), name.encode(), *includes))
+    contents = list(headers.values())
+    names = [header.encode() for header in headers]
+    program = _checked(nvrtc.nvrtcCreateProgram(text.encode(), name.encode(), len(headers), contents, names))
     options = [f"--gpu-architecture={arch}".encode(), b"-std=c++17"]
 
     def fetch(what: str) -> bytes:
@@ -192,7 +222,7 @@ def _run_compiler(name: str, text: str, headers: dict[str, bytes], arch: str) ->
 
 
 @cache
-def _load(source: Path, arch: str, defines: Defines, shared_memory: int, gpu: int) -> Any:
+def _load(source: Path, arch: str, defines: Defines, shared_memory: int, gpu: int) -> driver.CUfunction:
     # A library, unlike a module, needs no context to be current in the thread that loads it.
     library = _checked(driver.cuLibraryLoadData(_compile(source, arch, defines)[0], [], [], 0, [], [], 0))
     kernel = _checked(driver.cuLibraryGetKernel(library, source.stem.encode()))

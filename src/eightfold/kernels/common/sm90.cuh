@@ -12,7 +12,7 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
-// ---- Dependent launch: the next kernel may start at once, and this one waits for the last to finish.
+// ---- Programmatic dependent launch: the next kernel may start at once, and this one waits for the previous one.
 
 INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 INLINE void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
@@ -42,7 +42,7 @@ INLINE void arrive_when_copied(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-// TMA and wgmma do not see what ordinary stores wrote to shared memory until this.
+// TMA and wgmma see what ordinary stores wrote to shared memory only after this fence.
 INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // ---- Copies by single threads
@@ -69,7 +69,7 @@ INLINE float load_shared(u32 source) {
   return value;
 }
 
-// A warp stores 16 x 16 values of 16 bits. Lane l names row l % 16 of the left (l < 16) or right half.
+// A warp stores 16 x 16 values of 16 bits. Lane l gives the address of row l % 16 of the left (l < 16) or right half.
 INLINE void store_matrices(u32 target, const u32 (&pairs)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(target), "r"(pairs[0]),
                "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");

@@ -8,7 +8,7 @@ namespace attention {
 
 constexpr int PAGE = 16;
 constexpr int NO_PAGE = -1;  // TMA fills in zeros, and reads nothing
-constexpr float NO_SCORE = -1e30f;  // finite, because a row may see nothing at first, and inf - inf is NaN
+constexpr float NO_SCORE = -1e30f;  // finite, because a row's first keys may all be masked, and inf - inf is NaN
 constexpr float SLACK = 8;  // weights may grow to 2^8, which float16 holds, before a row's sums are rescaled
 
 #if BFLOAT16
@@ -50,7 +50,7 @@ INLINE void load_box_4d(u32 target, const TensorMap& map, int x, int y, int z, i
 // Where the 16-byte `piece` of a row of 128 bytes lies.
 INLINE u32 swizzled(u32 row, u32 piece) { return row * 128 + 16 * (piece ^ row % 8); }
 
-// Four matrices of 8 x 8. Lane l names row l % 8 of matrix l / 8.
+// Four matrices of 8 x 8. Lane l gives the address of row l % 8 of matrix l / 8.
 INLINE void read_matrices(u32 (&pairs)[4], u32 source) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(source) : "memory");
@@ -89,7 +89,7 @@ INLINE float power_of_two(float exponent) {
 // Padding saw no key, and stays zero.
 INLINE float inverse_or_zero(float total) { return total == 0 ? 0 : __fdividef(1, total); }
 
-// The largest among lanes whose numbers differ only in the bits from LOW to HIGH.
+// The maximum over the lanes whose numbers differ only in the bits from LOW to HIGH.
 template <int LOW, int HIGH>
 INLINE float largest_across(float value) {
 #pragma unroll
@@ -104,7 +104,7 @@ INLINE float sum_across(float value) {
   return value;
 }
 
-// Of this lane's value and those of the lanes before it.
+// Inclusive prefix sum over the lanes of a warp.
 INLINE int sum_up_to(int lane, int value) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {

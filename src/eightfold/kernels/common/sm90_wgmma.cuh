@@ -1,4 +1,4 @@
-// Hopper's 16-bit matrix instruction. It names every register of its sum.
+// Hopper's 16-bit matrix instruction. Its inline assembly lists every accumulator register.
 
 namespace attention {
 
@@ -53,7 +53,7 @@ INLINE void pin(float (&values)[COUNT]) {
   for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
-// Waits for `sum`, after which LATER more groups of multiplies were started.
+// Waits for `sum`. The LATER groups of multiplies that were started after it may still be running.
 template <int LATER, int COUNT>
 INLINE void wait_for_sum(float (&sum)[COUNT]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LATER) : "memory");

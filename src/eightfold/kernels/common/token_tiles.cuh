@@ -5,7 +5,7 @@ struct Tokens {
   const int* order;
   int expert, first, stop;
 
-  // -1 past the last.
+  // The output row of a token of the tile, or -1 past the last token.
   __device__ int operator[](int index) const {
     return first + index >= stop ? -1 : order ? __ldg(order + first + index) : first + index;
   }

@@ -1,7 +1,7 @@
-"""Triton helpers that several kernels share: e4m3 by hand, activation groups, and split arrivals."""
+"""Triton helpers that several kernels share: launching, FP8 conversion, stores, and synchronization."""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -18,39 +18,79 @@ SMALLEST_SCALE = tl.constexpr(fp8.SMALLEST_SCALE)
 
 
 def _decode_ptx(kind: str, shift: int, mask: int, factor: int) -> tl.constexpr:
-    """Four codes to two pairs of 16-bit floats, in eight instructions.
+    """PTX that converts four e4m3 codes to two pairs of 16-bit floats, in eight instructions.
 
     `prmt` widens each byte with copies of its sign. A shift and a mask then put sign, exponent and
     mantissa in the wider type's places, and a multiplication makes up the difference in exponent bias.
     """
-    halves = "".join(
+    pairs = "".join(
         f"prmt.b32 v, $2, 0, {selector:#x}; shl.b32 v, v, {shift}; and.b32 v, v, {mask * 0x10001:#x};"
         f"fma.rn.{kind}x2 ${output}, v, factor, zero;"
         for output, selector in enumerate((0x9180, 0xB3A2))
     )
     constants = f"mov.b32 factor, {factor * 0x10001:#x}; mov.b32 zero, 0x80008000;"
-    return tl.constexpr(f"{{ .reg .b32 v, factor, zero; {constants} {halves} }}")
+    return tl.constexpr(f"{{ .reg .b32 v, factor, zero; {constants} {pairs} }}")
 
 
 _TO_FP16 = _decode_ptx("f16", shift=7, mask=0xBF80, factor=0x5C00)  # times 2^8
 _TO_BF16 = _decode_ptx("bf16", shift=4, mask=0x87F0, factor=0x7B80)  # times 2^120
 
 
-def castable(tensor: Tensor, device: Device, *, writing: bool) -> Tensor:
-    """e4m3 as bytes to convert by hand, where Triton lacks the cast or gets it wrong.
+def overlapping(device: Device) -> dict[str, object]:
+    """The launch options of a kernel that calls `pdl_wait`."""
+    if device.overlaps_launches:
+        return {"OVERLAP": True, "launch_pdl": True}
+    return {"OVERLAP": False, **device.triton_options}
 
-    Its interpreter does both ways, and on sm_89 it rounds twice, by way of float16.
+
+def for_any_tensor_size(kernel: triton.KernelInterface) -> triton.KernelInterface:
+    """Goes above `@triton.jit` on every kernel that is launched.
+
+    Triton's AMD backend compiles one binary for a tensor whose storage is under 2 GiB, and another for a
+    larger one. A trial's tensors are small, while a KV cache or a layer's experts may not be. With this, the
+    kernel always gets the binary for large tensors, so the binary that serves is the one that was tried.
+
+    `do_not_specialize` would also drop a pointer's alignment, and `AMDGCN_USE_BUFFER_OPS=0` would change
+    every kernel in the process. This changes only the kernel's own backend object, and only on AMD.
     """
-    native = device.fp8 == "e4m3" and device.is_gpu and not (writing and device.capability == 89)
-    return tensor.view(torch.uint8) if tensor.dtype == fp8.FP8 and not native else tensor
+    if not isinstance(kernel, triton.JITFunction):  # the interpreter compiles nothing
+        return kernel
+
+    def create_binder() -> object:
+        from triton.backends.compiler import BaseBackend
+
+        device_cache = kernel.create_binder()
+        for part in device_cache:
+            if isinstance(part, BaseBackend) and part.target.backend == "hip":
+                # The base class specializes a tensor on its alignment alone.
+                part.get_tensor_specialization = BaseBackend.get_tensor_specialization
+        return device_cache
+
+    kernel.device_caches = defaultdict(create_binder)
+    return kernel
+
+
+def castable(tensor: Tensor, device: Device, *, writing: bool) -> Tensor:
+    """Views e4m3 as bytes, which kernels convert in software, where Triton's cast is missing or wrong.
+
+    The interpreter's cast is wrong in both directions. On sm_89 the cast to e4m3 rounds twice, via float16.
+    """
+    rounds_twice = writing and device.capability == 89
+    has_cast = device.fp8 == "e4m3" and device.is_gpu and not rounds_twice
+    if tensor.dtype == fp8.FP8 and not has_cast:
+        return tensor.view(torch.uint8)
+    return tensor
 
 
 def cache_arguments(cache: KVCache, device: Device, *, writing: bool) -> tuple[Tensor | None, ...]:
-    return *(castable(part, device, writing=writing) for part in (cache.keys, cache.values)), cache.scales
+    """A kernel's `Keys`, `Values` and `Scales` arguments."""
+    keys = castable(cache.keys, device, writing=writing)
+    values = castable(cache.values, device, writing=writing)
+    return keys, values, cache.scales
 
 
 class RowOutput(NamedTuple):
-    """Fresh memory for `store_row`: what the caller gets, and the two arguments that the kernel gets."""
+    """Output tensors for `store_row`. The op returns `result`; the kernel takes `values` and `scale`."""
 
     result: Tensor | fp8.Quantized
     values: Tensor
@@ -84,14 +124,15 @@ def decode(codes: tl.tensor, dtype: tl.constexpr, PTX: tl.constexpr) -> tl.tenso
 def as_fnuz(codes: tl.tensor) -> tl.tensor:
     """e4m3fn bytes to the fnuz bytes of exactly half their value, which is what gfx942 multiplies.
 
-    The bias differs by one, so the bits stay. But fn's minus zero is fnuz's NaN, and fn's NaN is a number.
+    The exponent bias differs by one, so the bits stay the same, with two exceptions: e4m3fn's minus zero is
+    fnuz's NaN, and e4m3fn's NaN is a number in fnuz.
     """
     return tl.where((codes & 0x7F) == 0x7F, 0x80, tl.where(codes == 0x80, 0, codes)).to(tl.uint8)
 
 
 @triton.jit
 def encode(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """float32 to e4m3, saturating and rounding to nearest even; by hand if `dtype` is uint8."""
+    """float32 to e4m3, saturating and rounding to nearest even; in software if `dtype` is uint8."""
     if dtype == tl.uint8:
         size = tl.minimum(tl.abs(values), FP8_MAX)
         bits = size.to(tl.int32, bitcast=True)
@@ -107,14 +148,14 @@ def encode(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def quantize_groups(values: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
-    """The codes of `values` [groups, 128], and a scale for each group."""
+    """Quantizes `values` [groups, 128]. Returns the codes, and a scale for each group."""
     values = values.to(tl.float32)
     scale = tl.maximum(tl.div_rn(tl.max(tl.abs(values), axis=1), FP8_MAX), SMALLEST_SCALE)
-    if dtype == tl.uint8:  # the interpreter is among these, and its fma rounds twice
+    if dtype == tl.uint8:  # this includes the interpreter, whose fma rounds twice
         quotients = tl.div_rn(values, scale[:, None])
     else:
-        # A product with the reciprocal, corrected once, is the correctly rounded quotient (Markstein), in a
-        # third of the instructions. The signs are so placed that a minus zero stays one.
+        # Multiplying by the reciprocal and correcting once gives the correctly rounded quotient (Markstein)
+        # in a third of the instructions. The negations are placed so that minus zero keeps its sign.
         inverse = tl.div_rn(1.0, scale)[:, None]
         near = values * inverse
         excess = tl.fma(near, tl.minimum(scale, 3e38)[:, None], values * -1.0)
@@ -124,7 +165,7 @@ def quantize_groups(values: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def store_cached(Target: tl.tensor, values: tl.tensor, scale: tl.tensor, mask: tl.tensor) -> None:
-    """`scale` is None for a cache in the model's dtype."""
+    """Stores keys or values in the KV cache. `scale` is None for a cache in the model's dtype."""
     if scale is not None:
         values = encode(values.to(tl.float32) / scale, Target.dtype.element_ty)
     tl.store(Target, values, mask=mask)
@@ -134,9 +175,9 @@ def store_cached(Target: tl.tensor, values: tl.tensor, scale: tl.tensor, mask: t
 def store_row(
     Out: tl.tensor, Scale: tl.tensor, row: tl.tensor, group: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
-    """Stores `values` [groups, 128] in one row of `Out`, quantized if there is a `Scale` to fill.
+    """Stores `values` [groups, 128] in one row of `Out`, quantized unless `Scale` is None.
 
-    `group` numbers the groups. Values past WIDTH must be zero.
+    `group` holds each group's index in the row. Values past WIDTH must be zero.
     """
     column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     if Scale is not None:
@@ -148,8 +189,8 @@ def store_row(
 
 @triton.jit
 def arrived_last(Counter: tl.tensor, expected: tl.tensor) -> tl.tensor:
-    """True in the last of `expected` blocks to get here, which may then read what the others stored."""
-    tl.debug_barrier()  # one thread announces the block, so all of them must have stored
+    """True in the last of `expected` programs to get here, which may then read what the others stored."""
+    tl.debug_barrier()  # one thread does the atomic add, so all threads must have stored first
     last = tl.atomic_add(Counter, 1, sem="acq_rel") == expected - 1
     tl.store(Counter, 0, mask=last)
     return last
@@ -157,44 +198,12 @@ def arrived_last(Counter: tl.tensor, expected: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def pdl_wait(OVERLAP: tl.constexpr) -> None:
-    """Lets the next kernel start, and waits for the last to finish. Every program must do this.
+    """Programmatic dependent launch: lets the next kernel start, and waits for the previous one to finish.
 
-    Before it, a program may only read what no kernel of a step writes: weights, and what the host sent.
+    Every program must call this. Until then it may only read what no kernel of a step writes: the weights,
+    and data copied from the host.
     """
     if OVERLAP:
-        # Some versions of Triton lack its own names for these, and then cannot parse a kernel.
+        # Inline PTX, because some Triton versions lack these intrinsics and cannot parse a call to them.
         PTX: tl.constexpr = "griddepcontrol.launch_dependents; griddepcontrol.wait; // $0"
         tl.inline_asm_elementwise(PTX, "=r", [], tl.int32, is_pure=False, pack=1)
-
-
-def overlapping(device: Device) -> dict[str, Any]:
-    """The launch options of a kernel that calls `pdl_wait`."""
-    overlap = device.overlaps_launches
-    return {"OVERLAP": overlap, **({"launch_pdl": True} if overlap else device.triton_options)}
-
-
-def for_any_tensor_size(kernel: Any) -> Any:
-    """Goes above `@triton.jit` on every kernel that is launched.
-
-    Triton's AMD backend compiles one binary for a tensor whose storage is under 2 GiB, and another for a
-    larger one. A trial's tensors are small, while a KV cache or a layer's experts may not be. With this, the
-    kernel always gets the binary for large tensors, so the binary that serves is the one that was tried.
-
-    `do_not_specialize` would also drop a pointer's alignment, and `AMDGCN_USE_BUFFER_OPS=0` would change
-    every kernel in the process. This changes only the kernel's own backend object, and only on AMD.
-    """
-    if not isinstance(kernel, triton.JITFunction):  # the interpreter compiles nothing
-        return kernel
-
-    def create_binder() -> Any:
-        from triton.backends.compiler import BaseBackend
-
-        device_cache = kernel.create_binder()
-        for part in device_cache:
-            if isinstance(part, BaseBackend) and part.target.backend == "hip":
-                # The base class specializes a tensor on its alignment alone.
-                part.get_tensor_specialization = BaseBackend.get_tensor_specialization
-        return device_cache
-
-    kernel.device_caches = defaultdict(create_binder)
-    return kernel

@@ -1,7 +1,7 @@
-"""For many tokens and no FP8 dot: decode a band of the weight at a time, and hand it to the vendor's GEMM.
+"""For many tokens on a GPU with no FP8 matrix instruction: decode the weight, and call the vendor's GEMM.
 
-Decoding costs three bytes of traffic for each weight, which a long enough GEMM hides. The band is scratch:
-the weight itself stays one byte each.
+The weight is decoded one band of rows at a time, into scratch memory, so it still takes one byte per element.
+Decoding moves three bytes per element, which is small beside a GEMM with enough tokens.
 """
 
 import torch
@@ -32,14 +32,16 @@ def _decode_band(
     COLUMNS: tl.constexpr,
 ) -> None:
     band_row = tl.program_id(0).to(tl.int64)
-    row, k = first_row + band_row, tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    row = first_row + band_row
+    k = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     codes = tl.load(W + row * w_stride + k, mask=k < K, other=0)
     scale = tl.load(Scale + row // BLOCK_N * ((K + BLOCK_K - 1) // BLOCK_K) + k // BLOCK_K, mask=k < K)
     tl.store(Band + band_row * K + k, decode(codes, tl.float32, False) * scale, mask=k < K)
 
 
 def build(problem: LinearProblem, device: Device) -> Run:
-    n, k = problem.n, problem.k
+    n = problem.n
+    k = problem.k
     bands = cdiv(n * k * problem.dtype.itemsize, _BAND_BYTES)
     rows = min(cdiv(cdiv(n, bands), 128) * 128, n)
 
@@ -51,17 +53,21 @@ def build(problem: LinearProblem, device: Device) -> Run:
         bias: Tensor | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        out, scratch = x.new_empty((len(x), n)), x.new_empty((rows, k))
-        shape = k, min(block[0], n), min(block[1], k), _COLUMNS
+        out = x.new_empty((len(x), n))
+        scratch = x.new_empty((rows, k))
         for first in range(0, n, rows):
-            band, columns = scratch[: n - first], slice(first, first + rows)
+            band = scratch[: n - first]
+            columns = slice(first, first + rows)
             _decode_band[len(band), cdiv(k, _COLUMNS)](
                 weight.view(torch.uint8),
                 scale,
                 band,
                 first,
                 weight.stride(0),
-                *shape,
+                K=k,
+                BLOCK_N=min(block[0], n),
+                BLOCK_K=min(block[1], k),
+                COLUMNS=_COLUMNS,
                 **device.triton_options,
             )
             if bias is None:

@@ -110,6 +110,18 @@ def linear(
     return bands[0] if len(bands) == 1 else torch.cat(bands, dim=1)
 
 
+def as_linear(launch: Run) -> Run:
+    """Adapts a GEMM's `launch` to the arguments of `linear`."""
+    return lambda x, weight, scale, block, bias=None, out_dtype=None: launch(x, weight, scale, bias)
+
+
+def rows_and_experts(x: Tensor, weight: Tensor, order: Tensor | None) -> tuple[int, int]:
+    """The number of output rows and of experts in a launch. A dense GEMM has no `order`, and one expert."""
+    if order is None:
+        return len(x), 1
+    return len(order), len(weight)
+
+
 def draw_weight(
     n: int, k: int, block: Block | None, dtype: torch.dtype, draw: Draw
 ) -> tuple[Tensor, Tensor | None]:

@@ -15,10 +15,10 @@ from eightfold.dispatch import Device, Run
 from eightfold.kernels.common.arrivals import arrival_counters
 from eightfold.kernels.common.fp8 import Quantized, cdiv, next_power_of_two
 from eightfold.kernels.common.triton import GROUP, arrived_last, as_fnuz, decode, for_any_tensor_size
-from eightfold.kernels.gemm.op import LinearProblem
+from eightfold.kernels.gemm.op import LinearProblem, as_linear, rows_and_experts
 from eightfold.kernels.gemm.tiles import Tiling, candidates, choose_tiling, most_row_tiles
 
-_BAND = tl.constexpr(8)  # row tiles that run side by side, so that they share weight tiles in L2
+_BAND = tl.constexpr(8)  # this many row tiles run side by side, so that they share weight tiles in L2
 
 
 @triton.jit
@@ -35,22 +35,26 @@ def _along_n(vector: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
 def find_expert(
     Starts: tl.tensor, experts: int, tile: tl.tensor, EXPERTS: tl.constexpr, TILE_M: tl.constexpr
 ) -> tl.tuple:
-    """With each expert's rows cut into tiles: the expert of one tile, its first row, and the expert's end.
+    """Finds a row tile's expert. Returns the expert, the tile's first row, and the end of the expert's rows.
 
-    The grid allows for the worst routing, so there are tiles past the last. Those get no rows.
+    The grid is sized for the worst routing, so some tiles lie past the last expert's. Those get no rows.
     """
     expert = tl.arange(0, EXPERTS)
     start = tl.load(Starts + expert, mask=expert < experts, other=0)
     stop = tl.load(Starts + expert + 1, mask=expert < experts, other=0)
     tiles = tl.cdiv(stop - start, TILE_M)
-    own_tile = tile - (tl.cumsum(tiles, axis=0) - tiles)
-    owns = (own_tile >= 0) & (own_tile < tiles)
-    found = tl.where(owns, expert, 0), tl.where(owns, start + own_tile * TILE_M, 0), tl.where(owns, stop, 0)
-    return tl.reduce(found, 0, _add_each)
+    tile_in_expert = tile - (tl.cumsum(tiles, axis=0) - tiles)
+    owns = (tile_in_expert >= 0) & (tile_in_expert < tiles)
+    found = (
+        tl.where(owns, expert, 0),
+        tl.where(owns, start + tile_in_expert * TILE_M, 0),
+        tl.where(owns, stop, 0),
+    )
+    return tl.reduce(found, 0, _add_triples)
 
 
 @triton.jit
-def _add_each(a: int, b: int, c: int, more_a: int, more_b: int, more_c: int) -> tl.tuple:
+def _add_triples(a: int, b: int, c: int, more_a: int, more_b: int, more_c: int) -> tl.tuple:
     return a + more_a, b + more_b, c + more_c
 
 
@@ -91,16 +95,17 @@ def _gemm(
     EXPERTS: tl.constexpr,
     SPREAD: tl.constexpr,
 ) -> None:
-    """With experts, `Order` lists the M output rows by expert, and row m takes row m // SPREAD of x."""
+    """With experts, `Order` has the M output rows sorted by expert, and row m reads row m // SPREAD of x."""
     TILES_N: tl.constexpr = (N + TILE_N - 1) // TILE_N
     BLOCKS_K: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
     STEPS_PER_BLOCK: tl.constexpr = (BLOCK_K + TILE_K - 1) // TILE_K
     STEPS: tl.constexpr = K // BLOCK_K * STEPS_PER_BLOCK + (K % BLOCK_K + TILE_K - 1) // TILE_K
     STEPS_PER_SPLIT: tl.constexpr = (STEPS + SPLITS - 1) // SPLITS
-    # Whether steps are back to back. If not, the last step of each scale block is cut short.
+    # Whether the steps along K are contiguous. If not, the last step of each scale block is cut short.
     EVEN_STEPS: tl.constexpr = BLOCK_K % TILE_K == 0 or BLOCKS_K == 1
 
-    tile, split = tl.program_id(0), tl.program_id(1)
+    tile = tl.program_id(0)
+    split = tl.program_id(1)
     band_start = tile // (_BAND * TILES_N) * _BAND
     band_rows = tl.minimum(tl.num_programs(0) // TILES_N - band_start, _BAND)
     in_band = tile % (_BAND * TILES_N)
@@ -112,8 +117,8 @@ def _gemm(
         expert, first_row, stop = find_expert(Starts, experts, row_tile, EXPERTS, TILE_M)
         if first_row == stop:
             return
-        listed = first_row + tl.arange(0, TILE_M)
-        m = tl.load(Order + listed, mask=listed < stop, other=M)
+        sorted_row = first_row + tl.arange(0, TILE_M)
+        m = tl.load(Order + sorted_row, mask=sorted_row < stop, other=M)
         W += expert.to(tl.int64) * N * w_stride
         if WScale is not None:
             WScale += expert.to(tl.int64) * ((N + BLOCK_N - 1) // BLOCK_N * BLOCKS_K)
@@ -161,7 +166,7 @@ def _gemm(
         total += product
 
     if X.dtype.element_ty == tl.uint8:
-        total *= 4.0  # as fnuz, each operand was half of itself
+        total *= 4.0  # reading the codes as fnuz halved both operands
 
     offset = _along_m(m.to(tl.int64), SWAP) * N + _along_n(n, SWAP)
     stored = (_along_m(m, SWAP) < M) & (_along_n(n, SWAP) < N)
@@ -171,7 +176,7 @@ def _gemm(
             return
         total = tl.zeros_like(total)
         for part in tl.static_range(SPLITS):
-            # ".cg" reads past this SM's L1, which other SMs' stores do not update.
+            # ".cg" bypasses this SM's L1, which other SMs' stores do not update.
             total += tl.load(Parts + part * M * N + offset, mask=stored, other=0.0, cache_modifier=".cg")
     if Bias is not None:
         total += _along_n(tl.load(Bias + weight_row).to(tl.float32), SWAP)
@@ -181,7 +186,10 @@ def _gemm(
 
 
 class Gemm:
-    """The kernel with its tiling settled. `experts` is the most that a call may have."""
+    """Launches the kernel with a fixed tiling. `experts` is the maximum that a call may have.
+
+    `spread` is the number of output rows per row of x: top-k if x has a row per token, and otherwise 1.
+    """
 
     def __init__(
         self,
@@ -192,15 +200,29 @@ class Gemm:
         spread: int = 1,
         tiling: Tiling | None = None,
     ) -> None:
-        self._problem, self._device, self._fp8_dot = problem, device, fp8_dot
-        self._tiles = tiles = tiling or choose_tiling(problem, device, fp8_dot)
-        n, k = problem.n, problem.k
+        self._problem = problem
+        self._device = device
+        self._fp8_dot = fp8_dot
+        tiles = tiling or choose_tiling(problem, device, fp8_dot)
+        self._tiles = tiles
+        n = problem.n
+        k = problem.k
         block_n, block_k = problem.block or (n, k)
-        self._constants = (
-            *(n, k, min(block_n, n), min(block_k, k)),
-            *(tiles.m, tiles.n, tiles.k, tiles.splits, tiles.swap, tiles.stages),
-            *(device.vendor == "nvidia", next_power_of_two(experts), spread),
-        )
+        self._constants = {
+            "N": n,
+            "K": k,
+            "BLOCK_N": min(block_n, n),
+            "BLOCK_K": min(block_k, k),
+            "TILE_M": tiles.m,
+            "TILE_N": tiles.n,
+            "TILE_K": tiles.k,
+            "SPLITS": tiles.splits,
+            "SWAP": tiles.swap,
+            "STAGES": tiles.stages,
+            "PTX": device.vendor == "nvidia",
+            "EXPERTS": next_power_of_two(experts),
+            "SPREAD": spread,
+        }
 
     def launch(
         self,
@@ -212,21 +234,42 @@ class Gemm:
         starts: Tensor | None = None,
         row_weights: Tensor | None = None,
     ) -> Tensor:
-        tiles, n = self._tiles, self._problem.n
-        x, x_scale = x if isinstance(x, Quantized) else (x, None)
-        m, experts = (len(x), 1) if order is None else (len(order), len(weight))
+        tiles = self._tiles
+        n = self._problem.n
+        x_scale = None
+        if isinstance(x, Quantized):
+            x, x_scale = x
+        m, experts = rows_and_experts(x, weight, order)
         if scale is not None and not (self._fp8_dot and self._device.fp8 == "e4m3"):
             # Triton has no e4m3 type on older cards, so the kernel gets bytes and converts them itself.
-            x, weight = x.view(torch.uint8) if self._fp8_dot else x, weight.view(torch.uint8)
+            weight = weight.view(torch.uint8)
+            if self._fp8_dot:
+                x = x.view(torch.uint8)
         out = x.new_empty((m, n), dtype=self._problem.dtype)
-        parts = arrivals = None
+        parts = None
+        arrivals = None
         if tiles.splits > 1:
             parts = x.new_empty((tiles.splits, m, n), dtype=torch.float32)
             arrivals = arrival_counters(x.device)
-        strides = x.stride(0), *((0, 0) if x_scale is None else x_scale.stride()), weight.stride(-2)
+        x_scale_strides = (0, 0) if x_scale is None else x_scale.stride()
         _gemm[most_row_tiles(m, experts, tiles.m) * cdiv(n, tiles.n), tiles.splits](
-            *(x, x_scale, weight, scale, bias, order, starts, row_weights, out, parts, arrivals),
-            *(m, experts, *strides, *self._constants),
+            x,
+            x_scale,
+            weight,
+            scale,
+            bias,
+            order,
+            starts,
+            row_weights,
+            out,
+            parts,
+            arrivals,
+            m,
+            experts,
+            x.stride(0),
+            *x_scale_strides,
+            weight.stride(-2),
+            **self._constants,
             num_warps=tiles.warps,
             num_stages=tiles.stages,
             **self._device.triton_options,
@@ -235,8 +278,7 @@ class Gemm:
 
 
 def build(problem: LinearProblem, device: Device, fp8_dot: bool = False, tiling: Tiling | None = None) -> Run:
-    gemm = Gemm(problem, device, fp8_dot, tiling=tiling)
-    return lambda x, weight, scale, block, bias=None, out_dtype=None: gemm.launch(x, weight, scale, bias)
+    return as_linear(Gemm(problem, device, fp8_dot, tiling=tiling).launch)
 
 
 build_w8a8 = partial(build, fp8_dot=True)

@@ -47,6 +47,11 @@ class LoraProblem(Problem):
         return len(self.widths) * self.rank
 
     @property
+    def padded_widths(self) -> tuple[int, ...]:
+        """Exactly three widths, with 0 for a module that does not exist."""
+        return (*self.widths, 0, 0)[:3]
+
+    @property
     def depth(self) -> int:
         """The columns of x in one split."""
         return cdiv(self.k, _DEPTH_UNIT * _MOST_SPLITS[self.tokens]) * _DEPTH_UNIT

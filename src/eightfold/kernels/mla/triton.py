@@ -30,7 +30,7 @@ def _normed(X: tl.tensor, Weight: tl.tensor, column: tl.tensor, eps: float, WIDT
 
 
 @triton.jit
-def _turn(
+def _rope(
     Source: tl.tensor,
     Target: tl.tensor,
     Angles: tl.tensor,
@@ -40,14 +40,16 @@ def _turn(
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> None:
-    """Rope from each row of `Source` to the same row of `Target`."""
+    """Applies rope to each row of `Source`, and stores it in the same row of `Target`."""
     HALF: tl.constexpr = ROTARY // 2
     PARTNER: tl.constexpr = 1 if INTERLEAVED else HALF
     pair = tl.arange(0, PAIRS)[None, :]
-    dim, inside = 2 * pair if INTERLEAVED else pair, live & (pair < HALF)
+    dim = 2 * pair if INTERLEAVED else pair
+    inside = live & (pair < HALF)
     low = tl.load(Source + dim, mask=inside, other=0.0).to(tl.float32)
     high = tl.load(Source + dim + PARTNER, mask=inside, other=0.0).to(tl.float32)
-    cos, sin = tl.load(Angles + pair, mask=pair < HALF), tl.load(Angles + HALF + pair, mask=pair < HALF)
+    cos = tl.load(Angles + pair, mask=pair < HALF)
+    sin = tl.load(Angles + HALF + pair, mask=pair < HALF)
     store_cached(Target + dim, low * cos - high * sin, scale, inside)
     store_cached(Target + dim + PARTNER, high * cos + low * sin, scale, inside)
 
@@ -88,7 +90,7 @@ def _cache(
     latent = _normed(Compressed + QUERY, LatentNorm, dim, eps, LATENT)
     store_cached(Latents + slot * LATENT + dim, latent, scale, (dim < LATENT) & (slot >= 0))
     Angles = CosSin + tl.load(Positions + token).to(tl.int64) * ROTARY
-    _turn(
+    _rope(
         Compressed + QUERY + LATENT,
         Keys + slot * ROTARY,
         Angles,
@@ -109,7 +111,7 @@ def _turn_queries(
     Out: tl.tensor,
     HEADS: tl.constexpr,
     TILE_HEADS: tl.constexpr,
-    PLAIN: tl.constexpr,
+    NOPE: tl.constexpr,
     ROTARY: tl.constexpr,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
@@ -120,17 +122,28 @@ def _turn_queries(
     head = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
     row = token * HEADS + head
     Angles = CosSin + tl.load(Positions + token).to(tl.int64) * ROTARY
-    Q += row * (PLAIN + ROTARY) + PLAIN
-    _turn(Q, Out + row * ROTARY, Angles, None, head < HEADS, ROTARY, PAIRS, INTERLEAVED)
+    Q += row * (NOPE + ROTARY) + NOPE
+    _rope(Q, Out + row * ROTARY, Angles, None, head < HEADS, ROTARY, PAIRS, INTERLEAVED)
 
 
-def _rotary(problem: MLAProblem) -> tuple[int, int, bool]:
-    return problem.head_size, next_power_of_two(problem.head_size // 2), problem.interleaved
+def _rope_constants(problem: MLAProblem) -> dict[str, int]:
+    return {
+        "ROTARY": problem.head_size,
+        "PAIRS": next_power_of_two(problem.head_size // 2),
+        "INTERLEAVED": problem.interleaved,
+    }
 
 
 def build_cache(problem: MLAProblem, device: Device) -> Run:
-    width, latent = problem.query_width, problem.latent
-    shape = width, next_power_of_two(width), latent, next_power_of_two(latent), *_rotary(problem)
+    width = problem.query_width
+    latent = problem.latent
+    shape = {
+        "QUERY": width,
+        "QUERY_COLUMNS": next_power_of_two(width),
+        "LATENT": latent,
+        "LATENT_COLUMNS": next_power_of_two(latent),
+        **_rope_constants(problem),
+    }
 
     def run(
         compressed: Tensor,
@@ -144,8 +157,16 @@ def build_cache(problem: MLAProblem, device: Device) -> Run:
     ) -> Tensor:
         query = compressed.new_empty((len(compressed), width))
         _cache[(len(compressed),)](
-            *(compressed, rotation.cos_sin, positions, slots, *cache_arguments(cache, device, writing=True)),
-            *(query_norm, latent_norm, query, eps, *shape),
+            compressed,
+            rotation.cos_sin,
+            positions,
+            slots,
+            *cache_arguments(cache, device, writing=True),
+            query_norm,
+            latent_norm,
+            query,
+            eps,
+            **shape,
             **overlapping(device),
         )
         return query
@@ -154,14 +175,16 @@ def build_cache(problem: MLAProblem, device: Device) -> Run:
 
 
 def build_query(problem: MLAProblem, device: Device) -> Run:
-    heads, plain = problem.heads, problem.qk_nope_head_dim
-    shape = heads, _HEADS_PER_PROGRAM, plain, *_rotary(problem)
+    heads = problem.heads
+    nope_size = problem.qk_nope_head_dim
+    shape = {"HEADS": heads, "TILE_HEADS": _HEADS_PER_PROGRAM, "NOPE": nope_size, **_rope_constants(problem)}
 
     def run(q: Tensor, weight: Tensor, rotation: Rotation, positions: Tensor) -> tuple[Tensor, Tensor]:
         rotary = q.new_empty((len(q), heads, problem.head_size))
         _turn_queries[len(q), cdiv(heads, _HEADS_PER_PROGRAM)](
-            q, rotation.cos_sin, positions, rotary, *shape, **overlapping(device)
+            q, rotation.cos_sin, positions, rotary, **shape, **overlapping(device)
         )
-        return rotary, batched_gemm(q.unflatten(1, (heads, -1))[..., :plain], weight)
+        q_nope = q.unflatten(1, (heads, -1))[..., :nope_size]
+        return rotary, batched_gemm(q_nope, weight)
 
     return run

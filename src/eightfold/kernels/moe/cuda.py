@@ -3,8 +3,8 @@
 from functools import partial
 
 from eightfold.dispatch import Device, Run
-from eightfold.kernels.gemm.sm75.launch import Gemm as Sm75Gemm
-from eightfold.kernels.gemm.sm90.launch import Gemm as Sm90Gemm
+from eightfold.kernels.gemm.sm75.launch import Sm75Gemm
+from eightfold.kernels.gemm.sm90.launch import Sm90Gemm
 from eightfold.kernels.gemm.sm90.stream import Stream
 from eightfold.kernels.gemm.sm90.stream_tiles import Form, Tiling, ranked
 from eightfold.kernels.moe.op import GroupedProblem, as_grouped_linear
@@ -15,9 +15,12 @@ def tilings(problem: GroupedProblem, device: Device, gated: bool = False) -> lis
 
 
 def build(problem: GroupedProblem, device: Device, tiling: Tiling | None = None, gated: bool = False) -> Run:
-    return as_grouped_linear(
-        Stream(problem, device, Form(gated=gated, experts=problem.experts), tiling).launch
-    )
+    stream = Stream(problem, device, Form(gated=gated, experts=problem.experts), tiling)
+    return as_grouped_linear(stream.launch)
+
+
+def build_sm75(problem: GroupedProblem, device: Device) -> Run:
+    return as_grouped_linear(Sm75Gemm(problem, device).launch)
 
 
 def build_sm90(problem: GroupedProblem, device: Device, gated: bool = False) -> Run:
@@ -25,8 +28,3 @@ def build_sm90(problem: GroupedProblem, device: Device, gated: bool = False) -> 
 
 
 build_gated = partial(build_sm90, gated=True)
-
-
-def build_sm75(problem: GroupedProblem, device: Device) -> Run:
-    gemm = Sm75Gemm(problem, device)
-    return as_grouped_linear(gemm.launch)

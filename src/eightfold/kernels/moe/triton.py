@@ -1,4 +1,4 @@
-"""The grouped GEMM, which is the Triton GEMM with experts, and the sum over a token's experts."""
+"""MoE in Triton: the grouped GEMM, which reuses the dense kernel, and the sum over each token's experts."""
 
 from functools import partial
 
@@ -8,23 +8,21 @@ import triton.language as tl
 from torch import Tensor
 
 from eightfold.dispatch import Device, Run
-from eightfold.kernels.common import fp8
-from eightfold.kernels.common.fp8 import cdiv
+from eightfold.kernels.common.fp8 import Quantized, cdiv, next_power_of_two
 from eightfold.kernels.common.triton import GROUP, RowOutput, for_any_tensor_size, overlapping, pdl_wait
 from eightfold.kernels.gemm.tiles import Tiling
 from eightfold.kernels.gemm.triton import Gemm
 from eightfold.kernels.moe.op import CombineProblem, GroupedProblem, as_grouped_linear
 from eightfold.kernels.rowwise.triton import store_sum_and_norm
 
-_COLUMNS = 1024
+_COMBINE_COLUMNS = 1024
 
 
 def build(
     problem: GroupedProblem, device: Device, fp8_dot: bool = False, tiling: Tiling | None = None
 ) -> Run:
-    gemm = Gemm(
-        problem, device, fp8_dot, problem.experts, problem.top_k if problem.x_per_token else 1, tiling
-    )
+    spread = problem.top_k if problem.x_per_token else 1
+    gemm = Gemm(problem, device, fp8_dot, problem.experts, spread, tiling)
     return as_grouped_linear(gemm.launch)
 
 
@@ -32,7 +30,7 @@ build_w8a8 = partial(build, fp8_dot=True)
 
 
 @triton.jit
-def sum_of_experts(
+def _sum_of_experts(
     Pairs: tl.tensor,
     Shared: tl.tensor,
     token: tl.tensor,
@@ -63,15 +61,15 @@ def _combine(
     pdl_wait(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    total = sum_of_experts(Pairs, Shared, token, column, WIDTH, TOP_K)
+    total = _sum_of_experts(Pairs, Shared, token, column, WIDTH, TOP_K)
     tl.store(Out + token * WIDTH + column, total, mask=column < WIDTH)
 
 
 def build_combine(problem: CombineProblem, device: Device) -> Run:
     def run(pairs: Tensor, shared: Tensor | None) -> Tensor:
         out = pairs.new_empty((len(pairs), problem.width))
-        _combine[len(pairs), cdiv(problem.width, _COLUMNS)](
-            pairs, shared, out, problem.width, problem.top_k, _COLUMNS, **overlapping(device)
+        _combine[len(pairs), cdiv(problem.width, _COMBINE_COLUMNS)](
+            pairs, shared, out, problem.width, problem.top_k, _COMBINE_COLUMNS, **overlapping(device)
         )
         return out
 
@@ -99,26 +97,35 @@ def _combine_norm(
     weight = tl.load(Weight + column, mask=column < WIDTH, other=0.0)
     pdl_wait(OVERLAP)
     residual = tl.load(Residual + row * WIDTH + column, mask=column < WIDTH, other=0.0)
-    x = sum_of_experts(Pairs, Shared, row, column, WIDTH, TOP_K)
+    x = _sum_of_experts(Pairs, Shared, row, column, WIDTH, TOP_K)
     store_sum_and_norm(Sum, Out, Scale, row, column, x, residual, weight, eps, WIDTH)
 
 
 def build_combine_norm(problem: CombineProblem, device: Device, quantized: bool = False) -> Run:
-    groups = fp8.next_power_of_two(fp8.cdiv(problem.width, fp8.GROUP))
-    warps = min(max(groups // 2, 1), 16)  # 16 bytes of each expert's row for a thread
+    groups = next_power_of_two(cdiv(problem.width, GROUP.value))
+    warps = min(max(groups // 2, 1), 16)  # each thread loads 16 bytes of each expert's row
 
     def run(
         pairs: Tensor, shared: Tensor | None, residual: Tensor, weight: Tensor, eps: float
-    ) -> tuple[Tensor | fp8.Quantized, Tensor]:
-        total = torch.empty_like(residual)
+    ) -> tuple[Tensor | Quantized, Tensor]:
+        new_residual = torch.empty_like(residual)
         out = RowOutput.like(residual, problem.width, quantized, device)
         _combine_norm[(len(pairs),)](
-            *(pairs, shared, residual, weight, total, out.values, out.scale, eps),
-            *(problem.width, problem.top_k, groups),
+            pairs,
+            shared,
+            residual,
+            weight,
+            new_residual,
+            out.values,
+            out.scale,
+            eps,
+            WIDTH=problem.width,
+            TOP_K=problem.top_k,
+            GROUPS=groups,
             num_warps=warps,
             **overlapping(device),
         )
-        return out.result, total
+        return out.result, new_residual
 
     return run
 

@@ -8,8 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from eightfold.dispatch import Device, Run
-from eightfold.kernels.common import fp8
-from eightfold.kernels.common.fp8 import cdiv
+from eightfold.kernels.common.fp8 import Block, Quantized, cdiv, next_power_of_two
 from eightfold.kernels.common.triton import (
     GROUP,
     RowOutput,
@@ -20,7 +19,9 @@ from eightfold.kernels.common.triton import (
 )
 from eightfold.kernels.rowwise.op import EmbedProblem, NormProblem, QuantizeProblem, SiluProblem, TokenIds
 
-_QUANTIZE_GROUPS_PER_PROGRAM = 16  # with fewer, a large step waits for programs to start and not for memory
+_QUANTIZE_GROUPS_PER_PROGRAM = 16  # with fewer, program launches limit a large step, and not memory
+_SILU_GROUPS_PER_PROGRAM = 8
+_EMBED_COLUMNS = 2048
 
 
 @for_any_tensor_size
@@ -35,7 +36,7 @@ def _quantize(
     OVERLAP: tl.constexpr,
 ) -> None:
     pdl_wait(OVERLAP)
-    row = tl.program_id(0).to(tl.int64)  # tokens go on axis 0, the only one that passes 65,535
+    row = tl.program_id(0).to(tl.int64)  # tokens go on grid axis 0, the only one that may exceed 65,535
     group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
     column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     values = tl.load(X + row * x_stride + column, mask=column < WIDTH, other=0.0)
@@ -44,10 +45,10 @@ def _quantize(
 
 def build_quantize(problem: QuantizeProblem, device: Device) -> Run:
     width = problem.width
-    programs = fp8.cdiv(width, _QUANTIZE_GROUPS_PER_PROGRAM * fp8.GROUP)
+    programs = cdiv(width, _QUANTIZE_GROUPS_PER_PROGRAM * GROUP.value)
 
-    def run(x: Tensor, block: fp8.Block = (1, fp8.GROUP)) -> Tensor | fp8.Quantized:
-        out = RowOutput.like(x, width, True, device)
+    def run(x: Tensor, block: Block = (1, GROUP.value)) -> Tensor | Quantized:
+        out = RowOutput.like(x, width, quantized=True, device=device)
         _quantize[len(x), programs](
             x, out.values, out.scale, x.stride(0), width, _QUANTIZE_GROUPS_PER_PROGRAM, **overlapping(device)
         )
@@ -69,7 +70,10 @@ def store_sum_and_norm(
     eps: float,
     WIDTH: tl.constexpr,
 ) -> None:
-    """`column` is [groups, 128], and the values past WIDTH are zero."""
+    """Stores x + residual in `Sum`, and its RMSNorm in `Out`, which is quantized unless `Scale` is None.
+
+    `column` is [groups, 128]. Values past WIDTH must be zero.
+    """
     total = (x.to(tl.float32) + residual.to(tl.float32)).to(x.dtype)
     tl.store(Sum + row * WIDTH + column, total, mask=column < WIDTH)
     total = total.to(tl.float32)
@@ -103,34 +107,31 @@ def _add_norm(
 
 
 def build_norm(problem: NormProblem, device: Device, quantized: bool = False) -> Run:
-    groups = fp8.next_power_of_two(fp8.cdiv(problem.width, fp8.GROUP))
+    groups = next_power_of_two(cdiv(problem.width, GROUP.value))
     warps = min(max(groups // 4, 1), 16)
 
-    def run(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor | fp8.Quantized, Tensor]:
-        total = torch.empty_like(x)
+    def run(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor | Quantized, Tensor]:
+        new_residual = torch.empty_like(x)
         out = RowOutput.like(x, problem.width, quantized, device)
         _add_norm[(len(x),)](
             x,
             residual,
             weight,
-            total,
+            new_residual,
             out.values,
             out.scale,
             eps,
-            problem.width,
-            groups,
+            WIDTH=problem.width,
+            GROUPS=groups,
             num_warps=warps,
             **overlapping(device),
         )
-        return out.result, total
+        return out.result, new_residual
 
     return run
 
 
 build_norm_quantizing = partial(build_norm, quantized=True)
-
-
-_SILU_GROUPS_PER_PROGRAM = 8
 
 
 @for_any_tensor_size
@@ -154,9 +155,9 @@ def _silu_mul(
 
 
 def build_silu(problem: SiluProblem, device: Device, quantized: bool = False) -> Run:
-    programs = fp8.cdiv(problem.width, _SILU_GROUPS_PER_PROGRAM * fp8.GROUP)
+    programs = cdiv(problem.width, _SILU_GROUPS_PER_PROGRAM * GROUP.value)
 
-    def run(gate_up: Tensor) -> Tensor | fp8.Quantized:
+    def run(gate_up: Tensor) -> Tensor | Quantized:
         out = RowOutput.like(gate_up, problem.width, quantized, device)
         _silu_mul[len(gate_up), programs](
             gate_up, out.values, out.scale, problem.width, _SILU_GROUPS_PER_PROGRAM, **overlapping(device)
@@ -167,9 +168,6 @@ def build_silu(problem: SiluProblem, device: Device, quantized: bool = False) ->
 
 
 build_silu_quantizing = partial(build_silu, quantized=True)
-
-
-_COLUMNS = 2048
 
 
 @for_any_tensor_size
@@ -195,9 +193,10 @@ def _embed(
 
 def build_embed(problem: EmbedProblem, device: Device) -> Run:
     def run(table: Tensor, ids: TokenIds) -> tuple[Tensor, Tensor]:
-        out, residual = (table.new_empty((len(ids.places), problem.width)) for _ in range(2))
-        _embed[len(out), cdiv(problem.width, _COLUMNS)](
-            table, *ids, out, residual, problem.width, _COLUMNS, **overlapping(device)
+        out = table.new_empty((len(ids.places), problem.width))
+        residual = torch.empty_like(out)
+        _embed[len(out), cdiv(problem.width, _EMBED_COLUMNS)](
+            table, *ids, out, residual, problem.width, _EMBED_COLUMNS, **overlapping(device)
         )
         return out, residual
 

@@ -18,13 +18,13 @@ class ArgmaxProblem(Problem):
 
 
 def argmax(logits: Tensor) -> Tensor:
-    """int32: where each contiguous row first has its largest value. -1 if that is infinite, or any is NaN."""
+    """The int32 index of each contiguous row's first maximum. -1 if that is infinite or the row has a NaN."""
     best, tokens = logits.max(dim=1)
     return torch.where(best.isfinite(), tokens, -1).int()
 
 
 def make_inputs(problem: ArgmaxProblem, tokens: int, _: bool, draw: Draw) -> tuple[Tensor]:
-    """Coarse steps make many ties, and all are negative, so that padding with zeros would win."""
+    """Rounding makes many ties. All logits are negative, which exposes a kernel that pads with zeros."""
     logits = draw.normal(tokens, problem.width).mul_(2).round_().sub_(20).to(problem.dtype)
     logits[1::5, -1] = -1
     logits[2::7, problem.width // 3] = torch.nan

@@ -1,4 +1,4 @@
-"""Argmax in Triton. One SM takes long over a whole vocabulary, so few rows are split among many programs."""
+"""Argmax in Triton. One SM scans a vocabulary slowly, so in a small batch several programs share a row."""
 
 import torch
 import triton
@@ -16,9 +16,9 @@ _PROGRAMS_PER_SM = 4
 
 
 @triton.jit
-def _first_best(values: tl.tensor, places: tl.tensor) -> tl.tuple:
+def _first_best(values: tl.tensor, indices: tl.tensor) -> tl.tuple:
     best = tl.max(values, axis=0)
-    return best, tl.min(tl.where(values == best, places, 0x7FFFFFFF), axis=0)
+    return best, tl.min(tl.where(values == best, indices, 0x7FFFFFFF), axis=0)
 
 
 @for_any_tensor_size
@@ -27,52 +27,59 @@ def _argmax(
     Logits: tl.tensor,
     Tokens: tl.tensor,
     Bests: tl.tensor,
-    Places: tl.tensor,
+    Indices: tl.tensor,
     Arrivals: tl.tensor,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
-    MOST_SPLITS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     pdl_wait(OVERLAP)
-    row, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
-    bests, starts = tl.full((COLUMNS,), -float("inf"), tl.float32), tl.zeros((COLUMNS,), tl.int32)
+    row = tl.program_id(0).to(tl.int64)
+    split = tl.program_id(1)
+    splits = tl.num_programs(1)
+    bests = tl.full((COLUMNS,), -float("inf"), tl.float32)
+    starts = tl.zeros((COLUMNS,), tl.int32)
     for start in range(split * COLUMNS, WIDTH, splits * COLUMNS):
         column = tl.multiple_of(start, COLUMNS) + tl.arange(0, COLUMNS)
         values = tl.load(Logits + row * WIDTH + column, mask=column < WIDTH, other=-float("inf"))
         values = values.to(tl.float32)
-        values = tl.where(values == values, values, float("inf"))  # a NaN spoils its row as infinity does
-        bests, starts = tl.maximum(values, bests), tl.where(values > bests, start, starts)
-    best, place = _first_best(bests, starts + tl.arange(0, COLUMNS))
+        values = tl.where(values == values, values, float("inf"))  # a NaN invalidates its row, like infinity
+        new_bests = tl.maximum(values, bests)
+        starts = tl.where(values > bests, start, starts)
+        bests = new_bests
+    best, index = _first_best(bests, starts + tl.arange(0, COLUMNS))
 
     if splits > 1:
         tl.store(Bests + row * splits + split, best)
-        tl.store(Places + row * splits + split, place)
+        tl.store(Indices + row * splits + split, index)
         if not arrived_last(Arrivals + row, splits):
             return
-        parts = row * splits + tl.minimum(tl.arange(0, MOST_SPLITS), splits - 1)
-        best, place = _first_best(
-            tl.load(Bests + parts, cache_modifier=".cg"), tl.load(Places + parts, cache_modifier=".cg")
+        parts = row * splits + tl.minimum(tl.arange(0, MAX_SPLITS), splits - 1)
+        best, index = _first_best(
+            tl.load(Bests + parts, cache_modifier=".cg"), tl.load(Indices + parts, cache_modifier=".cg")
         )
-    tl.store(Tokens + row, tl.where(tl.abs(best) < float("inf"), place, -1))
+    tl.store(Tokens + row, tl.where(tl.abs(best) < float("inf"), index, -1))
 
 
 def build(problem: ArgmaxProblem, device: Device) -> Run:
     columns = min(_COLUMNS, next_power_of_two(problem.width))
-    most_splits = cdiv(problem.width, columns)
-    shape = problem.width, columns, next_power_of_two(most_splits)
+    max_splits = cdiv(problem.width, columns)
+    shape = {"WIDTH": problem.width, "COLUMNS": columns, "MAX_SPLITS": next_power_of_two(max_splits)}
 
     def run(logits: Tensor) -> Tensor:
         rows = len(logits)
-        splits = min(cdiv(_PROGRAMS_PER_SM * device.sm_count, rows), most_splits)
+        splits = min(cdiv(_PROGRAMS_PER_SM * device.sm_count, rows), max_splits)
         tokens = logits.new_empty(rows, dtype=torch.int32)
-        parts = (logits.new_empty((rows, splits), dtype=dtype) for dtype in (torch.float32, torch.int32))
+        bests = logits.new_empty((rows, splits), dtype=torch.float32)
+        indices = logits.new_empty((rows, splits), dtype=torch.int32)
         _argmax[rows, splits](
             logits,
             tokens,
-            *parts,
+            bests,
+            indices,
             arrival_counters(logits.device),
-            *shape,
+            **shape,
             num_warps=8,
             **overlapping(device),
         )

@@ -1,4 +1,4 @@
-"""qk-norm, rope and the cache write in one Triton launch."""
+"""QK-norm, rope and the cache write in one Triton launch."""
 
 import triton
 import triton.language as tl
@@ -43,7 +43,7 @@ def _rope_cache(
     TILE_HALF: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A program takes some of one token's heads, be they q, k or v, as two halves that turn together."""
+    """Each program handles some of one token's q, k and v heads. Rope rotates the pairs (`low`, `high`)."""
     HALF: tl.constexpr = SIZE // 2
     ALL_HEADS: tl.constexpr = HEADS + 2 * KV_HEADS
     PARTNER: tl.constexpr = 1 if INTERLEAVED else HALF
@@ -51,17 +51,21 @@ def _rope_cache(
     head = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
     pair = tl.arange(0, TILE_HALF)[None, :]
     dim = 2 * pair if INTERLEAVED else pair
-    is_q, is_v, in_half = head < HEADS, head >= HEADS + KV_HEADS, pair < HALF
+    is_q = head < HEADS
+    is_v = head >= HEADS + KV_HEADS
+    in_half = pair < HALF
     inside = (head < ALL_HEADS) & in_half
 
     if QWeight is not None:
         low_weight = _norm_weight(QWeight, KWeight, dim, is_q, in_half)
         high_weight = _norm_weight(QWeight, KWeight, dim + PARTNER, is_q, in_half)
-    position, slot = tl.load(Positions + token), tl.load(Slots + token).to(tl.int64)
-    if CosSin is not None:  # two trips to memory, one after the other, that need not wait for qkv
+    position = tl.load(Positions + token)
+    slot = tl.load(Slots + token).to(tl.int64)
+    if CosSin is not None:  # before the wait, because these two dependent loads do not need qkv
         Angles = CosSin + position.to(tl.int64) * SIZE + pair
-        cos, sin = tl.load(Angles, mask=in_half), tl.load(Angles + HALF, mask=in_half)
-    kv_head = head - HEADS  # the keys' heads and then the values', as in Scales
+        cos = tl.load(Angles, mask=in_half)
+        sin = tl.load(Angles + HALF, mask=in_half)
+    kv_head = head - HEADS  # counts the key heads and then the value heads, as Scales does
     is_kv = ~is_q & (head < ALL_HEADS)
     scale = None if Scales is None else tl.load(Scales + kv_head, mask=is_kv, other=1.0)
 
@@ -70,18 +74,21 @@ def _rope_cache(
     raw_low = tl.load(Source, mask=inside, other=0.0).to(tl.float32)
     raw_high = tl.load(Source + PARTNER, mask=inside, other=0.0).to(tl.float32)
 
-    low, high = raw_low, raw_high
+    low = raw_low
+    high = raw_high
     if QWeight is not None:
-        shrink = tl.rsqrt(tl.sum(low * low + high * high, axis=1) / SIZE + eps)[:, None]
-        low *= shrink * low_weight
-        high *= shrink * high_weight
+        inverse_rms = tl.rsqrt(tl.sum(low * low + high * high, axis=1) / SIZE + eps)[:, None]
+        low *= inverse_rms * low_weight
+        high *= inverse_rms * high_weight
     if CosSin is not None:
         low, high = low * cos - high * sin, high * cos + low * sin
 
-    sharpness = 1.0 if gain is None else 1.0 + gain * tl.log(1.0 + ((position + 1) // period).to(tl.float32))
+    temperature = (
+        1.0 if gain is None else 1.0 + gain * tl.log(1.0 + ((position + 1) // period).to(tl.float32))
+    )
     Q += (token * HEADS + head) * SIZE + dim
-    tl.store(Q, low * sharpness, mask=inside & is_q)
-    tl.store(Q + PARTNER, high * sharpness, mask=inside & is_q)
+    tl.store(Q, low * temperature, mask=inside & is_q)
+    tl.store(Q + PARTNER, high * temperature, mask=inside & is_q)
 
     cached = is_kv & in_half & (slot >= 0)
     Keys += (slot * KV_HEADS + kv_head) * SIZE + dim
@@ -101,16 +108,18 @@ def _norm_weight(
 
 
 def build(problem: RopeProblem, device: Device) -> Run:
-    heads, kv_heads, size = problem.heads, problem.kv_heads, problem.head_size
+    heads = problem.heads
+    kv_heads = problem.kv_heads
+    size = problem.head_size
     programs = cdiv(heads + 2 * kv_heads, _HEADS_PER_PROGRAM)
-    shape = (
-        heads,
-        kv_heads,
-        size,
-        problem.rope == "interleaved",
-        _HEADS_PER_PROGRAM,
-        next_power_of_two(size // 2),
-    )
+    shape = {
+        "HEADS": heads,
+        "KV_HEADS": kv_heads,
+        "SIZE": size,
+        "INTERLEAVED": problem.rope == "interleaved",
+        "TILE_HEADS": _HEADS_PER_PROGRAM,
+        "TILE_HALF": next_power_of_two(size // 2),
+    }
 
     def run(
         qkv: Tensor,
@@ -123,12 +132,16 @@ def build(problem: RopeProblem, device: Device) -> Run:
     ) -> Tensor:
         q = qkv.new_empty((len(qkv), heads, size))
         _rope_cache[len(qkv), programs](
-            *(qkv, rotation and rotation.cos_sin, positions, slots, q),
+            qkv,
+            rotation.cos_sin if rotation else None,
+            positions,
+            slots,
+            q,
             *cache_arguments(cache, device, writing=True),
             *(norm or (None, None, 0.0)),
             *(temperature or (None, 0)),
-            *shape,
-            num_warps=2,  # each thread loads the angles and the norm's weights, and then uses them twice
+            **shape,
+            num_warps=2,  # so each thread uses the angles and norm weights that it loads for two heads
             **overlapping(device),
         )
         return q

@@ -3,7 +3,7 @@
 import math
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,20 +15,20 @@ from eightfold.kernels.attention.rope.op import QKNorm, Rotation
 from eightfold.kernels.attention.with_rope import RopeAttentionProblem
 from eightfold.kernels.common.arrivals import arrival_counters
 from eightfold.kernels.common.fp8 import FP8, GROUP, Quantized
-from eightfold.kernels.common.nvrtc import CudaKernel, tensor_map
+from eightfold.kernels.common.nvrtc import CudaKernel, TensorMap, tensor_map
 
-_TILE = 128  # rows, and keys at a time, in prefill
-_SLOTS = 5  # for 128 keys or values each; with heads of 128, no more fit
-_WARPS = 6  # in decode, with as many pages in flight as fit in half an SM, beside one of the GEMMs
-_MOST_SPLITS = 16
-_RESERVED_BYTES = 1024  # of shared memory, for each block
+_TILE = 128  # a prefill tile's rows, and the keys that it processes at a time
+_RING_SLOTS = 5  # in prefill's ring buffer, for 128 keys or values each; no more fit with heads of 128
+_WARPS = 6  # in decode; their pages in flight fill half an SM, and leave the other half to a GEMM
+_MAX_SPLITS = 16
+_RESERVED_BYTES = 1024  # shared memory that CUDA reserves for each thread block
 
 
 class _Operands(NamedTuple):
-    """What both kernels take."""
+    """The arguments that the decode and prefill kernels share, and the op's result."""
 
     result: Tensor | Quantized
-    maps: tuple[Any, Any]
+    maps: tuple[TensorMap, TensorMap]  # for the keys and the values
     pointers: tuple[Tensor | None, ...]
     scale: float  # for exponentials in base 2
 
@@ -51,16 +51,21 @@ class _Decode:
     def __init__(
         self, problem: AttentionProblem | RopeAttentionProblem, device: Device, quantized: bool
     ) -> None:
-        self._kv_heads, self._device, size = problem.kv_heads, device, problem.head_size
-        rope, qk_norm = 0, False
+        self._kv_heads = problem.kv_heads
+        self._device = device
+        size = problem.head_size
+        rope = 0
+        qk_norm = False
         if isinstance(problem, RopeAttentionProblem):
-            rope, qk_norm = 1 if problem.rope == "halves" else 2, problem.qk_norm
+            rope = 1 if problem.rope == "halves" else 2
+            qk_norm = problem.qk_norm
         stages = 4 if problem.fp8_cache else 2
         stage_bytes = 2 * PAGE_SIZE * size * problem.cache_dtype.itemsize
-        rings = _WARPS * (stages * (stage_bytes + 8) + 128)  # with their barriers and softmaxes
-        heads, inbox = (problem.heads // problem.kv_heads + 2) * (2 * size + 16), 16 + _MOST_SPLITS * 528
+        rings = _WARPS * (stages * (stage_bytes + 8) + 128)  # including barriers and softmax state
+        heads = (problem.heads // problem.kv_heads + 2) * (2 * size + 16)  # the queries, a key and a value
+        inbox = 16 + _MAX_SPLITS * 528  # partial results from the cluster's other thread blocks
         over_half_an_sm = (device.shared_memory - _RESERVED_BYTES) // 2 + 128
-        self._spare = over_half_an_sm - (rings + heads + inbox)
+        self._padding = over_half_an_sm - (rings + heads + inbox)
         self._kernel = CudaKernel(
             Path(__file__).with_name("sm90_decode.cu"),
             device,
@@ -76,7 +81,7 @@ class _Decode:
 
     @cached_property
     def _largest_cluster(self) -> int:
-        """Asked at the first launch, as building a kernel must not open the GPU."""
+        """Queried at the first launch, because building a kernel must not initialize the GPU."""
         return self._kernel.largest_cluster(32 * _WARPS)
 
     def launch(
@@ -90,55 +95,64 @@ class _Decode:
     ) -> None:
         splits = count_splits(sequences * self._kv_heads, self._device, self._largest_cluster)
         blocks = sequences * self._kv_heads * splits
-        # Clusters that start early crowd in pairs onto the first SMs to come free, unless two cannot fit.
+        # Thread blocks that start early pile up in pairs on the first free SMs. To spread them, the launch
+        # keeps the padding in its shared memory, so that two cannot fit on one SM.
         spread = splits > 1 and 2 * blocks > self._device.sm_count
+        norm_arguments = (norm.q_weight, norm.k_weight, float(norm.eps)) if norm else (None, None, 0.0)
         self._kernel.launch(
             blocks,
             32 * _WARPS,
-            *(*operands.maps, heads, *operands.pointers, splits.bit_length() - 1, operands.scale),
-            *(*cache, cos_sin),
-            *((norm.q_weight, norm.k_weight, float(norm.eps)) if norm else (None, None, 0.0)),
+            *operands.maps,
+            heads,
+            *operands.pointers,
+            splits.bit_length() - 1,
+            operands.scale,
+            *cache,
+            cos_sin,
+            *norm_arguments,
             cluster=splits,
-            spare=0 if spread else self._spare,
+            unused_shared_memory=0 if spread else self._padding,
         )
 
 
 class _Prefill:
     def __init__(self, problem: AttentionProblem, device: Device, quantized: bool) -> None:
-        self._kv_heads, self._sm_count = problem.kv_heads, device.sm_count
-        # The ring, the queries and the output, which is padded; then the tile and the barriers.
-        shared_memory = (_SLOTS + 2) * 2 * _TILE * problem.head_size + 16 * _TILE + 48 + 24 * _SLOTS
+        self._kv_heads = problem.kv_heads
+        self._sm_count = device.sm_count
+        # The ring buffer, the queries, the padded output, the tile's description, and the barriers.
+        shared_memory = (_RING_SLOTS + 2) * 2 * _TILE * problem.head_size + 16 * _TILE + 48 + 24 * _RING_SLOTS
         self._kernel = CudaKernel(
             Path(__file__).with_name("sm90_prefill.cu"),
             device,
             shared_memory,
             overlaps=True,
-            SLOTS=_SLOTS,
+            SLOTS=_RING_SLOTS,
             VALUE_BYTES=2,
             **_macros(problem, quantized),
         )
 
     def launch(self, q: Tensor, operands: _Operands, cache: KVCache, sequences: int) -> None:
-        share = q.shape[1] // self._kv_heads
-        q_map = tensor_map(q.unflatten(1, (self._kv_heads, share)), (_TILE // share, 1, share, 64))
-        most_tiles = (len(q) // (_TILE // share) + sequences) * self._kv_heads
+        queries_per_kv = q.shape[1] // self._kv_heads
+        q_map = tensor_map(
+            q.unflatten(1, (self._kv_heads, queries_per_kv)), (_TILE // queries_per_kv, 1, queries_per_kv, 64)
+        )
+        max_tiles = (len(q) // (_TILE // queries_per_kv) + sequences) * self._kv_heads
         self._kernel.launch(
-            min(most_tiles, self._sm_count),
+            min(max_tiles, self._sm_count),
             384,
-            *(
-                q_map,
-                *operands.maps,
-                *operands.pointers,
-                arrival_counters(q.device),
-                sequences,
-                operands.scale,
-                cache.scales,
-            ),
+            q_map,
+            *operands.maps,
+            *operands.pointers,
+            arrival_counters(q.device),
+            sequences,
+            operands.scale,
+            cache.scales,
         )
 
 
 def build(problem: AttentionProblem, device: Device, quantized: bool = False) -> Run:
-    decode, prefill = _Decode(problem, device, quantized), _Prefill(problem, device, quantized)
+    decode = _Decode(problem, device, quantized)
+    prefill = _Prefill(problem, device, quantized)
 
     def launch(
         q: Tensor, cache: KVCache, batch: PagedBatch, scale: float, chunk: int | None = None
@@ -165,7 +179,7 @@ def build_with_rope(problem: RopeAttentionProblem, device: Device) -> Run:
         cache: KVCache,
         batch: PagedBatch,
         scale: float,
-        *_: Any,
+        *_: object,
     ) -> Tensor | Quantized:
         operands = _Operands.of(problem, problem.quantizes, qkv, cache, batch, scale)
         decode.launch(qkv, operands, cache, len(qkv), rotation.cos_sin, norm)
@@ -174,7 +188,7 @@ def build_with_rope(problem: RopeAttentionProblem, device: Device) -> Run:
     return launch
 
 
-def _macros(problem: AttentionProblem | RopeAttentionProblem, quantized: bool) -> dict[str, Any]:
+def _macros(problem: AttentionProblem | RopeAttentionProblem, quantized: bool) -> dict[str, int]:
     return {
         "KV_HEADS": problem.kv_heads,
         "SHARE": problem.heads // problem.kv_heads,
@@ -187,22 +201,22 @@ def _macros(problem: AttentionProblem | RopeAttentionProblem, quantized: bool) -
 
 
 def count_splits(clusters: int, device: Device, largest_cluster: int) -> int:
-    """The largest power of two that leaves each block an SM of its own, and that the driver allows.
+    """The KV splits: the largest power of two that the driver allows and that gives each block its own SM.
 
-    A cluster cannot leave its group of SMs, and not every group has 16, so those may fill only half the card.
+    A cluster must fit in one GPC, and not every GPC has 16 SMs. So clusters of 16 may only fill half the GPU.
     """
-    if 2 * clusters * _MOST_SPLITS <= device.sm_count:
-        wanted = _MOST_SPLITS
+    if 2 * clusters * _MAX_SPLITS <= device.sm_count:
+        wanted = _MAX_SPLITS
     else:
-        wanted = min(device.sm_count // clusters, _MOST_SPLITS // 2)
+        wanted = min(device.sm_count // clusters, _MAX_SPLITS // 2)
     allowed = max(min(wanted, largest_cluster), 1)
     return 1 << (allowed.bit_length() - 1)
 
 
-def page_map(part: Tensor) -> Any:
-    """Its box is one head of 16 rows, in the layout that sm90_pages.cuh describes."""
+def page_map(part: Tensor) -> TensorMap:
+    """A TMA descriptor that copies one head of one page, in the layout that sm90_pages.cuh describes."""
     kv_heads, size = part.shape[2:]
     width = 128 // part.itemsize
     groups = part.view(-1, 8, kv_heads * size // width, width).transpose(1, 2)
-    # A wider fetch would bring the next head's key, which another block reads at another time.
+    # A wider fetch would bring the next head's key, which another thread block reads at another time.
     return tensor_map(groups, (2, size // width, 8, width), fetch_bytes=min(size * part.itemsize, 256))

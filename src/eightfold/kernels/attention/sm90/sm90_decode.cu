@@ -5,9 +5,9 @@
 // sums, and sends them straight into the shared memory of the block that finishes that part of the output.
 //
 //  - Keys are the rows of each multiply, and the few query heads its columns, so little of mma.sync is padding.
-//  - While the kernel before still runs, a warp looks up its pages.
-//  - With ROPE, this kernel also makes the new token's key and value, and caches them. Then the kernel before writes
-//    nothing to the cache, so the first pages are fetched while it runs, and a short sequence is there in whole.
+//  - While the previous kernel still runs, a warp looks up its pages.
+//  - With ROPE, this kernel also makes the new token's key and value, and caches them. Then the previous kernel
+//    writes nothing to the cache, so the first pages (all of a short sequence) are fetched while it runs.
 //
 // Macros: WARPS; STAGES (pages that each has in flight); and those of the headers.
 
@@ -17,8 +17,8 @@
 
 namespace attention {
 
-constexpr int OCTETS = (SHARE + 7) / 8;  // of query heads
-constexpr int GROUPS = (SHARE * SIZE + 127) / 128;  // of output values; a warp merges one at a time, four in each lane
+constexpr int OCTETS = (SHARE + 7) / 8;  // groups of eight query heads
+constexpr int GROUPS = (SHARE * SIZE + 127) / 128;  // groups of 128 output values; a warp merges one at a time
 constexpr int MOST_SPLITS = 16;
 
 struct Softmax {
@@ -31,7 +31,7 @@ constexpr int RINGS = 0, HEADS = RINGS + WARPS * RING_BYTES, SOFTMAXES = HEADS +
 constexpr int FULL = SOFTMAXES + WARPS * 16 * 8;
 constexpr int DELIVERED = FULL + 8 * WARPS * STAGES, INBOX = (DELIVERED + 8 + 15) / 16 * 16;
 
-// ---- Letters between the blocks of a cluster
+// ---- Messages between the blocks of a cluster
 
 INLINE u32 in_block(u32 address, u32 rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
@@ -77,7 +77,7 @@ class Sums {
     }
   }
 
-  // The page's keys from `start` up to `stop` count.
+  // Only the page's keys from `start` up to `stop` are attended to.
   INLINE void add_page(u32 keys, u32 values, int start, int stop, float scale, int lane) {
     float scores[OCTETS][2][4] = {};  // two chains, for latency
     Left left;
@@ -154,7 +154,7 @@ struct Part {
   Softmax softmax;
 };
 
-// Of COUNT parts, which lie evenly apart in shared memory. The order is fixed, so results repeat bit for bit.
+// Merges COUNT partial results, evenly spaced in shared memory. The order is fixed, so results repeat bit for bit.
 template <int COUNT>
 INLINE Part merge(u32 sums, u32 sums_stride, u32 softmaxes, u32 softmax_stride) {
   Softmax each[COUNT];

@@ -1,7 +1,7 @@
 // Brings the heads of a decoding token into shared memory, a row each: the queries that share one KV head, and
 // if they come straight from the projection, that head's key and value, with qk-norm and rope applied on the way.
 //
-// Macros: ROPE (0 if the queries are ready; 1 to turn halves; 2 to turn neighbours); QK_NORM; WARPS.
+// Macros: ROPE (0 if the queries are ready; 1 to rotate the two halves; 2 to rotate adjacent pairs); QK_NORM; WARPS.
 
 namespace attention {
 
@@ -13,7 +13,7 @@ struct Projection {
   float eps;
 };
 
-// A thread's part of a row: two pieces, which hold PAIRS pairs that turn together.
+// A thread's part of a row: two pieces, which hold PAIRS pairs that rope rotates.
 class HeadPart {
   static constexpr int LANES = 16 * HEAD_ROWS <= 32 * WARPS ? 16 : 8, PAIRS = SIZE / 2 / LANES;
   static_assert(LANES * HEAD_ROWS <= 32 * WARPS);

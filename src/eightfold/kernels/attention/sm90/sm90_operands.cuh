@@ -34,7 +34,7 @@ INLINE void read_keys(Left& left, u32 page, int read, int lane) {
     else left[0][i] = words[i];
 }
 
-// Eight heads from `first` on. Past the last head, it is read again.
+// Eight heads from `first` on. Lanes past the last head read that head again.
 INLINE void read_queries(u32 (&right)[SIZE / 16][2], u32 rows, int first, int lane) {
   const u32 row = rows + min(first + (FP8_CACHE ? lane / 4 : lane % 8), SHARE - 1) * HEAD_ROW_BYTES;
   if constexpr (FP8_CACHE) {

@@ -10,7 +10,7 @@
 
 namespace attention {
 
-constexpr int PIECES = SIZE * VALUE_BYTES / 16;  // of 16 bytes, in a key
+constexpr int PIECES = SIZE * VALUE_BYTES / 16;  // the 16-byte pieces in one key
 constexpr int HALVES = PIECES / 8, GROUP_BYTES = 8 * 16 * PIECES, PAGE_BYTES = 2 * GROUP_BYTES;
 
 INLINE int first_visible(int position) { return CHUNK ? u32(max(position, 0)) / max(CHUNK, 1) * CHUNK : 0; }

@@ -25,8 +25,8 @@ constexpr int KEYS_IN_L2 = (20 << 20) / (FP8_CACHE ? 2 : 4) / SIZE;  // with val
 
 struct Tile {
   int token, tokens, kv_head;
-  int position, length;  // of its first token, and of its sequence
-  int last_key, runs;    // where its last run of keys starts, and how many it has; none marks the end of work
+  int position, length;  // the position of the tile's first token, and its sequence's length
+  int last_key, runs;    // where its last run of keys starts, and how many runs it has; 0 runs marks the end of work
   float key_scale;       // of an e4m3 cache
 };
 
@@ -37,7 +37,7 @@ constexpr int TILE = OUT_ROWS + ROWS * OUT_ROW_BYTES;
 constexpr int FULL = TILE + 32, EMPTY = FULL + 8 * SLOTS, TILE_FULL = EMPTY + 8 * SLOTS, TILE_EMPTY = TILE_FULL + 8;
 constexpr int LANDED = FP8_CACHE ? TILE_EMPTY + 8 : FULL;  // where TMA reports
 
-// A place in the ring. The parity flips on each lap.
+// A position in the ring buffer. The parity flips each time the ring wraps around.
 struct Slot {
   u32 index = 0, parity = 0;
 
@@ -79,7 +79,7 @@ class Schedule {
     const int count = owners(queries), keys = owners(length), tiles = tiles_for(count);
     pages = batch.pages + owners(page_start);
 
-    // As many KV heads run side by side as L2 holds the keys of.
+    // KV heads run side by side, as long as all their keys fit in L2.
     u32 together = KV_HEADS;
     while (together % 2 == 0 && together * keys > KEYS_IN_L2) together /= 2;
     const u32 remaining = owners(end) - 1 - ticket, place = remaining / together;
@@ -146,7 +146,7 @@ INLINE void produce(const Batch& batch, const TensorMap& q_map, const TensorMap&
   if (lane == 0 && ticket == gridDim.x + schedule.tickets - 1) *counter = 0;
 }
 
-// ---- The wideners
+// ---- The warps that widen e4m3 to float16
 
 // Codes fill the first half of their page. Eight neighbouring lanes take 64 codes of each of two keys, five apart
 // in the swizzle, so that neither their reads nor their writes share a bank.

@@ -1,4 +1,4 @@
-"""The one 4-bit form: two codes to a byte, high nibble first, and a float32 scale for each group of a row.
+"""The 4-bit format: two codes per byte, high nibble first, and a float32 scale for each group of columns.
 
 Element (r, c) means `table[code(r, c)] * scale[r, c // group]`. A row of odd length ends in a spare nibble.
 """
@@ -23,16 +23,18 @@ class Coding(NamedTuple):
 
 
 def _normal_float() -> Table:
-    """Evenly spaced quantiles of a normal distribution, seven below zero and eight above."""
+    """NF4: evenly spaced quantiles of a normal distribution, seven below zero and eight above."""
     outermost = 1 - (1 / 30 + 1 / 32) / 2
-    below, above = (
-        [NormalDist().inv_cdf(0.5 + (outermost - 0.5) * step / steps) for step in range(1, steps + 1)]
-        for steps in (7, 8)
-    )
-    return tuple(value / above[-1] for value in (*(-value for value in reversed(below)), 0.0, *above))
+
+    def quantiles(count: int) -> list[float]:
+        return [NormalDist().inv_cdf(0.5 + (outermost - 0.5) * step / count) for step in range(1, count + 1)]
+
+    negative = [-value for value in reversed(quantiles(7))]
+    positive = quantiles(8)
+    return tuple(value / positive[-1] for value in [*negative, 0.0, *positive])
 
 
-# For made-up weights. A checkpoint brings its own table.
+# For dummy weights and trials. A checkpoint stores its own table.
 TABLES: dict[str, Table] = {
     "nf4": _normal_float(),
     "fp4": tuple(sign * value / 12 for sign in (1, -1) for value in (0, 0.0625, 8, 12, 4, 6, 2, 3)),
@@ -40,7 +42,7 @@ TABLES: dict[str, Table] = {
 
 
 def usual_table(table: Table) -> Table:
-    """The entry of `TABLES` that a checkpoint's table is a rounding of, or else the table itself."""
+    """The entry of `TABLES` that equals a checkpoint's table up to rounding, or else the table itself."""
     for known in TABLES.values():
         if all(abs(ours - theirs) < 1e-6 for ours, theirs in zip(known, table, strict=True)):
             return known
@@ -49,7 +51,7 @@ def usual_table(table: Table) -> Table:
 
 @cache
 def table_on(table: Table, device: torch.device) -> Tensor:
-    """Kept, as a copy from the host cannot be part of a CUDA graph."""
+    """Cached, because a copy from the host cannot be part of a CUDA graph."""
     return torch.tensor(table, dtype=torch.float32, device=device)
 
 
@@ -70,6 +72,6 @@ def dequantize(packed: Tensor, scale: Tensor, coding: Coding, k: int) -> Tensor:
 
 
 def draw_weight(n: int, k: int, group: int, draw: Draw) -> tuple[Tensor, Tensor]:
-    """Codes and scales that keep activations near their size."""
+    """Random codes and scales, sized so that outputs are about as large as inputs."""
     packed = draw.uniform(0, 255.9, n, fp8.cdiv(k, 2)).to(torch.uint8)
     return packed, draw.uniform(0.7, 2.9, n, fp8.cdiv(k, group)) * k**-0.5

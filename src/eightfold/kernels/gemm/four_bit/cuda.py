@@ -6,25 +6,30 @@ import torch
 from torch import Tensor
 
 from eightfold.dispatch import Device, Run
-from eightfold.kernels.common.fp8 import cdiv
+from eightfold.kernels.common.fp8 import cdiv, next_power_of_two
 from eightfold.kernels.common.nvrtc import CudaKernel
 from eightfold.kernels.gemm.four_bit.op import FourBitProblem
+from eightfold.kernels.gemm.op import rows_and_experts
 from eightfold.kernels.gemm.tiles import most_row_tiles
 from eightfold.kernels.moe.op import as_grouped_linear
 
-_STEP = 128
+_STEP = 128  # the columns of K that a warp takes at a time
 
 
 def _table_bytes(problem: FourBitProblem) -> dict[str, str]:
-    """The low bytes of the 16 values in four words, and likewise the high bytes."""
+    """The table as two macros: the low bytes of its 16 values in four words, and likewise the high bytes."""
     planes = torch.tensor(problem.table).to(problem.dtype).view(torch.uint8).view(16, 2).T.contiguous()
-    low, high = (", ".join(f"{word:#x}u" for word in plane) for plane in planes.view(torch.uint32).tolist())
-    return {"LOW_BYTES": low, "HIGH_BYTES": high}
+    low, high = planes.view(torch.uint32).tolist()
+    return {
+        "LOW_BYTES": ", ".join(f"{word:#x}u" for word in low),
+        "HIGH_BYTES": ", ".join(f"{word:#x}u" for word in high),
+    }
 
 
 def _launcher(problem: FourBitProblem, device: Device) -> Run:
-    n, k = problem.n, problem.k
-    tokens = 8 if problem.rows <= 8 else 16 if problem.rows <= 16 else 32
+    n = problem.n
+    k = problem.k
+    tokens = min(max(next_power_of_two(problem.rows), 8), 32)
     # Taller tiles read x less often, and fewer warps share K more evenly, as long as the SMs stay full.
     blocks_per_sm = problem.matrices * cdiv(problem.rows, tokens) * cdiv(n, 32) / device.sm_count
     rows = 32 if blocks_per_sm >= 2 else 16
@@ -51,10 +56,26 @@ def _launcher(problem: FourBitProblem, device: Device) -> Run:
         starts: Tensor | None = None,
         row_weights: Tensor | None = None,
     ) -> Tensor:
-        m, experts = (len(x), 1) if order is None else (len(order), len(weight))
-        out, blocks = x.new_empty((m, n)), most_row_tiles(m, experts, tokens) * cdiv(n, rows)
-        tensors = x.contiguous(), weight, scale, bias, order, starts, row_weights, out
-        kernel.launch(blocks, 32 * warps, *tensors, m, n, k, experts, m // len(x))
+        m, experts = rows_and_experts(x, weight, order)
+        out = x.new_empty((m, n))
+        blocks = most_row_tiles(m, experts, tokens) * cdiv(n, rows)
+        kernel.launch(
+            blocks,
+            32 * warps,
+            x.contiguous(),
+            weight,
+            scale,
+            bias,
+            order,
+            starts,
+            row_weights,
+            out,
+            m,
+            n,
+            k,
+            experts,
+            m // len(x),
+        )
         return out
 
     return launch

@@ -10,12 +10,14 @@ from eightfold.kernels.common.fp8 import cdiv, next_power_of_two
 from eightfold.kernels.common.triton import for_any_tensor_size
 from eightfold.kernels.gemm.four_bit.coding import Coding, table_on
 from eightfold.kernels.gemm.four_bit.op import FourBitProblem, GroupedFourBitProblem
+from eightfold.kernels.gemm.op import rows_and_experts
 from eightfold.kernels.gemm.tiles import most_row_tiles
 from eightfold.kernels.gemm.triton import find_expert
 from eightfold.kernels.moe.op import as_grouped_linear
 
 _BAND_BYTES = 64 * 2**20
-_DECODED_TILE = 8, 256
+_DECODE_ROWS = 8
+_DECODE_COLUMNS = 256
 
 
 @triton.jit
@@ -29,7 +31,7 @@ def _decoded(
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """float32 [rows, WIDTH] from column `first_k` on, a multiple of WIDTH. Past K the values are zero."""
+    """Decodes float32 [rows, WIDTH] from column `first_k`, a multiple of WIDTH. Values past K are zero."""
     byte = first_k // 2 + tl.arange(0, WIDTH // 2)[None, :]
     packed = tl.load(W + rows[:, None] * (K // 2) + byte, mask=byte < K // 2, other=0).to(tl.int32)
     Scales = Scale + rows[:, None] * (K // GROUP)
@@ -78,7 +80,7 @@ def _gemm(
     tokens = m.to(tl.int64)[:, None]
 
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
-    # Pipelined, the table's lookups would each go through shared memory.
+    # Not pipelined, because then every table lookup would go through shared memory.
     for step in tl.range(0, (K + TILE_K - 1) // TILE_K, num_stages=1):
         k = step * TILE_K + tl.arange(0, TILE_K)[None, :]
         x = tl.load(X + tokens // SPREAD * K + k, mask=(tokens < M) & (k < K), other=0.0)
@@ -91,14 +93,33 @@ def _gemm(
     tl.store(Out + tokens * N + n[None, :], total, mask=(tokens < M) & (n[None, :] < N))
 
 
-def _launcher(problem: FourBitProblem, device: Device, most_experts: int = 1, spread: int = 1) -> Run:
-    n, (table, group) = problem.n, problem.coding
+def _launcher(problem: FourBitProblem, device: Device, max_experts: int = 1, spread: int = 1) -> Run:
+    n = problem.n
+    table, group = problem.coding
     height = min(max(next_power_of_two(problem.rows), 16), 128)
-    if problem.dtype == torch.float32 or device.capability == 75:  # plain multiply-adds, short of registers
-        tile = min(height, 32), 32, 32
+    if problem.dtype == torch.float32 or device.capability == 75:
+        # These dots become plain multiply-adds, which spill registers on larger tiles.
+        tile_m = min(height, 32)
+        tile_n = 32
+        tile_k = 32
+    elif height == 16:
+        tile_m = height
+        tile_n = 16
+        tile_k = 256
     else:
-        tile = (height, 16, 256) if height == 16 else (height, 64, 64)
-    constants = n, problem.k, group, *tile, next_power_of_two(most_experts), spread
+        tile_m = height
+        tile_n = 64
+        tile_k = 64
+    constants = {
+        "N": n,
+        "K": problem.k,
+        "GROUP": group,
+        "TILE_M": tile_m,
+        "TILE_N": tile_n,
+        "TILE_K": tile_k,
+        "EXPERTS": next_power_of_two(max_experts),
+        "SPREAD": spread,
+    }
 
     def launch(
         x: Tensor,
@@ -109,11 +130,21 @@ def _launcher(problem: FourBitProblem, device: Device, most_experts: int = 1, sp
         starts: Tensor | None = None,
         row_weights: Tensor | None = None,
     ) -> Tensor:
-        m, experts = (len(x), 1) if order is None else (len(order), len(weight))
+        m, experts = rows_and_experts(x, weight, order)
         out = x.new_empty((m, n))
-        _gemm[(most_row_tiles(m, experts, tile[0]) * cdiv(n, tile[1]),)](
-            *(x.contiguous(), weight, scale, table_on(table, x.device), bias, order, starts, row_weights),
-            *(out, m, experts, *constants),
+        _gemm[(most_row_tiles(m, experts, tile_m) * cdiv(n, tile_n),)](
+            x.contiguous(),
+            weight,
+            scale,
+            table_on(table, x.device),
+            bias,
+            order,
+            starts,
+            row_weights,
+            out,
+            m,
+            experts,
+            **constants,
             **device.triton_options,
         )
         return out
@@ -145,7 +176,7 @@ def _decode_band(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    # Rows past the band's end repeat its last, and store the same values again.
+    # Rows past the band's end repeat its last row, and store the same values again.
     rows = tl.minimum(tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT), count - 1).to(tl.int64)
     first_k = tl.program_id(1) * WIDTH
     k = first_k + tl.arange(0, WIDTH)[None, :]
@@ -154,9 +185,11 @@ def _decode_band(
 
 
 def build_blas(problem: FourBitProblem, device: Device) -> Run:
-    """The decoded band is scratch: the weight itself stays as it is."""
-    n, k = problem.n, problem.k
-    height = min(cdiv(n, 128 * cdiv(n * k * problem.dtype.itemsize, _BAND_BYTES)) * 128, n)
+    """Decodes one band of rows at a time into scratch memory, so the weight itself stays in 4 bits."""
+    n = problem.n
+    k = problem.k
+    bands = cdiv(n * k * problem.dtype.itemsize, _BAND_BYTES)
+    height = min(cdiv(n, 128 * bands) * 128, n)
 
     def run(
         x: Tensor,
@@ -166,14 +199,12 @@ def build_blas(problem: FourBitProblem, device: Device) -> Run:
         bias: Tensor | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        out, band, table = (
-            x.new_empty((len(x), n)),
-            x.new_empty((height, k)),
-            table_on(coding.table, x.device),
-        )
+        out = x.new_empty((len(x), n))
+        band = x.new_empty((height, k))
+        table = table_on(coding.table, x.device)
         for first in range(0, n, height):
             count = min(height, n - first)
-            grid = tuple(map(cdiv, (count, k), _DECODED_TILE))
+            grid = (cdiv(count, _DECODE_ROWS), cdiv(k, _DECODE_COLUMNS))
             _decode_band[grid](
                 weight,
                 scale,
@@ -181,9 +212,10 @@ def build_blas(problem: FourBitProblem, device: Device) -> Run:
                 band,
                 first,
                 count,
-                k,
-                coding.group,
-                *_DECODED_TILE,
+                K=k,
+                GROUP=coding.group,
+                HEIGHT=_DECODE_ROWS,
+                WIDTH=_DECODE_COLUMNS,
                 **device.triton_options,
             )
             torch.mm(x, band[:count].T, out=out.narrow(1, first, count))

@@ -28,7 +28,7 @@ using i64 = long long;
 
 constexpr int TOKEN_TILES = TOKENS / 8;
 constexpr int OWN_ROWS = ROWS / 8;  // a thread has row `lane / 4`, and every eighth after it
-constexpr int RUN = 32;             // of K for a thread; four threads make a warp's step
+constexpr int RUN = 32;             // the columns of K that one thread takes; four threads make a warp's step
 
 __device__ __forceinline__ u16 narrow(float value) {
   u16 bits;

@@ -20,7 +20,7 @@ using u32 = unsigned int;
 using i64 = long long;
 
 constexpr int TOKENS = 8 * TOKEN_TILES, ROWS = 16 * ROW_TILES;
-constexpr int STEP = 64;  // of K for each turn of a warp; a step never crosses a scale block
+constexpr int STEP = 64;  // the columns of K that a warp takes at a time; a step never crosses a scale block
 
 struct Operands {
   const u16* x;

@@ -4,7 +4,7 @@ from torch import Tensor
 
 
 def wgmma_macros(columns: int) -> dict[str, str]:
-    """The instruction names each register of its sum, which C++ cannot spell for any width."""
+    """wgmma's inline assembly lists every accumulator register, which C++ cannot generate from a width."""
     registers = range(columns // 2)
     sums = ", ".join(f"%{index}" for index in registers)
     operands = f"{{{sums}}}, %{len(registers)}, %{len(registers) + 1}"
@@ -15,7 +15,9 @@ def wgmma_macros(columns: int) -> dict[str, str]:
 
 
 def with_aligned_rows(matrix: Tensor) -> Tensor:
-    """TMA needs it, and only an odd slice of a wider tensor lacks it."""
-    if (matrix.stride(0) * matrix.itemsize | matrix.data_ptr()) % 16 or matrix.stride(0) < matrix.shape[1]:
+    """Copies `matrix` unless its rows are 16-byte aligned, as TMA needs. Only unusual views are copied."""
+    aligned = matrix.stride(0) * matrix.itemsize % 16 == 0 and matrix.data_ptr() % 16 == 0
+    rows_overlap = matrix.stride(0) < matrix.shape[1]
+    if not aligned or rows_overlap:
         return matrix.new_empty(matrix.shape).copy_(matrix)
     return matrix

@@ -17,7 +17,7 @@
 
 constexpr bool NEEDS_REGISTERS = CONSUMERS == 2 && (TILE_N + PRODUCTS * WIDTH) / 2 > 112;
 
-// One lane of a warp. Unlike a test of its number, this tells the compiler that TMA's operands need no loop.
+// True in one lane of a warp. Unlike `lane == 0`, this tells the compiler that TMA's operands need no loop.
 INLINE bool is_elected() {
   u32 elected;
   asm volatile("{ .reg .pred one; elect.sync _|one, 0xFFFFFFFF; selp.u32 %0, 1, 0, one; }" : "=r"(elected));

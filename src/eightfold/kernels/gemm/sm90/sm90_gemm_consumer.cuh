@@ -2,7 +2,7 @@
 //
 // The tensor core's own sum is narrower than float32, so each stage's product is added, times its scales, to
 // totals in registers. While one consumer does that, the other has the tensor cores, and whatever else it does
-// between two products leaves them idle. So a turn is unrolled, and scales are read a stage ahead.
+// between two products leaves them idle. So a turn (four stages) is unrolled, and scales are read a stage ahead.
 
 #pragma once
 #include "sm90_gemm_epilogue.cuh"
@@ -27,7 +27,7 @@ class Product {
   float sum[WIDTH / 2], factors[WIDTH / SPAN][2];
 
  public:
-  // The instruction names each register, so the launcher writes WGMMA_ARGUMENTS and WGMMA_OUTPUTS for the width.
+  // The assembly lists every register, so the launcher writes WGMMA_ARGUMENTS and WGMMA_OUTPUTS for the width.
   INLINE void start(const Stage& stage, int consumer, int panel) {
     // Only a descriptor's low word changes, in units of 16 bytes.
     const u64 high = describe_rows(0) >> 32 << 32;
@@ -136,7 +136,7 @@ class Consumer {
     if (depth) end_turn();
   }
 
-  // With no rows, it leaves the tensor cores to the other consumer.
+  // A consumer with no rows leaves the tensor cores to the other consumer.
   INLINE void skip_tile(int depth) {
 #pragma unroll 1
     for (int step = 0; step < depth; ++step, stage.advance()) {

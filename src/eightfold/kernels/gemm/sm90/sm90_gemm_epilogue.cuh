@@ -24,7 +24,7 @@ struct Rows {
 // What the stages leave out: scales that are one for each column, the bias, and the rows' weights.
 INLINE void finish_totals(Totals& totals, const Arguments& p, const Tile& tile, const Rows& rows, int lane) {
   if (!SEGMENT || BIAS) {
-    // A warp reads each column's once, and passes them round.
+    // A warp reads each column's scale and bias once, and shuffles them between its lanes.
     constexpr int OWN = (TILE_N + 31) / 32;
     float scales[OWN], biases[OWN];
 #pragma unroll
@@ -52,7 +52,7 @@ INLINE void finish_totals(Totals& totals, const Arguments& p, const Tile& tile, 
   }
 }
 
-// Rounds 16 columns. Lane l names row l % 16 of their left (l < 16) or right half.
+// Rounds 16 columns. Lane l gives the address of row l % 16 of their left (l < 16) or right half.
 INLINE void stage_columns(const Totals& totals, int column, u32 target) {
   u32 pairs[4];
 #pragma unroll
@@ -75,7 +75,7 @@ INLINE void fill_outbox(const Totals& totals, Outbox& outbox, int warp, int lane
   outbox.parity ^= 1;
 }
 
-// A thread of its own sends them, spread over the first part of the next tile. All blocks finish together, and
+// A dedicated thread stores the boxes, spread over the first part of the next tile. All blocks finish together, and
 // stores in one burst would hold up the loads behind them for longer than the ring lasts.
 INLINE void send_outboxes(const Arguments& p) {
   const u32 pause = p.depth() * STORE_WIDTH / 2;  // nanoseconds; together a third of a tile's time
@@ -151,7 +151,7 @@ INLINE u16 encode_pair(float low, float high) {
 
 // A row of the tile makes one group of 128 codes, all within four neighbouring lanes.
 INLINE void store_gated(const Totals& totals, const Arguments& p, const Tile& tile, const Rows& rows, int lane) {
-  constexpr int PAIRS = TILE_N / 16;  // that a thread has in a row
+  constexpr int PAIRS = TILE_N / 16;  // pairs of values that a thread has in one row
   constexpr float FP8_MAX = 448, SMALLEST_SCALE = 0x1p-126f;
   float2 values[2][PAIRS];
   float largest[2] = {};

@@ -52,10 +52,10 @@ INLINE void sleep_on_barrier(u32 barrier, u32 parity) {
       "@!done bra again; }" ::"r"(barrier), "r"(parity) : "memory");
 }
 
-// A place in a ring. Each has a barrier that says it is full, and one that says it is empty.
+// A position in a ring buffer. Each slot has a barrier that says it is full, and one that says it is empty.
 template <int PLACES, int BARRIERS>
 struct Place {
-  u32 index = 0, parity = 0;  // the parity flips on each lap
+  u32 index = 0, parity = 0;  // the parity flips each time the ring wraps around
 
   INLINE u32 full() const { return address_of(BARRIERS + 16 * index); }
   INLINE u32 empty() const { return full() + 8; }
@@ -114,7 +114,7 @@ class Tiles {
       const u32 rows = (stop - start + HEIGHT - 1) / HEIGHT;
       if (index < rows * columns) {
         int row = start + index % rows * HEIGHT + blockIdx.x % CLUSTER * TILE_M;
-        // A low tile waits for TMA, which is slow past the edge. So it moves up, and some rows get stored twice.
+        // TMA is slow past the tensor's edge. So a short last tile is moved up, and some rows are stored twice.
         if (!EXPERTS && CONSUMERS == 1) row = min(row, max(p.m - TILE_M, 0));
         tile = {EXPERTS ? group : 0, row, stop, int(index / rows * TILE_N)};
         index += gridDim.x / CLUSTER;

@@ -48,7 +48,7 @@ INLINE void produce_boxes(const Arguments& p) {
   for (int i = 0; CLUSTER > 1 && i < STAGES; ++i, stage.advance()) stage.wait_until_empty();
 }
 
-// Into L2, which is never stale, so the kernel before may still be running, and even writing the weight.
+// Prefetches into L2, which is never stale. So the previous kernel may still be running, and even writing the weight.
 INLINE void prefetch_first_weights(const Arguments& p) {
   Tile tile;
   if (!Tiles().next(p, tile) || tile.row) return;

@@ -4,7 +4,7 @@
 
 // ---- Multiplying
 //
-// Of a slab, a warp has 16 rows. A thread has rows lane / 4 and that plus 8, and of every 8 columns the two at
+// A warp has 16 of a slab's 64 rows. A thread has rows lane / 4 and that plus 8, and of every 8 columns the two at
 // 2 * (lane % 4): two tokens, or the two terms of one.
 
 constexpr int PAIRS = COLUMNS / 8, TOKENS_IN_PAIR = FP8_X ? 2 : 1, PIECES = DEPTH * SLABS;
@@ -25,7 +25,7 @@ INLINE void start_product(float (&sum)[4 * PAIRS], u64 w, u64 x) {
 #undef QUARTER
 }
 
-// Those of one slab at one step. With NORM, a token's two are its scale and its sum of squares.
+// The scales of one slab at one step. With NORM, each token has two values: its scale and its sum of squares.
 struct Scales {
   float w[2];
   float2 x[PAIRS];
@@ -81,7 +81,7 @@ INLINE void add_stage(Totals& totals, u32 base, const Stage& stage, int warp, in
   }
 }
 
-// ---- The end of a tile. Sums go through shared memory, which turns them and lets a cluster add them.
+// ---- The end of a tile. Sums go through shared memory, which transposes them and lets a cluster add them.
 
 INLINE void meet_in_block() { asm volatile("bar.sync 1, 128;" ::: "memory"); }
 

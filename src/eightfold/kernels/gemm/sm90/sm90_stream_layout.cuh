@@ -7,12 +7,12 @@
 constexpr int STEP = 128, SLABS = (ROWS + 63) / 64, COLUMNS = FP8_X ? TOKENS : 2 * TOKENS;
 constexpr int HALVES = GATED ? 2 : 1, TILE_N = ROWS / HALVES;
 
-// Shared memory. Weights lie as [8-row group][step][row], and x as [step][column]. Their scales follow suit.
+// Shared memory. Weights lie as [8-row group][step][row], and x as [step][column]. Their scales are ordered alike.
 constexpr int W_BYTES = ROWS * DEPTH * STEP, X_BYTES = COLUMNS * DEPTH * STEP;
 constexpr int W_SCALES = ROWS / 8 * DEPTH, SCALE_BYTES = 4 * (32 + COLUMNS * DEPTH);
 constexpr int W_RING = 0, X_RING = W_RING + STAGES * W_BYTES, SCALE_RING = X_RING + STAGES * X_BYTES;
 constexpr int FULL = SCALE_RING + STAGES * SCALE_BYTES, EMPTY = FULL + 8 * STAGES;
-// Finished sums as [token][row], and after each token's its sum of squares. A block with one tile reuses the ring.
+// Finished sums as [token][row], each token's followed by its sum of squares. A block with one tile reuses the ring.
 constexpr int SUMS = EXPERTS ? EMPTY + 8 * STAGES : 0, SQUARES = 64 * SLABS, SUMS_STRIDE = SQUARES + (FP8_X ? 4 : 8);
 static_assert(W_SCALES <= 32 && (EXPERTS || 4 * TOKENS * SUMS_STRIDE <= FULL));
 

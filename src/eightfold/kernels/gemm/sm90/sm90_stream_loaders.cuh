@@ -2,7 +2,7 @@
 
 #include "sm90_stream_layout.cuh"
 
-// ---- One warp asks for weights
+// ---- One warp loads the weights
 
 INLINE void load_weights(u32 target, const TensorMap& map, int step, int group, u32 barrier) {
   constexpr u64 EVICT_FIRST = 0x12F0000000000000;  // they are read once, and must not push activations out of L2
@@ -12,8 +12,8 @@ INLINE void load_weights(u32 target, const TensorMap& map, int step, int group, 
       "l"(EVICT_FIRST) : "memory");
 }
 
-// A weight that the kernel before may still be writing can only be asked into L2, which is never stale.
-// More than two stages of that gain nothing.
+// A weight that the previous kernel may still be writing can only be prefetched into L2, which is never stale.
+// Prefetching more than two stages gains nothing.
 INLINE void prefetch_weights(const Arguments& p, const TensorMap& map, int lane) {
   Tile tile;
   find_tile(p, 0, lane, tile);
@@ -162,7 +162,7 @@ INLINE void place(Fetched& values, const Stage& stage, int step, int token, int 
 }
 
 // A warp takes one step of four tokens at a time, eight lanes to a token. With few tokens, warps take turns at steps.
-// Each passes through every stage even so, as one that fell a lap behind would misread the parity.
+// Each warp still passes through every stage: if it fell a whole ring behind, it would misread the parity.
 INLINE void bring_floats(const Arguments& p, u32 base, int loader, int lane) {
   Stage stage;
   Tile tile;

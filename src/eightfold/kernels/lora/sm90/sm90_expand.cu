@@ -2,12 +2,13 @@
 //
 // out[m, n] = y[m, n] + the sum over r of low[m, n's module, r] * b[slots[m], n, r], where low is the sum of the parts
 //
-// As in the shrink, the adapter is in registers before the kernel before ends, and one round of loads is left. Each
-// thread sums one value of low, and each warp takes 32 columns. They are dealt to its four products so that a
-// thread ends with eight neighbours.
+// As in the shrink, the adapter is in registers before the previous kernel ends, so only one round of loads is
+// left. Each thread sums one value of low, and each warp takes 32 columns. These are divided among the warp's four
+// products so that each thread ends up with eight adjacent columns.
 //
 // With GATED, a block takes the same columns of gate and up, and the result is silu(gate) * up. Other macros: N0, N1
-// and N2 (the modules' widths); RANK; RANKS (times the modules); SPLITS; NORMED; ADAPTERS (the most in a tile); BFLOAT16.
+// and N2 (the modules' widths); RANK; RANKS (the rank times the number of modules); SPLITS; NORMED;
+// ADAPTERS (the maximum in a tile); BFLOAT16.
 
 #include "sm90_rows.cuh"
 

@@ -9,7 +9,7 @@
 
 constexpr int THREADS = 256, WARPS = THREADS / 32, NO_MORE = 1 << 30;
 
-// Each is a mask of the tile's rows.
+// Each field is a bit mask of the tile's rows.
 struct Rows {
   int slot;
   u32 adapted, stored;
@@ -18,7 +18,7 @@ struct Rows {
   INLINE bool stores(int row) const { return stored >> row & 1; }
 };
 
-// Those of the tile's `which`-th adapter. The first block also stores the rows that have none.
+// The rows of the tile's `which`-th adapter. The first block also stores the rows that have no adapter.
 INLINE Rows find_rows(const int* slots, int first_row, int m, int which) {
   const int lane = threadIdx.x % 32;
   const bool exists = lane < 16 && first_row + lane < m;

@@ -2,8 +2,8 @@
 //
 // parts[split, m, r] = the sum over a split's k of x[m, k] * a[slots[m], r, k]
 //
-// The work is tiny, and its cost is latency. A block has its piece of the adapter in registers before the kernel
-// before it ends. What is left is one round of loads, a few products, and one sum over the warps, which share K.
+// The work is tiny, and its cost is latency. A block has its piece of the adapter in registers before the previous
+// kernel ends. What is left is one round of loads, a few products, and one sum over the warps, which share K.
 //
 // With NORMED, x is (x + residual) * norm, and each split also leaves its share of a row's mean square.
 // Other macros: K; DEPTH (of a split); RANKS (the rank times the modules); ADAPTERS (the most in a tile); BFLOAT16.
@@ -29,11 +29,11 @@ INLINE float add_and_weigh(Eight& x, Eight residual, const Eight& norm) {
   return squares;
 }
 
-// Left to itself, the compiler saves registers by putting loads off.
+// Left to itself, the compiler saves registers by delaying the loads.
 extern "C" __global__ void __launch_bounds__(THREADS, STEPS > 2 ? 1 : 3)
 sm90_shrink(const u16* x, const u16* residual, const u16* norm, const u16* a, const int* slots, float* parts,
             float* squares, i64 x_stride, i64 m, float eps) {
-  __shared__ float sums[WARPS][16][17];  // a row's last is its sum of squares
+  __shared__ float sums[WARPS][16][17];  // a row's last entry is its sum of squares
   const int warp = threadIdx.x / 32, row = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
   const int split = blockIdx.x % SPLITS, first_rank = blockIdx.x / SPLITS % (RANKS / 16) * 16;
   const int tile = blockIdx.x / (SPLITS * RANKS / 16), first_row = tile / ADAPTERS * 16;

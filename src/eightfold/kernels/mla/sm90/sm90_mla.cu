@@ -1,4 +1,4 @@
-// Attention over a latent cache for Hopper, for any mix of prefill and decode.
+// Multi-head latent attention (MLA) over the paged cache for Hopper, for any mix of prefill and decode.
 //
 // All heads share one key of 512 + 64 dimensions, whose first 512 are also the value. So even decode is bound by
 // arithmetic with 128 heads, and shared memory holds just one tile of queries and two runs of keys.
@@ -178,7 +178,7 @@ class Consumer {
     for (int i = 0; i < KEYS / 16; ++i) reinterpret_cast<uint4&>(weights[i]) = shared_weights(i);
   }
 
-  // ---- Both
+  // ---- Both warpgroups
 
   INLINE void add_values() {
     if (__any_sync(~0u, note.decay[0] != 1 || note.decay[1] != 1)) {

@@ -8,7 +8,7 @@
 
 namespace attention {
 
-constexpr int PIECES = LATENT / 8;  // of 16 bytes, in a row
+constexpr int PIECES = LATENT / 8;  // the 16-byte pieces in one row
 
 // Eight values, summed over some parts with weights relative to `best`.
 struct Sum {

@@ -1,4 +1,4 @@
-// The latent kernel's shared memory, and the warpgroup that fills it. Warp w brings rows 16 w to 16 w + 15 of
+// The MLA kernel's shared memory, and the warpgroup that fills it. Warp w brings rows 16 w to 16 w + 15 of
 // everything, which is one page of each run.
 
 namespace attention {
@@ -108,7 +108,7 @@ class Producer {
     ++stage.turn;
   }
 
-  // Two stages cover memory's latency. Asking L2 for the pages after them costs up to a quarter more time.
+  // Two stages cover memory's latency. Prefetching later pages into L2 takes up to a quarter more time.
   INLINE void bring(const Tile& tile, const int* pages) {
     const auto page_at = [&](int key) { return key < tile.end_key ? read_batch(pages + key / PAGE) : NO_PAGE; };
     int key = tile.key + PAGE * warp, page = page_at(key);
@@ -122,7 +122,7 @@ class Producer {
     }
   }
 
-  // One thread draws for all. Two places take turns, so that one meeting is enough.
+  // One thread draws the ticket for all. It alternates between two locations, so one barrier is enough.
   INLINE int draw_ticket(u32* counter) const {
     int& ticket = shared_at<int>(TICKETS + 4 * tile_parity);
     if (threadIdx.x == 0) ticket = gridDim.x + atomicAdd(counter, 1);

@@ -1,4 +1,4 @@
-// Which block of the latent kernel does what. Each works it out for itself, from the lengths on the device.
+// Which block of the MLA kernel does what. Each block works it out for itself, from the lengths on the device.
 //
 // A tile is 64 (token, head) pairs of one sequence, and a run is 64 keys.
 //
@@ -7,7 +7,7 @@
 //    takes an equal stretch, however the lengths differ. A group that is cut leaves parts for a second kernel to merge.
 //  - The tiles of the other sequences are drawn whole from a counter, each sequence's longest first.
 //
-// Macros: HEADS; TEAM (blocks in one).
+// Macros: HEADS; TEAM (the number of blocks in a team).
 
 namespace attention {
 
@@ -17,7 +17,7 @@ constexpr int WHOLE = -1;
 struct Tile {
   int row, rows;           // among the step's (token, head) pairs
   int shift;               // from a token's place in the step to its position
-  int key, end_key, runs;  // no runs marks the end of work
+  int key, end_key, runs;  // 0 runs marks the end of work
   int slot;                // for its part of a result, or WHOLE
 };
 
@@ -56,7 +56,7 @@ struct Sequence {
   }
 };
 
-// Finds the sequences of rising numbers: of units if SPLIT, or else of tiles. Each lane holds one of 32 sequences.
+// Maps increasing numbers (of work units if SPLIT, or else of tiles) to their sequences. Each lane holds one of 32.
 template <bool SPLIT>
 class Cursor {
   const Batch& batch;
@@ -97,7 +97,7 @@ class Cursor {
     return number < end;
   }
 
-  // Of a number that it has just reached. `place` counts from the sequence's first.
+  // The sequence of a number that was just reached. `place` is the number's offset within that sequence.
   INLINE Sequence sequence_of(int number, int& place) const {
     const int owner = __ffs(__ballot_sync(~0u, number < own_end)) - 1;
     const auto owners = [&](int value) { return __shfl_sync(~0u, value, owner); };

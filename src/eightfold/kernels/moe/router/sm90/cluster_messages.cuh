@@ -5,7 +5,7 @@
 
 INLINE u32 address_of(const void* shared) { return __cvta_generic_to_shared(shared); }
 
-// Good for one delivery of a known size.
+// A mailbox receives once, and must be told how many bytes to expect.
 struct Mailbox {
   u64 barrier;
 

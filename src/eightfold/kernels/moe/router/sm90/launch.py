@@ -17,7 +17,8 @@ _THREADS = 256
 
 
 def build(problem: NormRouteProblem, device: Device) -> Run:
-    layout, routing = Layout.of(problem), problem.routing
+    layout = Layout.of(problem)
+    routing = problem.routing
     kernel = CudaKernel(
         Path(__file__).with_name("sm90_norm_route.cu"),
         device,
@@ -37,19 +38,32 @@ def build(problem: NormRouteProblem, device: Device) -> Run:
     def run(
         x: Tensor, residual: Tensor, norm: Tensor, eps: float, router: Tensor, bias: Tensor | None, *_: object
     ) -> Routed:
-        m, quantized = len(x), None
+        m = len(x)
+        quantized = None
         if problem.quantizes:
             scale = x.new_empty((m, problem.width // GROUP), dtype=torch.float32)
             quantized = Quantized(torch.empty_like(x, dtype=FP8), scale)
-        normed, total = torch.empty_like(x), torch.empty_like(x)
+        quantized_outputs = quantized or (None, None)
+        normed = torch.empty_like(x)
+        new_residual = torch.empty_like(x)
         routes = Routes.empty(x, problem)
         kernel.launch(
             cdiv(m, layout.tokens) * layout.cluster,
             _THREADS,
-            *(x, residual, norm, router, bias, normed, total, *(quantized or (None, None)), *routes),
-            *(arrival_counters(x.device), m, float(eps)),
+            x,
+            residual,
+            norm,
+            router,
+            bias,
+            normed,
+            new_residual,
+            *quantized_outputs,
+            *routes,
+            arrival_counters(x.device),
+            m,
+            float(eps),
             cluster=layout.cluster,
         )
-        return Routed(normed, quantized, total, routes)
+        return Routed(normed, quantized, new_residual, routes)
 
     return run

@@ -1,10 +1,10 @@
 // The residual add, the RMS norm, the router and the sort by expert, in one launch that is built for latency.
 //
 // A cluster takes up to TOKENS tokens, and each of its blocks a SLICE of the columns. A block has its slice of
-// the router in registers before the kernel ahead has finished. Then the blocks exchange, through shared memory:
+// the router in registers before the previous kernel has finished. Then the blocks exchange, through shared memory:
 //   1. each token's sum of squares, all to all;
 //   2. parts of each token's logits, to the one warp that chooses its experts;
-//   3. the choices, to one block that sorts them. Several clusters meet in global memory instead.
+//   3. the choices, to one block that sorts them. Several clusters use global memory for this step instead.
 
 #include "cluster_messages.cuh"
 
@@ -29,7 +29,7 @@ struct Shared {
   float logits[SLOTS][PARTS][PADDED];
   float squares[TOKENS][CLUSTER];
   u32 takers[WORDS][PADDED];       // a bit for each token that chose the expert
-  u32 first_place[WORDS][PADDED];  // in the sorted order, of those 32 tokens
+  u32 first_place[WORDS][PADDED];  // where the pairs of those 32 tokens start in the sorted order
   int picked[SLOTS][TOP_K];
   int choices[TOKENS * TOP_K];
   Mailbox for_squares, for_logits, for_choices;
@@ -50,7 +50,7 @@ struct alignas(16) Packed {
   INLINE float operator[](int i) const { return widen(u16(pairs[i / 2] >> i % 2 * 16)); }
 };
 
-// Volatile, so that it stays on its side of the wait.
+// Volatile, so that the compiler does not move the load across the wait for earlier kernels.
 INLINE Packed load_packed(const u16* source) {
   Packed v;
   asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -211,7 +211,7 @@ INLINE float choose(const float (&logits)[PER_LANE], const float (&bias)[PER_LAN
 
 // ---- The sort
 
-// A lone token needs no third exchange: the warp that chose for it counts.
+// A lone token needs no third exchange: the warp that chose its experts also sorts them.
 INLINE void sort_one_token(const int* picked, const Routes& routes) {
   const int lane = threadIdx.x % 32;
   auto picked_below = [&](int expert) {
@@ -230,7 +230,7 @@ INLINE void sort_one_token(const int* picked, const Routes& routes) {
   if (lane == 0) routes.starts[0] = 0;
 }
 
-// By a whole block. A token takes an expert once at most, so a pair's place is a count of bits.
+// A whole block runs this. A token takes an expert once at most, so a pair's place is a count of bits.
 INLINE void sort_pairs(Shared& shared, const Routes& routes, int pairs) {
   constexpr int ROUNDS = (MOST_TOKENS * TOP_K + THREADS - 1) / THREADS;
   int experts[ROUNDS];
