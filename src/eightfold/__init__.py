@@ -27,7 +27,7 @@ __all__ = [
 ]
 
 # Imported on first use: torch takes seconds to load, and `eightfold --help` should not.
-_HOMES = {
+_MODULE_OF = {
     "LLM": "eightfold.api.llm",
     "CompilationConfig": "eightfold.config.compilation_config",
     "LoRARequest": "eightfold.config.lora_request",
@@ -41,6 +41,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("eightfold")
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'eightfold' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)

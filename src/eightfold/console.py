@@ -5,25 +5,28 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 log = logging.getLogger("eightfold")
-_showing: ContextVar[Any] = ContextVar("showing", default=None)
+_active_bars: ContextVar["Progress | None"] = ContextVar("active_bars", default=None)
 
 
 def notice(message: str) -> None:
-    """Tells the user of a choice made for them. Python shows warnings even with logging unconfigured."""
+    """Tells the user of a choice made for them. It is a warning, so it shows without any logging set-up."""
     log.warning("%s", message)
 
 
 def status(message: str) -> None:
-    """Says what a start-up is doing. It is no warning, so it is printed as the progress bars are."""
+    """Says what a start-up is doing. It is not a warning, so it is printed instead of logged."""
     with suppress(OSError):  # nobody reads standard error any more
         print(message, file=sys.stderr, flush=True)
 
 
 def show_notices() -> None:
-    """For our own programs. A library leaves logging to its caller."""
+    """Sets up logging for the commands. As a library, Eightfold leaves that to its caller."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("note: %(message)s"))
     log.addHandler(handler)
@@ -35,8 +38,8 @@ def gib(size: float) -> str:
 
 @contextmanager
 def progress(description: str, total: int, *, show: bool = True) -> Iterator[Callable[[int], None]]:
-    """Yields a function that advances the bar. A bar inside another shows below it, and goes when done."""
-    if outer := _showing.get():
+    """Yields a function that advances the bar. A nested bar shows below the outer one until it is done."""
+    if outer := _active_bars.get():
         task = outer.add_task(description, total=total, visible=show)
         try:
             yield lambda amount: outer.advance(task, amount)
@@ -50,8 +53,8 @@ def progress(description: str, total: int, *, show: bool = True) -> Iterator[Cal
     columns = *Progress.get_default_columns()[:-1], TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), disable=not show, redirect_stdout=False) as bars:
         task = bars.add_task(description, total=total)
-        token = _showing.set(bars if show else None)
+        token = _active_bars.set(bars if show else None)
         try:
             yield lambda amount: bars.advance(task, amount)
         finally:
-            _showing.reset(token)
+            _active_bars.reset(token)

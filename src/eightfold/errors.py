@@ -17,7 +17,7 @@ class RequestError(EightfoldError, ValueError):
 
 
 class ModelError(RequestError):
-    """One request failed, through no fault of its own."""
+    """One request failed because of the model, as when its logits are not finite."""
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
@@ -33,9 +33,9 @@ def one_line(error: BaseException | str) -> str:
 
 
 def summarize(error: BaseException) -> str:
-    """A kernel's exception in one line. Compilers wrap the real complaint in others that quote source."""
+    """A kernel's exception in one line. Compilers wrap the real error in others that quote source code."""
     while error.__cause__ is not None:
         error = error.__cause__
-    complaint = getattr(error, "error_message", None)
-    text = one_line(complaint if isinstance(complaint, str) else error)
+    compiler_message = getattr(error, "error_message", None)
+    text = one_line(compiler_message if isinstance(compiler_message, str) else error)
     return f"{type(error).__name__}: {text}" if str(error).strip() else type(error).__name__

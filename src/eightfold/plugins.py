@@ -23,7 +23,7 @@ def register_kernel(
     why it cannot serve a problem.
     """
     operation = op_named(op)
-    # Any other built-in kernel gives up its name, so that a new one cannot break a program that had it first.
+    # Other built-in names may be reused, so that a future built-in kernel cannot break a user's program.
     taken = [REFERENCE, UNFUSED, operation.kernels[-1].name]
     if not isinstance(name, str) or not name or not name.isprintable() or name in taken:
         raise EightfoldError(

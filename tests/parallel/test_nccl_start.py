@@ -66,7 +66,7 @@ def test_a_start_may_outlast_the_limit_of_a_step(nccl, leader):
     leader.connect(CUDA, "card", LOOPBACK, one_machine=True)
     leader.open()
     with pytest.raises(EightfoldError, match="made no progress for 1 s"), leader.watchdog():
-        leader._ended.wait()
+        leader._stopped.wait()
 
 
 def test_a_start_that_is_stuck_meets_its_own_limit(nccl, leader, monkeypatch):

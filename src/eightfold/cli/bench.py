@@ -18,8 +18,8 @@ _WORKLOADS = ["decode", "prefill", "offline"]
 _ROW = "{:<24}{:>12}{:>9}{:>12}{:>10}"
 
 
-def _size(meaning: str) -> object:
-    return typer.Option(min=1, help=meaning)
+def _count(help_text: str) -> object:
+    return typer.Option(min=1, help=help_text)
 
 
 @with_engine_flags(enable_prefix_caching=False, skip_tokenizer_init=True)
@@ -28,17 +28,21 @@ def bench(
     workload: Annotated[
         list[str] | None, typer.Option(help="decode, prefill or offline. Default: all.")
     ] = None,
-    batch_size: Annotated[list[int] | None, _size("For decode; may be repeated. Default: 1, 16, 64.")] = None,
-    input_len: Annotated[
-        int | None, _size("Default: 512 (decode), 4096 (prefill), up to 1024 (offline).")
+    batch_size: Annotated[
+        list[int] | None, _count("Batch size for decode; may be repeated. Default: 1, 16, 64.")
     ] = None,
-    output_len: Annotated[int, _size("Tokens to decode.")] = 256,
-    num_prompts: Annotated[int | None, _size("Default: 8 (prefill), 256 (offline).")] = None,
-    repeats: Annotated[int, _size("Timed runs; the median is reported.")] = 3,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
+    input_len: Annotated[
+        int | None, _count("Prompt tokens. Default: 512 (decode), 4096 (prefill), up to 1024 (offline).")
+    ] = None,
+    output_len: Annotated[int, _count("Tokens to decode.")] = 256,
+    num_prompts: Annotated[
+        int | None, _count("Number of prompts. Default: 8 (prefill), 256 (offline).")
+    ] = None,
+    repeats: Annotated[int, _count("Number of timed runs; the median is reported.")] = 3,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     show_plan: ShowPlan = False,
 ) -> None:
-    """Measure tokens/s, GB/s and the share of the hardware's limit."""
+    """Measure tokens/s, GB/s and the fraction of the hardware's limit that they reach."""
     chosen = [choice(*_WORKLOADS).check("--workload", name) for name in workload or _WORKLOADS]
 
     from eightfold.bench.roofline import find_peaks

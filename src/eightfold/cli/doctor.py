@@ -23,13 +23,13 @@ _SAMPLE_MODEL = Path(__file__).with_name("sample_model")
 def doctor(
     options: EngineOptions,
     gpu: Annotated[
-        str | None, typer.Option(help="Answer for this card, such as rtx3090, by compiling.")
+        str | None, typer.Option(help="Report on a GPU that need not be present, such as rtx3090.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
 ) -> None:
     """Describe this machine and, for a model, its kernels and whether it fits. Reads no weights.
 
-    With --gpu or --arch it answers for a card that need not be here, by compiling only.
+    With --gpu or --arch it only compiles the kernels, so that GPU need not be present.
     """
     from eightfold.dispatch.hardware.cards import absent_device, find_device
     from eightfold.dispatch.hardware.unused_gpu import why_gpu_is_unused
@@ -38,7 +38,7 @@ def doctor(
     device = absent_device(gpu, options.arch) if gpu or options.arch else find_device(options.first_device)
     if device.absent and importlib.util.find_spec("triton") is None:
         raise EightfoldError(
-            f"Compiling for {device} needs Triton, which this PyTorch did not bring. On Linux, install "
+            f"Compiling for {device} needs Triton, which this PyTorch does not include. On Linux, install "
             "Eightfold with its `compile` extra: pip install '.[compile]' in a clone."
         )
     machine = environment()
@@ -76,7 +76,7 @@ def doctor(
 
 
 def _print_shares(shares: list["Share"]) -> None:
-    """Ranks that come out alike are shown once."""
+    """Ranks with identical reports are shown together."""
     ranks_by_text: dict[str, list[str]] = {}
     for rank, (shapes, plan, fit) in enumerate(shares):
         listed = "".join(f"  {shape}\n" for shape in shapes) if len(shares) > 1 else ""
@@ -89,7 +89,9 @@ def _print_shares(shares: list["Share"]) -> None:
         ranks_by_text.setdefault(f"{listed}\n{plan}\n\n{verdict}", []).append(str(rank))
     for text, ranks in ranks_by_text.items():
         if len(shares) > 1:
-            print(f"\nOn {'each of ranks' if ranks[1:] else 'rank'} {', '.join(ranks)} of {len(shares)}:")
+            print(
+                f"\nOn {'each of ranks' if len(ranks) > 1 else 'rank'} {', '.join(ranks)} of {len(shares)}:"
+            )
         print(text)
 
 

@@ -23,11 +23,13 @@ _INTERRUPTED = 130
 @with_engine_flags(model="")
 def tune(
     options: EngineOptions,
-    again: Annotated[bool, typer.Option("--again", help="Also time what is already tuned.")] = False,
-    clear: Annotated[
-        bool, typer.Option("--clear", help="Forget all winners, of every model and GPU.")
+    again: Annotated[
+        bool, typer.Option("--again", help="Also time the problems that are already tuned.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
+    clear: Annotated[
+        bool, typer.Option("--clear", help="Delete the tuning results of every model and GPU.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Time the kernels and tile choices for a model's GEMMs on this GPU, and keep the winners.
 
@@ -48,14 +50,14 @@ def tune(
             "serve; `eightfold doctor` shows which GPUs PyTorch sees."
         )
     announce_device(device)
-    contests, finished = _hold_contests(options, device, again)
+    contests, finished = _run_contests(options, device, again)
     if as_json:
         report = {"device": str(device), "finished": finished, "problems": list(map(_describe, contests))}
         print(json.dumps(report, indent=2))
     else:
         _print_table(device, contests)
     if not finished:
-        notice("Interrupted. What is done is kept, and the same command goes on from there.")
+        notice("Interrupted. Finished results are kept, and the same command resumes from there.")
         raise typer.Exit(_INTERRUPTED)
 
 
@@ -69,8 +71,8 @@ def _clear(as_json: bool) -> None:
     print(json.dumps({"cleared": count}) if as_json else f"Forgot {count} tuned problem(s).")
 
 
-def _hold_contests(options: EngineOptions, device: "Device", again: bool) -> tuple[list["Contest"], bool]:
-    """Also returns whether it got to the end."""
+def _run_contests(options: EngineOptions, device: "Device", again: bool) -> tuple[list["Contest"], bool]:
+    """Returns the contests, and whether all of them finished."""
     from eightfold.bench.tuning import Tuner
     from eightfold.dispatch.trial.judge import Trials
     from eightfold.engine.runner.limits import resolve_limits
@@ -84,7 +86,8 @@ def _hold_contests(options: EngineOptions, device: "Device", again: bool) -> tup
     contests: list[Contest] = []
     try:
         with closing(Trials(device)) as trials:
-            settle_plan(untuned := new_plan(options, device, tuned=False), model, limits, trials)
+            untuned = new_plan(options, device, tuned=False)
+            settle_plan(untuned, model, limits, trials)
             tuner = Tuner(untuned, limits.tokens, trials)
             contests = tuner.contests
             if not again:
@@ -93,7 +96,7 @@ def _hold_contests(options: EngineOptions, device: "Device", again: bool) -> tup
             with progress(f"Tuning {count} of {len(contests)} problems", count, show=count > 0) as advance:
                 for _ in tuner.run():
                     advance(1)
-            # A winner may want its input in another form. Try its producer now, not at the next start.
+            # A winner may need another kernel to produce its input. Try that now, not at the next start.
             settle_plan(new_plan(options, device), model, limits, trials)
     except KeyboardInterrupt:
         return [contest for contest in contests if contest.outcome], False
@@ -114,25 +117,27 @@ def _describe(contest: "Contest") -> dict[str, Any]:
 
 
 def _print_table(device: "Device", contests: list["Contest"]) -> None:
-    table, gains = [("op", "problem", "tokens", "before", "after", "gain", "kernel")], []
+    table = [("op", "problem", "tokens", "before", "after", "gain", "kernel")]
+    gains = []
     for contest in contests:
-        binding, outcome = contest.binding, contest.outcome
-        cells = "-", "-", "", f"not tuned: {contest.faults.get(contest.rule)}"
+        binding = contest.binding
+        outcome = contest.outcome
         if outcome:
-            before, after = outcome.rule_microseconds, outcome.winner_microseconds
-            cells = f"{before:.1f}", f"{after:.1f}", "", f"{binding.kernel.name} stays"
-            if outcome.winner != outcome.rule:
+            before = outcome.rule_microseconds
+            after = outcome.winner_microseconds
+            if outcome.winner == outcome.rule:
+                cells = f"{before:.1f}", f"{after:.1f}", "", f"{binding.kernel.name} stays"
+            else:
                 gains.append(before / after)
-                cells = *cells[:2], f"{before / after:.2f}x", outcome.winner
+                cells = f"{before:.1f}", f"{after:.1f}", f"{before / after:.2f}x", outcome.winner
+        else:
+            cells = "-", "-", "", f"not tuned: {contest.faults.get(contest.rule)}"
         table.append((binding.op.name, binding.problem.describe(), str(binding.problem.tokens), *cells))
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     print(f"Microseconds a call on {device}")
     for row in table:
-        print(
-            "  ".join(
-                f"{cell:{side}{n}}" for cell, side, n in zip(row, "<<<>>><", widths, strict=True)
-            ).rstrip()
-        )
+        columns = zip(row, "<<<>>><", widths, strict=True)
+        print("  ".join(f"{cell:{alignment}{width}}" for cell, alignment, width in columns).rstrip())
     mean = f", by {geometric_mean(gains):.2f}x on average" if gains else ""
     print(f"\n{len(gains)} of {len(contests)} problems got faster{mean}.")
     if faults := sum(len(contest.faults) for contest in contests):

@@ -1,4 +1,4 @@
-"""Binding a problem when it is first called, for callers that have no start-up: `eightfold.ops`."""
+"""Binds a problem on its first call. This is for `eightfold.ops`, which has no start-up phase."""
 
 import atexit
 import math
@@ -14,19 +14,19 @@ from eightfold.dispatch.plan import Binding, Plan
 from eightfold.dispatch.registry import candidates
 from eightfold.dispatch.trial.judge import Trials
 
-# Seconds before each new attempt at a trial that could not be held. The last repeats.
+# Seconds before each new attempt at a trial that could not run. The last delay repeats.
 _RETRY_DELAYS = (0, 10, 30, 100, 300)
 
 _one_trial_at_a_time = threading.Lock()
 
 
 def bind_on_demand(op: Op, problem: Problem, device: torch.device) -> Binding:
-    """The first call on a problem holds its trial. A newly registered kernel brings a new choice."""
+    """The first call on a problem runs its trial. Registering another kernel causes a new choice."""
     return _choice(op, problem, device, candidates(op)).binding()
 
 
 class _Choice:
-    """The kernel for one problem. It is chosen again while a better kernel's trial is outstanding."""
+    """The kernel for one problem. It is chosen again as long as a better kernel's trial could not run."""
 
     def __init__(self, op: Op, problem: Problem, device: torch.device) -> None:
         self._op = op
@@ -40,7 +40,7 @@ class _Choice:
     def binding(self) -> Binding:
         if self._needs_trial():
             with _one_trial_at_a_time:
-                if self._needs_trial():  # another thread may have held it meanwhile
+                if self._needs_trial():  # another thread may have run it meanwhile
                     self._choose()
         return self._bindings[-1]
 
@@ -70,7 +70,7 @@ def _choice(op: Op, problem: Problem, device: torch.device, kernels: tuple[Kerne
 
 @cache
 def _trials(device: torch.device) -> Trials:
-    """Its process stays for the next shape, and leaves by itself when none comes."""
+    """The trial process stays alive for the next shape, and exits by itself once it is idle."""
     trials = Trials(find_device(str(device)), quiet=True)
     atexit.register(trials.close)
     return trials

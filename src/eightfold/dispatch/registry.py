@@ -1,4 +1,4 @@
-"""Other people's kernels."""
+"""Third-party kernels, from `register_kernel` and from entry points."""
 
 import sys
 from collections.abc import Callable
@@ -25,12 +25,12 @@ _entry_points_seen = False
 def register(op: Op, name: str, run: Run, objections: Objections | None) -> None:
     """A second kernel of the same name replaces the first, as when a notebook's cell is run again."""
     _load_entry_points()
-    kernel = Kernel(name, partial(_ask, objections), partial(_build, run), third_party=True)
+    kernel = Kernel(name, partial(_collect_objections, objections), partial(_build, run), third_party=True)
     _registered.setdefault(op.name, {})[name] = kernel
 
 
 def candidates(op: Op) -> tuple[Kernel, ...]:
-    """Registered kernels in the order in which they came, then the built-in ones of other names."""
+    """Registered kernels in registration order, then the built-in ones whose names they did not take."""
     _load_entry_points()
     registered = _registered.get(op.name, {})
     return (*registered.values(), *(kernel for kernel in op.kernels if kernel.name not in registered))
@@ -45,7 +45,7 @@ def _load_entry_points() -> None:
     global _entry_points_seen
     if _entry_points_seen:
         return
-    _entry_points_seen = True  # first, because each of them calls `register`
+    _entry_points_seen = True  # set first, because each entry point calls `register`
     for entry in metadata.entry_points(group="eightfold.kernels"):
         try:
             entry_point_packages.add(entry.module.partition(".")[0])
@@ -55,21 +55,21 @@ def _load_entry_points() -> None:
             notice(f"The kernels of entry point {entry.name!r} are left out: {summarize(error)}")
 
 
-def _ask(objections: Objections | None, problem: Problem, device: Device) -> list[str]:
+def _collect_objections(objections: Objections | None, problem: Problem, device: Device) -> list[str]:
     try:
         reasons = objections(problem, device) if objections else None
-        return (
-            [reasons] if reasons and isinstance(reasons, str) else [str(reason) for reason in reasons or ()]
-        )
+        if not reasons:
+            return []
+        return [reasons] if isinstance(reasons, str) else [str(reason) for reason in reasons]
     except Exception as error:
         return [f"its objections raised {summarize(error)}"]
 
 
 def _build(run: Run, problem: Problem, device: Device) -> Run:
-    return lambda *arguments: map_tensors(_as_plain_memory, run(*arguments))
+    return lambda *arguments: map_tensors(_contiguous_and_aligned, run(*arguments))
 
 
-def _as_plain_memory(tensor: Tensor) -> Tensor:
+def _contiguous_and_aligned(tensor: Tensor) -> Tensor:
     """The next kernel was tried on contiguous, aligned inputs, and would misread a transposed view."""
     tensor = tensor.contiguous()
     return tensor.clone() if tensor.data_ptr() % 16 else tensor

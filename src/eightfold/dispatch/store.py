@@ -12,16 +12,17 @@ FORMAT = 1
 
 
 def cache_folder() -> Path:
-    beside_pytorchs = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "eightfold")
-    chosen = os.environ.get("EIGHTFOLD_CACHE_DIR") or beside_pytorchs
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "eightfold")
+    chosen = os.environ.get("EIGHTFOLD_CACHE_DIR") or default
     return Path(os.path.expanduser(chosen))  # noqa: PTH111 (unlike pathlib's, it never raises)
 
 
 class Store:
-    """An entry is one JSON file, renamed into place. Whatever goes wrong here reads as a missing entry."""
+    """An entry is one JSON file, renamed into place. An entry that cannot be read counts as missing."""
 
     def __init__(self, name: str, field: str = "value") -> None:
-        self._folder, self._field = cache_folder() / name, field
+        self._folder = cache_folder() / name
+        self._field = field
 
     def read(self, key: str) -> Any:
         with suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
@@ -31,7 +32,7 @@ class Store:
         return None
 
     def write(self, key: str, value: Any) -> bool:
-        """Returns whether it is stored."""
+        """Returns whether the entry was written."""
         entry = {"format": FORMAT, self._field: value, "checksum": _checksum(key, value)}
         with suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -43,7 +44,7 @@ class Store:
         return False
 
     def clear(self) -> int:
-        """Returns how many entries there were. Unlike the rest, it raises `OSError`."""
+        """Returns how many entries there were. Unlike `read` and `write`, it may raise `OSError`."""
         entries = list(self._folder.glob("*.json"))
         for entry in entries:
             entry.unlink(missing_ok=True)
@@ -51,5 +52,5 @@ class Store:
 
 
 def _checksum(key: str, value: object) -> str:
-    """It covers the key too, so a file that was edited, or copied from another key, is not believed."""
+    """It covers the key too, so a file that was edited or copied from another key is ignored."""
     return hashlib.sha256(json.dumps([key, value], sort_keys=True).encode()).hexdigest()

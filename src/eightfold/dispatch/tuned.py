@@ -1,4 +1,4 @@
-"""The winners that `eightfold tune` found. They only override the rules, so any of them may be missing."""
+"""The winners that `eightfold tune` found. Each overrides a default choice, so any may be missing."""
 
 import hashlib
 import json
@@ -14,9 +14,9 @@ TUNED_AS = "tuned_as"
 
 @dataclass(frozen=True)
 class Outcome:
-    """Both choices are keys of `choices`. Later releases may add fields, but must read these."""
+    """`rule` and `winner` are keys of `choices`. Later releases may add fields, but must read these."""
 
-    rule: str  # what would serve untuned
+    rule: str  # the default choice, which serves without tuning
     winner: str
     rule_microseconds: float
     winner_microseconds: float
@@ -24,14 +24,14 @@ class Outcome:
 
 
 def choices(kernel: Kernel, problem: Problem, device: Device) -> dict[str, Kernel]:
-    """The kernel under each tiling that it offers, by a name that spells it out. The rule's comes first."""
+    """The kernel with each tiling that it offers, by label. The default tiling comes first."""
     try:
         tiled = [kernel.tiled(tiling) for tiling in kernel.tilings(problem, device)] if kernel.tilings else []
-    except Exception:  # its module does not import, say, which is for its trial to report
+    except Exception:  # such as an import error, which the kernel's trial will report
         tiled = []
     if not tiled:
         return {kernel.name: kernel}
-    # Its own tiling stays the plain kernel, whose verdict the engine already has.
+    # The default tiling maps to the untiled kernel, whose verdict the engine already has.
     return {other.label: other for other in tiled} | {tiled[0].label: kernel}
 
 
@@ -59,9 +59,11 @@ class TunedTable:
         return self._store.clear()
 
     def winner(self, device: Device, op: Op, problem: Problem, rule: Kernel) -> Kernel | None:
-        """What was found to beat `rule`. A win over an earlier release's choice does not count."""
+        """The kernel that beat the default, `rule`. A win over an earlier release's default is ignored."""
         outcome = self.read(device, op, problem)
-        if not outcome or outcome.winner == outcome.rule or outcome.rule != own_choice(rule, problem, device):
+        if not outcome or outcome.winner == outcome.rule:
+            return None
+        if outcome.rule != own_choice(rule, problem, device):
             return None
         for kernel in op.kernels:
             if kernel.name == outcome.winner.partition(" ")[0] and not kernel.objections(problem, device):
@@ -70,7 +72,7 @@ class TunedTable:
 
 
 def _key(device: Device, op: Op, problem: Problem) -> str:
-    """Fields at their defaults are left out, so that a problem can gain one and keep its key."""
+    """Fields at their defaults are left out, so that a problem can gain a field and keep its key."""
     shape = {}
     for field in fields(problem):
         value = getattr(problem, field.name)

@@ -1,6 +1,6 @@
-"""Groups with processes behind them: gloo, and NCCL, which is RCCL on AMD's GPUs.
+"""Groups that really communicate, through gloo or NCCL (RCCL on AMD's GPUs).
 
-Each has a backend of its own. PyTorch's default group is left to the user's program, and to other engines.
+Each group has its own backend, which leaves PyTorch's default group to the user's program.
 """
 
 import os
@@ -20,8 +20,9 @@ from eightfold.parallel.group import Collective, Group, Pending
 
 LOOPBACK = "127.0.0.1"
 FOREVER = 365 * 86_400  # seconds
-# It would end the user's process, and cannot see into a graph. Rank 0 keeps a watch of its own.
-_PYTORCHS_WATCH = (
+# PyTorch's watchdog is turned off: it would kill the user's process, and it cannot see inside a CUDA graph.
+# Rank 0 has its own.
+_TORCH_WATCHDOG_VARIABLES = (
     "TORCH_NCCL_ASYNC_ERROR_HANDLING",
     "TORCH_NCCL_ENABLE_MONITORING",
     "TORCH_NCCL_DUMP_ON_TIMEOUT",
@@ -42,11 +43,11 @@ _OPTIONS = {
 
 
 class CollectiveError(Exception):
-    """Mostly the echo of another rank's failure."""
+    """A collective failed, usually because another rank did."""
 
 
 @contextmanager
-def communicating() -> Iterator[None]:
+def _as_collective_error() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
@@ -56,19 +57,19 @@ def communicating() -> Iterator[None]:
 
 
 class ConnectedGroup(Group):
-    start_seconds = 0.0  # for `open` and the first collectives, if they may take longer than a step
+    start_seconds = 0.0  # the time limit for `open` and the first collectives, if they need a longer one
 
     def __init__(self, backend: Any) -> None:
         super().__init__(backend.rank(), backend.size())
         self._backend = backend
         self.communicates = True
-        self.started = 0  # collectives so far, which shows which rank the others wait for
+        self.started = 0  # collectives started so far; it shows which rank the others are waiting for
 
     def open(self) -> None:
-        """Before the first collective. Until then the trials have the GPU, as some take one process only."""
+        """Call it before the first collective, but after the trials: some GPUs admit only one process."""
 
     def abort(self) -> None:
-        """From any thread: releases whatever waits for another rank."""
+        """Unblocks every call that waits for another rank. Any thread may call this."""
         self._backend.abort()
 
     def disconnect(self) -> None:
@@ -76,12 +77,13 @@ class ConnectedGroup(Group):
 
     def _start(self, collective: Collective, x: Tensor, overlap: bool) -> Pending:
         self.started += 1
-        options, sent = _OPTIONS[collective](), x.contiguous()
+        sent = x.contiguous()
+        options = _OPTIONS[collective]()
         options.asyncOp = overlap
-        with communicating():
+        with _as_collective_error():
             if collective == "all_gather":
                 out = x.new_empty((self.size * len(x), *x.shape[1:]))
-                # As bytes, since gloo knows no FP8.
+                # Sent as bytes, because gloo has no FP8 type.
                 work = self._backend._allgather_base(_bytes(out), _bytes(sent), options)
             elif collective == "reduce_scatter":
                 out = x.new_empty((len(x) // self.size, *x.shape[1:]))
@@ -91,8 +93,8 @@ class ConnectedGroup(Group):
                 work = getattr(self._backend, collective.replace("_", ""))([out], options)
 
         def wait() -> Tensor:
-            if work is not None:  # NCCL has none for what it put on the current stream
-                with communicating():
+            if work is not None:  # NCCL returns None for a collective on the current stream
+                with _as_collective_error():
                     work.wait()
             return out
 
@@ -104,23 +106,23 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 class GlooGroup(ConnectedGroup):
-    """A GPU's tensors go through host memory, which serves ranks that share one card: NCCL refuses those."""
+    """GPU tensors go through host memory. So ranks can share one GPU, which NCCL does not allow."""
 
     def __init__(self, store: Any, rank: int, size: int, timeout: float, address: str = LOOPBACK) -> None:
         options = _c10d.ProcessGroupGloo._Options()
         options._timeout = timedelta(seconds=timeout)
-        with communicating():
+        with _as_collective_error():
             options._devices = [_c10d.ProcessGroupGloo.create_device(hostname=address)]
             super().__init__(_c10d.ProcessGroupGloo(store, rank, size, options))
 
     def send_to_all(self, x: Tensor) -> None:
-        with communicating():
+        with _as_collective_error():
             for work in [self._backend.send([x], rank, 0) for rank in range(1, self.size)]:
                 work.wait()
 
     def receive(self, into: Tensor) -> Tensor:
-        """From rank 0. Unlike a collective, it waits without limit."""
-        with communicating():
+        """Receives from rank 0. Unlike a collective, it waits without limit."""
+        with _as_collective_error():
             self._backend.recv([into], 0, 0).wait(timedelta(seconds=FOREVER))
         return into
 
@@ -134,7 +136,7 @@ class GlooGroup(ConnectedGroup):
 
 
 class NcclGroup(ConnectedGroup):
-    """It runs its collectives even with one rank."""
+    """It runs its collectives even if it has only one rank."""
 
     capturable = True
     start_seconds = 300.0  # eight B200s can take a minute
@@ -142,18 +144,19 @@ class NcclGroup(ConnectedGroup):
     def __init__(
         self, store: Any, rank: int, size: int, device: torch.device, one_machine: bool = True
     ) -> None:
-        self._device, self._one_machine = device, one_machine
+        self._device = device
+        self._one_machine = one_machine
         # Transfers get SMs ahead of the GEMMs that they overlap.
         options = _c10d.ProcessGroupNCCL.Options(is_high_priority_stream=True)
         options._timeout = timedelta(seconds=FOREVER)
-        with _environment(dict.fromkeys(_PYTORCHS_WATCH, "0")), communicating():
+        with _environment(dict.fromkeys(_TORCH_WATCHDOG_VARIABLES, "0")), _as_collective_error():
             super().__init__(_c10d.ProcessGroupNCCL(store, rank, size, options))
         _nccl_groups.add(self)
 
     def open(self) -> None:
         # NCCL reads the interface once, so this also holds for every later group in the process.
         interface = {_INTERFACE: "lo"} if self._one_machine and not _user_chose_interface() else {}
-        with _environment(interface), torch.cuda.device(self._device), communicating():
+        with _environment(interface), torch.cuda.device(self._device), _as_collective_error():
             self._backend.eager_connect_single_device(self._device)
 
     def drain_watchdog(self) -> None:
@@ -180,7 +183,7 @@ def drain_rocm_watchdogs() -> None:
 
 
 def _user_chose_interface() -> bool:
-    """In the environment, or in one of NCCL's files, which a variable of ours would override."""
+    """Looks in the environment and in NCCL's config files, since our variable would override those."""
     if os.environ.get(_INTERFACE):
         return True
     for name in (os.environ.get("NCCL_CONF_FILE", ""), *_NCCL_CONFIG_FILES):

@@ -1,4 +1,7 @@
-"""One rank's dealings with the others, beyond a model's collectives: agreeing, and taking orders."""
+"""The control plane: all that ranks say to each other apart from the model's collectives.
+
+They exchange values through the rendezvous store at start-up, and rank 0 sends a command for each step.
+"""
 
 import json
 import threading
@@ -14,93 +17,102 @@ from torch._C._distributed_c10d import PrefixStore
 
 from eightfold.parallel.backends import ConnectedGroup, GlooGroup, NcclGroup
 from eightfold.parallel.group import ALONE, Group
-from eightfold.parallel.rendezvous import POLL_SECONDS, Rendezvous
+from eightfold.parallel.rendezvous import POLL_SECONDS, Rendezvous, Store
 
 Result = TypeVar("Result")
 
-_ORDER_LENGTH = 8
-_SPARE_SECONDS = 5  # before gloo gives up, so that rank 0's watch, which knows more, speaks first
+_COMMAND_LENGTH = 8
+# Added to gloo's timeout, so that rank 0's watchdog fires first: its error says more.
+_SPARE_SECONDS = 5
 
 
 class ControlPlane:
-    """A rank that is alone."""
+    """The control plane of an engine with a single rank, where there is nothing to do."""
 
     group: Group = ALONE
-    ranks_on_device = 1  # ranks that draw on this one's memory
+    ranks_on_device = 1  # how many ranks share this rank's GPU, or its machine's memory on a CPU
 
     def exchange(self, value: Any) -> list[Any]:
-        """Every rank's value, by way of JSON. It waits for as long as they all live."""
+        """Returns every rank's value, sent as JSON. It waits for as long as all ranks are alive."""
         return [value]
 
     def watchdog(self) -> AbstractContextManager[None]:
-        """Inside, ranks that stop getting on are a failure."""
+        """Inside this block, the engine fails if the ranks stop making progress."""
         return nullcontext()
 
     def startup_watchdog(self) -> AbstractContextManager[None]:
-        """As `watched`, with the longer limit that NCCL needs to start and to run its first collectives."""
+        """Like `watchdog`, with the longer limit that NCCL needs to start and run its first collectives."""
         return nullcontext()
 
     def check(self) -> None:
-        """Raises if a rank is lost."""
+        """Raises if a rank has failed."""
 
     def abort(self, error: BaseException) -> None:
-        """Called when this rank leaves a step half done."""
+        """Stops all ranks. Call it when this rank leaves a step half done: they cannot get back in step."""
 
     def close(self) -> None:
         pass
 
 
 class ConnectedControlPlane(ControlPlane):
-    """`connect` gives it its group."""
+    """The control plane of one rank among several. Its group can run collectives only after `connect`."""
 
-    def __init__(self, rendezvous: Rendezvous, store: Any, rank: int, size: int) -> None:
-        self.group, self.rendezvous, self.store = Group(rank, size), rendezvous, store
-        self._rounds = count()
-        self._orders: Any = None
-        self.cleanups: list[Callable[[], None]] = []  # of whatever must go before the group can
+    def __init__(self, rendezvous: Rendezvous, store: Store, rank: int, size: int) -> None:
+        self.group = Group(rank, size)
+        self.rendezvous = rendezvous
+        self.store = store
+        self._exchange_ids = count()
+        self._commands: GlooGroup | None = None
+        self.cleanups: list[Callable[[], None]] = []  # each frees something that holds on to the group
 
     @property
     def progress(self) -> int:
+        """How many collectives this rank has started."""
         return self.group.started if isinstance(self.group, ConnectedGroup) else 0
 
     def exchange(self, value: Any) -> list[Any]:
-        turn, pause = next(self._rounds), 0.001
-        keys = [f"exchange/{turn}/{rank}" for rank in range(self.group.size)]
+        exchange_id = next(self._exchange_ids)
+        keys = [f"exchange/{exchange_id}/{rank}" for rank in range(self.group.size)]
         self.store.set(keys[self.group.rank], json.dumps(value))
-        while not self.store.check(keys):  # the store's own wait would be deaf to Ctrl-C
+        pause = 0.001
+        while not self.store.check(keys):  # the store's own wait would ignore Ctrl-C
             self.check()
-            time.sleep(pause := min(1.3 * pause, POLL_SECONDS))
+            time.sleep(pause)
+            pause = min(1.3 * pause, POLL_SECONDS)
         return [json.loads(text) for text in self.store.multi_get(keys)]
 
-    def connect(self, device: torch.device, memory: str, address: str, one_machine: bool) -> None:
-        """`memory` names this rank's card or machine, and `address` is where the others can reach it."""
-        memories, place = self.exchange(memory), (self.group.rank, self.group.size)
-        self.ranks_on_device, timeout = memories.count(memory), self.rendezvous.timeout + _SPARE_SECONDS
+    def connect(self, device: torch.device, device_id: str, address: str, one_machine: bool) -> None:
+        """`device_id` identifies this rank's GPU, or its machine on a CPU. Others reach it at `address`."""
+        device_ids = self.exchange(device_id)
+        self.ranks_on_device = device_ids.count(device_id)
+        rank = self.group.rank
+        size = self.group.size
+        timeout = self.rendezvous.timeout + _SPARE_SECONDS
 
         def gloo_group(name: str) -> GlooGroup:
-            return GlooGroup(PrefixStore(name, self.store), *place, timeout, address)
+            return GlooGroup(PrefixStore(name, self.store), rank, size, timeout, address)
 
         def nccl_group(name: str) -> NcclGroup:
             # Ranks wait at the store while NCCL starts on rank 0, so this connection has NCCL's limit.
             limit = max(NcclGroup.start_seconds, self.rendezvous.timeout) + _SPARE_SECONDS
             store = self.rendezvous._replace(timeout=limit).connect()
-            return NcclGroup(PrefixStore(name, store), *place, device, one_machine)
+            return NcclGroup(PrefixStore(name, store), rank, size, device, one_machine)
 
-        uses_nccl = device.type == "cuda" and len(set(memories)) == len(memories)
+        uses_nccl = device.type == "cuda" and len(set(device_ids)) == size
         tensor_group = nccl_group if uses_nccl else gloo_group
         with self.watchdog():
-            self._orders = self._unless_lost(lambda: gloo_group("orders"))
+            self._commands = self._run_interruptibly(lambda: gloo_group("commands"))
         with self.watchdog():
-            self.group = self._unless_lost(lambda: tensor_group("tensors"))
+            self.group = self._run_interruptibly(lambda: tensor_group("tensors"))
 
     def open(self) -> None:
         assert isinstance(self.group, ConnectedGroup)
         with self.startup_watchdog():
-            self._unless_lost(self.group.open)
+            self._run_interruptibly(self.group.open)
             self.exchange("opened")
 
-    def _unless_lost(self, connect: Callable[[], Result]) -> Result:
-        """A backend cannot be aborted while it connects, so that gets a thread which can be left behind."""
+    def _run_interruptibly(self, connect: Callable[[], Result]) -> Result:
+        """A backend cannot be aborted while it connects, so it connects in a thread that can be abandoned."""
         outcome: Future[Result] = Future()
 
         def run() -> None:
@@ -119,22 +131,25 @@ class ConnectedControlPlane(ControlPlane):
             self.cleanups.pop()()
 
     def disconnect(self) -> None:
-        """Gives the ports back."""
+        """Frees the ports."""
         if isinstance(self.group, ConnectedGroup):
             self.group.disconnect()
-        self.store = self._orders = None
+        self.store = None
+        self._commands = None
 
     def broadcast(self, numbers: list[int]) -> list[int]:
-        """Rank 0's numbers. The others give as many of any value, and wait without limit."""
+        """Returns rank 0's numbers. Other ranks pass a list of the same length, and wait without limit."""
+        assert self._commands is not None
         message = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         if self.group.rank == 0:
-            self._orders.send_to_all(message)
+            self._commands.send_to_all(message)
             return numbers
-        return list(self._orders.receive(message).tolist())
+        return list(self._commands.receive(message).tolist())
 
     def send_command(self, *numbers: int) -> None:
-        self.broadcast([*numbers, *[0] * (_ORDER_LENGTH - len(numbers))])
+        padding = [0] * (_COMMAND_LENGTH - len(numbers))
+        self.broadcast([*numbers, *padding])
 
     def receive_command(self) -> list[int]:
-        """Padded with zeros."""
-        return self.broadcast([0] * _ORDER_LENGTH)
+        """The numbers that rank 0 passed to `send_command`, padded with zeros."""
+        return self.broadcast([0] * _COMMAND_LENGTH)

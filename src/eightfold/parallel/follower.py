@@ -1,4 +1,4 @@
-"""Every rank but the first, and the process that minds them on another machine."""
+"""The followers: every rank but rank 0, and the process that supervises them on another machine."""
 
 import os
 import threading
@@ -8,30 +8,40 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from eightfold.errors import EightfoldError, summarize
 from eightfold.parallel.backends import CollectiveError
 from eightfold.parallel.control_plane import ConnectedControlPlane
 from eightfold.parallel.processes import RankProcesses
-from eightfold.parallel.rendezvous import CLOSED, POLL_SECONDS, Rendezvous, get_stop_reason, set_stop_reason
+from eightfold.parallel.rendezvous import (
+    CLOSED,
+    MACHINES_JOINED,
+    MACHINES_LEFT,
+    POLL_SECONDS,
+    Rendezvous,
+    Store,
+    get_stop_reason,
+    heartbeat_key,
+    set_stop_reason,
+)
 from eightfold.process import exit_with_children
 
-_ECHO_SECONDS = 2
+_ROOT_CAUSE_SECONDS = 2  # how long to wait for another rank to report why a collective broke
 
 
 def run_follower_rank(
     rendezvous: Rendezvous, rank: int, work: Callable[[ConnectedControlPlane], None]
 ) -> NoReturn:
-    """Runs `work` in a process of its own, and reports how it failed."""
-    with suppress(RuntimeError):  # the store's: rank 0 is gone, and there is nobody to tell
+    """Runs `work`, tells rank 0 if it fails, and ends this process."""
+    with suppress(RuntimeError):  # the store raises this when rank 0 is gone, so there is nobody to tell
         store = rendezvous.connect()
         control = ConnectedControlPlane(rendezvous, store, rank, int(store.get("size")))
-        threading.Thread(target=_beat, args=(rendezvous, control), daemon=True).start()
+        threading.Thread(target=_send_heartbeats, args=(rendezvous, control), daemon=True).start()
         try:
             work(control)
         except CollectiveError as error:
-            time.sleep(_ECHO_SECONDS)  # another rank's failure, if that is what it was, should come first
+            time.sleep(_ROOT_CAUSE_SECONDS)
             set_stop_reason(store, f"Rank {rank} cannot communicate: {error}")
         except EightfoldError as error:
             set_stop_reason(store, f"Rank {rank}: {error}")
@@ -42,54 +52,64 @@ def run_follower_rank(
     exit_with_children()
 
 
-def _beat(rendezvous: Rendezvous, control: ConnectedControlPlane) -> None:
+def _send_heartbeats(rendezvous: Rendezvous, control: ConnectedControlPlane) -> None:
+    """Ends this process when rank 0 is gone."""
     with suppress(RuntimeError):
         store = rendezvous.connect()
         for beat in count():
-            store.set(f"beat/{control.group.rank}", f"{beat} {control.progress}")
+            store.set(heartbeat_key(control.group.rank), f"{beat} {control.progress}")
             time.sleep(POLL_SECONDS)
     exit_with_children()
 
 
 def supervise_machine(
-    rendezvous: Rendezvous, machine: int, start: Callable[[Any, RankProcesses, str], None]
+    rendezvous: Rendezvous, node_rank: int, start_ranks: Callable[[Store, RankProcesses, str], None]
 ) -> None:
-    """Calls `start(store, processes, this machine's address)`, and waits for the engine's end."""
-    processes, address = RankProcesses(), rendezvous.own_address()
+    """Calls `start_ranks(store, processes, this machine's address)`, and waits until the engine stops."""
+    processes = RankProcesses()
+    address = rendezvous.own_address()
     try:
         store = rendezvous.connect()
-        if store.add(f"machine/{machine}", 1) > 1:
+        if store.add(f"machine/{node_rank}", 1) > 1:
             raise EightfoldError(
-                f"The engine at {rendezvous} has a machine with node_rank {machine} already."
+                f"The engine at {rendezvous} has a machine with node_rank {node_rank} already."
             )
-        store.add("came", 1)
+        store.add(MACHINES_JOINED, 1)
         try:
-            start(store, processes, address)
-            while (end := _look_quietly(store)) is None:
-                if death := processes.death():
-                    set_stop_reason(store, death)
-                time.sleep(POLL_SECONDS)
+            start_ranks(store, processes, address)
+            stop_reason = _wait_for_stop(store, processes)
         except (EightfoldError, KeyboardInterrupt) as error:
             why = str(error) or "It was interrupted."
-            set_stop_reason(store, f"The machine with node_rank {machine} left. {why}")
-            store.add("left", 1)
+            set_stop_reason(store, f"The machine with node_rank {node_rank} left. {why}")
+            store.add(MACHINES_LEFT, 1)
             raise
-        store.add("left", 1)
+        store.add(MACHINES_LEFT, 1)
     except RuntimeError as error:
         raise EightfoldError(f"Rank 0, at {rendezvous}, is gone.") from error
     finally:
         processes.kill()
-    if end != CLOSED:
-        raise EightfoldError(end)
+    if stop_reason != CLOSED:
+        raise EightfoldError(stop_reason)
 
 
-def _look_quietly(store: Any) -> str | None:
-    """If rank 0 is gone, the store prints a C++ stack trace before it raises."""
-    errors = os.dup(2)
+def _wait_for_stop(store: Store, processes: RankProcesses) -> str:
+    """Returns the stop reason. If one of this machine's ranks dies, that becomes the reason."""
+    while True:
+        reason = _get_stop_reason_quietly(store)
+        if reason is not None:
+            return reason
+        if death := processes.describe_death():
+            set_stop_reason(store, death)
+        time.sleep(POLL_SECONDS)
+
+
+def _get_stop_reason_quietly(store: Store) -> str | None:
+    """If rank 0 is gone, the store prints a C++ stack trace before it raises. This hides the trace."""
+    saved_stderr = os.dup(2)
     try:
-        with Path(os.devnull).open("wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
+        with Path(os.devnull).open("wb") as devnull:
+            os.dup2(devnull.fileno(), 2)
         return get_stop_reason(store)
     finally:
-        os.dup2(errors, 2)
-        os.close(errors)
+        os.dup2(saved_stderr, 2)
+        os.close(saved_stderr)

@@ -9,13 +9,13 @@ Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "broadcast"]
 
 
 class Pending(NamedTuple):
-    """A collective under way. On a GPU `wait` holds up the current stream, and not the host."""
+    """A collective under way. On a GPU, `wait` blocks the current stream, not the host."""
 
     wait: Callable[[], Tensor]
 
 
 class Group:
-    """This class has no processes behind it. It is enough to declare and bind one rank's share of a model.
+    """This base class cannot communicate. It is enough for declaring and binding one rank's shard.
 
     All ranks must call the same collectives in the same order, with equal shapes. Gathering and scattering
     go along the first axis, in the order of the ranks. A tensor that is being sent must not be written to.
@@ -24,19 +24,20 @@ class Group:
     capturable = False  # whether its collectives may run inside a CUDA graph
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
-        self.rank, self.size = rank, size
-        self.communicates = size > 1  # layers call no collective otherwise
+        self.rank = rank
+        self.size = size
+        self.communicates = size > 1  # if False, layers skip their collectives
 
     def share(self, count: int) -> range:
-        """This rank's part of `count` things. Parts differ by one at most."""
+        """This rank's part of `count` things. The parts' sizes differ by one at most."""
         return range(self.rank * count // self.size, (self.rank + 1) * count // self.size)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum, with the same bits on every rank. It may take the place of `x`."""
+        """The sum, with the same bits on every rank. It may overwrite `x`."""
         return self._start("all_reduce", x, overlap=False).wait()
 
     def broadcast(self, x: Tensor) -> Tensor:
-        """Rank 0's `x`, which takes the place of a contiguous one."""
+        """Returns rank 0's `x`. A contiguous `x` is overwritten with it."""
         return self._start("broadcast", x, overlap=False).wait()
 
     def all_gather(self, x: Tensor) -> Tensor:
@@ -48,7 +49,7 @@ class Group:
         return self._start("reduce_scatter", x, overlap=False).wait()
 
     def start_all_gather(self, x: Tensor) -> Pending:
-        """Runs beside what is launched until `wait`, which must come within the same step."""
+        """Overlaps with the kernels launched before `wait`, which must be called in the same step."""
         return self._start("all_gather", x, overlap=True)
 
     def start_reduce_scatter(self, x: Tensor) -> Pending:

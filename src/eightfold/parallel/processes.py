@@ -20,7 +20,8 @@ class RankProcesses:
         # Standard output is kept for results.
         self._by_rank[rank] = Child(module, arguments, output=_STDERR, environment=environment)
 
-    def death(self) -> str | None:
+    def describe_death(self) -> str | None:
+        """None while every rank is alive."""
         for rank, child in list(self._by_rank.items()):
             status = child.wait(0)
             if status is not None:

@@ -1,4 +1,4 @@
-"""Where ranks find each other: a key-value store in rank 0's process, which holds nothing but text."""
+"""The rendezvous: a key-value store in rank 0's process, where ranks find each other. It holds only text."""
 
 import socket
 import time
@@ -11,11 +11,18 @@ from torch._C._distributed_c10d import TCPStore
 from eightfold.console import notice
 from eightfold.errors import EightfoldError
 
-JOIN_SECONDS = 600.0  # seconds for a process, or a machine, to turn up
-POLL_SECONDS = 0.2  # seconds between looks at the store
-CLOSED = "closed"  # the end that is no failure
-_END = "end"
-_DNS_RETRY_SECONDS = 1.0  # seconds between questions to the name server
+JOIN_SECONDS = 600.0  # how long to wait for a rank or a machine to connect
+POLL_SECONDS = 0.2
+_DNS_RETRY_SECONDS = 1.0
+
+CLOSED = "closed"  # the stop reason of a normal shutdown
+
+# Keys in the store.
+MACHINES_JOINED = "machines/joined"
+MACHINES_LEFT = "machines/left"
+_STOP_REASON = "stop reason"
+
+Store = Any  # a TCPStore, whose type stubs lack most of its methods
 
 
 class Rendezvous(NamedTuple):
@@ -28,11 +35,11 @@ class Rendezvous(NamedTuple):
 
     @property
     def on_loopback(self) -> bool:
-        """For the meeting that `host` returned, whose address is numeric."""
+        """Only for a rendezvous that `host` returned, whose address is numeric."""
         return ip_address(self.address).is_loopback
 
-    def host(self) -> tuple["Rendezvous", Any]:
-        """Listens on its own address alone. Returns itself with the port that it got, and the store."""
+    def host(self) -> tuple["Rendezvous", Store]:
+        """Starts the store, listening on this address only. Also returns the address and port that it got."""
         try:
             # Debian's /etc/hosts gives a machine's own name a loopback address, perhaps beside a real one.
             address = min(self._resolve(), key=_is_local_only)
@@ -43,16 +50,16 @@ class Rendezvous(NamedTuple):
                 f"Cannot listen on {self}: {error.strerror}. master_addr must be an address of the machine "
                 "with node_rank 0, and master_port a free port."
             ) from error
-        rendezvous = self._replace(address=listener.getsockname()[0], port=listener.getsockname()[1])
-        return rendezvous, rendezvous.connect(
-            is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
+        address, port = listener.getsockname()[:2]
+        rendezvous = self._replace(address=address, port=port)
+        store = rendezvous.connect(is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+        return rendezvous, store
 
-    def connect(self, **options: Any) -> Any:
+    def connect(self, **options: Any) -> Store:
         return TCPStore(self.address, self.port, timeout=timedelta(seconds=self.timeout), **options)
 
     def own_address(self) -> str:
-        """This machine's address on the way to the meeting. It waits until somebody listens there."""
+        """The address from which this machine reaches the rendezvous. Waits until rank 0 listens there."""
         deadline = time.monotonic() + JOIN_SECONDS
         while True:
             try:
@@ -91,10 +98,14 @@ def _is_local_only(address: str) -> bool:
     return ip_address(address).is_loopback or ip_address(address).is_link_local
 
 
-def set_stop_reason(store: Any, reason: str) -> str:
-    """The first reason counts, and is returned: later ones are its echoes."""
-    return str(store.compare_set(_END, "", reason).decode())
+def heartbeat_key(rank: int) -> str:
+    return f"heartbeat/{rank}"
 
 
-def get_stop_reason(store: Any) -> str | None:
-    return store.get(_END).decode() if store.check([_END]) else None
+def set_stop_reason(store: Store, reason: str) -> str:
+    """Asks all ranks to stop. Keeps and returns the first reason, since later failures follow from it."""
+    return str(store.compare_set(_STOP_REASON, "", reason).decode())
+
+
+def get_stop_reason(store: Store) -> str | None:
+    return store.get(_STOP_REASON).decode() if store.check([_STOP_REASON]) else None

@@ -1,4 +1,4 @@
-"""Compiling kernels for a GPU without running them, or having it."""
+"""Compiles kernels without running them, for a GPU that need not be present."""
 
 import re
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ class Binary(NamedTuple):
         return set(_MATRIX_INSTRUCTION.findall(self.assembly))
 
 
-# Inside `compiling_for`, where a launch puts its binary in place of running it.
+# Set inside `compiling_for`. A launch then appends its binary to this list instead of running it.
 compiled: ContextVar[list[Binary] | None] = ContextVar("compiled", default=None)
 
 
@@ -29,10 +29,11 @@ class _AbsentGpu:
     """As much of a Triton driver as compiling needs."""
 
     def __init__(self, device: Device) -> None:
-        self._vendor, self._arch = device.vendor, device.host_arch or device.arch
+        self._vendor = device.vendor
+        self._arch = device.host_arch or device.arch
 
     def get_current_device(self) -> str:
-        return self._arch  # Triton files its binaries under this, apart from any real GPU's
+        return self._arch  # Triton caches binaries under this key, apart from any real GPU's
 
     def get_current_stream(self, device: str) -> int:
         return 0
@@ -47,7 +48,10 @@ class _AbsentGpu:
 
 @contextmanager
 def compiling_for(device: Device) -> Iterator[list[Binary]]:
-    """Inside, a launch only compiles, into the same disk cache as a real one. For a trial's process alone."""
+    """Inside this block, a launch only compiles, into Triton's usual disk cache.
+
+    It patches Triton for the whole process, so use it only in a trial process.
+    """
     from triton.runtime import JITFunction, driver
 
     binaries: list[Binary] = []
@@ -61,7 +65,7 @@ def compiling_for(device: Device) -> Iterator[list[Binary]]:
         kernel = launch(function, *arguments, **options | {"warmup": True})
         binaries.append(Binary(kernel.metadata.shared, kernel.asm["ptx" if device.capability else "amdgcn"]))
 
-    # Triton's own way to set a driver cannot be undone where there is no real one to go back to.
+    # Triton's own call to set a driver cannot be undone on a machine that has no real driver.
     absent = _AbsentGpu(device)
     with (
         mock.patch.object(type(driver), "active", property(lambda _: absent), create=True),

@@ -1,4 +1,4 @@
-"""Running a kernel beside its reference, in memory where its mistakes show."""
+"""Checks one call of a kernel against its reference, in guarded memory that exposes stray accesses."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,13 +14,13 @@ from eightfold.dispatch.trial.compare import map_tensors, mismatch, same_bits
 def check(op: Op, run: Run, arguments: tuple[Any, ...], tolerance: float) -> tuple[Any, str | None]:
     """Returns the kernel's result, and what is wrong with it if anything is.
 
-    The kernel gets guarded copies of the arguments, which must end up as the reference leaves the originals.
+    The kernel gets guarded copies of the arguments. It must modify them as the reference does the originals.
     """
     memory = GuardedMemory()
     copies = memory.copy(arguments)
     with memory:
         result = run(*copies)
-    return result, memory.breach() or disagreement(op, result, copies, arguments, tolerance)
+    return result, memory.find_overwritten_guard() or disagreement(op, result, copies, arguments, tolerance)
 
 
 def disagreement(
@@ -63,21 +63,22 @@ class GuardedMemory(TorchFunctionMode):
         return self._allocate_like(result) if func in _ALLOCATORS else result
 
     def copy(self, value: Any) -> Any:
-        """`value` with each tensor in it moved between guards, strides kept. A stray read then gives NaN."""
+        """Copies each tensor in `value` between guard bytes, keeping its strides. A stray read gives NaN."""
         return map_tensors(lambda tensor: self._allocate_like(tensor).copy_(tensor), value)
 
-    def breach(self) -> str | None:
-        """The first overwritten guard, in words."""
+    def find_overwritten_guard(self) -> str | None:
+        """Describes the first guard that was overwritten, if any was."""
         guards = [
             guard for block, _ in self._blocks for guard in (block[:_GUARD_BYTES], block[-_GUARD_BYTES:])
         ]
-        for device in {guard.device for guard in guards}:  # all at once, as each look waits for the GPU
+        for device in {guard.device for guard in guards}:  # in one read, since each read waits for the GPU
             own = [index for index, guard in enumerate(guards) if guard.device == device]
             broken = (torch.stack([guards[index] for index in own]) != _NAN_BYTE).any(dim=1).tolist()
             if any(broken):
-                block, side = divmod(own[broken.index(True)], 2)
-                shape = self._blocks[block][1]
-                return f"wrote out of bounds, {('before', 'after')[side]} a tensor of shape {[*shape]}"
+                block_index, is_after = divmod(own[broken.index(True)], 2)
+                _, shape = self._blocks[block_index]
+                side = "after" if is_after else "before"
+                return f"wrote out of bounds, {side} a tensor of shape {list(shape)}"
         return None
 
     def _allocate_like(self, like: Tensor) -> Tensor:

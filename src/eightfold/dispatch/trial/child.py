@@ -1,4 +1,8 @@
-"""The process in which trials run. It takes jobs from `worker.TrialProcess` and answers in JSON."""
+"""The child process in which trials run, so that a kernel that crashes or hangs cannot harm the engine.
+
+`TrialProcess` is the engine's handle on it, and `main` is what it runs. The engine sends pickled jobs. The
+child answers in JSON: "started" when it has a job, "running" around each run of the kernel, then the verdict.
+"""
 
 import faulthandler
 import json
@@ -28,15 +32,18 @@ from eightfold.dispatch.trial.verdicts import Timed, Verdict
 from eightfold.errors import summarize
 from eightfold.process import Child, describe_exit
 
-_IDLE_SECONDS = 30  # then it leaves, and gives its GPU memory back
+IN_TRIAL = "EIGHTFOLD_IN_TRIAL"  # an environment variable that is set in the child
+_IDLE_SECONDS = 30  # after this long without a job, the child exits to free its GPU memory
+_SETUP_SECONDS = 600.0  # the time limit for all but the kernel's own run: imports, compilers, references
 _OUT_OF_MEMORY = ("out of memory", "alloc_failed", "can't allocate memory")
-_PATIENCE = 600.0  # seconds for all that is not the kernel's own run: imports, compilers, references
-IN_TRIAL = "EIGHTFOLD_IN_TRIAL"
+
+Action = Literal["compile", "run"]
 
 
 def new_log() -> Path:
     """An empty file for whatever trial processes print."""
-    prefix, folder = time.strftime("trials-%Y%m%d-%H%M%S-"), cache_folder() / "logs"
+    prefix = time.strftime("trials-%Y%m%d-%H%M%S-")
+    folder = cache_folder() / "logs"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         descriptor, name = tempfile.mkstemp(".log", prefix, folder)
@@ -50,16 +57,17 @@ class TrialProcess:
     """One long-lived child, started when it is first needed and again only after a fault."""
 
     def __init__(self, device: Device, timeout: float) -> None:
-        self._device, self._timeout = device, timeout
+        self._device = device
+        self._timeout = timeout
         self._child: Child | None = None
         self._cancelled = False
 
-    def ask(self, verb: Literal["compile", "run"], packed_job: bytes, log: Path) -> Verdict:
-        # A child that was idle may be leaving just now, so one that never takes the job is given a successor.
+    def ask(self, action: Action, packed_job: bytes, log: Path) -> Verdict:
+        # An idle child may be exiting at this very moment. If it does not take the job, start a new one.
         for _ in range(2):
             if self._cancelled:
                 break
-            if verdict := self._converse(verb, packed_job, log):
+            if verdict := self._send_job(action, packed_job, log):
                 return verdict
         return Verdict("the trial process would not start", lasting=False)
 
@@ -72,30 +80,33 @@ class TrialProcess:
         return child.stop() or 0
 
     def cancel(self) -> None:
-        """From another thread: makes `ask` return at once."""
+        """Makes `ask` return at once. Call it from another thread."""
         self._cancelled = True
         if child := self._child:
             child.kill()
 
-    def _converse(self, verb: str, packed_job: bytes, log: Path) -> Verdict | None:
-        """None if the child went away without taking the job."""
+    def _send_job(self, action: Action, packed_job: bytes, log: Path) -> Verdict | None:
+        """Waits for the verdict. Returns None if the child exited without taking the job."""
         self._child = self._child or self._start(log)
         child = self._child
-        connection = child.connection
-        started = running = False
+        started = False
+        setup_limit = max(_SETUP_SECONDS, self._timeout)
+        limit = setup_limit
         try:
-            connection.send((verb, packed_job))
-            while connection.poll(limit := self._timeout if running else max(_PATIENCE, self._timeout)):
-                message = json.loads(connection.recv_bytes())
-                started, running = True, message.get("running", False)
+            child.connection.send((action, packed_job))
+            while child.connection.poll(limit):
+                message = json.loads(child.connection.recv_bytes())
+                started = True
+                limit = self._timeout if message.get("running") else setup_limit
                 if "verdict" in message:
-                    if message["leaving"]:
+                    if message["exiting"]:
                         self.stop()
-                    return (Timed if "microseconds" in message["verdict"] else Verdict)(**message["verdict"])
+                    verdict_class = Timed if "microseconds" in message["verdict"] else Verdict
+                    return verdict_class(**message["verdict"])
         except (EOFError, OSError):
-            child.wait(10)  # its own status says more than that of our kill
+            child.wait(10)  # its own exit status says more than the one that our kill would give it
             status = self.stop()
-            return _crash(status) if started else None
+            return _crash_verdict(status) if started else None
         except BaseException:
             self.stop()
             raise
@@ -109,48 +120,51 @@ class TrialProcess:
         log.parent.mkdir(parents=True, exist_ok=True)  # the cache may be deleted at any moment
         with log.open("ab") as output:
             return Child(
-                "eightfold.dispatch.trial.child",
+                __name__,
                 self._timeout,
                 output=output.fileno(),
                 environment=environment,
             )
 
 
-def _crash(status: int) -> Verdict:
+def _crash_verdict(status: int) -> Verdict:
     if status == -signal.SIGKILL:
         return Verdict(
-            "its trial was killed, probably for want of memory, and will be held again", lasting=False
+            "its trial was killed, probably for lack of memory, and will be repeated", lasting=False
         )
     if -status in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-        return Verdict("its trial was stopped from outside, and will be held again", lasting=False)
+        return Verdict("its trial was stopped from outside, and will be repeated", lasting=False)
     return Verdict(f"crashed its process ({describe_exit(status)})", whole_op=True)
 
 
-class _Child:
+class _JobLoop:
+    """The child's side."""
+
     def __init__(self, parent: Connection, timeout: float) -> None:
-        self._parent, self._timeout = parent, timeout
+        self._parent = parent
+        self._timeout = timeout
 
     def serve(self) -> None:
         while self._parent.poll(_IDLE_SECONDS):
             try:
-                verb, packed = self._parent.recv()
+                action, packed = self._parent.recv()
             except EOFError:
                 return
-            self._say(started=True)
-            verdict, tainted = self._judge(verb, packed)
+            self._send(started=True)
+            verdict, tainted = self._judge(action, packed)
             sys.stdout.flush()
-            self._say(verdict=asdict(verdict), leaving=tainted)
+            self._send(verdict=asdict(verdict), exiting=tainted)
             if tainted:
                 return
 
-    def _say(self, **message: Any) -> None:
+    def _send(self, **message: Any) -> None:
         self._parent.send_bytes(json.dumps(message).encode())
 
-    def _judge(self, verb: str, packed: bytes) -> tuple[Verdict, bool]:
-        """The verdict, and whether this process can no longer be trusted."""
+    def _judge(self, action: Action, packed: bytes) -> tuple[Verdict, bool]:
+        """Returns the verdict, and whether this process may be corrupted and has to exit."""
         try:
             job: Job = pickle.loads(packed)
-            if verb == "run" and job.device.is_gpu:
+            if action == "run" and job.device.is_gpu:
                 torch.cuda.set_device(job.device.torch)
                 torch.cuda.empty_cache()
                 torch.cuda.synchronize()
@@ -158,13 +172,13 @@ class _Child:
             traceback.print_exc()
             return Verdict(f"its trial could not be set up: {summarize(error)}", lasting=False), False
         try:
-            if verb == "compile":
+            if action == "compile":
                 return compile_only(job), False
             if job.stopwatch:
-                with torch.inference_mode(), self._on_the_clock(job.device):
+                with torch.inference_mode(), self._kernel_timeout(job.device):
                     return Timed(microseconds=job.stopwatch(job)), False
             with torch.inference_mode():
-                verdict = run_trial(job, lambda: self._on_the_clock(job.device))
+                verdict = run_trial(job, lambda: self._kernel_timeout(job.device))
             return verdict, "out of bounds" in (verdict.fault or "")
         except NotCapturable:
             return Verdict(capturable=False), True
@@ -172,20 +186,21 @@ class _Child:
             print(f"{job.op.name} kernel {job.kernel.label!r} on {job.problem}:", file=sys.stderr)
             traceback.print_exc()
             if isinstance(error, MemoryError | torch.OutOfMemoryError) or _says_out_of_memory(error):
-                return Verdict("memory ran out in its trial, which will be held again", lasting=False), False
-            lasting = not _blames_the_machine(error)
-            if verb == "compile":
+                return Verdict("memory ran out in its trial, which will be repeated", lasting=False), False
+            lasting = not _is_environment_error(error)
+            if action == "compile":
                 return Verdict(f"does not compile: {summarize(error)}", lasting=lasting), False
-            if job.device.is_gpu and (fatal := _gpu_error()):
+            fatal = _gpu_error() if job.device.is_gpu else None
+            if fatal:
                 return Verdict(f"crashed: {summarize(fatal)}", whole_op=True), True
             return Verdict(f"raised {summarize(error)}", lasting=lasting), False
 
     @contextmanager
-    def _on_the_clock(self, device: Device) -> Iterator[None]:
+    def _kernel_timeout(self, device: Device) -> Iterator[None]:
         if device.is_gpu:
             torch.cuda.synchronize()
-        self._say(running=True)
-        # In case the engine is gone and a hung kernel holds the GIL: this timer needs neither.
+        self._send(running=True)
+        # This timer ends the process even if the engine is gone and a hung kernel holds the GIL.
         faulthandler.dump_traceback_later(self._timeout + 5, exit=True)
         try:
             yield
@@ -193,23 +208,23 @@ class _Child:
                 torch.cuda.synchronize()
         finally:
             faulthandler.cancel_dump_traceback_later()
-            self._say(running=False)
+            self._send(running=False)
 
 
 def _says_out_of_memory(error: Exception) -> bool:
     return any(words in str(error).lower() for words in _OUT_OF_MEMORY)
 
 
-def _blames_the_machine(error: BaseException | None) -> bool:
-    """A missing file, package or C compiler can be put right without any change that a verdict's key sees."""
+def _is_environment_error(error: BaseException | None) -> bool:
+    """A missing file, package or C compiler. Fixing it leaves the verdict's key as it is, so do not cache."""
     if error is None:
         return False
     own = isinstance(error, OSError | ImportError | SubprocessError) or "C compiler" in str(error)
-    return own or _blames_the_machine(error.__cause__)
+    return own or _is_environment_error(error.__cause__)
 
 
 def _gpu_error() -> Exception | None:
-    """An illegal access spoils the CUDA context for good; a mere exception does not."""
+    """An illegal access breaks the CUDA context for good, which an ordinary exception does not."""
     try:
         torch.cuda.synchronize()
     except RuntimeError as error:
@@ -221,5 +236,5 @@ def main(parent: Connection, timeout: float) -> None:
     faulthandler.enable()
     warnings.filterwarnings("ignore", "Synchronization debug mode")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    _Child(parent, timeout).serve()
-    os._exit(0)  # an orderly exit can hang in a spoilt CUDA context
+    _JobLoop(parent, timeout).serve()
+    os._exit(0)  # an orderly exit can hang in a broken CUDA context

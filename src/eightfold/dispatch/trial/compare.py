@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 # Rounding differences move a few FP8 codes by one. A cast that truncates moves half of them.
-_MOST_MOVED_CODES = 0.3
-# Interquartile ranges by which a column of one row must pass the others' errors. Rounding in a 4-bit
-# kernel reaches 6 on random weights and seldom 30 on real ones, whose rows differ in size.
+_MAX_MOVED_CODES = 0.3
+# In a result of one row, a column is an outlier if its error exceeds the others' by this many interquartile
+# ranges. Rounding in a 4-bit kernel reaches 6 on random weights, and rarely 30 on real ones, whose rows
+# differ in magnitude.
 _OUTLIER_FENCE = 32
-_TYPICAL_CODE = 160  # the spread of 128 normal values, once the largest is 448
+_TYPICAL_CODE = 160  # the standard deviation of 128 normal values, scaled so that the largest is 448
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -36,14 +37,14 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 def same_bits(first: Any, second: Any) -> bool:
     integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-    verdicts: dict[torch.device, list[Tensor]] = {}  # read together, as each read waits for the GPU
+    matches: dict[torch.device, list[Tensor]] = {}  # read together, as each read waits for the GPU
     for a, b in zip(tensors_in(first), tensors_in(second), strict=True):
         if (a.shape, a.itemsize, a.device) != (b.shape, b.itemsize, b.device):
             return False
         if a is not b:
             same = a.view(integers[a.itemsize]) == b.view(integers[b.itemsize])
-            verdicts.setdefault(a.device, []).append(same.all())
-    return all(torch.stack(each).all() for each in verdicts.values())
+            matches.setdefault(a.device, []).append(same.all())
+    return all(torch.stack(each).all() for each in matches.values())
 
 
 def _outline(value: Any) -> str:
@@ -56,7 +57,8 @@ def mismatch(actual: Any, expected: Any, tolerance: float, cancels: bool = False
     """How two results differ, in one line, or None if they agree."""
     if _outline(actual) != _outline(expected):
         return f"returned {_outline(actual)}, expected {_outline(expected)}"
-    ours, theirs = list(tensors_in(actual)), list(tensors_in(expected))
+    ours = list(tensors_in(actual))
+    theirs = list(tensors_in(expected))
     for index, (got, want) in enumerate(zip(ours, theirs, strict=True)):
         if problem := _tensor_mismatch(got, want, tolerance, cancels):
             return f"tensor {index}: {problem}" if len(theirs) > 1 else problem
@@ -71,8 +73,8 @@ def _tensor_mismatch(got: Tensor, want: Tensor, tolerance: float, cancels: bool)
         return None
     if not want.is_floating_point():
         return "integers differ"
-    got, want = got.reshape(-1, *got.shape[-1:]), want.reshape(-1, *want.shape[-1:])
-    got, want = torch.atleast_2d(got, want)
+    got = torch.atleast_2d(got.reshape(-1, *got.shape[-1:]))
+    want = torch.atleast_2d(want.reshape(-1, *want.shape[-1:]))
     if want.dtype.itemsize == 1:
         return _code_mismatch(got, want, tolerance * _TYPICAL_CODE if cancels else 0)
     limits = torch.finfo(want.dtype)
@@ -80,28 +82,29 @@ def _tensor_mismatch(got: Tensor, want: Tensor, tolerance: float, cancels: bool)
 
 
 def _code_mismatch(got: Tensor, want: Tensor, slack: float) -> str | None:
-    """Codes may be one apart, or any number if their values are within `slack`."""
+    """FP8 codes may be adjacent, or any distance apart if their values differ by at most `slack`."""
 
-    def rank(codes: Tensor) -> Tensor:
+    def ordinal(codes: Tensor) -> Tensor:
+        """The position of each code when all codes are sorted by value."""
         byte = codes.view(torch.uint8).int()
         return torch.where(byte < 128, byte, 128 - byte)
 
     if not torch.equal(got.float().isnan(), want.float().isnan()):
         return "NaN among the FP8 codes"
-    distance = (rank(got) - rank(want)).abs()
+    distance = (ordinal(got) - ordinal(want)).abs()
     if slack:
         distance[(got.float() - want.float()).abs() <= slack] = 0
     if distance.max() > 1:
         row, column = divmod(int(distance.argmax()), distance.shape[1])
         return f"row {row}, column {column} is {int(distance.max())} FP8 codes off"
     moved = float(distance.float().mean())
-    return f"{moved:.0%} of the FP8 codes are one off" if moved > _MOST_MOVED_CODES else None
+    return f"{moved:.0%} of the FP8 codes are one off" if moved > _MAX_MOVED_CODES else None
 
 
 def _value_mismatch(got: Tensor, want: Tensor, tolerance: float, finest_step: float) -> str | None:
     """Judges each row and each column on its own: one score for the whole would hide a bad tile.
 
-    Rows within the tolerance put the whole within it as well.
+    If every row is within the tolerance, so is the whole tensor.
     """
     stale = ~want.isfinite()  # memory that neither side should have touched, or a true overflow
     wrong = stale == got.isfinite()
@@ -111,11 +114,13 @@ def _value_mismatch(got: Tensor, want: Tensor, tolerance: float, finest_step: fl
 
     # With rows at unit length an outlier row cannot mask the others, and a zero row must be exact.
     row_size = finite.norm(dim=1, keepdim=True).clamp(min=1e-100)
-    error, finite = error / row_size, finite / row_size
-    # A short column can cancel to almost nothing, so it is measured against a typical one at least.
+    error = error / row_size
+    finite = finite / row_size
+    # A short column can cancel to almost nothing, so its norm is raised to that of a typical column.
     column_size = finite.norm(dim=0)
     column_size = column_size.clamp(min=column_size.square().mean().sqrt().clamp(min=1e-100))
-    by_row, by_column = error.norm(dim=1), error.norm(dim=0) / column_size
+    by_row = error.norm(dim=1)
+    by_column = error.norm(dim=0) / column_size
     if not (wrong.any() | (by_row.max() > tolerance) | (by_column.max() > tolerance)):  # one wait for the GPU
         return None
     if wrong.any():
@@ -131,7 +136,7 @@ def _value_mismatch(got: Tensor, want: Tensor, tolerance: float, finest_step: fl
 
 
 def _noise_ceiling(by_column: Tensor, row_size: Tensor) -> float:
-    """The most that rounding noise can plausibly give one column, however many columns there are.
+    """The largest error that rounding noise can plausibly give one column, however many there are.
 
     A row's error is a mean over all its columns, but in a step of one token a column's error is a single
     draw, and the worst of 25,000 draws is several times their mean. So a column must also be an outlier

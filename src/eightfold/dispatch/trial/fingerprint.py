@@ -16,9 +16,9 @@ import torch
 from eightfold.dispatch.op import Kernel
 from eightfold.dispatch.trial.pickling import is_installed
 
-_OURS = Path(__file__).parents[2]
+_PACKAGE = Path(__file__).parents[2]
 _SOURCE_SUFFIXES = {".py", ".cu", ".cuh", ".h", ".cpp", ".so", ".ptx", ".cubin", ".json"}
-# A verdict's key has these by version, or has no need of them.
+# These packages are not hashed: a verdict's key has their version, or does not depend on them.
 _VERSIONED = {"torch", "triton", "numpy", "eightfold", *sys.stdlib_module_names} - {"__main__"}
 
 
@@ -28,13 +28,13 @@ def fingerprint(kernel: Kernel) -> str:
         try:
             for fact in _facts(kernel.build, {}):
                 digest.update(fact.encode(errors="backslashreplace") + b"\0")
-        except Exception:  # something in it cannot be looked into, so no earlier verdict may count
+        except Exception:  # part of it cannot be inspected, so no cached verdict may apply
             digest.update(os.urandom(16))
     return digest.hexdigest()
 
 
-def release_digest(package: Path = _OURS) -> str:
-    """Of every source file's name and text. Where it is installed, and its line endings, do not count."""
+def release_digest(package: Path = _PACKAGE) -> str:
+    """A digest of every source file's name and text, whatever the install path and the line endings."""
     files = {path.relative_to(package).as_posix(): path for path in _source_files(package)}
     digest = hashlib.sha256()
     for name, path in sorted(files.items()):
@@ -47,10 +47,10 @@ def release_digest(package: Path = _OURS) -> str:
 
 @cache
 def _our_source() -> bytes:
-    """All the kernels with their helpers and tile rules, and the trial that judges them."""
+    """A digest of all the kernels, with their helpers and tile rules, and of the trial code."""
     digest = hashlib.sha256()
     for package in ("kernels", "dispatch"):
-        for path in _source_files(_OURS / package):
+        for path in _source_files(_PACKAGE / package):
             digest.update(path.read_bytes())
     return digest.digest()
 
@@ -64,13 +64,14 @@ def _facts(value: Any, seen: dict[int, Any]) -> Iterator[str]:
     if isinstance(value, str | bytes | int | float | bool | None | Path | torch.dtype | torch.device):
         yield repr(value)
     elif id(value) not in seen:
-        seen[id(value)] = value  # held, so that its id is not given to something else
+        seen[id(value)] = value  # kept alive, so that its id is not reused
         yield type(value).__qualname__
         for part in _parts(value):
             yield from _facts(part, seen)
 
 
 def _parts(value: Any) -> list[Any]:
+    """The values that `value` refers to directly."""
     match value:
         case list() | tuple():
             return list(value)
@@ -88,12 +89,9 @@ def _parts(value: Any) -> list[Any]:
         case FunctionType():
             return _function_parts(value)
         case ModuleType():
-            own = (
-                []
-                if is_installed(value.__name__)
-                else [(k, v) for k, v in vars(value).items() if _is_code(v)]
-            )
-            return [*_module_parts(value.__name__), own]
+            namespace = {} if is_installed(value.__name__) else vars(value)
+            code = [(name, member) for name, member in namespace.items() if _is_code(member)]
+            return [*_module_parts(value.__name__), code]
         case property():
             return [value.fget]
         case staticmethod() | classmethod():
@@ -105,20 +103,20 @@ def _parts(value: Any) -> list[Any]:
         case type():
             members = [] if _is_versioned(value.__module__) else [dict(vars(value)), value.__bases__]
             return [value.__qualname__, *members]
-    if type(value).__module__.startswith("triton") and hasattr(
-        value, "fn"
-    ):  # its wrappers, whose other attributes are caches
+    module = type(value).__module__
+    if module.startswith("triton") and hasattr(value, "fn"):
+        # One of Triton's wrappers around a function. Its other attributes are caches.
         return [
             value.fn,
             *(getattr(value, name, None) for name in ("configs", "values", "do_not_specialize")),
         ]
-    if _is_versioned(type(value).__module__) and not type(value).__module__.startswith(("triton", "types")):
+    if _is_versioned(module) and not module.startswith(("triton", "types")):
         return [getattr(value, name, None) for name in ("__name__", "__wrapped__", "_init_fn")]
     return [type(value), getattr(value, "__dict__", None)]
 
 
 def _is_code(value: Any) -> bool:
-    """What a module of the user's may have got from other files."""
+    """Whether a member of a user's module could be code or a constant imported from another file."""
     return isinstance(value, ModuleType | int | float) or callable(value)
 
 
@@ -153,7 +151,7 @@ def _module_parts(name: str) -> list[Any]:
         return [name]
     folders = top.submodule_search_locations or ()
     files = [path for folder in folders for path in _source_files(Path(folder))] or [Path(top.origin or "")]
-    # Libraries run to gigabytes, so a file stands here by its size and time.
+    # Libraries run to gigabytes, so a file is represented by its size and modification time.
     return [name, *((path, path.stat().st_size, path.stat().st_mtime_ns) for path in files if path.is_file())]
 
 

@@ -1,4 +1,4 @@
-"""Getting a verdict for each job: from the cache, or else by compiling in parallel and running in turn."""
+"""Gets a verdict for each job: from the cache, or else by compiling in parallel and running one by one."""
 
 import math
 import os
@@ -7,12 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Literal
 
 from eightfold.console import progress
 from eightfold.dispatch.hardware.device import Device
 from eightfold.dispatch.op import Kernel, no_objections
-from eightfold.dispatch.trial.child import IN_TRIAL, TrialProcess, new_log
+from eightfold.dispatch.trial.child import IN_TRIAL, Action, TrialProcess, new_log
 from eightfold.dispatch.trial.fingerprint import fingerprint
 from eightfold.dispatch.trial.pickling import pack
 from eightfold.dispatch.trial.run import Job
@@ -21,19 +20,23 @@ from eightfold.errors import EightfoldError, summarize
 
 _DEFAULT_TIMEOUT = 60.0
 _MAX_COMPILERS = 12
-_JOBS_PER_COMPILER = 3  # starting one takes about as long as this many compiles
+_JOBS_PER_COMPILER = 3  # starting a compiler process takes about as long as this many compiles
 
 
 class Trials:
     def __init__(self, device: Device, *, quiet: bool = False) -> None:
-        self.device, self._quiet = device, quiet
+        self.device = device
+        self._quiet = quiet
         self._timeout = _read_timeout()
         self._cache = VerdictCache()
         self._runner = TrialProcess(device, self._timeout)
         self._log: Path | None = None
 
     def applies_to(self, kernel: Kernel) -> bool:
-        """On a CPU the built-in kernels are PyTorch itself. Without the card, only ours can be compiled."""
+        """Whether the kernel needs a trial.
+
+        On a CPU the built-in kernels are PyTorch itself. For an absent GPU, only they can be compiled.
+        """
         if IN_TRIAL in os.environ:  # a kernel on trial that calls `eightfold.ops` is judged as a whole
             return False
         return not self.device.absent if kernel.third_party else self.device.is_gpu
@@ -45,15 +48,20 @@ class Trials:
             problem = None if whole_op else job.problem
             return verdict_key(self.device, job.op, job.kernel.label, sources[job.kernel], problem)
 
-        verdicts = {job: self._recall(key(job, True)) or self._recall(key(job, False)) for job in jobs}
+        verdicts = {
+            job: self._cached(key(job, whole_op=True)) or self._cached(key(job, whole_op=False))
+            for job in jobs
+        }
 
-        def settle(job: Job, verdict: Verdict) -> None:
-            verdicts[job] = verdict = replace(verdict, log=str(self._log)) if verdict.fault else verdict
+        def record(job: Job, verdict: Verdict) -> None:
+            if verdict.fault:
+                verdict = replace(verdict, log=str(self._log))
+            verdicts[job] = verdict
             if verdict.lasting:
                 self._cache.write(key(job, verdict.whole_op), verdict)
 
         if untried := [job for job, verdict in verdicts.items() if verdict is None]:
-            self._try(untried, settle)
+            self._try(untried, record)
         return [verdicts[job] or Verdict() for job in jobs]
 
     def time(self, job: Job, stopwatch: Callable[[Job], Sequence[float]]) -> Verdict:
@@ -67,19 +75,22 @@ class Trials:
             self._log.unlink()
         self._log = None
 
-    def _recall(self, key: str) -> Verdict | None:
+    def _cached(self, key: str) -> Verdict | None:
         verdict = self._cache.read(key)
-        return None if verdict and verdict.timeout and verdict.timeout < self._timeout else verdict
+        if verdict and verdict.timeout and verdict.timeout < self._timeout:
+            return None  # it hung under a shorter time limit, so it gets another try
+        return verdict
 
-    def _try(self, jobs: list[Job], settle: Callable[[Job, Verdict], None]) -> None:
+    def _try(self, jobs: list[Job], record: Callable[[Job, Verdict], None]) -> None:
         self._log = self._log or new_log()
-        banned: dict[tuple[str, str], Verdict] = {}
+        crashed: dict[tuple[str, str], Verdict] = {}
 
-        def ask(worker: TrialProcess, verb: Literal["compile", "run"], job: Job) -> Verdict:
-            who = job.op.name, job.kernel.label  # a tiling's crash says nothing about the kernel's others
-            verdict = banned.get(who) or self._ask(worker, verb, job)
+        def ask(worker: TrialProcess, action: Action, job: Job) -> Verdict:
+            # The label includes the tiling: a crash of one tiling says nothing about the others.
+            kernel_id = job.op.name, job.kernel.label
+            verdict = crashed.get(kernel_id) or self._ask(worker, action, job)
             if verdict.whole_op:
-                banned[who] = verdict
+                crashed[kernel_id] = verdict
             return verdict
 
         compiled = self._compile([job for job in jobs if not job.kernel.third_party], ask)
@@ -90,11 +101,11 @@ class Trials:
                 if not verdict.fault and not self.device.absent:
                     ran = ask(self._runner, "run", job)
                     verdict = replace(ran, matrix_instructions=verdict.matrix_instructions)
-                settle(job, verdict)
+                record(job, verdict)
                 advance(1)
 
     def _compile(
-        self, jobs: list[Job], ask: Callable[[TrialProcess, Literal["compile"], Job], Verdict]
+        self, jobs: list[Job], ask: Callable[[TrialProcess, Action, Job], Verdict]
     ) -> dict[Job, Verdict]:
         """The extra processes never touch the GPU, and are gone before anything runs on it."""
         if not jobs:
@@ -129,17 +140,17 @@ class Trials:
             for worker in extras:
                 worker.stop()
 
-    def _ask(self, worker: TrialProcess, verb: Literal["compile", "run"], job: Job) -> Verdict:
+    def _ask(self, worker: TrialProcess, action: Action, job: Job) -> Verdict:
         assert self._log is not None
         try:
-            # Its objections are not needed there, and may hold anything.
+            # The child does not need the objections, and they may be impossible to pickle.
             packed = pack(job._replace(kernel=replace(job.kernel, objections=no_objections)))
         except Exception as error:
             remedy = "Define it in a module that can be imported"
             return Verdict(
                 f"cannot be handed to the trial process: {summarize(error)}. {remedy}", lasting=False
             )
-        return worker.ask(verb, packed, self._log)
+        return worker.ask(action, packed, self._log)
 
 
 def _read_timeout() -> float:
@@ -149,5 +160,5 @@ def _read_timeout() -> float:
     except ValueError:
         seconds = 0
     if not 0 < seconds <= 86_400:
-        raise EightfoldError(f"EIGHTFOLD_TRIAL_TIMEOUT should be from 0 to 86400 seconds, not {text!r}.")
+        raise EightfoldError(f"EIGHTFOLD_TRIAL_TIMEOUT must be from 0 to 86400 seconds, not {text!r}.")
     return seconds

@@ -1,4 +1,4 @@
-"""Handing a kernel to our own trial process, be it from a package, a script or a notebook."""
+"""Pickles a kernel for a child process, whether it comes from a package, a script or a notebook."""
 
 import inspect
 import io
@@ -21,9 +21,10 @@ _CACHED_FUNCTION = type(lru_cache(abs))
 
 
 def pack(value: Any) -> bytes:
-    """A user's own modules are copied: importing one again could start a second engine, or find another file.
+    """Pickles `value`, with the user's own modules by value.
 
-    Only if they hold something that cannot be copied, such as a lock or a custom op, are they imported.
+    Importing such a module in the child could start a second engine, or find another file.
+    The child imports them only if they hold something that cannot be pickled, such as a lock or a custom op.
     """
     try:
         return _pack(value, copy_modules=True)
@@ -54,11 +55,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, stream: io.BytesIO, copy_modules: bool) -> None:
         super().__init__(stream)
         self._copy_modules = copy_modules
-        self.by_value: list[Any] = []
+        self.by_value: list[ModuleType] = []
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
-            # Triton reads a function's text, and cloudpickle may drop the name of the file that has it.
+            # Triton reads a function's source, and cloudpickle may drop the name of the file that has it.
             return _rebuild_code, (marshal.dumps(value), linecache.getlines(value.co_filename))
         if type(value).__name__ in ("JITFunction", "GluonJITFunction"):
             # It holds locks and binaries, so it is made again from its function.

@@ -1,4 +1,4 @@
-"""The trial of one kernel on one problem. It runs in a child process, which the kernel may bring down."""
+"""The trial of one kernel on one problem. It runs in a child process, because the kernel may crash."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -15,7 +15,7 @@ from eightfold.dispatch.trial.check import check, disagreement
 from eightfold.dispatch.trial.compare import map_tensors, same_bits, tensors_in
 from eightfold.dispatch.trial.verdicts import Verdict
 
-_MOST_TOKENS = 1024
+_MAX_TOKENS = 1024
 
 
 class Job(NamedTuple):
@@ -24,7 +24,9 @@ class Job(NamedTuple):
     problem: Problem
     device: Device
     seed: int = 0
-    stopwatch: Callable[["Job"], Sequence[float]] | None = None  # for a job that is to be timed
+    stopwatch: Callable[["Job"], Sequence[float]] | None = (
+        None  # if set, the job is timed with it, not checked
+    )
 
     @property
     def tolerance(self) -> float:
@@ -35,9 +37,11 @@ class Job(NamedTuple):
 
 
 def token_counts(bucket: Bucket) -> list[int]:
-    """Both edges, and odd and even counts between. The last is odd."""
-    low, high = bucket.low, bucket.high or _MOST_TOKENS
-    return list(dict.fromkeys([low, low + 1, high, high - 1, min(low + 32, (low + high) // 2) | 1]))
+    """The bucket's two edges, and odd and even token counts between them. The last count is odd."""
+    low = bucket.low
+    high = bucket.high or _MAX_TOKENS
+    odd_middle = min(low + 32, (low + high) // 2) | 1
+    return list(dict.fromkeys([low, low + 1, high, high - 1, odd_middle]))
 
 
 def compile_only(job: Job) -> Verdict:
@@ -54,36 +58,38 @@ def compile_only(job: Job) -> Verdict:
     return Verdict(matrix_instructions=" ".join(instructions))
 
 
-def run_trial(job: Job, on_the_clock: Callable[[], AbstractContextManager[None]]) -> Verdict:
-    """`on_the_clock` marks the stretches in which the kernel itself runs, and waits for the device."""
-    draw, bare = Draw(job.seed, job.device.torch), job.kernel.build(job.problem, job.device)
+def run_trial(job: Job, kernel_timeout: Callable[[], AbstractContextManager[None]]) -> Verdict:
+    """`kernel_timeout` surrounds each run of the kernel itself, and waits for the device at the end."""
+    draw = Draw(job.seed, job.device.torch)
+    kernel = job.kernel.build(job.problem, job.device)
 
     def run(*arguments: Any) -> Any:
-        with on_the_clock():
-            return bare(*arguments)
+        with kernel_timeout():
+            return kernel(*arguments)
 
     for tokens in token_counts(job.problem.tokens):
         result, fault = check(job.op, run, job.inputs(tokens, draw), job.tolerance)
         if fault:
             return Verdict(f"at {tokens} tokens, {fault}")
 
-    earlier, capturable = map_tensors(torch.clone, result), True
-    # Kernels often have a path of their own for the fewest tokens.
+    earlier = map_tensors(torch.clone, result)
+    capturable = True
+    # Also at the lowest token count, for which kernels often have a special path.
     for count in (tokens, job.problem.tokens.low):
         arguments = job.inputs(count, draw)
-        with on_the_clock():
-            capturable &= _runs_without_waiting(bare, arguments, job.device)
+        with kernel_timeout():
+            capturable &= _runs_without_sync(kernel, arguments, job.device)
         if not same_bits(result, earlier):
             return Verdict("a call overwrites the result of the call before")
         if capturable and job.device.is_gpu:
-            fault = _replay_fault(job, bare, arguments, partial(job.inputs, count, draw), on_the_clock)
+            fault = _replay_fault(job, kernel, arguments, partial(job.inputs, count, draw), kernel_timeout)
             if fault:
                 return Verdict(f"in a CUDA graph, {fault}")
     return Verdict(capturable=capturable)
 
 
-def _runs_without_waiting(run: Run, arguments: tuple[Any, ...], device: Device) -> bool:
-    """A kernel that waits for the GPU may be right, but no graph can hold it."""
+def _runs_without_sync(run: Run, arguments: tuple[Any, ...], device: Device) -> bool:
+    """A kernel that synchronizes with the GPU may be correct, but a CUDA graph cannot capture it."""
     if not device.is_gpu:
         run(*arguments)
         return True
@@ -108,24 +114,24 @@ def _replay_fault(
     run: Run,
     arguments: tuple[Any, ...],
     new_inputs: Callable[[], tuple[Any, ...]],
-    on_the_clock: Callable[[], AbstractContextManager[None]],
+    kernel_timeout: Callable[[], AbstractContextManager[None]],
 ) -> str | None:
     graph = torch.cuda.CUDAGraph()
     try:
-        with on_the_clock(), torch.cuda.graph(graph):
+        with kernel_timeout(), torch.cuda.graph(graph):
             result = run(*arguments)
     except RuntimeError as error:
         if "captur" not in str(error):
             raise
         raise NotCapturable from error
 
-    for _ in range(2):  # the second finds state that the first did not reset
+    for _ in range(2):  # the second replay exposes any state that the first did not reset
         fresh = new_inputs()
         for target, source in zip(tensors_in(arguments), tensors_in(fresh), strict=True):
             target.copy_(source)
         for tensor in tensors_in(result):
             tensor.view(torch.uint8).fill_(0xFF)
-        with on_the_clock():
+        with kernel_timeout():
             graph.replay()
         if fault := disagreement(job.op, result, arguments, fresh, job.tolerance):
             return fault

@@ -1,4 +1,4 @@
-"""What trials found, kept on disk so that each runs once."""
+"""Verdicts, and the cache on disk that lets each trial run only once."""
 
 import hashlib
 import os
@@ -17,28 +17,28 @@ class Verdict:
     fault: str | None = None  # one line; None if the kernel passed
     whole_op: bool = False  # it crashed or hung, so it is set aside for every problem
     capturable: bool = True
-    matrix_instructions: str = ""  # those in its binaries, with spaces between
-    timeout: float | None = None  # the limit that a hang ran into; a longer one earns a new trial
+    matrix_instructions: str = ""  # the tensor core instructions in its binaries, separated by spaces
+    timeout: float | None = None  # if it hung, the time limit; with a longer limit it is tried again
     log: str | None = None
-    lasting: bool = True  # False if the trial could not be held, as when memory ran out
+    lasting: bool = True  # False if the trial could not run, as when memory ran out; then it is not cached
 
 
 @dataclass(frozen=True)
 class Timed(Verdict):
-    """The answer to a job that was timed without a fault. It is never cached."""
+    """The result of a job that was timed without a fault. It is never cached."""
 
     microseconds: Sequence[float] = ()
 
 
 def verdict_key(device: Device, op: Op, kernel_name: str, source: str, problem: Problem | None) -> str:
-    """With no problem, the key of a verdict on the whole op. Like cards in one machine share verdicts."""
+    """If `problem` is None, the key of a verdict on the whole op. Identical GPUs share their verdicts."""
     card = replace(device, index=None if device.absent else 0)
     settings = [os.environ.get(name) for name in _COMPILER_SETTINGS]
     return hashlib.sha256(repr((card, settings, op.name, kernel_name, source, problem)).encode()).hexdigest()
 
 
 class VerdictCache:
-    """Whatever goes wrong here costs a new trial, and nothing else."""
+    """A failure to read or write only means that the trial runs again."""
 
     def __init__(self) -> None:
         self._store = Store("verdicts", "verdict")
@@ -46,7 +46,7 @@ class VerdictCache:
     def read(self, key: str) -> Verdict | None:
         try:
             return Verdict(**self._store.read(key))
-        except TypeError:  # there is none, or it has fields that this release lacks
+        except TypeError:  # there is no entry, or it has fields that this release lacks
             return None
 
     def write(self, key: str, verdict: Verdict) -> None:

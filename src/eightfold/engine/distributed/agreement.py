@@ -1,8 +1,9 @@
-"""What ranks must have in common: cards, software, model, verdicts and plan."""
+"""Makes sure that all ranks have the same GPUs, software, model, verdicts and plan."""
 
 import hashlib
 from collections.abc import Callable
 from dataclasses import asdict
+from typing import Any
 
 from eightfold.dispatch import Device, Kernel, Plan
 from eightfold.dispatch.trial.fingerprint import fingerprint, release_digest
@@ -15,12 +16,12 @@ from eightfold.parallel.control_plane import ControlPlane
 
 
 def require_same_setup(control: ControlPlane, spec: ModelSpec) -> None:
-    """Rank 0's trials speak for all, so nothing on which a verdict rests may differ, except the driver."""
+    """Only rank 0 runs trials, so all that a verdict depends on must match, except for the driver."""
     device = spec.device
     libraries = ", ".join(" ".join(version) for version in device.versions if version[0] != "driver")
     model = hashlib.sha256(repr((spec.config, spec.scheme)).encode()).hexdigest()
     facts = {
-        # First, because another release may describe the same card or model in other words.
+        # Compared first, because another release may describe the same GPU or model differently.
         "releases of Eightfold": f"source {release_digest()[:12]}",
         "cards": f"{device} with {device.sm_count} SMs" if device.is_gpu else str(device),
         "libraries": libraries,
@@ -38,9 +39,9 @@ def require_same_setup(control: ControlPlane, spec: ModelSpec) -> None:
 
 
 class SharedTrials(Trials):
-    """Holds only the trials that `verdicts` lacks, and adds them to it."""
+    """Runs only the trials whose verdict is not in `verdicts`, and adds the new ones to it."""
 
-    def __init__(self, device: Device, verdicts: dict[str, dict[str, object]], *, quiet: bool) -> None:
+    def __init__(self, device: Device, verdicts: dict[str, dict[str, Any]], *, quiet: bool) -> None:
         super().__init__(device, quiet=quiet)
         self._known = verdicts
 
@@ -49,15 +50,16 @@ class SharedTrials(Trials):
         unknown = [job for job in jobs if keys[job] not in self._known]
         for job, verdict in zip(unknown, super().judge(unknown, source_of), strict=True):
             self._known[keys[job]] = asdict(verdict)
-        return [Verdict(**self._known[keys[job]]) for job in jobs]  # type: ignore[arg-type]
+        return [Verdict(**self._known[keys[job]]) for job in jobs]
 
 
 def require_same_plan(control: ControlPlane, plan: Plan) -> None:
-    """Where shares are unequal, ranks have problems that others lack. All the rest must be bound alike."""
+    """A problem that several ranks have must get the same kernel. Unequal shards give other problems too."""
     bindings = {f"{binding.op.name} {binding.problem}": binding for binding in plan}
-    for rank, theirs in enumerate(control.exchange({key: b.kernel.label for key, b in bindings.items()})):
+    labels = {key: binding.kernel.label for key, binding in bindings.items()}
+    for rank, theirs in enumerate(control.exchange(labels)):
         for key, binding in bindings.items():
-            if theirs.get(key, binding.kernel.label) != binding.kernel.label:
+            if key in theirs and theirs[key] != labels[key]:
                 raise EightfoldError(
                     f"For {binding.op.name} on {binding.problem.describe()}, rank {control.group.rank} chose "
                     f"{binding.kernel.label!r} and rank {rank} {theirs[key]!r}. Register the same kernels on "

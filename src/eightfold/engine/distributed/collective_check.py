@@ -1,4 +1,4 @@
-"""Collectives are tried before they are trusted, as kernels are. Faulty peer access gives wrong sums."""
+"""Tests the collectives at start-up, because faulty peer access between GPUs silently gives wrong sums."""
 
 import torch
 from torch import Tensor
@@ -10,15 +10,16 @@ from eightfold.errors import EightfoldError, summarize
 from eightfold.parallel import Group
 from eightfold.parallel.control_plane import ConnectedControlPlane
 
-_SIZES = (8, 2**16)  # for each rank; NCCL has one protocol for short messages and another for long
-_ANY = Shape(0, 0, False)
+_SIZES = (8, 2**16)  # elements for each rank; NCCL has different protocols for short and long messages
+_DUMMY_SHAPE = Shape(0, 0, False)  # `Graphs` needs a shape as its key
 
 
 def check_collectives(
     control: ConnectedControlPlane, dtype: torch.dtype, device: torch.device, graphs: bool
 ) -> bool:
-    """Returns whether graphs may still be used."""
-    group, seed = control.group, torch.ones((), dtype=torch.int64, device=device)
+    """Returns whether CUDA graphs may still be used."""
+    group = control.group
+    seed = torch.ones((), dtype=torch.int64, device=device)
     with control.startup_watchdog():
         if not all(control.exchange(bool(_are_right(group, seed, dtype)))):
             raise EightfoldError(
@@ -27,15 +28,19 @@ def check_collectives(
             )
         if not graphs or not group.capturable:
             return False
-        captured, fault = Graphs(), None
+        captured = Graphs()
+        fault = None
         control.cleanups.append(captured.clear)
         try:
-            captured.capture([_ANY], lambda _: _are_right(group, seed, dtype))
+            captured.capture([_DUMMY_SHAPE], lambda _: _are_right(group, seed, dtype))
         except Exception as error:
             fault = f"cannot be captured ({summarize(error)})"
-        if not any(faults := control.exchange(fault)):
-            seed += 1  # or a replay that did nothing would pass
-            faults = control.exchange(None if captured.replay(_ANY) else "give wrong results in one")
+        faults = control.exchange(fault)
+        if not any(faults):
+            seed += 1  # new inputs, so that a replay that did nothing cannot pass
+            faults = control.exchange(
+                None if captured.replay(_DUMMY_SHAPE) else "give wrong results in a graph"
+            )
         captured.clear()
     if any(faults):
         notice(f"Running without CUDA graphs: collectives {next(filter(None, faults))}.")
@@ -43,21 +48,24 @@ def check_collectives(
 
 
 def _are_right(group: Group, seed: Tensor, dtype: torch.dtype) -> Tensor:
-    """The values are small integers, whose sums are exact in any order."""
-    verdicts = []
+    """Runs every collective on small integers, whose sums are exact in any order. Returns a bool tensor."""
+    matches = []
     for size in _SIZES:
-        places = torch.arange(group.size * size, device=seed.device)
-        everyone = [((places + seed) * (rank + 1) % 7 % 4).to(dtype) for rank in range(group.size)]
-        own, total = everyone[group.rank], torch.stack(everyone).sum(0)
-        gathered, scattered = torch.cat([x[:size] for x in everyone]), total.chunk(group.size)[group.rank]
-        overlapped = group.start_all_gather(own[:size]), group.start_reduce_scatter(own.clone())
+        positions = torch.arange(group.size * size, device=seed.device)
+        inputs = [((positions + seed) * (rank + 1) % 7 % 4).to(dtype) for rank in range(group.size)]
+        own = inputs[group.rank]
+        total = torch.stack(inputs).sum(0)
+        gathered = torch.cat([x[:size] for x in inputs])
+        scattered = total.chunk(group.size)[group.rank]
+        pending_gather = group.start_all_gather(own[:size])
+        pending_scatter = group.start_reduce_scatter(own.clone())
         results = [
-            (overlapped[0].wait(), gathered),
-            (overlapped[1].wait(), scattered),
+            (pending_gather.wait(), gathered),
+            (pending_scatter.wait(), scattered),
             (group.all_gather(own[:size]), gathered),
             (group.reduce_scatter(own.clone()), scattered),
             (group.all_reduce(own.clone()), total),
-            (group.broadcast(own.clone()), everyone[0]),
+            (group.broadcast(own.clone()), inputs[0]),
         ]
-        verdicts += [(result == expected).all() for result, expected in results]
-    return torch.stack(verdicts).all()
+        matches += [(result == expected).all() for result, expected in results]
+    return torch.stack(matches).all()

@@ -23,28 +23,28 @@ from eightfold.parallel.control_plane import ConnectedControlPlane, ControlPlane
 from eightfold.parallel.follower import supervise_machine
 from eightfold.parallel.leader import Leader
 from eightfold.parallel.processes import RankProcesses
-from eightfold.parallel.rendezvous import Rendezvous
+from eightfold.parallel.rendezvous import Rendezvous, Store
 
 
 class RankArguments(NamedTuple):
-    """What a rank is told by the process that starts it."""
+    """What a follower rank gets from the process that starts it."""
 
     rendezvous: Rendezvous
     rank: int
-    address: str  # its machine's
+    address: str  # of its machine
     model: str
     device: str
-    kernels: bytes  # those that the user registered, pickled
+    kernels: bytes  # the user's registered kernels, pickled
 
 
 def start_control_plane(spec: ModelSpec, options: EngineOptions) -> ControlPlane:
-    return lead(spec, options) if options.tensor_parallel_size > 1 else ControlPlane()
+    return _start_leader(spec, options) if options.tensor_parallel_size > 1 else ControlPlane()
 
 
-def lead(spec: ModelSpec, options: EngineOptions) -> Leader:
+def _start_leader(spec: ModelSpec, options: EngineOptions) -> Leader:
     """Starts this machine's other ranks, and returns when the ranks of all machines are connected."""
     devices = local_devices(options, spec.device)
-    spec.with_dummy_weights()  # a size that cannot work is refused before any process starts
+    spec.with_dummy_weights()  # rejects an impossible tensor_parallel_size before any process starts
     control = Leader(_rendezvous(options), options.tensor_parallel_size)
     try:
         control.store.set("options", json.dumps(vars(options), default=_as_json))
@@ -65,14 +65,16 @@ def lead(spec: ModelSpec, options: EngineOptions) -> Leader:
 
 
 def follow(options: EngineOptions) -> None:
-    """What a machine with a node_rank above 0 does: runs its ranks until the engine closes, or fails."""
+    """On a machine whose node_rank is above 0, runs its ranks until the engine closes or fails."""
     rendezvous = _rendezvous(options)
     notice(f"Joining the engine at {rendezvous} as node_rank {options.node_rank}.")
 
-    def start(store: Any, processes: RankProcesses, address: str) -> None:
-        leaders = shared_options(store)
+    def start(store: Store, processes: RankProcesses, address: str) -> None:
+        leader_options = shared_options(store)
         for name in ("tensor_parallel_size", "nnodes"):
-            if (own := getattr(options, name)) != (wanted := getattr(leaders, name)):
+            own = getattr(options, name)
+            wanted = getattr(leader_options, name)
+            if own != wanted:
                 raise EightfoldError(f"{name} is {own} here, but {wanted} on the machine with node_rank 0.")
         device = find_device(options.first_device)
         announce_device(device)
@@ -83,20 +85,21 @@ def follow(options: EngineOptions) -> None:
 
 
 def join(control: ConnectedControlPlane, spec: ModelSpec, options: EngineOptions, address: str) -> None:
+    """Every rank calls this to connect to the others. `address` is that of its own machine."""
     require_same_setup(control, spec)
     device = spec.device
-    memory = torch.cuda.get_device_properties(device.torch).uuid if device.is_gpu else socket.gethostname()
-    control.connect(device.torch, str(memory), address, one_machine=options.nnodes == 1)
+    device_id = torch.cuda.get_device_properties(device.torch).uuid if device.is_gpu else socket.gethostname()
+    control.connect(device.torch, str(device_id), address, one_machine=options.nnodes == 1)
     if device.is_gpu and control.ranks_on_device > 1:
         notice("Ranks share a GPU, so they talk through host memory. That is for tests, and is slow.")
 
 
-def shared_options(store: Any, **own: Any) -> EngineOptions:
-    """Rank 0's options hold for all ranks."""
+def shared_options(store: Store, **own: Any) -> EngineOptions:
+    """Rank 0's options, which apply to all ranks, with the values in `own` replaced."""
     values = json.loads(store.get("options"))
-    switches = FusionConfig(*values["compilation_config"])
-    switches = switches._replace(unfused=frozenset(switches.unfused))
-    return replace(EngineOptions.from_keywords(**values | {"compilation_config": switches}), **own)
+    fusions = FusionConfig(*values["compilation_config"])
+    fusions = fusions._replace(unfused=frozenset(fusions.unfused))
+    return replace(EngineOptions.from_keywords(**values | {"compilation_config": fusions}), **own)
 
 
 def _as_json(value: Any) -> Any:
@@ -104,18 +107,20 @@ def _as_json(value: Any) -> Any:
 
 
 def _rendezvous(options: EngineOptions) -> Rendezvous:
-    where = (options.master_addr, options.master_port) if options.nnodes > 1 else (LOOPBACK, 0)
-    return Rendezvous(*where, options.distributed_timeout_seconds)
+    if options.nnodes == 1:
+        return Rendezvous(LOOPBACK, 0, options.distributed_timeout_seconds)
+    return Rendezvous(options.master_addr, options.master_port, options.distributed_timeout_seconds)
 
 
 def local_devices(options: EngineOptions, first: Device) -> list[str]:
-    """A name for each of this machine's ranks."""
+    """The name of the device for each of this machine's ranks."""
     count = options.tensor_parallel_size // options.nnodes
     if "," in options.device:
         return [str(find_device(name).torch) for name in options.device.split(",")]
     if first.index is None:
         return [first.arch] * count
-    if first.index + count > (present := torch.cuda.device_count()):
+    present = torch.cuda.device_count()
+    if first.index + count > present:
         raise EightfoldError(
             f"tensor_parallel_size={options.tensor_parallel_size} needs {count} GPUs on this machine, from "
             f"cuda:{first.index} on, but PyTorch sees {present}. Lower it, or add machines with --nnodes."
@@ -127,7 +132,8 @@ def _start_ranks(
     processes: RankProcesses, rendezvous: Rendezvous, address: str, options: EngineOptions, devices: list[str]
 ) -> None:
     status(f"This machine's ranks use {', '.join(devices)}.")
-    kernels, threads = _registered_kernels(), max(torch.get_num_threads() // len(devices), 1)
+    kernels = _registered_kernels()
+    threads = max(torch.get_num_threads() // len(devices), 1)
     for rank, device in enumerate(devices, options.node_rank * len(devices)):
         if rank > 0:
             arguments = RankArguments(rendezvous, rank, address, options.model, device, kernels)
@@ -135,7 +141,7 @@ def _start_ranks(
 
 
 def _registered_kernels() -> bytes:
-    """They go to this process's own children as they go to its trials, and never over a socket."""
+    """Pickles go only to this process's own children, never over the network."""
     kernels = [(name, kernel) for name, op in OPS.items() for kernel in candidates(op) if kernel.third_party]
     try:
         return pack(kernels) if kernels else b""

@@ -1,4 +1,4 @@
-"""The process of a rank other than 0. It starts up as rank 0 does, and then does as it is told."""
+"""The process of a follower rank. It starts up as rank 0 does, and then runs rank 0's commands."""
 
 import pickle
 from functools import partial
@@ -26,7 +26,8 @@ def _work(arguments: RankArguments, control: ConnectedControlPlane) -> None:
     )
     if device.is_gpu:
         torch.cuda.set_device(device.torch)
-    for op, kernel in pickle.loads(arguments.kernels) if arguments.kernels else ():
+    kernels = pickle.loads(arguments.kernels) if arguments.kernels else []
+    for op, kernel in kernels:
         register(OPS[op], kernel.name, kernel.build(None, device), kernel.objections)
     spec = read_spec(options, device, arguments.rank)
     with torch.inference_mode():
