@@ -2,11 +2,13 @@
 
 import math
 import re
-from typing import Any
+from typing import Any, cast
 
+from eightfold.config.rules import number
 from eightfold.errors import EightfoldError
 
 CONFIG = "adapter_config.json"
+_NUMBER = number(-1e30, 1e30)
 
 _UNSUPPORTED = {
     "use_dora": "DoRA",
@@ -72,6 +74,5 @@ class AdapterConfig:
             raise EightfoldError(
                 f"{patterns_key} in {CONFIG} should map regexes to numbers: {error}."
             ) from error
-        if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e30:
-            raise EightfoldError(f"{key} in {CONFIG} should be a number, not {repr(value)[:80]}.")
-        return value
+        _NUMBER.check(f"{key} in {CONFIG}", value)
+        return cast(float, value)  # as it was written, so that a rank stays an integer

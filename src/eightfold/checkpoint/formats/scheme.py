@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from eightfold.checkpoint.formats.module_list import ModuleList, read_modules
+from eightfold.config.rules import integer, list_of
 from eightfold.errors import EightfoldError
 from eightfold.kernels.common.fp8 import Block
 from eightfold.kernels.gemm.four_bit.coding import Table
@@ -13,6 +14,7 @@ WHOLE = 2**62  # a block size that spans its axis
 PER_TENSOR: Block = (WHOLE, WHOLE)
 PER_ROW: Block = (1, WHOLE)
 
+_BLOCK_SIZE = list_of("integers", integer(1)).where("two positive integers", lambda sizes: len(sizes) == 2)
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+\.(?:(gate|up)|down)_proj$")
 
 
@@ -61,10 +63,8 @@ def _clipped(block: Block, n: int, k: int) -> Block:
 
 
 def as_block(key: str, value: object) -> Block:
-    match value:
-        case [int(rows), int(columns)] if rows > 0 and columns > 0:
-            return rows, columns
-    raise EightfoldError(f"The quantization config's {key} should be two positive integers, not {value!r}.")
+    rows, columns = _BLOCK_SIZE.check(f"The quantization config's {key}", value)
+    return rows, columns
 
 
 def require(method: str, key: str, value: object, *supported: object) -> None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
 
+from eightfold.config.rules import positive_number
 from eightfold.console import progress
 from eightfold.dispatch.hardware.device import Device
 from eightfold.dispatch.op import Kernel, no_objections
@@ -16,9 +17,10 @@ from eightfold.dispatch.trial.fingerprint import fingerprint
 from eightfold.dispatch.trial.pickling import pack
 from eightfold.dispatch.trial.run import Job
 from eightfold.dispatch.trial.verdicts import Verdict, VerdictCache, verdict_key
-from eightfold.errors import EightfoldError, summarize
+from eightfold.errors import summarize
 
 _DEFAULT_TIMEOUT = 60.0
+_TIMEOUT = positive_number(86_400).before(float)
 _MAX_COMPILERS = 12
 _JOBS_PER_COMPILER = 3  # starting a compiler process takes about as long as this many compiles
 
@@ -154,11 +156,5 @@ class Trials:
 
 
 def _read_timeout() -> float:
-    text = os.environ.get("EIGHTFOLD_TRIAL_TIMEOUT")
-    try:
-        seconds = float(text) if text else _DEFAULT_TIMEOUT
-    except ValueError:
-        seconds = 0
-    if not 0 < seconds <= 86_400:
-        raise EightfoldError(f"EIGHTFOLD_TRIAL_TIMEOUT must be from 0 to 86400 seconds, not {text!r}.")
-    return seconds
+    name = "EIGHTFOLD_TRIAL_TIMEOUT"
+    return float(_TIMEOUT.check(name, os.environ.get(name) or _DEFAULT_TIMEOUT))
