@@ -16,7 +16,8 @@ from eightfold.bench.roofline import find_peaks
 from eightfold.dispatch import Device, Draw
 from eightfold.dispatch.hardware.cards import find_device
 from eightfold.dispatch.trial.compare import mismatch
-from eightfold.kernels.attention.op import ATTENTION, MLA_ATTENTION, AttentionProblem, inputs_for
+from eightfold.kernels.attention.op import ATTENTION, AttentionProblem, inputs_for
+from eightfold.kernels.mla.op import MLA_ATTENTION
 
 _ROW = "{:<44}{:>8}{:>8}{:>10}{:>9}"
 BATCH, CONTEXT = 64, 8192

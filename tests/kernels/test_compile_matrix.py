@@ -17,7 +17,7 @@ from eightfold.dispatch.trial.ahead_of_time import compiled
 from eightfold.dispatch.trial.compare import map_tensors
 from eightfold.dispatch.trial.judge import Trials
 from eightfold.dispatch.trial.run import Job
-from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE, MLA_ATTENTION, AttentionProblem
+from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE, AttentionProblem
 from eightfold.kernels.attention.rope.op import ROPE_CACHE, RopeProblem
 from eightfold.kernels.attention.with_rope import ROPE_ATTENTION, RopeAttentionProblem
 from eightfold.kernels.catalog import OPS
@@ -46,7 +46,7 @@ from eightfold.kernels.lora.op import (
     NORM_LORA_SHRINK,
     LoraProblem,
 )
-from eightfold.kernels.mla.op import MLA_CACHE, MLA_OUTPUT, MLA_QUERY, MLAProblem
+from eightfold.kernels.mla.op import MLA_ATTENTION, MLA_CACHE, MLA_OUTPUT, MLA_QUERY, MLAProblem
 from eightfold.kernels.moe.op import (
     COMBINE,
     COMBINE_NORM,

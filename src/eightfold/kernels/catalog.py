@@ -6,7 +6,7 @@ from eightfold.dispatch import Op
 from eightfold.dispatch.plan import REFERENCE
 from eightfold.dispatch.registry import candidates
 from eightfold.errors import EightfoldError, did_you_mean
-from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE, MLA_ATTENTION
+from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE
 from eightfold.kernels.attention.rope.op import ROPE_CACHE
 from eightfold.kernels.attention.with_rope import ROPE_ATTENTION
 from eightfold.kernels.gemm.four_bit.op import GROUPED_LINEAR_4BIT, LINEAR_4BIT
@@ -20,7 +20,7 @@ from eightfold.kernels.gemm.fused import (
 )
 from eightfold.kernels.gemm.op import LINEAR
 from eightfold.kernels.lora.op import LORA_EXPAND, LORA_EXPAND_GATED, LORA_SHRINK, NORM_LORA_SHRINK
-from eightfold.kernels.mla.op import MLA_CACHE, MLA_OUTPUT, MLA_QUERY
+from eightfold.kernels.mla.op import MLA_ATTENTION, MLA_CACHE, MLA_OUTPUT, MLA_QUERY
 from eightfold.kernels.moe.op import COMBINE, COMBINE_NORM, COMBINE_NORM_QUANTIZE, GROUPED_LINEAR
 from eightfold.kernels.moe.router.fused import NORM_ROUTE
 from eightfold.kernels.moe.router.op import ROUTE

@@ -12,9 +12,9 @@ from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch.chain import Node, Stage
 from eightfold.kernels.attention.kv_cache import HeadsProblem
-from eightfold.kernels.attention.op import MLA_ATTENTION, AttentionProblem
+from eightfold.kernels.attention.op import AttentionProblem
 from eightfold.kernels.attention.rope.op import Rotation
-from eightfold.kernels.mla.op import MLA_CACHE, MLA_OUTPUT, MLA_QUERY, MLAProblem
+from eightfold.kernels.mla.op import MLA_ATTENTION, MLA_CACHE, MLA_OUTPUT, MLA_QUERY, MLAProblem
 from eightfold.layers.attention import declare_cache_scales, local_shape
 from eightfold.layers.linear import Linear
 from eightfold.layers.lora import LoraTarget

@@ -7,12 +7,12 @@ from eightfold.kernels.attention.kv_cache import KVCache
 from eightfold.kernels.attention.op import (
     ATTENTION,
     ATTENTION_QUANTIZE,
-    MLA_ATTENTION,
     AttentionProblem,
     inputs_for,
 )
 from eightfold.kernels.attention.rope.op import ROPE_CACHE, RopeProblem
 from eightfold.kernels.common.fp8 import quantize
+from eightfold.kernels.mla.op import MLA_ATTENTION
 from tests.support.kernels import assert_agrees, inputs, kernel_named
 
 

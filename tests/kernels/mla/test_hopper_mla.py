@@ -10,7 +10,8 @@ from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.dispatch.trial.compare import same_bits
 from eightfold.dispatch.trial.run import Job, run_trial
 from eightfold.kernels.attention.kv_cache import KVCache
-from eightfold.kernels.attention.op import MLA_ATTENTION, AttentionProblem, inputs_for
+from eightfold.kernels.attention.op import AttentionProblem, inputs_for
+from eightfold.kernels.mla.op import MLA_ATTENTION
 from tests.support.kernels import assert_agrees, kernel_named
 
 KERNEL = "cuda_sm90"

@@ -37,7 +37,7 @@ def attention(q: Tensor, cache: KVCache, batch: PagedBatch, scale: float, chunk:
 
     With a `chunk`, a query sees only keys whose `position // chunk` equals its own.
     """
-    return _over_sequences(q, cache.read, cache.values.shape[-1], batch, scale, chunk)
+    return attend_each_sequence(q, cache.read, cache.values.shape[-1], batch, scale, chunk)
 
 
 def attention_quantize(
@@ -46,21 +46,7 @@ def attention_quantize(
     return quantize(attention(q, cache, batch, scale, chunk))
 
 
-def latent_attention(q: Tensor, q_latent: Tensor, cache: KVCache, batch: PagedBatch, scale: float) -> Tensor:
-    """Attention over a latent cache, whose latents are both the values and a part of the keys.
-
-    `q` [M, heads, rotary size] meets `cache.keys`, and `q_latent` [M, heads, latent] meets `cache.values`.
-    Returns [M, heads * latent].
-    """
-
-    def read(pages: Tensor) -> tuple[Tensor, Tensor]:
-        rotary, latents = cache.read(pages)
-        return torch.cat([rotary, latents], dim=-1), latents
-
-    return _over_sequences(torch.cat([q, q_latent], dim=-1), read, q_latent.shape[-1], batch, scale, None)
-
-
-def _over_sequences(
+def attend_each_sequence(
     q: Tensor,
     read: Callable[[Tensor], tuple[Tensor, Tensor]],
     value_size: int,
@@ -149,7 +135,7 @@ def inputs_for(problem: AttentionProblem, sequences: list[tuple[int, int]], draw
     return (q, q_latent, cache, batch, scale) if problem.latent else (q, cache, batch, scale, problem.chunk)
 
 
-def _objections(problem: AttentionProblem, device: Device) -> list[str]:
+def triton_attention_objections(problem: AttentionProblem, device: Device) -> list[str]:
     objections = triton_objections(problem, device)
     if problem.head_size > _LARGEST_HEAD or problem.latent > _LARGEST_LATENT:
         objections.append("heads this large do not fit in registers")
@@ -157,7 +143,7 @@ def _objections(problem: AttentionProblem, device: Device) -> list[str]:
 
 
 def _quantizing_objections(problem: AttentionProblem, device: Device) -> list[str]:
-    return _objections(problem, device) + _group_objections(problem)
+    return triton_attention_objections(problem, device) + _group_objections(problem)
 
 
 def _group_objections(problem: AttentionProblem) -> list[str]:
@@ -167,7 +153,7 @@ def _group_objections(problem: AttentionProblem) -> list[str]:
     return []
 
 
-def _hopper_objections(problem: AttentionProblem, device: Device, about_shape: list[str]) -> list[str]:
+def hopper_objections(problem: AttentionProblem, device: Device, about_shape: list[str]) -> list[str]:
     if device.capability != 90:
         return ["for sm_90 only"]
     return about_shape if problem.dtype.itemsize == 2 else ["for 16-bit activations only", *about_shape]
@@ -181,20 +167,11 @@ def sm90_objections(problem: AttentionProblem, device: Device) -> list[str]:
         objections.append("for heads of 64 or 128 only")
     if problem.heads > _LARGEST_SM90_SHARE * problem.kv_heads:
         objections.append(f"at most {_LARGEST_SM90_SHARE} heads may share a KV head")
-    return _hopper_objections(problem, device, objections)
+    return hopper_objections(problem, device, objections)
 
 
 def sm90_quantizing_objections(problem: AttentionProblem, device: Device) -> list[str]:
     return sm90_objections(problem, device) or _group_objections(problem)
-
-
-def _sm90_mla_objections(problem: AttentionProblem, device: Device) -> list[str]:
-    objections = []
-    if (problem.latent, problem.head_size) != (512, 64):
-        objections.append("for latents of 512 with a rotary part of 64 only")
-    if problem.heads % 8:
-        objections.append("the heads are not a multiple of 8")
-    return _hopper_objections(problem, device, objections)
 
 
 _TOLERANCE = rounding_tolerance(4)  # probabilities are rounded to 16 bits before they meet the values
@@ -206,7 +183,7 @@ ATTENTION = Op(
     tolerance=_TOLERANCE,
     kernels=(
         Kernel("cuda_sm90", sm90_objections, build_from("eightfold.kernels.attention.sm90.launch")),
-        Kernel("triton", _objections, build_from("eightfold.kernels.attention.triton")),
+        Kernel("triton", triton_attention_objections, build_from("eightfold.kernels.attention.triton")),
     ),
     reference_capturable=False,
 )
@@ -223,16 +200,4 @@ ATTENTION_QUANTIZE = then_quantize(
         "triton", _quantizing_objections, build_from("eightfold.kernels.attention.triton", "build_quantizing")
     ),
     cancels=True,
-)
-
-MLA_ATTENTION = Op(
-    name="latent_attention",
-    reference=latent_attention,
-    make_inputs=make_inputs,
-    tolerance=_TOLERANCE,
-    kernels=(
-        Kernel("cuda_sm90", _sm90_mla_objections, build_from("eightfold.kernels.mla.sm90.launch")),
-        Kernel("triton", _objections, build_from("eightfold.kernels.attention.triton")),
-    ),
-    reference_capturable=False,
 )

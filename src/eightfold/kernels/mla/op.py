@@ -1,4 +1,4 @@
-"""The steps of multi-head latent attention (MLA) before and after the attention itself.
+"""Multi-head latent attention (MLA): the cache write, the queries, the attention itself, and its output.
 
 Keys and values are never expanded from their latents. The matrices that would do it are absorbed instead:
 the keys' goes on the queries beforehand, and the values' on the result.
@@ -11,7 +11,14 @@ import torch
 from torch import Tensor
 
 from eightfold.dispatch import Device, Draw, Kernel, Op, Problem, build_from
-from eightfold.kernels.attention.kv_cache import HeadsProblem, KVCache
+from eightfold.kernels.attention.kv_cache import HeadsProblem, KVCache, PagedBatch
+from eightfold.kernels.attention.op import (
+    ATTENTION,
+    AttentionProblem,
+    attend_each_sequence,
+    hopper_objections,
+    triton_attention_objections,
+)
 from eightfold.kernels.attention.rope.op import Rotation, draw_positions, draw_slots
 from eightfold.kernels.common.contracts import rounding_tolerance, triton_objections
 from eightfold.kernels.gemm.op import draw_weight
@@ -62,6 +69,22 @@ def latent_query(q: Tensor, weight: Tensor, rotation: Rotation, positions: Tenso
     return turned, _by_head(heads[..., :plain], weight)
 
 
+def latent_attention(q: Tensor, q_latent: Tensor, cache: KVCache, batch: PagedBatch, scale: float) -> Tensor:
+    """Attention over a latent cache, whose latents are both the values and a part of the keys.
+
+    `q` [M, heads, rotary size] meets `cache.keys`, and `q_latent` [M, heads, latent] meets `cache.values`.
+    Returns [M, heads * latent].
+    """
+
+    def read(pages: Tensor) -> tuple[Tensor, Tensor]:
+        rotary, latents = cache.read(pages)
+        return torch.cat([rotary, latents], dim=-1), latents
+
+    return attend_each_sequence(
+        torch.cat([q, q_latent], dim=-1), read, q_latent.shape[-1], batch, scale, None
+    )
+
+
 def latent_output(attended: Tensor, weight: Tensor) -> Tensor:
     """[M, heads * latent] and a weight of [heads, out size, latent] give [M, heads * out size]."""
     return _by_head(attended.unflatten(1, (len(weight), -1)), weight).flatten(1)
@@ -110,6 +133,15 @@ def _output_inputs(problem: MLAProblem, tokens: int, _: bool, draw: Draw) -> tup
     return attended, _head_weights(problem, problem.out_size, problem.latent, draw)
 
 
+def _sm90_mla_objections(problem: AttentionProblem, device: Device) -> list[str]:
+    objections = []
+    if (problem.latent, problem.head_size) != (512, 64):
+        objections.append("for latents of 512 with a rotary part of 64 only")
+    if problem.heads % 8:
+        objections.append("the heads are not a multiple of 8")
+    return hopper_objections(problem, device, objections)
+
+
 def _needs_gpu(problem: Problem, device: Device) -> list[str]:
     return [] if device.runs_triton else ["needs a GPU"]
 
@@ -133,6 +165,18 @@ MLA_QUERY = Op(
     make_inputs=_query_inputs,
     tolerance=rounding_tolerance(2),
     kernels=(Kernel("triton", triton_objections, build_from("eightfold.kernels.mla.triton", "build_query")),),
+)
+
+MLA_ATTENTION = Op(
+    name="latent_attention",
+    reference=latent_attention,
+    make_inputs=ATTENTION.make_inputs,
+    tolerance=ATTENTION.tolerance,
+    kernels=(
+        Kernel("cuda_sm90", _sm90_mla_objections, build_from("eightfold.kernels.mla.sm90.launch")),
+        Kernel("triton", triton_attention_objections, build_from("eightfold.kernels.attention.triton")),
+    ),
+    reference_capturable=False,
 )
 
 MLA_OUTPUT = Op(
