@@ -84,9 +84,10 @@ def op_named(name: str) -> Op:
 
 
 def require_kernels(forced: Mapping[str, str]) -> None:
-    """Refuses a choice of kernels, by op name, that names something unknown."""
+    """Raises if `forced`, which maps op names to kernel names, has an unknown op or kernel."""
     for op, name in forced.items():
-        known = [*(kernel.name for kernel in candidates(op_named(op))), REFERENCE]
+        known = [kernel.name for kernel in candidates(op_named(op))]
+        known.append(REFERENCE)
         if name not in known:
             raise EightfoldError(
                 f"{op} has no kernel {name!r}.{did_you_mean(name, known)} It has {', '.join(known)}."

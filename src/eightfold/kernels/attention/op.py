@@ -18,8 +18,8 @@ from eightfold.kernels.rowwise.op import then_quantize
 _ROWS_AT_ONCE = 8192  # queries times heads; it bounds the reference's score matrix
 _LARGEST_HEAD = 256
 _LARGEST_LATENT = 512
-_LARGEST_SM90_SHARE = 16
-_FARTHEST_BORDER = 16_384  # that a trial reaches
+_SM90_MAX_QUERIES_PER_KV = 16
+_FARTHEST_BORDER = 16_384  # the farthest boundary of an attention chunk that a trial tests
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,16 +54,21 @@ def attend_each_sequence(
     scale: float,
     chunk: int | None,
 ) -> Tensor:
+    """Attention, one sequence at a time. `read` returns the keys and values of a list of pages."""
     out = q.new_zeros((*q.shape[:2], value_size))
-    starts, lengths, page_starts = (column.tolist() for column in batch[:3])
+    starts = batch.query_start.tolist()
+    lengths = batch.lengths.tolist()
+    page_starts = batch.page_start.tolist()
     for row, stop, length, first_page in zip(starts, starts[1:], lengths, page_starts, strict=False):
         if length == 0:
             continue
         keys, values = read(batch.pages[first_page : first_page + cdiv(length, PAGE_SIZE)])
         while row < stop:
-            position, span = length - (stop - row), chunk or length
+            position = length - (stop - row)
+            span = chunk or length
             count = min(stop - row, cdiv(_ROWS_AT_ONCE, q.shape[1]), span - position % span)
-            rows, seen = slice(row, row + count), slice(position // span * span, position + count)
+            rows = slice(row, row + count)
+            seen = slice(position // span * span, position + count)
             out[rows] = _attend(q[rows].float(), keys[seen], values[seen], scale)
             row += count
     return out.flatten(1)
@@ -71,15 +76,20 @@ def attend_each_sequence(
 
 def _attend(q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
     """All three are [tokens, heads, size]; the queries are the last of the keys' tokens."""
-    tokens, kv_heads, visible = len(q), keys.shape[1], None
+    tokens = len(q)
+    kv_heads = keys.shape[1]
+    visible = None
     if tokens > 1:
         visible = torch.ones(tokens, len(keys), dtype=torch.bool, device=q.device).tril(len(keys) - tokens)
         visible = visible.repeat(q.shape[1] // kv_heads, 1)
-    # Heads that share a KV head become more rows of it, so that the keys are not copied for each.
-    q, keys, values = (
-        part.transpose(0, 1).reshape(1, kv_heads, -1, part.shape[2]) for part in (q, keys, values)
+
+    # Query heads that share a KV head become extra query rows, so that the keys are not copied for each.
+    def by_kv_head(heads: Tensor) -> Tensor:
+        return heads.transpose(0, 1).reshape(1, kv_heads, -1, heads.shape[2])
+
+    out = F.scaled_dot_product_attention(
+        by_kv_head(q), by_kv_head(keys), by_kv_head(values), visible, scale=scale
     )
-    out = F.scaled_dot_product_attention(q, keys, values, visible, scale=scale)
     return out.reshape(-1, tokens, out.shape[3]).transpose(0, 1)
 
 
@@ -88,7 +98,11 @@ def make_inputs(problem: AttentionProblem, tokens: int, _: bool, draw: Draw) -> 
 
 
 def awkward_sequences(problem: AttentionProblem, tokens: int) -> list[tuple[int, int]]:
-    """(queries, length) pairs: long enough to split, at page and chunk borders, fresh, resumed, padding."""
+    """(queries, length) pairs that cover the edge cases.
+
+    They include a sequence long enough to split, lengths at page and chunk boundaries, a new prompt, a
+    resumed one, and padding.
+    """
     border = min(problem.chunk or 0, _FARTHEST_BORDER)
     lengths = (border + 700, border + 1, border or PAGE_SIZE + 1, 0, PAGE_SIZE, 129)
     if problem.decode_only:
@@ -114,25 +128,27 @@ def inputs_for(problem: AttentionProblem, sequences: list[tuple[int, int]], draw
     pages = draw.permutation(page_start[-1] + 1)
     cache = problem.stale_cache(len(pages), draw)
     if device.type != "meta":
-        firsts = (first * PAGE_SIZE for first in page_start)
-        spans = [
-            torch.arange(first, first + length) for first, (_, length) in zip(firsts, sequences, strict=False)
-        ]
+        spans = []
+        for first_page, (_, length) in zip(page_start, sequences, strict=False):
+            spans.append(first_page * PAGE_SIZE + torch.arange(length))
         used = torch.cat(spans).to(device)
-        keys, values = (draw.normal(len(used), *part.shape[2:]) for part in (cache.keys, cache.values))
-        cache.write(pages[used // PAGE_SIZE] * PAGE_SIZE + used % PAGE_SIZE, 1.3 * keys, 0.7 * values)
+        slots = pages[used // PAGE_SIZE] * PAGE_SIZE + used % PAGE_SIZE
+        keys = draw.normal(len(used), *cache.keys.shape[2:])
+        values = draw.normal(len(used), *cache.values.shape[2:])
+        cache.write(slots, 1.3 * keys, 0.7 * values)
 
-    columns = query_start, [length for _, length in sequences], page_start[:-1]
-    starts, lengths, lists = (torch.tensor(column, dtype=torch.int32, device=device) for column in columns)
-    batch, scale = (
-        PagedBatch(starts, lengths, lists, pages),
-        1.2 * (problem.head_size + problem.latent) ** -0.5,
+    batch = PagedBatch(
+        query_start=torch.tensor(query_start, dtype=torch.int32, device=device),
+        lengths=torch.tensor([length for _, length in sequences], dtype=torch.int32, device=device),
+        page_start=torch.tensor(page_start[:-1], dtype=torch.int32, device=device),
+        pages=pages,
     )
-    q, q_latent = (
-        draw.normal(query_start[-1], problem.heads, size).to(problem.dtype)
-        for size in (problem.head_size, problem.latent)
-    )
-    return (q, q_latent, cache, batch, scale) if problem.latent else (q, cache, batch, scale, problem.chunk)
+    scale = 1.2 * (problem.head_size + problem.latent) ** -0.5
+    q = draw.normal(query_start[-1], problem.heads, problem.head_size).to(problem.dtype)
+    if problem.latent:
+        q_latent = draw.normal(query_start[-1], problem.heads, problem.latent).to(problem.dtype)
+        return q, q_latent, cache, batch, scale
+    return q, cache, batch, scale, problem.chunk
 
 
 def triton_attention_objections(problem: AttentionProblem, device: Device) -> list[str]:
@@ -148,15 +164,19 @@ def _quantizing_objections(problem: AttentionProblem, device: Device) -> list[st
 
 def _group_objections(problem: AttentionProblem) -> list[str]:
     size = problem.head_size
-    if size != max(next_power_of_two(size), 16) or problem.heads // problem.kv_heads * size % GROUP:
+    is_padded = size != max(next_power_of_two(size), 16)
+    width_per_kv_head = problem.heads // problem.kv_heads * size
+    if is_padded or width_per_kv_head % GROUP:
         return [f"a program's heads are not whole groups of {GROUP}"]
     return []
 
 
-def hopper_objections(problem: AttentionProblem, device: Device, about_shape: list[str]) -> list[str]:
+def hopper_objections(problem: AttentionProblem, device: Device, shape_objections: list[str]) -> list[str]:
     if device.capability != 90:
         return ["for sm_90 only"]
-    return about_shape if problem.dtype.itemsize == 2 else ["for 16-bit activations only", *about_shape]
+    if problem.dtype.itemsize != 2:
+        return ["for 16-bit activations only", *shape_objections]
+    return shape_objections
 
 
 def sm90_objections(problem: AttentionProblem, device: Device) -> list[str]:
@@ -165,8 +185,8 @@ def sm90_objections(problem: AttentionProblem, device: Device) -> list[str]:
         objections.append("reads an FP8 cache only with heads of 128")
     if problem.head_size not in (64, 128):
         objections.append("for heads of 64 or 128 only")
-    if problem.heads > _LARGEST_SM90_SHARE * problem.kv_heads:
-        objections.append(f"at most {_LARGEST_SM90_SHARE} heads may share a KV head")
+    if problem.heads > _SM90_MAX_QUERIES_PER_KV * problem.kv_heads:
+        objections.append(f"at most {_SM90_MAX_QUERIES_PER_KV} heads may share a KV head")
     return hopper_objections(problem, device, objections)
 
 
@@ -174,13 +194,11 @@ def sm90_quantizing_objections(problem: AttentionProblem, device: Device) -> lis
     return sm90_objections(problem, device) or _group_objections(problem)
 
 
-_TOLERANCE = rounding_tolerance(4)  # probabilities are rounded to 16 bits before they meet the values
-
 ATTENTION = Op(
     name="attention",
     reference=attention,
     make_inputs=make_inputs,
-    tolerance=_TOLERANCE,
+    tolerance=rounding_tolerance(4),  # probabilities are rounded to 16 bits before they multiply the values
     kernels=(
         Kernel("cuda_sm90", sm90_objections, build_from("eightfold.kernels.attention.sm90.launch")),
         Kernel("triton", triton_attention_objections, build_from("eightfold.kernels.attention.triton")),

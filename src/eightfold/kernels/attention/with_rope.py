@@ -1,4 +1,4 @@
-"""All of a decode step between the q/k/v projection and the output projection, as one op."""
+"""One decode op for everything between `qkv_proj` and `o_proj`: QK-norm, rope, cache write, attention."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -63,52 +63,60 @@ def rope_attention(
 ) -> Tensor | Quantized:
     """`rope_cache`, then `attention`, where row s is the last token of sequence s.
 
-    No sequence may list a page that another writes to. A kernel may read the cache before earlier
-    kernels have ended.
+    No sequence's page table may hold a page that another sequence writes to. A kernel may read the cache
+    before earlier kernels have finished.
     """
-    q = rope_cache(qkv, rotation, *_last_tokens(batch), cache, norm, temperature)
+    positions, slots = _last_tokens(batch)
+    q = rope_cache(qkv, rotation, positions, slots, cache, norm, temperature)
     out = attention(q, cache, batch, scale, chunk)
     return quantize(out) if quantizes else out
 
 
 def _last_tokens(batch: PagedBatch) -> tuple[Tensor, Tensor]:
-    """Their positions and their slots."""
-    positions, live = (batch.lengths - 1).clamp(min=0), batch.lengths > 0
+    """The position and the cache slot of each sequence's last token. Padding gets slot -1."""
+    positions = (batch.lengths - 1).clamp(min=0)
+    live = batch.lengths > 0
     pages = batch.pages.index_select(0, torch.where(live, batch.page_start + positions // PAGE_SIZE, 0))
     return positions, torch.where(live, pages * PAGE_SIZE + positions % PAGE_SIZE, -1)
 
 
 def make_inputs(problem: RopeAttentionProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
-    return rope_inputs_for(
-        problem, [length for _, length in awkward_sequences(problem.attention, tokens)], draw
-    )
+    lengths = [length for _, length in awkward_sequences(problem.attention, tokens)]
+    return rope_inputs_for(problem, lengths, draw)
 
 
 def rope_inputs_for(problem: RopeAttentionProblem, lengths: list[int], draw: Draw) -> tuple[Any, ...]:
     """Arguments for sequences of these lengths, whose last slots still hold NaN."""
     _, cache, batch, scale, _ = inputs_for(problem.attention, [(1, length) for length in lengths], draw)
-    rows, size = len(lengths), problem.head_size
+    rows = len(lengths)
+    size = problem.head_size
     if draw.device.type != "meta":
         stale = torch.full((rows, problem.kv_heads, size), torch.nan, device=draw.device)
-        cache.write(_last_tokens(batch)[1], stale, stale)
+        _, last_slots = _last_tokens(batch)
+        cache.write(last_slots, stale, stale)
     angles = draw.uniform(0, 7, max(*lengths, 1), size // 2)
     rotation = Rotation(torch.cat([angles.cos(), angles.sin()], dim=1), problem.rope == "interleaved")
-    q_weight, k_weight = (draw.uniform(0.3, 1.7, size).to(problem.dtype) for _ in range(2))
+    norm = QKNorm.drawn(size, problem.dtype, draw)
     heads = problem.heads + 2 * problem.kv_heads
+    qkv = draw.normal(rows, heads, size) * draw.uniform(0.3, 2, rows, heads, 1)
     return (
-        (draw.normal(rows, heads, size) * draw.uniform(0.3, 2, rows, heads, 1)).flatten(1).to(problem.dtype),
+        qkv.flatten(1).to(problem.dtype),
         None if problem.rope == "none" else rotation,
-        QKNorm(q_weight, k_weight, 0.3) if problem.qk_norm else None,
-        *(cache, batch, scale),
+        norm if problem.qk_norm else None,
+        cache,
+        batch,
+        scale,
         Temperature(0.7, 5) if problem.temperature else None,
-        *(problem.chunk, problem.quantizes),
+        problem.chunk,
+        problem.quantizes,
     )
 
 
 def _sm90_objections(problem: RopeAttentionProblem, device: Device) -> list[str]:
-    objections = (sm90_quantizing_objections if problem.quantizes else sm90_objections)(
-        problem.attention, device
-    )
+    if problem.quantizes:
+        objections = sm90_quantizing_objections(problem.attention, device)
+    else:
+        objections = sm90_objections(problem.attention, device)
     if problem.rope == "none" or problem.temperature:
         objections.append("for layers with rope and no temperature only")
     if problem.fp8_cache:

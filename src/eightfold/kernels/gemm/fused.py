@@ -1,4 +1,4 @@
-"""GEMMs with their neighbours folded in: the residual add and RMS norm before, the SiLU-multiply after.
+"""Fused GEMMs: with the residual add and RMSNorm before them, or the SiLU-multiply after them, or both.
 
 A gated op takes the arguments of its GEMM. The first half of its weight's rows is the gate.
 """
@@ -55,6 +55,28 @@ def grouped_gated_linear_quantize(*arguments: Any) -> Quantized:
     return silu_mul_quantize(grouped_linear(*arguments))
 
 
+def norm_linear(x: Tensor, residual: Tensor, norm: Tensor, eps: float, *rest: Any) -> tuple[Tensor, Tensor]:
+    """`add_norm`, then `linear` with the `rest` of its arguments. Returns that, and `x + residual`.
+
+    The GEMM's input is rounded before the division by the RMS, so a kernel can start before it knows the RMS.
+    """
+    new_residual = x + residual
+    inverse_rms = torch.rsqrt(new_residual.float().square().mean(-1, keepdim=True) + eps)
+    return linear((new_residual * norm) * inverse_rms, *rest), new_residual
+
+
+def norm_gated_linear(*arguments: Any) -> tuple[Tensor, Tensor]:
+    gate_up, new_residual = norm_linear(*arguments)
+    return silu_mul(gate_up), new_residual
+
+
+def _normed_inputs(problem: LinearProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
+    norm_problem = NormProblem(dtype=problem.dtype, width=problem.k)
+    norm_inputs = ADD_NORM.make_inputs(norm_problem, tokens, False, draw)
+    _x, *linear_inputs = LINEAR.make_inputs(problem, tokens, False, draw)
+    return *norm_inputs, *linear_inputs
+
+
 def _quantizing_objections(problem: LinearProblem, device: Device) -> list[str]:
     objections = sm90_objections(problem, device)
     if problem.n % (2 * GROUP):
@@ -66,62 +88,45 @@ def _quantizing_objections(problem: LinearProblem, device: Device) -> list[str]:
     return objections
 
 
-def _tolerance(problem: LinearProblem, takes_fp8: bool) -> float:
+def _gated_tolerance(problem: LinearProblem, takes_fp8: bool) -> float:
     return LINEAR.tolerance(problem, takes_fp8) + SILU_MUL.tolerance(problem, takes_fp8)
 
 
 def _gated(reference: Run, gemm: Op, *kernels: Kernel, quantizes: bool = False) -> Op:
+    """The op that fuses `gemm` with the SiLU-multiply after it. It is named after `reference`."""
     return replace(
         gemm,
         name=reference.__name__,
         reference=reference,
-        tolerance=_tolerance,
+        tolerance=_gated_tolerance,
         kernels=kernels,
         switch=SILU_MUL_QUANTIZE.name if quantizes else None,
-        following=gemm.following and partial(following_unlisted, reference),
+        following=partial(following_unlisted, reference) if gemm.following else None,
         cancels=quantizes,
     )
 
 
-def _on_hoppers_gemm(module: str) -> Kernel:
+def _sm90_gated_kernel(module: str) -> Kernel:
     build = build_from(module, "build_gated")
     return Kernel("cuda_sm90", _quantizing_objections, build, takes_fp8=True)
 
 
 GATED_LINEAR = _gated(gated_linear, LINEAR, streaming_kernel(DENSE_STREAM, gated=True))
+
 GROUPED_GATED_LINEAR = _gated(
     grouped_gated_linear, GROUPED_LINEAR, streaming_kernel(GROUPED_STREAM, gated=True)
 )
+
 GATED_LINEAR_QUANTIZE = _gated(
-    gated_linear_quantize, LINEAR, _on_hoppers_gemm("eightfold.kernels.gemm.sm90.launch"), quantizes=True
+    gated_linear_quantize, LINEAR, _sm90_gated_kernel("eightfold.kernels.gemm.sm90.launch"), quantizes=True
 )
+
 GROUPED_GATED_LINEAR_QUANTIZE = _gated(
     grouped_gated_linear_quantize,
     GROUPED_LINEAR,
-    _on_hoppers_gemm("eightfold.kernels.moe.cuda"),
+    _sm90_gated_kernel("eightfold.kernels.moe.cuda"),
     quantizes=True,
 )
-
-
-def norm_linear(x: Tensor, residual: Tensor, norm: Tensor, eps: float, *rest: Any) -> tuple[Tensor, Tensor]:
-    """`add_norm`, then `linear` with the `rest` of its arguments. Returns that, and `x + residual`.
-
-    The GEMM's input is rounded before it is divided by the RMS, not after, so a kernel can start without it.
-    """
-    total = x + residual
-    shrink = torch.rsqrt(total.float().square().mean(-1, keepdim=True) + eps)
-    return linear((total * norm) * shrink, *rest), total
-
-
-def norm_gated_linear(*arguments: Any) -> tuple[Tensor, Tensor]:
-    gate_up, total = norm_linear(*arguments)
-    return silu_mul(gate_up), total
-
-
-def _normed_inputs(problem: LinearProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
-    first = ADD_NORM.make_inputs(NormProblem(dtype=problem.dtype, width=problem.k), tokens, False, draw)
-    return *first, *LINEAR.make_inputs(problem, tokens, False, draw)[1:]
-
 
 NORM_LINEAR = Op(
     name="norm_linear",

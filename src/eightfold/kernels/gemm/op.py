@@ -32,9 +32,9 @@ DENSE_STREAM = "eightfold.kernels.gemm.sm90.stream"
 
 _SM75_TOKENS = 128
 _FP8_DOT_DEPTH = 32  # the K of one FP8 matrix instruction
-_LARGE_STEP = 4096  # stands for the last bucket
-_OUTPUT_HEAD = 2**28  # weights; a layer has fewer
-_DECODED_AT_ONCE = 2**25  # weights; a whole output head in float32 is gigabytes
+_LARGE_STEP = 4096  # the token count that represents the last bucket, which has no upper limit
+_LM_HEAD_ELEMENTS = 2**28  # only an LM head has a weight this large
+_DECODED_AT_ONCE = 2**25  # elements; a whole LM head would take gigabytes in float32
 
 
 def bucket_index(tokens: int) -> int:
@@ -53,22 +53,22 @@ class LinearProblem(Problem):
     bias: bool = False
     # "float" must stay unquantized, "fp8" arrives quantized, "either" is the kernel's choice.
     activations: Literal["float", "fp8", "either"] = "either"
-    # A model's weight, which may be read while the kernel before still runs, as that cannot be writing it.
+    # True for a model's weight. No kernel writes it, so it may be read while the previous kernel still runs.
     constant_weight: bool = field(default=False, metadata={SHARES_WINNERS: True})
 
     @property
     def rows(self) -> int:
-        """The rows of x that one weight matrix meets in a full step."""
+        """How many rows of x one weight matrix multiplies, at the top of the bucket."""
         return self.tokens.high or _LARGE_STEP
 
     @property
     def matrices(self) -> int:
-        """The weight matrices that a full step reads."""
+        """How many weight matrices a call reads."""
         return 1
 
     @property
     def is_memory_bound(self) -> bool:
-        """The weights' bytes set the pace, and quantizing x gains nothing."""
+        """Whether reading the weight takes most of the time, so that quantizing x gains nothing."""
         return self.rows <= 16
 
     def describe(self) -> str:
@@ -91,22 +91,21 @@ def linear(
 ) -> Tensor:
     """`x` is [M, K] and `weight` is [N, K]; both may have any row stride. Returns [M, N].
 
-    An FP8 weight comes with its contiguous scale grid and block size; any other has None for both. Only a
-    kernel that asks for it gets a quantized `x`, and then `out_dtype` is given; otherwise it is x's.
+    An FP8 weight comes with its contiguous scale grid and block size; any other has None for both. `x` is
+    quantized only for a kernel with `takes_fp8`. `out_dtype` is then required; otherwise it defaults to x's.
     """
     values = dequantize(*x) if isinstance(x, Quantized) else x
-    out_dtype, values, bands = out_dtype or values.dtype, values.float(), []
+    out_dtype = out_dtype or values.dtype
+    values = values.float()
+    bands = []
     height = cdiv(_DECODED_AT_ONCE, weight.shape[1] or 1)
     for first in range(0, len(weight) or 1, height):
         band = weight[first : first + height]
         if scale is not None and block is not None:
             rows = torch.arange(first, first + len(band), device=band.device)
             band = dequantize(band, scale[rows // block[0]], (1, block[1]))
-        bands.append(
-            F.linear(values, band.float(), None if bias is None else bias[first:][:height].float()).to(
-                out_dtype
-            )
-        )
+        band_bias = None if bias is None else bias[first : first + height].float()
+        bands.append(F.linear(values, band.float(), band_bias).to(out_dtype))
     return bands[0] if len(bands) == 1 else torch.cat(bands, dim=1)
 
 
@@ -132,12 +131,16 @@ def draw_weight(
 
 
 def make_inputs(problem: LinearProblem, tokens: int, takes_fp8: bool, draw: Draw) -> tuple[Any, ...]:
-    n, k, block, dtype = problem.n, problem.k, problem.block, problem.dtype
+    n = problem.n
+    k = problem.k
+    block = problem.block
+    dtype = problem.dtype
     x = draw.activations(tokens, k, dtype)
     bias = draw.normal(n).to(dtype) if problem.bias else None
     weight, scale = draw_weight(n, k, block, dtype, draw)
-    quantized = takes_fp8 or problem.activations == "fp8"
-    return quantize(x) if quantized else x, weight, scale, block, bias, dtype
+    if takes_fp8 or problem.activations == "fp8":
+        return quantize(x), weight, scale, block, bias, dtype
+    return x, weight, scale, block, bias, dtype
 
 
 def _torch_objections(problem: LinearProblem, device: Device) -> list[str]:
@@ -145,8 +148,9 @@ def _torch_objections(problem: LinearProblem, device: Device) -> list[str]:
         return ["the weight is FP8"]
     if not device.is_gpu and problem.dtype != torch.float32 and problem.tokens.low > 1:
         return ["most CPUs multiply this many tokens faster in float32"]
-    if device.capability == 90 and problem.is_memory_bound and problem.n * problem.k >= _OUTPUT_HEAD:
-        return [] if problem.dtype == torch.float32 else ["Triton reads so large a weight faster"]
+    streams_lm_head = problem.is_memory_bound and problem.n * problem.k >= _LM_HEAD_ELEMENTS
+    if device.capability == 90 and streams_lm_head and problem.dtype != torch.float32:
+        return ["Triton reads so large a weight faster"]
     return []
 
 
@@ -180,20 +184,20 @@ def _fp8_dot_objections(problem: LinearProblem) -> list[str]:
 def sm90_objections(problem: LinearProblem, device: Device) -> list[str]:
     if device.capability != 90:
         return ["for sm_90 only"]
-    if (objections := _fp8_dot_objections(problem)) or problem.block is None:
+    objections = _fp8_dot_objections(problem)
+    if objections or problem.block is None:
         return objections
     rows, columns = problem.block
     in_blocks = (rows % 16 == 0 or rows >= problem.n) and (columns == GROUP or columns >= problem.k)
-    if not in_blocks and not (rows == 1 and columns >= problem.k):
+    per_row = rows == 1 and columns >= problem.k
+    if not in_blocks and not per_row:
         objections.append(f"needs a scale for each row, or for blocks of 16n rows by {GROUP} or all columns")
     if problem.k % 16 or problem.n % 8:
         objections.append("TMA needs rows of whole 16-byte pieces")
     if problem.dtype == torch.float32:
         objections.append("writes 16-bit results only")
-    if (
-        problem.matrices * cdiv(problem.rows, 128) * cdiv(problem.n, 16) < device.sm_count
-        and problem.k > 4096
-    ):
+    max_tiles = problem.matrices * cdiv(problem.rows, 128) * cdiv(problem.n, 16)
+    if max_tiles < device.sm_count and problem.k > 4096:
         objections.append("does not split K, which so few tiles need")
     return objections
 
@@ -201,7 +205,8 @@ def sm90_objections(problem: LinearProblem, device: Device) -> list[str]:
 def _cublaslt_objections(problem: LinearProblem, device: Device) -> list[str]:
     if device.capability != 90:
         return ["for sm_90 only"]
-    if (objections := _fp8_dot_objections(problem)) or problem.block is None:
+    objections = _fp8_dot_objections(problem)
+    if objections or problem.block is None:
         return objections
     if problem.block[1] < problem.k or 1 < problem.block[0] < problem.n:
         objections.append("for one scale in all or one for each row")
@@ -214,12 +219,12 @@ def _cublaslt_objections(problem: LinearProblem, device: Device) -> list[str]:
     return objections
 
 
-def _streaming_objections(problem: LinearProblem, device: Device, most_rows: int) -> list[str]:
+def _streaming_objections(problem: LinearProblem, device: Device, max_rows: int) -> list[str]:
     if device.capability != 90:
         return ["for sm_90 only"]
     if problem.block is None:
         return ["the weight is not FP8"]
-    if problem.rows > most_rows:
+    if problem.rows > max_rows:
         return ["for few tokens only"]
     objections = []
     if problem.block[1] < problem.k and (problem.block[0] % 8 or problem.block[1] != GROUP):
@@ -230,22 +235,32 @@ def _streaming_objections(problem: LinearProblem, device: Device, most_rows: int
 
 
 def _stream_w8a16_objections(problem: LinearProblem, device: Device) -> list[str]:
-    if objections := _streaming_objections(problem, device, most_rows=16):
+    objections = _streaming_objections(problem, device, max_rows=16)
+    if objections:
         return objections
-    takes_it = problem.dtype == torch.bfloat16 and problem.activations != "fp8"
-    return [] if takes_it else ["takes bfloat16 activations only"]
+    if problem.dtype != torch.bfloat16 or problem.activations == "fp8":
+        return ["takes bfloat16 activations only"]
+    return []
 
 
 def _stream_w8a8_objections(problem: LinearProblem, device: Device) -> list[str]:
-    # Many tokens crowd the weights out of its ring. But cuda_sm90 cannot split K, which a small N needs.
+    # With many tokens, x leaves little room for weights in the ring buffer. But a small N needs split-K,
+    # which cuda_sm90 lacks, so there this kernel takes more tokens.
     rows_per_sm = problem.n / device.sm_count
-    most_rows = 128 if rows_per_sm <= 8 else 64 if rows_per_sm <= 32 else 32
-    objections = _streaming_objections(problem, device, most_rows) or _fp8_dot_objections(problem)
-    return objections or (["writes 16-bit results only"] if problem.dtype == torch.float32 else [])
+    if rows_per_sm <= 8:
+        max_rows = 128
+    elif rows_per_sm <= 32:
+        max_rows = 64
+    else:
+        max_rows = 32
+    objections = _streaming_objections(problem, device, max_rows) or _fp8_dot_objections(problem)
+    if not objections and problem.dtype == torch.float32:
+        return ["writes 16-bit results only"]
+    return objections
 
 
 def streaming_kernel(module: str, **form: bool) -> Kernel:
-    """One form of the weight-streaming kernel, which `module` launches for one weight or for experts."""
+    """A variant of the weight-streaming kernel. `module` launches it, as a dense or a grouped GEMM."""
     fp8_x = form.get("fp8_x", False)
     return Kernel(
         "stream_w8a8" if fp8_x else "stream_w8a16",
@@ -274,24 +289,28 @@ def sm75_objections(problem: LinearProblem, device: Device) -> list[str]:
 
 
 def _dense_sm75_objections(problem: LinearProblem, device: Device) -> list[str]:
-    too_many = ["rereads the weight for every 32 tokens"] if problem.tokens.low > _SM75_TOKENS else []
-    return sm75_objections(problem, device) or too_many
+    objections = sm75_objections(problem, device)
+    if not objections and problem.tokens.low > _SM75_TOKENS:
+        return ["rereads the weight for every 32 tokens"]
+    return objections
 
 
 def _decode_blas_objections(problem: LinearProblem, device: Device) -> list[str]:
     objections = weight_only_objections(problem, device)
     if problem.block is None:
         objections.append("the weight is not FP8")
-    # On sm_75 what comes next has no tensor cores, so this wins at any size.
+    # On sm_75 the next candidate, Triton, has no tensor cores. So this kernel wins there at any size.
     elif problem.tokens.high is not None and device.capability != 75:
         objections.append("too few tokens to pay for decoding")
     return objections
 
 
 def gemm_tolerance(problem: LinearProblem, takes_fp8: bool) -> float:
-    plain = rounding_tolerance(4 if problem.dtype == torch.float16 else 2)(problem, takes_fp8)
-    # Hopper's FP8 instruction keeps about 14 bits of each 128-term sum.
-    return max(plain, 5e-3) if takes_fp8 or problem.activations == "fp8" else plain
+    roundings = 4 if problem.dtype == torch.float16 else 2
+    tolerance = rounding_tolerance(roundings)(problem, takes_fp8)
+    if takes_fp8 or problem.activations == "fp8":
+        return max(tolerance, 5e-3)  # Hopper's FP8 instruction keeps about 14 bits of each 128-term sum
+    return tolerance
 
 
 LINEAR = Op(

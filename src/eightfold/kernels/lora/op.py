@@ -1,7 +1,7 @@
-"""LoRA's two products, with an adapter of its own for each row: shrink to the rank, and expand from it.
+"""LoRA's two GEMMs, where each row may have its own adapter: shrink (x @ A.T) and expand (y + that @ B.T).
 
-Adapters lie in slots, padded with zeros to one rank. `slots` is int32 [M]: each row's slot, or -1 for none.
-Modules that one GEMM serves, such as q, k and v, are served together here as well.
+Adapters are held in slots, zero-padded to one LoRA rank. `slots` is int32 [M]: each row's adapter slot, or -1
+for no adapter. Modules that share a GEMM, such as q, k and v, also share a shrink and an expand.
 """
 
 from collections.abc import Iterator
@@ -17,21 +17,22 @@ from eightfold.kernels.common.contracts import rounding_tolerance, triton_object
 from eightfold.kernels.common.fp8 import cdiv
 from eightfold.kernels.rowwise.op import ADD_NORM, NormProblem, silu_mul
 
-RANK_UNIT = 16  # the least that a matrix instruction takes
+RANK_UNIT = 16  # LoRA ranks are padded to a multiple of this, the smallest size of a matrix instruction
 _DEPTH_UNIT = 512
-FEW, SOME, MANY = Bucket(1, 64), Bucket(65, 512), Bucket(513, None)
-_MOST_SPLITS = {FEW: 32, SOME: 8, MANY: 2}
-_TRIAL_SLOTS = 17  # more than a kernel takes side by side
-_SM90_RANK = 64
+FEW = Bucket(1, 64)
+SOME = Bucket(65, 512)
+MANY = Bucket(513, None)
+_MAX_SPLITS = {FEW: 32, SOME: 8, MANY: 2}
+_TRIAL_SLOTS = 17  # more adapters than a kernel handles in parallel
+_SM90_MAX_RANK = 64
 
 
 class Shrunk(NamedTuple):
-    """A shrink splits K to fill the GPU, and leaves the sum to the expand, which saves a trip to memory."""
+    """A shrink's result. It splits K to fill the GPU, and the expand adds the parts, saving a memory pass."""
 
     parts: Tensor  # float32 [splits, M, modules * rank]
-    squares: Tensor | None = (
-        None  # float32 [splits, M]; a row is still to be divided by the root of their sum
-    )
+    # float32 [splits, M], if the norm is fused. Each row must still be divided by the root of its sum.
+    squares: Tensor | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +41,7 @@ class LoraProblem(Problem):
     widths: tuple[int, ...]  # each module's N; there are up to three
     rank: int
     slots: int
-    normed: bool = False  # the shrink holds the norm
+    normed: bool = False  # the RMSNorm is fused into the shrink
 
     @property
     def ranks(self) -> int:
@@ -54,7 +55,7 @@ class LoraProblem(Problem):
     @property
     def depth(self) -> int:
         """The columns of x in one split."""
-        return cdiv(self.k, _DEPTH_UNIT * _MOST_SPLITS[self.tokens]) * _DEPTH_UNIT
+        return cdiv(self.k, _DEPTH_UNIT * _MAX_SPLITS[self.tokens]) * _DEPTH_UNIT
 
     @property
     def splits(self) -> int:
@@ -66,11 +67,13 @@ class LoraProblem(Problem):
 
 
 def lora_bucket(tokens: int) -> Bucket:
-    return next(bucket for bucket in _MOST_SPLITS if tokens <= (bucket.high or tokens))
+    return next(bucket for bucket in (FEW, SOME, MANY) if bucket.high is None or tokens <= bucket.high)
 
 
 def _rows_by_slot(slots: Tensor) -> Iterator[tuple[int, Tensor]]:
-    return ((slot, (slots == slot).nonzero()[:, 0]) for slot in slots.unique().tolist() if slot >= 0)
+    for slot in slots.unique().tolist():
+        if slot >= 0:
+            yield slot, (slots == slot).nonzero()[:, 0]
 
 
 def _in_splits(matrix: Tensor, depth: int) -> Tensor:
@@ -93,24 +96,28 @@ def lora_shrink(x: Tensor, a: Tensor, slots: Tensor, depth: int) -> Shrunk:
 def norm_lora_shrink(
     x: Tensor, residual: Tensor, norm: Tensor, eps: float, a: Tensor, slots: Tensor, depth: int
 ) -> Shrunk:
-    """`lora_shrink` of what `norm_linear` multiplies. No split sees a whole row, so none has its RMS."""
+    """`lora_shrink` on `norm_linear`'s input. No split sees a whole row, so the expand applies the RMS."""
     total = x + residual
     squares = _in_splits(total, depth).square().sum(-1).where(slots >= 0, 0) / x.shape[1]
-    return Shrunk(lora_shrink(total * norm, a, slots, depth).parts, squares + eps / len(squares))
+    parts = lora_shrink(total * norm, a, slots, depth).parts
+    return Shrunk(parts, squares + eps / len(squares))
 
 
 def lora_expand(y: Tensor, shrunk: Shrunk, b: Tensor, slots: Tensor, widths: tuple[int, ...]) -> Tensor:
     """`y` is contiguous [M, N], and `b` is contiguous [slots, N, rank]. Returns y plus each row's product.
 
-    N is the sum of `widths`. Each module's columns take its share of `shrunk`, rounded to y's dtype.
+    N is the sum of `widths`. Each module's columns use that module's part of `shrunk`, rounded to y's dtype.
     """
-    low = shrunk.parts.sum(0)
+    low_rank = shrunk.parts.sum(0)
     if shrunk.squares is not None:
-        low = low * shrunk.squares.sum(0).rsqrt()[:, None]
-    low, out = low.to(y.dtype).float(), y.clone()
+        low_rank = low_rank * shrunk.squares.sum(0).rsqrt()[:, None]
+    low_rank = low_rank.to(y.dtype).float()
+    out = y.clone()
     for slot, rows in _rows_by_slot(slots):
-        pairs = zip(low[rows].chunk(len(widths), dim=1), b[slot].float().split(widths), strict=True)
-        out[rows] = (y[rows] + torch.cat([F.linear(*pair) for pair in pairs], dim=1)).to(y.dtype)
+        inputs = low_rank[rows].chunk(len(widths), dim=1)
+        weights = b[slot].float().split(widths)
+        products = [F.linear(x, weight) for x, weight in zip(inputs, weights, strict=True)]
+        out[rows] = (y[rows] + torch.cat(products, dim=1)).to(y.dtype)
     return out
 
 
@@ -119,7 +126,7 @@ def lora_expand_gated(*arguments: Any) -> Tensor:
 
 
 def _draw_slots(problem: LoraProblem, tokens: int, draw: Draw) -> Tensor:
-    """Mixed as in decode, and then one long run as in prefill. The first row has an adapter."""
+    """Mixed adapters as in decode, then a long run of one as in prefill. The first row has an adapter."""
     count = min(problem.slots, _TRIAL_SLOTS)
     slots = draw.uniform(0, count + 0.99, tokens).int() - 1
     slots[:1] = 0
@@ -140,12 +147,14 @@ def _shrink_inputs(problem: LoraProblem, tokens: int, _: bool, draw: Draw) -> tu
 
 
 def _expand_inputs(problem: LoraProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
-    n, splits = sum(problem.widths), problem.splits
+    n = sum(problem.widths)
+    splits = problem.splits
     shrunk = Shrunk(
         draw.normal(splits, tokens, problem.ranks) * splits**-0.5,
         draw.uniform(0.1, 5, splits, tokens) / splits if problem.normed else None,
     )
-    y, b = draw.normal(tokens, n).to(problem.dtype), _draw_adapters(problem, n, problem.rank, draw)
+    y = draw.normal(tokens, n).to(problem.dtype)
+    b = _draw_adapters(problem, n, problem.rank, draw)
     return y, shrunk, b, _draw_slots(problem, tokens, draw), problem.widths
 
 
@@ -159,8 +168,8 @@ def _sm90_objections(problem: LoraProblem, device: Device) -> list[str]:
         objections.append("takes 16-bit values only")
     if any(size % 8 for size in (problem.k, *problem.widths)):
         objections.append("needs rows of whole 16-byte pieces")
-    if problem.rank > _SM90_RANK:
-        objections.append(f"has registers for a rank of {_SM90_RANK}")
+    if problem.rank > _SM90_MAX_RANK:
+        objections.append(f"has registers for a rank of {_SM90_MAX_RANK}")
     return objections
 
 
@@ -189,7 +198,7 @@ LORA_EXPAND = Op(
     reference_capturable=False,
 )
 
-# Only Hopper has the `norm_linear` that this stands beside.
+# This op runs beside `norm_linear`, which only Hopper has. So it needs only the Hopper kernel.
 NORM_LORA_SHRINK = replace(
     LORA_SHRINK,
     name="norm_lora_shrink",

@@ -1,7 +1,7 @@
 """Multi-head latent attention (MLA): the cache write, the queries, the attention itself, and its output.
 
-Keys and values are never expanded from their latents. The matrices that would do it are absorbed instead:
-the keys' goes on the queries beforehand, and the values' on the result.
+Keys and values are never expanded from their latents. Instead the two halves of `kv_b_proj` are absorbed: the
+key half is applied to the queries before attention, and the value half to the result after it.
 """
 
 from dataclasses import dataclass
@@ -27,10 +27,10 @@ from eightfold.kernels.rowwise.op import rms_norm
 
 @dataclass(frozen=True, kw_only=True)
 class MLAProblem(HeadsProblem):
-    query_width: int  # of the queries' own latent, or of all their heads if they have none
+    query_width: int  # q_lora_rank, or the width of all query heads if the model has no query latent
     query_norm: bool
-    qk_nope_head_dim: int  # of the part of a query head that rope leaves alone
-    out_size: int  # of a head of the result
+    qk_nope_head_dim: int  # the part of a query head that rope leaves alone
+    out_size: int  # v_head_dim: the size of one output head
     interleaved: bool
 
     @property
@@ -51,38 +51,45 @@ def latent_cache(
 ) -> Tensor:
     """`compressed` is contiguous [M, query width + latent + rotary size].
 
-    Caches the latent, normed, and the rotary part, turned. Returns the query part, normed if it has a norm.
+    Caches the latent after its RMSNorm, and the rotary key after rope. Returns the query part, which is
+    normalized if there is a `query_norm`.
     """
-    latent, rotary = cache.values.shape[-1], cache.keys.shape[-1]
-    query, latents, keys = compressed.split([compressed.shape[1] - latent - rotary, latent, rotary], dim=1)
-    cache.write(slots, rotation.apply(keys[:, None], positions), rms_norm(latents, latent_norm, eps)[:, None])
-    return query.contiguous() if query_norm is None else rms_norm(query, query_norm, eps).to(query.dtype)
+    latent = cache.values.shape[-1]
+    rotary = cache.keys.shape[-1]
+    query_width = compressed.shape[1] - latent - rotary
+    query, latents, keys = compressed.split([query_width, latent, rotary], dim=1)
+    keys = rotation.apply(keys[:, None], positions)
+    latents = rms_norm(latents, latent_norm, eps)[:, None]
+    cache.write(slots, keys, latents)
+    if query_norm is None:
+        return query.contiguous()
+    return rms_norm(query, query_norm, eps).to(query.dtype)
 
 
 def latent_query(q: Tensor, weight: Tensor, rotation: Rotation, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """`q` is contiguous [M, heads * (plain size + rotary size)]; `weight` is [heads, latent, plain size].
+    """`q` is contiguous [M, heads * (nope size + rotary size)]; `weight` is [heads, latent, nope size].
 
     Returns the two queries that `latent_attention` takes.
     """
-    heads, plain = q.unflatten(1, (len(weight), -1)), weight.shape[2]
-    turned = rotation.apply(heads[..., plain:], positions).to(q.dtype)
-    return turned, _by_head(heads[..., :plain], weight)
+    heads = q.unflatten(1, (len(weight), -1))
+    nope_size = weight.shape[2]
+    rotated = rotation.apply(heads[..., nope_size:], positions).to(q.dtype)
+    return rotated, _by_head(heads[..., :nope_size], weight)
 
 
 def latent_attention(q: Tensor, q_latent: Tensor, cache: KVCache, batch: PagedBatch, scale: float) -> Tensor:
-    """Attention over a latent cache, whose latents are both the values and a part of the keys.
+    """Attention over an MLA cache, whose latents are both the values and a part of the keys.
 
-    `q` [M, heads, rotary size] meets `cache.keys`, and `q_latent` [M, heads, latent] meets `cache.values`.
-    Returns [M, heads * latent].
+    `q` [M, heads, rotary size] multiplies `cache.keys`, and `q_latent` [M, heads, latent] multiplies
+    `cache.values`. Returns [M, heads * latent].
     """
 
     def read(pages: Tensor) -> tuple[Tensor, Tensor]:
         rotary, latents = cache.read(pages)
         return torch.cat([rotary, latents], dim=-1), latents
 
-    return attend_each_sequence(
-        torch.cat([q, q_latent], dim=-1), read, q_latent.shape[-1], batch, scale, None
-    )
+    queries = torch.cat([q, q_latent], dim=-1)
+    return attend_each_sequence(queries, read, q_latent.shape[-1], batch, scale, None)
 
 
 def latent_output(attended: Tensor, weight: Tensor) -> Tensor:
@@ -102,19 +109,23 @@ def batched_gemm(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _cache_inputs(problem: MLAProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
-    widths, dtype = (problem.query_width, problem.latent), problem.dtype
-    query_norm, latent_norm = (draw.uniform(0.3, 1.7, width).to(dtype) for width in widths)
+    dtype = problem.dtype
+    query_norm = draw.uniform(0.3, 1.7, problem.query_width).to(dtype)
+    latent_norm = draw.uniform(0.3, 1.7, problem.latent).to(dtype)
     return (
-        draw.activations(tokens, sum(widths) + problem.head_size, dtype),
+        draw.activations(tokens, problem.query_width + problem.latent + problem.head_size, dtype),
         Rotation.drawn(problem.head_size, problem.interleaved, draw),
         draw_positions(tokens, draw),
         *draw_slots(problem, tokens, draw),
-        *(query_norm if problem.query_norm else None, latent_norm, 0.3),
+        query_norm if problem.query_norm else None,
+        latent_norm,
+        0.3,
     )
 
 
 def _head_weights(problem: MLAProblem, n: int, k: int, draw: Draw) -> Tensor:
-    return draw_weight(problem.heads * n, k, None, problem.dtype, draw)[0].view(problem.heads, n, k)
+    weight, _ = draw_weight(problem.heads * n, k, None, problem.dtype, draw)
+    return weight.view(problem.heads, n, k)
 
 
 def _query_inputs(problem: MLAProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
@@ -133,7 +144,7 @@ def _output_inputs(problem: MLAProblem, tokens: int, _: bool, draw: Draw) -> tup
     return attended, _head_weights(problem, problem.out_size, problem.latent, draw)
 
 
-def _sm90_mla_objections(problem: AttentionProblem, device: Device) -> list[str]:
+def _sm90_objections(problem: AttentionProblem, device: Device) -> list[str]:
     objections = []
     if (problem.latent, problem.head_size) != (512, 64):
         objections.append("for latents of 512 with a rotary part of 64 only")
@@ -173,7 +184,7 @@ MLA_ATTENTION = Op(
     make_inputs=ATTENTION.make_inputs,
     tolerance=ATTENTION.tolerance,
     kernels=(
-        Kernel("cuda_sm90", _sm90_mla_objections, build_from("eightfold.kernels.mla.sm90.launch")),
+        Kernel("cuda_sm90", _sm90_objections, build_from("eightfold.kernels.mla.sm90.launch")),
         Kernel("triton", triton_attention_objections, build_from("eightfold.kernels.attention.triton")),
     ),
     reference_capturable=False,

@@ -28,19 +28,19 @@ from eightfold.kernels.rowwise.op import ADD_NORM, ADD_NORM_QUANTIZE, NormProble
 
 GROUPED_STREAM = "eightfold.kernels.moe.cuda"
 _DENSE_TRITON = "eightfold.kernels.gemm.triton"
-_TRIAL_WEIGHTS = 2**27  # a trial has only as many experts as come to this, and three at least
+_TRIAL_WEIGHTS = 2**27  # a trial has only as many experts as fit in this many elements, but at least three
 
 
 @dataclass(frozen=True, kw_only=True)
 class GroupedProblem(LinearProblem):
     experts: int
     top_k: int
-    x_per_token: bool  # else x has a row for each pair
-    weighted: bool
+    x_per_token: bool  # x has a row for each token; otherwise one for each (token, expert) pair
+    weighted: bool  # the output rows are multiplied by the routing weights
 
     @property
     def rows(self) -> int:
-        """Two standard deviations above an even share, so that few experts need a second tile."""
+        """An expert's mean rows plus two standard deviations, so that few experts need a second tile."""
         share = super().rows * self.top_k / self.experts
         return min(math.ceil(share + 2 * math.sqrt(share)), super().rows)
 
@@ -56,7 +56,7 @@ class GroupedProblem(LinearProblem):
 class CombineProblem(Problem):
     width: int
     top_k: int
-    shared: bool
+    shared: bool  # there is a shared expert's output to add
 
     def describe(self) -> str:
         return f"{self.top_k} of width {self.width}" + (", shared" if self.shared else "")
@@ -72,61 +72,63 @@ def grouped_linear(
     row_weights: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`linear` for the P pairs that `route` lists in `order` and `starts`. Returns [P, N], by pair number.
+    """`linear` for the P (token, expert) pairs in `route`'s `order` and `starts`. Returns [P, N], by pair.
 
     `weight` is contiguous [experts, N, K], and `scale` has a grid for each expert. `x` has a row for each
     pair, or one for each token. `row_weights`, float32 with P entries, multiplies the result's rows.
 
-    With expert parallelism, `starts` covers only a stretch of `order`. Other pairs' rows may hold anything.
+    With expert parallelism, `starts` covers only part of `order`. Other pairs' rows may hold anything.
     """
     values = dequantize(*x) if isinstance(x, Quantized) else x
     out = values.new_empty((len(order), weight.shape[1]), dtype=out_dtype)
-    bounds, spread = starts.tolist(), len(order) // len(values)
+    bounds = starts.tolist()
+    spread = len(order) // len(values)
     for expert in range(len(weight)):
-        if len(pairs := order[bounds[expert] : bounds[expert + 1]].long()):
-            own_scale = None if scale is None else scale[expert]
-            rows = linear(values[pairs // spread], weight[expert], own_scale, block, None, torch.float32)
-            out[pairs] = (rows if row_weights is None else rows * row_weights.view(-1, 1)[pairs]).to(
-                out.dtype
-            )
+        pairs = order[bounds[expert] : bounds[expert + 1]].long()
+        if len(pairs) == 0:
+            continue
+        expert_scale = None if scale is None else scale[expert]
+        rows = linear(values[pairs // spread], weight[expert], expert_scale, block, None, torch.float32)
+        if row_weights is not None:
+            rows = rows * row_weights.view(-1, 1)[pairs]
+        out[pairs] = rows.to(out.dtype)
     return out
-
-
-def following_unlisted(reference: Run, result: Any, *arguments: Any) -> Any:
-    """A grouped GEMM's `reference`, with a kernel's `result` in the rows that `starts` leaves out."""
-    expected, (order, starts) = reference(*arguments), arguments[4:6]
-    first, *_, last = starts.tolist()
-    unlisted = torch.cat([order[:first], order[last:]]).long()
-    for ours, theirs in zip(tensors_in(expected), tensors_in(result), strict=False):
-        if (ours.shape, ours.dtype, ours.device) == (theirs.shape, theirs.dtype, theirs.device):
-            ours.view(torch.uint8)[unlisted] = theirs[unlisted].view(torch.uint8)
-    return expected
-
-
-def as_grouped_linear(launch: Run) -> Run:
-    """Gives a GEMM's `launch` the arguments of `grouped_linear`."""
-    return lambda x, weight, scale, block, order, starts, row_weights=None, out_dtype=None: launch(
-        x, weight, scale, None, order, starts, row_weights
-    )
 
 
 def combine(pairs: Tensor, shared: Tensor | None) -> Tensor:
     """Sums contiguous [M, top_k, width] over its middle axis, and adds the shared expert's [M, width]."""
     total = pairs.float().sum(1)
-    return (total if shared is None else total + shared).to(pairs.dtype)
+    if shared is not None:
+        total = total + shared
+    return total.to(pairs.dtype)
+
+
+def _chained(combine: Run, add_norm: Run, pairs: Tensor, shared: Tensor | None, *rest: Any) -> Any:
+    """`combine`, then `add_norm` on its result with the `rest` of its arguments."""
+    return add_norm(combine(pairs, shared), *rest)
 
 
 def _grouped_inputs(problem: GroupedProblem, tokens: int, takes_fp8: bool, draw: Draw) -> tuple[Any, ...]:
-    n, k, block, pairs = problem.n, problem.k, problem.block, tokens * problem.top_k
+    n = problem.n
+    k = problem.k
+    block = problem.block
+    pairs = tokens * problem.top_k
     experts = min(problem.experts, max(_TRIAL_WEIGHTS // (n * k), 3))
     weight, _ = draw_weight(experts * n, k, block, problem.dtype, draw)
-    scale = block and draw.uniform(0.3, 1.9, experts, *grid_shape(n, k, block)) * (k**-0.5 / 120)
-    # The low experts are crowded, and expert 1 gets nothing.
+    scale = None
+    if block is not None:
+        scale = draw.uniform(0.3, 1.9, experts, *grid_shape(n, k, block)) * (k**-0.5 / 120)
+    # Uneven routing: the first experts get most of the pairs, and expert 1 gets none.
     choices = (draw.uniform(0, 1, pairs).square() * experts).long().clamp(max=experts - 1)
+    order, starts = sort_pairs(choices * (choices != 1), experts)
     x = draw.activations(tokens if problem.x_per_token else pairs, k, problem.dtype)
     return (
         quantize(x) if takes_fp8 else x,
-        *(weight.view(experts, n, k), scale, block, *sort_pairs(choices * (choices != 1), experts)),
+        weight.view(experts, n, k),
+        scale,
+        block,
+        order,
+        starts,
         draw.uniform(0.1, 0.9, tokens, problem.top_k) if problem.weighted else None,
         problem.dtype,
     )
@@ -136,9 +138,9 @@ def _evenly_routed_inputs(
     problem: GroupedProblem, tokens: int, takes_fp8: bool, draw: Draw
 ) -> tuple[Any, ...]:
     x, weight, scale, block, _, _, *rest = _grouped_inputs(problem, tokens, takes_fp8, draw)
-    weight, scale = (
-        part if part is None else part[:1].repeat(problem.experts, 1, 1) for part in (weight, scale)
-    )
+    weight = weight[:1].repeat(problem.experts, 1, 1)
+    if scale is not None:
+        scale = scale[:1].repeat(problem.experts, 1, 1)
     choices = draw.uniform(0, 1, tokens, problem.experts).topk(problem.top_k).indices.flatten()
     return x, weight, scale, block, *sort_pairs(choices, problem.experts), *rest
 
@@ -147,6 +149,36 @@ def _combine_inputs(problem: CombineProblem, tokens: int, _: bool, draw: Draw) -
     pairs = draw.activations(tokens * problem.top_k, problem.width, problem.dtype)
     shared = draw.activations(tokens, problem.width, problem.dtype) if problem.shared else None
     return pairs.view(tokens, problem.top_k, -1), shared
+
+
+def _norm_problem(problem: CombineProblem) -> NormProblem:
+    return NormProblem(dtype=problem.dtype, width=problem.width)
+
+
+def _combine_norm_inputs(problem: CombineProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
+    _x, residual, weight, eps = ADD_NORM.make_inputs(_norm_problem(problem), tokens, False, draw)
+    pairs, shared = _combine_inputs(problem, tokens, False, draw)
+    return pairs, shared, residual, weight, eps
+
+
+def following_unlisted(reference: Run, result: Any, *arguments: Any) -> Any:
+    """Runs a grouped GEMM's `reference`. Rows outside `starts` may hold anything, so it copies `result`'s."""
+    expected = reference(*arguments)
+    order, starts = arguments[4:6]
+    first, *_, last = starts.tolist()
+    unlisted = torch.cat([order[:first], order[last:]]).long()
+    for expected_part, actual in zip(tensors_in(expected), tensors_in(result), strict=False):
+        same_type = expected_part.dtype == actual.dtype and expected_part.device == actual.device
+        if same_type and expected_part.shape == actual.shape:
+            expected_part.view(torch.uint8)[unlisted] = actual[unlisted].view(torch.uint8)
+    return expected
+
+
+def as_grouped_linear(launch: Run) -> Run:
+    """Adapts a GEMM's `launch` to the arguments of `grouped_linear`."""
+    return lambda x, weight, scale, block, order, starts, row_weights=None, out_dtype=None: launch(
+        x, weight, scale, None, order, starts, row_weights
+    )
 
 
 GROUPED_LINEAR = Op(
@@ -191,21 +223,6 @@ COMBINE = Op(
         Kernel("triton", triton_objections, build_from("eightfold.kernels.moe.triton", "build_combine")),
     ),
 )
-
-
-def _chained(combine: Run, add_norm: Run, pairs: Tensor, shared: Tensor | None, *rest: Any) -> Any:
-    """`combine`, then `add_norm` on its result with the `rest` of its arguments."""
-    return add_norm(combine(pairs, shared), *rest)
-
-
-def _norm_problem(problem: CombineProblem) -> NormProblem:
-    return NormProblem(dtype=problem.dtype, width=problem.width)
-
-
-def _combine_norm_inputs(problem: CombineProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
-    rest = ADD_NORM.make_inputs(_norm_problem(problem), tokens, False, draw)[1:]
-    return *COMBINE.make_inputs(problem, tokens, False, draw), *rest
-
 
 COMBINE_NORM = Op(
     name="combine_norm",

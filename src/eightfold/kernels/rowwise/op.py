@@ -1,4 +1,4 @@
-"""The ops that work on one token's row at a time: quantization, RMS norm, SiLU-multiply and embedding."""
+"""The ops that work on one token's row at a time: quantization, RMSNorm, SiLU-multiply and embedding."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -11,6 +11,8 @@ from eightfold.dispatch import Device, Draw, Kernel, Op, Problem, Residual, Run,
 from eightfold.kernels.common.contracts import rounding_tolerance, triton_objections
 from eightfold.kernels.common.fp8 import GROUP, Block, Quantized, quantize
 
+_TRIAL_VOCABULARY = 300
+
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizeProblem(Problem):
@@ -21,37 +23,31 @@ class QuantizeProblem(Problem):
         return f"width {self.width}, blocks {self.block[0]}x{self.block[1]}"
 
 
-def _quantize_inputs(problem: QuantizeProblem, tokens: int, _: bool, draw: Draw) -> tuple[Tensor, Block]:
-    return draw.activations(tokens, problem.width, problem.dtype), problem.block
+@dataclass(frozen=True, kw_only=True)
+class NormProblem(Problem):
+    width: int
 
-
-def _quantize_objections(problem: QuantizeProblem, device: Device) -> list[str]:
-    objections = triton_objections(problem, device)
-    if problem.block != (1, GROUP):
-        objections.append(f"makes 1x{GROUP} blocks only")
-    return objections
-
-
-QUANTIZE = Op(
-    name="quantize",
-    reference=quantize,
-    make_inputs=_quantize_inputs,
-    tolerance=rounding_tolerance(0.01),  # it bears on the scales alone, which are float32
-    kernels=(
-        Kernel(
-            "triton", _quantize_objections, build_from("eightfold.kernels.rowwise.triton", "build_quantize")
-        ),
-    ),
-)
-
-
-def then_quantize(base: Op, reference: Run, *kernels: Kernel, cancels: bool = False) -> Op:
-    """The fusion of `base` with quantizing its first result. It has the problem and arguments of `base`."""
-    return replace(base, name=f"{base.name}_quantize", reference=reference, kernels=kernels, cancels=cancels)
+    def describe(self) -> str:
+        return f"width {self.width}"
 
 
 @dataclass(frozen=True, kw_only=True)
-class NormProblem(Problem):
+class SiluProblem(Problem):
+    width: int  # the output's width; the input is twice as wide
+
+    def describe(self) -> str:
+        return f"width {self.width}"
+
+
+class TokenIds(NamedTuple):
+    """Token t is `pool[places[t]]`, so the host can refer to a sampled token that is still on the device."""
+
+    pool: Tensor  # int32
+    places: Tensor  # int32 [M]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedProblem(Problem):
     width: int
 
     def describe(self) -> str:
@@ -75,11 +71,67 @@ def add_norm_quantize(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -
     return quantize(normed), residual
 
 
+def silu_mul(gate_up: Tensor) -> Tensor:
+    """`gate_up` is contiguous [M, 2 * width], the gate first. Returns silu(gate) * up."""
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    return (F.silu(gate) * up).to(gate_up.dtype)
+
+
+def silu_mul_quantize(gate_up: Tensor) -> Quantized:
+    return quantize(silu_mul(gate_up))
+
+
+def embed(table: Tensor, ids: TokenIds) -> tuple[Tensor, Tensor]:
+    """Returns the tokens' rows of the contiguous `table`, and zeros to start the residual stream."""
+    x = table.index_select(0, ids.pool.index_select(0, ids.places))
+    return x, torch.zeros_like(x)
+
+
+def _quantize_inputs(problem: QuantizeProblem, tokens: int, _: bool, draw: Draw) -> tuple[Tensor, Block]:
+    return draw.activations(tokens, problem.width, problem.dtype), problem.block
+
+
 def _norm_inputs(problem: NormProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
-    x, residual = (draw.activations(tokens, problem.width, problem.dtype) for _ in range(2))
+    x = draw.activations(tokens, problem.width, problem.dtype)
+    residual = draw.activations(tokens, problem.width, problem.dtype)
     # An epsilon as small as a real model's would go unnoticed if a kernel dropped it.
     return x, residual, draw.uniform(0.3, 1.7, problem.width).to(problem.dtype), 0.3
 
+
+def _silu_inputs(problem: SiluProblem, tokens: int, _: bool, draw: Draw) -> tuple[Tensor]:
+    # The clamp keeps the product of two outliers inside float16.
+    return (draw.activations(tokens, 2 * problem.width, problem.dtype).clamp(-200, 200),)
+
+
+def _embed_inputs(problem: EmbedProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
+    pool = draw.uniform(0, _TRIAL_VOCABULARY - 1, 2 * tokens).int()
+    table = draw.normal(_TRIAL_VOCABULARY, problem.width).to(problem.dtype)
+    return table, TokenIds(pool, draw.permutation(2 * tokens)[:tokens])
+
+
+def _quantize_objections(problem: QuantizeProblem, device: Device) -> list[str]:
+    objections = triton_objections(problem, device)
+    if problem.block != (1, GROUP):
+        objections.append(f"makes 1x{GROUP} blocks only")
+    return objections
+
+
+def then_quantize(base: Op, reference: Run, *kernels: Kernel, cancels: bool = False) -> Op:
+    """The fusion of `base` with quantizing its first result. It has the problem and arguments of `base`."""
+    return replace(base, name=f"{base.name}_quantize", reference=reference, kernels=kernels, cancels=cancels)
+
+
+QUANTIZE = Op(
+    name="quantize",
+    reference=quantize,
+    make_inputs=_quantize_inputs,
+    tolerance=rounding_tolerance(0.01),  # this applies only to the scales, which are float32
+    kernels=(
+        Kernel(
+            "triton", _quantize_objections, build_from("eightfold.kernels.rowwise.triton", "build_quantize")
+        ),
+    ),
+)
 
 ADD_NORM = Op(
     name="add_norm",
@@ -100,30 +152,6 @@ ADD_NORM_QUANTIZE = then_quantize(
     ),
 )
 
-
-@dataclass(frozen=True, kw_only=True)
-class SiluProblem(Problem):
-    width: int  # of the result
-
-    def describe(self) -> str:
-        return f"width {self.width}"
-
-
-def silu_mul(gate_up: Tensor) -> Tensor:
-    """`gate_up` is contiguous [M, 2 * width], the gate first. Returns silu(gate) * up."""
-    gate, up = gate_up.float().chunk(2, dim=-1)
-    return (F.silu(gate) * up).to(gate_up.dtype)
-
-
-def silu_mul_quantize(gate_up: Tensor) -> Quantized:
-    return quantize(silu_mul(gate_up))
-
-
-def _silu_inputs(problem: SiluProblem, tokens: int, _: bool, draw: Draw) -> tuple[Tensor]:
-    # The clamp keeps the product of two outliers inside float16.
-    return (draw.activations(tokens, 2 * problem.width, problem.dtype).clamp(-200, 200),)
-
-
 SILU_MUL = Op(
     name="silu_mul",
     reference=silu_mul,
@@ -141,37 +169,6 @@ SILU_MUL_QUANTIZE = then_quantize(
         "triton", triton_objections, build_from("eightfold.kernels.rowwise.triton", "build_silu_quantizing")
     ),
 )
-
-
-_TRIAL_ROWS = 300
-
-
-class TokenIds(NamedTuple):
-    """Token t is `pool[places[t]]`, so that the host can name a token that only the device knows yet."""
-
-    pool: Tensor  # int32
-    places: Tensor  # int32 [M]
-
-
-@dataclass(frozen=True, kw_only=True)
-class EmbedProblem(Problem):
-    width: int
-
-    def describe(self) -> str:
-        return f"width {self.width}"
-
-
-def embed(table: Tensor, ids: TokenIds) -> tuple[Tensor, Tensor]:
-    """`table` is contiguous."""
-    x = table.index_select(0, ids.pool.index_select(0, ids.places))
-    return x, torch.zeros_like(x)
-
-
-def _embed_inputs(problem: EmbedProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
-    pool = draw.uniform(0, _TRIAL_ROWS - 1, 2 * tokens).int()
-    table = draw.normal(_TRIAL_ROWS, problem.width).to(problem.dtype)
-    return table, TokenIds(pool, draw.permutation(2 * tokens)[:tokens])
-
 
 EMBED = Op(
     name="embed",

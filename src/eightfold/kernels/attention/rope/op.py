@@ -1,4 +1,4 @@
-"""From the fused q/k/v projection to attention's inputs: qk-norm, rope and the cache write."""
+"""From the fused q/k/v projection to attention's inputs: QK-norm, rope and the cache write."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -11,19 +11,25 @@ from eightfold.kernels.attention.kv_cache import PAGE_SIZE, HeadsProblem, KVCach
 from eightfold.kernels.common.contracts import rounding_tolerance, triton_objections
 from eightfold.kernels.rowwise.op import rms_norm
 
-_LONGEST = 300  # the positions that a trial has
+_TRIAL_POSITIONS = 300
 
 
 class QKNorm(NamedTuple):
-    """RMS norms over each head of q and of k, applied before rope."""
+    """An RMSNorm over each head of q and of k, applied before rope."""
 
     q_weight: Tensor
     k_weight: Tensor
     eps: float
 
+    @staticmethod
+    def drawn(size: int, dtype: torch.dtype, draw: Draw) -> "QKNorm":
+        q_weight = draw.uniform(0.3, 1.7, size).to(dtype)
+        k_weight = draw.uniform(0.3, 1.7, size).to(dtype)
+        return QKNorm(q_weight, k_weight, eps=0.3)
+
 
 class Rotation(NamedTuple):
-    """Rope. Element j of a head turns with element j + head size / 2, or if `interleaved`, 2j with 2j + 1."""
+    """Rope. It rotates the pairs (j, j + head size / 2) of a head, or if `interleaved`, (2j, 2j + 1)."""
 
     cos_sin: Tensor  # float32 [positions, head size]: each position's cosines, then its sines
     interleaved: bool
@@ -32,17 +38,18 @@ class Rotation(NamedTuple):
         """`heads` is [M, heads, head size]."""
         cos, sin = self.cos_sin.index_select(0, positions)[:, None].chunk(2, dim=-1)
         axis = -1 if self.interleaved else -2
-        low, high = heads.unflatten(-1, (-1, 2) if self.interleaved else (2, -1)).unbind(axis)
+        pair_shape = (-1, 2) if self.interleaved else (2, -1)
+        low, high = heads.unflatten(-1, pair_shape).unbind(axis)
         return torch.stack([low * cos - high * sin, high * cos + low * sin], dim=axis).flatten(-2)
 
     @staticmethod
     def drawn(size: int, interleaved: bool, draw: Draw) -> "Rotation":
-        angles = draw.uniform(0, 7, _LONGEST, size // 2)
+        angles = draw.uniform(0, 7, _TRIAL_POSITIONS, size // 2)
         return Rotation(torch.cat([angles.cos(), angles.sin()], dim=1), interleaved)
 
 
 class Temperature(NamedTuple):
-    """Llama 4 sharpens far queries, by a factor of 1 + gain * ln(1 + (position + 1) // period)."""
+    """Llama 4's attention temperature. It scales a query by 1 + gain * ln(1 + (position + 1) // period)."""
 
     gain: float
     period: int
@@ -61,7 +68,8 @@ class RopeProblem(HeadsProblem):
             "no rope": self.rope == "none",
             "temperature": self.temperature,
         }
-        return ", ".join([super().describe(), *(name for name, used in features.items() if used)])
+        used_features = [name for name, used in features.items() if used]
+        return ", ".join([super().describe(), *used_features])
 
 
 def rope_cache(
@@ -80,25 +88,28 @@ def rope_cache(
     """
     kv_heads, size = cache.keys.shape[2:]
     heads = qkv.view(len(qkv), -1, size)
-    qk, v = heads[:, :-kv_heads].float(), heads[:, -kv_heads:]
+    qk = heads[:, :-kv_heads].float()
+    v = heads[:, -kv_heads:]
     if norm is not None:
-        q, k = qk[:, :-kv_heads], qk[:, -kv_heads:]
+        q = qk[:, :-kv_heads]
+        k = qk[:, -kv_heads:]
         qk = torch.cat([rms_norm(q, norm.q_weight, norm.eps), rms_norm(k, norm.k_weight, norm.eps)], dim=1)
     if rotation is not None:
         qk = rotation.apply(qk, positions)
     q = qk[:, :-kv_heads]
     if temperature is not None:
-        q = q * (1 + temperature.gain * ((positions + 1) // temperature.period).log1p())[:, None, None]
+        factor = 1 + temperature.gain * ((positions + 1) // temperature.period).log1p()
+        q = q * factor[:, None, None]
     cache.write(slots, qk[:, -kv_heads:], v)
     return q.to(qkv.dtype).contiguous()
 
 
 def draw_positions(tokens: int, draw: Draw) -> Tensor:
-    return draw.uniform(0, _LONGEST - 1, tokens).int()
+    return draw.uniform(0, _TRIAL_POSITIONS - 1, tokens).int()
 
 
 def draw_slots(problem: HeadsProblem, tokens: int, draw: Draw) -> tuple[Tensor, KVCache]:
-    """Scattered slots, some of them padding, and a stale cache that has them."""
+    """Random cache slots, some of them -1 for padding, and a cache full of NaN that is large enough."""
     pages = tokens // PAGE_SIZE + 2
     slots = draw.permutation(pages * PAGE_SIZE)[:tokens]
     slots[3::7] = -1
@@ -107,13 +118,13 @@ def draw_slots(problem: HeadsProblem, tokens: int, draw: Draw) -> tuple[Tensor, 
 
 def make_inputs(problem: RopeProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
     size = problem.head_size
-    q_weight, k_weight = (draw.uniform(0.3, 1.7, size).to(problem.dtype) for _ in range(2))
+    norm = QKNorm.drawn(size, problem.dtype, draw)
     return (
         draw.activations(tokens, (problem.heads + 2 * problem.kv_heads) * size, problem.dtype),
         None if problem.rope == "none" else Rotation.drawn(size, problem.rope == "interleaved", draw),
         draw_positions(tokens, draw),
         *draw_slots(problem, tokens, draw),
-        QKNorm(q_weight, k_weight, 0.3) if problem.qk_norm else None,
+        norm if problem.qk_norm else None,
         Temperature(0.7, 5) if problem.temperature else None,
     )
 

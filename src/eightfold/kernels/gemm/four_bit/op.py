@@ -16,15 +16,15 @@ from eightfold.kernels.gemm.four_bit.coding import Coding, Table, dequantize, dr
 from eightfold.kernels.gemm.op import LinearProblem, gemm_tolerance
 from eightfold.kernels.moe.op import GROUPED_LINEAR, GroupedProblem, following_unlisted
 
-_FEW_TOKENS = 128  # beyond them, decoding a weight once beats decoding it for every tile of tokens
-_DECODED_AT_ONCE = 2**23  # weights; each takes 17 bytes on its way to float32
+_FEW_TOKENS = 128  # with more, decoding a weight once beats decoding it for every tile of tokens
+_DECODED_AT_ONCE = 2**23  # elements; each needs 17 bytes of temporary memory to become float32
 
 
 @dataclass(frozen=True, kw_only=True)
 class FourBitProblem(LinearProblem):
     """Its `block` is (1, group). The group is even, and divides K."""
 
-    # A checkpoint's table differs from that of dummy weights in its last bits, and must find their winners.
+    # A checkpoint's table differs from dummy weights' in its last bits, but must share their tuned winners.
     table: Table = field(metadata={TUNED_AS: usual_table})
 
     @property
@@ -53,10 +53,16 @@ def linear_4bit(
 
     Weight (n, k) is `coding.table[code] * scale[n, k // coding.group]`. A byte's high nibble comes first.
     """
-    values, height = x.float(), cdiv(_DECODED_AT_ONCE, x.shape[1])
-    bands = zip(weight.split(height), scale.split(height), strict=True)
-    out = torch.cat([F.linear(values, dequantize(*band, coding, x.shape[1])) for band in bands], dim=1)
-    return (out if bias is None else out + bias).to(out_dtype or x.dtype)
+    values = x.float()
+    k = x.shape[1]
+    height = cdiv(_DECODED_AT_ONCE, k)
+    bands = []
+    for codes, band_scale in zip(weight.split(height), scale.split(height), strict=True):
+        bands.append(F.linear(values, dequantize(codes, band_scale, coding, k)))
+    out = torch.cat(bands, dim=1)
+    if bias is not None:
+        out = out + bias
+    return out.to(out_dtype or x.dtype)
 
 
 def grouped_linear_4bit(
@@ -71,23 +77,31 @@ def grouped_linear_4bit(
 ) -> Tensor:
     """As `grouped_linear`, with `linear_4bit`'s weight and scale for each expert."""
     out = x.new_empty((len(order), weight.shape[1]), dtype=torch.float32)
-    for expert, pairs in enumerate(order.long().tensor_split(starts.tolist())[1:-1]):
+    pairs_by_expert = order.long().tensor_split(starts.tolist())[1:-1]
+    for expert, pairs in enumerate(pairs_by_expert):
         if len(pairs):
             rows = x[pairs // (len(order) // len(x))]
             out[pairs] = linear_4bit(rows, weight[expert], scale[expert], coding, None, torch.float32)
-    return (out if row_weights is None else out * row_weights.view(-1, 1)).to(out_dtype or x.dtype)
+    if row_weights is not None:
+        out = out * row_weights.view(-1, 1)
+    return out.to(out_dtype or x.dtype)
 
 
 def _inputs(problem: FourBitProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
-    x, coding = draw.activations(tokens, problem.k, problem.dtype), problem.coding
+    x = draw.activations(tokens, problem.k, problem.dtype)
+    coding = problem.coding
     bias = draw.normal(problem.n).to(problem.dtype) if problem.bias else None
-    return x, *draw_weight(problem.n, problem.k, coding.group, draw), coding, bias, problem.dtype
+    weight, scale = draw_weight(problem.n, problem.k, coding.group, draw)
+    return x, weight, scale, coding, bias, problem.dtype
 
 
 def _grouped_inputs(problem: GroupedFourBitProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
-    x, unused, _, _, *routes = GROUPED_LINEAR.make_inputs(replace(problem, block=None), tokens, False, draw)
-    parts = draw_weight(len(unused) * problem.n, problem.k, problem.coding.group, draw)
-    return x, *(part.unflatten(0, (-1, problem.n)) for part in parts), problem.coding, *routes
+    unquantized = replace(problem, block=None)
+    x, float_weight, _, _, *routes = GROUPED_LINEAR.make_inputs(unquantized, tokens, False, draw)
+    experts = len(float_weight)
+    weight, scale = draw_weight(experts * problem.n, problem.k, problem.coding.group, draw)
+    by_expert = (experts, problem.n)
+    return x, weight.unflatten(0, by_expert), scale.unflatten(0, by_expert), problem.coding, *routes
 
 
 def _mma_objections(problem: FourBitProblem, device: Device) -> list[str]:
@@ -98,15 +112,18 @@ def _mma_objections(problem: FourBitProblem, device: Device) -> list[str]:
         objections.append("takes the card's 16-bit activations only")
     if problem.coding.group % 32:
         objections.append("needs groups that are a multiple of 32 wide")
-    # Experts have no vendor GEMM to turn to, and on sm_75 Triton has no tensor cores.
-    if problem.rows > _FEW_TOKENS and not (isinstance(problem, GroupedProblem) and device.capability == 75):
+    # On sm_75 experts have no better kernel: there is no vendor GEMM for them, and no tensor cores in Triton.
+    best_available = isinstance(problem, GroupedProblem) and device.capability == 75
+    if problem.rows > _FEW_TOKENS and not best_available:
         objections.append("decodes the weight again for every 32 tokens")
     return objections
 
 
 def _decode_blas_objections(problem: FourBitProblem, device: Device) -> list[str]:
-    too_few = problem.rows <= _FEW_TOKENS and device.capability != 75
-    return triton_objections(problem, device) + ["too few tokens to pay for decoding"] * too_few
+    objections = triton_objections(problem, device)
+    if problem.rows <= _FEW_TOKENS and device.capability != 75:
+        objections.append("too few tokens to pay for decoding")
+    return objections
 
 
 LINEAR_4BIT = Op(

@@ -1,4 +1,4 @@
-"""All that comes before a mixture's experts: the residual add, the norm, routing and quantization."""
+"""One op for everything before the MoE experts: residual add, RMSNorm, routing and quantization."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from eightfold.kernels.moe.router.op import ROUTE, RouteProblem, Routes, Routing
 from eightfold.kernels.moe.router.sm90.layout import Layout
 from eightfold.kernels.rowwise.op import ADD_NORM, ADD_NORM_QUANTIZE, NormProblem, add_norm
 
-_MOST_ROUTER_BYTES = 4 * 2**20  # one cluster reads it all
+_MAX_ROUTER_BYTES = 4 * 2**20  # one cluster reads it all
 
 
 class Routed(NamedTuple):
@@ -45,20 +45,31 @@ def norm_route(
     return _following(None, x, residual, norm, eps, router, bias, routing, quantizes)
 
 
-def _following(result: Any, *arguments: Any) -> Routed:
-    """A kernel's routes are judged on its own normed x, as one rounding the other way can change them."""
-    normed, residual = add_norm(*arguments[:4])
-    *router, quantizes = arguments[4:]
-    chosen, seen = None, normed
+def _following(
+    result: object,
+    x: Tensor,
+    residual: Tensor,
+    norm: Tensor,
+    eps: float,
+    router: Tensor,
+    bias: Tensor | None,
+    routing: Routing,
+    quantizes: bool,
+) -> Routed:
+    """Checks a kernel's routes against its own normed x, as one different rounding can change them."""
+    normed, residual = add_norm(x, residual, norm, eps)
     if isinstance(result, Routed) and result.normed.shape == normed.shape:
-        chosen, seen = result.routes, result.normed
-    routes = route_following(chosen, seen, *router)
+        routes = route_following(result.routes, result.normed, router, bias, routing)
+    else:
+        routes = route_following(None, normed, router, bias, routing)
     return Routed(normed, quantize(normed) if quantizes else None, residual, routes)
 
 
 def make_inputs(problem: NormRouteProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
-    first = ADD_NORM.make_inputs(NormProblem(dtype=problem.dtype, width=problem.width), tokens, False, draw)
-    return *first, *ROUTE.make_inputs(problem, tokens, False, draw)[1:], problem.quantizes
+    norm_problem = NormProblem(dtype=problem.dtype, width=problem.width)
+    norm_inputs = ADD_NORM.make_inputs(norm_problem, tokens, False, draw)
+    _x, router, bias, routing = ROUTE.make_inputs(problem, tokens, False, draw)
+    return *norm_inputs, router, bias, routing, problem.quantizes
 
 
 def _sm90_objections(problem: NormRouteProblem, device: Device) -> list[str]:
@@ -70,13 +81,15 @@ def _sm90_objections(problem: NormRouteProblem, device: Device) -> list[str]:
         return [f"needs 16-bit rows of whole groups of {GROUP}"]
     if problem.experts > 256 or problem.routing.top_k > 32:
         return ["one warp chooses, which limits it to 32 of 256 experts"]
-    objections, layout, groups = [], Layout.of(problem), problem.routing.groups
-    lanes, ragged = divmod(problem.experts // groups, cdiv(problem.experts, 32))
-    if groups > 1 and (ragged or lanes.bit_count() != 1):
+    objections = []
+    layout = Layout.of(problem)
+    groups = problem.routing.groups
+    lanes, remainder = divmod(problem.experts // groups, cdiv(problem.experts, 32))
+    if groups > 1 and (remainder or lanes.bit_count() != 1):
         objections.append("needs each group of experts to fill a power of two of a warp's lanes")
     if layout.cluster == 1:
         objections.append("the width does not split among the blocks of a cluster")
-    too_large = 2 * problem.experts * problem.width > _MOST_ROUTER_BYTES or layout.slice > 8 * GROUP
+    too_large = 2 * problem.experts * problem.width > _MAX_ROUTER_BYTES or layout.slice > 8 * GROUP
     if too_large or layout.shared_memory > device.shared_memory:
         objections.append("the router is too large for one cluster")
     return objections

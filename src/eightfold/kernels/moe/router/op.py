@@ -1,4 +1,4 @@
-"""The router of a mixture of experts: which experts each token gets, and each expert's list of rows."""
+"""The MoE router: each token's top-k experts, and each expert's list of rows."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,17 +13,20 @@ from eightfold.kernels.common.fp8 import next_power_of_two
 
 LOWEST_SCORE = -1e38  # a NaN ranks here: below every number, and above the experts that are ruled out
 _NEAR_TIE = 2e-4
-_MOST_EXPERTS = 1024
+_MAX_EXPERTS = 1024
 
 
 class Routing(NamedTuple):
-    """Experts rank by logit, or if there is a bias, by activated logit plus that. Weights never hold it."""
+    """How a router chooses. Experts rank by logit, or with a bias by activated logit plus bias.
+
+    The bias only affects the choice, never the routing weights.
+    """
 
     top_k: int
-    sigmoid: bool = False  # else a softmax over all experts
+    sigmoid: bool = False  # otherwise a softmax over all experts
     normalize: bool = False  # the chosen weights sum to 1
-    factor: float = 1.0  # on the weights, at the end
-    groups: int = 1  # of neighbouring experts, each scored by the sum of its best two
+    factor: float = 1.0  # multiplies the weights, after any normalization
+    groups: int = 1  # groups of adjacent experts; a group's score is the sum of its best two
     kept_groups: int = 1
 
 
@@ -32,16 +35,17 @@ class Routes(NamedTuple):
 
     experts: Tensor  # [M, top_k], best first
     weights: Tensor  # float32 [M, top_k]
-    order: Tensor  # [M * top_k]: the pairs, sorted by expert and then by number
+    order: Tensor  # [M * top_k]: the pairs, sorted by expert and then by pair index
     starts: Tensor  # [experts + 1]: expert e has order[starts[e] : starts[e + 1]]
 
     @staticmethod
     def empty(x: Tensor, problem: "RouteProblem") -> "Routes":
-        shape = len(x), problem.routing.top_k
+        top_k = problem.routing.top_k
+        shape = (len(x), top_k)
         return Routes(
             x.new_empty(shape, dtype=torch.int32),
             x.new_empty(shape, dtype=torch.float32),
-            x.new_empty(shape[0] * shape[1], dtype=torch.int32),
+            x.new_empty(len(x) * top_k, dtype=torch.int32),
             x.new_empty(problem.experts + 1, dtype=torch.int32),
         )
 
@@ -56,7 +60,8 @@ class RouteProblem(Problem):
     def describe(self) -> str:
         routing = self.routing
         groups = f" in {routing.kept_groups} of {routing.groups} groups" if routing.groups > 1 else ""
-        return f"{routing.top_k} of {self.experts} by {'sigmoid' if routing.sigmoid else 'softmax'}{groups}"
+        activation = "sigmoid" if routing.sigmoid else "softmax"
+        return f"{routing.top_k} of {self.experts} by {activation}{groups}"
 
 
 def route(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> Routes:
@@ -67,19 +72,25 @@ def route(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> R
     return route_following(None, x, weight, bias, routing)
 
 
-def route_following(chosen: Any, x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> Routes:
-    """Near ties fall as in `chosen`, if that is a kernel's result. Exact ones go to the lower number."""
+def route_following(
+    chosen: object, x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing
+) -> Routes:
+    """`route`, with near ties broken as in `chosen`, if that is a kernel's result.
+
+    Otherwise an exact tie goes to the expert with the lower index.
+    """
     logits = F.linear(x.float(), weight.float())
     activated = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
-    scores = (logits if bias is None else activated + bias).nan_to_num(LOWEST_SCORE, 1e38, LOWEST_SCORE)
-    favour = torch.zeros_like(scores)
+    scores = logits if bias is None else activated + bias
+    scores = scores.nan_to_num(nan=LOWEST_SCORE, posinf=1e38, neginf=LOWEST_SCORE)
+    tie_bonus = torch.zeros_like(scores)
     if isinstance(chosen, Routes) and chosen.experts.shape == (len(x), routing.top_k):
         by_rank = torch.arange(routing.top_k, 0, -1, device=x.device) * _NEAR_TIE
         size = scores.abs().amax(1, keepdim=True).clamp(1, 1e30)
-        favour.scatter_(1, chosen.experts.long().clamp(0, len(weight) - 1), by_rank * size)
+        tie_bonus.scatter_(1, chosen.experts.long().clamp(0, len(weight) - 1), by_rank * size)
     if routing.groups > 1:
-        scores = _within_best_groups(scores, favour, routing)
-    experts = _best(scores + favour, routing.top_k)
+        scores = _within_best_groups(scores, tie_bonus, routing)
+    experts = _best(scores + tie_bonus, routing.top_k)
     weights = activated.gather(1, experts)
     if routing.normalize:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)  # every chosen sigmoid may underflow
@@ -90,12 +101,14 @@ def _best(scores: Tensor, count: int) -> Tensor:
     return scores.argsort(dim=-1, descending=True, stable=True)[..., :count].contiguous()
 
 
-def _within_best_groups(scores: Tensor, favour: Tensor, routing: Routing) -> Tensor:
+def _within_best_groups(scores: Tensor, tie_bonus: Tensor, routing: Routing) -> Tensor:
     grouped = scores.view(len(scores), routing.groups, -1)
     best_two = grouped.topk(2).values
-    # A kernel kept the groups that it chose from, and dropped those from which it would else have chosen.
-    weakest = scores.masked_fill(favour == 0, torch.inf).amin(1, keepdim=True)
-    kept, dropped = favour.view_as(grouped).any(2), best_two[..., 0] > weakest
+    # Infer the kernel's expert groups. It kept those that its experts came from. It must have dropped any
+    # other group that has an expert better than its weakest choice.
+    weakest = scores.masked_fill(tie_bonus == 0, torch.inf).amin(1, keepdim=True)
+    kept = tie_bonus.view_as(grouped).any(2)
+    dropped = best_two[..., 0] > weakest
     nudge = torch.where(kept, _NEAR_TIE, -_NEAR_TIE * dropped)
     best_groups = _best(best_two.sum(2) + nudge, routing.kept_groups)
     ruled_out: Tensor = torch.ones_like(kept).scatter_(1, best_groups, False)
@@ -105,23 +118,24 @@ def _within_best_groups(scores: Tensor, favour: Tensor, routing: Routing) -> Ten
 def sort_pairs(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The `order` and `starts` of Routes."""
     ascending, order = experts.flatten().sort(stable=True)
-    return order.int(), torch.searchsorted(
-        ascending, torch.arange(count + 1, device=order.device), out_int32=True
-    )
+    starts = torch.searchsorted(ascending, torch.arange(count + 1, device=order.device), out_int32=True)
+    return order.int(), starts
 
 
 def make_inputs(problem: RouteProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
     return (
         draw.activations(tokens, problem.width, problem.dtype),
         draw.normal(problem.experts, problem.width).mul_(0.4 * problem.width**-0.5).to(problem.dtype),
-        draw.uniform(-1.2, -0.8, problem.experts) if problem.bias else None,  # so a ruled-out 0 would win
+        # A negative bias exposes a kernel that gives the masked experts a score of 0.
+        draw.uniform(-1.2, -0.8, problem.experts) if problem.bias else None,
         problem.routing,
     )
 
 
 def _objections(problem: RouteProblem, device: Device) -> list[str]:
-    objections, groups = triton_objections(problem, device), problem.routing.groups
-    if next_power_of_two(groups) * next_power_of_two(problem.experts // groups) > _MOST_EXPERTS:
+    objections = triton_objections(problem, device)
+    groups = problem.routing.groups
+    if next_power_of_two(groups) * next_power_of_two(problem.experts // groups) > _MAX_EXPERTS:
         objections.append("so many experts do not fit in registers")
     return objections
 
@@ -130,7 +144,7 @@ ROUTE = Op(
     name="route",
     reference=route,
     make_inputs=make_inputs,
-    tolerance=lambda *_: 1e-3,  # the weights' relative error is the logits' absolute one
+    tolerance=lambda *_: 1e-3,  # the weights' relative error equals the logits' absolute error
     kernels=(Kernel("triton", _objections, build_from("eightfold.kernels.moe.router.triton")),),
     following=route_following,
 )
