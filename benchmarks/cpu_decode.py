@@ -40,16 +40,20 @@ def tokens_per_second(generate: Callable[[int], None]) -> float:
 def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     for dtype in ("bfloat16", "float32"):
         load = partial(LLM, name, device="cpu", dtype=dtype, enable_prefix_caching=False)
+        reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
         engines = {
-            "Transformers": partial(
-                theirs, transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-            ),
+            "Transformers": partial(theirs, reference),
             "Eightfold": partial(ours, load()),
             "Eightfold, FP8": partial(ours, load(quantization="fp8")),
         }
-        # Taking turns spreads the machine's moods evenly. The first round is the warm-up.
-        rounds = [[tokens_per_second(generate) for generate in engines.values()] for _ in range(6)][1:]
-        for engine, speeds in zip(engines, zip(*rounds, strict=True), strict=True):
+        for generate in engines.values():  # warm-up
+            tokens_per_second(generate)
+        # The engines take turns, so that changes in the machine's speed affect them all equally.
+        results = {engine: [] for engine in engines}
+        for _ in range(5):
+            for engine, generate in engines.items():
+                results[engine].append(tokens_per_second(generate))
+        for engine, speeds in results.items():
             print(f"{dtype:<10}{engine:<16}{statistics.median(speeds):6.1f} tokens/s", flush=True)
 
 

@@ -1,4 +1,4 @@
-"""Decode attention over shuffled pages, against the time that reading its cache must take.
+"""Decode attention over shuffled pages, compared with the minimum time to read the KV cache.
 
 python benchmarks/decode_attention.py
 
@@ -20,10 +20,11 @@ from eightfold.kernels.attention.op import ATTENTION, AttentionProblem, inputs_f
 from eightfold.kernels.mla.op import MLA_ATTENTION
 
 _ROW = "{:<44}{:>8}{:>8}{:>10}{:>9}"
-BATCH, CONTEXT = 64, 8192
+BATCH = 64
+CONTEXT = 8192
 GQA = AttentionProblem(dtype=torch.bfloat16, heads=32, kv_heads=8, head_size=128, decode_only=True)
 MLA = replace(GQA, heads=128, kv_heads=1, head_size=64, latent=512)
-# Qwen3-8B, Qwen3-30B-A3B, DeepSeek-R1, and an eighth of its heads.
+# Qwen3-8B, Qwen3-30B-A3B, DeepSeek-R1, and one rank of DeepSeek-R1 with tensor parallelism of 8.
 SHAPES = [GQA, replace(GQA, kv_heads=4), MLA, replace(MLA, heads=16)]
 
 
@@ -41,7 +42,8 @@ def timings(
     for op, problem in cases:
         arguments = inputs_for(problem, sequences, Draw(0, device.torch))
         call = partial(plan.bind(op, problem).run, *arguments)
-        if fault := mismatch(call(), op.reference(*arguments), op.tolerance(problem, False)):
+        fault = mismatch(call(), op.reference(*arguments), op.tolerance(problem, False))
+        if fault:
             raise SystemExit(f"wrong result: {fault}")
         time = microseconds([call] * 5)
         flops = 2 * scores * problem.heads * (problem.head_size + problem.latent + problem.value_size)

@@ -1,8 +1,8 @@
-"""Whether the trials or the canary set a sound kernel aside, at a real model's widths. Exits 1 if they do.
+"""Checks that the trials and the canary reject no correct kernel at a real model's widths, or else exits 1.
 
 python benchmarks/false_alarms.py MODEL [SEEDS]
 
-The model is cut to four layers, and has dummy weights. Each seed draws other weights and other trial inputs.
+The model is cut to four layers, and has dummy weights. Each seed gives different weights and trial inputs.
 """
 
 import logging
@@ -27,8 +27,9 @@ def alarms_in(model: str, seed: int) -> list[str]:
         for binding in bindings:
             job = Job(binding.op, binding.kernel, binding.problem, llm.plan.device, seed)
             with torch.inference_mode():
-                if fault := run_trial(job, nullcontext).fault:
-                    alarms.append(f"{binding.op.name} {binding.kernel.name}: {fault}")
+                fault = run_trial(job, nullcontext).fault
+            if fault:
+                alarms.append(f"{binding.op.name} {binding.kernel.name}: {fault}")
         print(
             f"{model}, seed {seed}: {len(bindings)} trials and the canary, {len(alarms)} alarms", flush=True
         )

@@ -32,12 +32,12 @@ def write_adapter(folder: Path, shapes: dict[str, tuple[int, int]], rank: int) -
     )
 
 
-def seconds(llm: LLM, prompts: list[list[int]], loras: list[LoRARequest] | None, new: int) -> float:
-    params = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False)
+def seconds(llm: LLM, prompts: list[list[int]], loras: list[LoRARequest] | None, new_tokens: int) -> float:
+    params = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
     start = time.perf_counter()
     outputs = llm.generate(prompts, params, lora_request=loras, use_tqdm=False)
     elapsed = time.perf_counter() - start
-    assert all(len(output.outputs[0].token_ids) == new for output in outputs)
+    assert all(len(output.outputs[0].token_ids) == new_tokens for output in outputs)
     return elapsed
 
 
@@ -50,48 +50,48 @@ def main() -> None:
     parser.add_argument(
         "--wait-for", type=Path, help="once both engines are warm, wait until this file exists"
     )
-    given = parser.parse_args()
+    args = parser.parse_args()
 
-    context = given.input_len + given.output_len + 1
+    context = args.input_len + args.output_len + 1
     options = {
         "load_format": "dummy",
         "skip_tokenizer_init": True,
         "enable_prefix_caching": False,
-        "max_num_seqs": given.batch,
+        "max_num_seqs": args.batch,
         "max_model_len": context,
-        "num_gpu_blocks_override": given.batch * cdiv(context, PAGE_SIZE),
+        "num_gpu_blocks_override": args.batch * cdiv(context, PAGE_SIZE),
     }
-    plain = LLM(given.model, **options)
-    adapted = LLM(
-        given.model, enable_lora=True, max_loras=given.adapters, max_lora_rank=given.rank, **options
-    )
-    model, draw = adapted._engine.runner.model, random.Random(0)
-    prompts = [draw.choices(range(model.config.vocabulary), k=given.input_len) for _ in range(given.batch)]
+    plain = LLM(args.model, **options)
+    adapted = LLM(args.model, enable_lora=True, max_loras=args.adapters, max_lora_rank=args.rank, **options)
+    model = adapted._engine.runner.model
+    draw = random.Random(0)
+    prompts = [draw.choices(range(model.config.vocabulary), k=args.input_len) for _ in range(args.batch)]
     with tempfile.TemporaryDirectory() as root:
-        adapters = [LoRARequest(str(i), i + 1, f"{root}/{i}") for i in range(given.adapters)]
+        adapters = [LoRARequest(str(i), i + 1, f"{root}/{i}") for i in range(args.adapters)]
         for adapter in adapters:
-            write_adapter(Path(adapter.lora_path), model.adapters.targets.shapes, given.rank)
+            write_adapter(Path(adapter.lora_path), model.adapters.targets.shapes, args.rank)
         runs = [
             (plain, prompts, None),
-            (adapted, prompts, [adapters[i % len(adapters)] for i in range(given.batch)]),
+            (adapted, prompts, [adapters[i % len(adapters)] for i in range(args.batch)]),
         ]
         for run in runs:
             seconds(*run, 8)
         kernels = {f"{row.op}={row.kernel}" for row in adapted.plan.rows() if "lora" in row.op}
         print(f"Ready on {model.device}, with {', '.join(sorted(kernels))}", flush=True)
-        while given.wait_for and not given.wait_for.exists():
+        while args.wait_for and not args.wait_for.exists():
             time.sleep(0.05)
-        rates = {"Decode": ([], []), "Prefill": ([], [])}
-        for _ in range(given.repeats):
+        rates = {"Decode": ([], []), "Prefill": ([], [])}  # tokens/s without LoRA, and with it
+        for _ in range(args.repeats):
             for side, run in enumerate(runs):
-                first, whole = seconds(*run, 1), seconds(*run, given.output_len + 1)
-                rates["Decode"][side].append(given.batch * given.output_len / (whole - first))
-                rates["Prefill"][side].append(given.batch * given.input_len / first)
+                first = seconds(*run, 1)
+                whole = seconds(*run, args.output_len + 1)
+                rates["Decode"][side].append(args.batch * args.output_len / (whole - first))
+                rates["Prefill"][side].append(args.batch * args.input_len / first)
     for phase, sides in rates.items():
         without, with_lora = map(statistics.median, sides)
         print(
-            f"{phase}: {without:,.0f} tokens/s without LoRA, and {with_lora:,.0f} with {given.adapters} "
-            f"adapters of rank {given.rank} in a batch of {given.batch}: {1 - with_lora / without:.1%} fewer"
+            f"{phase}: {without:,.0f} tokens/s without LoRA, and {with_lora:,.0f} with {args.adapters} "
+            f"adapters of rank {args.rank} in a batch of {args.batch}: {1 - with_lora / without:.1%} fewer"
         )
 
 

@@ -1,4 +1,4 @@
-"""One MoE layer, from norm to norm, against the time that reading its chosen experts must take.
+"""One MoE layer, from norm to norm, compared with the minimum time to read the chosen experts.
 
 python benchmarks/moe_layer.py [MODEL]
 

@@ -1,4 +1,4 @@
-"""Causal attention over two fresh prompts, on a 16-bit cache and on an FP8 one.
+"""Causal attention over two new prompts, on a 16-bit cache and on an FP8 one.
 
 python benchmarks/prefill_attention.py
 
@@ -10,7 +10,8 @@ from decode_attention import timings
 
 from eightfold.dispatch.hardware.cards import find_device
 
-PROMPTS, LENGTH = 2, 4096
+PROMPTS = 2
+LENGTH = 4096
 
 
 @torch.inference_mode()

@@ -1,8 +1,8 @@
-"""Output tokens a second from `eightfold serve`, streaming to many clients, and from `LLM` offline.
+"""Output tokens per second from `eightfold serve`, streaming to many clients, and from `LLM` offline.
 
 python benchmarks/serving.py benchmarks/models/qwen3-8b
 
-Both get the same requests, with as many running at once. The server also detokenizes; offline does not.
+Both get the same requests, and run the same number at once. The server also detokenizes; offline does not.
 The weights are random, and the tokenizer has a made-up word for each id.
 """
 
@@ -30,14 +30,21 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("model", help="a folder with its config.json")
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--requests", type=int, default=256)
-    parser.add_argument("--lengths", type=int, nargs=2, default=(100, 1024), help="of prompts and outputs")
+    parser.add_argument(
+        "--lengths",
+        type=int,
+        nargs=2,
+        default=(100, 1024),
+        help="minimum and maximum length of prompts and outputs",
+    )
     parser.add_argument("--wait-for", type=Path, help="start timing once this file exists")
     return parser.parse_args()
 
 
 def offline(llm: LLM, work: Work) -> float:
     params = [
-        SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False) for _, new in work
+        SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
+        for _, new_tokens in work
     ]
     start = time.perf_counter()
     outputs = llm.generate([prompt for prompt, _ in work], params, use_tqdm=False)
@@ -45,10 +52,16 @@ def offline(llm: LLM, work: Work) -> float:
 
 
 async def client(port: int, work: Iterator[tuple[list[int], int]]) -> tuple[int, int]:
-    """Returns the tokens that it got, and in how many events. A client library would be the bottleneck."""
+    """Returns the numbers of tokens and events received. It uses raw sockets, as a library is too slow."""
     tokens = events = 0
-    for prompt, new in work:
-        fields = {"prompt": prompt, "max_tokens": new, "temperature": 0, "ignore_eos": True, "stream": True}
+    for prompt, new_tokens in work:
+        fields = {
+            "prompt": prompt,
+            "max_tokens": new_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+        }
         body = json.dumps(fields | {"stream_options": {"include_usage": True}})
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         writer.write(f"POST /v1/completions HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
@@ -63,10 +76,12 @@ async def client(port: int, work: Iterator[tuple[list[int], int]]) -> tuple[int,
 
 
 async def served(port: int, work: Work, clients: int) -> tuple[float, float]:
-    """Tokens a second, and tokens in an event."""
-    start, shared = time.perf_counter(), iter(work)
+    """Returns tokens per second, and tokens per event."""
+    start = time.perf_counter()
+    shared = iter(work)
     counts = await asyncio.gather(*(client(port, shared) for _ in range(clients)))
-    tokens, events = map(sum, zip(*counts, strict=True))
+    tokens = sum(tokens for tokens, _ in counts)
+    events = sum(events for _, events in counts)
     return tokens / (time.perf_counter() - start), tokens / events
 
 
@@ -104,16 +119,16 @@ def measure(flags: argparse.Namespace, tokenizer: str) -> None:
             print("Ready", flush=True)
             while flags.wait_for and not flags.wait_for.exists():
                 time.sleep(0.05)
-            alone = offline(llm, work)
+            offline_rate = offline(llm, work)
             rate, per_event = asyncio.run(served(port, work, flags.clients))
         finally:
             server.terminate()
-    print(f"offline: {alone:,.0f} tokens/s")
-    print(f"streaming: {rate:,.0f} tokens/s ({rate / alone:.1%}), {per_event:.2f} an event")
+    print(f"offline: {offline_rate:,.0f} tokens/s")
+    print(f"streaming: {rate:,.0f} tokens/s ({rate / offline_rate:.1%}), {per_event:.2f} per event")
 
 
 if __name__ == "__main__":
-    given = parse_flags()
+    flags = parse_flags()
     with tempfile.TemporaryDirectory() as scratch:
-        write_tokenizer(scratch, json.loads(Path(given.model, "config.json").read_bytes())["vocab_size"])
-        measure(given, scratch)
+        write_tokenizer(scratch, json.loads(Path(flags.model, "config.json").read_bytes())["vocab_size"])
+        measure(flags, scratch)

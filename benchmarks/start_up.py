@@ -2,7 +2,7 @@
 
 python benchmarks/start_up.py MODEL [ARCH]
 
-The weights are dummies, so the disk's speed is left out. Trials, graph capture and the canary are all in.
+It uses dummy weights, so disk speed does not count. Trials, graph capture and the canary are included.
 """
 
 import os

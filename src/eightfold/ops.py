@@ -14,7 +14,7 @@ from torch import Tensor
 from eightfold.dispatch.on_demand import bind_on_demand
 from eightfold.errors import EightfoldError
 from eightfold.kernels.common.fp8 import FP8, GROUP, Block, Quantized, cdiv, grid_shape
-from eightfold.kernels.gemm.op import BUCKETS, LINEAR, LinearProblem, bucket_index
+from eightfold.kernels.gemm.op import LINEAR, LinearProblem, bucket_of
 from eightfold.kernels.rowwise.op import QUANTIZE, QuantizeProblem
 
 __all__ = ["fp8_linear", "quantize_fp8", "scaled_mm"]
@@ -22,7 +22,7 @@ __all__ = ["fp8_linear", "quantize_fp8", "scaled_mm"]
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
-# In a schema, `int[2]? block=128` is the only spelling of an optional pair that defaults to (128, 128).
+# In a schema, `int[2]? block=128` is the only spelling of an optional block_size that defaults to (128, 128).
 @torch.library.custom_op(
     "eightfold::fp8_linear",
     mutates_args=(),
@@ -37,7 +37,7 @@ def fp8_linear(
 ) -> Tensor:
     """`x @ (weight * scale).T + bias`, for float `x` [..., K] and an FP8 `weight` [N, K].
 
-    `scale` has one entry per `block` of the weight; with `block=None`, one in all or one per row. Above 16
+    `scale` has one entry per `block` of the weight; with `block=None`, one per tensor or per row. Above 16
     rows, a GPU with FP8 hardware quantizes 16-bit `x` as `quantize_fp8` does.
     """
     _require_float("x", x.dtype)
@@ -72,13 +72,13 @@ def quantize_fp8(t: Tensor, block: Sequence[int] = (1, 128)) -> tuple[Tensor, Te
     Each block's largest magnitude becomes 448, and `t` is about `codes * scale`.
     """
     _require_float("t", t.dtype)
-    pair = _as_block(block)
-    scale_shape = _scale_shape(t, pair)
+    block_size = _as_block(block)
+    scale_shape = _scale_shape(t, block_size)
     if t.numel() == 0:
         return t.new_empty(t.shape, dtype=FP8), t.new_empty(scale_shape, dtype=torch.float32)
-    problem = QuantizeProblem(dtype=t.dtype, width=t.shape[-1], block=pair)
+    problem = QuantizeProblem(dtype=t.dtype, width=t.shape[-1], block=block_size)
     with torch.cuda.device_of(t):
-        codes, scale = bind_on_demand(QUANTIZE, problem, t.device).run(_as_rows(t), pair)
+        codes, scale = bind_on_demand(QUANTIZE, problem, t.device).run(_as_rows(t), block_size)
     return codes.view(t.shape), scale.reshape(scale_shape).contiguous()
 
 
@@ -113,18 +113,21 @@ def _no_gradient(upstream: Tensor, like: Tensor) -> Tensor:
 _no_gradient.register_fake(lambda upstream, like: torch.empty_like(like))
 
 
-def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
+def _save_inputs(ctx: Any, inputs: tuple[object, ...], output: object) -> None:
+    tensors = [value if isinstance(value, Tensor) else None for value in inputs]
+    ctx.save_for_backward(*tensors)
 
 
 def _backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
     """torch.compile traces this whenever an input is a parameter. It must fail only if it is really run."""
-    pairs = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
-    return tuple(_no_gradient(upstream[-1], like) if needed is True else None for like, needed in pairs)
+    gradients = []
+    for saved, needed in zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False):
+        gradients.append(_no_gradient(upstream[-1], saved) if needed is True else None)
+    return tuple(gradients)
 
 
 for _op in (fp8_linear, scaled_mm, quantize_fp8):
-    _op.register_autograd(_backward, setup_context=_keep_inputs)
+    _op.register_autograd(_backward, setup_context=_save_inputs)
 
 
 def _multiply(
@@ -145,22 +148,23 @@ def _multiply(
         if tensor is not None and tensor.device != x.device:
             raise EightfoldError(f"{name} is on {tensor.device}, but the activations are on {x.device}.")
     n, k = weight.shape
-    scale, pair = _as_grid(scale, block, n, k)
+    scale, block_size = _as_grid(scale, block, n, k)
     if bias is not None:
         _require_shape("bias", bias, (n,))
         bias = _as_rows(bias.to(dtype))[0]
     if x_scale is not None:
         _require_shape("x_scale", x_scale, (*x.shape[:-1], cdiv(k, GROUP)))
-    shape, m = (*x.shape[:-1], n), math.prod(x.shape[:-1])
+    shape = (*x.shape[:-1], n)
+    m = math.prod(x.shape[:-1])
     if m == 0:
         return x.new_empty(shape, dtype=dtype)
 
     problem = LinearProblem(
         dtype=dtype,
-        tokens=BUCKETS[bucket_index(m)],
+        tokens=bucket_of(m),
         n=n,
         k=k,
-        block=pair,
+        block=block_size,
         bias=bias is not None,
         activations="either" if x_scale is None else "fp8",
     )
@@ -172,18 +176,19 @@ def _multiply(
         elif binding.kernel.takes_fp8:
             quantizer = bind_on_demand(QUANTIZE, QuantizeProblem(dtype=dtype, width=k), x.device)
             rows = quantizer.run(rows, (1, GROUP))
-        out: Tensor = binding.run(rows, _as_rows(weight), scale, pair, bias, dtype)
+        out: Tensor = binding.run(rows, _as_rows(weight), scale, block_size, bias, dtype)
     return out.view(shape)
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
-    """2-D, and aligned as in the trial: another alignment would compile a binary that was never tried.
+    """`tensor` as a matrix, aligned as in the trial. Another alignment would compile an untried binary.
 
     A column slice of a wider tensor is not copied if it is aligned.
     """
     rows = tensor.reshape(-1, tensor.shape[-1])
-    as_tried = rows.stride(0) == rows.shape[1] or (rows.stride(0) | rows.shape[1]) % 16 == 0
-    if as_tried and rows.stride(1) == 1 and rows.data_ptr() % 16 == 0:
+    is_dense = rows.stride(0) == rows.shape[1]
+    is_aligned_slice = rows.stride(0) % 16 == 0 and rows.shape[1] % 16 == 0
+    if (is_dense or is_aligned_slice) and rows.stride(1) == 1 and rows.data_ptr() % 16 == 0:
         return rows
     return rows.clone(memory_format=torch.contiguous_format)
 
@@ -203,15 +208,18 @@ def _as_block(block: Sequence[int]) -> Block:
 def _as_grid(scale: Tensor, block: Sequence[int] | None, n: int, k: int) -> tuple[Tensor, Block]:
     _require_float("scale", scale.dtype)
     if block is not None:
-        pair = _as_block(block)
-        _require_shape(f"scale (one per {pair[0]}x{pair[1]} block)", scale, grid_shape(n, k, pair))
+        block_size = _as_block(block)
+        _require_shape(
+            f"scale (one per {block_size[0]}x{block_size[1]} block)", scale, grid_shape(n, k, block_size)
+        )
     elif scale.numel() == 1:
-        pair = n, k
+        block_size = n, k
     elif scale.shape in ((n,), (n, 1)):
-        pair = 1, k
+        block_size = 1, k
     else:
         raise EightfoldError(f"With block=None, scale needs 1 or {n} entries, not shape {[*scale.shape]}.")
-    return _as_rows(scale.float().reshape(grid_shape(n, k, pair)).contiguous()), pair
+    grid = scale.float().reshape(grid_shape(n, k, block_size)).contiguous()
+    return _as_rows(grid), block_size
 
 
 def _scale_shape(t: Tensor, block: Block) -> tuple[int, ...]:

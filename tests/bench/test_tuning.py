@@ -293,5 +293,5 @@ def test_on_a_gpu_every_candidate_passes_and_is_timed(gpu, half):
         settle(untuned := Plan(gpu, tuned=False))
         (contest,) = Tuner(untuned, 8192, trials).run()
         settle(tuned := Plan(gpu))
-    assert not contest.faults and len(contest.laps) > 1
+    assert not contest.faults and len(contest.timings) > 1
     assert tuned.bind(LINEAR, problem).tuned == (contest.outcome.winner != contest.rule)

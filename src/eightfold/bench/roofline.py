@@ -1,4 +1,4 @@
-"""The least time in which a device could do a workload."""
+"""The roofline: a lower bound on a workload's time, from the device's peak bandwidth and FLOP/s."""
 
 import time
 from typing import NamedTuple
@@ -44,34 +44,38 @@ class Work(NamedTuple):
 class Roofline:
     def __init__(self, model: Decoder, peaks: Peaks, fp8: bool) -> None:
         """With several ranks, all work is one rank's share. Communication counts as free."""
-        self._config, self._peaks, self._ranks = model.config, peaks, model.group.size
+        self._config = model.config
+        self._peaks = peaks
+        self._ranks = model.group.size
         self._linear_peak = peaks.fp8_flops if fp8 else peaks.flops
         self._kv_bytes = model.cache_bytes_per_token
-        # A step reads a few rows of the embedding, and all of it only where it is the head too.
-        table = model.config.vocabulary * model.config.hidden * model.dtype.itemsize // self._ranks
-        self._weight_bytes = model.size - table * (not model.lm_head.is_embedding)
-        self.mixtures = [block.ffn for block in model.blocks if isinstance(block.ffn, MoE)]
+        self._weight_bytes = model.size
+        # A step reads only a few rows of the embedding, unless the embedding is also the LM head.
+        if not model.lm_head.is_embedding:
+            embedding_bytes = model.config.vocabulary * model.config.hidden * model.dtype.itemsize
+            self._weight_bytes -= embedding_bytes // self._ranks
+        self.moe_layers = [block.ffn for block in model.blocks if isinstance(block.ffn, MoE)]
 
     def decode(self, steps: float, cached_tokens: float, experts: float | None = None) -> Work:
         """`cached_tokens` is the context that the steps read, summed over steps and sequences.
 
-        `experts` is how many of them a step reads in a layer, if not all.
+        `experts` is how many experts a step reads in each MoE layer. By default it reads all of them.
         """
-        unread = (
-            sum((mixture.experts - experts) * mixture.expert_bytes for mixture in self.mixtures)
-            if experts
-            else 0
-        )
+        unread = 0.0
+        if experts:
+            unread = sum((layer.experts - experts) * layer.expert_bytes for layer in self.moe_layers)
         return Work(bytes=steps * (self._weight_bytes - unread) + cached_tokens * self._kv_bytes)
 
     def prefill(self, lengths: list[int], token_budget: int) -> Work:
-        config, tokens = self._config, sum(lengths)
+        config = self._config
+        tokens = sum(lengths)
         pairs = sum(length * (length + 1) / 2 for length in lengths)
-        # The least for MLA is with keys and values expanded, which is not how we compute it.
-        first = config.layers[0].attention
-        width = config.head_size + (
-            first.qk_nope_head_dim + first.v_head_dim if isinstance(first, MLAConfig) else config.head_size
-        )
+        attention = config.layers[0].attention
+        if isinstance(attention, MLAConfig):
+            # MLA needs the fewest FLOPs with keys and values expanded, though our kernels do not expand them.
+            width = config.head_size + attention.qk_nope_head_dim + attention.v_head_dim
+        else:
+            width = 2 * config.head_size
         return Work(
             bytes=cdiv(tokens, token_budget) * self._weight_bytes + tokens * self._kv_bytes,
             linear_flops=2 * config.block_parameters(active=True) * tokens / self._ranks,
@@ -79,10 +83,12 @@ class Roofline:
         )
 
     def least_seconds(self, work: Work) -> float | None:
-        """None if the work is mostly arithmetic, and this device's peak for that is not known."""
-        moving = work.bytes / self._peaks.bytes_per_second
+        """None if the work is mostly arithmetic, and this device's peak FLOP/s is not known."""
+        memory_seconds = work.bytes / self._peaks.bytes_per_second
         if not work.linear_flops:
-            return moving
+            return memory_seconds
         if self._peaks.flops is None or self._linear_peak is None:
             return None
-        return max(moving, work.linear_flops / self._linear_peak + work.attention_flops / self._peaks.flops)
+        linear_seconds = work.linear_flops / self._linear_peak
+        attention_seconds = work.attention_flops / self._peaks.flops
+        return max(memory_seconds, linear_seconds + attention_seconds)

@@ -38,7 +38,7 @@ class Workloads:
         if batch > self._engine.limits.sequences:
             raise EightfoldError(f"A batch of {batch} needs --max-num-seqs of at least that.")
         seconds = self._time([prompt] * batch, [new + 1] * batch) - self._time([prompt] * batch, [1] * batch)
-        experts = self._count_experts(batch, prompt, min(new, 16)) if self._roofline.mixtures else None
+        experts = self._count_experts(batch, prompt, min(new, 16)) if self._roofline.moe_layers else None
         work = self._roofline.decode(new, batch * new * (prompt + new / 2), experts)
         least = self._roofline.least_seconds(work)
         result = _result(f"decode, batch {batch}", batch * new, seconds, work.bytes, least)

@@ -111,7 +111,7 @@ def _describe(contest: "Contest") -> dict[str, Any]:
         "tokens": str(problem.tokens),
         "timed_at": contest.token_counts,
         "outcome": outcome and {k: v for k, v in asdict(outcome).items() if k != "measured_with"},
-        "microseconds": {name: lap.quantizing for name, lap in contest.laps.items()},
+        "microseconds": {name: timing.with_quantize for name, timing in contest.timings.items()},
         "set_aside": contest.faults,
     }
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 class Draw:
-    """Draws tensors on one device. On the meta device they are bare shapes, enough for a compile."""
+    """Makes random tensors on one device. On the meta device they have no data, which suits compiling."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
         self.device = device
@@ -21,7 +21,7 @@ class Draw:
         return torch.randperm(count, generator=self._generator, device=self.device, dtype=torch.int32)
 
     def activations(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-        """Rows of uneven size, with outlier channels as real models have, and one all-zero row."""
+        """Rows of varying magnitude, with outlier channels as real models have, and one all-zero row."""
         values = self.normal(rows, columns) * self.uniform(0.3, 3, rows, 1)
         values[:, 5::211] *= 20
         if rows > 2:

@@ -1,1 +1,1 @@
-"""Which GPU and which libraries this is."""
+"""Describes the GPU, and the versions of its driver and libraries."""

@@ -1,18 +1,18 @@
-"""Finding the GPU that is here, and describing those that are not."""
+"""Finds this machine's GPU, and describes known GPUs that the machine does not have."""
 
 import re
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from eightfold.console import notice, status
-from eightfold.dispatch.hardware.device import CPU, Device
+from eightfold.dispatch.hardware.device import CPU, Device, Vendor
 from eightfold.dispatch.hardware.unused_gpu import why_gpu_is_unused
 from eightfold.dispatch.hardware.versions import library_versions
 from eightfold.errors import EightfoldError, did_you_mean, one_line
 
-# The supported architectures, and the shared memory that one block may use on each.
+# The supported architectures, and the shared memory that one thread block may use on each.
 SHARED_MEMORY = {
     "sm_75": 65_536,
     "sm_80": 166_912,
@@ -25,70 +25,88 @@ SHARED_MEMORY = {
     "gfx942": 65_536,
     "gfx950": 163_840,
 }
-# Later generations have instructions of their own, which a newer card does not keep.
-_PLAYABLE = ("sm_75", "sm_80", "sm_86", "sm_89")
+# A newer GPU can run these code paths. From sm_90 on, each generation has instructions that later ones lack.
+_EMULATED_ARCHS = ("sm_75", "sm_80", "sm_86", "sm_89")
 
-# Architecture, SMs, and roughly the GiB that a program gets. An architecture's first card stands for it.
+
+class Card(NamedTuple):
+    arch: str
+    sm_count: int
+    memory_gib: float  # roughly what a program can allocate
+
+
+# The first card of each architecture is the default for that architecture.
 CARDS = {
-    "t4": ("sm_75", 40, 14.5),
-    "rtx2080ti": ("sm_75", 68, 10.5),
-    "a100": ("sm_80", 108, 79),
-    "a100-40gb": ("sm_80", 108, 39.3),
-    "rtx3090": ("sm_86", 82, 23.5),
-    "a10": ("sm_86", 72, 22),
-    "a6000": ("sm_86", 84, 47.4),
-    "rtx4090": ("sm_89", 128, 23.5),
-    "l4": ("sm_89", 58, 22),
-    "l40s": ("sm_89", 142, 44.3),
-    "h100": ("sm_90", 132, 79),
-    "h200": ("sm_90", 132, 139),
-    "b200": ("sm_100", 148, 178),
-    "rtx5090": ("sm_120", 170, 31.3),
-    "mi210": ("gfx90a", 104, 64),
-    "mi300x": ("gfx942", 304, 192),
-    "mi355x": ("gfx950", 256, 288),
+    "t4": Card("sm_75", 40, 14.5),
+    "rtx2080ti": Card("sm_75", 68, 10.5),
+    "a100": Card("sm_80", 108, 79),
+    "a100-40gb": Card("sm_80", 108, 39.3),
+    "rtx3090": Card("sm_86", 82, 23.5),
+    "a10": Card("sm_86", 72, 22),
+    "a6000": Card("sm_86", 84, 47.4),
+    "rtx4090": Card("sm_89", 128, 23.5),
+    "l4": Card("sm_89", 58, 22),
+    "l40s": Card("sm_89", 142, 44.3),
+    "h100": Card("sm_90", 132, 79),
+    "h200": Card("sm_90", 132, 139),
+    "b200": Card("sm_100", 148, 178),
+    "rtx5090": Card("sm_120", 170, 31.3),
+    "mi210": Card("gfx90a", 104, 64),
+    "mi300x": Card("gfx942", 304, 192),
+    "mi355x": Card("gfx950", 256, 288),
 }
 
 
 def find_device(name: str = "auto", arch: str | None = None) -> Device:
-    """The device called `name` (auto, cpu, cuda or cuda:N), playing the older `arch` if one is given."""
+    """The device called `name` (auto, cpu, cuda or cuda:N), on the code path of an older `arch` if given."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         device = replace(CPU, versions=library_versions("cpu"))
-        if name == "auto" and (reason := why_gpu_is_unused()):
+        reason = why_gpu_is_unused() if name == "auto" else None
+        if reason:
             notice(f"Falling back to the CPU. {reason}")
     else:
         device = _gpu(_gpu_index(name))
-    return device if arch is None else _playing(device, known_arch(arch))
+    return device if arch is None else _emulating(device, known_arch(arch))
 
 
 def announce_device(device: Device) -> None:
     """Every start names its device, so that a run on the wrong one is noticed at once."""
-    status(f"Running on {device}, {device.torch}." if device.is_gpu else f"Running on the {device.name}.")
+    if device.is_gpu:
+        status(f"Running on {device}, {device.torch}.")
+    else:
+        status(f"Running on the {device.name}.")
 
 
 def absent_device(card: str | None = None, arch: str | None = None) -> Device:
-    """A card by its name, or one that is typical of an architecture."""
+    """A GPU that is not in this machine: the named card, or else a typical card of the architecture."""
     if card is None:
-        card = next(name for name, facts in CARDS.items() if facts[0] == known_arch(arch or ""))
+        card = next(name for name, facts in CARDS.items() if facts.arch == known_arch(arch or ""))
     name = re.sub(r"nvidia|geforce|amd|[ _]", "", card.lower())
     if name not in CARDS:
         raise EightfoldError(
             f"Unknown GPU {card!r}.{did_you_mean(name, CARDS)} Known are {', '.join(CARDS)}."
         )
-    own, sm_count, memory = CARDS[name]
-    if arch is not None and known_arch(arch) != own:
-        raise EightfoldError(f"{name} is {own}, not {arch}. Give --gpu or --arch alone.")
-    vendor: Any = "nvidia" if own.startswith("sm_") else "amd"
-    versions = library_versions(vendor)
-    return Device(vendor, own, name, sm_count, SHARED_MEMORY[own], int(memory * 2**30), versions=versions)
+    facts = CARDS[name]
+    if arch is not None and known_arch(arch) != facts.arch:
+        raise EightfoldError(f"{name} is {facts.arch}, not {arch}. Give only one of --gpu and --arch.")
+    vendor: Vendor = "nvidia" if facts.arch.startswith("sm_") else "amd"
+    return Device(
+        vendor,
+        arch=facts.arch,
+        name=name,
+        sm_count=facts.sm_count,
+        shared_memory=SHARED_MEMORY[facts.arch],
+        memory=int(facts.memory_gib * 2**30),
+        versions=library_versions(vendor),
+    )
 
 
 def known_arch(arch: str) -> str:
-    """Takes sm_80, sm80, 80 and 8.0 alike."""
-    spelt = re.sub(r"^(?:sm_?)?(\d+)\.?(\d)a?$", r"sm_\1\2", arch.lower())
-    if spelt not in SHARED_MEMORY:
+    """Normalizes an architecture's name: sm_80, sm80, 80 and 8.0 all become sm_80."""
+    normalized = re.sub(r"^(?:sm_?)?(\d+)\.?(\d)a?$", r"sm_\1\2", arch.lower())
+    if normalized not in SHARED_MEMORY:
         raise EightfoldError(f"Unknown architecture {arch!r}. Known are {', '.join(SHARED_MEMORY)}.")
-    return spelt
+    return normalized
 
 
 def _gpu_index(name: str) -> int:
@@ -111,30 +129,36 @@ def _gpu_index(name: str) -> int:
 
 
 def _gpu(index: int) -> Device:
-    card: Any = torch.cuda.get_device_properties(index)
-    vendor: Any = "amd" if torch.version.hip else "nvidia"
+    card: Any = torch.cuda.get_device_properties(index)  # its type stub lacks some fields
+    vendor: Vendor
+    if torch.version.hip:
+        vendor = "amd"
+        arch = card.gcnArchName.split(":")[0]
+        shared_memory = card.shared_memory_per_block
+    else:
+        vendor = "nvidia"
+        arch = f"sm_{card.major}{card.minor}"
+        shared_memory = card.shared_memory_per_block_optin
     return Device(
         vendor,
-        arch=card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}",
+        arch=arch,
         name=card.name,
         sm_count=card.multi_processor_count,
-        shared_memory=card.shared_memory_per_block
-        if torch.version.hip
-        else card.shared_memory_per_block_optin,
+        shared_memory=shared_memory,
         memory=card.total_memory,
         index=index,
         versions=library_versions(vendor),
     )
 
 
-def _playing(device: Device, arch: str) -> Device:
+def _emulating(device: Device, arch: str) -> Device:
     if arch == device.arch:
         return device
     shared_memory = min(SHARED_MEMORY[arch], device.shared_memory)
-    played = replace(device, arch=arch, host_arch=device.arch, shared_memory=shared_memory)
-    if arch not in _PLAYABLE or device.vendor != "nvidia" or played.capability > device.capability:
+    emulated = replace(device, arch=arch, host_arch=device.arch, shared_memory=shared_memory)
+    if arch not in _EMULATED_ARCHS or device.vendor != "nvidia" or emulated.capability > device.capability:
         raise EightfoldError(
-            f"{device} cannot run the {arch} path: --arch takes {', '.join(_PLAYABLE)}, on a newer NVIDIA "
-            f"card. `eightfold doctor --arch {arch}` compiles for it without running."
+            f"{device} cannot run the {arch} path: --arch takes {', '.join(_EMULATED_ARCHS)}, on a newer "
+            f"NVIDIA card. `eightfold doctor --arch {arch}` compiles for it without running."
         )
-    return played
+    return emulated

@@ -5,19 +5,21 @@ from typing import Literal
 
 import torch
 
+Vendor = Literal["cpu", "nvidia", "amd"]
+
 
 @dataclass(frozen=True)
 class Device:
-    """A processor, as a plain value that tests can make up."""
+    """A GPU or CPU. It is a plain value, so that tests and `doctor` can describe one that is absent."""
 
-    vendor: Literal["cpu", "nvidia", "amd"]
+    vendor: Vendor
     arch: str  # "sm_90", "gfx942", "cpu", or "interpreter" for Triton's interpreter on the CPU
     name: str
     sm_count: int = 1
-    shared_memory: int = 0  # bytes that one block may use
+    shared_memory: int = 0  # bytes that one thread block may use
     memory: int = 0
     index: int | None = None  # None for a GPU that is not in this machine
-    host_arch: str | None = None  # the card's own architecture, where it plays the older `arch`
+    host_arch: str | None = None  # the card's real architecture, if it runs the code path of an older `arch`
     versions: tuple[tuple[str, str], ...] = ()  # of the driver and the libraries
 
     @property
@@ -26,7 +28,7 @@ class Device:
 
     @property
     def absent(self) -> bool:
-        """Kernels can be compiled for it, but not run."""
+        """Whether this GPU is not in the machine. Kernels can then be compiled for it, but not run."""
         return self.is_gpu and self.index is None
 
     @property
@@ -51,12 +53,12 @@ class Device:
 
     @property
     def overlaps_launches(self) -> bool:
-        """A kernel may start while the one before still runs, and wait for it only when it needs to."""
+        """Whether kernels use programmatic dependent launch, and start while the previous kernel runs."""
         return self.capability == 90
 
     @property
     def triton_options(self) -> dict[str, str]:
-        """For every launch. They lower a kernel as for `arch`, and assemble it for the card that is here."""
+        """Options for every Triton launch, which generate code for `arch` but assemble it for `host_arch`."""
         return {"arch": self.arch.replace("_", "")} if self.host_arch else {}
 
     @property

@@ -23,13 +23,13 @@ _INSTALL_PAGE = "https://pytorch.org/get-started/locally/"
 
 
 def why_gpu_is_unused() -> str | None:
-    """The cause and its remedy, for when PyTorch has no GPU. None if the machine has none either."""
+    """Why PyTorch sees no GPU, and what to do about it. None if the machine has no GPU."""
     present = _vendors_present()
     if not present:
         return None
     built_for = _vendor_of_torch_build()
     if built_for not in present:
-        # Beside an NVIDIA card, an AMD one is usually the processor's own graphics.
+        # If there is also an NVIDIA card, the AMD GPU is usually the CPU's integrated graphics.
         vendor = "NVIDIA" if "NVIDIA" in present else "AMD"
         return _wrong_build(vendor, built_for)
     cause = _nvidia_driver_fault() if built_for == "NVIDIA" else _amd_driver_fault()
@@ -93,7 +93,7 @@ def _amd_driver_fault() -> str | None:
 
 def _hidden_by_variables(vendor: str) -> str | None:
     names = [name for name in _VISIBILITY_VARIABLES[vendor] if name in os.environ]
-    # The count honours these variables, and includes GPUs that will not start.
+    # `device_count` respects these variables, but also counts GPUs that fail to initialize.
     if not names or torch.cuda.device_count() > 0:
         return None
     settings = " with ".join(f"{name}={os.environ[name]!r}" for name in names)

@@ -16,7 +16,7 @@ _MISSING = "none"
 
 @cache
 def library_versions(vendor: str) -> tuple[tuple[str, str], ...]:
-    """An unsupported version gets a warning and no more: the trials will show what works."""
+    """Pairs of library name and version. An unsupported version only warns, as trials show what works."""
     versions = {"torch": str(torch.__version__)}
     if vendor != "cpu":
         versions["triton"] = _installed("triton", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm")
@@ -24,27 +24,37 @@ def library_versions(vendor: str) -> tuple[tuple[str, str], ...]:
         # From CUDA 13 on, NVIDIA's wheels have no suffix.
         versions["nvrtc"] = _loaded_nvrtc(_installed("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12"))
         versions["cublas"] = _installed("nvidia-cublas", "nvidia-cublas-cu12")
-        versions |= {"cuda": torch.version.cuda or _MISSING, "driver": nvidia_driver() or _MISSING}
+        versions["cuda"] = torch.version.cuda or _MISSING
+        versions["driver"] = nvidia_driver() or _MISSING
     elif vendor == "amd":
         module = Path("/sys/module/amdgpu/version")
         versions["rocm"] = torch.version.hip or _MISSING
         versions["driver"] = module.read_text().strip() if module.exists() else _MISSING
 
     for name, (oldest, newest) in _SUPPORTED.items():
-        release = tuple(map(int, re.findall(r"\d+", versions.get(name, ""))[:2]))
+        numbers = re.findall(r"\d+", versions.get(name, ""))
+        release = tuple(int(number) for number in numbers[:2])
         if release and not oldest <= release <= newest:
             supported = " to ".join(f"{major}.{minor}" for major, minor in (oldest, newest))
-            notice(f"{name} {versions[name]} is outside the supported {supported}. Going on with it.")
+            notice(f"{name} {versions[name]} is outside the supported {supported}. Continuing anyway.")
     return tuple(versions.items())
 
 
 def _installed(*wheels: str) -> str:
-    found = (next(iter(metadata.distributions(name=wheel)), None) for wheel in wheels)
-    return ", ".join(wheel.version for wheel in found if wheel) or _MISSING
+    """The versions of those `wheels` that are installed, separated by commas."""
+    versions = []
+    for wheel in wheels:
+        distribution = next(iter(metadata.distributions(name=wheel)), None)
+        if distribution:
+            versions.append(distribution.version)
+    return ", ".join(versions) or _MISSING
 
 
 def _loaded_nvrtc(wheel_versions: str) -> str:
-    """Several may be installed, or the system's may be loaded. Only a wheel's version has the patch level."""
+    """The version of the NVRTC in use, which may be any installed wheel's or the system's.
+
+    NVRTC reports only its major and minor version, so the patch level comes from the matching wheel.
+    """
     try:
         from cuda.bindings import nvrtc
 
@@ -58,7 +68,7 @@ def _loaded_nvrtc(wheel_versions: str) -> str:
 
 
 def nvidia_driver() -> str | None:
-    """Its version, or None if no driver is running."""
+    """The driver's version, or None if no driver is running."""
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:

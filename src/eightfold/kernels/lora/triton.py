@@ -110,16 +110,14 @@ def _expand(
     N: tl.constexpr = N0 + N1 + N2
     RANKS: tl.constexpr = RANK * (3 if N2 else 2 if N1 else 1)
     # The first column tile of the second module, and of the third.
-    SECOND_START: tl.constexpr = (N0 + TILE_N - 1) // TILE_N
-    THIRD_START: tl.constexpr = SECOND_START + (N1 + TILE_N - 1) // TILE_N
-    TILES: tl.constexpr = SECOND_START if GATED else THIRD_START + (N2 + TILE_N - 1) // TILE_N
+    SECOND: tl.constexpr = (N0 + TILE_N - 1) // TILE_N
+    THIRD: tl.constexpr = SECOND + (N1 + TILE_N - 1) // TILE_N
+    TILES: tl.constexpr = SECOND if GATED else THIRD + (N2 + TILE_N - 1) // TILE_N
 
     tile = tl.program_id(0) % TILES
-    after_first = (tile >= SECOND_START).to(tl.int32)
-    after_second = (tile >= THIRD_START).to(tl.int32)
-    unused = after_first * (SECOND_START * TILE_N - N0) + after_second * (
-        (THIRD_START - SECOND_START) * TILE_N - N1
-    )
+    after_first = (tile >= SECOND).to(tl.int32)
+    after_second = (tile >= THIRD).to(tl.int32)
+    unused = after_first * (SECOND * TILE_N - N0) + after_second * ((THIRD - SECOND) * TILE_N - N1)
     n = tile * TILE_N - unused + tl.arange(0, TILE_N)
     stop = N0 + after_first * N1 + after_second * N2
     m = tl.program_id(0) // TILES * TILE_M + tl.arange(0, TILE_M)

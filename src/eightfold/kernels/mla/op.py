@@ -57,7 +57,7 @@ def latent_cache(
     latent = cache.values.shape[-1]
     rotary = cache.keys.shape[-1]
     query_width = compressed.shape[1] - latent - rotary
-    query, latents, keys = compressed.split([query_width, latent, rotary], dim=1)
+    query, latents, keys = torch.split(compressed, [query_width, latent, rotary], dim=1)
     keys = rotation.apply(keys[:, None], positions)
     latents = rms_norm(latents, latent_norm, eps)[:, None]
     cache.write(slots, keys, latents)
