@@ -13,6 +13,7 @@ import torch
 import eightfold
 from eightfold import EightfoldError, ops
 from tests.support.engines import generate, greedy, on_cpu, on_kernels, random_tokens
+from tests.support.server import Server
 
 pytestmark = pytest.mark.usefixtures("own_kernels")
 SMALL = {"max_num_batched_tokens": 16, "skip_tokenizer_init": True}
@@ -51,6 +52,42 @@ def test_from_code_with_no_main_guard(home, tiny, tmp_path, empty_cache):
     (tmp_path / "job.py").write_text(source)
     command = {"script": ["job.py"], "imported module": ["-c", "import job"], "no file": ["-c", source]}[home]
     assert run_python(tmp_path, *command, tiny.folder).stdout == "starting\n{'mine tried'}\n"
+
+
+def test_registered_kernels_reach_the_engines_process(tiny, tmp_path, empty_cache):
+    """They are copied twice: to the engine's process, and from there to the trial's."""
+    helper = """
+        import functools
+
+        @functools.cache
+        def factor():
+            return {}
+
+        def scale(x):
+            return x * factor()
+    """
+    script = """
+        import eightfold, eightfold.cli
+        from helper import scale
+
+        def mine(*arguments):
+            return scale(eightfold.reference("linear")(*arguments))
+
+        eightfold.register_kernel("linear", "mine", mine)
+        eightfold.cli.main()
+    """
+    (tmp_path / "job.py").write_text(textwrap.dedent(script))
+    flags = ["--device", "cpu", "--skip-tokenizer-init", "--max-num-batched-tokens", 16]
+    # After the edit, the first run's verdict must not count.
+    for factor, is_sound in (("1", True), ("1.5", False)):
+        (tmp_path / "helper.py").write_text(textwrap.dedent(helper).format(factor))
+        with Server(tiny.folder, *flags, program=[tmp_path / "job.py"]) as server:
+            rows = server.http.get("/plan").json()["plan"]
+            kernels = {row["kernel"] for row in rows if row["op"] == "linear"}
+            if is_sound:
+                assert kernels == {"mine"}, server.log
+            else:
+                assert "mine" not in kernels and "relative error" in server.log, server.log
 
 
 def test_entry_points(tiny, tmp_path):

@@ -25,10 +25,10 @@ def wait_for(condition, seconds=300):
 
 
 class Server:
-    def __init__(self, *arguments, key=None, **process_options):
+    def __init__(self, *arguments, key=None, program=("-m", "eightfold"), **process_options):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         keys = ["--api-key", key] if key else []
-        command = [sys.executable, "-m", "eightfold", "serve", *map(str, arguments), "--port", "0", *keys]
+        command = [sys.executable, *program, "serve", *map(str, arguments), "--port", "0", *keys]
         environment = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
         streams = {"stdout": self._log, "stderr": self._log}
         self.process = subprocess.Popen(command, env=environment, **streams | process_options)

@@ -114,14 +114,18 @@ class DeltaStream:
 
 
 class AsyncLLM:
-    """The constructor starts the engine's process, which also loads `adapters`.
+    """The constructor starts the engine's process, which gets the registered kernels and loads `adapters`.
 
     Call `wait_until_ready`, then `attach` inside the event loop, and then `submit` from that loop.
     """
 
     def __init__(self, options: EngineOptions, adapters: Sequence[LoRARequest] = ()) -> None:
         self._process = Child(
-            "eightfold.api.engine_process", options, list(adapters), grace_seconds=CLOSING_SECONDS
+            "eightfold.api.engine_process",
+            options,
+            list(adapters),
+            _registered_kernels(),
+            grace_seconds=CLOSING_SECONDS,
         )
         self._channel = Channel(self._process.connection)
         self._listener: threading.Thread | None = None
@@ -212,3 +216,13 @@ class AsyncLLM:
             hint = ", perhaps because memory ran out" if -status == signal.SIGKILL else ""
             return f"Its process ended by signal {-status} ({signal.strsignal(-status)}){hint}."
         return "The log has the cause."
+
+
+def _registered_kernels() -> bytes:
+    # Until this module is imported, nothing can be registered. Importing it would load torch, and so delay
+    # the engine's start by seconds. The engine's process finds entry points by itself.
+    if "eightfold.dispatch.registry" not in sys.modules:
+        return b""
+    from eightfold.dispatch.trial.pickling import pack_registered_kernels
+
+    return pack_registered_kernels()

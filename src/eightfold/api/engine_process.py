@@ -18,6 +18,7 @@ from eightfold.api.messages import CLOSING_SECONDS, Channel, Command, EngineInfo
 from eightfold.config.engine_options import EngineOptions
 from eightfold.config.lora_request import LoRARequest
 from eightfold.console import log, show_notices
+from eightfold.dispatch.trial.pickling import register_packed_kernels
 from eightfold.engine.checked_params import CheckedParams
 from eightfold.engine.delta import Delta
 from eightfold.engine.engine import Engine
@@ -190,7 +191,9 @@ def _exit(status: int) -> NoReturn:
     os._exit(status)  # the interpreter's normal shutdown can hang on a broken GPU
 
 
-def main(connection: Connection, options: EngineOptions, adapters: list[LoRARequest]) -> NoReturn:
+def main(
+    connection: Connection, options: EngineOptions, adapters: list[LoRARequest], kernels: bytes
+) -> NoReturn:
     # A supervisor may signal every process. Only the parent decides when the requests are done.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
@@ -200,6 +203,7 @@ def main(connection: Connection, options: EngineOptions, adapters: list[LoRARequ
     inbox = _Inbox()
     channel.listen(on_message=inbox.put, on_close=inbox.close_and_exit)
     try:
+        register_packed_kernels(kernels)
         engine = Engine(options)
         for adapter in adapters:
             engine.load_adapter(adapter)

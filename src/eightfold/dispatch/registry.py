@@ -37,8 +37,13 @@ def candidates(op: Op) -> tuple[Kernel, ...]:
 
 
 def any_registered() -> bool:
+    return bool(registered_kernels())
+
+
+def registered_kernels() -> dict[str, dict[str, Kernel]]:
+    """The registry itself: by op name, and then by kernel name."""
     _load_entry_points()
-    return bool(_registered)
+    return _registered
 
 
 def _load_entry_points() -> None:

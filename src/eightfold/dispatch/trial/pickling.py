@@ -4,6 +4,7 @@ import inspect
 import io
 import linecache
 import marshal
+import pickle
 import pkgutil
 import site
 import sys
@@ -15,7 +16,8 @@ from typing import Any
 import cloudpickle
 import torch
 
-from eightfold.dispatch.registry import entry_point_packages
+from eightfold.dispatch.registry import entry_point_packages, registered_kernels
+from eightfold.errors import EightfoldError, summarize
 
 _CACHED_FUNCTION = type(lru_cache(abs))
 
@@ -32,12 +34,36 @@ def pack(value: Any) -> bytes:
         return _pack(value, copy_modules=False)
 
 
+def pack_registered_kernels() -> bytes:
+    """For a child that runs an engine or a rank. These pickles must never go over the network."""
+    kernels = registered_kernels()
+    try:
+        return pack(kernels) if kernels else b""
+    except Exception as error:
+        raise EightfoldError(
+            f"A registered kernel cannot be handed to another process: {summarize(error)}. "
+            "Define it, and its objections, in a module that can be imported."
+        ) from error
+
+
+def register_packed_kernels(packed: bytes) -> None:
+    """The child's side of `pack_registered_kernels`."""
+    if packed:
+        registry = registered_kernels()
+        for op_name, kernels in pickle.loads(packed).items():
+            registry.setdefault(op_name, {}).update(kernels)
+
+
 def is_installed(name: str) -> bool:
-    """Whether a loaded module is a library's, as opposed to a file of the user's own."""
-    file = getattr(sys.modules.get(name), "__file__", None)
+    """Whether a module is a library's, as opposed to a file of the user's own."""
     libraries = {"eightfold", "torch", "triton", *sys.stdlib_module_names, *entry_point_packages}
+    if str(name).partition(".")[0] in libraries:
+        return True
+    if name not in sys.modules:  # its code was copied from the parent process
+        return False
+    file = getattr(sys.modules[name], "__file__", None)
     folders = (*site.getsitepackages(), site.getusersitepackages())
-    return not file or str(name).partition(".")[0] in libraries or file.startswith(folders)
+    return not file or file.startswith(folders)
 
 
 def _pack(value: Any, copy_modules: bool) -> bytes:

@@ -12,12 +12,10 @@ from eightfold.config.engine_options import EngineOptions
 from eightfold.console import notice, status
 from eightfold.dispatch import Device
 from eightfold.dispatch.hardware.cards import announce_device, find_device
-from eightfold.dispatch.registry import candidates
-from eightfold.dispatch.trial.pickling import pack
+from eightfold.dispatch.trial.pickling import pack_registered_kernels
 from eightfold.engine.distributed.agreement import require_same_setup
 from eightfold.engine.startup.model_spec import ModelSpec
-from eightfold.errors import EightfoldError, summarize
-from eightfold.kernels.catalog import OPS
+from eightfold.errors import EightfoldError
 from eightfold.parallel.backends import LOOPBACK
 from eightfold.parallel.control_plane import ConnectedControlPlane, ControlPlane
 from eightfold.parallel.follower import supervise_machine
@@ -132,21 +130,9 @@ def _start_ranks(
     processes: RankProcesses, rendezvous: Rendezvous, address: str, options: EngineOptions, devices: list[str]
 ) -> None:
     status(f"This machine's ranks use {', '.join(devices)}.")
-    kernels = _registered_kernels()
+    kernels = pack_registered_kernels()
     threads = max(torch.get_num_threads() // len(devices), 1)
     for rank, device in enumerate(devices, options.node_rank * len(devices)):
         if rank > 0:
             arguments = RankArguments(rendezvous, rank, address, options.model, device, kernels)
             processes.start(rank, "eightfold.engine.distributed.worker", arguments, threads)
-
-
-def _registered_kernels() -> bytes:
-    """Pickles go only to this process's own children, never over the network."""
-    kernels = [(name, kernel) for name, op in OPS.items() for kernel in candidates(op) if kernel.third_party]
-    try:
-        return pack(kernels) if kernels else b""
-    except Exception as error:
-        raise EightfoldError(
-            f"A registered kernel cannot be handed to the other ranks: {summarize(error)}. "
-            "Define it, and its objections, in a module that can be imported."
-        ) from error

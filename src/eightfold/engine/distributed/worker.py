@@ -1,6 +1,5 @@
 """The process of a follower rank. It starts up as rank 0 does, and then runs rank 0's commands."""
 
-import pickle
 from functools import partial
 from multiprocessing.connection import Connection
 
@@ -9,12 +8,11 @@ import torch
 from eightfold.console import log
 from eightfold.dispatch.hardware.cards import find_device
 from eightfold.dispatch.hardware.device import INTERPRETER
-from eightfold.dispatch.registry import register
+from eightfold.dispatch.trial.pickling import register_packed_kernels
 from eightfold.engine.distributed.launch import RankArguments, join, shared_options
 from eightfold.engine.distributed.runner import SharedRunner
 from eightfold.engine.startup.model_spec import read_spec
 from eightfold.engine.startup.start import start
-from eightfold.kernels.catalog import OPS
 from eightfold.parallel.control_plane import ConnectedControlPlane
 from eightfold.parallel.follower import run_follower_rank
 
@@ -26,9 +24,7 @@ def _work(arguments: RankArguments, control: ConnectedControlPlane) -> None:
     )
     if device.is_gpu:
         torch.cuda.set_device(device.torch)
-    kernels = pickle.loads(arguments.kernels) if arguments.kernels else []
-    for op, kernel in kernels:
-        register(OPS[op], kernel.name, kernel.build(None, device), kernel.objections)
+    register_packed_kernels(arguments.kernels)
     spec = read_spec(options, device, arguments.rank)
     with torch.inference_mode():
         join(control, spec, options, arguments.address)
