@@ -6,15 +6,18 @@ import pickle
 import struct
 from array import array
 from contextlib import closing
+from unittest import mock
 
 import psutil
 import pytest
+import torch
 
+from eightfold.api import engine_process
 from eightfold.api.async_llm import AsyncLLM, EngineStoppedError
 from eightfold.api.messages import Command, EngineInfo, Submission
 from eightfold.config.engine_options import EngineOptions
 from eightfold.errors import RequestError
-from tests.support.engines import greedy
+from tests.support.engines import greedy, on_cpu
 from tests.support.tiny import VOCABULARY
 
 PROMPTS = [[5, 9, 3], [7, 1]]
@@ -61,6 +64,29 @@ def test_requests_fail_alone_until_the_engine_dies(tiny):
     with start(tiny) as llm:
         llm.wait_until_ready()
         asyncio.run(scenario(llm))
+
+
+def test_a_step_that_runs_out_of_memory_fails_its_requests_and_no_later_one(tiny):
+    engine = on_cpu(tiny.folder)._engine
+    inbox = engine_process._Inbox()
+    deltas = []
+
+    def on_report(report):
+        deltas.extend(report.deltas)
+        inbox.closed = any(delta.finish_reason for delta in report.deltas)
+
+    def run(request_id):
+        deltas.clear()
+        inbox.closed = False
+        inbox.put(Command(request_id, submission(PROMPTS[:1], greedy(4))))
+        loop.run()
+
+    loop = engine_process._EngineLoop(engine, mock.Mock(send=on_report), inbox)
+    with mock.patch.object(engine.runner, "sample", side_effect=torch.OutOfMemoryError):
+        run(0)
+    assert [(delta.request_id, str(delta.error)) for delta in deltas] == [(0, "The GPU ran out of memory.")]
+    run(1)
+    assert [token for delta in deltas for token in delta.token_ids] == tiny.greedy(PROMPTS[0], 4)
 
 
 def framed(body):
