@@ -1,0 +1,45 @@
+"""What tests may ask about the inside of an `LLM`. When the engine changes, only this file has to follow."""
+
+
+def engine_of(llm):
+    """For a test that drives the engine a step at a time."""
+    return llm._engine
+
+
+def runner_of(llm):
+    return engine_of(llm).runner
+
+
+def model_of(llm):
+    return runner_of(llm).model
+
+
+def scheduler_of(llm):
+    return engine_of(llm).scheduler
+
+
+def group_of(llm):
+    """The ranks, with their collectives."""
+    return model_of(llm).group
+
+
+def kv_caches(llm):
+    """One for each layer."""
+    return runner_of(llm).caches
+
+
+def graph_count(llm):
+    return len(runner_of(llm).graphs)
+
+
+def preemptions(llm):
+    return scheduler_of(llm).preemptions
+
+
+def pages_in_use(llm):
+    pool = scheduler_of(llm).pool
+    return pool.count - pool.free
+
+
+def context_length(llm):
+    return engine_of(llm).limits.context
