@@ -9,6 +9,7 @@ import torch
 
 from eightfold import EightfoldError, SamplingParams
 from tests.support.engines import generate, greedy, on_cpu, random_tokens
+from tests.support.internals import context_length, pages_in_use
 from tests.support.tiny import EOS, VOCABULARY, write_tiny
 
 PROMPT = random_tokens(10)
@@ -153,7 +154,7 @@ def test_logits_that_are_not_finite_fail_their_request_and_give_no_text(params, 
     bad, good = llm.generate([[270, 1], PROMPT], greedy(5, **params))
     assert "not finite" in str(bad.error) and bad.finished and bad.outputs[0].text == ""
     assert good.outputs[0].token_ids == tiny.greedy(PROMPT, 5)
-    assert llm._engine.scheduler.pool.free == llm._engine.scheduler.pool.count
+    assert pages_in_use(llm) == 0
 
 
 @pytest.mark.parametrize(
@@ -257,9 +258,7 @@ def test_a_callers_autocast_changes_nothing(llm, tiny):
     ("given", "context"), [("0.1k", 100), ("0.25K", 256), ("77", 77), (-1, 512), ("auto", 512)]
 )
 def test_lengths_as_vllm_spells_them(given, context, tiny):
-    assert (
-        on_cpu(tiny.folder, max_model_len=given, enable_prefix_caching=None)._engine.limits.context == context
-    )
+    assert context_length(on_cpu(tiny.folder, max_model_len=given, enable_prefix_caching=None)) == context
 
 
 def test_each_request_gets_as_many_logprobs_as_it_asked_for(llm):

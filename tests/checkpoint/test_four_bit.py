@@ -12,6 +12,7 @@ from eightfold.config.engine_options import EngineOptions
 from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.engine.startup.model_spec import read_spec
 from tests.support.engines import logprob_errors, on_cpu, on_kernels, random_tokens, typical
+from tests.support.internals import model_of
 from tests.support.tiny import FOUR_BIT, write_tiny
 
 DOWN = "model.layers.0.mlp.down_proj.weight"
@@ -46,7 +47,7 @@ def test_weights_stay_in_4_bits_on_the_kernels(tmp_path, device):
     assert typical(logprob_errors(llm, tiny, PROMPTS, 2)) < 5e-3
     kernels = {binding.kernel.name for binding in llm.plan if binding.op.name.endswith("linear_4bit")}
     assert kernels == {"cuda_w4a16" if device.vendor == "nvidia" else "triton_w4a16"}
-    assert llm._engine.runner.model.blocks[0].ffn.down.weight.nbytes == 6 * 64 * 64 // 2
+    assert model_of(llm).blocks[0].ffn.down.weight.nbytes == 6 * 64 * 64 // 2
 
 
 def test_the_config_alone_gives_the_size(real_configs):

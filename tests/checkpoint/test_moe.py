@@ -8,6 +8,7 @@ import torch
 from eightfold import EightfoldError
 from eightfold.models.hf_config import read_config
 from tests.support.engines import generate, greedy, logprob_errors, on_cpu, random_tokens, typical
+from tests.support.internals import model_of
 from tests.support.tiny import BLOCK, FORMATS, MOE_FAMILIES, encode_blocks, write_tiny
 
 PROMPTS = [random_tokens(70), random_tokens(9, 1)]
@@ -127,7 +128,7 @@ def test_no_shared_experts(tmp_path):
 
 def test_ten_million_positions_cost_no_more_than_the_cache_holds(tmp_path):
     write_tiny(tmp_path, "llama4_text", max_position_embeddings=10_485_760)
-    assert len(on_cpu(tmp_path, kv_cache_memory_bytes="1M")._engine.runner.model._cos_sin) < 2000
+    assert len(model_of(on_cpu(tmp_path, kv_cache_memory_bytes="1M"))._cos_sin) < 2000
 
 
 def test_fused_experts_with_a_wrong_or_missing_scale_are_refused(tmp_path):

@@ -8,6 +8,7 @@ import torch
 
 from eightfold import SamplingParams
 from tests.support.engines import generate, greedy, on_cpu, prompt_table, random_tokens
+from tests.support.internals import engine_of, kv_caches, preemptions, runner_of, scheduler_of
 
 STEM = random_tokens(40)
 PROMPTS = [
@@ -24,7 +25,7 @@ def expected(tiny):
 
 def poison_cache(llm):
     with torch.inference_mode():
-        for keys, values, _ in llm._engine.runner.caches:
+        for keys, values, _ in kv_caches(llm):
             keys.fill_(torch.nan), values.fill_(torch.nan)
 
 
@@ -38,7 +39,7 @@ def test_greedy_output_is_that_of_transformers(options, tiny, expected):
     poison_cache(llm)
     for _ in range(2):
         assert generate(llm, PROMPTS, greedy(40)) == expected
-    scheduler = llm._engine.scheduler
+    scheduler = scheduler_of(llm)
     assert (scheduler.preemptions > 0) == (options is CRAMPED)
     assert scheduler.pool.free == scheduler.pool.count
 
@@ -70,11 +71,11 @@ def test_seeds_penalties_and_logprobs_survive_batching_and_preemption(tiny, llm)
     outputs = cramped.generate(PROMPTS, params)
     assert [output.outputs[0].token_ids for output in outputs] == alone
     assert [len(output.prompt_logprobs) for output in outputs] == [len(prompt) for prompt in PROMPTS]
-    assert cramped._engine.scheduler.preemptions > 0
+    assert preemptions(cramped) > 0
 
 
 def test_a_step_is_launched_before_the_last_one_is_read(tiny):
-    engine = on_cpu(tiny.folder)._engine
+    engine = engine_of(on_cpu(tiny.folder))
     engine.add(0, STEM, greedy(5))
     with mock.patch.object(engine.runner, "sample", wraps=engine.runner.sample) as sample:
         deltas = engine.step() + engine.step()
@@ -84,7 +85,7 @@ def test_a_step_is_launched_before_the_last_one_is_read(tiny):
 def test_ctrl_c_in_mid_step_leaves_a_sound_engine(tiny, expected):
     llm = on_cpu(tiny.folder)
     poison_cache(llm)
-    with mock.patch.object(llm._engine.runner, "run_eagerly", side_effect=KeyboardInterrupt):
+    with mock.patch.object(runner_of(llm), "run_eagerly", side_effect=KeyboardInterrupt):
         with pytest.raises(KeyboardInterrupt):
             generate(llm, PROMPTS, greedy(40))
     assert generate(llm, PROMPTS, greedy(40)) == expected

@@ -7,6 +7,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from eightfold import EightfoldError
 from tests.support.engines import logprob_errors, on_cpu, random_tokens, typical
+from tests.support.internals import kv_caches
 from tests.support.tiny import FP8, KV_SCALES, write_tiny
 
 PROMPTS = [random_tokens(40), random_tokens(5, 1)]
@@ -29,7 +30,7 @@ def round_cache(tiny, key_scale, value_scale):
 
 def error_with_fp8_cache(tiny):
     llm = on_cpu(tiny.folder, kv_cache_dtype="fp8", max_num_batched_tokens=32)
-    assert all(part.dtype == FP8 for cache in llm._engine.runner.caches for part in cache[:2])
+    assert all(part.dtype == FP8 for cache in kv_caches(llm) for part in cache[:2])
     return typical(logprob_errors(llm, tiny, PROMPTS, 4))
 
 
@@ -86,7 +87,7 @@ def test_a_latent_caches_scale_clips_neither_part(stored, scale, tmp_path):
     on_cpu(tmp_path)
     norm = tiny.twin.get_parameter(f"{ATTENTION}.kv_a_layernorm.weight")
     scale = scale or norm.abs().max().item() * len(norm) ** 0.5 / 448
-    cache = on_cpu(tmp_path, kv_cache_dtype="fp8_e4m3")._engine.runner.caches[1]
+    cache = kv_caches(on_cpu(tmp_path, kv_cache_dtype="fp8_e4m3"))[1]
     assert cache.scales.flatten().tolist() == pytest.approx([scale] * 2)
     assert 0.005 < error_with_fp8_cache(tiny) < 0.1
 
@@ -99,7 +100,7 @@ def test_modelopts_affine_scales_are_widened(tmp_path):
     }
     tiny.edit_tensors(lambda tensors: tensors.update(biases))
     on_cpu(tmp_path)
-    cache = on_cpu(tmp_path, kv_cache_dtype="fp8")._engine.runner.caches[1]
+    cache = kv_caches(on_cpu(tmp_path, kv_cache_dtype="fp8"))[1]
     assert cache.scales[:, 0].tolist() == pytest.approx([KV_SCALES[0] + 0.01, KV_SCALES[1]])
 
 
@@ -136,7 +137,7 @@ def test_bad_scales_stop_an_fp8_cache_only(edit, message, tmp_path):
 def test_the_same_bytes_hold_twice_the_tokens(tiny):
     options = {"dtype": "bfloat16", "kv_cache_memory_bytes": "1M"}
     wide, narrow = (on_cpu(tiny.folder, kv_cache_dtype=name, **options) for name in ("bfloat16", "fp8"))
-    assert len(narrow._engine.runner.caches[0].keys) == 2 * len(wide._engine.runner.caches[0].keys)
+    assert len(kv_caches(narrow)[0].keys) == 2 * len(kv_caches(wide)[0].keys)
 
 
 @pytest.mark.parametrize("name", ["fp8_e5m2", "float16", None])

@@ -23,6 +23,7 @@ from tests.support.engines import (
     on_kernels,
     random_tokens,
 )
+from tests.support.internals import engine_of, graph_count, preemptions
 from tests.support.tiny import write_tiny
 
 PROMPTS = [random_tokens(length, length) for length in (21, 3, 17, 5, 9)]
@@ -63,7 +64,7 @@ def test_a_mixed_batch_with_more_adapters_than_slots_matches_merged_weights(fami
 def test_preempted_requests_keep_their_adapters(tiny, tmp_path):
     llm = on_cpu(tiny.folder, enable_lora=True, max_loras=2, num_gpu_blocks_override=5)
     assert logprob_errors(llm, mixed(tmp_path, tiny), PROMPTS, 15).abs().max() < 1e-3
-    assert llm._engine.scheduler.preemptions > 0
+    assert preemptions(llm) > 0
 
 
 def test_the_prefix_cache_goes_by_content_also_after_a_reload(adapted, tiny, tmp_path):
@@ -85,7 +86,7 @@ def test_the_prefix_cache_goes_by_content_also_after_a_reload(adapted, tiny, tmp
 
 
 def test_a_request_keeps_the_adapter_that_it_started_with(adapted, tiny, tmp_path):
-    engine, deltas, expected = adapted._engine, [], []
+    engine, deltas, expected = engine_of(adapted), [], []
     for seed in range(4):
         adapter = write_adapter(tmp_path, tiny, seed=seed)
         engine.add(seed, PROMPTS[1], greedy(4), lora=adapter.request)
@@ -165,7 +166,7 @@ def test_absorbed_adapters_on_the_gpu(gpu, tmp_path):
     tiny = write_tiny(tmp_path / "model", "deepseek_v3", "block", num_hidden_layers=1)
     options = {"dtype": "float32", "max_num_batched_tokens": 16, "max_loras": 2}
     llm = on_kernels(tiny.folder, gpu, enable_lora=True, **options)
-    assert len(llm._engine.runner.graphs) > 0
+    assert graph_count(llm) > 0
     assert logprob_errors(llm, mixed(tmp_path, tiny), PROMPTS, 3).abs().max() < 1e-3
 
 
@@ -176,7 +177,7 @@ def test_on_the_kernels_over_fp8_weights(device, half, tmp_path):
         tiny.folder, device, dtype=half, enable_lora=True, max_loras=2, max_num_batched_tokens=32
     )
     assert not any(binding.is_last_resort for binding in llm.plan if "lora" in binding.op.name)
-    assert bool(len(llm._engine.runner.graphs)) == device.is_gpu
+    assert bool(graph_count(llm)) == device.is_gpu
     # Rounding to e4m3 is worth 2.7% at each of the four GEMMs' inputs.
     errors = logprob_errors(llm, mixed(tmp_path, tiny), PROMPTS, 3)
     assert errors.square().mean().sqrt() < 0.027 * 4**0.5 * 1.5

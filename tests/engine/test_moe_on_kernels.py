@@ -4,6 +4,7 @@ import pytest
 
 from eightfold.dispatch.plan import REFERENCE
 from tests.support.engines import fp8_noise, logprob_errors, on_kernels, random_tokens, typical
+from tests.support.internals import graph_count
 from tests.support.tiny import MOE_FAMILIES, write_tiny
 
 PROMPTS = [random_tokens(45), random_tokens(3, 1)]
@@ -15,7 +16,7 @@ def test_sixteen_bits_with_fp8_weights_and_cache(family, device, half, tmp_path)
     llm = on_kernels(tmp_path, device, dtype=half, kv_cache_dtype="fp8", max_num_batched_tokens=32)
     assert REFERENCE not in {binding.kernel.name for binding in llm.plan}, llm.plan
     if device.is_gpu:
-        assert len(llm._engine.runner.graphs) > 0
+        assert graph_count(llm) > 0
         experts = [binding for binding in llm.plan if binding.op.name == "grouped_linear"]
         assert experts and all("mma" in binding.verdict.matrix_instructions for binding in experts)
     assert typical(logprob_errors(llm, tiny, PROMPTS, 5)) < 1.3 * fp8_noise(tiny, PROMPTS, 5)

@@ -11,6 +11,7 @@ from eightfold.dispatch.plan import REFERENCE, UNFUSED
 from eightfold.engine.sequence import Chunk, Sequence
 from eightfold.kernels.common.fp8 import FP8
 from tests.support.engines import generate, greedy, logprob_errors, on_kernels, random_tokens
+from tests.support.internals import engine_of, graph_count, model_of, preemptions, runner_of, scheduler_of
 from tests.support.tiny import write_tiny
 
 PROMPTS = [random_tokens(length, length) for length in (45, 3, 17)]
@@ -27,7 +28,7 @@ def test_float32_matches_transformers(family, fmt, keep, device, tmp_path):
 
 def test_sixteen_bits_with_fp8_weights_and_activations(tiny, device, half):
     llm = on_kernels(tiny.folder, device, dtype=half)
-    assert all(block.ffn.down.weights[0].values.dtype == FP8 for block in llm._engine.runner.model.blocks)
+    assert all(block.ffn.down.weights[0].values.dtype == FP8 for block in model_of(llm).blocks)
     used = {(binding.op.name, binding.kernel.name) for binding in llm.plan}
     assert ("linear", "cuda_sm75" if device.arch == "sm_75" else "triton_w8a16") in used
     # Three heads of 32 share a KV head, and that is no whole group to quantize.
@@ -54,7 +55,7 @@ def graphed(tiny, gpu):
 
 
 def test_replay_equals_eager_bit_for_bit_in_every_shape(graphed):
-    engine = graphed._engine
+    engine = engine_of(graphed)
     runner = engine.runner
     assert len(runner.graphs) == len(runner.shapes.all) and runner.shapes.all[0].tokens == 512
     with engine.on_device():
@@ -86,8 +87,8 @@ def test_generation_with_graphs_equals_enforce_eager(graphed, tiny, gpu):
         num_gpu_blocks_override=300,
         enforce_eager=True,
     )
-    assert len(eager._engine.runner.graphs) == 0
-    graphed._engine.scheduler.clear()
+    assert graph_count(eager) == 0
+    scheduler_of(graphed).clear()
     prompts = [random_tokens(5 + 7 * index, index) for index in range(50)]
     params = [SamplingParams(seed=index, max_tokens=3 + index, logprobs=2, top_p=0.9) for index in range(50)]
     first, second = ([output.outputs for output in llm.generate(prompts, params)] for llm in (graphed, eager))
@@ -114,7 +115,7 @@ def test_nothing_compiles_or_waits_after_start_up(graphed):
             )
             generate(graphed, [random_tokens(length, seed) for seed in range(count)], params)
 
-    runner = graphed._engine.runner
+    runner = runner_of(graphed)
 
     def without_waiting(method):
         def call(*arguments):
@@ -141,7 +142,7 @@ def test_preemption_and_prefix_reuse_on_the_gpu(tiny, gpu):
     llm = on_kernels(tiny.folder, gpu, dtype="float32", max_num_batched_tokens=32, num_gpu_blocks_override=8)
     prompts = [*PROMPTS, PROMPTS[0][:40]]
     assert generate(llm, prompts, greedy(30)) == [tiny.greedy(prompt, 30) for prompt in prompts]
-    assert llm._engine.scheduler.preemptions > 0
+    assert preemptions(llm) > 0
 
 
 def test_the_cache_fills_the_allowed_memory_and_closing_frees_it(tiny, gpu):

@@ -11,6 +11,7 @@ from eightfold.engine.startup.model_spec import read_spec
 from eightfold.engine.startup.start import new_plan
 from eightfold.kernels.catalog import OPS
 from tests.support.engines import fp8_noise, logprob_errors, on_cpu, on_kernels, random_tokens, typical
+from tests.support.internals import graph_count
 from tests.support.tiny import write_tiny
 
 # Those that hold a GEMM, rope or the router. The others only end with a quantize, an activation or a norm.
@@ -56,7 +57,7 @@ def test_hopper_matches_the_cpu_in_prefill_and_token_by_token(family, gpu, tmp_p
     options = {"max_num_batched_tokens": 1024, "max_num_seqs": 32, "enable_prefix_caching": False}
     llm = on_kernels(tmp_path, gpu, **options)
     assert served(llm.plan) >= DENSE | (EXPERTS if family == "qwen3_moe" else set())
-    assert "aside" not in caplog.text and len(llm._engine.runner.graphs) > 0
+    assert "aside" not in caplog.text and graph_count(llm) > 0
 
     # Up to 16 rows nothing is quantized, so the yardstick is the CPU in the same 16 bits.
     cpu = on_cpu(tmp_path, dtype="bfloat16")

@@ -17,6 +17,7 @@ from eightfold.kernels.gemm.op import LINEAR
 from tests.support.commands import engine_of_serve
 from tests.support.engines import logprob_errors, on_kernels, random_tokens
 from tests.support.forking import forked_ranks
+from tests.support.internals import graph_count, runner_of
 from tests.support.kernels import inputs, linear_problem
 from tests.support.tiny import write_tiny
 
@@ -100,4 +101,4 @@ def test_the_engine_captures_every_batch_size(gpu, tmp_path):
     register_a_kernel_that_refuses((480, 128))  # q_b_proj
     llm = on_kernels(tmp_path, gpu, dtype="float32", max_num_seqs=80, max_num_batched_tokens=128)
     assert_serves_the_refused_batch(llm, tiny)
-    assert len(llm._engine.runner.graphs) == len(llm._engine.runner.shapes.all)
+    assert graph_count(llm) == len(runner_of(llm).shapes.all)

@@ -19,6 +19,7 @@ from tests.support.engines import (
     random_tokens,
     typical,
 )
+from tests.support.internals import graph_count
 from tests.support.tiny import write_tiny
 
 FLAGS = "--kv-cache-dtype=fp8 --max-model-len=1024"
@@ -62,7 +63,7 @@ def test_across_chunk_borders_with_fusion_on_and_off(scout, device, half):
         ) as llm:
             served = {(binding.op.name, binding.kernel.name) for binding in llm.plan}
             assert (("attention_quantize", kernel) in served) == (fused and bool(device.fp8))
-            assert (len(llm._engine.runner.graphs) > 0) == (device.is_gpu and not eager)
+            assert (graph_count(llm) > 0) == (device.is_gpu and not eager)
             errors.append(logprob_errors(llm, scout, PROMPTS, 5))
     assert all(torch.equal(errors[0], other) for other in errors[1:])
     past_the_border_in_decode = errors[0][-3:]

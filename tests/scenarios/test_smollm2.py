@@ -11,6 +11,7 @@ import transformers
 
 from eightfold import LLM, SamplingParams
 from eightfold.dispatch.plan import REFERENCE
+from tests.support.internals import graph_count, runner_of
 
 pytestmark = pytest.mark.hub
 
@@ -37,7 +38,7 @@ def perplexity_token_by_token(llm, tokens):
     def next_in_passage(logits, sequences):
         return torch.tensor([tokens[sequences[0].length - 1]], dtype=torch.int32, device=logits.device)
 
-    with mock.patch.object(llm._engine.runner._sampler, "sample", next_in_passage):
+    with mock.patch.object(runner_of(llm)._sampler, "sample", next_in_passage):
         (output,) = llm.generate(tokens[:1], SamplingParams(max_tokens=len(tokens) - 1, logprobs=0))
     return perplexity(output.outputs[0].logprobs, tokens[1:])
 
@@ -74,7 +75,7 @@ def test_fp8_on_the_gpu_is_as_good_as_on_the_cpu(gpu):
     expected = perplexity_in_one_prefill(cpu, tokens)
     with LLM(MODEL, quantization="fp8", arch=gpu.arch, num_gpu_blocks_override=1024) as llm:
         assert REFERENCE not in {binding.kernel.name for binding in llm.plan}
-        assert len(llm._engine.runner.graphs) > 0
+        assert graph_count(llm) > 0
         text = llm.chat(QUESTION, GREEDY)[0].outputs[0].text
         prefill, decode = perplexity_in_one_prefill(llm, tokens), perplexity_token_by_token(llm, tokens)
     print(f"{text!r}\n{len(tokens)} tokens: CPU {expected:.3f}, prefill {prefill:.3f}, decode {decode:.3f}")

@@ -17,6 +17,7 @@ from eightfold.engine.startup.model_spec import read_spec
 from tests.support.commands import engine_of_serve
 from tests.support.engines import logprob_errors, on_kernels, random_tokens, typical
 from tests.support.forking import forked_ranks
+from tests.support.internals import graph_count
 from tests.support.tiny import write_tiny
 
 PROMPTS = [random_tokens(45), random_tokens(3, 1)]
@@ -67,7 +68,7 @@ def test_on_turings_path(gpu, tmp_path, own_kernels, caplog, capfd):
     llm = on_kernels(tmp_path, find_device("cuda", "sm_75"), max_num_batched_tokens=32, **OPTIONS)
     assert "has no bfloat16, so the model runs in float16" in caplog.text
     assert {row.kernel for row in llm.plan.rows() if row.op == "grouped_linear"} == {"cuda_sm75"}
-    assert len(llm._engine.runner.graphs) > 0
+    assert graph_count(llm) > 0
     assert_one_line_and_right(llm, tiny, caplog, capfd)
 
 

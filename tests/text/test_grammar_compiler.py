@@ -5,11 +5,12 @@ import pytest
 from eightfold.errors import RequestError
 from eightfold.server import limits
 from eightfold.text import grammar_compiler
+from tests.support.internals import engine_of
 
 
 @pytest.fixture
 def compiler(llm):
-    return grammar_compiler.GrammarCompiler(llm._engine.facts)
+    return grammar_compiler.GrammarCompiler(engine_of(llm).facts)
 
 
 def test_the_grammar_cache_is_sized_in_bytes():

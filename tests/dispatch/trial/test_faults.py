@@ -15,6 +15,7 @@ from eightfold.engine.runner.step_buffer import StepBuffer
 from eightfold.kernels.attention.op import ATTENTION, AttentionProblem
 from tests.support import faults
 from tests.support.engines import generate, greedy, on_cpu, on_kernels, random_tokens
+from tests.support.internals import graph_count
 from tests.support.kernels import kernel_named
 
 pytestmark = pytest.mark.usefixtures("own_kernels", "forked_trials")
@@ -95,13 +96,13 @@ def test_on_the_gpu(op, fault, tiny, gpu, caplog, monkeypatch):
         monkeypatch.setenv("EIGHTFOLD_TRIAL_TIMEOUT", "10")
     eightfold.register_kernel(op, "planted", getattr(faults, fault)(capturable(op, gpu)))
     llm = assert_survives(lambda: on_kernels(tiny.folder, gpu, **SMALL), op, ON_A_GPU[fault], tiny, caplog)
-    assert len(llm._engine.runner.graphs) > 0
+    assert graph_count(llm) > 0
 
 
 def test_a_right_kernel_that_no_graph_can_hold_runs_eagerly(tiny, gpu, caplog):
     eightfold.register_kernel("attention", "loops", eightfold.reference("attention"))
     llm = on_kernels(tiny.folder, gpu, **SMALL)
-    assert "cannot capture attention (loops)" in caplog.text and len(llm._engine.runner.graphs) == 0
+    assert "cannot capture attention (loops)" in caplog.text and graph_count(llm) == 0
     assert_right(llm, tiny)
 
 
@@ -127,7 +128,7 @@ def test_graphs_that_are_wired_wrongly_are_dropped(tiny, gpu, caplog):
 
     with mock.patch.object(StepBuffer, "inputs", miswired):
         llm = on_kernels(tiny.folder, gpu, **SMALL)
-    assert "Running without CUDA graphs: the canary" in caplog.text and len(llm._engine.runner.graphs) == 0
+    assert "Running without CUDA graphs: the canary" in caplog.text and graph_count(llm) == 0
     assert all(binding.kernel.name != "reference" for binding in llm.plan)
     assert_right(llm, tiny)
 

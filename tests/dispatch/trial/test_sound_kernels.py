@@ -14,6 +14,7 @@ from eightfold.engine.startup.model_spec import read_spec
 from eightfold.kernels.gemm.op import BUCKETS
 from eightfold.layers.step import StepKind
 from tests.support.engines import on_kernels
+from tests.support.internals import graph_count
 from tests.support.tiny import MOE_FAMILIES, write_tiny
 
 SAMPLE = str(Path(eightfold.__file__).parent / "cli/sample_model")
@@ -63,7 +64,7 @@ def test_by_the_canary(seed, gpu, caplog):
     with on_kernels(
         SAMPLE, gpu, seed=seed, load_format="dummy", num_gpu_blocks_override=256, **options
     ) as llm:
-        assert all(binding.verdict for binding in llm.plan) and len(llm._engine.runner.graphs) > 0
+        assert all(binding.verdict for binding in llm.plan) and graph_count(llm) > 0
     assert "aside" not in caplog.text
 
 

@@ -13,6 +13,7 @@ from eightfold.parallel.backends import NcclGroup
 from tests.support.adapters import write_adapter
 from tests.support.engines import logprob_errors, on_cpu, prompt_table, random_tokens, typical
 from tests.support.forking import forked_ranks
+from tests.support.internals import model_of, runner_of
 from tests.support.tiny import write_tiny
 
 # One step is cut in two pieces. Then 3, 2 and 1 tokens are left, which the ranks do not divide.
@@ -72,7 +73,7 @@ def split(size, experts, way):
 def test_every_family(case, models):
     tiny, each = models(case[0])
     with forked_ranks(), on_cpu(tiny.folder, **OPTIONS, **split(*case[1:])) as llm:
-        assert llm._engine.runner.model.parallel == (case[2], case[3] is not None, case[3] is ASYNC)
+        assert model_of(llm).parallel == (case[2], case[3] is not None, case[3] is ASYNC)
         assert logprob_errors(llm, each, PROMPTS, 3).abs().max() < 1e-3
 
 
@@ -146,6 +147,6 @@ def test_pieces_with_adapters_in_graphs_on_one_rank_of_nccl(aligned, gpu, monkey
     monkeypatch.setattr("eightfold.engine.engine.start_control_plane", ranks.lead)
     options = ON_A_GPU | {"arch": gpu.host_arch and gpu.arch, "compilation_config": ASYNC}
     with LLM(tiny.folder, enable_lora=True, **options) as llm:
-        runner = llm._engine.runner
+        runner = runner_of(llm)
         assert isinstance(runner.model.group, NcclGroup) and len(runner.graphs) == len(runner.shapes.all)
         assert typical(logprob_errors(llm, each, PROMPTS, 3)) < FP8_NOISE

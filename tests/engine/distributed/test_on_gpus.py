@@ -9,6 +9,7 @@ from eightfold.engine.distributed import launch as ranks
 from eightfold.engine.startup.model_spec import read_spec
 from eightfold.parallel.backends import NcclGroup
 from tests.support.engines import logprob_errors, random_tokens, typical
+from tests.support.internals import graph_count, group_of
 from tests.support.tiny import FOUR_BIT, write_tiny
 
 PROMPTS = [{"prompt_token_ids": random_tokens(length, length)} for length in (37, 1, 6)]
@@ -41,7 +42,7 @@ def assert_like_one_rank(llm, mixture, options):
 
 def test_two_ranks_share_a_card_on_the_ampere_path(mixture, ampere):
     with LLM(mixture.folder, **ampere, tensor_parallel_size=2, device="cuda:0,cuda:0") as llm:
-        assert len(llm._engine.runner.graphs) == 0 and not any(b.kernel.takes_fp8 for b in llm.plan)
+        assert graph_count(llm) == 0 and not any(b.kernel.takes_fp8 for b in llm.plan)
         assert_like_one_rank(llm, mixture, ampere)
 
 
@@ -50,9 +51,9 @@ def test_one_rank_of_nccl_in_graphs(mixture, ampere, monkeypatch, caplog):
         patch.setattr("eightfold.engine.engine.start_control_plane", ranks.lead)
         llm = LLM(mixture.folder, **ampere)
     with llm:
-        group = llm._engine._control.group
-        assert isinstance(group, NcclGroup) and len(llm._engine.runner.graphs) > 0, caplog.text
-        assert group.started > 4 * len(llm._engine.runner.graphs)  # each holds its layers' collectives
+        group = group_of(llm)
+        assert isinstance(group, NcclGroup) and graph_count(llm) > 0, caplog.text
+        assert group.started > 4 * graph_count(llm)  # each holds its layers' collectives
         assert_like_one_rank(llm, mixture, ampere)
 
 
@@ -84,5 +85,5 @@ def test_nccl_across_two_gpus(experts, overlap, gpu, request):
     mixture = request.getfixturevalue("mixture")
     options = SMALL | {"max_num_batched_tokens": 16, "compilation_config": ASYNC_TP if overlap else None}
     with LLM(mixture.folder, **options, tensor_parallel_size=2, enable_expert_parallel=experts) as llm:
-        assert len(llm._engine.runner.graphs) > 0
+        assert graph_count(llm) > 0
         assert_like_one_rank(llm, mixture, options)

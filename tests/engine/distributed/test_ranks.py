@@ -23,6 +23,7 @@ from eightfold.parallel import rendezvous
 from tests.support.adapters import write_adapter
 from tests.support.engines import generate, greedy, on_cpu, random_tokens
 from tests.support.forking import forked_ranks, is_gone
+from tests.support.internals import engine_of
 
 PROMPTS = [random_tokens(19), random_tokens(4, seed=1)]
 TWO = {
@@ -80,9 +81,9 @@ def test_two_engines_in_one_process(tiny, llm, started, tmp_path):
 )
 def test_a_lost_rank_is_named(sent, message, tiny, started):
     llm = on_cpu(tiny.folder, **TWO, distributed_timeout_seconds=3)
-    llm._engine.check_health()
+    engine_of(llm).check_health()
     os.kill(started[0].pid, sent)
-    for call in (lambda: generate(llm, PROMPTS, greedy(4)), llm._engine.check_health):
+    for call in (lambda: generate(llm, PROMPTS, greedy(4)), engine_of(llm).check_health):
         with pytest.raises(EightfoldError, match=message):
             call()
 

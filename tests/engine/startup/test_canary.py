@@ -14,6 +14,7 @@ from eightfold.kernels import fusions
 from eightfold.models.block import Block
 from eightfold.parallel import Group
 from tests.support.engines import generate, greedy, logprob_errors, on_cpu, on_kernels, random_tokens, typical
+from tests.support.internals import graph_count
 from tests.support.tiny import write_tiny
 
 pytestmark = pytest.mark.usefixtures("own_kernels", "forked_trials")
@@ -148,4 +149,4 @@ def test_sums_that_vary_do_not_hide_a_kernel_that_does(tiny, wavering_sums, capl
 
 def test_sums_whose_last_bit_varies_keep_the_graphs(tiny, gpu, wavering_sums, caplog):
     with on_kernels(tiny.folder, gpu, **SMALL) as llm:
-        assert "canary" not in caplog.text and len(llm._engine.runner.graphs) > 0
+        assert "canary" not in caplog.text and graph_count(llm) > 0
