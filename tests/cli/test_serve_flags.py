@@ -183,6 +183,69 @@ def test_a_key_that_looks_like_a_flag_is_not_shown(serve, keys):
     assert "--api-key=KEY" in said and "s3cret" not in said and "-X" not in said
 
 
+@pytest.mark.parametrize("flag", ["--served-model-name a", "--api-key first", "--root-path"])
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        "\\ --api-key s3cret",
+        "' '",
+        "\N{EM DASH}api-key s3cret",
+        "\N{EN DASH}api-key=s3cret",
+        "-\N{EN DASH}api-key s3cret",
+        "'--api-key s3cret'",
+        "--api-key\N{NO-BREAK SPACE}s3cret",
+    ],
+)
+def test_a_mistyped_flag_is_not_taken_for_a_value(serve, flag, mistake):
+    said = serve(f"m {flag} {mistake}")
+    assert f"Argument {len(flag.split()) + 2} after `serve` looks like a mistyped flag" in said
+    assert "s3cret" not in said
+
+
+def test_a_value_may_have_spaces_and_dashes(serve):
+    server = serve("m --served-model-name 'a --b' c\N{EM DASH}d '--served-model-name=--e f'")[1]
+    assert server.served_model_name == ["a --b", "c\N{EM DASH}d", "--e f"]
+
+
+@pytest.mark.parametrize("entry", ["api-key:s3cret", "api-key=s3cret", "api-key s3cret", "s3cret"])
+def test_an_unknown_setting_without_a_value_is_refused_and_not_shown(serve, entry):
+    Path("c.yaml").write_text(f"{{port: 1, {entry}}}")
+    said = serve("m --config c.yaml")
+    assert "Setting 2 in c.yaml has an unknown name" in said and "s3cret" not in said
+
+
+def test_a_known_setting_may_be_blank(serve):
+    Path("c.yaml").write_text("model:\nport:\ntp:\nspeculative_config:\nhf-overrides.a:\nignore-patterns: []")
+    assert serve("m --config c.yaml")[1].port == 8000
+
+
+@pytest.mark.parametrize("keys", ["first folder", "first Qwen/Qwen3-8B", "folder"])
+def test_a_model_never_becomes_a_key(serve, keys):
+    Path("folder").mkdir()
+    Path("c.yaml").write_text("model: m")
+    assert "ambiguous" in serve(f"--api-key {keys} --config c.yaml")
+    engine, server, _ = serve("--api-key first second --config c.yaml")
+    assert (engine.model, server.api_key) == ("m", ["first", "second"])
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        ("api-key:s3cret\n", "could not find expected ':'"),
+        ("api-key: [s3cret}", "expected ',' or ']'"),
+        ("api-key: @s3cret", "found character that cannot start any token"),
+        ("api-key: *s3cret", "found undefined alias"),
+        ("api-key: &$s3cret", "expected alphabetic or numeric character"),
+        ("api-key: !s3'cret x", "could not determine a constructor for the tag"),
+        ("api-key: [&s3cret a, &s3cret b]", "found duplicate anchor"),
+        ("--- s3cret", "expected a single document in the stream"),
+    ],
+)
+def test_a_yaml_error_is_whole_and_quotes_nothing_from_the_file(serve, line, problem):
+    Path("c.yaml").write_text(f"port: 1\n{line}")
+    assert f"Line 2 of c.yaml is not valid YAML: {problem}. A value" in serve("m --config c.yaml")
+
+
 def test_a_key_may_start_with_a_dash_after_an_equals_sign(serve):
     assert serve("m --api-key first --api-key=--second")[1].api_key == ["first", "--second"]
 

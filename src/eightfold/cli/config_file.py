@@ -2,23 +2,28 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from eightfold.cli import vllm_flags
 from eightfold.cli.parser import Flag
 from eightfold.errors import EightfoldError, one_line
+
+if TYPE_CHECKING:
+    from yaml import MarkedYAMLError
 
 # Any other flag may be left blank, which means its default. For these, the default turns protection off.
 _SECURITY_FLAGS = ("--api-key", "--ssl-certfile", "--ssl-keyfile")
 _SHORT_FLAGS = ("-tp", "-cc", *vllm_flags.OTHER_SPELLINGS)
 
 
-def read_config_file(path: str, switches: Collection[str], list_flags: Collection[str]) -> Iterator[Flag]:
+def read_config_file(
+    path: str, switches: Collection[str], list_flags: Collection[str], is_known: Callable[[str], bool]
+) -> Iterator[Flag]:
     """`switches` take no value, and `list_flags` take several."""
     values, texts = _load(path)
-    for key, value in values.items():
+    for position, (key, value) in enumerate(values.items(), start=1):
         flag = _flag_named(str(key))
         text = texts.get(key, value)
         if flag == "--config":
@@ -26,7 +31,12 @@ def read_config_file(path: str, switches: Collection[str], list_flags: Collectio
         if flag in _SECURITY_FLAGS:
             _require_text(value, f"In {path}, {key}")
         if value is None or value == []:
-            continue
+            if is_known(Flag(flag).name):
+                continue
+            raise EightfoldError(  # YAML reads {api-key:abc} as a name with no value
+                f"Setting {position} in {path} has an unknown name and no value. It is not shown, because it "
+                "may hold a key. A colon needs a space after it."
+            )
         if flag in list_flags:
             pairs = zip(text, value, strict=True) if isinstance(value, list) else [(text, value)]
             yield Flag(flag, [_as_argument(*pair) for pair in pairs])
@@ -50,10 +60,12 @@ def _load(path: str) -> tuple[dict[Any, Any], dict[Any, Any]]:
         texts = yaml.load(content, yaml.BaseLoader)
         values = yaml.safe_load(content)
     except yaml.MarkedYAMLError as error:  # its own message quotes the line
-        line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        problem = re.sub(r" ?['\"].*", "", error.problem or "")  # without anything that it quotes
+        # A missing colon is noticed only on a later line.
+        mark = error.context_mark if error.context == "while scanning a simple key" else error.problem_mark
+        line = mark.line + 1 if mark else "?"
         raise EightfoldError(
-            f"Line {line} of {path} is not valid YAML: {problem}. A value with punctuation may need quotes."
+            f"Line {line} of {path} is not valid YAML: {_describe_problem(error)}. "
+            "A value with punctuation may need quotes."
         ) from None
     except (ValueError, KeyError):  # from a tag such as !!int, whose error quotes the value
         raise EightfoldError(f"{path} has a value that YAML cannot read. It may need quotes.") from None
@@ -62,6 +74,17 @@ def _load(path: str) -> tuple[dict[Any, Any], dict[Any, Any]]:
     if not isinstance(values, dict | None):
         raise EightfoldError(f"{path} should hold a flag and its value on each line, such as `port: 8000`.")
     return values or {}, texts
+
+
+def _describe_problem(error: "MarkedYAMLError") -> str:
+    """YAML's own words, without any text that they quote from the file."""
+    problem = error.problem or ""
+    if error.context and not error.context.startswith("while"):  # then `problem` only ends its sentence
+        problem = error.context.partition(";")[0]
+    problem = problem.partition(", but ")[0]
+    if problem.startswith(("expected", "could not find expected")):
+        return problem  # it quotes only YAML's punctuation
+    return re.sub(r" ?['\"].*['\"]", "", problem)
 
 
 def _flag_named(key: str) -> str:

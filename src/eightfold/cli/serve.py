@@ -16,6 +16,14 @@ from eightfold.server.options import ServerOptions
 _LIST_FLAGS = ("--api-key", "--served-model-name", "--lora-modules", *vllm_flags.NO_EFFECT_LISTS)
 # A key that contains a slash is base64, so it has no dash, dot or underscore after it. A model's name does.
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w+[_.-][\w.-]+")
+_MISTYPED_FLAG = re.compile(
+    r"""
+    \s+ (-+[A-Za-z] | $)                # a backslash that does not end its line escapes a space
+    | \s* -? [\u2010-\u2015\u2212]+ -? [A-Za-z]  # a word processor has replaced the hyphens
+    | --? [A-Za-z][\w.+-]* \s           # a flag and its value in one argument
+    """,
+    re.VERBOSE,
+)
 
 
 @with_engine_flags()
@@ -33,6 +41,17 @@ def serve(options: EngineOptions, server: ServerOptions) -> None:
 
 class ServeCommand(Command):
     """Adds vLLM's other flags, lists of values, --model and --config."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        # A mistyped --api-key would become a value of the flag before it, and the server would have no key.
+        for position, argument in enumerate(args, start=1):
+            if _MISTYPED_FLAG.match(argument):
+                raise EightfoldError(
+                    f"Argument {position} after `serve` looks like a mistyped flag. It is not shown, because "
+                    "it may hold a key. Look for a space after a backslash, a long dash in place of --, or "
+                    "quotes around a flag and its value. If it is a value, write it as --FLAG=VALUE."
+                )
+        return super().parse_args(ctx, args)
 
     def spell(self, name: str) -> str:
         return vllm_flags.standard_spelling(name)
@@ -71,9 +90,12 @@ class ServeCommand(Command):
             given = {flag.spelling for flag in flags + from_files}
             if has_model:
                 given.add("--model")
-            in_file = read_config_file(config.values[0], switches, _LIST_FLAGS)
+            in_file = read_config_file(config.values[0], switches, _LIST_FLAGS, self._is_known)
             from_files = [flag for flag in in_file if flag.spelling not in given] + from_files
         return from_files
+
+    def _is_known(self, name: str) -> bool:
+        return name in self.options or name == "--model" or vllm_flags.is_vllm_only(name)
 
 
 def _find_model(flags: list[Flag], from_files: list[Flag], positionals: list[Positional]) -> str | None:
@@ -84,16 +106,32 @@ def _find_model(flags: list[Flag], from_files: list[Flag], positionals: list[Pos
             candidates += [Positional(value) for value in flag.values]
     if len(candidates) > 1:
         raise EightfoldError("More than one value belongs to no flag. Only MODEL may stand alone.")
+    if any(flag.spelling == "--model" for flag in from_files):
+        _reject_model_among_keys(flags)
     model = candidates[0] if candidates else _take_model_from_list(flags)
     if model is None:
         return None
-    is_folder = os.path.isdir(os.path.expanduser(model.value))  # noqa: PTH111, PTH112 (these never raise)
-    if model.follows_key and not (is_folder or _HUB_NAME.fullmatch(model.value)):
+    if model.follows_key and not _looks_like_model(model.value):
         raise EightfoldError(
             "MODEL is missing, or cannot be told from a value of --api-key. "
             "Put it first: eightfold serve MODEL [FLAGS]."
         )
     return model.value
+
+
+def _looks_like_model(value: str) -> bool:
+    is_folder = os.path.isdir(os.path.expanduser(value))  # noqa: PTH111, PTH112 (these never raise)
+    return is_folder or bool(_HUB_NAME.fullmatch(value))
+
+
+def _reject_model_among_keys(flags: list[Flag]) -> None:
+    """When a config file names a model, the MODEL of `--api-key KEY MODEL` would become a second key."""
+    for flag in flags:
+        if flag.name == "--api-key" and any(map(_looks_like_model, flag.values)):
+            raise EightfoldError(
+                "A value of --api-key is ambiguous: it may be a key, or a MODEL that overrides the config "
+                "file's. Put MODEL first: eightfold serve MODEL [FLAGS]."
+            )
 
 
 def _take_model_from_list(flags: list[Flag]) -> Positional | None:
