@@ -1,5 +1,6 @@
 """How the server starts and ends."""
 
+import signal
 import socket
 import subprocess
 import sys
@@ -39,6 +40,26 @@ def test_requests_that_outlast_the_shutdown_timeout_get_an_error(tiny):
         with pytest.raises(openai.APIError, match="shutting down"):
             list(stream)
         assert server.process.wait(60) == 0 and "Traceback" not in server.log, server.log
+
+
+@pytest.mark.parametrize("how", ["second Ctrl-C", "timeout"])
+def test_a_forced_stop_drops_stalled_clients_without_a_traceback(tiny, how):
+    flags = ["--shutdown-timeout", 0] if how == "timeout" else []
+    endless = {"prompt": [1], "n": 128, "max_tokens": 500, "ignore_eos": True}
+    with Server(tiny.folder, *FLAGS, *flags, "--client-timeout", 1000, "--max-num-seqs", 2) as server:
+        with (
+            server.connect() as upload,
+            server.send_only(endless),
+            server.send_only(endless | {"stream": True}),
+        ):
+            upload.sendall(b"POST /tokenize HTTP/1.1\r\nContent-Length: 99\r\n\r\n{")
+            wait_for(lambda: server.metric("num_requests_waiting") > 128)
+            server.process.send_signal(signal.SIGINT)
+            if how == "second Ctrl-C":
+                wait_for(lambda: "Waiting for connections" in server.log)
+                server.process.send_signal(signal.SIGINT)
+            assert server.process.wait(60) == 130
+        assert "Traceback" not in server.log and "ERROR" not in server.log, server.log
 
 
 def test_sigterm_ends_the_other_machines_cleanly(tiny):

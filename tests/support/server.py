@@ -4,6 +4,7 @@ import json
 import os
 import re
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -25,7 +26,13 @@ def wait_for(condition, seconds=300):
 
 
 class Server:
-    def __init__(self, *arguments, key=None, program=("-m", "eightfold"), **process_options):
+    def __init__(
+        self, *arguments, key=None, certificate=None, program=("-m", "eightfold"), **process_options
+    ):
+        """`certificate` is a file for HTTPS, which also holds the private key."""
+        self._tls = ssl.create_default_context(cafile=certificate) if certificate else None
+        if certificate:
+            arguments += ("--ssl-certfile", certificate)
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         keys = ["--api-key", key] if key else []
         command = [sys.executable, *program, "serve", *map(str, arguments), "--port", "0", *keys]
@@ -35,13 +42,18 @@ class Server:
         self._key = key
 
     def __enter__(self):
-        found = wait_for(lambda: re.search(r"at (http://\S+)", self.log) or self.process.poll() is not None)
+        found = wait_for(lambda: re.search(r"at (https?://\S+)", self.log) or self.process.poll() is not None)
         assert found is not True, self.log
         self.url, (self.engine,) = found[1], psutil.Process(self.process.pid).children()
         self.headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        self.http = httpx.Client(base_url=self.url, headers=self.headers, timeout=60, trust_env=False)
+        settings = {"timeout": 60, "trust_env": False, "verify": self._tls or True}
+        self.http = httpx.Client(base_url=self.url, headers=self.headers, **settings)
         self.client = openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key=self._key or "none", max_retries=0, timeout=60
+            base_url=f"{self.url}/v1",
+            api_key=self._key or "none",
+            max_retries=0,
+            timeout=60,
+            http_client=httpx.Client(**settings),
         )
         self.model = self.client.models.list().data[0].id
         return self
@@ -56,13 +68,15 @@ class Server:
     def log(self):
         return Path(self._log.name).read_text()
 
-    def connect(self, receive_buffer=None):
+    def connect(self, receive_buffer=None, handshake=True):
         """A bare connection, for a client that misbehaves."""
         peer = socket.socket()
         if receive_buffer:
             peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
         peer.settimeout(120)
         peer.connect(("127.0.0.1", httpx.URL(self.url).port))
+        if self._tls and handshake:
+            return self._tls.wrap_socket(peer, server_hostname="127.0.0.1")
         return peer
 
     def send_only(self, body, path="/v1/completions", receive_buffer=None):

@@ -24,6 +24,7 @@ _NOTICE_SECONDS = 600  # between notices that connections are being refused
 # By default the OS buffers megabytes for a client, and takes more only once a third of them is sent. With
 # a smaller buffer, a slow reader can be told from a client that has stopped reading.
 _UNSENT_BYTES = 128 * limits.KIB
+_WRITE_BUFFER_BYTES = 64 * limits.KIB  # asyncio's own buffer, which by default is 512 KiB with TLS
 
 
 def listen(options: ServerOptions) -> socket.socket:
@@ -101,6 +102,8 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        transport.set_write_buffer_limits(high=_WRITE_BUFFER_BYTES)
+        self._socket = transport.get_extra_info("socket")
         self._check_progress()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -142,6 +145,7 @@ class Connection(HttpToolsProtocol):
         self._request_deadline = self.loop.time() + limits.KEEP_ALIVE_SECONDS + self._timeout
         self._open_cycles = [cycle for cycle in self._open_cycles if not cycle.response_complete]
         super().on_response_complete()
+        self._finish_closing_tls()
 
     def resume_writing(self) -> None:
         self._last_write = self.loop.time()
@@ -152,6 +156,26 @@ class Connection(HttpToolsProtocol):
         self.transport.write(_raw_response(self._error or APIError(400, msg)))
         self.transport.close()
 
+    def shutdown(self) -> None:
+        """Uvicorn calls it when the server begins to stop."""
+        super().shutdown()
+        self._finish_closing_tls()
+
+    def abort(self) -> None:
+        """Closes at once, and discards what is not yet sent."""
+        with suppress(OSError):  # a TLS transport that was closed twice ignores `abort`
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self.transport.abort()
+
+    def _finish_closing_tls(self) -> None:
+        """asyncio waits for the client to close TLS too, which an idle client never does.
+
+        This makes asyncio read an end of file. It then sends what is left, and closes the socket.
+        """
+        if self.scheme == "https" and self.transport.is_closing():
+            with suppress(OSError):  # the client has left
+                self._socket.shutdown(socket.SHUT_RD)
+
     def _stop_parsing(self, error: APIError) -> NoReturn:
         self._error = error
         raise error
@@ -159,15 +183,16 @@ class Connection(HttpToolsProtocol):
     def _check_progress(self) -> None:
         """Drops a client that sends no request, or reads no reply. `RequestGuard` times uploads."""
         now = self.loop.time()
-        # A closing connection waits for its last bytes to be read. TLS has its own limit on that.
-        blocked = self.flow.write_paused or (self.transport.is_closing() and self.scheme == "http")
+        # A closing connection waits for its last bytes to be read.
+        blocked = self.flow.write_paused or self.transport.is_closing()
         if not blocked:
             self._last_write = now
         between_requests = not self._open_cycles
         if now - self._last_write > self._timeout:
-            self.transport.abort()
+            self.abort()
         elif between_requests and now > self._request_deadline and not self.transport.is_closing():
             self.transport.close()
+        self._finish_closing_tls()
         self._timer = self.loop.call_later(self._timeout / 10, self._check_progress)
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import math
 import os
 import signal
 import socket
@@ -10,6 +9,7 @@ import ssl
 import sys
 from contextlib import closing
 from functools import partial
+from typing import cast
 
 import uvicorn
 
@@ -23,7 +23,7 @@ from eightfold.server.limits import KEEP_ALIVE_SECONDS
 from eightfold.server.metrics import Metrics
 from eightfold.server.options import ServerOptions
 
-_LINGER_SECONDS = 2  # after the engine dies, so that a health check can see the 503
+_LINGER_SECONDS = 2  # for clients and health checks to see the 503, once the engine stops taking requests
 # While another thread runs Python, the event loop waits this long after each of its system calls.
 _SWITCH_SECONDS = 0.0005
 
@@ -90,37 +90,69 @@ async def _serve(
     metrics = Metrics(model.names[0], engine_info)
     config = uvicorn.Config(
         make_app(model, llm, metrics),
-        http=partial(Connection, timeout=options.client_timeout),  # type: ignore[arg-type]
         lifespan="off",
         ws="none",
-        backlog=BACKLOG,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         log_level=options.uvicorn_log_level,
         access_log=not options.disable_uvicorn_access_log,
         ssl_certfile=options.ssl_certfile,
         ssl_keyfile=options.ssl_keyfile,
     )
-
-    class Server(uvicorn.Server):
-        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            # At the timeout, requests get a 503. Uvicorn later cancels only those whose clients do not read.
-            seconds = options.shutdown_timeout
-            if seconds is not None and not llm.cause_of_death:
-                config.timeout_graceful_shutdown = math.ceil(seconds) + _LINGER_SECONDS
-                asyncio.get_running_loop().call_later(seconds, llm.fail_all, "The server is shutting down.")
-            await super().shutdown(sockets)
-
-    server = Server(config)
-
-    def stop_soon() -> None:
-        config.timeout_graceful_shutdown = _LINGER_SECONDS
-        asyncio.get_running_loop().call_later(_LINGER_SECONDS, setattr, server, "should_exit", True)
-
-    llm.attach(on_load=metrics.set_load, on_death=stop_soon)
+    server = _Server(config, options, listener, llm)
+    llm.attach(on_load=metrics.set_load, on_death=server.stop_soon)
     gc.freeze()
     sys.setswitchinterval(_SWITCH_SECONDS)
     host, port = listener.getsockname()[:2]
     scheme = "https" if options.ssl_certfile else "http"
     address = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
     print(f"Serving {model.names[0]} at {address}", file=sys.stderr, flush=True)
-    await server.serve([listener])
+    await server.serve()
+
+
+class _Server(uvicorn.Server):
+    """Uvicorn's server, with a timeout for TLS handshakes, and a forced stop that prints no tracebacks."""
+
+    def __init__(
+        self, config: uvicorn.Config, options: ServerOptions, listener: socket.socket, llm: AsyncLLM
+    ) -> None:
+        super().__init__(config)
+        self._options = options
+        self._listener = listener
+        self._llm = llm
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets=[])  # uvicorn would accept connections with asyncio's TLS timeouts
+        timeout = self._options.client_timeout
+        tls_timeout = timeout if self.config.ssl else None
+        self._acceptor = await asyncio.get_running_loop().create_server(
+            partial(
+                Connection, timeout=timeout, config=self.config, server_state=self.server_state, app_state={}
+            ),
+            sock=self._listener,
+            backlog=BACKLOG,
+            ssl=self.config.ssl,
+            ssl_handshake_timeout=tls_timeout,
+            ssl_shutdown_timeout=tls_timeout,
+        )
+
+    def stop_soon(self) -> None:
+        """For when the engine has died."""
+        asyncio.get_running_loop().call_later(_LINGER_SECONDS, setattr, self, "should_exit", True)
+        self._force_exit_after(2 * _LINGER_SECONDS)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._acceptor.close()
+        seconds = self._options.shutdown_timeout
+        if seconds is not None and not self._llm.cause_of_death:
+            asyncio.get_running_loop().call_later(seconds, self._llm.fail_all, "The server is shutting down.")
+            self._force_exit_after(seconds + _LINGER_SECONDS)
+        await super().shutdown()  # waits for the requests, or until `force_exit` is set
+        # A request ends quietly when its connection is lost. If its task is cancelled, it logs a traceback.
+        for connection in list(self.server_state.connections):
+            cast(Connection, connection).abort()
+        if self.server_state.tasks:
+            await asyncio.wait(self.server_state.tasks, timeout=_LINGER_SECONDS)
+
+    def _force_exit_after(self, seconds: float) -> None:
+        """Has the effect of a second Ctrl-C."""
+        asyncio.get_running_loop().call_later(seconds, setattr, self, "force_exit", True)
