@@ -1,10 +1,12 @@
 import threading
+from unittest import mock
 
 import pytest
 
 from eightfold.errors import RequestError
 from eightfold.server import limits
 from eightfold.text import grammar_compiler
+from eightfold.text.model_facts import ModelFacts
 from tests.support.internals import engine_of
 
 
@@ -41,3 +43,16 @@ def test_a_known_bad_grammar_is_rejected_at_once(compiler):
 def test_other_threads_keep_their_stack_size(compiler):
     compiler.compile('start: "a"').result()
     assert threading.stack_size() == 0
+
+
+def test_after_the_warm_up_a_grammar_builds_no_tokenizer(compiler):
+    compiler.warm_up()
+    with mock.patch.object(ModelFacts, "load_grammar_tokenizer", side_effect=AssertionError):
+        assert not compiler.compile('start: "a"').result().is_error()
+
+
+def test_a_failed_warm_up_fails_only_grammars(compiler):
+    with mock.patch.object(ModelFacts, "load_grammar_tokenizer", side_effect=RuntimeError("unreadable")):
+        compiler.warm_up()
+        with pytest.raises(RuntimeError, match="unreadable"):
+            compiler.compile('start: "a"').result()

@@ -85,3 +85,13 @@ def test_work_is_in_proportion_to_what_is_kept(smollm2, filler):
         with pytest.raises(EightfoldError, match="maximum context length is 100 tokens"):
             smollm2.encode(text, 100)
     assert sum(len(call.args[0]) for call in encode.call_args_list) < 50_000
+
+
+@pytest.mark.parametrize("skip_special_tokens", [False, True])
+def test_a_long_list_decodes_as_in_transformers(smollm2, skip_special_tokens):
+    ids = list(range(10_000))  # with special tokens and parts of characters
+    expected = smollm2.backend.decode(
+        ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+    )
+    assert smollm2.decode(ids, skip_special_tokens) == expected
+    assert ("<|im_end|>" in expected) != skip_special_tokens

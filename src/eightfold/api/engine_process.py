@@ -79,6 +79,7 @@ class _EngineLoop:
 
     def run(self) -> None:
         self._inbox.serving = True
+        self._grammar_compiler.warm_up()  # meanwhile, the parent loads its own tokenizer
         while not self._inbox.closed:
             idle = not self._engine.busy and not self._admitting
             if idle:
@@ -209,7 +210,7 @@ def main(
             engine.load_adapter(adapter)
         loop = _EngineLoop(engine, channel, inbox)
         gc.freeze()  # otherwise each full collection walks all of torch's objects, in mid-step
-        channel.send(_describe(engine))
+        channel.send(_describe(engine)).exception()  # waits until it is sent: the warm-up holds the GIL
         loop.run()
         engine.close()
         _exit(0)

@@ -5,6 +5,7 @@ import subprocess
 import threading
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
@@ -72,6 +73,12 @@ class GrammarCompiler:
         self._cache = _Cache(CACHE_BYTES)
         self._quick = _Attempt(cpu_seconds=0.05, threads=ThreadPoolExecutor(2))
         self._slow = _Attempt(cpu_seconds=2, threads=ThreadPoolExecutor(1))
+
+    def warm_up(self) -> None:
+        """Builds llguidance's tokenizer, which holds the GIL for up to a second and so would stall steps."""
+        if self._model.tokenizer is not None:
+            with suppress(Exception):  # only a request with a grammar should fail, and it gets the error
+                _ = self._tokenizer
 
     def compile(self, lark: str) -> Future[LLMatcher]:
         """The matcher is shared, so each sequence must copy it. The future may hold a RequestError."""

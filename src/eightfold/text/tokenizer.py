@@ -30,6 +30,8 @@ _TOKENS_CHANGED_BY_A_CUT = 16  # generous: a window's edge splits one word, or o
 _UNCOUNTED_BYTES = 2**20  # a longer text is always counted first
 _USUAL_BYTES_PER_TOKEN = 6
 _MAX_CHARACTERS_PER_TOKEN = 16  # on average, in a text of over _UNCOUNTED_BYTES
+# A longer list is decoded without the GIL. For a short one, getting the GIL back could cost more.
+_MAX_TOKENS_DECODED_WITH_GIL = 2**12
 
 End = Literal["first", "last"]
 
@@ -155,6 +157,10 @@ class Tokenizer:
         return ids
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
+        if len(token_ids) > _MAX_TOKENS_DECODED_WITH_GIL and self.backend.is_fast:
+            rust = self.backend.backend_tokenizer
+            texts: list[str] = rust.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)
+            return texts[0]
         text: str = self.backend.decode(
             token_ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
         )
