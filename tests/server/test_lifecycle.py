@@ -119,6 +119,16 @@ def test_a_port_in_use_is_reported_before_the_model_is_looked_at():
         assert f"port {port} of '127.0.0.1': " in process.communicate()[1] and process.returncode == 2
 
 
+def test_the_port_opens_with_a_python_that_lacks_a_socket_options_name():
+    """Such as conda's, which is built with old headers."""
+    code = (
+        "import socket; vars(socket).pop('TCP_NOTSENT_LOWAT', None); from eightfold.cli import main; main()"
+    )
+    command = [sys.executable, "-c", code, "serve", "./absent", "--port", "0", *FLAGS]
+    process = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert process.stderr == "error: There is no folder './absent'.\n"
+
+
 def test_the_engines_refusal_is_one_line():
     process = serve("./absent", "--port", 0, *FLAGS)
     assert (process.communicate()[1], process.returncode) == ("error: There is no folder './absent'.\n", 2)

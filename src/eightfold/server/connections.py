@@ -24,6 +24,7 @@ _NOTICE_SECONDS = 600  # between notices that connections are being refused
 # By default the OS buffers megabytes for a client, and takes more only once a third of them is sent. With
 # a smaller buffer, a slow reader can be told from a client that has stopped reading.
 _UNSENT_BYTES = 128 * limits.KIB
+_TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)  # Linux's number; conda's Python lacks the name
 _WRITE_BUFFER_BYTES = 64 * limits.KIB  # asyncio's own buffer, which by default is 512 KiB with TLS
 
 
@@ -44,7 +45,7 @@ def listen(options: ServerOptions) -> socket.socket:
     # Connections inherit these.
     plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     with suppress(OSError):  # some sandboxes lack it
-        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+        plain.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
     wanted = max(limits.MAX_CONNECTIONS, 2 * options.max_num_queued_reqs)
     max_connections = _allow_open_files(wanted + _SPARE_FILES) - _SPARE_FILES
     return _Listener(plain, max_connections, speaks_tls=bool(options.ssl_certfile))
