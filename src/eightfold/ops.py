@@ -13,7 +13,7 @@ from torch import Tensor
 
 from eightfold.dispatch.on_demand import bind_on_demand
 from eightfold.errors import EightfoldError
-from eightfold.kernels.common.fp8 import FP8, GROUP, Block, Quantized, cdiv, grid_shape
+from eightfold.kernels.common.fp8 import FP8, GROUP, Quantized, ScaleBlock, cdiv, grid_shape
 from eightfold.kernels.gemm.op import LINEAR, LinearProblem, bucket_of
 from eightfold.kernels.rowwise.op import QUANTIZE, QuantizeProblem
 
@@ -199,13 +199,13 @@ def _as_fp8(name: str, tensor: Tensor) -> Tensor:
     return tensor.view(FP8)
 
 
-def _as_block(block: Sequence[int]) -> Block:
+def _as_block(block: Sequence[int]) -> ScaleBlock:
     if len(block) != 2 or min(block) < 1:
         raise EightfoldError(f"block must be two positive sizes, not {tuple(block)}.")
     return block[0], block[1]
 
 
-def _as_grid(scale: Tensor, block: Sequence[int] | None, n: int, k: int) -> tuple[Tensor, Block]:
+def _as_grid(scale: Tensor, block: Sequence[int] | None, n: int, k: int) -> tuple[Tensor, ScaleBlock]:
     _require_float("scale", scale.dtype)
     if block is not None:
         block_size = _as_block(block)
@@ -222,7 +222,7 @@ def _as_grid(scale: Tensor, block: Sequence[int] | None, n: int, k: int) -> tupl
     return _as_rows(grid), block_size
 
 
-def _scale_shape(t: Tensor, block: Block) -> tuple[int, ...]:
+def _scale_shape(t: Tensor, block: ScaleBlock) -> tuple[int, ...]:
     if t.dim() == 0 or (block[0] > 1 and t.dim() != 2):
         raise EightfoldError(f"Cannot cut shape {[*t.shape]} into blocks of {block}; pass a 2-D tensor.")
     rows = t.shape[:-1] if block[0] == 1 else (cdiv(t.shape[0], block[0]),)

@@ -12,7 +12,7 @@ from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import HEAD, WeightSource
 from eightfold.checkpoint.weight import LazyWeight, Weight
 from eightfold.dispatch import Device, Draw
-from eightfold.kernels.common.fp8 import FP8, FP8_MAX, Block, cdiv, grid_shape
+from eightfold.kernels.common.fp8 import FP8, FP8_MAX, ScaleBlock, cdiv, grid_shape
 from eightfold.kernels.gemm.four_bit.coding import pack
 from eightfold.parallel import ALONE, Group
 
@@ -74,7 +74,7 @@ class DummyWeights(WeightSource):
     def _fused_expert(self, name: str, count: int, index: int, shard: Shard, input_major: bool) -> LazyWeight:
         return self._random_weight(f"{name}.{index}", shard, self.scheme.block_of(name, shard.n, shard.k))
 
-    def _random_weight(self, module: str, shard: Shard, block: Block | None) -> LazyWeight:
+    def _random_weight(self, module: str, shard: Shard, block: ScaleBlock | None) -> LazyWeight:
         if block is None:
             values = self._tensor(module, (shard.n, shard.k), shard, self.dtype)
             return LazyWeight(*shard.shape, None, lambda: Weight(values(), None))
@@ -82,7 +82,7 @@ class DummyWeights(WeightSource):
             return self._four_bit(module, shard)
         return self._fp8(module, shard, block)
 
-    def _fp8(self, module: str, shard: Shard, block: Block) -> LazyWeight:
+    def _fp8(self, module: str, shard: Shard, block: ScaleBlock) -> LazyWeight:
         spread = FP8_MAX / 4
 
         def make(draw: Draw, *size: int) -> Tensor:
@@ -108,7 +108,7 @@ class DummyWeights(WeightSource):
 
         return LazyWeight(*shard.shape, shard_block, read, weight_only=True, table=self.scheme.table)
 
-    def _scale_grid(self, module: str, shard: Shard, block: Block) -> Tensor:
+    def _scale_grid(self, module: str, shard: Shard, block: ScaleBlock) -> Tensor:
         """The unsharded weight's scales, sized for codes of magnitude about 1."""
         shape = grid_shape(shard.n, shard.k, block)
         return self._generator(module, -1).uniform(0.7, 1.3, *shape).mul_(shard.k**-0.5)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from eightfold.kernels.common.fp8 import Block, cdiv
+from eightfold.kernels.common.fp8 import ScaleBlock, cdiv
 
 
 class Shard(NamedTuple):
@@ -34,21 +34,21 @@ class Shard(NamedTuple):
         """This shard of `whole` as a view, so the rest of a memory-mapped file is never read."""
         return whole[self.rows.start : self.rows.stop, self.columns.start : self.columns.stop]
 
-    def scale_block(self, block: Block) -> Block:
+    def scale_block(self, block: ScaleBlock) -> ScaleBlock:
         """The block size of this shard's scale grid, given that of the whole weight.
 
         It is smaller where the shard cuts through blocks. All equal shards of a weight get the same size.
         """
         return _aligned_size(self.n, self.rows, block[0]), _aligned_size(self.k, self.columns, block[1])
 
-    def scales(self, grid: Tensor, block: Block, shard_block: Block | None = None) -> Tensor:
+    def scales(self, grid: Tensor, block: ScaleBlock, shard_block: ScaleBlock | None = None) -> Tensor:
         """This shard's scale grid, taken from the whole weight's. Scales may repeat, but never change."""
         height, width = shard_block or self.scale_block(block)
         rows = torch.arange(self.rows.start, self.rows.stop, height, device=grid.device) // block[0]
         columns = torch.arange(self.columns.start, self.columns.stop, width, device=grid.device) // block[1]
         return grid[rows[:, None], columns]
 
-    def widened(self, block: Block) -> tuple["Shard", "Shard"]:
+    def widened(self, block: ScaleBlock) -> tuple["Shard", "Shard"]:
         """This shard extended to whole scale blocks, and this shard's position within the extended one."""
         rows = _round_outward(self.rows, block[0], self.n)
         columns = _round_outward(self.columns, block[1], self.k)

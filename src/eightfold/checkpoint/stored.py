@@ -15,7 +15,7 @@ from eightfold.checkpoint.tensors import FLOATS, TensorFiles
 from eightfold.checkpoint.weight import LazyWeight, Weight
 from eightfold.dispatch import Device
 from eightfold.errors import EightfoldError
-from eightfold.kernels.common.fp8 import FP8_MAX, Block, grid_shape
+from eightfold.kernels.common.fp8 import FP8_MAX, ScaleBlock, grid_shape
 from eightfold.parallel import ALONE, Group
 
 _EXPONENTS = ("F8_E8M0", "U8")  # a scale of 2 ** (byte - 127)
@@ -204,9 +204,9 @@ class StoredWeights(WeightSource):
 
     def _fused_blocks(
         self, name: str, count: int, n: int, k: int, input_major: bool
-    ) -> dict[tuple[int, ...], Block]:
+    ) -> dict[tuple[int, ...], ScaleBlock]:
         """Maps each shape that the scales of fused experts may have to the block size that it implies."""
-        blocks: dict[tuple[int, ...], Block] = {}
+        blocks: dict[tuple[int, ...], ScaleBlock] = {}
         for block in reversed(self.scheme.blocks_for(n, k)):
             rows, columns = grid_shape(n, k, block)
             shape = (count, columns, rows) if input_major else (count, rows, columns)
@@ -241,7 +241,7 @@ class StoredWeights(WeightSource):
             raise EightfoldError(f"Tensor {name!r} holds NaN. The checkpoint is damaged.")
         return codes
 
-    def _block_of(self, scale_name: str, n: int, k: int) -> Block:
+    def _block_of(self, scale_name: str, n: int, k: int) -> ScaleBlock:
         """Which of the config's block sizes a scale tensor has. Its shape alone would not determine one."""
         shape = self._files.claim(scale_name, FLOATS + _EXPONENTS).shape
         blocks = self.scheme.blocks_for(n, k)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from eightfold.checkpoint.shard import Shard
-from eightfold.kernels.common.fp8 import Block, cdiv, grid_shape
+from eightfold.kernels.common.fp8 import ScaleBlock, cdiv, grid_shape
 from eightfold.kernels.gemm.four_bit.coding import Coding, Table
 
 
@@ -22,13 +22,13 @@ class LazyWeight(NamedTuple):
 
     n: int
     k: int
-    block: Block | None  # None if it is not quantized
+    block: ScaleBlock | None  # None if it is not quantized
     read: Callable[[], Weight]
     weight_only: bool = False  # the checkpoint asks that activations stay unquantized
     table: Table | None = None  # the values of the 16 codes, for a 4-bit weight
 
     @property
-    def coding(self) -> Block | Coding | None:
+    def coding(self) -> ScaleBlock | Coding | None:
         """What a kernel needs besides the tensors: an FP8 block size, a 4-bit coding, or None."""
         if self.table and self.block:
             return Coding(self.table, self.block[1])
@@ -80,7 +80,7 @@ def fuse(parts: list[LazyWeight]) -> LazyWeight:
     return LazyWeight(n, k, block, read, weight_only, parts[0].table)
 
 
-def _common_block(parts: list[LazyWeight]) -> Block | None:
+def _common_block(parts: list[LazyWeight]) -> ScaleBlock | None:
     """The largest scale block that straddles neither two parts nor two blocks of one part."""
     k = parts[0].k
     heights = [part.n for part in parts[:-1]]

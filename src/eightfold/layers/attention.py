@@ -9,7 +9,7 @@ from torch import Tensor
 from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch.chain import Node, Stage
-from eightfold.kernels.attention.kv_cache import HeadsProblem
+from eightfold.kernels.attention.kv_cache import AttentionShape
 from eightfold.kernels.attention.op import ATTENTION, AttentionProblem
 from eightfold.kernels.attention.rope.op import ROPE_CACHE, QKNorm, RopeProblem, Rotation, Temperature
 from eightfold.layers.linear import Linear
@@ -38,18 +38,18 @@ class AttentionNames(NamedTuple):
     k_norm: str
 
 
-def local_kv_heads(shape: HeadsProblem, group: Group) -> range:
+def local_kv_heads(shape: AttentionShape, group: Group) -> range:
     """This rank's KV heads. With more ranks than KV heads, neighbouring ranks hold copies of one."""
     first = group.share(shape.kv_heads).start
     return range(first, first + max(shape.kv_heads // group.size, 1))
 
 
-def local_shape(shape: HeadsProblem, group: Group) -> HeadsProblem:
+def local_shape(shape: AttentionShape, group: Group) -> AttentionShape:
     """The whole model's `shape`, with only this rank's heads."""
     return replace(shape, heads=shape.heads // group.size, kv_heads=len(local_kv_heads(shape, group)))
 
 
-def declare_cache_scales(source: WeightSource, name: str, shape: HeadsProblem) -> Tensor | None:
+def declare_cache_scales(source: WeightSource, name: str, shape: AttentionShape) -> Tensor | None:
     """An FP8 cache's scales for this rank's KV heads, if the cache is FP8 and the checkpoint has them."""
     if not shape.fp8_cache:
         return None
@@ -67,7 +67,7 @@ class Attention:
         names: AttentionNames,
         layer: int,
         hidden: int,
-        shape: HeadsProblem,
+        shape: AttentionShape,
         config: AttentionConfig,
         qk_norm_eps: float,
     ) -> None:

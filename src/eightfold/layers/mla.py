@@ -11,7 +11,7 @@ from torch import Tensor
 from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch.chain import Node, Stage
-from eightfold.kernels.attention.kv_cache import HeadsProblem
+from eightfold.kernels.attention.kv_cache import AttentionShape
 from eightfold.kernels.attention.op import AttentionProblem
 from eightfold.kernels.attention.rope.op import Rotation
 from eightfold.kernels.mla.op import MLA_ATTENTION, MLA_CACHE, MLA_OUTPUT, MLA_QUERY, MLAProblem
@@ -59,7 +59,7 @@ class MLA:
         names: MLANames,
         layer: int,
         hidden: int,
-        shape: HeadsProblem,
+        shape: AttentionShape,
         config: MLAConfig,
     ) -> None:
         self._layer = layer

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from eightfold.kernels.attention.kv_cache import HeadsProblem
+from eightfold.kernels.attention.kv_cache import AttentionShape
 from eightfold.layers.attention import AttentionConfig
 from eightfold.layers.mla import MLAConfig
 from eightfold.layers.mlp import MLPConfig
@@ -57,8 +57,8 @@ class ModelConfig:
             for layer in self.layers
         ]
 
-    def cache_shape(self, dtype: torch.dtype, fp8: bool) -> HeadsProblem:
-        return HeadsProblem(
+    def cache_shape(self, dtype: torch.dtype, fp8: bool) -> AttentionShape:
+        return AttentionShape(
             dtype=dtype,
             heads=self.heads,
             kv_heads=self.kv_heads,

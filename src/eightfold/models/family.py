@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from eightfold.checkpoint.source import WeightSource
 from eightfold.errors import EightfoldError
-from eightfold.kernels.attention.kv_cache import HeadsProblem
+from eightfold.kernels.attention.kv_cache import AttentionShape
 from eightfold.layers.attention import Attention, AttentionConfig, AttentionNames
 from eightfold.layers.mla import MLA, MLAConfig, MLANames
 from eightfold.layers.mlp import GatedMLP, MLPNames
@@ -35,7 +35,7 @@ class BlockParts:
     config: ModelConfig
     name: str
     index: int
-    cache_shape: HeadsProblem  # of the whole model, not of one rank
+    cache_shape: AttentionShape  # of the whole model, not of one rank
     expert_parallel: bool
 
     def norm(self, name: str) -> AddNorm:

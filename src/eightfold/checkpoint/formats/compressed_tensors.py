@@ -5,7 +5,7 @@ from typing import Any
 from eightfold.checkpoint.formats.module_list import EVERY_MODULE, read_modules
 from eightfold.checkpoint.formats.scheme import PER_ROW, PER_TENSOR, Rule, Scheme, as_block, ignoring, require
 from eightfold.errors import EightfoldError
-from eightfold.kernels.common.fp8 import Block
+from eightfold.kernels.common.fp8 import ScaleBlock
 
 _METHOD = "compressed-tensors"
 
@@ -50,7 +50,7 @@ def _target_rules(groups: list[dict[str, Any]]) -> list[Rule]:
     return [*by_name, *by_class, Rule(EVERY_MODULE, None)]
 
 
-def _block(weights: dict[str, Any]) -> Block:
+def _block(weights: dict[str, Any]) -> ScaleBlock:
     strategy = weights.get("strategy") or "tensor"
     require(_METHOD, "weight strategy", strategy, "tensor", "channel", "block", "group")
     if strategy == "block":

@@ -4,7 +4,7 @@ from typing import Any
 
 from eightfold.checkpoint.formats.module_list import EVERY_MODULE, read_modules
 from eightfold.checkpoint.formats.scheme import PER_ROW, PER_TENSOR, Rule, Scheme, as_block, ignoring, require
-from eightfold.kernels.common.fp8 import Block
+from eightfold.kernels.common.fp8 import ScaleBlock
 
 
 def read(config: dict[str, Any]) -> Scheme:
@@ -38,11 +38,11 @@ def _rules(config: dict[str, Any]) -> tuple[Rule, ...]:
     return (*rules, Rule(EVERY_MODULE, _block_if_quantized(default)))
 
 
-def _block_if_quantized(layer: dict[str, Any]) -> Block | None:
+def _block_if_quantized(layer: dict[str, Any]) -> ScaleBlock | None:
     return _block(layer["weight"]) if layer.get("weight") else None
 
 
-def _block(weight: dict[str, Any] | list[Any]) -> Block:
+def _block(weight: dict[str, Any] | list[Any]) -> ScaleBlock:
     if isinstance(weight, list):
         weight = {"dtype": "several stages"}
     require("Quark", "weight dtype", weight.get("dtype"), "fp8_e4m3")

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from eightfold.checkpoint.formats.module_list import ModuleList, read_modules
 from eightfold.config.rules import integer, list_of
 from eightfold.errors import EightfoldError
-from eightfold.kernels.common.fp8 import Block
+from eightfold.kernels.common.fp8 import ScaleBlock
 from eightfold.kernels.gemm.four_bit.coding import Table
 
 WHOLE = 2**62  # a block size that spans its axis
-PER_TENSOR: Block = (WHOLE, WHOLE)
-PER_ROW: Block = (1, WHOLE)
+PER_TENSOR: ScaleBlock = (WHOLE, WHOLE)
+PER_ROW: ScaleBlock = (1, WHOLE)
 
 _BLOCK_SIZE = list_of("integers", integer(1)).where("two positive integers", lambda sizes: len(sizes) == 2)
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+\.(?:(gate|up)|down)_proj$")
@@ -22,7 +22,7 @@ class Rule(NamedTuple):
     """The scale block size that a config gives to a set of modules."""
 
     modules: ModuleList
-    block: Block | None  # None if they stay in 16 bits
+    block: ScaleBlock | None  # None if they stay in 16 bits
 
 
 def ignoring(entries: object, *, globs: bool = False) -> Rule:
@@ -32,7 +32,10 @@ def ignoring(entries: object, *, globs: bool = False) -> Rule:
 @dataclass(frozen=True)
 class Scheme:
     method: str | None = None  # None for a checkpoint with no quantization config
-    blocks: tuple[Block, ...] = (PER_TENSOR, PER_ROW)  # the possible scale block sizes, the default first
+    blocks: tuple[ScaleBlock, ...] = (
+        PER_TENSOR,
+        PER_ROW,
+    )  # the possible scale block sizes, the default first
     scale_name: str = "weight_scale"
     static_inputs: bool = False  # every FP8 module must have an `input_scale`
     weight_only: bool = False
@@ -42,7 +45,7 @@ class Scheme:
     prefix: str = ""  # what the rules put before the language model's module names
     fuses_experts: bool = False  # the format stores all of Llama 4's experts in one tensor per projection
 
-    def block_of(self, module: str, n: int, k: int) -> Block | None:
+    def block_of(self, module: str, n: int, k: int) -> ScaleBlock | None:
         """The scale block size that the config gives an [n, k] weight, or None if it stays in 16 bits."""
         if self.method is None:
             return None
@@ -53,16 +56,16 @@ class Scheme:
         block = next(matching, self.blocks[0])
         return None if block is None else _clipped(block, n, k)
 
-    def blocks_for(self, n: int, k: int) -> list[Block]:
+    def blocks_for(self, n: int, k: int) -> list[ScaleBlock]:
         """The distinct block sizes that an [n, k] weight may have."""
         return list(dict.fromkeys(_clipped(block, n, k) for block in self.blocks))
 
 
-def _clipped(block: Block, n: int, k: int) -> Block:
+def _clipped(block: ScaleBlock, n: int, k: int) -> ScaleBlock:
     return min(block[0], n), min(block[1], k)
 
 
-def as_block(key: str, value: object) -> Block:
+def as_block(key: str, value: object) -> ScaleBlock:
     rows, columns = _BLOCK_SIZE.check(f"The quantization config's {key}", value)
     return rows, columns
 

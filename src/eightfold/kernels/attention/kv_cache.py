@@ -60,8 +60,8 @@ class PagedBatch(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class HeadsProblem(Problem):
-    """The attention heads' shape, which every op on the KV cache shares."""
+class AttentionShape(Problem):
+    """The shape of the heads and of their KV cache. The problem of every op on the cache extends it."""
 
     heads: int
     kv_heads: int

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eightfold.dispatch import Device, Draw, Kernel, Op, build_from
-from eightfold.kernels.attention.kv_cache import PAGE_SIZE, HeadsProblem, KVCache, PagedBatch
+from eightfold.kernels.attention.kv_cache import PAGE_SIZE, AttentionShape, KVCache, PagedBatch
 from eightfold.kernels.common.contracts import rounding_tolerance, triton_objections
 from eightfold.kernels.common.fp8 import GROUP, Quantized, cdiv, next_power_of_two, quantize
 from eightfold.kernels.rowwise.op import then_quantize
@@ -23,7 +23,7 @@ _FARTHEST_BORDER = 16_384  # the farthest boundary of an attention chunk that a 
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttentionProblem(HeadsProblem):
+class AttentionProblem(AttentionShape):
     decode_only: bool  # every sequence, padding too, owns exactly one row
     chunk: int | None = None
 

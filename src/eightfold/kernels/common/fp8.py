@@ -14,7 +14,7 @@ FP8_MAX = 448.0
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny  # an all-zero block gets this, so nothing divides by zero
 GROUP = 128  # activations carry one scale per token and this many channels
 
-Block = tuple[int, int]  # the rows and columns that share one scale
+ScaleBlock = tuple[int, int]  # the rows and columns that share one scale
 
 
 class Quantized(NamedTuple):
@@ -32,11 +32,11 @@ def next_power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
-def grid_shape(rows: int, columns: int, block: Block) -> tuple[int, int]:
+def grid_shape(rows: int, columns: int, block: ScaleBlock) -> tuple[int, int]:
     return cdiv(rows, block[0]), cdiv(columns, block[1])
 
 
-def quantize(values: Tensor, block: Block = (1, GROUP)) -> Quantized:
+def quantize(values: Tensor, block: ScaleBlock = (1, GROUP)) -> Quantized:
     """Scales each block of a 2-D tensor so that its largest magnitude becomes 448."""
     rows, columns = values.shape
     tiles = _as_tiles(values, block)
@@ -47,12 +47,12 @@ def quantize(values: Tensor, block: Block = (1, GROUP)) -> Quantized:
     return Quantized(_from_tiles(codes, rows, columns), scale.flatten(2).flatten(0, 1))
 
 
-def dequantize(codes: Tensor, scale: Tensor, block: Block = (1, GROUP)) -> Tensor:
+def dequantize(codes: Tensor, scale: Tensor, block: ScaleBlock = (1, GROUP)) -> Tensor:
     """The float32 values that the codes stand for."""
     return _from_tiles(_as_tiles(codes, block) * scale[:, None, :, None], *codes.shape)
 
 
-def _as_tiles(values: Tensor, block: Block) -> Tensor:
+def _as_tiles(values: Tensor, block: ScaleBlock) -> Tensor:
     """float32 [grid rows, block rows, grid columns, block columns], with edge blocks padded by zeros."""
     rows, columns = values.shape
     height = min(block[0], max(rows, 1))

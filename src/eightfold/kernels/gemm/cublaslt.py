@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eightfold.dispatch import Device, Run
-from eightfold.kernels.common.fp8 import GROUP, Block, Quantized, cdiv
+from eightfold.kernels.common.fp8 import GROUP, Quantized, ScaleBlock, cdiv
 from eightfold.kernels.gemm.op import LinearProblem
 
 
@@ -21,7 +21,7 @@ def build(problem: LinearProblem, device: Device) -> Run:
         x: Quantized,
         weight: Tensor,
         scale: Tensor,
-        block: Block,
+        block: ScaleBlock,
         bias: None = None,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from eightfold.dispatch import Device, Run
-from eightfold.kernels.common.fp8 import Block, cdiv
+from eightfold.kernels.common.fp8 import ScaleBlock, cdiv
 from eightfold.kernels.common.triton import decode, for_any_tensor_size
 from eightfold.kernels.gemm.op import LinearProblem
 
@@ -49,7 +49,7 @@ def build(problem: LinearProblem, device: Device) -> Run:
         x: Tensor,
         weight: Tensor,
         scale: Tensor,
-        block: Block,
+        block: ScaleBlock,
         bias: Tensor | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:

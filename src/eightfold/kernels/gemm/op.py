@@ -17,8 +17,8 @@ from eightfold.kernels.common.fp8 import (
     FP8,
     FP8_MAX,
     GROUP,
-    Block,
     Quantized,
+    ScaleBlock,
     cdiv,
     dequantize,
     grid_shape,
@@ -49,7 +49,7 @@ def bucket_of(tokens: int) -> Bucket:
 class LinearProblem(Problem):
     n: int
     k: int
-    block: Block | None  # None for a weight in `dtype`
+    block: ScaleBlock | None  # None for a weight in `dtype`
     bias: bool = False
     # "float" must stay unquantized, "fp8" arrives quantized, "either" is the kernel's choice.
     activations: Literal["float", "fp8", "either"] = "either"
@@ -85,7 +85,7 @@ def linear(
     x: Tensor | Quantized,
     weight: Tensor,
     scale: Tensor | None,
-    block: Block | None,
+    block: ScaleBlock | None,
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
@@ -122,7 +122,7 @@ def rows_and_experts(x: Tensor, weight: Tensor, order: Tensor | None) -> tuple[i
 
 
 def draw_weight(
-    n: int, k: int, block: Block | None, dtype: torch.dtype, draw: Draw
+    n: int, k: int, block: ScaleBlock | None, dtype: torch.dtype, draw: Draw
 ) -> tuple[Tensor, Tensor | None]:
     if block is None:
         return draw.normal(n, k).mul_(k**-0.5).to(dtype), None

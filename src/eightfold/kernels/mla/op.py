@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from eightfold.dispatch import Device, Draw, Kernel, Op, Problem, build_from
-from eightfold.kernels.attention.kv_cache import HeadsProblem, KVCache, PagedBatch
+from eightfold.kernels.attention.kv_cache import AttentionShape, KVCache, PagedBatch
 from eightfold.kernels.attention.op import (
     ATTENTION,
     AttentionProblem,
@@ -26,7 +26,7 @@ from eightfold.kernels.rowwise.op import rms_norm
 
 
 @dataclass(frozen=True, kw_only=True)
-class MLAProblem(HeadsProblem):
+class MLAProblem(AttentionShape):
     query_width: int  # q_lora_rank, or the width of all query heads if the model has no query latent
     query_norm: bool
     qk_nope_head_dim: int  # the part of a query head that rope leaves alone

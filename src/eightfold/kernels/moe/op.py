@@ -11,7 +11,7 @@ from torch import Tensor
 from eightfold.dispatch import Draw, Kernel, Op, Problem, Residual, Run, build_from, tilings_from
 from eightfold.dispatch.trial.compare import tensors_in
 from eightfold.kernels.common.contracts import rounding_tolerance, triton_objections
-from eightfold.kernels.common.fp8 import Block, Quantized, dequantize, grid_shape, quantize
+from eightfold.kernels.common.fp8 import Quantized, ScaleBlock, dequantize, grid_shape, quantize
 from eightfold.kernels.gemm.op import (
     LinearProblem,
     draw_weight,
@@ -66,7 +66,7 @@ def grouped_linear(
     x: Tensor | Quantized,
     weight: Tensor,
     scale: Tensor | None,
-    block: Block | None,
+    block: ScaleBlock | None,
     order: Tensor,
     starts: Tensor,
     row_weights: Tensor | None = None,

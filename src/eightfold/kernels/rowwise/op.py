@@ -9,7 +9,7 @@ from torch import Tensor
 
 from eightfold.dispatch import Device, Draw, Kernel, Op, Problem, Residual, Run, build_from
 from eightfold.kernels.common.contracts import rounding_tolerance, triton_objections
-from eightfold.kernels.common.fp8 import GROUP, Block, Quantized, quantize
+from eightfold.kernels.common.fp8 import GROUP, Quantized, ScaleBlock, quantize
 
 _TRIAL_VOCABULARY = 300
 
@@ -17,7 +17,7 @@ _TRIAL_VOCABULARY = 300
 @dataclass(frozen=True, kw_only=True)
 class QuantizeProblem(Problem):
     width: int
-    block: Block = (1, GROUP)
+    block: ScaleBlock = (1, GROUP)
 
     def describe(self) -> str:
         return f"width {self.width}, blocks {self.block[0]}x{self.block[1]}"
@@ -87,7 +87,7 @@ def embed(table: Tensor, ids: TokenIds) -> tuple[Tensor, Tensor]:
     return x, torch.zeros_like(x)
 
 
-def _quantize_inputs(problem: QuantizeProblem, tokens: int, _: bool, draw: Draw) -> tuple[Tensor, Block]:
+def _quantize_inputs(problem: QuantizeProblem, tokens: int, _: bool, draw: Draw) -> tuple[Tensor, ScaleBlock]:
     return draw.activations(tokens, problem.width, problem.dtype), problem.block
 
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from eightfold.dispatch import Device, Run
-from eightfold.kernels.common.fp8 import Block, Quantized, cdiv, next_power_of_two
+from eightfold.kernels.common.fp8 import Quantized, ScaleBlock, cdiv, next_power_of_two
 from eightfold.kernels.common.triton import (
     GROUP,
     RowOutput,
@@ -47,7 +47,7 @@ def build_quantize(problem: QuantizeProblem, device: Device) -> Run:
     width = problem.width
     programs = cdiv(width, _QUANTIZE_GROUPS_PER_PROGRAM * GROUP.value)
 
-    def run(x: Tensor, block: Block = (1, GROUP.value)) -> Tensor | Quantized:
+    def run(x: Tensor, block: ScaleBlock = (1, GROUP.value)) -> Tensor | Quantized:
         out = RowOutput.like(x, width, quantized=True, device=device)
         _quantize[len(x), programs](
             x, out.values, out.scale, x.stride(0), width, _QUANTIZE_GROUPS_PER_PROGRAM, **overlapping(device)

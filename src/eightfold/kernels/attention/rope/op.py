@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from eightfold.dispatch import Draw, Kernel, Op, build_from
-from eightfold.kernels.attention.kv_cache import PAGE_SIZE, HeadsProblem, KVCache
+from eightfold.kernels.attention.kv_cache import PAGE_SIZE, AttentionShape, KVCache
 from eightfold.kernels.common.contracts import rounding_tolerance, triton_objections
 from eightfold.kernels.rowwise.op import rms_norm
 
@@ -56,7 +56,7 @@ class Temperature(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RopeProblem(HeadsProblem):
+class RopeProblem(AttentionShape):
     qk_norm: bool
     rope: Literal["halves", "interleaved", "none"] = "halves"
     temperature: bool = False
@@ -108,7 +108,7 @@ def draw_positions(tokens: int, draw: Draw) -> Tensor:
     return draw.uniform(0, _TRIAL_POSITIONS - 1, tokens).int()
 
 
-def draw_slots(problem: HeadsProblem, tokens: int, draw: Draw) -> tuple[Tensor, KVCache]:
+def draw_slots(problem: AttentionShape, tokens: int, draw: Draw) -> tuple[Tensor, KVCache]:
     """Random cache slots, some of them -1 for padding, and a cache full of NaN that is large enough."""
     pages = tokens // PAGE_SIZE + 2
     slots = draw.permutation(pages * PAGE_SIZE)[:tokens]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from eightfold.dispatch import Device, Run
-from eightfold.kernels.attention.kv_cache import PAGE_SIZE, HeadsProblem, KVCache, PagedBatch
+from eightfold.kernels.attention.kv_cache import PAGE_SIZE, AttentionShape, KVCache, PagedBatch
 from eightfold.kernels.attention.op import AttentionProblem
 from eightfold.kernels.attention.rope.op import QKNorm, Rotation
 from eightfold.kernels.attention.with_rope import RopeAttentionProblem
@@ -34,7 +34,7 @@ class _Operands(NamedTuple):
 
     @staticmethod
     def of(
-        problem: HeadsProblem, quantized: bool, x: Tensor, cache: KVCache, batch: PagedBatch, scale: float
+        problem: AttentionShape, quantized: bool, x: Tensor, cache: KVCache, batch: PagedBatch, scale: float
     ) -> "_Operands":
         width = problem.heads * problem.head_size
         out = x.new_empty((len(x), width), dtype=FP8 if quantized else x.dtype)

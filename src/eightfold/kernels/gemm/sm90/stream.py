@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from eightfold.dispatch import Device, Run
-from eightfold.kernels.common.fp8 import GROUP, Block, Quantized, cdiv
+from eightfold.kernels.common.fp8 import GROUP, Quantized, ScaleBlock, cdiv
 from eightfold.kernels.common.nvrtc import CudaKernel, TensorMap, tensor_map
 from eightfold.kernels.gemm.op import LinearProblem, as_linear, rows_and_experts
 from eightfold.kernels.gemm.sm90.common import wgmma_macros, with_aligned_rows
@@ -131,7 +131,7 @@ def build(problem: LinearProblem, device: Device, tiling: Tiling | None = None, 
         eps: float,
         weight: Tensor,
         scale: Tensor,
-        block: Block,
+        block: ScaleBlock,
         bias: Tensor | None,
         out_dtype: torch.dtype | None,
     ) -> tuple[Tensor, Tensor]:
