@@ -18,6 +18,7 @@ from eightfold.api.messages import Command, EngineInfo, Submission
 from eightfold.config.engine_options import EngineOptions
 from eightfold.errors import RequestError
 from tests.support.engines import greedy, on_cpu
+from tests.support.internals import engine_of
 from tests.support.tiny import VOCABULARY
 
 PROMPTS = [[5, 9, 3], [7, 1]]
@@ -67,7 +68,7 @@ def test_requests_fail_alone_until_the_engine_dies(tiny):
 
 
 def test_a_step_that_runs_out_of_memory_fails_its_requests_and_no_later_one(tiny):
-    engine = on_cpu(tiny.folder)._engine
+    engine = engine_of(on_cpu(tiny.folder))
     inbox = engine_process._Inbox()
     deltas = []
 

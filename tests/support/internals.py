@@ -1,5 +1,13 @@
 """What tests may ask about the inside of an `LLM`. When the engine changes, only this file has to follow."""
 
+from eightfold.engine import engine
+from eightfold.engine.distributed.launch import _start_leader
+
+
+def run_collectives_on_one_rank(monkeypatch):
+    """The next `LLM` starts as a rank among others would, so that one GPU is enough to test NCCL."""
+    monkeypatch.setattr(engine, "start_control_plane", _start_leader)
+
 
 def engine_of(llm):
     """For a test that drives the engine a step at a time."""

@@ -8,12 +8,12 @@ import torch
 
 from eightfold import LLM
 from eightfold.config.engine_options import EngineOptions
-from eightfold.engine.distributed import launch as ranks
+from eightfold.engine.distributed.launch import follow
 from eightfold.parallel.backends import NcclGroup
 from tests.support.adapters import write_adapter
 from tests.support.engines import logprob_errors, on_cpu, prompt_table, random_tokens, typical
 from tests.support.forking import forked_ranks
-from tests.support.internals import model_of, runner_of
+from tests.support.internals import model_of, run_collectives_on_one_rank, runner_of
 from tests.support.tiny import write_tiny
 
 # One step is cut in two pieces. Then 3, 2 and 1 tokens are left, which the ranks do not divide.
@@ -82,9 +82,7 @@ def test_two_machines_with_two_ranks_each(models):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         options = OPTIONS | split(4, True, ASYNC) | {"nnodes": 2, "master_port": probe.getsockname()[1]}
     with forked_ranks(), ThreadPoolExecutor(1) as pool:
-        other = pool.submit(
-            ranks.follow, EngineOptions(model=tiny.folder, device="cpu", node_rank=1, **options)
-        )
+        other = pool.submit(follow, EngineOptions(model=tiny.folder, device="cpu", node_rank=1, **options))
         with on_cpu(tiny.folder, **options) as llm:
             assert logprob_errors(llm, each, PROMPTS, 3).abs().max() < 1e-3
         assert other.result(30) is None
@@ -144,7 +142,7 @@ def test_pieces_and_whole_experts_on_two_ranks_that_share_a_card(aligned, gpu):
 
 def test_pieces_with_adapters_in_graphs_on_one_rank_of_nccl(aligned, gpu, monkeypatch):
     tiny, each = aligned
-    monkeypatch.setattr("eightfold.engine.engine.start_control_plane", ranks.lead)
+    run_collectives_on_one_rank(monkeypatch)
     options = ON_A_GPU | {"arch": gpu.host_arch and gpu.arch, "compilation_config": ASYNC}
     with LLM(tiny.folder, enable_lora=True, **options) as llm:
         runner = runner_of(llm)

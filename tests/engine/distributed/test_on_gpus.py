@@ -5,11 +5,10 @@ import torch
 
 from eightfold import LLM
 from eightfold.config.engine_options import EngineOptions
-from eightfold.engine.distributed import launch as ranks
 from eightfold.engine.startup.model_spec import read_spec
 from eightfold.parallel.backends import NcclGroup
 from tests.support.engines import logprob_errors, random_tokens, typical
-from tests.support.internals import graph_count, group_of
+from tests.support.internals import graph_count, group_of, run_collectives_on_one_rank
 from tests.support.tiny import FOUR_BIT, write_tiny
 
 PROMPTS = [{"prompt_token_ids": random_tokens(length, length)} for length in (37, 1, 6)]
@@ -48,7 +47,7 @@ def test_two_ranks_share_a_card_on_the_ampere_path(mixture, ampere):
 
 def test_one_rank_of_nccl_in_graphs(mixture, ampere, monkeypatch, caplog):
     with monkeypatch.context() as patch:
-        patch.setattr("eightfold.engine.engine.start_control_plane", ranks.lead)
+        run_collectives_on_one_rank(patch)
         llm = LLM(mixture.folder, **ampere)
     with llm:
         group = group_of(llm)

@@ -9,12 +9,11 @@ import torch
 
 import eightfold
 from eightfold import EightfoldError
-from eightfold.engine.distributed import launch as ranks
 from eightfold.kernels import fusions
 from eightfold.models.block import Block
 from eightfold.parallel import Group
 from tests.support.engines import generate, greedy, logprob_errors, on_cpu, on_kernels, random_tokens, typical
-from tests.support.internals import graph_count
+from tests.support.internals import graph_count, run_collectives_on_one_rank
 from tests.support.tiny import write_tiny
 
 pytestmark = pytest.mark.usefixtures("own_kernels", "forked_trials")
@@ -129,7 +128,7 @@ def wavering_sums(monkeypatch):
     for name in ("all_reduce", "reduce_scatter"):
         right = getattr(Group, name)
         monkeypatch.setattr(Group, name, lambda group, x, right=right: waver(right(group, x)))
-    monkeypatch.setattr("eightfold.engine.engine.start_control_plane", ranks.lead)
+    run_collectives_on_one_rank(monkeypatch)
 
 
 @pytest.mark.parametrize("sequence_parallel", [False, True])
