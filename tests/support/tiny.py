@@ -342,6 +342,8 @@ def write_tiny(folder, family="llama", fmt=None, *, keep=("lm_head",), shards=1,
                 tensors[module.replace("o_proj", suffix)] = torch.tensor(KV_SCALES[index])
         parameter.copy_(values)
 
+    if form:
+        assert any(t.dtype != torch.bfloat16 for t in tensors.values()), "no module's name marks it as linear"
     folder.mkdir(parents=True, exist_ok=True)
     _write_shards(folder, tensors, shards)
     saved = json.loads(config.to_json_string(use_diff=False))

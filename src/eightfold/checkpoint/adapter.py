@@ -13,14 +13,13 @@ from torch import Tensor
 
 from eightfold.checkpoint.adapter_config import CONFIG, AdapterConfig
 from eightfold.checkpoint.files import ModelFiles
+from eightfold.checkpoint.source import MULTIMODAL_PREFIX
 from eightfold.checkpoint.tensors import TensorFiles
 from eightfold.errors import EightfoldError
 
 _WEIGHTS = "adapter_model.safetensors"
 _PEFT_PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_[AB]\.weight")
-# Ignoring this prefix lets an adapter fit both a multimodal model and its language model alone.
-_LANGUAGE_MODEL = re.compile(r"^language_model\.")
 _UNSUPPORTED = {
     r"lora_magnitude_vector": "DoRA",
     r"\.experts\.": "LoRA on routed experts",
@@ -50,7 +49,8 @@ class Targets(NamedTuple):
 
 
 def plain_name(module: str) -> str:
-    return _LANGUAGE_MODEL.sub("", module)
+    # Without the prefix, an adapter fits both a multimodal model and its language model alone.
+    return module.removeprefix(MULTIMODAL_PREFIX)
 
 
 class AdapterFiles(ModelFiles):

@@ -9,7 +9,7 @@ from torch import Tensor
 from eightfold.checkpoint.formats import Scheme
 from eightfold.checkpoint.four_bit import shard_group_size
 from eightfold.checkpoint.shard import Shard
-from eightfold.checkpoint.source import HEAD, WeightSource
+from eightfold.checkpoint.source import AttentionModules, Role, WeightSource
 from eightfold.checkpoint.weight import LazyWeight, Weight
 from eightfold.dispatch import Device, Draw
 from eightfold.kernels.common.fp8 import FP8, FP8_MAX, ScaleBlock, cdiv, grid_shape
@@ -39,22 +39,22 @@ class DummyWeights(WeightSource):
     def has(self, name: str) -> bool:
         return False
 
-    def cache_scales(self, attention: str, kv_heads: int, latent: bool) -> Tensor:
+    def cache_scales(self, modules: AttentionModules, kv_heads: int) -> Callable[[], Tensor]:
         key_scale = 0.017
-        value_scale = key_scale if latent else 0.013
-        return torch.tensor([[key_scale], [value_scale]]).repeat(1, kv_heads)
+        value_scale = key_scale if modules.latent_norm else 0.013
+        return lambda: torch.tensor([[key_scale], [value_scale]]).repeat(1, kv_heads)
 
     def finish(self, skipped: Callable[[str], bool]) -> None:
         pass
 
     def _tensor(
-        self, name: str, shape: tuple[int, ...], shard: Shard, dtype: torch.dtype
+        self, name: str, shape: tuple[int, ...], shard: Shard, dtype: torch.dtype, role: Role = "other"
     ) -> Callable[[], Tensor]:
         def make(draw: Draw, *size: int) -> Tensor:
-            if name.endswith("norm.weight"):
+            if role == "norm":
                 return draw.uniform(0.8, 1.2, *size)
             # A token's embedding must outweigh its context, or all tokens would choose the same few experts.
-            std = 1 if name.endswith("embed_tokens.weight") else shape[-1] ** -0.5
+            std = 1 if role == "embedding" else shape[-1] ** -0.5
             return draw.normal(*size).mul_(std)
 
         def read() -> Tensor:
@@ -64,9 +64,11 @@ class DummyWeights(WeightSource):
         return read
 
     def _linear(self, module: str, shard: Shard) -> LazyWeight:
-        # The LM head stays in 16 bits, even though configs often leave it off their ignore lists.
-        block = None if module.endswith(HEAD) else self.scheme.block_of(module, shard.n, shard.k)
-        return self._random_weight(module, shard, block)
+        return self._random_weight(module, shard, self.scheme.block_of(module, shard.n, shard.k))
+
+    def _lm_head(self, module: str, shard: Shard) -> LazyWeight:
+        # It stays in 16 bits, even though configs often leave it off their ignore lists.
+        return self._random_weight(module, shard, block=None)
 
     def _has_fused_experts(self, name: str, input_major: bool) -> bool:
         return input_major and self.scheme.fuses_experts

@@ -10,6 +10,7 @@ its values are the same as in the unsharded tensor.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,9 +23,22 @@ from eightfold.kernels.common.fp8 import GROUP, dequantize, quantize
 from eightfold.kernels.gemm.four_bit import coding
 from eightfold.parallel import ALONE, Group
 
-HEAD = "lm_head"
+# Transformers puts it before the text model's names, in a checkpoint that also has a vision tower.
+MULTIMODAL_PREFIX = "language_model."
 _LOAD_TIME_BLOCK = (GROUP, GROUP)  # the scale block of weights that are quantized while loading
 _MIN_4BIT_GROUP = 4  # with fewer columns per scale, a weight is smaller in 16 bits
+
+# What a tensor is for. Dummy weights need it, to give each a likely size.
+Role = Literal["norm", "embedding", "other"]
+
+
+class AttentionModules(NamedTuple):
+    """The modules beside which a checkpoint keeps the scales of one layer's FP8 KV cache."""
+
+    attention: str  # the other names are relative to this one
+    k: str  # the projection that makes the keys
+    v: str
+    latent_norm: str | None = None  # only MLA has one
 
 
 class WeightSource(ABC):
@@ -39,26 +53,35 @@ class WeightSource(ABC):
         self.size = 0  # bytes that the declared tensors will take on the device
 
     def tensor(
-        self, name: str, *shape: int, dtype: torch.dtype | None = None, rows: range | None = None
+        self,
+        name: str,
+        *shape: int,
+        role: Role = "other",
+        dtype: torch.dtype | None = None,
+        rows: range | None = None,
     ) -> Callable[[], Tensor]:
         """Declares a vector or a matrix that is never quantized. Calling the result reads it."""
         shard = Shard.of(shape[0], torch.Size(shape[1:]).numel(), rows)
         dtype = dtype or self.dtype
         self.size += len(shard.rows) * shard.k * dtype.itemsize
-        return self._tensor(name, shape, shard, dtype)
+        return self._tensor(name, shape, shard, dtype, role)
 
     def linear(
         self, module: str, n: int, k: int, rows: range | None = None, columns: range | None = None
     ) -> LazyWeight:
         """Declares a linear module's weight, with its scales if it has any."""
         shard = Shard.of(n, k, rows, columns)
-        weight = self._as_served(partial(self._linear, module), shard, quantizable=not module.endswith(HEAD))
-        return self._counted(weight)
+        return self._counted(self._as_served(partial(self._linear, module), shard, quantizable=True))
 
-    def decoded(self, module: str, n: int, k: int, rows: range | None = None) -> Callable[[], Tensor]:
+    def lm_head(self, module: str, n: int, k: int, rows: range) -> LazyWeight:
+        """Like `linear`, but the weight is quantized only if it is stored so."""
+        shard = Shard.of(n, k, rows)
+        return self._counted(self._as_served(partial(self._lm_head, module), shard, quantizable=False))
+
+    def dequantized(self, module: str, n: int, k: int, rows: range | None = None) -> Callable[[], Tensor]:
         """Declares a linear module's weight, to be held in the model's dtype however it is stored."""
         stored = self._linear(module, Shard.of(n, k, rows))
-        weight = self._counted(_decoded(stored, self.dtype))
+        weight = self._counted(_dequantized(stored, self.dtype))
         return lambda: weight.read().values
 
     def experts(
@@ -100,7 +123,7 @@ class WeightSource(ABC):
                 for part, shard in pieces
             ]
             if not alike(parts):  # one GEMM serves them all, so they need the same format
-                parts = [_decoded(part, self.dtype) for part in parts]
+                parts = [_dequantized(part, self.dtype) for part in parts]
             kept = range(count) if experts is None else experts
             return self._counted(fuse(parts[kept.start * len(pieces) : kept.stop * len(pieces)]))
 
@@ -109,15 +132,15 @@ class WeightSource(ABC):
     def _as_served(
         self, declare: Callable[[Shard], LazyWeight], shard: Shard, quantizable: bool
     ) -> LazyWeight:
-        """The weight in the format that kernels will read: as stored, quantized at load, or decoded."""
+        """The weight in the format that kernels will read: as stored, quantized at load, or dequantized."""
         weight = declare(shard)
         if weight.block is None and self._quantize_at_load and quantizable:
             weight = _quantized(declare, shard)
-        # A CPU has no FP8 arithmetic, and decoding the weights in every step would dominate its time.
+        # A CPU has no FP8 arithmetic, and dequantizing the weights in every step would dominate its time.
         if not self.device.runs_triton:
-            return _decoded(weight, self.dtype)
+            return _dequantized(weight, self.dtype)
         if weight.table and weight.block and weight.block[1] % _MIN_4BIT_GROUP != 0:
-            return _decoded(weight, self.dtype)
+            return _dequantized(weight, self.dtype)
         return weight
 
     def _counted(self, weight: LazyWeight) -> LazyWeight:
@@ -129,8 +152,8 @@ class WeightSource(ABC):
         """Whether an optional tensor is stored."""
 
     @abstractmethod
-    def cache_scales(self, attention: str, kv_heads: int, latent: bool) -> Tensor | None:
-        """One attention module's FP8 KV cache scales, [2, KV heads], or None. `latent` is true for MLA."""
+    def cache_scales(self, modules: AttentionModules, kv_heads: int) -> Callable[[], Tensor | None]:
+        """Declares an attention module. Calling the result reads its scales, [2, KV heads], if it has any."""
 
     @abstractmethod
     def finish(self, skipped: Callable[[str], bool]) -> None:
@@ -138,11 +161,14 @@ class WeightSource(ABC):
 
     @abstractmethod
     def _tensor(
-        self, name: str, shape: tuple[int, ...], shard: Shard, dtype: torch.dtype
+        self, name: str, shape: tuple[int, ...], shard: Shard, dtype: torch.dtype, role: Role = "other"
     ) -> Callable[[], Tensor]: ...
 
     @abstractmethod
     def _linear(self, module: str, shard: Shard) -> LazyWeight: ...
+
+    def _lm_head(self, module: str, shard: Shard) -> LazyWeight:
+        return self._linear(module, shard)
 
     @abstractmethod
     def _has_fused_experts(self, name: str, input_major: bool) -> bool:
@@ -167,7 +193,7 @@ def _quantized(declare: Callable[[Shard], LazyWeight], shard: Shard) -> LazyWeig
     return LazyWeight(*shard.shape, shard_block, read)
 
 
-def _decoded(weight: LazyWeight, dtype: torch.dtype) -> LazyWeight:
+def _dequantized(weight: LazyWeight, dtype: torch.dtype) -> LazyWeight:
     block = weight.block
     if block is None:
         return weight

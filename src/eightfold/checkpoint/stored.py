@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from eightfold.checkpoint.formats import Scheme
 from eightfold.checkpoint.four_bit import FourBitTensors, is_four_bit
 from eightfold.checkpoint.shard import Shard
-from eightfold.checkpoint.source import WeightSource
+from eightfold.checkpoint.source import AttentionModules, Role, WeightSource
 from eightfold.checkpoint.tensors import FLOATS, TensorFiles
 from eightfold.checkpoint.weight import LazyWeight, Weight
 from eightfold.dispatch import Device
@@ -22,19 +23,19 @@ _EXPONENTS = ("F8_E8M0", "U8")  # a scale of 2 ** (byte - 127)
 # Codes are multiplied by each of these scales, even by those called "inv".
 _SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale_inv", "scale")
 
-# Quark's `output_scale` comes last, as a checkpoint may have it left over beside another of these names.
+# The names of K's and V's cache scales, relative to the attention module. Quark's `output_scale` comes last,
+# as a checkpoint may have it left over beside another of these names.
 _CACHE_SCALE_NAMES = (
-    "{0}_scale",
-    "kv_scale",
-    "{0}_proj.{0}_scale",
-    "{0}_proj.output_scale",
-    "kv_b_proj.output_scale",
+    ("k_scale", "v_scale"),
+    ("kv_scale", "kv_scale"),
+    ("k_proj.k_scale", "v_proj.v_scale"),
+    ("k_proj.output_scale", "v_proj.output_scale"),
 )
 
 # Scales for FP8 attention and FP8 KV caches. Those that the model does not use are still validated.
 _ATTENTION_SCALE = re.compile(
-    r"(?P<layer>.+\.self_attn)\."
-    r"((q|k|v|kv|prob_output)_scale|([qkv]|q_a|q_b|kv_b)_proj\.output_scale"
+    r"(?P<attention>.+?)\."
+    r"((q|k|v|kv|prob_output)_scale|\w+\.output_scale"
     r"|(?P<of>[qkv])_proj\.(?P=of)_(scale|bias)|(?P<zero>[qkv]_zero_point))"
 )
 _RECOMPUTED = re.compile(r".+\.rotary_emb\.(inv_freq|cos_cached|sin_cached)")
@@ -52,21 +53,29 @@ class StoredWeights(WeightSource):
     ) -> None:
         super().__init__(scheme, device, dtype, quantize_at_load, group)
         self._files = files
+        self._attention_names: set[str] = set()
 
     def has(self, name: str) -> bool:
         return name in self._files.headers
 
-    def cache_scales(self, attention: str, kv_heads: int, latent: bool) -> Tensor | None:
-        for form in _CACHE_SCALE_NAMES:
-            names = [f"{attention}.{form.format(part)}" for part in "kv"]
+    def cache_scales(self, modules: AttentionModules, kv_heads: int) -> Callable[[], Tensor | None]:
+        self._attention_names.add(modules.attention)
+        return partial(self._read_cache_scales, modules, kv_heads)
+
+    def _read_cache_scales(self, modules: AttentionModules, kv_heads: int) -> Tensor | None:
+        attention = modules.attention
+        output_scales = (f"{modules.k}.output_scale", f"{modules.v}.output_scale")
+        for pair in (*_CACHE_SCALE_NAMES, output_scales):
+            names = [f"{attention}.{name}" for name in pair]
             found = [name for name in names if self.has(name)]
             if not found:
                 continue
             # ModelOpt's affine scales assume that the mean is subtracted. We cache the values as they are,
             # so the scale must also cover the mean.
             means = [self._max_abs(f"{attention}.{part}_proj.{part}_bias") / FP8_MAX for part in "kv"]
-            if latent:
-                return torch.full((2, 1), self._mla_cache_scale(attention, found) + max(means))
+            if modules.latent_norm:
+                norm = f"{attention}.{modules.latent_norm}.weight"
+                return torch.full((2, 1), self._mla_cache_scale(norm, found) + max(means))
             missing = [name for name in names if name not in found]
             if missing:
                 raise EightfoldError(
@@ -76,7 +85,7 @@ class StoredWeights(WeightSource):
             return scales + torch.tensor(means)[:, None]
         return None
 
-    def _mla_cache_scale(self, attention: str, names: list[str]) -> float:
+    def _mla_cache_scale(self, norm: str, names: list[str]) -> float:
         """MLA caches the latent and the rotary key under one scale, which no quantization tool calibrates.
 
         Some tools measure the expanded keys, and others store the rotary key's scale as V's. So this is the
@@ -84,7 +93,6 @@ class StoredWeights(WeightSource):
         floating-point format, so a scale that is too large costs little precision.
         """
         stored = (self._cache_scale(name, math.prod(self._files.headers[name].shape)) for name in names)
-        norm = f"{attention}.kv_a_layernorm.weight"
         bound = self._max_abs(norm) * math.sqrt(self._files.headers[norm].shape[0]) / FP8_MAX
         return max(bound, *(float(scale.max()) for scale in stored))
 
@@ -106,7 +114,7 @@ class StoredWeights(WeightSource):
         unused = []
         for name in sorted(name for name in self._files.unclaimed if not skipped(name)):
             match = _ATTENTION_SCALE.fullmatch(name)
-            if not match or not self.has(f"{match['layer']}.o_proj.weight"):
+            if not match or match["attention"] not in self._attention_names:
                 if not _RECOMPUTED.fullmatch(name) and not self._belongs_to_empty_module(name):
                     unused.append(name)
             elif match["zero"]:
@@ -128,7 +136,7 @@ class StoredWeights(WeightSource):
         return weight is not None and 0 in weight.shape
 
     def _tensor(
-        self, name: str, shape: tuple[int, ...], shard: Shard, dtype: torch.dtype
+        self, name: str, shape: tuple[int, ...], shard: Shard, dtype: torch.dtype, role: Role = "other"
     ) -> Callable[[], Tensor]:
         self._files.claim(name, FLOATS, shape)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from eightfold.checkpoint.shard import Shard
-from eightfold.checkpoint.source import WeightSource
+from eightfold.checkpoint.source import AttentionModules, WeightSource
 from eightfold.dispatch.chain import Node, Stage
 from eightfold.kernels.attention.kv_cache import AttentionShape
 from eightfold.kernels.attention.op import ATTENTION, AttentionProblem
@@ -49,11 +49,12 @@ def local_shape(shape: AttentionShape, group: Group) -> AttentionShape:
     return replace(shape, heads=shape.heads // group.size, kv_heads=len(local_kv_heads(shape, group)))
 
 
-def declare_cache_scales(source: WeightSource, name: str, shape: AttentionShape) -> Tensor | None:
+def declare_cache_scales(
+    source: WeightSource, modules: AttentionModules, shape: AttentionShape
+) -> Tensor | None:
     """An FP8 cache's scales for this rank's KV heads, if the cache is FP8 and the checkpoint has them."""
-    if not shape.fp8_cache:
-        return None
-    scales = source.cache_scales(name, shape.kv_heads, latent=bool(shape.latent))
+    read_scales = source.cache_scales(modules, shape.kv_heads)
+    scales = read_scales() if shape.fp8_cache else None
     return None if scales is None else scales[:, local_kv_heads(shape, source.group)]
 
 
@@ -90,12 +91,12 @@ class Attention:
 
         self._qk_norm: QKNorm | None = None
         if config.qk_norm == "learned":
-            self._read_q_norm = source.tensor(f"{name}.{names.q_norm}.weight", head_size)
-            self._read_k_norm = source.tensor(f"{name}.{names.k_norm}.weight", head_size)
+            self._read_q_norm = source.tensor(f"{name}.{names.q_norm}.weight", head_size, role="norm")
+            self._read_k_norm = source.tensor(f"{name}.{names.k_norm}.weight", head_size, role="norm")
         else:
             self._read_q_norm = lambda: torch.ones(head_size, dtype=source.dtype, device=source.device.torch)
             self._read_k_norm = self._read_q_norm
-        self.cache_scales = declare_cache_scales(source, name, shape)
+        self.cache_scales = declare_cache_scales(source, AttentionModules(name, names.k, names.v), shape)
 
     def load(self) -> None:
         self.qkv_proj.load()
@@ -104,7 +105,7 @@ class Attention:
             self._qk_norm = QKNorm(self._read_q_norm(), self._read_k_norm(), self._qk_norm_eps)
 
     def nodes(self, kind: StepKind) -> list[Node]:
-        """From "qkv" to "attended". The block puts the projections around them."""
+        """From "qkv" to "attended". `models/communication.py` puts the projections around them."""
         config = self._config
         rope = RopeProblem(
             **vars(self._shape),

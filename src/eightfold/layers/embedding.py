@@ -40,7 +40,9 @@ class Embedding:
         self.name = name
         self._is_sharded = source.group.communicates
         self._shard = _vocabulary_shards(vocabulary, source.group.size)[source.group.rank]
-        self._read_table = source.tensor(f"{name}.weight", vocabulary, hidden, rows=self._shard.rows)
+        self._read_table = source.tensor(
+            f"{name}.weight", vocabulary, hidden, role="embedding", rows=self._shard.rows
+        )
         self._problem = EmbedProblem(dtype=source.dtype, width=hidden)
 
     def load(self) -> None:
@@ -82,7 +84,7 @@ class LMHead:
             weight = LazyWeight(len(rows), hidden, None, lambda: Weight(tied_to.table, None))
         else:
             self.is_embedding = False
-            weight = source.linear(name, vocabulary, hidden, rows=rows)
+            weight = source.lm_head(name, vocabulary, hidden, rows)
         self._linear = Linear([weight], source.dtype)
 
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:

@@ -4,12 +4,13 @@ The cache holds one latent and one rotary key for each token. `kv_b_proj` would 
 values. It is absorbed instead: its key half goes on the queries, and its value half on attention's result.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from eightfold.checkpoint.shard import Shard
-from eightfold.checkpoint.source import WeightSource
+from eightfold.checkpoint.source import AttentionModules, WeightSource
 from eightfold.dispatch.chain import Node, Stage
 from eightfold.kernels.attention.kv_cache import AttentionShape
 from eightfold.kernels.attention.op import AttentionProblem
@@ -79,13 +80,16 @@ class MLA:
         self.o_proj = Linear.declare(source, {f"{name}.{names.o}": o}, bias=False)
         self._linears = [linear for linear in (self.qkv_proj, self._q_b_proj, self.o_proj) if linear]
 
-        self._read_q_norm = source.tensor(f"{name}.{names.q_a_norm}.weight", q_rank) if q_rank else None
-        self._read_kv_norm = source.tensor(f"{name}.{names.kv_a_norm}.weight", config.kv_lora_rank)
-        # It is held decoded, since no fast GEMM takes its scales once it is transposed for the queries.
+        def declare_norm(norm: str, width: int) -> Callable[[], Tensor]:
+            return source.tensor(f"{name}.{norm}.weight", width, role="norm")
+
+        self._read_q_norm = declare_norm(names.q_a_norm, q_rank) if q_rank else None
+        self._read_kv_norm = declare_norm(names.kv_a_norm, config.kv_lora_rank)
+        # It is held dequantized, since no fast GEMM takes its scales once it is transposed for the queries.
         kv_b_rows = shape.heads * (config.qk_nope_head_dim + config.v_head_dim)
         self._kv_b_name = f"{name}.{names.kv_b}"
         self._kv_b = Shard.of(kv_b_rows, config.kv_lora_rank, rows=share(kv_b_rows))
-        self._read_kv_b = source.decoded(self._kv_b_name, kv_b_rows, config.kv_lora_rank, self._kv_b.rows)
+        self._read_kv_b = source.dequantized(self._kv_b_name, kv_b_rows, config.kv_lora_rank, self._kv_b.rows)
 
         self._problem = MLAProblem(
             **vars(self._shape),
@@ -95,7 +99,8 @@ class MLA:
             out_size=config.v_head_dim,
             interleaved=config.interleaved,
         )
-        self.cache_scales = declare_cache_scales(source, name, shape)
+        modules = AttentionModules(name, k=names.kv_b, v=names.kv_b, latent_norm=names.kv_a_norm)
+        self.cache_scales = declare_cache_scales(source, modules, shape)
         self.lora_targets: list[LoraTarget] = [*self._linears, self]
         self._lora: MLALora | None = None
 

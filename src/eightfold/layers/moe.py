@@ -50,7 +50,7 @@ class Router:
             bias=names.router_bias is not None,
         )
         module = f"{name}.{names.router}"
-        self._read_weight = source.decoded(module, config.experts, hidden)
+        self._read_weight = source.dequantized(module, config.experts, hidden)
         self._read_bias = None
         if names.router_bias:
             self._read_bias = source.tensor(

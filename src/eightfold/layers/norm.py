@@ -9,7 +9,7 @@ class AddNorm:
     """Adds "hidden" to "residual", and gives the norm of the sum as "normed"."""
 
     def __init__(self, source: WeightSource, name: str, width: int, eps: float) -> None:
-        self._read_weight = source.tensor(f"{name}.weight", width)
+        self._read_weight = source.tensor(f"{name}.weight", width, role="norm")
         self._problem = NormProblem(dtype=source.dtype, width=width)
         self._eps = eps
 

@@ -32,14 +32,14 @@ class ModelConfig:
     norm_eps: float
     qk_norm_eps: float
     rope: Rope
-    window: int | None  # some layers see only this many tokens back
+    sliding_window: int | None  # some layers see only this many tokens back
     native_context: int | None  # beyond it, the model needs dual-chunk attention
     dtype: str | None
 
     @property
     def longest_context(self) -> int:
         """Sliding-window and dual-chunk attention are not implemented. A shorter context needs neither."""
-        limits = (self.rope.longest, self.window, self.native_context)
+        limits = (self.rope.longest, self.sliding_window, self.native_context)
         return min(limit for limit in limits if limit is not None)
 
     @property
@@ -47,7 +47,9 @@ class ModelConfig:
         """The kind of attention that Eightfold would need for the whole context that the config gives."""
         if self.longest_context == self.rope.longest:
             return None
-        return "Sliding-window attention" if self.longest_context == self.window else "Dual-chunk attention"
+        if self.longest_context == self.sliding_window:
+            return "Sliding-window attention"
+        return "Dual-chunk attention"
 
     @property
     def chunks(self) -> list[int | None]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from eightfold.checkpoint.source import WeightSource
+from eightfold.checkpoint.source import MULTIMODAL_PREFIX, WeightSource
 from eightfold.dispatch import Plan
 from eightfold.dispatch.chain import Chain, Link, Node
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE, KVCache
@@ -24,7 +24,6 @@ from eightfold.models.family import BlockParts, ModelNames
 from eightfold.models.lora_slots import LoraSlots
 from eightfold.models.parallel_config import ParallelConfig, require_even_split
 
-_MULTIMODAL_PREFIX = "language_model."  # before every name, in a checkpoint that also has a vision tower
 _TENSOR_PARALLEL_ONLY = ParallelConfig()
 _TOKENS_OF_LAST_KIND = 4096  # all larger steps are of the same kind
 
@@ -56,8 +55,8 @@ class Decoder:
 
         self._family = FAMILIES[config.family]
         names = self._family.names
-        if source.has(f"{_MULTIMODAL_PREFIX}{names.norm}.weight"):
-            names = ModelNames(*(_MULTIMODAL_PREFIX + name for name in names))
+        if source.has(f"{MULTIMODAL_PREFIX}{names.norm}.weight"):
+            names = ModelNames(*(MULTIMODAL_PREFIX + name for name in names))
         if config.tied and source.has(f"{names.head}.weight") and not source.has(f"{names.embedding}.weight"):
             names = names._replace(embedding=names.head)  # a writer may keep either name of a tied tensor
         self.embedding = Embedding(source, names.embedding, config.vocabulary, config.hidden)

@@ -75,6 +75,14 @@ def _none_unused(config: ModelConfig, tensor_name: str) -> bool:
     return False
 
 
+def window_if_set(config: Fields) -> int | None:
+    return None if config.get("sliding_window") is None else config.count("sliding_window")
+
+
+def no_window(config: Fields) -> None:
+    """For a family that never slides, whatever its config.json says."""
+
+
 @dataclass(frozen=True)
 class Family:
     architectures: tuple[str, ...]  # as config.json names them
@@ -85,6 +93,8 @@ class Family:
     defaults: Mapping[str, float] = field(default_factory=dict)
     # Whether a stored tensor is one that text generation does not need. Any other left-over stops the load.
     is_unused: Callable[[ModelConfig, str], bool] = _none_unused
+    # The sliding window, if any layer has one.
+    read_window: Callable[[Fields], int | None] = window_if_set
 
 
 def read_top_k(config: Fields, candidates: int) -> int:

@@ -73,7 +73,7 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
     rope = read_rope(config, head_size)
     norm_eps = qk_norm_eps = config.number("rms_norm_eps", 1e-6)
     if any(getattr(layer.attention, "qk_norm", None) == "weightless" for layer in layers):
-        # The model applies this norm after rope, which cancels YaRN's gain but for its effect on eps.
+        # Such a model normalizes q and k after rope. That cancels YaRN's gain, which then only shrinks eps.
         qk_norm_eps = norm_eps * rope.gain**-2
         rope = rope._replace(gain=1.0)
     return ModelConfig(
@@ -89,7 +89,7 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
         norm_eps=norm_eps,
         qk_norm_eps=qk_norm_eps,
         rope=rope,
-        window=_window(config, count),
+        sliding_window=family.read_window(config),
         native_context=_native_context(config),
         dtype=config.get("dtype", config.get("torch_dtype")),
     )
@@ -118,15 +118,3 @@ def _native_context(config: Fields) -> int | None:
         return None
     dual_chunk = Fields(settings, "dual_chunk_attention_config")
     return dual_chunk.count("original_max_position_embeddings", dual_chunk.get("chunk_size"))
-
-
-def _window(config: Fields, layers: int) -> int | None:
-    if not config.flag("use_sliding_window") or config.get("sliding_window") is None:
-        return None
-    if config.get("moe_intermediate_size"):  # Qwen3-MoE slides in every layer
-        slides = True
-    elif kinds := config.get("layer_types"):
-        slides = "sliding_attention" in str(kinds)
-    else:
-        slides = config.get("max_window_layers") == 0 or config.count("max_window_layers", 28) < layers
-    return config.count("sliding_window") if slides else None

@@ -11,6 +11,7 @@ from eightfold.checkpoint.dummy import DummyWeights
 from eightfold.checkpoint.files import ModelFiles
 from eightfold.checkpoint.formats import READERS, Scheme, read_scheme
 from eightfold.checkpoint.formats.bitsandbytes import METHOD as BITSANDBYTES
+from eightfold.checkpoint.source import MULTIMODAL_PREFIX
 from eightfold.checkpoint.stored import StoredLayout, StoredWeights
 from eightfold.checkpoint.tensors import TensorFiles
 from eightfold.config.engine_options import EngineOptions
@@ -99,7 +100,7 @@ def read_spec(options: EngineOptions, device: Device, rank: int = 0) -> ModelSpe
     config = read_config(values)
     scheme = read_scheme(values, files.json("hf_quant_config.json"))
     if multimodal:
-        scheme = replace(scheme, prefix="language_model.")
+        scheme = replace(scheme, prefix=MULTIMODAL_PREFIX)
     generation = files.json("generation_config.json") or {}
     dtype = _dtype(options.dtype, config, device)
     return ModelSpec(

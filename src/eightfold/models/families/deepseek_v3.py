@@ -10,7 +10,7 @@ from eightfold.layers.moe import MoEConfig, MoENames
 from eightfold.models.block import Block
 from eightfold.models.config import LayerConfig, ModelConfig
 from eightfold.models.families import llama
-from eightfold.models.family import BlockParts, Family, read_top_k
+from eightfold.models.family import BlockParts, Family, no_window, read_top_k
 from eightfold.models.fields import Fields
 from eightfold.models.rope import softmax_gain
 
@@ -94,4 +94,11 @@ def is_unused(config: ModelConfig, tensor_name: str) -> bool:
     return layer is not None and int(layer[1]) >= len(config.layers)
 
 
-FAMILY = Family(("DeepseekV3ForCausalLM",), read_layer, build_block, llama.MODEL_NAMES, is_unused=is_unused)
+FAMILY = Family(
+    ("DeepseekV3ForCausalLM",),
+    read_layer,
+    build_block,
+    llama.MODEL_NAMES,
+    is_unused=is_unused,
+    read_window=no_window,
+)

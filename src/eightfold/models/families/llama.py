@@ -1,14 +1,15 @@
 """Llama 2 and 3. Most other families keep its tensor names."""
 
-from eightfold.checkpoint.source import HEAD
 from eightfold.layers.attention import AttentionConfig, AttentionNames
 from eightfold.layers.mlp import MLPConfig, MLPNames
 from eightfold.models.block import Block
 from eightfold.models.config import LayerConfig
-from eightfold.models.family import BlockParts, Family, ModelNames
+from eightfold.models.family import BlockParts, Family, ModelNames, no_window
 from eightfold.models.fields import Fields
 
-MODEL_NAMES = ModelNames(embedding="model.embed_tokens", layers="model.layers", norm="model.norm", head=HEAD)
+MODEL_NAMES = ModelNames(
+    embedding="model.embed_tokens", layers="model.layers", norm="model.norm", head="lm_head"
+)
 ATTENTION_NAMES = AttentionNames(
     q="q_proj", k="k_proj", v="v_proj", o="o_proj", q_norm="q_norm", k_norm="k_norm"
 )
@@ -32,4 +33,4 @@ def build_block(parts: BlockParts) -> Block:
     )
 
 
-FAMILY = Family(("LlamaForCausalLM",), read_layer, build_block, MODEL_NAMES)
+FAMILY = Family(("LlamaForCausalLM",), read_layer, build_block, MODEL_NAMES, read_window=no_window)

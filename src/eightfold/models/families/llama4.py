@@ -9,7 +9,7 @@ from eightfold.layers.moe import MoEConfig, MoENames
 from eightfold.models.block import Block
 from eightfold.models.config import LayerConfig, ModelConfig
 from eightfold.models.families import llama
-from eightfold.models.family import BlockParts, Family, read_top_k
+from eightfold.models.family import BlockParts, Family, no_window, read_top_k
 from eightfold.models.fields import Fields
 
 MOE_NAMES = MoENames(router="router", experts="experts", shared_experts="shared_expert", input_major=True)
@@ -80,4 +80,5 @@ FAMILY = Family(
     llama.MODEL_NAMES,
     defaults={"head_dim": 128, "rms_norm_eps": 1e-5, "rope_theta": 500_000},
     is_unused=is_unused,
+    read_window=no_window,
 )

@@ -4,7 +4,7 @@ from eightfold.layers.attention import AttentionConfig
 from eightfold.layers.mlp import MLPConfig
 from eightfold.models.config import LayerConfig
 from eightfold.models.families import llama
-from eightfold.models.family import Family
+from eightfold.models.family import Family, window_if_set
 from eightfold.models.fields import Fields
 
 
@@ -12,4 +12,17 @@ def read_layer(config: Fields, index: int) -> LayerConfig:
     return LayerConfig(AttentionConfig(qkv_bias=True), MLPConfig(config.count("intermediate_size")))
 
 
-FAMILY = Family(("Qwen2ForCausalLM",), read_layer, llama.build_block, llama.MODEL_NAMES)
+def read_window(config: Fields) -> int | None:
+    if not config.flag("use_sliding_window"):
+        return None
+    if layer_types := config.get("layer_types"):
+        any_layer_slides = "sliding_attention" in str(layer_types)
+    else:
+        first_sliding_layer = config.count("max_window_layers", 28, least=0)
+        any_layer_slides = first_sliding_layer < config.count("num_hidden_layers")
+    return window_if_set(config) if any_layer_slides else None
+
+
+FAMILY = Family(
+    ("Qwen2ForCausalLM",), read_layer, llama.build_block, llama.MODEL_NAMES, read_window=read_window
+)

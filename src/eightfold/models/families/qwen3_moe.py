@@ -5,7 +5,7 @@ from eightfold.layers.moe import MoEConfig, MoENames
 from eightfold.models.block import Block
 from eightfold.models.config import LayerConfig
 from eightfold.models.families import llama, qwen3
-from eightfold.models.family import BlockParts, Family, read_top_k
+from eightfold.models.family import BlockParts, Family, read_top_k, window_if_set
 from eightfold.models.fields import Fields
 
 MOE_NAMES = MoENames(router="gate", experts="experts")
@@ -22,6 +22,11 @@ def read_layer(config: Fields, index: int) -> LayerConfig:
     return LayerConfig(qwen3.read_attention(config), moe)
 
 
+def read_window(config: Fields) -> int | None:
+    """Unlike dense Qwen3, it slides in every layer or in none."""
+    return window_if_set(config) if config.flag("use_sliding_window") else None
+
+
 def build_block(parts: BlockParts) -> Block:
     return Block(
         mixer_norm=parts.norm("input_layernorm"),
@@ -31,4 +36,4 @@ def build_block(parts: BlockParts) -> Block:
     )
 
 
-FAMILY = Family(("Qwen3MoeForCausalLM",), read_layer, build_block, llama.MODEL_NAMES)
+FAMILY = Family(("Qwen3MoeForCausalLM",), read_layer, build_block, llama.MODEL_NAMES, read_window=read_window)
