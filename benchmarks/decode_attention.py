@@ -10,9 +10,10 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from timing import microseconds, settled_plan
+from common import settled_plan
 
 from eightfold.bench.roofline import find_peaks
+from eightfold.bench.timing import microseconds
 from eightfold.dispatch import Device, Draw
 from eightfold.dispatch.hardware.cards import find_device
 from eightfold.dispatch.trial.compare import mismatch

@@ -12,10 +12,11 @@ from pathlib import Path
 from statistics import mean
 
 import torch
-from timing import microseconds, settled_plan
+from common import settled_plan
 from torch import Tensor
 
 from eightfold.bench.roofline import find_peaks
+from eightfold.bench.timing import microseconds
 from eightfold.config.engine_options import EngineOptions
 from eightfold.dispatch import Binding, Bucket, Draw, Plan, Run
 from eightfold.dispatch.chain import Chain

@@ -17,9 +17,9 @@ from eightfold.dispatch.trial.ahead_of_time import compiled
 from eightfold.dispatch.trial.compare import map_tensors
 from eightfold.dispatch.trial.judge import Trials
 from eightfold.dispatch.trial.run import Job
+from eightfold.kernels.attention.fused import ROPE_ATTENTION, RopeAttentionProblem
 from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE, AttentionProblem
 from eightfold.kernels.attention.rope.op import ROPE_CACHE, RopeProblem
-from eightfold.kernels.attention.with_rope import ROPE_ATTENTION, RopeAttentionProblem
 from eightfold.kernels.catalog import OPS
 from eightfold.kernels.gemm.four_bit.coding import TABLES
 from eightfold.kernels.gemm.four_bit.op import (

@@ -6,9 +6,9 @@ from eightfold.dispatch import Op
 from eightfold.dispatch.plan import REFERENCE
 from eightfold.dispatch.registry import candidates
 from eightfold.errors import EightfoldError, did_you_mean
+from eightfold.kernels.attention.fused import ROPE_ATTENTION
 from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE
 from eightfold.kernels.attention.rope.op import ROPE_CACHE
-from eightfold.kernels.attention.with_rope import ROPE_ATTENTION
 from eightfold.kernels.gemm.four_bit.op import GROUPED_LINEAR_4BIT, LINEAR_4BIT
 from eightfold.kernels.gemm.fused import (
     GATED_LINEAR,

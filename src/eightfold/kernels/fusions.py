@@ -10,9 +10,9 @@ from typing import Any
 
 from eightfold.dispatch import Op, Plan, Problem
 from eightfold.dispatch.chain import Chain, Fusion, Names, Node, Rules, Stage
+from eightfold.kernels.attention.fused import ROPE_ATTENTION, RopeAttentionProblem
 from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE, AttentionProblem
 from eightfold.kernels.attention.rope.op import ROPE_CACHE
-from eightfold.kernels.attention.with_rope import ROPE_ATTENTION, RopeAttentionProblem
 from eightfold.kernels.common.fp8 import GROUP
 from eightfold.kernels.gemm.fused import (
     GATED_LINEAR,

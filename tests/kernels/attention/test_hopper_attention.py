@@ -8,9 +8,9 @@ import torch
 from eightfold.dispatch import Draw
 from eightfold.dispatch.trial.compare import same_bits
 from eightfold.dispatch.trial.run import Job, run_trial
+from eightfold.kernels.attention.fused import ROPE_ATTENTION, RopeAttentionProblem, rope_inputs_for
 from eightfold.kernels.attention.kv_cache import KVCache
 from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE, AttentionProblem, inputs_for
-from eightfold.kernels.attention.with_rope import ROPE_ATTENTION, RopeAttentionProblem, rope_inputs_for
 from eightfold.kernels.common.fp8 import quantize
 from tests.support.kernels import assert_agrees, assert_takes, kernel_named
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from eightfold.dispatch import Device, Run
+from eightfold.kernels.attention.fused import RopeAttentionProblem
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE, AttentionShape, KVCache, PagedBatch
 from eightfold.kernels.attention.op import AttentionProblem
 from eightfold.kernels.attention.rope.op import QKNorm, Rotation
-from eightfold.kernels.attention.with_rope import RopeAttentionProblem
 from eightfold.kernels.common.arrivals import arrival_counters
 from eightfold.kernels.common.fp8 import FP8, GROUP, Quantized
 from eightfold.kernels.common.nvrtc import CudaKernel, TensorMap, tensor_map

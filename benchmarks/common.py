@@ -3,11 +3,8 @@
 from collections.abc import Callable
 from contextlib import closing
 
-from eightfold.bench.timing import microseconds
 from eightfold.dispatch import Device, Plan
 from eightfold.dispatch.trial.judge import Trials
-
-__all__ = ["microseconds", "settled_plan"]
 
 
 def settled_plan(device: Device, bind_all: Callable[[Plan], object]) -> Plan:
