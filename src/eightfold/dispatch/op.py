@@ -27,8 +27,9 @@ class Bucket(NamedTuple):
 
 
 ANY_TOKENS = Bucket(1, None)
-# In the metadata of a problem's field: problems that differ only there are tuned as one.
-SHARES_WINNERS = "shares_winners"
+# In the metadata of a problem's field: a function from its value to the value that goes in the tuning key.
+# Problems with the same key share their tuned winners.
+TUNED_AS = "tuned_as"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,11 +5,8 @@ import json
 from dataclasses import asdict, dataclass, fields
 
 from eightfold.dispatch.hardware.device import Device
-from eightfold.dispatch.op import SHARES_WINNERS, Kernel, Op, Problem
+from eightfold.dispatch.op import TUNED_AS, Kernel, Op, Problem
 from eightfold.dispatch.store import Store
-
-# In the metadata of a problem's field: a function that gives the value under which the field is tuned.
-TUNED_AS = "tuned_as"
 
 
 @dataclass(frozen=True)
@@ -76,10 +73,10 @@ def _key(device: Device, op: Op, problem: Problem) -> str:
     shape = {}
     for field in fields(problem):
         value = getattr(problem, field.name)
-        if field.metadata.get(SHARES_WINNERS) or value == field.default:
-            continue
-        tuned_as = field.metadata.get(TUNED_AS)
-        shape[field.name] = tuned_as(value) if tuned_as else value
+        if TUNED_AS in field.metadata:
+            value = field.metadata[TUNED_AS](value)
+        if value != field.default:
+            shape[field.name] = value
     card = device.name, device.sm_count, device.arch, device.host_arch
     return hashlib.sha256(
         json.dumps([card, op.name, shape], sort_keys=True, default=str).encode()

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eightfold.dispatch import Bucket, Device, Draw, Kernel, Op, Problem, Run, build_from, tilings_from
-from eightfold.dispatch.op import SHARES_WINNERS
+from eightfold.dispatch.op import TUNED_AS
 from eightfold.kernels.common.contracts import rounding_tolerance, triton_objections
 from eightfold.kernels.common.fp8 import (
     FP8,
@@ -54,7 +54,7 @@ class LinearProblem(Problem):
     # "float" must stay unquantized, "fp8" arrives quantized, "either" is the kernel's choice.
     activations: Literal["float", "fp8", "either"] = "either"
     # True for a model's weight. No kernel writes it, so it may be read while the previous kernel still runs.
-    constant_weight: bool = field(default=False, metadata={SHARES_WINNERS: True})
+    constant_weight: bool = field(default=False, metadata={TUNED_AS: lambda _: False})
 
     @property
     def rows(self) -> int:

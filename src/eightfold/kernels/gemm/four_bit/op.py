@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eightfold.dispatch import Device, Draw, Kernel, Op, build_from
-from eightfold.dispatch.tuned import TUNED_AS
+from eightfold.dispatch.op import TUNED_AS
 from eightfold.kernels.common.contracts import triton_objections
 from eightfold.kernels.common.fp8 import cdiv
 from eightfold.kernels.gemm.four_bit.coding import Coding, Table, dequantize, draw_weight, usual_table
