@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from eightfold.cli import main, vllm_flags
+from eightfold.config.compilation_config import ACTIVATION_FUSIONS, ATTENTION_FUSIONS, NORM_FUSIONS
 from eightfold.config.engine_options import EngineOptions
 
 
@@ -49,7 +50,7 @@ def test_dotted_flags_and_other_spellings(serve):
         "--kv-cache-dtype=fp8 -O.enable_noop=true -O.enable_attn_fusion false --max-model-len -1 -pp 1 "
         """--rope-scaling '{"rope_type": "yarn"}' --limit-mm-per-prompt.image 0 --no-enable-sleep-mode"""
     )
-    assert engine.compilation_config.unfused == {"silu_mul_quantize", "attention_quantize"}
+    assert engine.compilation_config.unfused == {*ACTIVATION_FUSIONS, *ATTENTION_FUSIONS}
     assert (engine.model, engine.quantization, engine.kv_cache_dtype) == ("m", "fp8", "fp8")
     assert engine.hf_overrides == {"rope_scaling": {"rope_type": "yarn"}}
 
@@ -282,7 +283,7 @@ def test_a_default_that_no_request_would_get_is_refused(serve):
 @pytest.mark.parametrize("level", ["-O0", "-O 0", "--optimization-level=0"])
 def test_level_0_turns_off_what_no_key_turns_on(serve, level):
     switches = serve(f"m {level} -cc.pass_config.fuse_act_quant=true")[0].compilation_config
-    assert switches[:3] == ({"add_norm_quantize", "attention_quantize"}, False, ())
+    assert switches[:3] == ({*NORM_FUSIONS, *ATTENTION_FUSIONS}, False, ())
     assert serve("m -O3")[0].compilation_config[:3] == (set(), True, ("optimization_level",))
 
 

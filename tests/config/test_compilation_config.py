@@ -3,7 +3,12 @@ import torch
 
 import eightfold
 from eightfold import CompilationConfig, EightfoldError, PassConfig
-from eightfold.config.compilation_config import FusionConfig
+from eightfold.config.compilation_config import (
+    ACTIVATION_FUSIONS,
+    ATTENTION_FUSIONS,
+    NORM_FUSIONS,
+    CompilationSettings,
+)
 from eightfold.config.engine_options import EngineOptions
 from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.engine.startup.model_spec import read_spec
@@ -45,6 +50,11 @@ def test_the_switches_turn_fused_ops_off(config, off, unfused_on_an_h100):
     assert unfused_on_an_h100(compilation_config=config) == off
 
 
+@pytest.mark.parametrize("name", NORM_FUSIONS + ACTIVATION_FUSIONS + ATTENTION_FUSIONS)
+def test_each_switched_fusion_is_an_op(name):
+    assert callable(eightfold.reference(name))
+
+
 def test_a_fusion_gives_way_to_the_users_kernel(unfused_on_an_h100, own_kernels):
     assert unfused_on_an_h100(kernel="attention=reference") == {ATTENTION}
     eightfold.register_kernel("silu_mul", "mine", eightfold.reference("silu_mul"))
@@ -80,13 +90,13 @@ def test_keys_for_vllms_compiler_get_one_line(tiny, caplog):
     ],
 )
 def test_graphs_can_be_turned_off(config, graphs):
-    assert FusionConfig.read(CompilationConfig(**config)).graphs == graphs
+    assert CompilationSettings.read(CompilationConfig(**config)).graphs == graphs
 
 
 def test_attributes_may_be_assigned_later():
     config = CompilationConfig(pass_config=PassConfig(fuse_norm_quant=False))
     config.pass_config.fuse_act_quant, config.cudagraph_mode = False, "NONE"
-    assert FusionConfig.read(config)[:2] == ({NORM, ACT}, False)
+    assert CompilationSettings.read(config)[:2] == ({*NORM_FUSIONS, *ACTIVATION_FUSIONS}, False)
 
 
 @pytest.mark.parametrize(

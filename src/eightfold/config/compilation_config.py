@@ -7,13 +7,17 @@ from typing import Any, NamedTuple, Self
 from eightfold.config.rules import BOOLEAN, choice, invalid, parse_json
 from eightfold.errors import EightfoldError, did_you_mean
 
+NORM_FUSIONS = ("add_norm_quantize", "combine_norm_quantize", "norm_route")
+ACTIVATION_FUSIONS = ("silu_mul_quantize", "gated_linear_quantize", "grouped_gated_linear_quantize")
+ATTENTION_FUSIONS = ("attention_quantize", "rope_attention")
+# The fused ops that each key turns on or off.
 # The older spellings come first, so that the newer ones override them.
 _FUSIONS = {
-    "enable_fusion": ("add_norm_quantize", "silu_mul_quantize"),
-    "enable_attn_fusion": ("attention_quantize",),
-    "fuse_norm_quant": ("add_norm_quantize",),
-    "fuse_act_quant": ("silu_mul_quantize",),
-    "fuse_attn_quant": ("attention_quantize",),
+    "enable_fusion": NORM_FUSIONS + ACTIVATION_FUSIONS,
+    "enable_attn_fusion": ATTENTION_FUSIONS,
+    "fuse_norm_quant": NORM_FUSIONS,
+    "fuse_act_quant": ACTIVATION_FUSIONS,
+    "fuse_attn_quant": ATTENTION_FUSIONS,
 }
 _SEQUENCE_KEYS = ("enable_sequence_parallelism", "enable_sp")
 _OVERLAP_KEYS = ("enable_async_tp", "fuse_gemm_comms")
@@ -58,10 +62,10 @@ class CompilationConfig(SimpleNamespace):
     def __init__(self, /, **settings: Any) -> None:
         settings["pass_config"] = PassConfig(**_as_dict("pass_config", settings.get("pass_config")))
         super().__init__(**settings)
-        FusionConfig.read(self)  # raise any error here, where the mistake is made
+        CompilationSettings.read(self)  # raise any error here, where the mistake is made
 
 
-class FusionConfig(NamedTuple):
+class CompilationSettings(NamedTuple):
     """What a compilation config means to Eightfold."""
 
     unfused: frozenset[str]  # the fused ops that it turns off

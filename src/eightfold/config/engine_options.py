@@ -5,7 +5,7 @@ from dataclasses import MISSING, dataclass, replace
 from fractions import Fraction
 from typing import Any, Self
 
-from eightfold.config.compilation_config import FusionConfig
+from eightfold.config.compilation_config import CompilationSettings
 from eightfold.config.rules import (
     BOOLEAN,
     JSON_OBJECT,
@@ -164,8 +164,8 @@ class EngineOptions:
     max_cpu_loras: int | None = option(
         None, _size(1, 2**31), "Number of idle LoRA adapters kept in host memory. Default: max_loras."
     )
-    # `FusionConfig.read` checks it, together with optimization_level.
-    compilation_config: FusionConfig = option(
+    # `CompilationSettings.read` checks it, together with optimization_level.
+    compilation_config: CompilationSettings = option(
         None,
         Rule("a compilation config", Any),
         "vLLM's compilation config, as JSON or one key at a time: -cc.KEY=VALUE.",
@@ -184,7 +184,7 @@ class EngineOptions:
         if from_array(self.max_model_len) in (-1, "-1", "auto"):  # vLLM's ways to ask for the default
             self.max_model_len = None
         validate(self)
-        self.compilation_config = FusionConfig.read(self.compilation_config, self.optimization_level)
+        self.compilation_config = CompilationSettings.read(self.compilation_config, self.optimization_level)
         if self.max_cpu_loras is not None and self.max_cpu_loras < self.max_loras:
             raise invalid(
                 "max_cpu_loras", f"at least max_loras, which is {self.max_loras}", self.max_cpu_loras

@@ -96,8 +96,6 @@ class Op:
     tolerance: Callable[[Any, bool], float]
     kernels: tuple[Kernel, ...]
     reference_capturable: bool = True
-    # For a fusion: the name of another, whose switch in compilation_config turns this one off too.
-    switch: str | None = None
     # For an op that makes choices, such as routing: a reference that takes the kernel's result as its first
     # argument, and breaks near ties the same way.
     following: Run | None = None

@@ -179,7 +179,7 @@ class Plan:
         forced = self.forced.get(op.name)
         if forced == REFERENCE:
             return Binding(op, problem, _reference_of(op), {})
-        is_turned_off = op.name in self._turned_off or op.switch in self._turned_off
+        is_turned_off = op.name in self._turned_off
         set_aside: dict[str, list[str]] = {}
         for kernel in sorted(candidates(op), key=lambda kernel: kernel.name != forced):
             verdict, fault = self._record_of(op, kernel, problem)

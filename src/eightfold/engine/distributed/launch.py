@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from eightfold.config.compilation_config import FusionConfig
+from eightfold.config.compilation_config import CompilationSettings
 from eightfold.config.engine_options import EngineOptions
 from eightfold.console import notice, status
 from eightfold.dispatch import Device
@@ -95,9 +95,9 @@ def join(control: ConnectedControlPlane, spec: ModelSpec, options: EngineOptions
 def shared_options(store: Store, **own: Any) -> EngineOptions:
     """Rank 0's options, which apply to all ranks, with the values in `own` replaced."""
     values = json.loads(store.get("options"))
-    fusions = FusionConfig(*values["compilation_config"])
-    fusions = fusions._replace(unfused=frozenset(fusions.unfused))
-    return replace(EngineOptions.from_keywords(**values | {"compilation_config": fusions}), **own)
+    settings = CompilationSettings(*values["compilation_config"])
+    settings = settings._replace(unfused=frozenset(settings.unfused))
+    return replace(EngineOptions.from_keywords(**values | {"compilation_config": settings}), **own)
 
 
 def _as_json(value: Any) -> Any:

@@ -10,7 +10,6 @@ from eightfold.dispatch import Device, Draw, Kernel, Op, build_from
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE, KVCache, PagedBatch
 from eightfold.kernels.attention.op import (
     ATTENTION,
-    ATTENTION_QUANTIZE,
     AttentionProblem,
     attention,
     awkward_sequences,
@@ -137,6 +136,5 @@ ROPE_ATTENTION = Op(
         ),
     ),
     reference_capturable=False,
-    switch=ATTENTION_QUANTIZE.name,
     cancels=True,
 )

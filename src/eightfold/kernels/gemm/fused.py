@@ -32,7 +32,6 @@ from eightfold.kernels.moe.op import (
 from eightfold.kernels.rowwise.op import (
     ADD_NORM,
     SILU_MUL,
-    SILU_MUL_QUANTIZE,
     NormProblem,
     silu_mul,
     silu_mul_quantize,
@@ -100,7 +99,6 @@ def _gated(reference: Run, gemm: Op, *kernels: Kernel, quantizes: bool = False) 
         reference=reference,
         tolerance=_gated_tolerance,
         kernels=kernels,
-        switch=SILU_MUL_QUANTIZE.name if quantizes else None,
         following=partial(following_unlisted, reference) if gemm.following else None,
         cancels=quantizes,
     )

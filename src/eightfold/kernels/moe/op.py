@@ -247,7 +247,6 @@ COMBINE_NORM_QUANTIZE = Op(
             build_from("eightfold.kernels.moe.triton", "build_combine_norm_quantizing"),
         ),
     ),
-    switch=ADD_NORM_QUANTIZE.name,
     cancels=True,
     residual=COMBINE_NORM.residual,
 )

@@ -11,7 +11,7 @@ from eightfold.kernels.common.contracts import rounding_tolerance
 from eightfold.kernels.common.fp8 import GROUP, Quantized, cdiv, quantize
 from eightfold.kernels.moe.router.op import ROUTE, RouteProblem, Routes, Routing, route_following
 from eightfold.kernels.moe.router.sm90.layout import Layout
-from eightfold.kernels.rowwise.op import ADD_NORM, ADD_NORM_QUANTIZE, NormProblem, add_norm
+from eightfold.kernels.rowwise.op import ADD_NORM, NormProblem, add_norm
 
 _MAX_ROUTER_BYTES = 4 * 2**20  # one cluster reads it all
 
@@ -101,7 +101,6 @@ NORM_ROUTE = Op(
     make_inputs=make_inputs,
     tolerance=rounding_tolerance(2),
     kernels=(Kernel("cuda_sm90", _sm90_objections, build_from("eightfold.kernels.moe.router.sm90.launch")),),
-    switch=ADD_NORM_QUANTIZE.name,
     following=_following,
     residual=Residual(argument=1, result=2),
 )
