@@ -7,7 +7,9 @@ binds the list from right to left:
 2. The last stage is bound. If its kernel takes FP8, a quantize stage goes in after the stage that makes its
    input, where step 1 can fuse it in turn.
 
-A built-in fusion gives way if a forced or registered kernel would be bound for any of its stages.
+A fusion is skipped right after its `not_after` op, so that this op can fuse with its first stage instead.
+A built-in fusion also gives way if a forced or registered kernel would be bound for any of its stages, or for
+a rival fusion that ends on one of them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -108,20 +110,13 @@ class Chain:
         self._inputs = inputs
         self._output = output
         self._links: list[Link] = []
-        self.quantizer: Stage | None = None  # what the caller must run on the first input
-
         self._unbound = list(nodes)
         self._live = {output}  # the values that bound links read
-        while self._unbound:
-            if self._fuse_last_stages():
-                continue
-            node = self._unbound.pop()
-            if may_take_fp8 and node is self.quantizer and inputs[0] not in self._live:
-                self._inputs = (*node.outputs, *inputs[1:])
-                break
-            self._bind(node)
-        else:
-            self.quantizer = None
+        self._leading_quantizer: Stage | None = None  # a quantize stage that went in before all other nodes
+
+        self.quantizer = self._bind_all(may_take_fp8)  # what the caller must run on the first input
+        if self.quantizer:
+            self._inputs = (*self.quantizer.outputs, *inputs[1:])
         self._links.reverse()
 
     def __call__(self, *inputs: Any) -> Any:
@@ -137,6 +132,17 @@ class Chain:
         """In the order in which they run, those of sections included."""
         for link in self._links:
             yield from link.inner.links() if link.inner else [link]
+
+    def _bind_all(self, may_take_fp8: bool) -> Stage | None:
+        """Binds the nodes from right to left. Returns any quantize stage that is left to the caller."""
+        while self._unbound:
+            if self._fuse_last_stages():
+                continue
+            node = self._unbound.pop()
+            if may_take_fp8 and node is self._leading_quantizer and self._inputs[0] not in self._live:
+                return self._leading_quantizer
+            self._bind(node)
+        return None
 
     def _bind(self, node: Node) -> None:
         quantizer = None
@@ -170,7 +176,7 @@ class Chain:
             position -= 1
         self._unbound.insert(position, quantizer)
         if position == 0:
-            self.quantizer = quantizer
+            self._leading_quantizer = quantizer
 
     def _fuse_last_stages(self) -> bool:
         """Replaces the last unbound stages by the longest fusion that can serve them, if there is one."""
@@ -182,11 +188,11 @@ class Chain:
                 for choice in unserved:
                     self._plan.note_unfused(choice)
                 continue
-            is_users = all(map(self._plan.is_users, choices))
-            users = None if is_users else self._bypassed_users_kernel(start, replacement)
-            if users:
+            is_built_in = not all(map(self._plan.is_user_kernel, choices))
+            bypassed = self._bypassed_user_kernel(start, replacement) if is_built_in else None
+            if bypassed:
                 for choice in choices:
-                    self._plan.note_unfused(choice, f"would bypass your {users.op.name} kernel")
+                    self._plan.note_unfused(choice, f"would bypass your {bypassed.op.name} kernel")
                 continue
             self._unbound[start:] = replacement
             return True
@@ -221,9 +227,9 @@ class Chain:
             live = (live - set(node.outputs)) | set(node.inputs)
         return live
 
-    def _bypassed_users_kernel(self, start: int, replacement: list[Stage]) -> Binding | None:
+    def _bypassed_user_kernel(self, start: int, replacement: list[Stage]) -> Binding | None:
         """A user's kernel that would serve a stage from `start` on, alone or in another fusion."""
-        if not self._plan.may_have_users_kernels:
+        if not self._plan.may_have_user_kernels:
             return None
         kept_ops = {stage.op for stage in replacement}
         for index, node in enumerate(self._unbound[start:], start):
@@ -231,7 +237,7 @@ class Chain:
             other_fusions = [stage for _, stages in self._fusions_ending_at(index + 1) for stage in stages]
             for rival in (node, *other_fusions):
                 choice = self._plan.choose(rival.op, rival.problem)
-                if rival.op not in kept_ops and self._plan.is_users(choice):
+                if rival.op not in kept_ops and self._plan.is_user_kernel(choice):
                     return choice
         return None
 

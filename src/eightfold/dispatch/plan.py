@@ -121,16 +121,16 @@ class Plan:
         return binding
 
     @property
-    def may_have_users_kernels(self) -> bool:
+    def may_have_user_kernels(self) -> bool:
         return bool(self.forced) or any_registered()
 
-    def is_users(self, choice: Binding) -> bool:
+    def is_user_kernel(self, choice: Binding) -> bool:
         """Whether the user forced or registered this kernel."""
         return choice.kernel.third_party or self.forced.get(choice.op.name) == choice.kernel.name
 
     def has_kernel(self, fusion: Binding) -> bool:
         """A fusion's last resort is its stages. Its reference serves only if it is forced."""
-        return not fusion.is_last_resort or self.is_users(fusion)
+        return not fusion.is_last_resort or self.is_user_kernel(fusion)
 
     def note_unfused(self, fusion: Binding, reason: str | None = None) -> None:
         """Lists a fusion that is not used. `reason` is why its chosen kernel gives way, if it has one."""
