@@ -42,7 +42,7 @@ async def generate(llm, prompts, params):
 def test_requests_fail_alone_until_the_engine_dies(tiny):
     async def scenario(llm):
         died = asyncio.Event()
-        llm.attach(on_load=lambda _: None, on_death=died.set)
+        llm.attach(on_stats=lambda _: None, on_death=died.set)
         good, bad = await asyncio.gather(
             generate(llm, PROMPTS, greedy(4, n=2)),
             generate(llm, [[1], [VOCABULARY]], greedy(4)),

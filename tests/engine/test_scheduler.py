@@ -37,7 +37,7 @@ class Simulation:
         prompt = rng.choice(self.stems)[: rng.randint(1, 24)] + rng.choices(range(3), k=rng.randint(0, 3))
         sequence = Sequence(prompt, max_length=len(prompt) + rng.randint(1, 12))
         if rng.random() < 0.2:
-            sequence.unscored, self.scored[sequence] = range(1, len(prompt)), []
+            sequence.prompt_logprobs_left, self.scored[sequence] = range(1, len(prompt)), []
         self.live[sequence] = None
         self.scheduler.add(sequence)
 
@@ -60,7 +60,7 @@ class Simulation:
                     self.end(sequence)
         held = Counter(page for sequence in self.live for page in sequence.pages)
         pool = self.scheduler.pool
-        assert pool.holders == [held[page] for page in range(pool.count)]
+        assert pool.ref_counts == [held[page] for page in range(pool.count)]
         assert pool.free == pool.count - len(held)
 
     def run(self, chunks):

@@ -128,7 +128,7 @@ def test_a_client_with_no_key_costs_no_memory(server, method, path):
 def test_unfinished_uploads_fill_a_quota_and_give_it_back(folder):
     with Server(folder, *FLAGS, key=KEY) as server, ExitStack() as stack:
         size = 16 * MIB
-        count = limits.MAX_LANE_BYTES // size + 4
+        count = limits.MAX_QUEUED_BODY_BYTES // size + 4
         uploads = [stack.enter_context(start_upload(server, size, size - 1)) for _ in range(count)]
         (refused, *_), _, _ = select.select(uploads, [], [], 120)
         assert status_of(refused) == 429
@@ -141,7 +141,7 @@ def test_clients_that_hang_up_leave_no_bodies_behind(server):
     def upload():
         with server.send_only(
             {"prompt": "word " * 100_000 + " " * 2 * MIB}, "/tokenize"
-        ):  # keeps the lane busy
+        ):  # keeps the thread busy
             for _ in range(40):
                 start_upload(server, 15 * MIB, 15 * MIB).close()
 

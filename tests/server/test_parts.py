@@ -70,7 +70,7 @@ def test_queued_prompt_tokens_are_bounded_but_one_request_always_has_its_turn():
 
 def test_a_small_body_is_taken_when_large_ones_fill_the_quota():
     quotas, ordinary = body_quotas(), bytes(limits.SMALL_BODY_BYTES + 2**17)
-    for _ in range(limits.MAX_LANE_BYTES // 2**17):
+    for _ in range(limits.MAX_QUEUED_BODY_BYTES // 2**17):
         Upload(quotas).add(ordinary)
     upload = Upload(quotas)
     upload.add(bytes(limits.SMALL_BODY_BYTES))

@@ -9,7 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 
-from eightfold.api.messages import CLOSING_SECONDS, Channel, Command, EngineInfo, Load, Report, Submission
+from eightfold.api.messages import (
+    CLOSING_SECONDS,
+    Channel,
+    Command,
+    EngineInfo,
+    Report,
+    SchedulerStats,
+    Submission,
+)
 from eightfold.config.engine_options import EngineOptions
 from eightfold.config.lora_request import LoRARequest
 from eightfold.engine.delta import Delta
@@ -145,7 +153,7 @@ class AsyncLLM:
             raise message
         return message
 
-    def attach(self, on_load: Callable[[Load], None], on_death: Callable[[], None]) -> None:
+    def attach(self, on_stats: Callable[[SchedulerStats], None], on_death: Callable[[], None]) -> None:
         """Starts delivering deltas to the running event loop, in which the callbacks also run."""
         loop = asyncio.get_running_loop()
 
@@ -157,7 +165,7 @@ class AsyncLLM:
                 self.fail_all(f"The engine has stopped. {self.cause_of_death}")
                 on_death()
                 return
-            on_load(message.load)
+            on_stats(message.stats)
             for delta in message.deltas:
                 if delta.request_id in self._streams:
                     self._streams[delta.request_id].put(delta)

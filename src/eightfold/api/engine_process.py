@@ -14,7 +14,15 @@ from typing import NamedTuple, NoReturn
 import torch
 from llguidance import LLMatcher
 
-from eightfold.api.messages import CLOSING_SECONDS, Channel, Command, EngineInfo, Load, Report, Submission
+from eightfold.api.messages import (
+    CLOSING_SECONDS,
+    Channel,
+    Command,
+    EngineInfo,
+    Report,
+    SchedulerStats,
+    Submission,
+)
 from eightfold.config.engine_options import EngineOptions
 from eightfold.config.lora_request import LoRARequest
 from eightfold.console import log, show_notices
@@ -75,7 +83,7 @@ class _EngineLoop:
         self._compiling: dict[int, Future[LLMatcher]] = {}
         self._admitting: dict[int, Iterator[bool]] = {}
         self._deltas: list[Delta] = []  # not yet reported
-        self._reported_load = Load()
+        self._reported_stats = SchedulerStats()
 
     def run(self) -> None:
         self._inbox.serving = True
@@ -166,11 +174,13 @@ class _EngineLoop:
     def _report(self) -> None:
         scheduler = self._engine.scheduler
         cache_usage = 1 - scheduler.pool.free / scheduler.pool.count
-        load = Load(len(scheduler.running), len(scheduler.waiting), cache_usage, scheduler.preemptions)
-        if self._deltas or load != self._reported_load:
-            self._channel.send(Report(self._deltas, load))
+        stats = SchedulerStats(
+            len(scheduler.running), len(scheduler.waiting), cache_usage, scheduler.preemptions
+        )
+        if self._deltas or stats != self._reported_stats:
+            self._channel.send(Report(self._deltas, stats))
             self._deltas = []
-            self._reported_load = load
+            self._reported_stats = stats
 
 
 def _describe(engine: Engine) -> EngineInfo:

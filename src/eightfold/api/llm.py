@@ -183,20 +183,20 @@ def _run_to_completion(engine: Engine, builders: dict[int, OutputBuilder], show_
                 advance(1)
 
 
-def _prepare_prompt(model: ModelFacts, prompt: object) -> Prompt:
+def _prepare_prompt(facts: ModelFacts, prompt: object) -> Prompt:
     """Takes text, a list of token ids, {"prompt": text} or {"prompt_token_ids": ids}."""
     if isinstance(prompt, Mapping):
         unknown = prompt.keys() - {"prompt", "prompt_token_ids"}
         if unknown:
             raise RequestError(f"A prompt's keys are prompt and prompt_token_ids, not {unknown.pop()!r}.")
         if "prompt_token_ids" in prompt:
-            prepared = prepare(model, _as_integers(prompt["prompt_token_ids"]))
+            prepared = prepare(facts, _as_integers(prompt["prompt_token_ids"]))
             return prepared._replace(text=prompt.get("prompt"))
         prompt = prompt.get("prompt")
     if isinstance(prompt, str):
-        return prepare(model, prompt)
+        return prepare(facts, prompt)
     if isinstance(prompt, list | tuple):
-        return prepare(model, _as_integers(prompt))
+        return prepare(facts, _as_integers(prompt))
     raise RequestError(f"A prompt must be text or {{'prompt_token_ids': [...]}}, not {repr(prompt)[:80]}.")
 
 

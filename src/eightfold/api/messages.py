@@ -69,7 +69,7 @@ class Command(NamedTuple):
     submission: Submission | None  # None aborts the request
 
 
-class Load(NamedTuple):
+class SchedulerStats(NamedTuple):
     running: int = 0
     waiting: int = 0
     cache_usage: float = 0.0
@@ -78,7 +78,7 @@ class Load(NamedTuple):
 
 class Report(NamedTuple):
     deltas: list[Delta]
-    load: Load
+    stats: SchedulerStats
 
 
 class Channel:

@@ -44,19 +44,19 @@ class Completion:
         choice: int,
         sequence: Sequence,
         prompt_logprobs: PromptLogprobs,
-        model: ModelFacts,
+        facts: ModelFacts,
     ) -> None:
         self.request_id = request_id
         self.sequence = sequence
         self.prompt_logprobs = prompt_logprobs
         self._choice = choice
-        self._eos_ids = model.eos_ids
+        self._eos_ids = facts.eos_ids
         self._output_length = 0
         self._sent_characters = 0
         self._sent_prefill = False
         self._detokenizer = None
-        if model.tokenizer and sequence.params.detokenize:
-            self._detokenizer = Detokenizer(model.tokenizer, sequence.token_ids, sequence.params)
+        if facts.tokenizer and sequence.params.detokenize:
+            self._detokenizer = Detokenizer(facts.tokenizer, sequence.token_ids, sequence.params)
 
     def check(self, token: int) -> None:
         """Raises RequestError if the sampler had no valid token to give."""
@@ -123,26 +123,26 @@ def make_completions(
     prompt: list[int],
     checked: CheckedParams,
     grammar: "LLMatcher | None",
-    model: ModelFacts,
+    facts: ModelFacts,
 ) -> list[Completion]:
     """Returns a prompt's `n` completions. Raises RequestError if the model cannot take the prompt."""
-    _check_prompt(prompt, model)
+    _check_prompt(prompt, facts)
     params = checked.params
     prompt_logprobs = PromptLogprobs(params.prompt_logprobs)
     completions = []
     for index in range(params.n):
         sequence = Sequence(
             list(prompt),
-            max_length=min(len(prompt) + (params.max_tokens or model.context), model.context),
+            max_length=min(len(prompt) + (params.max_tokens or facts.context), facts.context),
             params=params,
             seed=None if params.seed is None else params.seed + index,
-            stop_ids=model.eos_ids.union(params.stop_token_ids or ()),
+            stop_ids=facts.eos_ids.union(params.stop_token_ids or ()),
         )
         if grammar is not None or params.allowed_token_ids or params.bad_words:
             sequence.constraint = Constraint(checked.allowed, checked.bad_words, grammar)
         if index == 0 and params.prompt_logprobs is not None:
-            sequence.unscored = range(1, len(prompt))
-        completions.append(Completion(request_id, first_choice + index, sequence, prompt_logprobs, model))
+            sequence.prompt_logprobs_left = range(1, len(prompt))
+        completions.append(Completion(request_id, first_choice + index, sequence, prompt_logprobs, facts))
     return completions
 
 
@@ -153,12 +153,12 @@ def _not_finite() -> ModelError:
     )
 
 
-def _check_prompt(prompt: list[int], model: ModelFacts) -> None:
+def _check_prompt(prompt: list[int], facts: ModelFacts) -> None:
     if not prompt:
         raise RequestError("The prompt is empty.")
-    if len(prompt) >= model.context:
+    if len(prompt) >= facts.context:
         raise RequestError(
             f"The prompt has {len(prompt)} tokens, which leaves no room for output in a context of "
-            f"{model.context}. Shorten it, or raise max_model_len."
+            f"{facts.context}. Shorten it, or raise max_model_len."
         )
-    model.check_token_ids(prompt, "prompt")
+    facts.check_token_ids(prompt, "prompt")

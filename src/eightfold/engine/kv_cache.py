@@ -9,7 +9,7 @@ class PagePool:
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self.holders = [0] * count  # reference counts
+        self.ref_counts = [0] * count
         self._free = OrderedDict.fromkeys(range(count))  # the next to be reused comes first
         self._by_digest: dict[bytes, int] = {}
         self._digests: dict[int, bytes] = {}
@@ -22,7 +22,7 @@ class PagePool:
         page, _ = self._free.popitem(last=False)
         if page in self._digests:
             del self._by_digest[self._digests.pop(page)]
-        self.holders[page] = 1
+        self.ref_counts[page] = 1
         return page
 
     def find(self, digests: Iterable[bytes]) -> list[int]:
@@ -37,16 +37,16 @@ class PagePool:
 
     def share(self, page: int) -> None:
         self._free.pop(page, None)
-        self.holders[page] += 1
+        self.ref_counts[page] += 1
 
-    def publish(self, page: int, digest: bytes) -> None:
+    def cache_page(self, page: int, digest: bytes) -> None:
         """Offers a full page for reuse. If a page with this digest is cached already, it stays."""
         if digest not in self._by_digest:
             self._by_digest[digest] = page
             self._digests[page] = digest
 
     def release(self, page: int) -> None:
-        self.holders[page] -= 1
-        if self.holders[page] == 0:
+        self.ref_counts[page] -= 1
+        if self.ref_counts[page] == 0:
             self._free[page] = None
             self._free.move_to_end(page, last=page in self._digests)  # cached pages are reused last

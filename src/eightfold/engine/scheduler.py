@@ -129,16 +129,16 @@ class Scheduler:
         if sequence is None:
             return False
         cached = []
-        if self._prefix_caching and not sequence.unscored:  # cached tokens would yield no logprobs
+        if self._prefix_caching and not sequence.prompt_logprobs_left:  # cached tokens yield no logprobs
             # The last token is always computed, as its logits are needed.
             cached = self.pool.find(self._digests(sequence, (sequence.length - 1) // self._page_size))
-        shared = sum(self.pool.holders[page] > 0 for page in cached)  # these take no free page
+        shared = sum(self.pool.ref_counts[page] > 0 for page in cached)  # these take no free page
         if self._pages_for(sequence.length) - shared > self.pool.free:
             return False
         for page in cached:
             self.pool.share(page)
         sequence.pages.extend(cached)
-        sequence.published = len(cached)
+        sequence.offered_pages = len(cached)
         sequence.computed = len(cached) * self._page_size
         if sequence.cached_tokens is None:  # it is admitted for the first time
             sequence.cached_tokens = sequence.computed
@@ -154,34 +154,34 @@ class Scheduler:
             sequence.pages.append(self.pool.allocate())
         # Each layer writes a whole step's keys before it reads any, so pages can be shared at once.
         # But a decode step may do both in one kernel, so a page that a single token fills must wait.
-        sequence.computed = stop if count > 1 else start
-        self._publish(sequence)
+        self._cache_full_pages(sequence, stop if count > 1 else start)
         sequence.computed = stop
 
-        # Row p predicts token p + 1, so this chunk scores the positions up to and including `stop`.
-        scores = sequence.unscored[: max(stop + 1 - sequence.unscored.start, 0)]
-        sequence.unscored = sequence.unscored[len(scores) :]
+        # Row p predicts token p + 1, so this chunk yields prompt logprobs up to and including `stop`.
+        left = sequence.prompt_logprobs_left
+        logprob_positions = left[: max(stop + 1 - left.start, 0)]
+        sequence.prompt_logprobs_left = left[len(logprob_positions) :]
         samples = stop == sequence.length
         sequence.pending += samples
-        return Chunk(sequence, start, stop, samples, scores)
+        return Chunk(sequence, start, stop, samples, logprob_positions)
 
     def _release(self, sequence: Sequence) -> None:
-        self._publish(sequence)
+        self._cache_full_pages(sequence, sequence.computed)
         # Later pages are released first, and so evicted first: they are useless without the earlier ones.
         for page in reversed(sequence.pages):
             self.pool.release(page)
         del sequence.pages[:]
         sequence.computed = 0
-        sequence.published = 0
+        sequence.offered_pages = 0
 
-    def _publish(self, sequence: Sequence) -> None:
-        """Offers the sequence's full pages to the prefix cache."""
-        full = min(sequence.computed, len(sequence.token_ids)) // self._page_size
-        if self._prefix_caching and full > sequence.published:
+    def _cache_full_pages(self, sequence: Sequence, tokens: int) -> None:
+        """Offers the prefix cache the pages that the sequence's first `tokens` tokens fill."""
+        full = min(tokens, len(sequence.token_ids)) // self._page_size
+        if self._prefix_caching and full > sequence.offered_pages:
             digests = self._digests(sequence, full)
-            for index in range(sequence.published, full):
-                self.pool.publish(sequence.pages[index], digests[index])
-            sequence.published = full
+            for index in range(sequence.offered_pages, full):
+                self.pool.cache_page(sequence.pages[index], digests[index])
+            sequence.offered_pages = full
 
     def _digests(self, sequence: Sequence, pages: int) -> list[bytes]:
         """The hash is cryptographic, since a collision would hand one user another's context."""

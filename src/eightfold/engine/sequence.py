@@ -15,7 +15,7 @@ class Sequence:
     params: SamplingParams = field(default_factory=SamplingParams)
     seed: int | None = None
     stop_ids: frozenset[int] = frozenset()
-    unscored: range = range(0)  # prompt positions whose logprobs are wanted and not yet scheduled
+    prompt_logprobs_left: range = range(0)  # the positions that are wanted and not yet scheduled
     constraint: Constraint | None = None
     salt: bytes = b""  # only sequences with the same salt share cached pages
     adapter: Any = None  # a LoRA `Adapter`. Its type needs torch, which the scheduler must not import
@@ -32,7 +32,7 @@ class Sequence:
     adapter_slot: int = -1  # its LoRA slot in the latest step that it is in
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     digests: list[bytes] = field(default_factory=list)  # hash of each full page and all pages before it
-    published: int = 0  # how many of its pages were offered to the prefix cache
+    offered_pages: int = 0  # how many of its pages were offered to the prefix cache
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.token_ids)
@@ -49,4 +49,4 @@ class Chunk(NamedTuple):
     start: int
     stop: int
     samples: bool  # it reaches the sequence's end, so it yields a token
-    scores: range = range(0)  # prompt positions whose logprobs it yields
+    prompt_logprobs: range = range(0)  # the positions whose logprobs it yields

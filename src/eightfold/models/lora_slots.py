@@ -52,7 +52,7 @@ class LoraSlots:
             slots[digest] = slot  # only now, as Ctrl-C may leave a slot half written
         return slots
 
-    def made_up(self, seed: int, device: torch.device) -> Adapter:
+    def dummy_adapter(self, seed: int, device: torch.device) -> Adapter:
         """A random adapter for the canary, strong enough for a fault to show."""
         draw = Draw(seed, device)
         shapes, rank, dtype, _ = self.targets

@@ -61,10 +61,10 @@ class EngineQuotas:
 
 def body_quotas() -> dict[range, Quota]:
     """A quota for each range of byte offsets, so that huge bodies cannot crowd out ordinary ones."""
-    borders = [border for border in limits.LANE_BORDERS if border >= limits.SMALL_BODY_BYTES]
-    description = f"{limits.MAX_LANE_BYTES // limits.MIB} MiB for request bodies of this size"
+    borders = [border for border in limits.BODY_SIZE_BORDERS if border >= limits.SMALL_BODY_BYTES]
+    description = f"{limits.MAX_QUEUED_BODY_BYTES // limits.MIB} MiB for request bodies of this size"
     return {
-        range(start, stop): Quota(limits.MAX_LANE_BYTES, description)
+        range(start, stop): Quota(limits.MAX_QUEUED_BODY_BYTES, description)
         for start, stop in pairwise([*borders, sys.maxsize])
     }
 
@@ -96,13 +96,13 @@ class Upload:
         self._parts = []
 
 
-class Lanes:
+class TokenizerThreads:
     """Threads that parse, template and tokenize. A request waits only behind those of about its own size."""
 
     def __init__(self) -> None:
-        self._threads = [ThreadPoolExecutor(1) for _ in range(len(limits.LANE_BORDERS) + 1)]
+        self._threads = [ThreadPoolExecutor(1) for _ in range(len(limits.BODY_SIZE_BORDERS) + 1)]
 
     async def run(self, work: Callable[[bytes], Result], upload: Upload) -> Result:
-        thread = self._threads[bisect_left(limits.LANE_BORDERS, upload.size)]
-        # The lane holds the upload and not its bytes, so that a client who hangs up frees them at once.
+        thread = self._threads[bisect_left(limits.BODY_SIZE_BORDERS, upload.size)]
+        # The queue holds the upload and not its bytes, so that a client who hangs up frees them at once.
         return await asyncio.get_running_loop().run_in_executor(thread, lambda: work(upload.content()))

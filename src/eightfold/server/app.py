@@ -13,7 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 import eightfold
 from eightfold.api.async_llm import AsyncLLM, EngineStoppedError
 from eightfold.errors import RequestError
-from eightfold.server.admission import EngineQuotas, Lanes
+from eightfold.server.admission import EngineQuotas, TokenizerThreads
 from eightfold.server.errors import APIError
 from eightfold.server.json_reply import Sender, error_response, json_response
 from eightfold.server.metrics import Metrics
@@ -32,7 +32,7 @@ Result = TypeVar("Result")
 def make_app(model: ServedModel, llm: AsyncLLM, metrics: Metrics) -> FastAPI:
     options = model.options
     state = ServerState(llm, metrics, EngineQuotas(options.max_num_queued_reqs), Sender())
-    lanes = Lanes()
+    tokenizer_threads = TokenizerThreads()
     app = FastAPI(openapi_url=None, root_path=options.root_path)
     app.add_middleware(RequestGuard, options=options)
     if options.allowed_origins:  # outside the guard, because a browser's preflight request has no key
@@ -52,7 +52,7 @@ def make_app(model: ServedModel, llm: AsyncLLM, metrics: Metrics) -> FastAPI:
             return reader(model, body)
 
         with closing(request.scope["upload"]) as upload, state.quotas.completions.hold(1):
-            return await lanes.run(work, upload)
+            return await tokenizer_threads.run(work, upload)
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:

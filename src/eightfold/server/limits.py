@@ -12,10 +12,10 @@ KEEP_ALIVE_SECONDS = 75  # longer than clients' and load balancers' own, so that
 
 # Bodies
 MIN_UPLOAD_BYTES_PER_SECOND = 8 * KIB
-# Each lane is a thread that parses and tokenizes the bodies of one size range. These are the ranges' borders.
-LANE_BORDERS = (4 * KIB, 32 * KIB, 256 * KIB, 2 * MIB)
+# One thread parses and tokenizes the bodies of each size range. These are the ranges' borders.
+BODY_SIZE_BORDERS = (4 * KIB, 32 * KIB, 256 * KIB, 2 * MIB)
 SMALL_BODY_BYTES = 32 * KIB  # a body up to this size is accepted however many larger ones are waiting
-MAX_LANE_BYTES = 128 * MIB  # of bodies that are not yet tokenized, for each lane above that size
+MAX_QUEUED_BODY_BYTES = 128 * MIB  # not yet tokenized, for each size range above SMALL_BODY_BYTES
 # Parsing holds Python's interpreter lock, for a time that grows with the count of values.
 MAX_JSON_VALUES = 2**21
 MAX_JSON_STRINGS_AND_CONTAINERS = 2**18

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from eightfold.api.messages import EngineInfo, Load, Submission
+from eightfold.api.messages import EngineInfo, SchedulerStats, Submission
 from eightfold.engine.delta import Delta
 
 Metric = TypeVar("Metric", Counter, Gauge, Histogram)
@@ -40,7 +40,7 @@ class Metrics:
             make(Gauge, f"{name}_cache_usage_perc", "Share of the KV cache in use.") for name in ("kv", "gpu")
         ]
         self._preemptions = make(Counter, "num_preemptions", "Sequences preempted.")
-        self._load = Load()
+        self._stats = SchedulerStats()
         self.prompt_tokens = make(Counter, "prompt_tokens", "Prompt tokens.")
         self.generation_tokens = make(Counter, "generation_tokens", "Tokens generated.")
         self.cache_queries = make(Counter, "prefix_cache_queries", "Tokens looked up in the prefix cache.")
@@ -67,13 +67,13 @@ class Metrics:
         cache_info = Gauge("vllm:cache_config_info", "The KV cache.", list(cache), registry=registry)
         cache_info.labels(**cache).set(1)
 
-    def set_load(self, load: Load) -> None:
-        self._running.set(load.running)
-        self._waiting.set(load.waiting)
+    def set_stats(self, stats: SchedulerStats) -> None:
+        self._running.set(stats.running)
+        self._waiting.set(stats.waiting)
         for gauge in self._usage:
-            gauge.set(load.cache_usage)
-        self._preemptions.inc(load.preemptions - self._load.preemptions)
-        self._load = load
+            gauge.set(stats.cache_usage)
+        self._preemptions.inc(stats.preemptions - self._stats.preemptions)
+        self._stats = stats
 
     def request_stats(self, submission: Submission, arrived: float) -> "RequestStats":
         self.asked_n.observe(submission.params.n)

@@ -99,7 +99,7 @@ async def _serve(
         ssl_keyfile=options.ssl_keyfile,
     )
     server = _Server(config, options, listener, llm)
-    llm.attach(on_load=metrics.set_load, on_death=server.stop_soon)
+    llm.attach(on_stats=metrics.set_stats, on_death=server.stop_soon)
     gc.freeze()
     sys.setswitchinterval(_SWITCH_SECONDS)
     host, port = listener.getsockname()[:2]

@@ -31,7 +31,7 @@ class OutputFormat:
     several_calls: bool = False
 
 
-def build_grammar(model: ModelFacts, output_format: OutputFormat, thinking: think.Thinking) -> str | None:
+def build_grammar(facts: ModelFacts, output_format: OutputFormat, thinking: think.Thinking) -> str | None:
     """Returns None if the output may be anything. Reasoning is never constrained; what follows it is."""
     rules: dict[str, str] = {}
     alternatives = []
@@ -45,13 +45,13 @@ def build_grammar(model: ModelFacts, output_format: OutputFormat, thinking: thin
             rules[f"arguments{index}"] = _json_rule(schema)
             calls.append((function.name, f"arguments{index}"))
         # Every model gets the Hermes format: Qwen was trained on it, and others need only fill it in.
-        rules["call"] = hermes.call_rule(model, calls)
+        rules["call"] = hermes.call_rule(facts, calls)
         alternatives.append('call ("\\n" call)*' if output_format.several_calls else "call")
     if not alternatives:
         return None
-    if model.tokenizer is None:
+    if facts.tokenizer is None:
         raise RequestError("An output format needs a tokenizer, and none is loaded.")
-    reasoning, reasoning_rules = think.reasoning_grammar(model, thinking)
+    reasoning, reasoning_rules = think.reasoning_grammar(facts, thinking)
     rules = {"start": f"{reasoning} ({' | '.join(alternatives)})", **rules, **reasoning_rules}
     return _NO_FORCING + "".join(f"{name}: {rule}\n" for name, rule in rules.items())
 

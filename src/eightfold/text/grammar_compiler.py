@@ -68,15 +68,15 @@ class GrammarCompiler:
     get a slow attempt, for which it waits behind other slow schemas.
     """
 
-    def __init__(self, model: ModelFacts) -> None:
-        self._model = model
+    def __init__(self, facts: ModelFacts) -> None:
+        self._facts = facts
         self._cache = _Cache(CACHE_BYTES)
         self._quick = _Attempt(cpu_seconds=0.05, threads=ThreadPoolExecutor(2))
         self._slow = _Attempt(cpu_seconds=2, threads=ThreadPoolExecutor(1))
 
     def warm_up(self) -> None:
         """Builds llguidance's tokenizer, which holds the GIL for up to a second and so would stall steps."""
-        if self._model.tokenizer is not None:
+        if self._facts.tokenizer is not None:
             with suppress(Exception):  # only a request with a grammar should fail, and it gets the error
                 _ = self._tokenizer
 
@@ -92,7 +92,7 @@ class GrammarCompiler:
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
-        return self._model.load_grammar_tokenizer()
+        return self._facts.load_grammar_tokenizer()
 
     def _submit(self, attempt: _Attempt, lark: str, result: Future[LLMatcher]) -> None:
         # A pool starts its threads inside `submit`. Their stack size is a setting of the whole process.

@@ -28,7 +28,7 @@ class Prompt(NamedTuple):
 
 
 def prepare(
-    model: ModelFacts,
+    facts: ModelFacts,
     source: str | list[int] | Conversation,
     *,
     output_format: OutputFormat | None = None,
@@ -48,22 +48,22 @@ def prepare(
     continues_message = False
     if isinstance(source, Conversation):
         continues_message = bool(source.template_kwargs.get("continue_final_message"))
-        source = render_chat(model.require_tokenizer(), source)
+        source = render_chat(facts.require_tokenizer(), source)
     elif not source and not allow_empty:  # checked now, because the tokenizer may add a start token
         raise RequestError("The prompt is empty.", "prompt")
 
     text = source if isinstance(source, str) else None
     thinking = thinking_after(text or "") if reasoning_parser else Thinking.OVER
-    grammar = build_grammar(model, output_format, thinking) if output_format else None
+    grammar = build_grammar(facts, output_format, thinking) if output_format else None
     starts_in_reasoning = thinking is Thinking.OPEN
     if reasoning_parser == "deepseek_r1" and thinking is Thinking.MAY_OPEN:
         # R1 always thinks first, and may leave out <think>. A grammar makes it write the tag.
         starts_in_reasoning = grammar is None and not continues_message
 
     if isinstance(source, str):
-        token_ids = _tokenize(model, source, add_special_tokens, truncation, max_tokens or model.context)
+        token_ids = _tokenize(facts, source, add_special_tokens, truncation, max_tokens or facts.context)
     else:
-        model.check_token_ids(source, "prompt")
+        facts.check_token_ids(source, "prompt")
         token_ids = source
     if truncation:
         token_ids = truncation.apply(token_ids)
@@ -71,10 +71,10 @@ def prepare(
 
 
 def _tokenize(
-    model: ModelFacts, text: str, add_special_tokens: bool, truncation: Truncation | None, max_tokens: int
+    facts: ModelFacts, text: str, add_special_tokens: bool, truncation: Truncation | None, max_tokens: int
 ) -> list[int]:
     """Tokenizes no more of the text than can be used."""
-    tokenizer = model.require_tokenizer()
+    tokenizer = facts.require_tokenizer()
     if truncation and truncation.tokens <= max_tokens:
         return tokenizer.encode_end(text, truncation.tokens, truncation.end, add_special_tokens)
     return tokenizer.encode(text, max_tokens, add_special_tokens)

@@ -132,7 +132,7 @@ class Runner:
             self._sample_tokens(step, hidden.index_select(0, self.buffer.sampled_rows(shape, count)))
         first_row = 0
         for chunk in chunks:
-            if chunk.scores:
+            if chunk.prompt_logprobs:
                 self._score_prompt(step, chunk, hidden[first_row:])
             first_row += chunk.stop - chunk.start
         if self.model.device.is_gpu:
@@ -171,8 +171,8 @@ class Runner:
         """`hidden` starts at the chunk's first row. Logits are large, so a few rows are scored at a time."""
         sequence = chunk.sequence
         max_rows = self._limits.logit_rows
-        for position in chunk.scores[::max_rows]:
-            tokens = sequence.token_ids[position : min(position + max_rows, chunk.scores.stop)]
+        for position in chunk.prompt_logprobs[::max_rows]:
+            tokens = sequence.token_ids[position : min(position + max_rows, chunk.prompt_logprobs.stop)]
             first_row = position - 1 - chunk.start  # a token is predicted by the row before it
             logits = self._logits(hidden[first_row : first_row + len(tokens)].clone())
             targets = upload(np.array(tokens, dtype=np.int64), self._device)

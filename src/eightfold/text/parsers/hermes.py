@@ -16,14 +16,14 @@ class ToolCall(NamedTuple):
     arguments: str  # JSON
 
 
-def call_rule(model: ModelFacts, functions: list[tuple[str, str]]) -> str:
+def call_rule(facts: ModelFacts, functions: list[tuple[str, str]]) -> str:
     """The Lark rule for one call. `functions` has each one's name, and the name of its arguments' rule."""
     alternatives = []
     for name, arguments_rule in functions:
         opening = f'\n{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
         alternatives.append(f"{json.dumps(opening)} {arguments_rule}")
-    start = model.special_token_rule(CALL_START) or json.dumps(CALL_START)
-    end = model.special_token_rule(CALL_END) or json.dumps(CALL_END)
+    start = facts.special_token_rule(CALL_START) or json.dumps(CALL_START)
+    end = facts.special_token_rule(CALL_END) or json.dumps(CALL_END)
     return f'{start} ({" | ".join(alternatives)}) "}}\\n" {end}'
 
 

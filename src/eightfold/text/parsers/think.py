@@ -27,13 +27,13 @@ def thinking_after(prompt: str) -> Thinking:
     return Thinking.MAY_OPEN
 
 
-def reasoning_grammar(model: ModelFacts, thinking: Thinking) -> tuple[str, dict[str, str]]:
+def reasoning_grammar(facts: ModelFacts, thinking: Thinking) -> tuple[str, dict[str, str]]:
     """Returns the Lark expression that goes before the answer, and the rules that it uses."""
     from llguidance import regex_to_lark
 
     if thinking is Thinking.OVER:
         return "", {}
-    end_token = model.special_token_rule(THINK_END)
+    end_token = facts.special_token_rule(THINK_END)
     if end_token:
         rules = {"thought": rf"/(?s:.*)/ {end_token}"}
     else:
@@ -41,7 +41,7 @@ def reasoning_grammar(model: ModelFacts, thinking: Thinking) -> tuple[str, dict[
     after_start = r"thought /\n{1,2}/?"
     if thinking is Thinking.OPEN:
         return after_start, rules
-    start = model.special_token_rule(THINK_START) or json.dumps(THINK_START)
+    start = facts.special_token_rule(THINK_START) or json.dumps(THINK_START)
     return f"({start} {after_start})?", rules
 
 

@@ -27,11 +27,11 @@ class CanaryBatch:
         self._config = model.config
         self._limits = limits
         self._pages = pages
-        made_up = []
+        dummies = []
         if model.adapters:
             seeds = range(min(model.adapters.count, 2))
-            made_up = [model.adapters.made_up(seed, model.device.torch) for seed in seeds]
-        self._adapters = [*made_up, None]
+            dummies = [model.adapters.dummy_adapter(seed, model.device.torch) for seed in seeds]
+        self._adapters = [*dummies, None]
 
     def steps(self) -> Iterator[CanaryStep]:
         sequences = self._short_sequences()
