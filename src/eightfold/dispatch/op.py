@@ -98,9 +98,9 @@ class Op:
     reference_capturable: bool = True
     # For an op that makes choices, such as routing: a reference that takes the kernel's result as its first
     # argument, and breaks near ties the same way.
-    following: Run | None = None
+    reference_given_result: Run | None = None
     # Its FP8 results are sums. A sum that nearly cancels can be many codes off and still within tolerance.
-    cancels: bool = False
+    sums_may_cancel: bool = False
     # For an op that adds to the residual stream, which the canary follows through the model.
     residual: Residual | None = None
     # Inputs for `eightfold tune`, where the trial's edge cases would not time like a real step.

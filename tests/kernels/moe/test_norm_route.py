@@ -34,7 +34,7 @@ def problem_for(router, count, **changes):
 def routed(problem, arguments, card):
     """The op's tolerance is the norm's, so the routes are held to the router's own as well."""
     result = assert_agrees(NORM_ROUTE, problem, card, arguments=arguments, kernel=KERNEL.name)
-    expected = ROUTE.following(result.routes, result.normed, *arguments[4:7])
+    expected = ROUTE.reference_given_result(result.routes, result.normed, *arguments[4:7])
     assert mismatch(result.routes, expected, ROUTE.tolerance(problem, False)) is None
     return result
 

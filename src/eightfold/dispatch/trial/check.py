@@ -27,8 +27,11 @@ def disagreement(
     op: Op, result: Any, arguments: tuple[Any, ...], untouched: tuple[Any, ...], tolerance: float
 ) -> str | None:
     """Runs the reference on `untouched`, and compares the results and what is left in the arguments."""
-    expected = op.following(result, *untouched) if op.following else op.reference(*untouched)
-    if fault := mismatch(result, expected, tolerance, op.cancels):
+    if op.reference_given_result:
+        expected = op.reference_given_result(result, *untouched)
+    else:
+        expected = op.reference(*untouched)
+    if fault := mismatch(result, expected, tolerance, op.sums_may_cancel):
         return fault
     if same_bits(arguments, untouched):
         return None

@@ -53,19 +53,19 @@ def _outline(value: Any) -> str:
     return "Tensor" if isinstance(value, Tensor) else type(value).__name__
 
 
-def mismatch(actual: Any, expected: Any, tolerance: float, cancels: bool = False) -> str | None:
+def mismatch(actual: Any, expected: Any, tolerance: float, sums_may_cancel: bool = False) -> str | None:
     """How two results differ, in one line, or None if they agree."""
     if _outline(actual) != _outline(expected):
         return f"returned {_outline(actual)}, expected {_outline(expected)}"
     ours = list(tensors_in(actual))
     theirs = list(tensors_in(expected))
     for index, (got, want) in enumerate(zip(ours, theirs, strict=True)):
-        if problem := _tensor_mismatch(got, want, tolerance, cancels):
+        if problem := _tensor_mismatch(got, want, tolerance, sums_may_cancel):
             return f"tensor {index}: {problem}" if len(theirs) > 1 else problem
     return None
 
 
-def _tensor_mismatch(got: Tensor, want: Tensor, tolerance: float, cancels: bool) -> str | None:
+def _tensor_mismatch(got: Tensor, want: Tensor, tolerance: float, sums_may_cancel: bool) -> str | None:
     if (got.shape, got.dtype, got.device) != (want.shape, want.dtype, want.device):
         forms = [f"{t.dtype} {list(t.shape)} on {t.device}" for t in (got, want)]
         return f"returned {forms[0]}, expected {forms[1]}"
@@ -76,7 +76,7 @@ def _tensor_mismatch(got: Tensor, want: Tensor, tolerance: float, cancels: bool)
     got = torch.atleast_2d(got.reshape(-1, *got.shape[-1:]))
     want = torch.atleast_2d(want.reshape(-1, *want.shape[-1:]))
     if want.dtype.itemsize == 1:
-        return _code_mismatch(got, want, tolerance * _TYPICAL_CODE if cancels else 0)
+        return _code_mismatch(got, want, tolerance * _TYPICAL_CODE if sums_may_cancel else 0)
     limits = torch.finfo(want.dtype)
     return _value_mismatch(got.double(), want.double(), tolerance, limits.smallest_normal * limits.eps)
 

@@ -136,5 +136,5 @@ ROPE_ATTENTION = Op(
         ),
     ),
     reference_capturable=False,
-    cancels=True,
+    sums_may_cancel=True,
 )

@@ -217,5 +217,5 @@ ATTENTION_QUANTIZE = then_quantize(
     Kernel(
         "triton", _quantizing_objections, build_from("eightfold.kernels.attention.triton", "build_quantizing")
     ),
-    cancels=True,
+    sums_may_cancel=True,
 )

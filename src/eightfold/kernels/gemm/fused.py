@@ -26,8 +26,8 @@ from eightfold.kernels.moe.op import (
     GROUPED_LINEAR,
     GROUPED_STREAM,
     GroupedProblem,
-    following_unlisted,
     grouped_linear,
+    reference_ignoring_unlisted_rows,
 )
 from eightfold.kernels.rowwise.op import (
     ADD_NORM,
@@ -93,14 +93,15 @@ def _gated_tolerance(problem: LinearProblem, takes_fp8: bool) -> float:
 
 def _gated(reference: Run, gemm: Op, *kernels: Kernel, quantizes: bool = False) -> Op:
     """The op that fuses `gemm` with the SiLU-multiply after it. It is named after `reference`."""
+    is_grouped = gemm is GROUPED_LINEAR
     return replace(
         gemm,
         name=reference.__name__,
         reference=reference,
         tolerance=_gated_tolerance,
         kernels=kernels,
-        following=partial(following_unlisted, reference) if gemm.following else None,
-        cancels=quantizes,
+        reference_given_result=partial(reference_ignoring_unlisted_rows, reference) if is_grouped else None,
+        sums_may_cancel=quantizes,
     )
 
 

@@ -161,7 +161,7 @@ def _combine_norm_inputs(problem: CombineProblem, tokens: int, _: bool, draw: Dr
     return pairs, shared, residual, weight, eps
 
 
-def following_unlisted(reference: Run, result: Any, *arguments: Any) -> Any:
+def reference_ignoring_unlisted_rows(reference: Run, result: Any, *arguments: Any) -> Any:
     """Runs a grouped GEMM's `reference`. Rows outside `starts` may hold anything, so it copies `result`'s."""
     expected = reference(*arguments)
     order, starts = arguments[4:6]
@@ -210,7 +210,7 @@ GROUPED_LINEAR = Op(
         ),
     ),
     reference_capturable=False,
-    following=partial(following_unlisted, grouped_linear),
+    reference_given_result=partial(reference_ignoring_unlisted_rows, grouped_linear),
     typical_inputs=_evenly_routed_inputs,
 )
 
@@ -247,6 +247,6 @@ COMBINE_NORM_QUANTIZE = Op(
             build_from("eightfold.kernels.moe.triton", "build_combine_norm_quantizing"),
         ),
     ),
-    cancels=True,
+    sums_may_cancel=True,
     residual=COMBINE_NORM.residual,
 )

@@ -116,9 +116,15 @@ def _quantize_objections(problem: QuantizeProblem, device: Device) -> list[str]:
     return objections
 
 
-def then_quantize(base: Op, reference: Run, *kernels: Kernel, cancels: bool = False) -> Op:
+def then_quantize(base: Op, reference: Run, *kernels: Kernel, sums_may_cancel: bool = False) -> Op:
     """The fusion of `base` with quantizing its first result. It has the problem and arguments of `base`."""
-    return replace(base, name=f"{base.name}_quantize", reference=reference, kernels=kernels, cancels=cancels)
+    return replace(
+        base,
+        name=f"{base.name}_quantize",
+        reference=reference,
+        kernels=kernels,
+        sums_may_cancel=sums_may_cancel,
+    )
 
 
 QUANTIZE = Op(

@@ -14,7 +14,7 @@ from eightfold.kernels.common.contracts import triton_objections
 from eightfold.kernels.common.fp8 import cdiv
 from eightfold.kernels.gemm.four_bit.coding import Coding, Table, dequantize, draw_weight, usual_table
 from eightfold.kernels.gemm.op import LinearProblem, gemm_tolerance
-from eightfold.kernels.moe.op import GROUPED_LINEAR, GroupedProblem, following_unlisted
+from eightfold.kernels.moe.op import GROUPED_LINEAR, GroupedProblem, reference_ignoring_unlisted_rows
 
 _FEW_TOKENS = 128  # with more, decoding a weight once beats decoding it for every tile of tokens
 _DECODED_AT_ONCE = 2**23  # elements; each needs 17 bytes of temporary memory to become float32
@@ -158,5 +158,5 @@ GROUPED_LINEAR_4BIT = Op(
         ),
     ),
     reference_capturable=False,
-    following=partial(following_unlisted, grouped_linear_4bit),
+    reference_given_result=partial(reference_ignoring_unlisted_rows, grouped_linear_4bit),
 )

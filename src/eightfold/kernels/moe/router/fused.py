@@ -9,7 +9,7 @@ from torch import Tensor
 from eightfold.dispatch import Device, Draw, Kernel, Op, Residual, build_from
 from eightfold.kernels.common.contracts import rounding_tolerance
 from eightfold.kernels.common.fp8 import GROUP, Quantized, cdiv, quantize
-from eightfold.kernels.moe.router.op import ROUTE, RouteProblem, Routes, Routing, route_following
+from eightfold.kernels.moe.router.op import ROUTE, RouteProblem, Routes, Routing, route_given_result
 from eightfold.kernels.moe.router.sm90.layout import Layout
 from eightfold.kernels.rowwise.op import ADD_NORM, NormProblem, add_norm
 
@@ -42,10 +42,10 @@ def norm_route(
     quantizes: bool,
 ) -> Routed:
     """`add_norm`, then `route` on its rounded result, which is also quantized if asked."""
-    return _following(None, x, residual, norm, eps, router, bias, routing, quantizes)
+    return _norm_route_given_result(None, x, residual, norm, eps, router, bias, routing, quantizes)
 
 
-def _following(
+def _norm_route_given_result(
     result: object,
     x: Tensor,
     residual: Tensor,
@@ -59,9 +59,9 @@ def _following(
     """Checks a kernel's routes against its own normed x, as one different rounding can change them."""
     normed, residual = add_norm(x, residual, norm, eps)
     if isinstance(result, Routed) and result.normed.shape == normed.shape:
-        routes = route_following(result.routes, result.normed, router, bias, routing)
+        routes = route_given_result(result.routes, result.normed, router, bias, routing)
     else:
-        routes = route_following(None, normed, router, bias, routing)
+        routes = route_given_result(None, normed, router, bias, routing)
     return Routed(normed, quantize(normed) if quantizes else None, residual, routes)
 
 
@@ -101,6 +101,6 @@ NORM_ROUTE = Op(
     make_inputs=make_inputs,
     tolerance=rounding_tolerance(2),
     kernels=(Kernel("cuda_sm90", _sm90_objections, build_from("eightfold.kernels.moe.router.sm90.launch")),),
-    following=_following,
+    reference_given_result=_norm_route_given_result,
     residual=Residual(argument=1, result=2),
 )

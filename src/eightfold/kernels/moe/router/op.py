@@ -69,10 +69,10 @@ def route(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> R
 
     A token's experts are distinct, even if its row is NaN.
     """
-    return route_following(None, x, weight, bias, routing)
+    return route_given_result(None, x, weight, bias, routing)
 
 
-def route_following(
+def route_given_result(
     chosen: object, x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing
 ) -> Routes:
     """`route`, with near ties broken as in `chosen`, if that is a kernel's result.
@@ -146,5 +146,5 @@ ROUTE = Op(
     make_inputs=make_inputs,
     tolerance=lambda *_: 1e-3,  # the weights' relative error equals the logits' absolute error
     kernels=(Kernel("triton", _objections, build_from("eightfold.kernels.moe.router.triton")),),
-    following=route_following,
+    reference_given_result=route_given_result,
 )
