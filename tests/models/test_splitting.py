@@ -74,15 +74,17 @@ class Echo(Group):
 def test_a_piece_travels_while_another_is_multiplied(tokens, count):
     group = Echo()
     pieces = SequenceParallel(group, tokens, torch.zeros(tokens, dtype=torch.int32), overlap=True)
-    own = pieces.scatter(torch.ones(tokens, 4))
+    own = pieces.reduce_scatter(torch.ones(tokens, 4))
 
-    def layer(x, bucket, adapters):
+    bucket = pieces.bucket
+
+    def layer(x, adapters):
         assert bucket.low <= len(x) == len(adapters) <= (bucket.high or tokens)
         group.events.append("gemm")
         return x
 
     group.events.clear()
-    assert pieces.around(layer, own).shape == own.shape
+    assert pieces.all_gather_matmul_reduce_scatter(layer, own).shape == own.shape
     assert (
         group.events == ["all_gather"] * count + ["wait", "gemm", "reduce_scatter"] * count + ["wait"] * count
     )
@@ -91,6 +93,8 @@ def test_a_piece_travels_while_another_is_multiplied(tokens, count):
 def test_fp8_rows_travel_with_their_scales():
     pieces, multiply = SequenceParallel(Echo(), 259, None, overlap=True), lambda x, *_: dequantize(*x)
     x = quantize(torch.randn(259, 200, generator=torch.Generator().manual_seed(0)))
-    own = pieces.scatter_from(multiply, x)
-    assert torch.equal(own, pieces.scatter(dequantize(*x)))
-    assert torch.equal(pieces.gather_into(multiply, quantize(own)), pieces.gather(dequantize(*quantize(own))))
+    own = pieces.matmul_reduce_scatter(multiply, x)
+    assert torch.equal(own, pieces.reduce_scatter(dequantize(*x)))
+    assert torch.equal(
+        pieces.all_gather_matmul(multiply, quantize(own)), pieces.all_gather(dequantize(*quantize(own)))
+    )

@@ -12,14 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eightfold.dispatch import Bucket
 from eightfold.dispatch.trial.compare import map_tensors
 from eightfold.kernels.common.fp8 import Quantized, cdiv
 from eightfold.kernels.gemm.op import bucket_of
 from eightfold.parallel import Group, Pending
 
 Rows = Tensor | Quantized
-Layer = Callable[[Any, Bucket, Tensor | None], Tensor]  # (x, bucket, adapters)
+Layer = Callable[[Any, Tensor | None], Tensor]  # (x, adapters)
 
 # Every piece reads the weights again, which for fewer tokens costs more than their transfer.
 _TOKENS_FOR_TWO_PIECES = 256
@@ -41,30 +40,30 @@ class SequenceParallel:
         self.bucket = bucket_of(self._gemm_rows)
         self._adapters = [None] * self._pieces if adapters is None else self._cut(adapters, filler=-1)
 
-    def gather(self, own: Tensor) -> Tensor:
+    def all_gather(self, own: Tensor) -> Tensor:
         """All of the step's tokens, from each rank's own rows."""
-        return self._joined(self._gathered(own))
+        return self._join(self._gather_pieces(own))
 
-    def scatter(self, part: Tensor) -> Tensor:
+    def reduce_scatter(self, part: Tensor) -> Tensor:
         """This rank's own rows of the sum of every rank's `part`."""
-        return self._scattered(self._cut(part))
+        return self._scatter_pieces(self._cut(part))
 
-    def gather_into(self, layer: Layer, own: Rows) -> Tensor:
-        """`layer(gather(own))`. The layer works on one piece while the later ones travel."""
-        return self._joined(self._through(layer, self._gathered(own)))
+    def all_gather_matmul(self, layer: Layer, own: Rows) -> Tensor:
+        """`layer(all_gather(own))`. The layer works on one piece while the later ones travel."""
+        return self._join(self._run_on_pieces(layer, self._gather_pieces(own)))
 
-    def scatter_from(self, layer: Layer, x: Rows) -> Tensor:
-        """`scatter(layer(x))`. One piece's result travels while the layer works on the next."""
-        return self._scattered(self._through(layer, self._cut(x)))
+    def matmul_reduce_scatter(self, layer: Layer, x: Rows) -> Tensor:
+        """`reduce_scatter(layer(x))`. One piece's result travels while the layer works on the next."""
+        return self._scatter_pieces(self._run_on_pieces(layer, self._cut(x)))
 
-    def around(self, layer: Layer, own: Rows) -> Tensor:
-        """`scatter(layer(gather(own)))`, for a layer in which no token needs another."""
-        return self._scattered(self._through(layer, self._gathered(own)))
+    def all_gather_matmul_reduce_scatter(self, layer: Layer, own: Rows) -> Tensor:
+        """`reduce_scatter(layer(all_gather(own)))`, for a layer in which no token needs another."""
+        return self._scatter_pieces(self._run_on_pieces(layer, self._gather_pieces(own)))
 
-    def _through(self, layer: Layer, pieces: Iterable[Rows]) -> Iterator[Tensor]:
-        return (layer(x, self.bucket, slots) for x, slots in zip(pieces, self._adapters, strict=True))
+    def _run_on_pieces(self, layer: Layer, pieces: Iterable[Rows]) -> Iterator[Tensor]:
+        return (layer(x, slots) for x, slots in zip(pieces, self._adapters, strict=True))
 
-    def _gathered(self, own: Any) -> Iterator[Any]:
+    def _gather_pieces(self, own: Any) -> Iterator[Any]:
         """Starts every transfer, and waits for each only when its piece is needed."""
         share = self._piece_rows // self._group.size
         pieces = [_rows(own, index * share, share) for index in range(self._pieces)]
@@ -75,7 +74,7 @@ class SequenceParallel:
         group = self._group
         return group.start_all_gather(x) if self._pieces > 1 else group.all_gather(x)
 
-    def _scattered(self, parts: Iterable[Tensor]) -> Tensor:
+    def _scatter_pieces(self, parts: Iterable[Tensor]) -> Tensor:
         if self._pieces == 1:  # with nothing to overlap, another stream would only add latency
             (part,) = parts
             return self._group.reduce_scatter(_padded(part, self._piece_rows))
@@ -87,7 +86,7 @@ class SequenceParallel:
         pieces = (_rows(x, index * size, size) for index in range(self._pieces))
         return [map_tensors(lambda part: _padded(part, size, filler), piece) for piece in pieces]
 
-    def _joined(self, pieces: Iterable[Tensor]) -> Tensor:
+    def _join(self, pieces: Iterable[Tensor]) -> Tensor:
         parts = list(pieces)
         return parts[0] if len(parts) == 1 else torch.cat(parts)[: self._tokens]
 

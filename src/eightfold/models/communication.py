@@ -10,7 +10,6 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from eightfold.dispatch import Bucket
 from eightfold.dispatch.chain import Call, Chain, Node, Section
 from eightfold.kernels.gemm.op import bucket_of
 from eightfold.layers.linear import Linear
@@ -104,32 +103,33 @@ class GatherScatter:
         qkv_proj = mixer.qkv_proj.nodes(kind.piece_bucket, "normed", "qkv")
         o_proj = mixer.o_proj.nodes(kind.piece_bucket, "attended", "hidden")
         return [
-            _in_pieces(SequenceParallel.gather_into, qkv_proj, "normed", "qkv"),
+            _in_pieces(SequenceParallel.all_gather_matmul, qkv_proj, "normed", "qkv"),
             *mixer.nodes(kind),
-            _in_pieces(SequenceParallel.scatter_from, o_proj, "attended", "hidden"),
+            _in_pieces(SequenceParallel.matmul_reduce_scatter, o_proj, "attended", "hidden"),
         ]
 
     def ffn(self, ffn: FFN, kind: StepKind) -> list[Node]:
         if isinstance(ffn, GatedMLP):
-            return [_in_pieces(SequenceParallel.around, ffn.nodes(kind.piece_bucket), "normed", "hidden")]
+            transfer = SequenceParallel.all_gather_matmul_reduce_scatter
+            return [_in_pieces(transfer, ffn.nodes(kind.piece_bucket), "normed", "hidden")]
         # MoE takes all tokens at once. An expert gets so few that reading its weights sets the pace.
-        return [_gather("normed"), *ffn.nodes(kind.bucket), _scatter("hidden")]
+        return [_all_gather("normed"), *ffn.nodes(kind.bucket), _reduce_scatter("hidden")]
 
     def after_last_norm(self) -> list[Node]:
-        return [_gather("normed")]
+        return [_all_gather("normed")]
 
     def _start_step(self, embedded: Tensor, step: Step) -> tuple[Tensor, Tensor, Step]:
         pieces = SequenceParallel(self._group, len(embedded), step.adapters, self._overlap)
-        hidden = pieces.scatter(embedded)
+        hidden = pieces.reduce_scatter(embedded)
         return hidden, torch.zeros_like(hidden), step._replace(sequence_parallel=pieces)
 
 
-def _gather(name: str) -> Call:
-    return Call(lambda rows, step: step.sequence_parallel.gather(rows), (name, "step"), (name,))
+def _all_gather(name: str) -> Call:
+    return Call(lambda rows, step: step.sequence_parallel.all_gather(rows), (name, "step"), (name,))
 
 
-def _scatter(name: str) -> Call:
-    return Call(lambda rows, step: step.sequence_parallel.scatter(rows), (name, "step"), (name,))
+def _reduce_scatter(name: str) -> Call:
+    return Call(lambda rows, step: step.sequence_parallel.reduce_scatter(rows), (name, "step"), (name,))
 
 
 def _in_pieces(
@@ -138,7 +138,7 @@ def _in_pieces(
     """Runs `nodes` on one piece of the step at a time, while `transfer` moves the others."""
 
     def drive(chain: Chain, x: Rows, step: Step) -> Tensor:
-        def run_piece(piece: Rows, _: Bucket, adapters: Tensor | None) -> Tensor:
+        def run_piece(piece: Rows, adapters: Tensor | None) -> Tensor:
             out: Tensor = chain(piece, step._replace(adapters=adapters))
             return out
 
