@@ -1,6 +1,6 @@
 """Qwen3-30B-A3B in block FP8 on two RTX 3090, where setting up async TP called a GEMM that needs sm_89.
 
-`tests/parallel/test_on_gpus.py` runs the same options on Ampere's kernels.
+`tests/engine/distributed/test_on_gpus.py` runs the same options on Ampere's kernels.
 """
 
 from eightfold.config.engine_options import EngineOptions

@@ -1,1 +1,1 @@
-"""End-to-end benchmarks, each set against what the hardware allows."""
+"""Measuring speed: end-to-end benchmarks with their roofline, kernel timing, and the tuner's search."""

@@ -112,7 +112,8 @@ def _norm_route(*parts: Stage) -> list[Stage]:
     quantizes = bool(quantize)
     problem = NormRouteProblem(**vars(replace(route.problem, tokens=route.bucket)), quantizes=quantizes)
     normed, residual = norm.outputs
-    outputs = normed, quantize[0].outputs[0] if quantize else "unused", residual, *route.outputs
+    normed_in_fp8 = quantize[0].outputs[0] if quantizes else "unused"
+    outputs = normed, normed_in_fp8, residual, *route.outputs
     return [_fuse(NORM_ROUTE, problem, parts, outputs=outputs, rearrange=lambda rest: (*rest, quantizes))]
 
 

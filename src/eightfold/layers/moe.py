@@ -62,7 +62,8 @@ class Router:
         self._bias = self._read_bias() if self._read_bias else None
 
     def stage(self, bucket: Bucket) -> Stage:
-        # One binary serves all the bounded buckets. The last bucket gets a problem, and a sort, of its own.
+        # All buckets with an upper limit share one problem, so the kernel is compiled once for them.
+        # The largest steps get their own problem, for which it uses taller tiles and sorts with more warps.
         problem = self._problem if bucket.high else replace(self._problem, tokens=bucket)
         return Stage(
             ROUTE,

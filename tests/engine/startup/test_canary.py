@@ -62,7 +62,7 @@ def norm_fusions_with(fault):
 
 FUSED_FAULTS = {
     stale_residual: "is given a stale residual",
-    wrong_norm_weight: "than the ops that it replaces",
+    wrong_norm_weight: "differently from the unfused ops",
 }
 
 

@@ -38,8 +38,10 @@ class WiringCheck:
     def run(self, shape: Shape) -> None:
         """Runs the step that the buffer holds, if it has a kernel that no earlier step had."""
         links = [link for link in self._model.links(shape.tokens, shape.decode_only) if link.binding]
+        checked_here = all(link.binding in self._checked for link in links)
         # A step holds collectives, so either all ranks run it or none does.
-        if all(self._findings.control.exchange(all(link.binding in self._checked for link in links))):
+        checked_on_each_rank = self._findings.control.exchange(checked_here)
+        if all(checked_on_each_rank):
             return
         fusions = {link: link.run for link in links if link.stage and link.stage.parts}
         for link, run in fusions.items():
@@ -84,7 +86,7 @@ class WiringCheck:
         unfused = _run_parts(link.stage, inputs)
         for name in link.outputs:
             if name in unfused and _differs(fused[name], unfused[name]):
-                self._findings.report(link.binding, f'gives another "{name}" than the ops that it replaces.')
+                self._findings.report(link.binding, f'computes "{name}" differently from the unfused ops.')
         return result
 
 
@@ -106,4 +108,5 @@ def _differs(fused: Any, unfused: Any) -> bool:
     sizes = unfused.float().norm(dim=1)
     errors = (fused.float() - unfused.float()).norm(dim=1)
     in_use = sizes > 0  # the rows of padding, and of other ranks' experts, are zero
-    return bool(2 * (errors > _TOLERANCE * sizes)[in_use].sum() > in_use.sum())
+    far_apart = in_use & (errors > _TOLERANCE * sizes)
+    return int(far_apart.sum()) > int(in_use.sum()) / 2

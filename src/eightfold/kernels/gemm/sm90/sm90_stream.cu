@@ -5,7 +5,8 @@
 // The weights' bytes set the pace, so everything here serves to keep memory busy:
 //
 //  - A block takes half an SM, so the next launch is resident while this one runs. It fills its ring with weights
-//    before it waits for its input, and so reads through the launch border and any small kernel between.
+//    before it waits for its input, so it prefetches them while the previous kernels still run (programmatic
+//    dependent launch, PDL).
 //  - The weight is wgmma's tall operand, and the tokens its narrow one. A tile is any multiple of 8 rows, to share
 //    N evenly; the instruction reads 64, and the rest of its result is dropped.
 //  - No thread ever touches a weight. A bfloat16 x is cut into two e4m3 terms, which hold its eight bits exactly,
@@ -14,7 +15,8 @@
 //
 // With NORM, x is (x + residual) * norm. The RMS is a factor on a whole row of the result, so it can wait until
 // the end. With GATED, a tile interleaves rows of the weight's two halves, and the result is silu(gate) * up.
-// With experts, `order` lists the output rows by expert, output row m takes row m / spread of x, and blocks persist.
+// With experts, `order` lists the output rows by expert, and blocks persist. `spread` is the number of output rows
+// for each row of x: top_k if x has a row for each token, else 1. Output row m takes row m / spread of x.
 //
 // Other macros: TOKENS and ROWS (of a tile); DEPTH (steps of 128 of K in a stage); STAGES; SPLITS; LOADERS (warps
 // that bring x); FP8_X; BLOCK_SCALES (else a row has one scale); CONSTANT_WEIGHT; EXPERTS (the most; or 0); BFLOAT16.
@@ -41,6 +43,8 @@ sm90_stream(const __grid_constant__ TensorMap w_map, const __grid_constant__ Ten
     prefetch_map(w_map);
     if (FP8_X) prefetch_map(x_map);
     for (int stage = 0; stage < STAGES; ++stage) {
+      // A stage is full after 1 arrival for the weights' TMA load, and 32 from the lanes that copy their scales.
+      // An FP8 x adds the same 1 + 32. A bfloat16 x adds one arrival from each loader warp.
       init_barrier(base + FULL + 8 * stage, 1 + 32 + (FP8_X ? 1 + 32 : LOADERS));
       init_barrier(base + EMPTY + 8 * stage, 4);
     }

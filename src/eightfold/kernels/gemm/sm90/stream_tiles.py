@@ -13,6 +13,18 @@ _MAX_STAGES = 16
 _MOE_SHARED_MEMORY = 88 * 1024
 _ALLOCATION_UNIT = 128  # shared memory is allocated in multiples of this many bytes
 _RESERVED_BYTES = 1024  # shared memory that CUDA reserves for each thread block
+_WEIGHT_SCALE_BYTES = 4 * 32  # in each pipeline stage: room for 32 float32 scales
+_BARRIER_BYTES = 2 * 8  # in each pipeline stage: its "full" and "empty" barriers
+_TALL_TILE_ROWS = 160  # of the GEMMs after a norm, only gate and up has tiles of more weight rows
+
+# The cost model's terms, fitted on an H100. A step is 128 along K, and a slab is 64 weight rows.
+_NS_PER_SLAB = 12  # to multiply, in each step
+_NS_PER_SLAB_COLUMN = 3.4  # more, for each of wgmma's columns
+_NS_PER_STAGE = 100
+_NS_TO_CONVERT = 60  # bfloat16 x to e4m3, in each step
+_NS_TO_CONVERT_PER_TOKEN = 25
+_NS_PER_SPLIT_SUM = 0.23  # to add one output element's parts, where K is split
+_MEMORY_BYTES_PER_NS = 3150
 
 
 class Form(NamedTuple):
@@ -41,7 +53,8 @@ class Tiling:
     def shared_memory(self, form: Form) -> int:
         columns = self.columns(form)
         slabs = cdiv(self.rows, 64)
-        stage = self.depth * ((self.rows + columns) * GROUP + 4 * columns) + 4 * 32 + 16
+        stage = self.depth * ((self.rows + columns) * GROUP + 4 * columns)
+        stage += _WEIGHT_SCALE_BYTES + _BARRIER_BYTES
         sums = 4 * self.tokens * (64 * slabs + 8) if form.experts else 0
         last_slab_ends = ((self.stages - 1) * self.rows + 64 * slabs) * self.depth * GROUP
         return max(self.stages * stage + sums, last_slab_ends)
@@ -59,8 +72,8 @@ class Tiling:
         layer's longest launch requests just over half an SM to prevent that, and the launches after it
         inherit its even spread.
         """
-        # With LoRA the gate and up GEMM is not gated. No other GEMM after a norm has tiles this tall.
-        longest = form.gated or (form.norm and self.splits == 1 and self.rows > 160)
+        # With LoRA the gate and up GEMM is not gated, so it is recognized by its tall tiles.
+        longest = form.gated or (form.norm and self.splits == 1 and self.rows > _TALL_TILE_ROWS)
         if longest:
             return _half_an_sm(device) + _ALLOCATION_UNIT
         return self.shared_memory(form)
@@ -120,9 +133,10 @@ def _nanoseconds(tiling: Tiling, problem: LinearProblem, device: Device, form: F
     blocks = problem.matrices * cdiv(problem.n, tiling.rows) * tiling.splits
     waves = cdiv(blocks, device.sm_count)
     steps = cdiv(problem.k // GROUP, tiling.splits)
-    multiplying = cdiv(tiling.rows, 64) * (12 + 3.4 * tiling.columns(form)) + 100 / tiling.depth
-    converting = 0 if form.fp8_x else 60 + 25 * tiling.tokens
+    per_slab = _NS_PER_SLAB + _NS_PER_SLAB_COLUMN * tiling.columns(form)
+    multiplying = cdiv(tiling.rows, 64) * per_slab + _NS_PER_STAGE / tiling.depth
+    converting = 0 if form.fp8_x else _NS_TO_CONVERT + _NS_TO_CONVERT_PER_TOKEN * tiling.tokens
     work = steps * max(multiplying, converting) * (0.2 + 0.8 * waves)
-    memory = problem.matrices * problem.n * problem.k / 3150
-    adding_splits = 0.23 * tiling.tokens * tiling.rows * waves if tiling.splits > 1 else 0
+    memory = problem.matrices * problem.n * problem.k / _MEMORY_BYTES_PER_NS
+    adding_splits = _NS_PER_SPLIT_SUM * tiling.tokens * tiling.rows * waves if tiling.splits > 1 else 0
     return math.cbrt(memory**3 + work**3) + adding_splits
