@@ -54,7 +54,7 @@ class SharedTrials(Trials):
 
 
 def require_same_plan(control: ControlPlane, plan: Plan) -> None:
-    """A problem that several ranks have must get the same kernel. Unequal shards give other problems too."""
+    """Ranks must bind the same kernel to a problem. With unequal shards, not all have each problem."""
     bindings = {f"{binding.op.name} {binding.problem}": binding for binding in plan}
     labels = {key: binding.kernel.label for key, binding in bindings.items()}
     for rank, theirs in enumerate(control.exchange(labels)):

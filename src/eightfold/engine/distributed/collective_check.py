@@ -21,7 +21,8 @@ def check_collectives(
     group = control.group
     seed = torch.ones((), dtype=torch.int64, device=device)
     with control.startup_watchdog():
-        if not all(control.exchange(bool(_are_right(group, seed, dtype)))):
+        right_here = bool(_collectives_are_right(group, seed, dtype))
+        if not all(control.exchange(right_here)):
             raise EightfoldError(
                 "Collectives between the ranks give wrong results. On GPUs the usual cause is faulty peer "
                 "access: try NCCL_P2P_DISABLE=1."
@@ -32,22 +33,22 @@ def check_collectives(
         fault = None
         control.cleanups.append(captured.clear)
         try:
-            captured.capture([_DUMMY_SHAPE], lambda _: _are_right(group, seed, dtype))
+            captured.capture([_DUMMY_SHAPE], lambda _: _collectives_are_right(group, seed, dtype))
         except Exception as error:
             fault = f"cannot be captured ({summarize(error)})"
         faults = control.exchange(fault)
         if not any(faults):
             seed += 1  # new inputs, so that a replay that did nothing cannot pass
-            faults = control.exchange(
-                None if captured.replay(_DUMMY_SHAPE) else "give wrong results in a graph"
-            )
+            fault = None if captured.replay(_DUMMY_SHAPE) else "give wrong results in a graph"
+            faults = control.exchange(fault)
         captured.clear()
-    if any(faults):
-        notice(f"Running without CUDA graphs: collectives {next(filter(None, faults))}.")
-    return not any(faults)
+    reported = [fault for fault in faults if fault]
+    if reported:
+        notice(f"Running without CUDA graphs: collectives {reported[0]}.")
+    return not reported
 
 
-def _are_right(group: Group, seed: Tensor, dtype: torch.dtype) -> Tensor:
+def _collectives_are_right(group: Group, seed: Tensor, dtype: torch.dtype) -> Tensor:
     """Runs every collective on small integers, whose sums are exact in any order. Returns a bool tensor."""
     matches = []
     for size in _SIZES:

@@ -46,7 +46,7 @@ class SharedRunner(Runner):
                 case [_Command.LOGITS, rows, *_]:
                     super()._logits(self._group.broadcast(self._empty(rows, self.model.config.hidden)))
                 case [_Command.ADAPTER, slot, *_]:
-                    super()._write_adapter(slot, self._broadcast(Adapter(b"", {})))
+                    super()._write_adapter(slot, self._broadcast_adapter(Adapter(b"", {})))
 
     def _run(self, shape: Shape) -> Tensor:
         self._control.send_command(_Command.STEP, *shape, shape in self.graphs, self.buffer.length)
@@ -59,14 +59,15 @@ class SharedRunner(Runner):
 
     def _write_adapter(self, slot: int, adapter: Adapter) -> None:
         self._control.send_command(_Command.ADAPTER, slot)
-        super()._write_adapter(slot, self._broadcast(adapter))
+        super()._write_adapter(slot, self._broadcast_adapter(adapter))
 
-    def _broadcast(self, adapter: Adapter) -> Adapter:
+    def _broadcast_adapter(self, adapter: Adapter) -> Adapter:
         """Returns rank 0's adapter. Its files may have changed since, or be missing on other machines."""
         assert self.model.adapters is not None
         shapes = self.model.adapters.targets.shapes
         own = adapter.modules  # empty on every rank but 0
-        lora_ranks = self._control.broadcast([len(own[name].a) if name in own else 0 for name in shapes])
+        own_lora_ranks = [len(own[name].a) if name in own else 0 for name in shapes]
+        lora_ranks = self._control.broadcast(own_lora_ranks)  # 0 for a module that the adapter leaves alone
         used = [(name, r, *shapes[name]) for name, r in zip(shapes, lora_ranks, strict=True) if r]
         # All factors are views of one tensor, so that one broadcast sends them.
         sizes = []

@@ -19,9 +19,8 @@ from eightfold.parallel.follower import run_follower_rank
 
 def _work(arguments: RankArguments, control: ConnectedControlPlane) -> None:
     options = shared_options(control.store, model=arguments.model, device=arguments.device)
-    device = (
-        INTERPRETER if arguments.device == INTERPRETER.arch else find_device(arguments.device, options.arch)
-    )
+    is_interpreted = arguments.device == INTERPRETER.arch
+    device = INTERPRETER if is_interpreted else find_device(arguments.device, options.arch)
     if device.is_gpu:
         torch.cuda.set_device(device.torch)
     register_packed_kernels(arguments.kernels)
