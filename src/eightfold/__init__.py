@@ -4,6 +4,7 @@ The names in `__all__` and in `eightfold.ops` are public. Everything else is pri
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from eightfold.errors import EightfoldError
@@ -35,7 +36,14 @@ _MODULE_OF = {
     "SamplingParams": "eightfold.config.sampling_params",
     "reference": "eightfold.plugins",
     "register_kernel": "eightfold.plugins",
+    "CompletionOutput": "eightfold.api.outputs",
+    "Logprob": "eightfold.engine.logprobs",
+    "RequestOutput": "eightfold.api.outputs",
 }
+
+# Results and parameters that users pickled with the first release look for their classes in these modules.
+for _old_module in ("outputs", "sampling_params", "lora_request", "compilation_config"):
+    sys.modules[f"eightfold.engine.{_old_module}"] = sys.modules[__name__]
 
 
 def __getattr__(name: str) -> Any:

@@ -240,6 +240,33 @@ def test_the_cpu_path_imports_no_triton(tiny):
     subprocess.run([sys.executable, "-c", script, tiny.folder], check=True)
 
 
+def test_loading_a_tokenizer_imports_no_compiler(tiny):
+    script = (
+        "import sys, eightfold;"
+        "eightfold.LLM(sys.argv[1], device='cpu').generate('hi');"
+        "assert 'torch._dynamo' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script, tiny.folder], check=True)
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("outputs", "RequestOutput"),
+        ("outputs", "CompletionOutput"),
+        ("outputs", "Logprob"),
+        ("sampling_params", "SamplingParams"),
+        ("lora_request", "LoRARequest"),
+        ("compilation_config", "CompilationConfig"),
+        ("compilation_config", "PassConfig"),
+    ],
+)
+def test_pickles_of_the_first_release_find_their_classes(module, name):
+    script = "import pickle, sys; assert pickle.load(sys.stdin.buffer).__name__ == sys.argv[1]"
+    pickled_class = f"ceightfold.engine.{module}\n{name}\n.".encode()
+    subprocess.run([sys.executable, "-c", script, name], input=pickled_class, check=True)
+
+
 def test_tokenizer_json_wins_over_the_class_that_is_named_beside_it(tmp_path):
     write_tiny(tmp_path, tokenizer=True).edit_config(
         "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast"

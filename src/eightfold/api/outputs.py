@@ -27,9 +27,8 @@ class RequestOutput:
     prompt: str | None
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
-    prompt_logprobs: list[TokenLogprobs | None] | None = (
-        None  # None for the first token, which nothing predicts
-    )
+    # Its first entry is None, since nothing predicts the first token.
+    prompt_logprobs: list[TokenLogprobs | None] | None = None
     num_cached_tokens: int = 0
     error: Exception | None = None
     lora_request: LoRARequest | None = None

@@ -64,7 +64,7 @@ def _has_vocabulary(files: ModelFiles) -> bool:
 
 def _load_backend(folder: Path, family: str) -> Any:
     """Loads from a UTF-8 copy of the folder: Transformers would keep a chat template's byte order mark."""
-    from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
+    from transformers import PreTrainedTokenizerFast
 
     with tempfile.TemporaryDirectory() as clean:
         text_files = [path for pattern in _TEXT_FILES for path in folder.glob(pattern)]
@@ -83,6 +83,8 @@ def _load_backend(folder: Path, family: str) -> Any:
             # and DeepSeek's distilled Llamas name a class that turns their text to garbage.
             backend = PreTrainedTokenizerFast.from_pretrained(clean)
         else:
+            from transformers import AutoConfig, AutoTokenizer  # these cost seconds, and 150 MB
+
             config = AutoConfig.for_model(family)
             backend = AutoTokenizer.from_pretrained(clean, config=config, trust_remote_code=False)
     backend.name_or_path = str(folder)
