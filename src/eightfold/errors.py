@@ -22,7 +22,9 @@ class ModelError(RequestError):
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to append to an error about an unknown name; empty if nothing is close."""
-    close = difflib.get_close_matches(name, list(known), n=1)
+    known = list(known)
+    completions = [candidate for candidate in known if candidate.startswith(name)]
+    close = completions if len(completions) == 1 else difflib.get_close_matches(name, known, n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 

@@ -114,6 +114,11 @@ def test_a_config_file(serve, encoding, newline):
         ("--lora-modules a=x a=y", "", "two adapters"),
         ("--config absent.yaml", "", "Cannot read absent.yaml"),
         ("--config c.yaml", "port: 1\napi-key: s3cret: x", "Line 2 of c.yaml"),
+        ("--config c.yaml", "api-key:\ts3cret", "Line 1 of c.yaml is not valid YAML: it has a tab"),
+        ("--config c.yaml", "port: 1\n--- s3cret", "Line 2 of c.yaml is not valid YAML: --- starts"),
+        ("--config c.yaml", "port: 1\n# \x00", "Line 2 of c.yaml has a byte that is not text"),
+        ("--enforce-eager true", "", "takes no true or false"),
+        ("--tensor 2", "", "Did you mean '--tensor-parallel-size'?"),
         ("--config c.yaml", "port=1", "a flag and its value"),
         ("--config c.yaml", "enforce-eager: 3", "true or false"),
         ("--config c.yaml", "enable-eplb: true", "--enable-eplb is not supported"),
@@ -147,6 +152,16 @@ def test_a_key_that_a_config_file_garbles_is_refused_and_not_shown(serve, value)
     Path("c.yaml").write_text(f"api-key: {value}\nport: 0\n")
     said = serve("m --config c.yaml")
     assert said.startswith("error: ") and "s3cret" not in said
+
+
+def test_a_flag_that_may_be_repeated_takes_a_list_in_a_config_file(serve):
+    Path("c.yaml").write_text("kernel:\n  - linear=reference\n  - quantize=triton")
+    assert serve("m --config c.yaml")[0].kernel == {"linear": "reference", "quantize": "triton"}
+
+
+def test_a_value_that_yaml_reads_as_false_stays_text(serve):
+    Path("c.yaml").write_text("revision: off")
+    assert serve("m --config c.yaml")[0].revision == "off"
 
 
 def test_a_key_with_punctuation_works_in_quotes(serve):
@@ -239,7 +254,6 @@ def test_a_model_never_becomes_a_key(serve, keys):
         ("api-key: &$s3cret", "expected alphabetic or numeric character"),
         ("api-key: !s3'cret x", "could not determine a constructor for the tag"),
         ("api-key: [&s3cret a, &s3cret b]", "found duplicate anchor"),
-        ("--- s3cret", "expected a single document in the stream"),
     ],
 )
 def test_a_yaml_error_is_whole_and_quotes_nothing_from_the_file(serve, line, problem):

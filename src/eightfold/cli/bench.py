@@ -42,7 +42,7 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     show_plan: ShowPlan = False,
 ) -> None:
-    """Measure tokens/s, GB/s and the fraction of the hardware's limit that they reach."""
+    """Measure tokens/s and GB/s against the hardware's limit."""
     chosen = [choice(*_WORKLOADS).check("--workload", name) for name in workload or _WORKLOADS]
 
     from eightfold.bench.roofline import find_peaks

@@ -19,9 +19,13 @@ _SHORT_FLAGS = ("-tp", "-cc", *vllm_flags.OTHER_SPELLINGS)
 
 
 def read_config_file(
-    path: str, switches: Collection[str], list_flags: Collection[str], is_known: Callable[[str], bool]
+    path: str,
+    switches: Collection[str],
+    value_flags: Collection[str],
+    list_flags: Collection[str],
+    is_known: Callable[[str], bool],
 ) -> Iterator[Flag]:
-    """`switches` take no value, and `list_flags` take several."""
+    """`switches` take no value, `value_flags` are known to take one, and `list_flags` take several."""
     values, texts = _load(path)
     for position, (key, value) in enumerate(values.items(), start=1):
         flag = _flag_named(str(key))
@@ -40,7 +44,7 @@ def read_config_file(
         if flag in list_flags:
             pairs = zip(text, value, strict=True) if isinstance(value, list) else [(text, value)]
             yield Flag(flag, [_as_argument(*pair) for pair in pairs])
-        elif isinstance(value, bool) and "." not in flag:
+        elif isinstance(value, bool) and "." not in flag and flag not in value_flags:
             yield Flag(flag if value else _opposite(flag))
         elif flag in switches:
             raise EightfoldError(f"In {path}, {key} should be true or false.")
@@ -63,9 +67,11 @@ def _load(path: str) -> tuple[dict[Any, Any], dict[Any, Any]]:
         # A missing colon is noticed only on a later line.
         mark = error.context_mark if error.context == "while scanning a simple key" else error.problem_mark
         line = mark.line + 1 if mark else "?"
+        raise EightfoldError(f"Line {line} of {path} is not valid YAML: {_describe_problem(error)}") from None
+    except yaml.reader.ReaderError as error:
+        line = content[: error.position].count(b"\n") + 1
         raise EightfoldError(
-            f"Line {line} of {path} is not valid YAML: {_describe_problem(error)}. "
-            "A value with punctuation may need quotes."
+            f"Line {line} of {path} has a byte that is not text. Save it as UTF-8."
         ) from None
     except (ValueError, KeyError):  # from a tag such as !!int, whose error quotes the value
         raise EightfoldError(f"{path} has a value that YAML cannot read. It may need quotes.") from None
@@ -77,14 +83,18 @@ def _load(path: str) -> tuple[dict[Any, Any], dict[Any, Any]]:
 
 
 def _describe_problem(error: "MarkedYAMLError") -> str:
-    """YAML's own words, without any text that they quote from the file."""
+    """The cause and its remedy, without any text that YAML's own message quotes from the file."""
     problem = error.problem or ""
+    if r"'\t'" in problem:
+        return "it has a tab. Use spaces."
+    if "another document" in problem:
+        return "--- starts a second document. Remove that line."
     if error.context and not error.context.startswith("while"):  # then `problem` only ends its sentence
         problem = error.context.partition(";")[0]
     problem = problem.partition(", but ")[0]
-    if problem.startswith(("expected", "could not find expected")):
-        return problem  # it quotes only YAML's punctuation
-    return re.sub(r" ?['\"].*['\"]", "", problem)
+    if not problem.startswith(("expected", "could not find expected")):  # these quote only YAML's punctuation
+        problem = re.sub(r" ?['\"].*['\"]", "", problem)
+    return f"{problem}. A value with punctuation may need quotes."
 
 
 def _flag_named(key: str) -> str:

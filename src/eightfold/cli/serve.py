@@ -81,6 +81,8 @@ class ServeCommand(Command):
     def _read_config_files(self, flags: list[Flag], has_model: bool) -> list[Flag]:
         """The flags of each --config file that neither the command line nor an earlier file has."""
         switches = [name for name in (*self.options, *vllm_flags.NO_EFFECT_SWITCHES) if self.is_switch(name)]
+        value_flags = [name for name in self.options if not self.is_switch(name)]
+        list_flags = [*_LIST_FLAGS, *(name for name, option in self.options.items() if option.multiple)]
         from_files: list[Flag] = []
         for config in flags:
             if config.spelling != "--config":
@@ -90,7 +92,7 @@ class ServeCommand(Command):
             given = {flag.spelling for flag in flags + from_files}
             if has_model:
                 given.add("--model")
-            in_file = read_config_file(config.values[0], switches, _LIST_FLAGS, self._is_known)
+            in_file = read_config_file(config.values[0], switches, value_flags, list_flags, self._is_known)
             from_files = [flag for flag in in_file if flag.spelling not in given] + from_files
         return from_files
 
@@ -105,7 +107,10 @@ def _find_model(flags: list[Flag], from_files: list[Flag], positionals: list[Pos
         if flag.spelling == "--model":
             candidates += [Positional(value) for value in flag.values]
     if len(candidates) > 1:
-        raise EightfoldError("More than one value belongs to no flag. Only MODEL may stand alone.")
+        raise EightfoldError(
+            "More than one value belongs to no flag. Only MODEL may stand alone. "
+            "A switch such as --enforce-eager takes no true or false."
+        )
     if any(flag.spelling == "--model" for flag in from_files):
         _reject_model_among_keys(flags)
     model = candidates[0] if candidates else _take_model_from_list(flags)

@@ -59,7 +59,8 @@ class Body(BaseModel):
             return cls.model_validate(given)
         except ValidationError as error:
             first = error.errors(include_url=False, include_input=False)[0]
-            where = ".".join(map(str, first["loc"]))[:200]
+            # For a union, pydantic's path also names the member that it tried, such as list[int].
+            where = ".".join(str(part) for part in first["loc"] if "[" not in str(part))[:200]
             param = str(first["loc"][0]) if where else None
             raise APIError(400, f"{where}: {first['msg']}.", param) from None
 
