@@ -5,51 +5,17 @@ matching columns. So each rank ends with one term of the result, and the terms m
 """
 
 from collections.abc import Callable
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from eightfold.dispatch.chain import Call, Chain, Node, Section
 from eightfold.kernels.gemm.op import bucket_of
-from eightfold.layers.linear import Linear
-from eightfold.layers.lora import LoraTarget
 from eightfold.layers.mlp import GatedMLP
-from eightfold.layers.moe import MoE
 from eightfold.layers.sequence_parallel import Layer, Rows, SequenceParallel
 from eightfold.layers.step import Step, StepKind
+from eightfold.models.block import FFN, Mixer
 from eightfold.parallel import Group
-
-
-class Mixer(Protocol):
-    """The part of a block that mixes tokens: attention or MLA."""
-
-    qkv_proj: Linear
-    o_proj: Linear
-    lora_targets: list[LoraTarget]
-    cache_scales: Tensor | None
-
-    def load(self) -> None: ...
-
-    def nodes(self, kind: StepKind) -> list[Node]:
-        """All that lies between its two projections: from "qkv" to "attended"."""
-
-
-FFN = GatedMLP | MoE
-
-
-class Communication(Protocol):
-    """Puts a parallelism's collectives around the layers. Each method gives nodes of the model's chain."""
-
-    def kind_of(self, tokens: int, decode_only: bool) -> StepKind: ...
-
-    def after_embedding(self) -> list[Node]: ...
-
-    def mixer(self, mixer: Mixer, kind: StepKind) -> list[Node]: ...
-
-    def ffn(self, ffn: FFN, kind: StepKind) -> list[Node]: ...
-
-    def after_last_norm(self) -> list[Node]: ...
 
 
 class AllReduce:

@@ -17,7 +17,8 @@ from eightfold.layers.attention import local_shape
 from eightfold.layers.embedding import Embedding, LMHead
 from eightfold.layers.norm import AddNorm
 from eightfold.layers.step import Step, StepKind
-from eightfold.models.communication import AllReduce, Communication, GatherScatter
+from eightfold.models.block import Communication
+from eightfold.models.communication import AllReduce, GatherScatter
 from eightfold.models.config import ModelConfig
 from eightfold.models.families import FAMILIES
 from eightfold.models.family import BlockParts, ModelNames

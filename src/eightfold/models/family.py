@@ -12,8 +12,7 @@ from eightfold.layers.mla import MLA, MLAConfig, MLANames
 from eightfold.layers.mlp import GatedMLP, MLPNames
 from eightfold.layers.moe import MoE, MoEConfig, MoENames
 from eightfold.layers.norm import AddNorm
-from eightfold.models.block import Block
-from eightfold.models.communication import FFN
+from eightfold.models.block import FFN, Block
 from eightfold.models.config import LayerConfig, ModelConfig
 from eightfold.models.fields import Fields
 
