@@ -12,7 +12,7 @@ from eightfold.server import limits
 from eightfold.server.openai.protocol import ConversationBody, GenerationBody
 from eightfold.server.served_model import ServedModel
 from eightfold.text.chat import Conversation
-from eightfold.text.grammar import structured_output_rule
+from eightfold.text.content_rule import structured_output_rule
 from eightfold.text.prepare import Prompt, Truncation
 
 _SAMPLING_FIELDS = [
