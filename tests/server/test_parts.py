@@ -21,9 +21,9 @@ from eightfold.server import limits, run
 from eightfold.server.admission import EngineQuotas, Upload, body_quotas
 from eightfold.server.errors import APIError
 from eightfold.server.json_reply import LazyList, _slices, json_pieces
-from eightfold.server.openai.protocol import CompletionBody
-from eightfold.server.openai.request import make_submission
 from eightfold.server.options import ServerOptions
+from eightfold.server.protocol import CompletionBody
+from eightfold.server.request import make_submission
 from eightfold.server.served_model import ServedModel
 from eightfold.text.prepare import Prompt
 

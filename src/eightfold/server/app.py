@@ -20,10 +20,10 @@ from eightfold.server.metrics import Metrics
 from eightfold.server.middleware import RequestGuard
 from eightfold.server.openai.chat import read_chat
 from eightfold.server.openai.completions import read_completion
-from eightfold.server.openai.protocol import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from eightfold.server.openai.response import GenerationResponse, ServerState
-from eightfold.server.openai.tokenize import TokenizerResponse, detokenize, tokenize
+from eightfold.server.protocol import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from eightfold.server.response import GenerationResponse, ServerState
 from eightfold.server.served_model import ServedModel
+from eightfold.server.tokenize import TokenizerResponse, detokenize, tokenize
 
 BodyT = TypeVar("BodyT", bound=Body)
 Result = TypeVar("Result")

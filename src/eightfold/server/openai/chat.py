@@ -4,10 +4,10 @@ from collections import Counter
 
 from eightfold.engine.delta import Delta
 from eightfold.engine.logprobs import Logprob, TokenLogprobs
+from eightfold.server.chat_request import ChatRequest, read_chat_request
 from eightfold.server.json_reply import Json, lazy_if_long
-from eightfold.server.openai.chat_request import ChatRequest, read_chat_request
-from eightfold.server.openai.protocol import ChatBody, Tool
 from eightfold.server.openai.writer import Writer, finite, likeliest_first
+from eightfold.server.protocol import ChatBody, Tool
 from eightfold.server.served_model import ServedModel
 from eightfold.text.parsers.events import Arguments, CallEnd, CallStart, Content, Reasoning
 

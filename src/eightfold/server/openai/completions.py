@@ -12,14 +12,14 @@ from eightfold.engine.logprobs import TokenLogprobs
 from eightfold.errors import RequestError
 from eightfold.server import limits
 from eightfold.server.json_reply import Json, lazy_if_long
-from eightfold.server.openai.protocol import CompletionBody
-from eightfold.server.openai.request import (
+from eightfold.server.openai.writer import Writer, finite, likeliest_first
+from eightfold.server.protocol import CompletionBody
+from eightfold.server.request import (
     make_submission,
     read_content_rule,
     read_sampling_params,
     read_truncation,
 )
-from eightfold.server.openai.writer import Writer, finite, likeliest_first
 from eightfold.server.served_model import ServedModel
 from eightfold.text.grammar import OutputFormat
 from eightfold.text.prepare import prepare

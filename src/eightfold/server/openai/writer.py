@@ -11,7 +11,7 @@ from eightfold.api.messages import Submission
 from eightfold.engine.delta import Delta
 from eightfold.engine.logprobs import Logprob, TokenLogprobs
 from eightfold.server.json_reply import Json, LazyList, lazy_if_long
-from eightfold.server.openai.protocol import GenerationBody, StreamOptions
+from eightfold.server.protocol import GenerationBody, StreamOptions
 from eightfold.server.served_model import ServedModel
 
 _MIN_LOGPROB = -9999.0  # JSON has no -inf

@@ -9,9 +9,9 @@ from starlette.types import Receive, Scope, Send
 from eightfold.errors import RequestError
 from eightfold.server import limits
 from eightfold.server.json_reply import Json, LazyList
-from eightfold.server.openai.protocol import DetokenizeBody, TokenizeBody
-from eightfold.server.openai.request import read_conversation
-from eightfold.server.openai.response import ServerState
+from eightfold.server.protocol import DetokenizeBody, TokenizeBody
+from eightfold.server.request import read_conversation
+from eightfold.server.response import ServerState
 from eightfold.server.served_model import ServedModel
 from eightfold.text.prepare import prepare
 from eightfold.text.tokenizer import TextTooLongError

@@ -9,7 +9,7 @@ from eightfold.api.messages import Submission
 from eightfold.config.sampling_params import SamplingParams
 from eightfold.errors import RequestError
 from eightfold.server import limits
-from eightfold.server.openai.protocol import ConversationBody, GenerationBody
+from eightfold.server.protocol import ConversationBody, GenerationBody
 from eightfold.server.served_model import ServedModel
 from eightfold.text.chat import Conversation
 from eightfold.text.content_rule import structured_output_rule

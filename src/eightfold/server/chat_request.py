@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from eightfold.api.messages import Submission
 from eightfold.errors import RequestError
-from eightfold.server.openai.protocol import ChatBody, Tool
-from eightfold.server.openai.request import (
+from eightfold.server.protocol import ChatBody, Tool
+from eightfold.server.request import (
     make_submission,
     read_content_rule,
     read_conversation,
