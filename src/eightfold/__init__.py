@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from eightfold.api.llm import LLM
     from eightfold.config.compilation_config import CompilationConfig, PassConfig
     from eightfold.config.lora_request import LoRARequest
-    from eightfold.config.sampling_params import SamplingParams
+    from eightfold.config.sampling_params import SamplingParams, StructuredOutputsParams
     from eightfold.plugins import reference, register_kernel
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "LoRARequest",
     "PassConfig",
     "SamplingParams",
+    "StructuredOutputsParams",
     "reference",
     "register_kernel",
 ]
@@ -34,6 +35,7 @@ _MODULE_OF = {
     "LoRARequest": "eightfold.config.lora_request",
     "PassConfig": "eightfold.config.compilation_config",
     "SamplingParams": "eightfold.config.sampling_params",
+    "StructuredOutputsParams": "eightfold.config.sampling_params",
     "reference": "eightfold.plugins",
     "register_kernel": "eightfold.plugins",
     "CompletionOutput": "eightfold.api.outputs",

@@ -129,7 +129,10 @@ BAD_COMPLETIONS = [
     ({"logprobs": 21}, "0 to 20"),
     ({"prompt_logprobs": -1}, "0 to 20"),
     ({"use_beam_search": True}, "use_beam_search is not supported"),
-    ({"structured_outputs": {"grammar": "x"}}, "grammar is not supported"),
+    ({"structured_outputs": {"grammar": "x"}}, "needs a rule `start"),
+    ({"structured_outputs": {"structural_tag": "{}"}}, "structural_tag is not supported"),
+    ({"structured_outputs": {"regex": "a", "regexp": "a"}}, "Unknown key of structured_outputs 'regexp'"),
+    ({"structured_outputs": {"regex": "a"}, "guided_regex": "b"}, "only one of"),
     ({"guided_regex": "(a"}, "cannot be enforced"),
     ({"guided_json": {"type": "thing"}}, "cannot be enforced"),
     ({"guided_json": {"$ref": "file:///absent"}}, "cannot be enforced"),
@@ -247,6 +250,27 @@ def test_thinking_is_set_apart_and_the_schema_follows_it(server):
 
     opened = server.chat_both_ways(HELLO, {"allowed_token_ids": [THINK]}, max_tokens=3).message
     assert (opened.reasoning, opened.content) == ("<think><think>", None)
+
+
+@pytest.mark.parametrize("grammar", ['start: "yes" | call\ncall: "no"', 'root ::= "yes" | "no"'])
+def test_a_grammar_follows_the_reasoning_and_leaves_room_for_calls(server, grammar):
+    extra = {"chat_template_kwargs": {"opening": "<think>\n"}, "guided_grammar": grammar}
+    fields = {"temperature": 1, "seed": 1, "logit_bias": {END_THINK: 3}, "max_tokens": 200}
+    message = server.chat_both_ways(HELLO, extra, **fields).message
+    assert message.reasoning and message.content in ("yes", "no")
+
+    extra = {"structured_outputs": {"grammar": grammar}}
+    fields = {"tools": TOOLS, "parallel_tool_calls": False, "max_tokens": 100}
+    y, n = server.http.post("/tokenize", json={"prompt": "yn", "add_special_tokens": False}).json()["tokens"]
+    (answer,) = server.chat(HELLO, extra, logit_bias={THINK: -100, y: 100}, **fields).choices
+    (call,) = server.chat(HELLO, extra, logit_bias={THINK: -100, y: -100, n: -100}, **fields).choices
+    assert (answer.message.content, call.finish_reason) == ("yes", "tool_calls")
+
+
+def test_a_json_schema_format_with_no_schema_takes_any_object(server):
+    fields = {"response_format": {"type": "json_schema", "json_schema": {"name": "x"}}, "max_tokens": 1}
+    (choice,) = server.chat(HELLO, logit_bias={THINK: -100}, **fields).choices
+    assert choice.message.content == "{"
 
 
 def test_required_tools(server):

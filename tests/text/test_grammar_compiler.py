@@ -3,8 +3,8 @@ from unittest import mock
 
 import pytest
 
+from eightfold.config.sampling_params import MAX_GRAMMAR_CHARACTERS
 from eightfold.errors import RequestError
-from eightfold.server import limits
 from eightfold.text import grammar_compiler
 from eightfold.text.model_facts import ModelFacts
 from tests.support.internals import engine_of
@@ -21,7 +21,7 @@ def test_the_grammar_cache_is_sized_in_bytes():
     for lark in small:
         cache.put(lark, "compiled")
     assert all(map(cache.get, small))
-    large = [letter * limits.MAX_GRAMMAR_CHARACTERS for letter in "abcdef"]
+    large = [letter * MAX_GRAMMAR_CHARACTERS for letter in "abcdef"]
     for lark in large:
         cache.put(lark, "compiled")
         cache.get(small[0])
@@ -56,3 +56,23 @@ def test_a_failed_warm_up_fails_only_grammars(compiler):
         compiler.warm_up()
         with pytest.raises(RuntimeError, match="unreadable"):
             compiler.compile('start: "a"').result()
+
+
+@pytest.mark.parametrize("token", ["<[3-5]>", "<|absent|>"])
+def test_the_trial_goes_on_past_any_special_token(compiler, token):
+    compiler._slow = compiler._slow._replace(cpu_seconds=0.1)
+    endless = '%json {"type": "integer", "multipleOf": 1000000000, "maximum": 1000000000000}'
+    with pytest.raises(RequestError, match="takes over"):
+        compiler.compile(f"start: {token} | {endless}").result()
+
+
+@pytest.mark.parametrize(
+    ("lark", "reason"),
+    [
+        ("start: /a(?=b)/", r"look-around.* is not supported"),
+        ('start: other\nother: "a" ) "b"', r'in the line `other: "a" \) "b"`'),
+    ],
+)
+def test_a_rejection_has_the_whole_reason(compiler, lark, reason):
+    with pytest.raises(RequestError, match=reason):
+        compiler.compile(lark).result()

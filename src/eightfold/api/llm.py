@@ -6,10 +6,12 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import count
 from typing import Any, Self
 
 import torch
+from llguidance import LLMatcher
 
 from eightfold.api.outputs import CompletionOutput, OutputBuilder, RequestOutput
 from eightfold.config.engine_options import EngineOptions
@@ -22,6 +24,9 @@ from eightfold.engine.engine import Engine
 from eightfold.engine.forks import require_owner
 from eightfold.errors import EightfoldError, RequestError
 from eightfold.text.chat import Conversation
+from eightfold.text.content_rule import structured_output_rule
+from eightfold.text.grammar import OutputFormat
+from eightfold.text.grammar_compiler import GrammarCompiler
 from eightfold.text.model_facts import ModelFacts
 from eightfold.text.prepare import Prompt, prepare
 
@@ -38,6 +43,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._engine: Engine | None = Engine(EngineOptions.from_keywords(model=model, **options))
+        self._grammar_compiler: GrammarCompiler | None = None
         self._lock = threading.Lock()
         self._owner_pid = os.getpid()
         self._request_ids = count()
@@ -110,6 +116,7 @@ class LLM:
             if self._engine:
                 self._engine.close()
             self._engine = None
+            self._grammar_compiler = None
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -129,7 +136,7 @@ class LLM:
     def _run(
         self,
         inputs: list[Any],
-        to_prompt: Callable[[ModelFacts, Any], Prompt],
+        to_prompt: Callable[..., Prompt],
         params: Params,
         loras: Loras,
         show_progress: bool,
@@ -142,15 +149,19 @@ class LLM:
 
         outputs = []
         builders: dict[int, OutputBuilder] = {}
+        formats: dict[int, OutputFormat | None] = {}  # prompts often share their parameters
         with self._lock:
             engine = self._open()
             try:
                 for given, own_params, lora in zip(inputs, all_params, all_loras, strict=True):
                     request_id = next(self._request_ids)
                     try:
-                        prompt = to_prompt(engine.facts, given)
                         checked = CheckedParams(own_params, engine.facts)
-                        engine.add(request_id, prompt.token_ids, checked, lora=lora)
+                        if id(own_params) not in formats:
+                            formats[id(own_params)] = _output_format(checked.params)
+                        prompt = to_prompt(engine.facts, given, output_format=formats[id(own_params)])
+                        grammar = self._compile(prompt.grammar) if prompt.grammar else None
+                        engine.add(request_id, prompt.token_ids, checked, lora=lora, grammar=grammar)
                     except RequestError as error:
                         outputs.append(_failed_output(request_id, given, error))
                         continue
@@ -172,6 +183,17 @@ class LLM:
             notice(f"Request {index} of this call failed: {failure}")
         return outputs
 
+    def _compile(self, grammar: str) -> LLMatcher:
+        if self._grammar_compiler is None:
+            self._grammar_compiler = GrammarCompiler(self._open().facts)
+        return self._grammar_compiler.compile(grammar).result()
+
+
+def _output_format(params: SamplingParams) -> OutputFormat | None:
+    if params.structured_outputs is None:
+        return None
+    return OutputFormat(structured_output_rule(params.structured_outputs))
+
 
 def _run_to_completion(engine: Engine, builders: dict[int, OutputBuilder], show_progress: bool) -> None:
     show = show_progress and len(builders) > 1 and sys.stderr.isatty()
@@ -183,20 +205,21 @@ def _run_to_completion(engine: Engine, builders: dict[int, OutputBuilder], show_
                 advance(1)
 
 
-def _prepare_prompt(facts: ModelFacts, prompt: object) -> Prompt:
+def _prepare_prompt(facts: ModelFacts, prompt: object, output_format: OutputFormat | None) -> Prompt:
     """Takes text, a list of token ids, {"prompt": text} or {"prompt_token_ids": ids}."""
+    prepare_source = partial(prepare, facts, output_format=output_format)
     if isinstance(prompt, Mapping):
         unknown = prompt.keys() - {"prompt", "prompt_token_ids"}
         if unknown:
             raise RequestError(f"A prompt's keys are prompt and prompt_token_ids, not {unknown.pop()!r}.")
         if "prompt_token_ids" in prompt:
-            prepared = prepare(facts, _as_integers(prompt["prompt_token_ids"]))
+            prepared = prepare_source(_as_integers(prompt["prompt_token_ids"]))
             return prepared._replace(text=prompt.get("prompt"))
         prompt = prompt.get("prompt")
     if isinstance(prompt, str):
-        return prepare(facts, prompt)
+        return prepare_source(prompt)
     if isinstance(prompt, list | tuple):
-        return prepare(facts, _as_integers(prompt))
+        return prepare_source(_as_integers(prompt))
     raise RequestError(f"A prompt must be text or {{'prompt_token_ids': [...]}}, not {repr(prompt)[:80]}.")
 
 

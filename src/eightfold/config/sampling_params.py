@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any, Self
 
-from pydantic import StrictFloat, StrictInt
+from pydantic import InstanceOf, StrictFloat, StrictInt, StrictStr
 
 from eightfold.config.rules import (
     BOOLEAN,
+    TEXT,
     TEXTS,
     Rule,
     dict_of,
@@ -20,6 +21,9 @@ from eightfold.config.rules import (
     validate,
 )
 from eightfold.errors import RequestError
+
+MAX_GRAMMAR_CHARACTERS = 256 * 2**10  # of all of a request's schemas together
+STRUCTURED_OUTPUT_KINDS = ("json", "regex", "choice", "grammar", "json_object")
 
 _GREEDY_TEMPERATURE = 1e-4
 _MAX_COMPLETIONS = 16_384
@@ -45,6 +49,42 @@ _LOGIT_BIAS = dict_of("a dict from token id to bias", integer(0).before(_read_to
 _STOP = TEXTS.where("non-empty strings", all).before(lambda stop: [stop] if isinstance(stop, str) else stop)
 _BAD_WORDS = TEXTS.where("strings that are not blank", lambda words: all(map(str.strip, words)))
 _SEED = integer(-(2**63), 2**64 - 1).after(lambda seed: None if seed == -1 else seed)
+_SCHEMA = Rule("a JSON schema, as an object or as its text", StrictStr | dict)
+_CHOICES = TEXTS.where("a list of non-empty strings", lambda choices: choices and all(choices))
+
+
+@dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """The format that the output must have. Give one of json, regex, choice, grammar and json_object."""
+
+    json: str | dict[str, Any] | None = option(None, _SCHEMA.or_none())
+    regex: str | None = option(None, TEXT.where("a regular expression", bool).or_none())
+    choice: list[str] | None = option(None, _CHOICES.or_none())
+    grammar: str | None = option(None, TEXT.where("a grammar in Lark or GBNF", str.strip).or_none())
+    json_object: bool | None = option(None, BOOLEAN.or_none())
+    # An object whose schema lists its keys gets no others, unless the schema has `additionalProperties`.
+    disable_additional_properties: bool = option(False, BOOLEAN)
+    # These have no effect: JSON is always written on one line, and there is one backend.
+    disable_any_whitespace: bool = option(False, BOOLEAN)
+    whitespace_pattern: str | None = option(None, TEXT.or_none())
+    disable_fallback: bool = option(False, BOOLEAN)
+
+    def __new__(cls, /, **keywords: Any) -> Self:
+        if "structural_tag" in keywords:
+            raise RequestError("structural_tag is not supported. Use tools, or a grammar.")
+        require_fields("key of structured_outputs", keywords, cls, RequestError)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        validate(self, RequestError)
+        kinds = [kind for kind in STRUCTURED_OUTPUT_KINDS if getattr(self, kind) not in (None, False)]
+        if len(kinds) != 1:
+            given = " and ".join(kinds) or "none"
+            wanted = ", ".join(STRUCTURED_OUTPUT_KINDS)
+            raise RequestError(f"structured_outputs needs one of {wanted}, but has {given}.")
+
+
+_STRUCTURED_OUTPUTS = Rule("a StructuredOutputsParams", InstanceOf[StructuredOutputsParams])
 
 
 @dataclass(kw_only=True)
@@ -81,6 +121,7 @@ class SamplingParams:
     prompt_logprobs: int | None = option(None, integer(-1).or_none())
     detokenize: bool = option(True, BOOLEAN)
     skip_special_tokens: bool = option(True, BOOLEAN)
+    structured_outputs: StructuredOutputsParams | None = option(None, _STRUCTURED_OUTPUTS.or_none())
 
     def __new__(cls, **keywords: Any) -> Self:
         require_fields("sampling parameter", keywords, cls, RequestError)

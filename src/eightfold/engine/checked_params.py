@@ -16,6 +16,8 @@ class CheckedParams:
         if not isinstance(params, SamplingParams):
             raise RequestError(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
         params = replace(params)  # making a copy checks any field that was changed after construction
+        if params.structured_outputs is not None:
+            params.structured_outputs = replace(params.structured_outputs)
         for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
             facts.check_token_ids(getattr(params, name), name)
         for name in ("logprobs", "prompt_logprobs"):

@@ -34,9 +34,6 @@ MAX_WORD_CHARACTERS = 256  # in a stop string or a bad word
 MAX_LISTED_TOKENS = 1024  # in logit_bias or stop_token_ids
 MAX_ALLOWED_TOKENS = 2**18  # in allowed_token_ids
 
-# Schemas
-MAX_GRAMMAR_CHARACTERS = 256 * KIB  # of all of a request's schemas together
-
 # Replies
 MAX_PROMPT_LOGPROBS = 2**24  # over a request's choices
 MAX_UNSENT_ENTRIES = 2**24  # generated tokens and their logprobs that wait for one client

@@ -23,7 +23,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "audio": (),
     "web_search_options": (),
     "prompt_embeds": (),
-    "guided_grammar": (),
     "structural_tag": (),
     "thinking_token_budget": (),
     "repetition_detection": (),
@@ -98,7 +97,7 @@ class StreamOptions(BaseModel):
 
 
 class JsonSchema(BaseModel):
-    content: dict[str, Any] = Field(alias="schema")
+    content: dict[str, Any] | None = Field(None, alias="schema")  # None takes any object
 
 
 class ResponseFormat(BaseModel):
@@ -144,6 +143,7 @@ class GenerationBody(Body):
     guided_json: Any = None
     guided_regex: Any = None
     guided_choice: Any = None
+    guided_grammar: Any = None
 
     @property
     def requested_tokens(self) -> int | None:

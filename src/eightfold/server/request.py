@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from eightfold.api.messages import Submission
-from eightfold.config.sampling_params import SamplingParams
+from eightfold.config.sampling_params import STRUCTURED_OUTPUT_KINDS, SamplingParams, StructuredOutputsParams
 from eightfold.errors import RequestError
 from eightfold.server import limits
 from eightfold.server.protocol import ConversationBody, GenerationBody
@@ -16,10 +16,11 @@ from eightfold.text.content_rule import structured_output_rule
 from eightfold.text.prepare import Prompt, Truncation
 
 _SAMPLING_FIELDS = [
-    field.name for field in fields(SamplingParams) if field.name in GenerationBody.model_fields
+    field.name
+    for field in fields(SamplingParams)
+    if field.name in GenerationBody.model_fields and field.name != "structured_outputs"
 ]
-# These keys of `structured_outputs` are ignored, because the output is valid without them.
-_WHITESPACE_HINTS = ("disable_any_whitespace", "whitespace_pattern")
+_FORMAT_OPTIONS = {field.name for field in fields(StructuredOutputsParams)} - set(STRUCTURED_OUTPUT_KINDS)
 
 
 def read_conversation(model: ServedModel, body: ConversationBody) -> Conversation:
@@ -46,20 +47,22 @@ def read_conversation(model: ServedModel, body: ConversationBody) -> Conversatio
 
 def read_content_rule(body: GenerationBody) -> str | None:
     """The grammar rule for `response_format`, `structured_outputs`, or the older `guided_*`."""
-    formats = [("json", body.guided_json), ("regex", body.guided_regex), ("choice", body.guided_choice)]
-    formats += [item for item in body.structured_outputs.items() if item[0] not in _WHITESPACE_HINTS]
+    entries = [(kind, getattr(body, f"guided_{kind}")) for kind in ("json", "regex", "choice", "grammar")]
+    entries += body.structured_outputs.items()
     response_format = body.response_format
     if response_format and response_format.type != "text":
-        if response_format.json_schema:
-            formats.append(("json", response_format.json_schema.content))
-        elif response_format.type == "json_object":
-            formats.append(("json_object", True))
+        if response_format.json_schema and response_format.json_schema.content is not None:
+            entries.append(("json", response_format.json_schema.content))
+        elif response_format.json_schema or response_format.type == "json_object":
+            entries.append(("json_object", True))
         else:
             raise RequestError("A response_format of type json_schema needs json_schema.schema.")
-    formats = [(kind, value) for kind, value in formats if value is not None and value is not False]
-    if len(formats) > 1:
+    entries = [(key[:40], value) for key, value in entries if value is not None and value is not False]
+    if all(key in _FORMAT_OPTIONS for key, _ in entries):
+        return None
+    if sum(key in STRUCTURED_OUTPUT_KINDS for key, _ in entries) > 1:
         raise RequestError("Give only one of response_format and the kinds of structured_outputs.")
-    return structured_output_rule(*formats[0]) if formats else None
+    return structured_output_rule(StructuredOutputsParams(**dict(entries)))
 
 
 def read_sampling_params(model: ServedModel, body: GenerationBody, **overrides: object) -> SamplingParams:
@@ -98,7 +101,6 @@ def make_submission(
     grammar = None
     for prompt in prompts:
         grammar = prompt.grammar  # the same for every prompt
-        _check_grammar_size(grammar)
         _check_context(len(prompt.token_ids), body.reserved_tokens, model.facts.context)
         packed.append(array("i", prompt.token_ids))
         tokens += len(prompt.token_ids) * params.n
@@ -118,13 +120,6 @@ def _check_stops_and_bad_words(body: GenerationBody) -> None:
         if any(len(word) > limits.MAX_WORD_CHARACTERS for word in words):
             message = f"An entry of {name} may have {limits.MAX_WORD_CHARACTERS} characters at most."
             raise RequestError(message, name)
-
-
-def _check_grammar_size(grammar: str | None) -> None:
-    if grammar and len(grammar) > limits.MAX_GRAMMAR_CHARACTERS:
-        raise RequestError(
-            f"The schemas have {len(grammar)} characters, and the limit is {limits.MAX_GRAMMAR_CHARACTERS}."
-        )
 
 
 def _check_context(prompt_tokens: int, output_tokens: int, context: int) -> None:

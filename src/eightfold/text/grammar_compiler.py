@@ -1,5 +1,6 @@
 """Compiles Lark grammars for the model's vocabulary, in threads beside the running engine."""
 
+import re
 import signal
 import subprocess
 import threading
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from eightfold.errors import RequestError, one_line
+from eightfold.errors import RequestError
 from eightfold.process import Child
 from eightfold.text import grammar_trial
 from eightfold.text.model_facts import ModelFacts
@@ -121,18 +122,36 @@ class GrammarCompiler:
 
     def _build(self, lark: str, cpu_seconds: float) -> LLMatcher | _Rejection:
         """Raises TimeoutError if the trial needs more than `cpu_seconds`."""
-        grammar = LLMatcher.grammar_from_lark(lark)
-        trial = Child(grammar_trial.__name__, grammar, cpu_seconds, output=subprocess.DEVNULL)
-        with trial.connection:
-            status = trial.wait()
+        trial = Child(grammar_trial.__name__, lark, cpu_seconds, output=subprocess.DEVNULL)
+        error = ""
+        with trial.connection, suppress(EOFError, OSError):
+            error = trial.connection.recv()
+        status = trial.wait()
         if status == -signal.SIGPROF:
             raise TimeoutError
         if status != 0:
             return _Rejection("it is nested too deeply, or needs too much memory to compile.")
+        if error:  # the trial stopped there, so the rest of the grammar is untried
+            return _Rejection(_explain(error))
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
         matcher.compute_bitmask()  # the first mask is the costly one, and may show a grammar to be too large
-        return _Rejection(one_line(matcher.get_error())) if matcher.is_error() else matcher
+        return _Rejection(_explain(matcher.get_error())) if matcher.is_error() else matcher
+
+
+def _explain(error: str) -> str:
+    """llguidance's error on one line. Its positions are in the whole grammar, which the user never saw."""
+    source_line = re.search(r"(?m)^ *\d+ \| (.*)\n +\^$", error)
+    reason = re.sub(r"(?m)^ *\d+ \| .*$|^ *\^+$|^(at )?\d+\(\d+\): |^<non-verbose/>$", "", error)
+    reason = " ".join(_shorten(line) for line in reason.splitlines()[:12] if line.strip())
+    if source_line and not source_line[1].startswith(("content:", "}")):
+        return f"{reason}, in the line `{_shorten(source_line[1])}`"
+    return reason
+
+
+def _shorten(line: str) -> str:
+    line = line.strip()
+    return line if len(line) <= 300 else f"{line[:200]} ... {line[-95:]}"
 
 
 def _resolve(result: Future[LLMatcher], outcome: LLMatcher | _Rejection | Exception) -> None:

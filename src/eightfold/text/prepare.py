@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from eightfold.config.sampling_params import MAX_GRAMMAR_CHARACTERS
 from eightfold.errors import RequestError
 from eightfold.text.chat import Conversation, render_chat
 from eightfold.text.grammar import OutputFormat, build_grammar
@@ -55,6 +56,10 @@ def prepare(
     text = source if isinstance(source, str) else None
     thinking = thinking_after(text or "") if reasoning_parser else Thinking.OVER
     grammar = build_grammar(facts, output_format, thinking) if output_format else None
+    if grammar and len(grammar) > MAX_GRAMMAR_CHARACTERS:
+        raise RequestError(
+            f"The schemas have {len(grammar)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}."
+        )
     starts_in_reasoning = thinking is Thinking.OPEN
     if reasoning_parser == "deepseek_r1" and thinking is Thinking.MAY_OPEN:
         # R1 always thinks first, and may leave out <think>. A grammar makes it write the tag.
