@@ -101,7 +101,7 @@ def make_app(model: ServedModel, llm: AsyncLLM, metrics: Metrics) -> FastAPI:
     return app
 
 
-async def _handle_error(_: Request, error: Exception) -> Response:
+async def _handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):  # an unknown route or method
         error = APIError(error.status_code, error.detail)
-    return error_response(error)
+    return error_response(error, request.scope["path"])

@@ -94,6 +94,7 @@ class Connection(HttpToolsProtocol):
 
     def __init__(self, *, timeout: float, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        self.url = b""  # uvicorn sets it only when a request begins
         self._timeout = timeout
         self._header_bytes = 0  # received since the parser last reached a body
         self._error: APIError | None = None  # why parsing was stopped
@@ -154,7 +155,8 @@ class Connection(HttpToolsProtocol):
 
     def send_400_response(self, msg: str) -> None:
         """Uvicorn calls it when the parser fails, or is stopped."""
-        self.transport.write(_raw_response(self._error or APIError(400, msg)))
+        path = self.url.partition(b"?")[0].decode("latin-1")
+        self.transport.write(_raw_response(self._error or APIError(400, msg), path))
         self.transport.close()
 
     def shutdown(self) -> None:
@@ -202,9 +204,9 @@ def _headers_too_large() -> APIError:
     return APIError(400, f"The URL and the headers are over this server's limit of {sizes}.")
 
 
-def _raw_response(error: APIError) -> bytes:
+def _raw_response(error: APIError, path: str = "") -> bytes:
     """For an error that comes before there is a request to answer."""
-    body = to_json(error.body())
+    body = to_json(error.body(path))
     headers = {"Content-Type": "application/json", "Content-Length": len(body), "Connection": "close"}
     lines = [f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}"]
     lines += [f"{name}: {value}" for name, value in (headers | (error.headers or {})).items()]

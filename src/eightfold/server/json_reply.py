@@ -87,9 +87,9 @@ def json_response(content: Any, status: int = 200, headers: dict[str, str] | Non
     return Response(to_json(content), status, headers, "application/json")
 
 
-def error_response(error: Exception) -> Response:
+def error_response(error: Exception, path: str) -> Response:
     api_error = APIError.of(error)
-    return json_response(api_error.body(), api_error.status, api_error.headers)
+    return json_response(api_error.body(path), api_error.status, api_error.headers)
 
 
 class Sender:

@@ -33,22 +33,26 @@ class RequestGuard:
         is_open = scope["path"] in self._open_paths
         try:
             if self._keys and not is_open:
-                self._require_key(headers.get("authorization", ""))
+                self._require_key(headers)
             if is_open or scope["method"] != "POST":  # these take no body, so uvicorn discards it
                 return await self._app(scope, receive, send)
             with closing(Upload(self._body_quotas)) as upload:
                 if await self._read(receive, upload, int(headers.get("content-length", 0))):
                     await self._serve_while_connected({**scope, "upload": upload}, receive, send)
         except APIError as error:
-            await error_response(error)(scope, receive, send)
+            await error_response(error, scope["path"])(scope, receive, send)
         return None
 
-    def _require_key(self, header: str) -> None:
-        scheme, _, key = header.partition(" ")
-        given = _digest(key.strip().encode("latin-1"))
-        matches = [hmac.compare_digest(given, known) for known in self._keys]  # all of them, in equal time
-        if not any(matches) or scheme.lower() != "bearer":
-            raise APIError(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
+    def _require_key(self, headers: Headers) -> None:
+        """OpenAI's clients send a bearer token. Anthropic's send that, `x-api-key`, or both."""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        keys = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        given = [_digest(key.strip().encode("latin-1")) for key in keys]
+        # A list, so that all are compared, in equal time.
+        matches = [hmac.compare_digest(digest, known) for digest in given for known in self._keys]
+        if not any(matches):
+            ways = "`Authorization: Bearer KEY` or `x-api-key: KEY`"
+            raise APIError(401, f"The API key is missing or wrong. Send it as {ways}.")
 
     async def _read(self, receive: Receive, upload: Upload, announced: int) -> bool:
         """Reads the body into `upload`. Returns False if the client hangs up first."""

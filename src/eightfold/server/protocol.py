@@ -49,6 +49,10 @@ class Body(BaseModel):
             raise APIError(400, f"The body is not valid JSON: {one_line(error)}") from error
         if not isinstance(given, dict):
             raise APIError(400, "The body must be a JSON object.")
+        return cls.from_fields(given)
+
+    @classmethod
+    def from_fields(cls, given: dict[str, Any]) -> Self:
         for name, harmless in _UNSUPPORTED.items():
             if given.get(name) not in (None, *harmless):
                 raise APIError(400, f"{name} is not supported.", name)
@@ -61,7 +65,7 @@ class Body(BaseModel):
             # For a union, pydantic's path also names the member that it tried, such as list[int].
             where = ".".join(str(part) for part in first["loc"] if "[" not in str(part))[:200]
             param = str(first["loc"][0]) if where else None
-            raise APIError(400, f"{where}: {first['msg']}.", param) from None
+            raise APIError(400, f"{where}: {first['msg'][:400]}.", param) from None
 
 
 def _check_value_count(text: str) -> None:

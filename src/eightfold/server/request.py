@@ -9,6 +9,7 @@ from eightfold.api.messages import Submission
 from eightfold.config.sampling_params import STRUCTURED_OUTPUT_KINDS, SamplingParams, StructuredOutputsParams
 from eightfold.errors import RequestError
 from eightfold.server import limits
+from eightfold.server.errors import ContextLengthError
 from eightfold.server.protocol import ConversationBody, GenerationBody
 from eightfold.server.served_model import ServedModel
 from eightfold.text.chat import Conversation
@@ -101,7 +102,8 @@ def make_submission(
     grammar = None
     for prompt in prompts:
         grammar = prompt.grammar  # the same for every prompt
-        _check_context(len(prompt.token_ids), body.reserved_tokens, model.facts.context)
+        if len(prompt.token_ids) + body.reserved_tokens > model.facts.context:
+            raise ContextLengthError(len(prompt.token_ids), body.reserved_tokens, model.facts.context)
         packed.append(array("i", prompt.token_ids))
         tokens += len(prompt.token_ids) * params.n
         if tokens > max_tokens:
@@ -120,14 +122,3 @@ def _check_stops_and_bad_words(body: GenerationBody) -> None:
         if any(len(word) > limits.MAX_WORD_CHARACTERS for word in words):
             message = f"An entry of {name} may have {limits.MAX_WORD_CHARACTERS} characters at most."
             raise RequestError(message, name)
-
-
-def _check_context(prompt_tokens: int, output_tokens: int, context: int) -> None:
-    needed = prompt_tokens + output_tokens
-    if needed > context:
-        # Clients look for "maximum context length" to know that they should shorten the prompt.
-        raise RequestError(
-            f"This model's maximum context length is {context} tokens, but the request needs "
-            f"{needed}: {prompt_tokens} for the prompt and {output_tokens} for the output.",
-            "max_tokens" if prompt_tokens < context else None,
-        )

@@ -1,6 +1,5 @@
 """Runs a submission on the engine and sends its response, as one JSON body or as server-sent events."""
 
-from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -12,15 +11,11 @@ from eightfold.engine.delta import Delta
 from eightfold.server import limits
 from eightfold.server.admission import EngineQuotas
 from eightfold.server.errors import APIError
-from eightfold.server.json_reply import Json, Sender, json_pieces
+from eightfold.server.json_reply import Sender
 from eightfold.server.metrics import Metrics
-from eightfold.server.openai.writer import Writer
+from eightfold.server.writer import STREAM_HEADERS, Writer
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_STREAM_HEADERS = [(name.encode(), value.encode()) for name, value in STREAM_HEADERS.items()]
 
 
 class ServerState(NamedTuple):
@@ -67,20 +62,13 @@ class GenerationResponse(Response):
         # The status waits for the first token, because until then the engine may still reject the request.
         deltas = await stream.take()
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        failure = None
         try:
             while True:
-                await sender.send_text(_events(self._writer.chunks(deltas)), send, last=False)
+                await sender.send_text(self._writer.events(deltas), send, last=False)
                 if stream.exhausted:
                     break
                 deltas = await stream.take()
-            last_chunks = self._writer.last_chunks()
         except Exception as error:
-            last_chunks = [APIError.of(error).body()]
-        await sender.send_text([*_events(last_chunks), "data: [DONE]\n\n"], send, last=True)
-
-
-def _events(chunks: Iterable[Json]) -> Iterator[str]:
-    for chunk in chunks:
-        yield "data: "
-        yield from json_pieces(chunk)
-        yield "\n\n"
+            failure = APIError.of(error)
+        await sender.send_text(self._writer.last_events(failure), send, last=True)

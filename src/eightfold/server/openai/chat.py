@@ -6,7 +6,7 @@ from eightfold.engine.delta import Delta
 from eightfold.engine.logprobs import Logprob, TokenLogprobs
 from eightfold.server.chat_request import ChatRequest, read_chat_request
 from eightfold.server.json_reply import Json, lazy_if_long
-from eightfold.server.openai.writer import Writer, finite, likeliest_first
+from eightfold.server.openai.writer import ChoicesWriter, finite, likeliest_first
 from eightfold.server.protocol import ChatBody, Tool
 from eightfold.server.served_model import ServedModel
 from eightfold.text.parsers.events import Arguments, CallEnd, CallStart, Content, Reasoning
@@ -16,7 +16,7 @@ def read_chat(model: ServedModel, body: ChatBody) -> "ChatWriter":
     return ChatWriter(model, body, read_chat_request(model, body))
 
 
-class ChatWriter(Writer):
+class ChatWriter(ChoicesWriter):
     id_prefix = "chatcmpl"
     response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"

@@ -12,7 +12,7 @@ from eightfold.engine.logprobs import TokenLogprobs
 from eightfold.errors import RequestError
 from eightfold.server import limits
 from eightfold.server.json_reply import Json, lazy_if_long
-from eightfold.server.openai.writer import Writer, finite, likeliest_first
+from eightfold.server.openai.writer import ChoicesWriter, finite, likeliest_first
 from eightfold.server.protocol import CompletionBody
 from eightfold.server.request import (
     make_submission,
@@ -115,7 +115,7 @@ class _TextOffsets:
         return start
 
 
-class CompletionWriter(Writer):
+class CompletionWriter(ChoicesWriter):
     id_prefix = "cmpl"
     response_object = "text_completion"
     chunk_object = "text_completion"

@@ -1,8 +1,8 @@
-"""Turns a request's deltas into OpenAI's JSON. Each route adds its own way of writing a choice."""
+"""What the writers of chat and completions share. Each adds its own way of writing a choice."""
 
 import time
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
 from itertools import chain
 from typing import ClassVar
@@ -10,23 +10,22 @@ from typing import ClassVar
 from eightfold.api.messages import Submission
 from eightfold.engine.delta import Delta
 from eightfold.engine.logprobs import Logprob, TokenLogprobs
+from eightfold.server.errors import APIError
 from eightfold.server.json_reply import Json, LazyList, lazy_if_long
 from eightfold.server.protocol import GenerationBody, StreamOptions
 from eightfold.server.served_model import ServedModel
+from eightfold.server.writer import Writer, server_sent_event
 
 _MIN_LOGPROB = -9999.0  # JSON has no -inf
 
 
-class Writer(ABC):
-    """A writer lives until its response is sent. So it must not keep the body, which can be large."""
-
+class ChoicesWriter(Writer):
     id_prefix: ClassVar[str]
     response_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
     def __init__(self, model: ServedModel, body: GenerationBody, submission: Submission) -> None:
-        self.submission = submission
-        self.stream = body.stream
+        super().__init__(submission, body.stream)
         self._facts = model.facts
         self._return_token_ids = body.return_token_ids
         self._return_prompt_logprobs = body.prompt_logprobs is not None
@@ -45,28 +44,28 @@ class Writer(ABC):
         self._usage_in_each_chunk = self._usage_at_end and stream_options.continuous_usage_stats
         self._usage_details = model.options.enable_prompt_tokens_details
         self._output_is_discarded = body.requested_tokens == 0
-        self._generated_tokens = 0
-        self._cached_tokens = 0
 
     def response(self, deltas: list[Delta]) -> Json:
-        """The unstreamed response, from one delta for each choice."""
         self._count(deltas)
         deltas = sorted(deltas, key=lambda delta: delta.choice)
         choices = LazyList(chain.from_iterable(map(self._choices, deltas)), batch=1)
         return {**self._header, **self._first_fields(deltas[0]), "choices": choices, "usage": self._usage()}
 
-    def chunks(self, deltas: list[Delta]) -> Iterator[Json]:
-        """The next chunks of a stream."""
+    def events(self, deltas: list[Delta]) -> Iterator[str]:
         first_fields = self._first_fields(deltas[0]) if self._generated_tokens == 0 else {}
         self._count(deltas)
         usage = {"usage": self._usage()} if self._usage_in_each_chunk else {}
         for delta in deltas:
             for choice in self._choices(delta):
-                yield {**self._header, "choices": [choice], **usage, **first_fields}
+                yield from server_sent_event({**self._header, "choices": [choice], **usage, **first_fields})
                 first_fields = {}
 
-    def last_chunks(self) -> list[Json]:
-        return [{**self._header, "choices": [], "usage": self._usage()}] if self._usage_at_end else []
+    def last_events(self, error: APIError | None) -> Iterator[str]:
+        if error:
+            yield from server_sent_event(error.openai_body())
+        elif self._usage_at_end:
+            yield from server_sent_event({**self._header, "choices": [], "usage": self._usage()})
+        yield "data: [DONE]\n\n"
 
     @abstractmethod
     def _choices(self, delta: Delta) -> list[Json]:
@@ -109,14 +108,8 @@ class Writer(ABC):
             for token, logprob in position.items()
         }
 
-    def _count(self, deltas: list[Delta]) -> None:
-        for delta in deltas:
-            self._generated_tokens += len(delta.token_ids)
-            if delta.prefill and delta.choice % self.submission.params.n == 0:  # once for each prompt
-                self._cached_tokens += delta.prefill.cached_tokens
-
     def _usage(self) -> Json:
-        prompt = sum(map(len, self.submission.prompts))
+        prompt = self._prompt_tokens
         output = 0 if self._output_is_discarded else self._generated_tokens
         usage: Json = {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
         if self._usage_details:
