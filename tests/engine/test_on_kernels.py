@@ -10,7 +10,7 @@ from eightfold import LLM, SamplingParams
 from eightfold.dispatch.plan import REFERENCE, UNFUSED
 from eightfold.engine.sequence import Chunk, Sequence
 from eightfold.kernels.common.fp8 import FP8
-from tests.support.engines import generate, greedy, logprob_errors, on_kernels, random_tokens
+from tests.support.engines import generate, greedy, logprob_errors, on_cpu, on_kernels, random_tokens
 from tests.support.internals import engine_of, graph_count, model_of, preemptions, runner_of, scheduler_of
 from tests.support.tiny import write_tiny
 
@@ -24,6 +24,19 @@ def test_float32_matches_transformers(family, fmt, keep, device, tmp_path):
     tiny = write_tiny(tmp_path, family, fmt, keep=keep, num_hidden_layers=1)
     llm = on_kernels(tmp_path, device, dtype="float32", max_num_batched_tokens=32)
     assert logprob_errors(llm, tiny, PROMPTS, 3).abs().max() < 1e-3
+
+
+def test_seeded_requests_draw_on_the_kernels_what_each_draws_alone_on_the_cpu(device, tmp_path):
+    write_tiny(tmp_path, num_hidden_layers=1)
+    params = [
+        SamplingParams(seed=1, max_tokens=4, top_p=0.6, frequency_penalty=2, logit_bias={5: 4}),
+        SamplingParams(seed=2, max_tokens=2, top_k=9, allowed_token_ids=list(range(0, 200, 3))),
+        SamplingParams(seed=3, max_tokens=4, min_p=0.2, min_tokens=3, repetition_penalty=1.3),
+    ]
+    llm = on_kernels(tmp_path, device, dtype="float32", max_num_batched_tokens=32)
+    cpu = on_cpu(tmp_path)
+    alone = [generate(cpu, [prompt], own)[0] for prompt, own in zip(PROMPTS, params, strict=True)]
+    assert generate(llm, PROMPTS, params) == alone
 
 
 def test_sixteen_bits_with_fp8_weights_and_activations(tiny, device, half):

@@ -69,7 +69,9 @@ from eightfold.kernels.rowwise.op import (
     QuantizeProblem,
     SiluProblem,
 )
-from eightfold.kernels.sampling.op import ARGMAX, ArgmaxProblem
+from eightfold.kernels.sampling.logprobs.op import LOGPROBS
+from eightfold.kernels.sampling.op import ARGMAX, LogitsProblem
+from eightfold.kernels.sampling.sample.op import SAMPLE
 from tests.support.kernels import ANY_GPU, WRITTEN_FOR
 
 MMA_16, MMA_8 = r"mma\.sync.*m16n8k16.*bf16", r"mma\.sync.*e4m3"
@@ -132,7 +134,7 @@ def problems(dtype):
     combine = CombineProblem(dtype=dtype, width=7168, top_k=8, shared=True)
     yield from ((op, combine) for op in (COMBINE, COMBINE_NORM, COMBINE_NORM_QUANTIZE))
     yield EMBED, EmbedProblem(dtype=dtype, width=4096)
-    yield ARGMAX, ArgmaxProblem(dtype=dtype, width=151_936)
+    yield from ((op, LogitsProblem(dtype=dtype, width=151_936)) for op in (ARGMAX, SAMPLE, LOGPROBS))
     yield QUANTIZE, QuantizeProblem(dtype=dtype, width=4096)
     yield from ((op, NormProblem(dtype=dtype, width=4096)) for op in (ADD_NORM, ADD_NORM_QUANTIZE))
     yield from ((op, SiluProblem(dtype=dtype, width=12288)) for op in (SILU_MUL, SILU_MUL_QUANTIZE))

@@ -91,5 +91,6 @@ def test_the_real_failure_costs_one_line_and_the_plan_is_complete(tmp_path):
         *((op, "reference") for op in ("attention", "route")),
         *(("linear", name) for name in ("cuda_sm75", "decode_blas", "torch")),
         ("grouped_linear", "cuda_sm75"),
-        *((op, "triton") for op in ("add_norm", "rope_cache", "silu_mul", "combine_norm", "embed", "argmax")),
+        *((op, "triton") for op in ("add_norm", "rope_cache", "silu_mul", "combine_norm", "embed")),
+        *((op, "triton") for op in ("argmax", "sample", "logprobs")),
     }

@@ -32,7 +32,9 @@ from eightfold.kernels.rowwise.op import (
     SILU_MUL,
     SILU_MUL_QUANTIZE,
 )
+from eightfold.kernels.sampling.logprobs.op import LOGPROBS
 from eightfold.kernels.sampling.op import ARGMAX
+from eightfold.kernels.sampling.sample.op import SAMPLE
 
 OPS = {
     op.name: op
@@ -61,6 +63,8 @@ OPS = {
         COMBINE_NORM_QUANTIZE,
         EMBED,
         ARGMAX,
+        SAMPLE,
+        LOGPROBS,
         NORM_LINEAR,
         NORM_GATED_LINEAR,
         GATED_LINEAR,

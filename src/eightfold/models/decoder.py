@@ -12,7 +12,8 @@ from eightfold.kernels.attention.kv_cache import PAGE_SIZE, KVCache
 from eightfold.kernels.fusions import bind_chain
 from eightfold.kernels.gemm.op import BUCKETS, bucket_index
 from eightfold.kernels.rowwise.op import TokenIds
-from eightfold.kernels.sampling.op import ARGMAX, ArgmaxProblem
+from eightfold.kernels.sampling.bindings import SamplingOps
+from eightfold.kernels.sampling.op import LogitsProblem
 from eightfold.layers.attention import local_shape
 from eightfold.layers.embedding import Embedding, LMHead
 from eightfold.layers.norm import AddNorm
@@ -98,7 +99,7 @@ class Decoder:
             kind: bind_chain(plan, self._nodes(kind), ("token ids", "step"), "normed") for kind in kinds
         }
         self.lm_head.bind(plan, BUCKETS[: bucket_index(max_logit_rows) + 1])
-        self.argmax = plan.bind(ARGMAX, ArgmaxProblem(dtype=self.dtype, width=self.config.vocabulary))
+        self.sampling = SamplingOps.bind(plan, LogitsProblem(dtype=self.dtype, width=self.config.vocabulary))
 
     def load(self, context: int, advance: Callable[[int], None]) -> None:
         """Reads the weights a block at a time, calling `advance(1)` after each and once for the rest."""

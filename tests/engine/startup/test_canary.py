@@ -1,5 +1,6 @@
 """Faults between the kernels, which the canary must find, and harmless noise, which it must let pass."""
 
+import os
 from dataclasses import replace
 from itertools import count
 from unittest import mock
@@ -9,6 +10,7 @@ import torch
 
 import eightfold
 from eightfold import EightfoldError
+from eightfold.dispatch.trial.judge import IN_TRIAL
 from eightfold.kernels import fusions
 from eightfold.models.block import Block
 from eightfold.parallel import Group
@@ -73,6 +75,20 @@ def test_sound_fusions_pass(family, tmp_path, caplog):
     llm = on_cpu(tmp_path, **SMALL)
     assert "canary" not in caplog.text and ops_served(llm) >= {"norm_linear", "norm_route"}
     assert_right(llm, tiny)
+
+
+@pytest.mark.parametrize("op", ["argmax", "sample", "logprobs"])
+def test_a_sampling_kernel_that_fails_only_on_the_models_logits_is_set_aside(op, tiny, caplog):
+    right = eightfold.reference(op)
+
+    def wrong_in_the_model(logits, *rest):
+        return right(logits if IN_TRIAL in os.environ else -logits, *rest)
+
+    eightfold.register_kernel(op, "planted", wrong_in_the_model)
+    register_right(*{"argmax", "sample", "logprobs"} - {op})
+    llm = on_cpu(tiny.folder, **SMALL)
+    assert f"The canary set the {op} kernel 'planted' aside" in caplog.text
+    assert {"argmax", "sample", "logprobs"} - ops_served(llm) == {op}
 
 
 def test_a_stale_residual_in_the_block_stops_the_start(tiny):

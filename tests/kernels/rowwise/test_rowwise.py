@@ -20,7 +20,7 @@ from eightfold.kernels.rowwise.op import (
     QuantizeProblem,
     SiluProblem,
 )
-from eightfold.kernels.sampling.op import ARGMAX, ArgmaxProblem
+from eightfold.kernels.sampling.op import ARGMAX, LogitsProblem
 from tests.support.kernels import assert_agrees, inputs, kernel_named
 
 BY_WIDTH = pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_the_steps_around_latent_attention(op, as_deepseek, device, half):
 
 @pytest.mark.parametrize("width", [5, 4096, 13_001])
 def test_argmax_takes_the_first_of_equals_and_flags_rows_that_are_not_finite(width, device, half):
-    problem = ArgmaxProblem(dtype=half, width=width)
+    problem = LogitsProblem(dtype=half, width=width)
     for tokens in (1, 5, 600) if device.is_gpu else (5,):
         assert_agrees(ARGMAX, problem, device, tokens=tokens)
     nothing = torch.full((1, width), -torch.inf, dtype=half, device=device.torch)

@@ -12,7 +12,7 @@ from eightfold.checkpoint.adapter import Adapter
 from eightfold.engine.logprobs import LogprobTable
 from eightfold.engine.runner.graphs import Graphs
 from eightfold.engine.runner.limits import Limits
-from eightfold.engine.runner.sampler import LogprobTensors, Sampler, compute_logprobs
+from eightfold.engine.runner.sampler import PendingLogprobs, Sampler
 from eightfold.engine.runner.step_buffer import Shape, Shapes, StepBuffer, exact_shape, upload
 from eightfold.engine.sequence import Chunk, Sequence
 from eightfold.kernels.gemm.op import BUCKETS, bucket_index
@@ -39,8 +39,8 @@ class LaunchedStep:
 
     sequences: list[Sequence]  # those that sample a token
     tokens: Tensor | None = None
-    logprobs: list[tuple[list[Sequence], LogprobTensors]] = field(default_factory=list)
-    prompt_logprobs: list[tuple[Sequence, LogprobTensors]] = field(default_factory=list)
+    logprobs: list[PendingLogprobs] = field(default_factory=list)
+    prompt_logprobs: list[tuple[Sequence, PendingLogprobs]] = field(default_factory=list)
     done: torch.cuda.Event | None = None
 
     def read(self) -> StepResults:
@@ -49,11 +49,11 @@ class LaunchedStep:
             self.done.synchronize()
         tokens = [] if self.tokens is None else self.tokens.tolist()
         logprobs = {}
-        for sequences, tensors in self.logprobs:
-            table = tensors.to_table()
-            for row, sequence in enumerate(sequences):
-                logprobs[sequence] = table.row(row)
-        prompt_logprobs = [(sequence, tensors.to_table()) for sequence, tensors in self.prompt_logprobs]
+        for pending in self.logprobs:
+            table = pending.to_table()
+            for index, row in enumerate(pending.rows):
+                logprobs[self.sequences[row]] = table.row(index)
+        prompt_logprobs = [(sequence, pending.to_table()) for sequence, pending in self.prompt_logprobs]
         return StepResults(tokens, logprobs, prompt_logprobs)
 
 
@@ -67,7 +67,7 @@ class Runner:
         self.buffer = StepBuffer(
             limits.sequences, limits.tokens, limits.context, self._device, lora=model.adapters is not None
         )
-        self._sampler = Sampler(seed, self._device, lambda logits: model.argmax.run(logits))
+        self._sampler = Sampler(model.sampling, limits.sequences, model.config.vocabulary, seed, self._device)
         self.allocate_cache(pages=1)  # enough for steps of nothing but padding
 
     def allocate_cache(self, pages: int) -> None:
@@ -86,7 +86,7 @@ class Runner:
         shapes += [Shape(size, min(size, limits.sequences), decode_only=False) for size in sizes]
         for shape in dict.fromkeys(shapes):
             self.buffer.fill(shape, [])
-            self.model.argmax.run(self.model.lm_head(self.run_eagerly(shape)[: limits.logit_rows]))
+            self.model.sampling.exercise(self.model.lm_head(self.run_eagerly(shape)[: limits.logit_rows]))
 
     def capture_graphs(self) -> None:
         self.buffer.fill(self.shapes.all[0], [])
@@ -155,17 +155,11 @@ class Runner:
         logits = self._logits(hidden)
         tokens = self._sampler.sample(logits, step.sequences)
         valid_tokens = self.buffer.keep_samples(tokens)
-        # Rows are grouped by how many logprobs they want, so that one large request does not slow the rest.
-        rows_by_top: dict[int, list[int]] = {}
         for row, sequence in enumerate(step.sequences):
             sequence.pending_row = row
-            if sequence.params.logprobs is not None:
-                rows_by_top.setdefault(sequence.params.logprobs, []).append(row)
         step.tokens = tokens.to("cpu", non_blocking=True)
-        for top, rows in rows_by_top.items():
-            index = upload(np.array(rows), self._device)
-            logprobs = compute_logprobs(logits[index], valid_tokens[index].long(), top)
-            step.logprobs.append(([step.sequences[row] for row in rows], logprobs.to_host()))
+        tops = [sequence.params.logprobs for sequence in step.sequences]
+        step.logprobs = self._sampler.logprobs(logits, valid_tokens, tops)
 
     def _score_prompt(self, step: LaunchedStep, chunk: Chunk, hidden: Tensor) -> None:
         """`hidden` starts at the chunk's first row. Logits are large, so a few rows are scored at a time."""
@@ -175,6 +169,8 @@ class Runner:
             tokens = sequence.token_ids[position : min(position + max_rows, chunk.prompt_logprobs.stop)]
             first_row = position - 1 - chunk.start  # a token is predicted by the row before it
             logits = self._logits(hidden[first_row : first_row + len(tokens)].clone())
-            targets = upload(np.array(tokens, dtype=np.int64), self._device)
-            logprobs = compute_logprobs(logits, targets, sequence.params.prompt_logprobs or 0)
-            step.prompt_logprobs.append((sequence, logprobs.to_host()))
+            targets = upload(np.array(tokens, dtype=np.int32), self._device)
+            (pending,) = self._sampler.logprobs(
+                logits, targets, [sequence.params.prompt_logprobs or 0] * len(tokens)
+            )
+            step.prompt_logprobs.append((sequence, pending))

@@ -77,7 +77,7 @@ class _Sections(NamedTuple, Generic[Column]):
     pages: Column
 
 
-def _aligned(count: int) -> int:
+def aligned(count: int) -> int:
     return cdiv(count, 4) * 4  # Triton compiles another binary for a pointer that is not 16-byte aligned
 
 
@@ -85,7 +85,7 @@ def _offsets(shape: Shape, lora: bool) -> list[int]:
     """Where each section starts."""
     adapters = shape.tokens if lora else 0
     sizes = [shape.tokens] * 4 + [adapters] + [shape.sequences + 1] * 4
-    return [0, *accumulate(map(_aligned, sizes))]
+    return [0, *accumulate(map(aligned, sizes))]
 
 
 def _split(buffer: Any, shape: Shape, lora: bool) -> _Sections[Any]:
@@ -112,7 +112,7 @@ class StepBuffer:
     def __init__(
         self, max_sequences: int, token_budget: int, context: int, device: torch.device, lora: bool = False
     ) -> None:
-        self._sections_start = _aligned(max_sequences)
+        self._sections_start = aligned(max_sequences)
         self._lora = lora
         sections_size = _offsets(Shape(token_budget, max_sequences + 1, False), lora)[-1]
         size = self._sections_start + sections_size + max_sequences * cdiv(context, PAGE_SIZE)

@@ -11,8 +11,8 @@ import torch
 from eightfold.config.engine_options import EngineOptions
 from eightfold.console import gib, notice
 from eightfold.dispatch import Device
+from eightfold.engine.runner import sampler
 from eightfold.engine.runner.limits import Limits
-from eightfold.engine.runner.sampler import WORKING_COPIES
 from eightfold.errors import EightfoldError
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE
 from eightfold.kernels.common.fp8 import cdiv
@@ -116,7 +116,10 @@ class MemoryBudget:
     def estimate_pages(self, model: Decoder, limits: Limits) -> int:
         """`count_pages` from the config alone."""
         step_bytes = limits.tokens * model.config.widest_step * model.dtype.itemsize
-        return self._pages_in(self.allowed - model.size, model, limits, step_bytes)
+        left = self.allowed - model.size
+        if self._device.is_gpu:
+            left -= sampler.state_bytes(limits, model.config.vocabulary)
+        return self._pages_in(left, model, limits, step_bytes)
 
     def _pages_in(self, left: int, model: Decoder, limits: Limits, step_bytes: int) -> int:
         """The pages that fit in `left` bytes beside a step, but no more than sequences could ever fill."""
@@ -124,7 +127,7 @@ class MemoryBudget:
         if requested is not None:
             return requested
         if self._device.is_gpu:
-            sampling = WORKING_COPIES * 4 * limits.logit_rows * model.config.vocabulary
+            sampling = sampler.working_bytes(limits, model.config.vocabulary)
             room = left - int(_FRAGMENTATION * step_bytes) - sampling - _GRAPH_RESERVE
         else:
             asked = cdiv(self._options.max_model_len or 1, PAGE_SIZE) * _page_bytes(model)

@@ -128,7 +128,7 @@ def _build_runner_until_canary_passes(
 ) -> Started:
     """Repeats until the canary passes. Each failure removes a kernel or the graphs, so the loop ends."""
     while True:
-        graphs = all(control.exchange(allow_graphs and _capturable(plan)))
+        graphs = all(control.exchange(allow_graphs and _capturable(plan, model)))
         findings = Findings(plan, control)
         try:
             with control.watchdog(), findings.blaming_kernels():
@@ -190,8 +190,9 @@ def _capture(runner: Runner, findings: Findings) -> None:
     findings.raise_if_any()
 
 
-def _capturable(plan: Plan) -> bool:
-    in_graphs = [binding for binding in plan if binding.problem.tokens.low <= LARGEST_GRAPH]
+def _capturable(plan: Plan, model: Decoder) -> bool:
+    small_steps = [binding for binding in plan if binding.problem.tokens.low <= LARGEST_GRAPH]
+    in_graphs = [binding for binding in small_steps if binding not in model.sampling]  # it runs after a graph
     blockers = sorted({f"{each.op.name} ({each.kernel.name})" for each in in_graphs if not each.capturable})
     if blockers:
         notice(f"Running without CUDA graphs, which cannot capture {', '.join(blockers)}.")

@@ -9,14 +9,26 @@ from eightfold.dispatch import Device, Run
 from eightfold.kernels.common.arrivals import arrival_counters
 from eightfold.kernels.common.fp8 import cdiv, next_power_of_two
 from eightfold.kernels.common.triton import arrived_last, for_any_tensor_size, overlapping, pdl_wait
-from eightfold.kernels.sampling.op import ArgmaxProblem
+from eightfold.kernels.sampling.op import LogitsProblem
 
 _COLUMNS = 4096
 _PROGRAMS_PER_SM = 4
+LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
 @triton.jit
-def _first_best(values: tl.tensor, indices: tl.tensor) -> tl.tuple:
+def finished_last(Counter: tl.tensor, splits: tl.tensor) -> tl.tensor:
+    """`arrived_last`, but with no counter if one program has the row, so rows may outnumber counters."""
+    last = splits == 1
+    if last:
+        tl.debug_barrier()
+    else:
+        last = arrived_last(Counter, splits)
+    return last
+
+
+@triton.jit
+def first_best(values: tl.tensor, indices: tl.tensor) -> tl.tuple:
     best = tl.max(values, axis=0)
     return best, tl.min(tl.where(values == best, indices, 0x7FFFFFFF), axis=0)
 
@@ -48,7 +60,7 @@ def _argmax(
         new_bests = tl.maximum(values, bests)
         starts = tl.where(values > bests, start, starts)
         bests = new_bests
-    best, index = _first_best(bests, starts + tl.arange(0, COLUMNS))
+    best, index = first_best(bests, starts + tl.arange(0, COLUMNS))
 
     if splits > 1:
         tl.store(Bests + row * splits + split, best)
@@ -56,13 +68,13 @@ def _argmax(
         if not arrived_last(Arrivals + row, splits):
             return
         parts = row * splits + tl.minimum(tl.arange(0, MAX_SPLITS), splits - 1)
-        best, index = _first_best(
+        best, index = first_best(
             tl.load(Bests + parts, cache_modifier=".cg"), tl.load(Indices + parts, cache_modifier=".cg")
         )
     tl.store(Tokens + row, tl.where(tl.abs(best) < float("inf"), index, -1))
 
 
-def build(problem: ArgmaxProblem, device: Device) -> Run:
+def build(problem: LogitsProblem, device: Device) -> Run:
     columns = min(_COLUMNS, next_power_of_two(problem.width))
     max_splits = cdiv(problem.width, columns)
     shape = {"WIDTH": problem.width, "COLUMNS": columns, "MAX_SPLITS": next_power_of_two(max_splits)}

@@ -6,6 +6,7 @@
 - Several ranks go through it together, and must end each step with the same bits.
 """
 
+import math
 import zlib
 from collections import Counter
 from typing import Any
@@ -80,8 +81,10 @@ class Canary:
             calls[binding] += 1
             if binding.is_last_resort or (not every_layer and calls[binding] > _FIRST_CALLS):
                 return run(*arguments)
+            # Sampling takes no weights, and writes to a table that grows with the vocabulary.
+            largest = math.inf if binding in self._runner.model.sampling else _LARGEST_COPY
             copies = map_tensors(
-                lambda tensor: tensor if tensor.nbytes > _LARGEST_COPY else tensor.clone(), arguments
+                lambda tensor: tensor if tensor.nbytes > largest else tensor.clone(), arguments
             )
             result = run(*arguments)
             tolerance = binding.op.tolerance(binding.problem, binding.kernel.takes_fp8)
@@ -93,5 +96,5 @@ class Canary:
         with self._plan.wrapped(compare):
             model = self._runner.model
             hidden = self._forward(shape)
-            model.argmax.run(model.lm_head(hidden[: self._limits.logit_rows]))
+            model.sampling.exercise(model.lm_head(hidden[: self._limits.logit_rows]))
         return hidden

@@ -1,0 +1,1 @@
+"""The logprobs of a row's own token and of its likeliest tokens."""

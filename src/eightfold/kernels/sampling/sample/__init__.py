@@ -1,0 +1,1 @@
+"""Sampling a token from each row of logits, under that row's own settings."""
