@@ -5,7 +5,7 @@ import torch
 
 from eightfold.checkpoint.dummy import DummyWeights
 from eightfold.checkpoint.formats import Scheme, read_scheme
-from eightfold.checkpoint.source import _decoded
+from eightfold.checkpoint.source import _dequantized
 from eightfold.checkpoint.stored import StoredWeights
 from eightfold.checkpoint.tensors import TensorFiles
 from eightfold.dispatch.hardware.device import INTERPRETER
@@ -28,7 +28,7 @@ def values(lazy):
     held = [part for part in lazy.read() if part is not None]
     assert all(part.is_contiguous() for part in held)
     assert sum(part.untyped_storage().nbytes() for part in held) == lazy.size(torch.float32)
-    return _decoded(lazy, torch.float32).read().values
+    return _dequantized(lazy, torch.float32).read().values
 
 
 @pytest.mark.parametrize("stored", [True, False], ids=["stored", "dummy"])
