@@ -19,6 +19,7 @@ from eightfold.dispatch.trial.judge import Trials
 from eightfold.dispatch.trial.run import Job
 from eightfold.kernels.attention.fused import ROPE_ATTENTION, RopeAttentionProblem
 from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE, AttentionProblem
+from eightfold.kernels.attention.qk_norm.op import QK_MEAN_SQUARES, QK_NORM, QKNormProblem
 from eightfold.kernels.attention.rope.op import ROPE_CACHE, RopeProblem
 from eightfold.kernels.catalog import OPS
 from eightfold.kernels.gemm.four_bit.coding import TABLES
@@ -101,6 +102,10 @@ def problems(dtype):
     yield ATTENTION_QUANTIZE, AttentionProblem(**heads, decode_only=False, fp8_cache=True, chunk=8192)
     yield ATTENTION_QUANTIZE, AttentionProblem(**heads, decode_only=True, fp8_cache=True)
     yield ROPE_CACHE, RopeProblem(**heads, qk_norm=True, rope="interleaved", fp8_cache=True)
+    temperature = {"temperature": True, "zero_based_temperature": True}
+    yield ROPE_CACHE, RopeProblem(**heads, qk_norm=True, rotary_size=64, **temperature)
+    across_heads = QKNormProblem(dtype=dtype, q_width=6144, kv_width=1024)
+    yield from ((op, across_heads) for op in (QK_MEAN_SQUARES, QK_NORM))
     yield ROPE_ATTENTION, RopeAttentionProblem(**heads, qk_norm=True, quantizes=True)
     heads |= {"heads": 128, "kv_heads": 1, "head_size": 64, "latent": 512}
     yield MLA_ATTENTION, AttentionProblem(**heads, decode_only=False)

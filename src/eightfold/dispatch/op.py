@@ -43,6 +43,10 @@ class Problem:
         """The shape in a few words, without the dtype and the token counts."""
         raise NotImplementedError
 
+    def private_features(self) -> list[str]:
+        """What it needs that its op's public contract does not cover. No registered kernel is offered it."""
+        return []
+
 
 @dataclass(frozen=True)
 class Kernel:

@@ -61,6 +61,8 @@ def _load_entry_points() -> None:
 
 
 def _collect_objections(objections: Objections | None, problem: Problem, device: Device) -> list[str]:
+    if features := problem.private_features():
+        return [f"only built-in kernels are offered {' and '.join(features)}"]
     try:
         reasons = objections(problem, device) if objections else None
         if not reasons:

@@ -8,6 +8,7 @@ from eightfold.dispatch.registry import candidates
 from eightfold.errors import EightfoldError, did_you_mean
 from eightfold.kernels.attention.fused import ROPE_ATTENTION
 from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE
+from eightfold.kernels.attention.qk_norm.op import QK_MEAN_SQUARES, QK_NORM
 from eightfold.kernels.attention.rope.op import ROPE_CACHE
 from eightfold.kernels.gemm.four_bit.op import GROUPED_LINEAR_4BIT, LINEAR_4BIT
 from eightfold.kernels.gemm.fused import (
@@ -46,6 +47,8 @@ OPS = {
         ADD_NORM_QUANTIZE,
         SILU_MUL,
         SILU_MUL_QUANTIZE,
+        QK_MEAN_SQUARES,
+        QK_NORM,
         ROPE_CACHE,
         ATTENTION,
         ATTENTION_QUANTIZE,

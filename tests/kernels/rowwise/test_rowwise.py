@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from eightfold.dispatch import Draw
+from eightfold.kernels.attention.qk_norm.op import QK_MEAN_SQUARES, QK_NORM, QKNormProblem
 from eightfold.kernels.attention.rope.op import ROPE_CACHE, RopeProblem
 from eightfold.kernels.common.fp8 import dequantize, quantize
 from eightfold.kernels.mla.op import MLA_CACHE, MLA_OUTPUT, MLA_QUERY, MLAProblem
@@ -114,6 +115,26 @@ def test_rope_writes_its_slots_and_no_others(heads, kv_heads, size, qk_norm, dev
 def test_the_ropes_of_llama_4(features, device, half):
     problem = RopeProblem(dtype=half, heads=15, kv_heads=3, head_size=46, **features)
     assert_agrees(ROPE_CACHE, problem, device, tokens=19)
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        {"head_size": 128, "rotary_size": 64, "qk_norm": True},
+        {"head_size": 46, "rotary_size": 10, "qk_norm": True, "fp8_cache": True},
+        {"head_size": 46, "rotary_size": 44, "qk_norm": False, "rope": "interleaved"},
+        {"head_size": 64, "qk_norm": False, "temperature": True, "zero_based_temperature": True},
+    ],
+    ids=str,
+)
+def test_partial_rope_and_a_zero_based_temperature(features, device, half):
+    assert_agrees(ROPE_CACHE, RopeProblem(dtype=half, heads=15, kv_heads=3, **features), device, tokens=19)
+
+
+@pytest.mark.parametrize("op", [QK_MEAN_SQUARES, QK_NORM], ids=lambda op: op.name)
+@pytest.mark.parametrize(("q_width", "kv_width"), [(6144, 1024), (138, 46)])
+def test_the_qk_norm_across_heads(op, q_width, kv_width, device, half):
+    assert_agrees(op, QKNormProblem(dtype=half, q_width=q_width, kv_width=kv_width), device, tokens=5)
 
 
 @pytest.mark.parametrize("op", [MLA_CACHE, MLA_QUERY, MLA_OUTPUT], ids=lambda op: op.name)

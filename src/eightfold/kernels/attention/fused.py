@@ -93,7 +93,7 @@ def rope_inputs_for(problem: RopeAttentionProblem, lengths: list[int], draw: Dra
         stale = torch.full((rows, problem.kv_heads, size), torch.nan, device=draw.device)
         _, last_slots = _last_tokens(batch)
         cache.write(last_slots, stale, stale)
-    angles = draw.uniform(0, 7, max(*lengths, 1), size // 2)
+    angles = draw.uniform(0, 7, max(*lengths, 1), (problem.rotary_size or size) // 2)
     rotation = Rotation(torch.cat([angles.cos(), angles.sin()], dim=1), problem.rope == "interleaved")
     norm = QKNorm.drawn(size, problem.dtype, draw)
     heads = problem.heads + 2 * problem.kv_heads
@@ -105,7 +105,7 @@ def rope_inputs_for(problem: RopeAttentionProblem, lengths: list[int], draw: Dra
         cache,
         batch,
         scale,
-        Temperature(0.7, 5) if problem.temperature else None,
+        problem.trial_temperature(),
         problem.chunk,
         problem.quantizes,
     )
@@ -118,6 +118,8 @@ def _sm90_objections(problem: RopeAttentionProblem, device: Device) -> list[str]
         objections = sm90_objections(problem.attention, device)
     if problem.rope == "none" or problem.temperature:
         objections.append("for layers with rope and no temperature only")
+    if problem.rotary_size:
+        objections.append("rotates whole heads only")
     if problem.fp8_cache:
         objections.append("writes 16-bit caches only")
     return objections

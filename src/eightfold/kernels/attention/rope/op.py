@@ -29,13 +29,19 @@ class QKNorm(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """Rope. It rotates the pairs (j, j + head size / 2) of a head, or if `interleaved`, (2j, 2j + 1)."""
+    """Rope. It rotates the pairs (j, j + size / 2) of a head, or if `interleaved`, (2j, 2j + 1).
 
-    cos_sin: Tensor  # float32 [positions, head size]: each position's cosines, then its sines
+    `size` is the head's. With partial rope it is smaller, and the rest of the head stays as it is.
+    """
+
+    cos_sin: Tensor  # float32 [positions, size]: each position's cosines, then its sines
     interleaved: bool
 
     def apply(self, heads: Tensor, positions: Tensor) -> Tensor:
         """`heads` is [M, heads, head size]."""
+        size = self.cos_sin.shape[1]
+        if size < heads.shape[-1]:
+            return torch.cat([self.apply(heads[..., :size], positions), heads[..., size:]], dim=-1)
         cos, sin = self.cos_sin.index_select(0, positions)[:, None].chunk(2, dim=-1)
         axis = -1 if self.interleaved else -2
         pair_shape = (-1, 2) if self.interleaved else (2, -1)
@@ -54,22 +60,51 @@ class Temperature(NamedTuple):
     gain: float
     period: int
 
+    @property
+    def offset(self) -> int:
+        """What is added to a position before it is divided by the period."""
+        return 1
+
+
+class ZeroBasedTemperature(Temperature):
+    """Scales a query by 1 + gain * ln(1 + position // period).
+
+    It is a class and not a third field, since registered kernels may unpack a `Temperature` as a pair.
+    """
+
+    @property
+    def offset(self) -> int:
+        return 0
+
 
 @dataclass(frozen=True, kw_only=True)
 class RopeProblem(AttentionShape):
     qk_norm: bool
     rope: Literal["halves", "interleaved", "none"] = "halves"
     temperature: bool = False
+    zero_based_temperature: bool = False
+    rotary_size: int | None = None  # with partial rope, how many of a head's first values it turns
 
     def describe(self) -> str:
         features = {
             "qk-norm": self.qk_norm,
             "interleaved": self.rope == "interleaved",
             "no rope": self.rope == "none",
-            "temperature": self.temperature,
+            f"rope on {self.rotary_size}": self.rotary_size is not None,
+            "temperature": self.temperature and not self.zero_based_temperature,
+            "zero-based temperature": self.zero_based_temperature,
         }
         used_features = [name for name, used in features.items() if used]
         return ", ".join([super().describe(), *used_features])
+
+    def private_features(self) -> list[str]:
+        features = {"partial rope": self.rotary_size, "a zero-based temperature": self.zero_based_temperature}
+        return [name for name, used in features.items() if used]
+
+    def trial_temperature(self) -> Temperature | None:
+        if not self.temperature:
+            return None
+        return ZeroBasedTemperature(0.7, 5) if self.zero_based_temperature else Temperature(0.7, 5)
 
 
 def rope_cache(
@@ -98,7 +133,7 @@ def rope_cache(
         qk = rotation.apply(qk, positions)
     q = qk[:, :-kv_heads]
     if temperature is not None:
-        factor = 1 + temperature.gain * ((positions + 1) // temperature.period).log1p()
+        factor = 1 + temperature.gain * ((positions + temperature.offset) // temperature.period).log1p()
         q = q * factor[:, None, None]
     cache.write(slots, qk[:, -kv_heads:], v)
     return q.to(qkv.dtype).contiguous()
@@ -118,14 +153,15 @@ def draw_slots(problem: AttentionShape, tokens: int, draw: Draw) -> tuple[Tensor
 
 def make_inputs(problem: RopeProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
     size = problem.head_size
+    rotary_size = problem.rotary_size or size
     norm = QKNorm.drawn(size, problem.dtype, draw)
     return (
         draw.activations(tokens, (problem.heads + 2 * problem.kv_heads) * size, problem.dtype),
-        None if problem.rope == "none" else Rotation.drawn(size, problem.rope == "interleaved", draw),
+        None if problem.rope == "none" else Rotation.drawn(rotary_size, problem.rope == "interleaved", draw),
         draw_positions(tokens, draw),
         *draw_slots(problem, tokens, draw),
         norm if problem.qk_norm else None,
-        Temperature(0.7, 5) if problem.temperature else None,
+        problem.trial_temperature(),
     )
 
 

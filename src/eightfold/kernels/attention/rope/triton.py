@@ -38,19 +38,32 @@ def _rope_cache(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    ROTARY_SIZE: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    POSITION_OFFSET: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_HALF: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Each program handles some of one token's q, k and v heads. Rope rotates the pairs (`low`, `high`)."""
+    """Each program handles some of one token's q, k and v heads. Rope rotates the pairs (`low`, `high`).
+
+    With partial rope, the rest of a head is paired up too, and turned by an angle of 0.
+    """
     HALF: tl.constexpr = SIZE // 2
+    ROTARY_PAIRS: tl.constexpr = ROTARY_SIZE // 2
     ALL_HEADS: tl.constexpr = HEADS + 2 * KV_HEADS
-    PARTNER: tl.constexpr = 1 if INTERLEAVED else HALF
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
     pair = tl.arange(0, TILE_HALF)[None, :]
-    dim = 2 * pair if INTERLEAVED else pair
+    if INTERLEAVED:
+        dim = 2 * pair
+        to_partner = 1
+    elif ROTARY_SIZE == SIZE:
+        dim = pair
+        to_partner = HALF
+    else:
+        dim = tl.where(pair < ROTARY_PAIRS, pair, pair + ROTARY_PAIRS)
+        to_partner = tl.where(pair < ROTARY_PAIRS, ROTARY_PAIRS, HALF - ROTARY_PAIRS)
     is_q = head < HEADS
     is_v = head >= HEADS + KV_HEADS
     in_half = pair < HALF
@@ -58,13 +71,17 @@ def _rope_cache(
 
     if QWeight is not None:
         low_weight = _norm_weight(QWeight, KWeight, dim, is_q, in_half)
-        high_weight = _norm_weight(QWeight, KWeight, dim + PARTNER, is_q, in_half)
+        high_weight = _norm_weight(QWeight, KWeight, dim + to_partner, is_q, in_half)
     position = tl.load(Positions + token)
     slot = tl.load(Slots + token).to(tl.int64)
     if CosSin is not None:  # before the wait, because these two dependent loads do not need qkv
-        Angles = CosSin + position.to(tl.int64) * SIZE + pair
-        cos = tl.load(Angles, mask=in_half)
-        sin = tl.load(Angles + HALF, mask=in_half)
+        Angles = CosSin + position.to(tl.int64) * ROTARY_SIZE + pair
+        if ROTARY_SIZE == SIZE:
+            cos = tl.load(Angles, mask=in_half)
+            sin = tl.load(Angles + HALF, mask=in_half)
+        else:
+            cos = tl.load(Angles, mask=pair < ROTARY_PAIRS, other=1.0)
+            sin = tl.load(Angles + ROTARY_PAIRS, mask=pair < ROTARY_PAIRS, other=0.0)
     kv_head = head - HEADS  # counts the key heads and then the value heads, as Scales does
     is_kv = ~is_q & (head < ALL_HEADS)
     scale = None if Scales is None else tl.load(Scales + kv_head, mask=is_kv, other=1.0)
@@ -72,7 +89,7 @@ def _rope_cache(
     pdl_wait(OVERLAP)
     Source = QKV + (token * ALL_HEADS + head) * SIZE + dim
     raw_low = tl.load(Source, mask=inside, other=0.0).to(tl.float32)
-    raw_high = tl.load(Source + PARTNER, mask=inside, other=0.0).to(tl.float32)
+    raw_high = tl.load(Source + to_partner, mask=inside, other=0.0).to(tl.float32)
 
     low = raw_low
     high = raw_high
@@ -83,20 +100,20 @@ def _rope_cache(
     if CosSin is not None:
         low, high = low * cos - high * sin, high * cos + low * sin
 
-    temperature = (
-        1.0 if gain is None else 1.0 + gain * tl.log(1.0 + ((position + 1) // period).to(tl.float32))
-    )
+    temperature = 1.0
+    if gain is not None:
+        temperature = 1.0 + gain * tl.log(1.0 + ((position + POSITION_OFFSET) // period).to(tl.float32))
     Q += (token * HEADS + head) * SIZE + dim
     tl.store(Q, low * temperature, mask=inside & is_q)
-    tl.store(Q + PARTNER, high * temperature, mask=inside & is_q)
+    tl.store(Q + to_partner, high * temperature, mask=inside & is_q)
 
     cached = is_kv & in_half & (slot >= 0)
     Keys += (slot * KV_HEADS + kv_head) * SIZE + dim
     store_cached(Keys, low, scale, cached & ~is_v)
-    store_cached(Keys + PARTNER, high, scale, cached & ~is_v)
+    store_cached(Keys + to_partner, high, scale, cached & ~is_v)
     Values += (slot * KV_HEADS + kv_head - KV_HEADS) * SIZE + dim
     store_cached(Values, raw_low, scale, cached & is_v)
-    store_cached(Values + PARTNER, raw_high, scale, cached & is_v)
+    store_cached(Values + to_partner, raw_high, scale, cached & is_v)
 
 
 @triton.jit
@@ -116,7 +133,9 @@ def build(problem: RopeProblem, device: Device) -> Run:
         "HEADS": heads,
         "KV_HEADS": kv_heads,
         "SIZE": size,
+        "ROTARY_SIZE": problem.rotary_size or size,
         "INTERLEAVED": problem.rope == "interleaved",
+        "POSITION_OFFSET": 0 if problem.zero_based_temperature else 1,
         "TILE_HEADS": _HEADS_PER_PROGRAM,
         "TILE_HALF": next_power_of_two(size // 2),
     }

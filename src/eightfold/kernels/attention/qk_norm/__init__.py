@@ -1,0 +1,1 @@
+"""The QK-norm that spans all heads."""
