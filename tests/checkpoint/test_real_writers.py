@@ -8,10 +8,9 @@ import os
 from pathlib import Path
 
 import pytest
-import torch
 from safetensors.torch import load_file
 
-from tests.support.engines import on_cpu, on_kernels, prompt_table
+from tests.support.engines import assert_expected, on_cpu, on_kernels
 from tests.support.previews import of_the_engine, of_the_preview, without_weights
 
 
@@ -22,12 +21,6 @@ def checkpoints():
 
 
 pytestmark = pytest.mark.parametrize("folder", list(checkpoints()))
-
-
-def assert_expected(llm, folder):
-    expected = load_file(folder.parent / "expected" / f"{folder.name}.safetensors")
-    table = prompt_table(llm, expected["input_ids"].flatten().tolist())
-    torch.testing.assert_close(table, expected["logits"].view(table.shape).log_softmax(-1), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("step", [2048, 13, 1], ids=["one prefill", "in chunks", "token by token"])

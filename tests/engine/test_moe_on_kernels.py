@@ -29,6 +29,14 @@ def test_float32_matches_transformers(family, device, tmp_path):
     assert logprob_errors(llm, tiny, [PROMPTS[0][:23], PROMPTS[1]], 3).abs().max() < 1e-3
 
 
+@pytest.mark.parametrize("family", ["minimax_m2", "ministral3"])
+def test_partial_rope_norms_across_heads_and_scaled_queries(family, device, tmp_path):
+    tiny = write_tiny(tmp_path, family, "block", num_hidden_layers=1)
+    llm = on_kernels(tmp_path, device, dtype="float32", max_num_batched_tokens=16)
+    assert REFERENCE not in {binding.kernel.name for binding in llm.plan}, llm.plan
+    assert logprob_errors(llm, tiny, [PROMPTS[0][:18]], 2).abs().max() < 1e-3
+
+
 @pytest.mark.parametrize("cache", ["auto", "fp8"])
 def test_deepseeks_own_head_shape(cache, gpu, half, tmp_path):
     shape = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_attention_heads": 8, "num_key_value_heads": 8}

@@ -4,6 +4,7 @@ import random
 from unittest import mock
 
 import torch
+from safetensors.torch import load_file
 
 from eightfold import LLM, SamplingParams
 from eightfold.kernels.common.fp8 import dequantize, quantize
@@ -80,3 +81,10 @@ def prompt_table(llm, token_ids, lora=None):
         {"prompt_token_ids": token_ids}, greedy(1, prompt_logprobs=-1, logprobs=-1), lora_request=lora
     )
     return as_table([*output.prompt_logprobs[1:], *output.outputs[0].logprobs])
+
+
+def assert_expected(llm, folder):
+    """Compares with the logits that are stored in expected/, beside a checkpoint's folder."""
+    expected = load_file(folder.parent / "expected" / f"{folder.name}.safetensors")
+    table = prompt_table(llm, expected["input_ids"].flatten().tolist())
+    torch.testing.assert_close(table, expected["logits"].view(table.shape).log_softmax(-1), atol=1e-3, rtol=0)

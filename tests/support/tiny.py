@@ -315,13 +315,30 @@ MOE_FAMILIES = {
         "floor_scale": 10,
     },
 }
+_GLM_EXPERTS = {"moe_intermediate_size": 128, "n_routed_experts": 8, "num_experts_per_tok": 3}
+_MIXTRAL_EXPERTS = {"intermediate_size": 128, "num_local_experts": 6, "num_experts_per_tok": 2}
+# Families that are made of the others' parts, so that the costly tests of kernels and trials leave them out.
+DERIVED_FAMILIES = {
+    "mistral": {"sliding_window": None},
+    "ministral3": {
+        "rope_parameters": _YARN
+        | {"factor": 32.0, "original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3}
+        | {"mscale": 1.0, "mscale_all_dim": 1.0}
+    },
+    "mixtral": _MIXTRAL_EXPERTS,
+    "minimax_m2": _MIXTRAL_EXPERTS | {"partial_rotary_factor": 0.5, "bos_token_id": None},
+    "glm4_moe": _GLM_EXPERTS | {"attention_bias": True, "use_qk_norm": True},
+    "glm4_moe_lite": _GLM_EXPERTS
+    | {"num_key_value_heads": 6, "q_lora_rank": 96, "kv_lora_rank": 64}
+    | {"qk_nope_head_dim": 48, "qk_rope_head_dim": 32, "v_head_dim": 64},
+}
+_MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
 def write_tiny(folder, family="llama", fmt=None, *, keep=("lm_head",), shards=1, tokenizer=False, **changes):
     """Modules whose names end in one of `keep` stay 16-bit. Both axes have short edge blocks."""
-    config = transformers.AutoConfig.for_model(
-        family, **deepcopy(_SIZES | MOE_FAMILIES.get(family, {}) | changes)
-    )
+    sizes = _SIZES | (MOE_FAMILIES | DERIVED_FAMILIES).get(family, {})
+    config = transformers.AutoConfig.for_model(family, **deepcopy(sizes | changes))
     twin = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     form, generator, tensors = (FORMATS | FOUR_BIT).get(fmt), torch.Generator().manual_seed(0), {}
     for name, parameter in _stored_tensors(twin):
@@ -344,6 +361,8 @@ def write_tiny(folder, family="llama", fmt=None, *, keep=("lm_head",), shards=1,
 
     if form:
         assert any(t.dtype != torch.bfloat16 for t in tensors.values()), "no module's name marks it as linear"
+    if family in ("mixtral", "minimax_m2"):
+        tensors = {_as_mixtral_names_it(name): tensor for name, tensor in tensors.items()}
     folder.mkdir(parents=True, exist_ok=True)
     _write_shards(folder, tensors, shards)
     saved = json.loads(config.to_json_string(use_diff=False))
@@ -356,6 +375,10 @@ def write_tiny(folder, family="llama", fmt=None, *, keep=("lm_head",), shards=1,
     if tokenizer:
         _write_byte_tokenizer(folder)
     return Tiny(folder, twin)
+
+
+def _as_mixtral_names_it(name):
+    return ".".join(_MIXTRAL_NAMES.get(part, part) for part in name.split("."))
 
 
 def _stored_tensors(twin):

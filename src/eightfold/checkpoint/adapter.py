@@ -13,7 +13,7 @@ from torch import Tensor
 
 from eightfold.checkpoint.adapter_config import CONFIG, AdapterConfig
 from eightfold.checkpoint.files import ModelFiles
-from eightfold.checkpoint.source import MULTIMODAL_PREFIX
+from eightfold.checkpoint.source import MULTIMODAL_PREFIX, NESTED_PREFIX
 from eightfold.checkpoint.tensors import TensorFiles
 from eightfold.errors import EightfoldError
 
@@ -50,6 +50,8 @@ class Targets(NamedTuple):
 
 def plain_name(module: str) -> str:
     # Without the prefix, an adapter fits both a multimodal model and its language model alone.
+    if module.startswith(NESTED_PREFIX):
+        return "model." + module.removeprefix(NESTED_PREFIX)
     return module.removeprefix(MULTIMODAL_PREFIX)
 
 

@@ -25,6 +25,9 @@ from eightfold.parallel import ALONE, Group
 
 # Transformers puts it before the text model's names, in a checkpoint that also has a vision tower.
 MULTIMODAL_PREFIX = "language_model."
+# In memory, Transformers nests the text model instead, and this takes the place of "model.". Adapters and
+# some quantizers' checkpoints have those names.
+NESTED_PREFIX = "model.language_model."
 _LOAD_TIME_BLOCK = (GROUP, GROUP)  # the scale block of weights that are quantized while loading
 _MIN_4BIT_GROUP = 4  # with fewer columns per scale, a weight is smaller in 16 bits
 
@@ -93,27 +96,30 @@ class WeightSource(ABC):
         experts: range | None = None,
         channels: range | None = None,
         input_major: bool = False,
+        projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
     ) -> tuple[LazyWeight, LazyWeight]:
         """Declares a layer's experts as two stacked weights: each expert's gate and up, and each one's down.
 
         Only the given `experts` are kept, and only the given `channels` of their intermediate `width`.
         A file may store all experts in one tensor, in which each expert is [K, N] if `input_major`.
+        Otherwise `projections` names an expert's gate, up and down.
         """
+        gate_name, up_name, down_name = projections
         gate = Shard.of(width, hidden, rows=channels)
         down = Shard.of(hidden, width, columns=channels)
         fused = self._has_fused_experts(name, input_major)
         if not fused:
-            gate_up = [("gate", gate), ("up", gate)]
+            gate_up = [(gate_name, gate), (up_name, gate)]
         elif len(gate.rows) == width:
-            gate_up = [("gate_up", Shard.of(2 * width, hidden))]
+            gate_up = [("gate_up_proj", Shard.of(2 * width, hidden))]
         else:
             up_rows = range(width + gate.rows.start, width + gate.rows.stop)
-            gate_up = [("gate_up", Shard.of(2 * width, hidden, rows)) for rows in (gate.rows, up_rows)]
+            gate_up = [("gate_up_proj", Shard.of(2 * width, hidden, rows)) for rows in (gate.rows, up_rows)]
 
         def declare(index: int, part: str, shard: Shard) -> LazyWeight:
             if fused:
-                return self._fused_expert(f"{name}.{part}_proj", count, index, shard, input_major)
-            return self._linear(f"{name}.{index}.{part}_proj", shard)
+                return self._fused_expert(f"{name}.{part}", count, index, shard, input_major)
+            return self._linear(f"{name}.{index}.{part}", shard)
 
         def stacked(pieces: list[tuple[str, Shard]]) -> LazyWeight:
             # Other ranks' experts are declared too, so all ranks raise the same errors and pick one format.
@@ -127,7 +133,7 @@ class WeightSource(ABC):
             kept = range(count) if experts is None else experts
             return self._counted(fuse(parts[kept.start * len(pieces) : kept.stop * len(pieces)]))
 
-        return stacked(gate_up), stacked([("down", down)])
+        return stacked(gate_up), stacked([("down_proj" if fused else down_name, down)])
 
     def _as_served(
         self, declare: Callable[[Shard], LazyWeight], shard: Shard, quantizable: bool

@@ -8,10 +8,18 @@ from torch import Tensor
 
 from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import AttentionModules, WeightSource
-from eightfold.dispatch.chain import Node, Stage
+from eightfold.dispatch.chain import Call, Node, Stage
 from eightfold.kernels.attention.kv_cache import AttentionShape
 from eightfold.kernels.attention.op import ATTENTION, AttentionProblem
-from eightfold.kernels.attention.rope.op import ROPE_CACHE, QKNorm, RopeProblem, Rotation, Temperature
+from eightfold.kernels.attention.qk_norm.op import QK_MEAN_SQUARES, QK_NORM, QKNormProblem
+from eightfold.kernels.attention.rope.op import (
+    ROPE_CACHE,
+    QKNorm,
+    RopeProblem,
+    Rotation,
+    Temperature,
+    ZeroBasedTemperature,
+)
 from eightfold.layers.linear import Linear
 from eightfold.layers.lora import LoraTarget
 from eightfold.layers.step import Step, StepKind
@@ -21,7 +29,8 @@ from eightfold.parallel import Group
 class AttentionConfig(NamedTuple):
     qkv_bias: bool = False
     out_bias: bool = False
-    qk_norm: Literal["learned", "weightless"] | None = None
+    # An RMSNorm of q and of k: over each head, with or without a weight, or over all heads together.
+    qk_norm: Literal["learned", "weightless", "across heads"] | None = None
     rope: Literal["halves", "interleaved", "none"] = "halves"
     temperature: Temperature | None = None
     chunk: int | None = None  # a query sees only the keys in its own chunk of this many positions
@@ -58,8 +67,42 @@ def declare_cache_scales(
     return None if scales is None else scales[:, local_kv_heads(shape, source.group)]
 
 
+class QKNormAcrossHeads:
+    """Norms q and k within "qkv". `q` and `kv` are this rank's shards of their projections."""
+
+    def __init__(
+        self, source: WeightSource, name: str, names: AttentionNames, q: Shard, kv: Shard, eps: float
+    ) -> None:
+        self._group = source.group
+        self._eps = eps
+        self._problem = QKNormProblem(dtype=source.dtype, q_width=len(q.rows), kv_width=len(kv.rows))
+        self._read_weights = [
+            source.tensor(f"{name}.{norm}.weight", shard.n, role="norm", rows=shard.rows)
+            for norm, shard in ((names.q_norm, q), (names.k_norm, kv))
+        ]
+
+    def load(self) -> None:
+        self._weight = torch.cat([read() for read in self._read_weights])
+
+    def nodes(self) -> list[Node]:
+        problem = self._problem
+        all_reduce = Call(lambda own: self._group.all_reduce(own), ("mean squares",), ("mean squares",))
+        return [
+            Stage(QK_MEAN_SQUARES, problem, ("qkv",), ("mean squares",), lambda qkv: (qkv, problem.kv_width)),
+            *([all_reduce] if self._group.communicates else []),
+            Stage(QK_NORM, problem, ("qkv", "mean squares"), ("qkv",), self._norm_arguments),
+        ]
+
+    def _norm_arguments(self, qkv: Tensor, mean_squares: Tensor) -> tuple[Any, ...]:
+        return qkv, mean_squares, self._group.size, self._weight, self._eps
+
+
 class Attention:
-    """Each rank has some of the heads. `shape` is the whole model's, and `layer` picks the KV cache."""
+    """Each rank has some of the heads.
+
+    `shape` is the whole model's, and `layer` picks the KV cache.
+    Rope turns the first `rotary_size` values of a head.
+    """
 
     def __init__(
         self,
@@ -71,11 +114,20 @@ class Attention:
         shape: AttentionShape,
         config: AttentionConfig,
         qk_norm_eps: float,
+        rotary_size: int,
     ) -> None:
         self._layer = layer
         self._config = config
         self._shape = local_shape(shape, source.group)
         self._qk_norm_eps = qk_norm_eps
+        self._rope = RopeProblem(
+            **vars(self._shape),
+            qk_norm=config.qk_norm in ("learned", "weightless"),
+            rope=config.rope,
+            temperature=bool(config.temperature),
+            zero_based_temperature=isinstance(config.temperature, ZeroBasedTemperature),
+            rotary_size=rotary_size if rotary_size < shape.head_size else None,
+        )
 
         head_size = shape.head_size
         q_width = shape.heads * head_size
@@ -90,7 +142,10 @@ class Attention:
         self.lora_targets: list[LoraTarget] = [self.qkv_proj, self.o_proj]
 
         self._qk_norm: QKNorm | None = None
-        if config.qk_norm == "learned":
+        self._norm_across_heads: QKNormAcrossHeads | None = None
+        if config.qk_norm == "across heads":
+            self._norm_across_heads = QKNormAcrossHeads(source, name, names, q, kv, qk_norm_eps)
+        elif config.qk_norm == "learned":
             self._read_q_norm = source.tensor(f"{name}.{names.q_norm}.weight", head_size, role="norm")
             self._read_k_norm = source.tensor(f"{name}.{names.k_norm}.weight", head_size, role="norm")
         else:
@@ -101,21 +156,18 @@ class Attention:
     def load(self) -> None:
         self.qkv_proj.load()
         self.o_proj.load()
-        if self._config.qk_norm:
+        if self._norm_across_heads:
+            self._norm_across_heads.load()
+        if self._rope.qk_norm:
             self._qk_norm = QKNorm(self._read_q_norm(), self._read_k_norm(), self._qk_norm_eps)
 
     def nodes(self, kind: StepKind) -> list[Node]:
         """From "qkv" to "attended". `models/communication.py` puts the projections around them."""
-        config = self._config
-        rope = RopeProblem(
-            **vars(self._shape),
-            qk_norm=bool(config.qk_norm),
-            rope=config.rope,
-            temperature=bool(config.temperature),
-        )
-        attention = AttentionProblem(**vars(self._shape), decode_only=kind.decode_only, chunk=config.chunk)
+        chunk = self._config.chunk
+        attention = AttentionProblem(**vars(self._shape), decode_only=kind.decode_only, chunk=chunk)
         return [
-            Stage(ROPE_CACHE, rope, ("qkv", "step"), ("q",), self._rope_arguments),
+            *(self._norm_across_heads.nodes() if self._norm_across_heads else []),
+            Stage(ROPE_CACHE, self._rope, ("qkv", "step"), ("q",), self._rope_arguments),
             Stage(ATTENTION, attention, ("q", "step"), ("attended",), self._attention_arguments),
         ]
 

@@ -31,7 +31,7 @@ class MoENames(NamedTuple):
 
     router: str
     experts: str
-    router_bias: str | None = None  # a tensor of the router's, if it has one
+    router_bias: str | None = None  # the tensor that is added to the scores, if there is one
     shared_experts: str | None = None
     input_major: bool = False  # where one tensor holds all experts, each is stored as [K, N]
 
@@ -49,12 +49,11 @@ class Router:
             routing=config.routing,
             bias=names.router_bias is not None,
         )
-        module = f"{name}.{names.router}"
-        self._read_weight = source.dequantized(module, config.experts, hidden)
+        self._read_weight = source.dequantized(f"{name}.{names.router}", config.experts, hidden)
         self._read_bias = None
         if names.router_bias:
             self._read_bias = source.tensor(
-                f"{module}.{names.router_bias}", config.experts, dtype=torch.float32
+                f"{name}.{names.router_bias}", config.experts, dtype=torch.float32
             )
 
     def load(self) -> None:
@@ -144,6 +143,7 @@ class MoE:
             self._own_experts,
             channels,
             names.input_major,
+            mlp_names,
         )
         self.experts = config.experts
         self.expert_bytes = (gate_up.size(source.dtype) + down.size(source.dtype)) // config.experts

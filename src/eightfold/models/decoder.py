@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from eightfold.checkpoint.source import MULTIMODAL_PREFIX, WeightSource
+from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Plan
 from eightfold.dispatch.chain import Chain, Link, Node
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE, KVCache
@@ -22,7 +22,7 @@ from eightfold.models.block import Communication
 from eightfold.models.communication import AllReduce, GatherScatter
 from eightfold.models.config import ModelConfig
 from eightfold.models.families import FAMILIES
-from eightfold.models.family import BlockParts, ModelNames
+from eightfold.models.family import BlockParts
 from eightfold.models.lora_slots import LoraSlots
 from eightfold.models.parallel_config import ParallelConfig, require_even_split
 
@@ -56,9 +56,7 @@ class Decoder:
             self._communication = GatherScatter(self.group, self.parallel.overlap)
 
         self._family = FAMILIES[config.family]
-        names = self._family.names
-        if source.has(f"{MULTIMODAL_PREFIX}{names.norm}.weight"):
-            names = ModelNames(*(MULTIMODAL_PREFIX + name for name in names))
+        names = self._family.names.as_stored(source)
         if config.tied and source.has(f"{names.head}.weight") and not source.has(f"{names.embedding}.weight"):
             names = names._replace(embedding=names.head)  # a writer may keep either name of a tied tensor
         self.embedding = Embedding(source, names.embedding, config.vocabulary, config.hidden)

@@ -1,10 +1,11 @@
 """What a file in `families/` declares, and the parts from which it builds a block."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from eightfold.checkpoint.source import WeightSource
+from eightfold.checkpoint.source import MULTIMODAL_PREFIX, NESTED_PREFIX, WeightSource
 from eightfold.errors import EightfoldError
 from eightfold.kernels.attention.kv_cache import AttentionShape
 from eightfold.layers.attention import Attention, AttentionConfig, AttentionNames
@@ -25,6 +26,13 @@ class ModelNames(NamedTuple):
     norm: str
     head: str
 
+    def as_stored(self, source: WeightSource) -> "ModelNames":
+        """The names in this checkpoint, which may hold the text model beside a vision tower."""
+        if source.has(f"{MULTIMODAL_PREFIX}{self.norm}.weight"):
+            return ModelNames(*(MULTIMODAL_PREFIX + name for name in self))
+        nested = ModelNames(*(re.sub(r"^model\.", NESTED_PREFIX, name) for name in self))
+        return nested if source.has(f"{nested.norm}.weight") else self
+
 
 @dataclass(frozen=True)
 class BlockParts:
@@ -36,6 +44,10 @@ class BlockParts:
     index: int
     cache_shape: AttentionShape  # of the whole model, not of one rank
     expert_parallel: bool
+
+    def has(self, tensor_name: str) -> bool:
+        """Whether the checkpoint stores it, for a family whose writers differ in their names."""
+        return self.source.has(f"{self.name}.{tensor_name}")
 
     def norm(self, name: str) -> AddNorm:
         return AddNorm(self.source, f"{self.name}.{name}", self.config.hidden, self.config.norm_eps)
@@ -52,6 +64,7 @@ class BlockParts:
             self.cache_shape,
             attention,
             self.config.qk_norm_eps,
+            self.config.rope.size,
         )
 
     def mla(self, name: str, names: MLANames) -> MLA:
@@ -94,6 +107,10 @@ class Family:
     is_unused: Callable[[ModelConfig, str], bool] = _none_unused
     # The sliding window, if any layer has one.
     read_window: Callable[[Fields], int | None] = window_if_set
+    # The rope settings that only some families have. Any other that a config holds is reported.
+    rope_keys: tuple[str, ...] = ()
+    # Besides its name in `FAMILIES`, for a config.json that lists no architecture.
+    other_model_types: tuple[str, ...] = ()
 
 
 def read_top_k(config: Fields, candidates: int) -> int:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from eightfold.config.rules import BOOLEAN, Rule, integer, invalid, list_of, positive_number
+from eightfold.config.rules import BOOLEAN, Rule, integer, invalid, list_of, number, positive_number
 from eightfold.errors import EightfoldError
 
 
@@ -12,7 +12,8 @@ def _whole_float_as_int(value: Any) -> Any:
 
 
 _COUNT_FROM = {least: integer(least, 2**31 - 1).before(_whole_float_as_int) for least in (0, 1)}
-_NUMBER = positive_number(1e300)
+_POSITIVE_NUMBER = positive_number(1e300)
+_NUMBER_FROM_ZERO = number(0, 1e300)
 _INTEGERS = list_of("a list of integers", Rule("an integer", int))
 
 
@@ -33,8 +34,8 @@ class Fields:
         """`least` is 0 or 1."""
         return int(self._checked(key, default, _COUNT_FROM[least]))
 
-    def number(self, key: str, default: float | None = None) -> float:
-        return float(self._checked(key, default, _NUMBER))
+    def number(self, key: str, default: float | None = None, *, may_be_zero: bool = False) -> float:
+        return float(self._checked(key, default, _NUMBER_FROM_ZERO if may_be_zero else _POSITIVE_NUMBER))
 
     def flag(self, key: str, default: bool = False) -> bool:
         return bool(self._checked(key, default, BOOLEAN))
@@ -52,11 +53,11 @@ class Fields:
         return values[layer]
 
     def require(self, key: str, supported: Any) -> None:
+        """With `supported` None, the key must be absent."""
         value = self.get(key, supported)
         if value != supported:
-            raise EightfoldError(
-                f"{key} {value!r} in {self.where} is not supported; Eightfold has {supported!r}."
-            )
+            alternative = "" if supported is None else f"; Eightfold has {supported!r}"
+            raise EightfoldError(f"{key} {value!r} in {self.where} is not supported{alternative}.")
 
     def _checked(self, key: str, default: Any, rule: Rule) -> Any:
         value = self.get(key, default)

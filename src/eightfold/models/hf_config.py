@@ -7,18 +7,21 @@ from eightfold.layers.mla import MLAConfig
 from eightfold.models.config import ModelConfig
 from eightfold.models.families import FAMILIES
 from eightfold.models.fields import Fields
-from eightfold.models.rope import read_rope, rope_settings
+from eightfold.models.rope import overridden_rope, read_rope
 
 _MAX_LAYERS = 4096
+# In a multimodal config, these win over the keys of `text_config` if they are set.
+_OF_THE_WHOLE_MODEL = ("architectures", "model_type", "quantization_config", "tie_word_embeddings")
+_TEXT_MODEL_TYPE = "text_config.model_type"  # the key that keeps it once the config is flattened
 
 
 def _flattened(values: dict[str, Any]) -> dict[str, Any]:
     """A multimodal config, with its language model's keys brought to the top."""
     text = Fields(Fields(values, "config.json").get("text_config", {}), "text_config").values
     inner = {key: value for key, value in text.items() if value is not None or key not in values}
-    outer = {
-        key: values[key] for key in ("architectures", "model_type", "quantization_config") if values.get(key)
-    }
+    if text.get("model_type"):
+        inner[_TEXT_MODEL_TYPE] = text["model_type"]
+    outer = {key: values[key] for key in _OF_THE_WHOLE_MODEL if values.get(key)}
     return {key: value for key, value in (values | inner | outer).items() if key != "text_config"}
 
 
@@ -31,22 +34,19 @@ def with_overrides(values: dict[str, Any], overrides: dict[str, Any]) -> dict[st
         merged["num_experts"] = overrides.get("num_experts", overrides["num_local_experts"])
     if "torch_dtype" in overrides:
         merged["dtype"] = overrides.get("dtype", overrides["torch_dtype"])
-    if overrides.keys() & {"rope_parameters", "rope_scaling", "rope_theta"}:
-        saved = rope_settings(Fields(values, "config.json"))
-        given = rope_settings(Fields(overrides, "config.json"))
-        if overrides.keys() & {"rope_parameters", "rope_scaling"} and given.keys() != {"rope_theta"}:
-            saved = {"rope_theta": saved.get("rope_theta")}  # another scaling's keys do not carry over
-        merged |= {"rope_parameters": saved | given, "rope_scaling": None}
+    rope = overridden_rope(Fields(values, "config.json"), Fields(overrides, "config.json"))
+    if rope is not None:
+        merged |= {"rope_parameters": rope, "rope_scaling": None}
     return merged
 
 
 def read_config(values: dict[str, Any]) -> ModelConfig:
     name = _family(Fields(values, "config.json"))
     family = FAMILIES[name]
-    config = Fields(
-        values | {key: value for key, value in family.defaults.items() if values.get(key) is None},
-        "config.json",
-    )
+    defaults = {key: value for key, value in family.defaults.items() if values.get(key) is None}
+    if "num_key_value_heads" in values:
+        defaults.pop("num_key_value_heads", None)  # a null means one for each query head
+    config = Fields(values | defaults, "config.json")
     activation = config.get("hidden_act", "silu")
     if activation not in ("silu", "swish"):
         raise EightfoldError(f"hidden_act {activation!r} is not supported; Eightfold has silu.")
@@ -70,7 +70,7 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
         )
     if head_size % 2:
         raise EightfoldError(f"head_dim ({head_size}) must be even, as rope turns pairs of values.")
-    rope = read_rope(config, head_size)
+    rope = read_rope(config, head_size, family.rope_keys)
     norm_eps = qk_norm_eps = config.number("rms_norm_eps", 1e-6)
     if any(getattr(layer.attention, "qk_norm", None) == "weightless" for layer in layers):
         # Such a model normalizes q and k after rope. That cancels YaRN's gain, which then only shrinks eps.
@@ -98,17 +98,30 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
 def _family(config: Fields) -> str:
     kind = config.get("model_type")
     classes = config.get("architectures")
+    matching = []
     for name, family in FAMILIES.items():
         if classes:
             matches = classes in ([known] for known in family.architectures)
         else:
-            matches = kind in (name, f"{name}_text")
+            matches = kind in (name, f"{name}_text", *family.other_model_types)
         if matches:
-            return name
-    supported = ", ".join(family.architectures[0] for family in FAMILIES.values())
-    raise EightfoldError(
-        f"Architecture {classes!r} (model_type {kind!r}) is not supported. Eightfold runs {supported}."
-    )
+            matching.append(name)
+    if not matching:
+        supported = dict.fromkeys(known for family in FAMILIES.values() for known in family.architectures)
+        raise EightfoldError(
+            f"Architecture {classes!r} (model_type {kind!r}) is not supported. "
+            f"Eightfold runs {', '.join(supported)}."
+        )
+    if len(matching) == 1:
+        return matching[0]
+    # A multimodal architecture that can hold several kinds of text model.
+    text_kind = config.get(_TEXT_MODEL_TYPE, matching[0])
+    if text_kind not in matching:
+        raise EightfoldError(
+            f"{_TEXT_MODEL_TYPE} {text_kind!r} is not supported. "
+            f"In this architecture, Eightfold runs {' and '.join(matching)}."
+        )
+    return str(text_kind)
 
 
 def _native_context(config: Fields) -> int | None:

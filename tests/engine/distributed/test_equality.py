@@ -30,6 +30,11 @@ MODELS = {
     "deepseek": ("deepseek_v3", "block", {"num_key_value_heads": 8}),
     "deepseek without q_a": ("deepseek_v3", "block", {"num_key_value_heads": 8, "q_lora_rank": None}),
     "llama4": ("llama4_text", "ct-tensor", {}),
+    "ministral3": ("ministral3", "autofp8", {}),
+    "mixtral": ("mixtral", "autofp8", {}),
+    "minimax": ("minimax_m2", "block", {}),
+    "glm": ("glm4_moe", "block", {}),
+    "glm flash": ("glm4_moe_lite", "block", {"num_key_value_heads": 8}),
 }
 DENSE, MOE_FAMILIES = ["llama", "qwen2", "qwen3"], ["qwen3_moe", "deepseek", "llama4"]
 CASES = [
@@ -39,6 +44,10 @@ CASES = [
     ("deepseek", 8, False, None),
     ("deepseek", 8, True, ASYNC),
     ("deepseek without q_a", 4, False, SEQUENCE),
+    ("ministral3", 2, False, ASYNC),
+    *((name, 2, True, None) for name in ("mixtral", "glm", "glm flash")),
+    ("minimax", 2, False, None),
+    ("minimax", 4, True, ASYNC),  # two ranks hold each KV head, which k's norm must count once
 ]
 
 

@@ -151,7 +151,7 @@ def _dtype(name: str, config: ModelConfig, device: Device) -> torch.dtype:
     if name == "bfloat16" and not device.has_bf16:
         notice(f"{device} has no bfloat16, so the model runs in float16.")
         name = "float16"
-    if name == "float16" and config.latent:
+    if name == "float16" and config.family == "deepseek_v3":
         notice("DeepSeek's activations can overflow float16. A request in which they do fails with an error.")
     dtype: torch.dtype = getattr(torch, name)
     return dtype

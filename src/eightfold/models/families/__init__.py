@@ -1,6 +1,19 @@
 """A file for each model family. docs/adding-a-model.md says how to add one."""
 
-from eightfold.models.families import deepseek_v3, llama, llama4, qwen2, qwen3, qwen3_moe
+from eightfold.models.families import (
+    deepseek_v3,
+    glm4_moe,
+    glm4_moe_lite,
+    llama,
+    llama4,
+    minimax_m2,
+    ministral3,
+    mistral,
+    mixtral,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+)
 
 # By the `model_type` of config.json.
 FAMILIES = {
@@ -10,4 +23,10 @@ FAMILIES = {
     "qwen3_moe": qwen3_moe.FAMILY,
     "deepseek_v3": deepseek_v3.FAMILY,
     "llama4": llama4.FAMILY,
+    "mistral": mistral.FAMILY,  # before ministral3, as it is the default text model of Mistral 3
+    "ministral3": ministral3.FAMILY,
+    "mixtral": mixtral.FAMILY,
+    "glm4_moe": glm4_moe.FAMILY,
+    "glm4_moe_lite": glm4_moe_lite.FAMILY,
+    "minimax_m2": minimax_m2.FAMILY,
 }

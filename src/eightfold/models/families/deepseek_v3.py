@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and R1: MLA, and experts chosen by a sigmoid within the best groups, beside shared experts."""
+"""DeepSeek-V3, R1 and Kimi-K2: MLA, shared experts, and experts chosen by a sigmoid in the best groups."""
 
 import re
 
@@ -25,26 +25,32 @@ MLA_NAMES = MLANames(
     o="o_proj",
 )
 MOE_NAMES = MoENames(
-    router="gate", experts="experts", router_bias="e_score_correction_bias", shared_experts="shared_experts"
+    router="gate",
+    experts="experts",
+    router_bias="gate.e_score_correction_bias",
+    shared_experts="shared_experts",
 )
 
 
 def read_layer(config: Fields, index: int) -> LayerConfig:
-    mla = _read_mla(config)
+    return LayerConfig(read_mla(config), read_ffn(config, index))
+
+
+def read_ffn(config: Fields, index: int) -> MLPConfig | MoEConfig:
     if index < config.count("first_k_dense_replace", 3, least=0) or index % config.count("moe_layer_freq", 1):
-        return LayerConfig(mla, MLPConfig(config.count("intermediate_size")))
-    return LayerConfig(mla, _read_moe(config))
+        return MLPConfig(config.count("intermediate_size"))
+    return read_moe(config)
 
 
 # Where `config.values` is read below, a null turns the feature off, and only an absent key is the default.
 
 
-def _read_mla(config: Fields) -> MLAConfig:
+def read_mla(config: Fields, default_q_lora_rank: int = 1536) -> MLAConfig:
     config.require("attention_bias", False)
     qk_nope_head_dim = config.count("qk_nope_head_dim")
     compresses_queries = config.values.get("q_lora_rank", True)
     return MLAConfig(
-        q_lora_rank=config.count("q_lora_rank", 1536) if compresses_queries else None,
+        q_lora_rank=config.count("q_lora_rank", default_q_lora_rank) if compresses_queries else None,
         kv_lora_rank=config.count("kv_lora_rank"),
         qk_nope_head_dim=qk_nope_head_dim,
         v_head_dim=config.count("v_head_dim"),
@@ -53,7 +59,7 @@ def _read_mla(config: Fields) -> MLAConfig:
     )
 
 
-def _read_moe(config: Fields) -> MoEConfig:
+def read_moe(config: Fields) -> MoEConfig:
     config.require("scoring_func", "sigmoid")
     config.require("topk_method", "noaux_tc")
     experts = config.count("n_routed_experts")
@@ -101,4 +107,6 @@ FAMILY = Family(
     llama.MODEL_NAMES,
     is_unused=is_unused,
     read_window=no_window,
+    rope_keys=("qk_rope_head_dim", "rope_interleave"),
+    other_model_types=("kimi_k2",),
 )

@@ -16,12 +16,14 @@ ATTENTION_NAMES = AttentionNames(
 MLP_NAMES = MLPNames(gate="gate_proj", up="up_proj", down="down_proj")
 
 
-def read_layer(config: Fields, index: int) -> LayerConfig:
+def read_attention(config: Fields) -> AttentionConfig:
     bias = config.flag("attention_bias")
-    return LayerConfig(
-        AttentionConfig(qkv_bias=bias, out_bias=bias),
-        MLPConfig(config.count("intermediate_size"), bias=config.flag("mlp_bias")),
-    )
+    return AttentionConfig(qkv_bias=bias, out_bias=bias)
+
+
+def read_layer(config: Fields, index: int) -> LayerConfig:
+    mlp = MLPConfig(config.count("intermediate_size"), bias=config.flag("mlp_bias"))
+    return LayerConfig(read_attention(config), mlp)
 
 
 def build_block(parts: BlockParts) -> Block:

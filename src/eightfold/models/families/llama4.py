@@ -81,4 +81,5 @@ FAMILY = Family(
     defaults={"head_dim": 128, "rms_norm_eps": 1e-5, "rope_theta": 500_000},
     is_unused=is_unused,
     read_window=no_window,
+    rope_keys=("no_rope_layers", "no_rope_layer_interval"),
 )

@@ -1,0 +1,37 @@
+"""Mistral, alone or as the text model of Mistral 3: Llama with a sliding window, if it has one."""
+
+from eightfold.models.config import LayerConfig, ModelConfig
+from eightfold.models.families import llama
+from eightfold.models.family import Family, window_if_set
+from eightfold.models.fields import Fields
+
+
+def read_layer(config: Fields, index: int) -> LayerConfig:
+    config.require("llama_4_scaling", None)
+    return llama.read_layer(config, index)
+
+
+def read_window(config: Fields) -> int | None:
+    layer_types = config.get("layer_types")
+    if layer_types and "sliding_attention" not in str(layer_types):
+        return None
+    if config.get("interleaved_sliding_window") is not None:
+        return config.count("interleaved_sliding_window")
+    # A null turns the window off. An absent one is the default.
+    return window_if_set(config) if "sliding_window" in config.values else 4096
+
+
+def is_unused(config: ModelConfig, tensor_name: str) -> bool:
+    return tensor_name.removeprefix("model.").startswith(("vision_tower.", "multi_modal_projector."))
+
+
+FAMILY = Family(
+    ("MistralForCausalLM", "MinistralForCausalLM", "Mistral3ForConditionalGeneration"),
+    read_layer,
+    llama.build_block,
+    llama.MODEL_NAMES,
+    defaults={"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131_072},
+    is_unused=is_unused,
+    read_window=read_window,
+    other_model_types=("ministral", "mistral3"),
+)
