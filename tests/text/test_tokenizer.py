@@ -1,16 +1,20 @@
 """Tokenizer files as users have them, and texts that are far longer than what is wanted of them."""
 
+import base64
+import json
 import random
 import shutil
 from pathlib import Path
 from unittest import mock
 
 import pytest
+import tokenizers
 
-from eightfold import EightfoldError
+from eightfold import EightfoldError, SamplingParams
 from eightfold.checkpoint.files import ModelFiles
 from eightfold.text.tokenizer import Tokenizer
 from tests.support.engines import generate, greedy, on_cpu
+from tests.support.tiny import EOS, write_tiny
 
 HELLO = [{"role": "user", "content": "Héllo"}]
 
@@ -40,11 +44,139 @@ def test_a_file_in_a_legacy_encoding_is_named(folder):
         on_cpu(folder)
 
 
-def test_a_model_with_only_a_tiktoken_file_says_so_at_start(folder, caplog):
+def test_a_tiktoken_file_of_an_unknown_class_is_named_at_start(folder, caplog):
     (folder / "tokenizer.json").rename(folder / "tiktoken.model")
     llm = on_cpu(folder)
     assert "no tokenizer.json (its tiktoken.model is not read), so prompts must be token ids" in caplog.text
     assert generate(llm, [[1, 2]], greedy(1))
+
+
+BOS = EOS + 1
+
+
+@pytest.mark.parametrize(
+    ("template", "settings", "before", "after"),
+    [
+        (None, {"add_bos_token": True}, [BOS], []),
+        (None, {"add_bos_token": True, "bos_token": None}, [], []),
+        (None, {}, [], []),
+        ("$A <|end|>", {"add_bos_token": True}, [BOS], [EOS]),
+        ("<s> $A", {"add_bos_token": True}, [BOS], []),
+        ("<s> $A", {"add_bos_token": False}, [], []),
+        ("<s> $A", {"add_bos_token": False, "tokenizer_class": "PreTrainedTokenizerFast"}, [BOS], []),
+    ],
+    ids=str,
+)
+def test_add_bos_token(template, settings, before, after, folder):
+    """`template` is what tokenizer.json itself puts around a text."""
+    tokenizer = with_bos(folder, template, settings)
+    plain = tokenizer.encode("a b", 100, add_special_tokens=False)
+    assert len(plain) == 3 and tokenizer.encode("a b", 100) == before + plain + after
+
+
+def test_a_bos_that_the_text_or_the_template_spells_out_is_not_doubled(folder):
+    tokenizer = with_bos(folder, None, {"add_bos_token": True})
+    assert tokenizer.encode("<s>a", 100) == tokenizer.encode("a", 100)
+    (folder / "chat_template.jinja").write_text("{{ bos_token }}{{ messages[0].content }}")
+    assert prompt_for_hello(folder) == tokenizer.encode("Héllo", 100)
+
+
+def with_bos(folder, template, settings):
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.add_special_tokens(["<s>"])
+    backend.post_processor = tokenizers.processors.ByteLevel()
+    if template:
+        special = [("<s>", BOS), ("<|end|>", EOS)]
+        backend.post_processor = tokenizers.processors.TemplateProcessing(template, special_tokens=special)
+    backend.save(str(folder / "tokenizer.json"))
+    usual = {"tokenizer_class": "LlamaTokenizerFast", "bos_token": "<s>", "eos_token": "<|end|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(usual | settings))
+    return Tokenizer(ModelFiles(str(folder)), "llama")
+
+
+# Some of these would join two of Kimi's words, if the text were split by another rule.
+MERGED = [
+    "lo",
+    "he",
+    "hel",
+    "hello",
+    "oW",
+    "12",
+    "34",
+    "123",
+    "'s",
+    "it",
+    "it's",
+    "  ",
+    " a",
+    "中",
+    "a中",
+    " 中",
+]
+FIRST_ADDED = 256 + len(MERGED)
+KIMI_ADDED = {
+    FIRST_ADDED: {"content": "[BOS]", "special": True},
+    FIRST_ADDED + 2: {"content": "<|im_end|>", "special": True},
+    FIRST_ADDED + 9: {"content": "<think>", "special": False},
+}
+
+
+def write_kimi_tokenizer(folder, added=KIMI_ADDED):
+    tokens = [bytes([byte]) for byte in range(256)] + [text.encode() for text in MERGED]
+    lines = [f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens)]
+    (folder / "tiktoken.model").write_text("".join(lines))
+    settings = {
+        "tokenizer_class": "TikTokenTokenizer",
+        "auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]},
+        "added_tokens_decoder": added,
+        "additional_special_tokens": ["<|im_end|>"],
+        "bos_token": "[BOS]",
+        "eos_token": "<|im_end|>",
+        "chat_template": "{{ messages[0].content }}<|im_end|>",
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "tokenization_kimi.py").write_text("raise SystemExit('code from the checkpoint ran')")
+
+
+def test_kimis_tokenizer_splits_as_kimis_code_does(tmp_path):
+    write_kimi_tokenizer(tmp_path)
+    tokenizer = Tokenizer(ModelFiles(str(tmp_path)), "deepseek_v3")
+    for pieces in (["hello", "W"], ["123", "4"], ["it's"], ["  ", " a"], ["a", "中", " ", "中"]):
+        assert [tokenizer.piece(token) for token in tokenizer.encode("".join(pieces), 100)] == pieces
+    ids = tokenizer.encode("<think>é<|im_end|>", 100)
+    assert ids == [FIRST_ADDED + 9, *"é".encode(), FIRST_ADDED + 2]
+    assert tokenizer.decode(ids, skip_special_tokens=True) == "<think>é"
+    assert tokenizer.eos_id == FIRST_ADDED + 2
+
+
+def test_kimi_k2_takes_and_gives_text(tmp_path):
+    tiny = write_tiny(tmp_path, "deepseek_v3", vocab_size=FIRST_ADDED + 256, n_group=1, topk_group=1)
+    tiny.edit_config(model_type="kimi_k2")
+    write_kimi_tokenizer(tmp_path)
+    (output,) = on_cpu(tmp_path).chat(
+        HELLO, SamplingParams(temperature=0, max_tokens=3, skip_special_tokens=False)
+    )
+    assert output.prompt_token_ids == [*"Hél".encode(), 256, FIRST_ADDED + 2]
+    assert output.outputs[0].token_ids == tiny.greedy(output.prompt_token_ids, 3) and output.outputs[0].text
+
+
+@pytest.mark.parametrize(
+    ("added", "edit", "message"),
+    [
+        (KIMI_ADDED, lambda text: "version https://git-lfs.github.com/spec/v1", "line 1 of tiktoken.model"),
+        (KIMI_ADDED, lambda text: text.replace(" 7\n", " 8\n"), "gaps or repeats"),
+        (KIMI_ADDED, lambda text: "", "lacks a token for some bytes"),
+        (KIMI_ADDED | {10**9: {"content": "<far>"}}, str, "has id 1000000000"),
+        (KIMI_ADDED | {FIRST_ADDED + 1: {"content": "hello"}}, str, "in the vocabulary already"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_damaged_tiktoken_model_is_refused(added, edit, message, tmp_path):
+    write_kimi_tokenizer(tmp_path, added)
+    path = tmp_path / "tiktoken.model"
+    path.write_text(edit(path.read_text()))
+    with pytest.raises(EightfoldError, match=message):
+        Tokenizer(ModelFiles(str(tmp_path)), "deepseek_v3")
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,13 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
 ]
-_OLDER_TOKENIZER_FILES = ["tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"]
+_OTHER_TOKENIZER_FILES = [
+    "tokenizer.model",
+    "tiktoken.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+]
 
 
 class ModelFiles:
@@ -43,7 +49,7 @@ class ModelFiles:
             raise EightfoldError(f"There is no folder {model!r}.")
         self.folder = self._download(_SMALL_FILES) if self._on_hub else path
         if self._on_hub and not (self.folder / "tokenizer.json").exists():
-            self._download(_OLDER_TOKENIZER_FILES)
+            self._download(_OTHER_TOKENIZER_FILES)
 
     def json(self, name: str) -> dict[str, Any] | None:
         """The object in a JSON file, or None if there is no such file."""

@@ -9,8 +9,10 @@ from typing import Any, Literal
 from eightfold.checkpoint.files import ModelFiles
 from eightfold.console import notice
 from eightfold.errors import EightfoldError, RequestError, one_line
+from eightfold.text import tiktoken_model
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_OTHER_VOCABULARY_FILES = (tiktoken_model.FILE_NAME, "tekken.json")
 _TEXT_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -50,7 +52,8 @@ def load_tokenizer(model: ModelFiles, family: str, other: str | None) -> "Tokeni
     """Loads the model's own tokenizer, or that of the folder or hub model `other`. None if there is none."""
     if other or _has_vocabulary(model):
         return Tokenizer(ModelFiles(other) if other else model, family)
-    unread = " (its tiktoken.model is not read)" if (model.folder / "tiktoken.model").exists() else ""
+    others = [name for name in _OTHER_VOCABULARY_FILES if (model.folder / name).exists()]
+    unread = f" (its {others[0]} is not read)" if others else ""
     notice(
         f"{model.name!r} has no tokenizer.json{unread}, so prompts must be token ids, and outputs have no "
         "text. --tokenizer takes one from another folder or hub model."
@@ -59,13 +62,24 @@ def load_tokenizer(model: ModelFiles, family: str, other: str | None) -> "Tokeni
 
 
 def _has_vocabulary(files: ModelFiles) -> bool:
-    return any((files.folder / name).exists() for name in _VOCABULARY_FILES)
+    return any((files.folder / name).exists() for name in _VOCABULARY_FILES) or _needs_tiktoken_model(files)
 
 
-def _load_backend(folder: Path, family: str) -> Any:
+def _needs_tiktoken_model(files: ModelFiles) -> bool:
+    if (files.folder / "tokenizer.json").exists() or not (files.folder / tiktoken_model.FILE_NAME).exists():
+        return False
+    return _settings(files).get("tokenizer_class") == tiktoken_model.TOKENIZER_CLASS
+
+
+def _settings(files: ModelFiles) -> dict[str, Any]:
+    return files.json("tokenizer_config.json") or {}
+
+
+def _load_backend(files: ModelFiles, family: str) -> Any:
     """Loads from a UTF-8 copy of the folder: Transformers would keep a chat template's byte order mark."""
     from transformers import PreTrainedTokenizerFast
 
+    folder = files.folder
     with tempfile.TemporaryDirectory() as clean:
         text_files = [path for pattern in _TEXT_FILES for path in folder.glob(pattern)]
         for path in text_files:
@@ -76,9 +90,11 @@ def _load_backend(folder: Path, family: str) -> Any:
             except UnicodeError as error:
                 raise ValueError(f"{path.name} is not UTF-8: {error}") from error
         for path in folder.iterdir():
-            if not Path(clean, path.name).exists():
+            if path.exists() and not Path(clean, path.name).exists():
                 Path(clean, path.name).symlink_to(path.absolute())
-        if (folder / "tokenizer.json").exists():
+        if _needs_tiktoken_model(files):
+            tiktoken_model.write_tokenizer_json(Path(clean), _settings(files))
+        if Path(clean, "tokenizer.json").exists():
             # tokenizer.json is complete. A class named in tokenizer_config.json would replace parts of it,
             # and DeepSeek's distilled Llamas name a class that turns their text to garbage.
             backend = PreTrainedTokenizerFast.from_pretrained(clean)
@@ -91,13 +107,33 @@ def _load_backend(folder: Path, family: str) -> Any:
     return backend
 
 
+def _apply_bos_flag(backend: Any, settings: dict[str, Any]) -> bool:
+    """Follows `add_bos_token` where tokenizer.json disagrees. Returns whether that adds a BOS token.
+
+    Transformers 5 drops the flag, and DeepSeek's tokenizer.json relies on it.
+    """
+    wanted = settings.get("add_bos_token")
+    if not isinstance(wanted, bool) or backend.bos_token_id is None or not backend.is_fast:
+        return False
+    # Other classes are saved with a false flag that never had an effect.
+    if not wanted and not str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"):
+        return False
+    ids = backend.encode("a")
+    if wanted == (ids[:1] == [backend.bos_token_id]):
+        return False
+    backend.add_eos_token = ids[-1:] == [backend.eos_token_id]  # setting either flag rebuilds both
+    backend.add_bos_token = wanted
+    return wanted
+
+
 class Tokenizer:
     def __init__(self, files: ModelFiles, family: str) -> None:
         self.source = files, family  # the arguments with which another process can load it
         if not _has_vocabulary(files):
             raise EightfoldError(f"{files.name!r} has no tokenizer.json.")
         try:
-            self.backend = _load_backend(files.folder, family)
+            self.backend = _load_backend(files, family)
+            self._bos_by_flag = _apply_bos_flag(self.backend, _settings(files))
         except Exception as error:  # the Rust library raises plain Exception
             raise EightfoldError(f"Cannot load the tokenizer in {files.folder}: {one_line(error)}") from error
         self.piece = cache(lambda token: self.decode([token]))  # one token's text
@@ -156,6 +192,9 @@ class Tokenizer:
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         ids: list[int] = self.backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        # A prompt that was written for this tokenizer.json may spell out its BOS, and must not get a second.
+        if add_special_tokens and self._bos_by_flag and ids[:2] == [self.backend.bos_token_id] * 2:
+            return ids[1:]
         return ids
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
