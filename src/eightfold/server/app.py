@@ -14,12 +14,16 @@ import eightfold
 from eightfold.api.async_llm import AsyncLLM, EngineStoppedError
 from eightfold.errors import RequestError
 from eightfold.server.admission import EngineQuotas, TokenizerThreads
+from eightfold.server.anthropic.messages import count_tokens, read_messages
+from eightfold.server.anthropic.messages_body import CountTokensBody, MessagesBody
 from eightfold.server.errors import APIError
 from eightfold.server.json_reply import Sender, error_response, json_response
 from eightfold.server.metrics import Metrics
 from eightfold.server.middleware import RequestGuard
 from eightfold.server.openai.chat import read_chat
 from eightfold.server.openai.completions import read_completion
+from eightfold.server.openai.responses import read_responses
+from eightfold.server.openai.responses_body import ResponsesBody
 from eightfold.server.protocol import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from eightfold.server.response import GenerationResponse, ServerState
 from eightfold.server.served_model import ServedModel
@@ -49,7 +53,10 @@ def make_app(model: ServedModel, llm: AsyncLLM, metrics: Metrics) -> FastAPI:
         def work(raw: bytes) -> Result:
             body = body_type.parse(raw)
             model.check_name(body.model)
-            return reader(model, body)
+            try:
+                return reader(model, body)
+            except RecursionError:
+                raise APIError(400, "The body is nested too deeply.") from None
 
         with closing(request.scope["upload"]) as upload, state.quotas.completions.hold(1):
             return await tokenizer_threads.run(work, upload)
@@ -63,6 +70,21 @@ def make_app(model: ServedModel, llm: AsyncLLM, metrics: Metrics) -> FastAPI:
     async def chat(request: Request) -> Response:
         arrived = time.monotonic()
         return GenerationResponse(state, await read(request, ChatBody, read_chat), arrived)
+
+    @app.post("/v1/responses")
+    async def responses(request: Request) -> Response:
+        arrived = time.monotonic()
+        result = await read(request, ResponsesBody, read_responses)
+        return result if isinstance(result, Response) else GenerationResponse(state, result, arrived)
+
+    @app.post("/v1/messages")
+    async def messages(request: Request) -> Response:
+        arrived = time.monotonic()
+        return GenerationResponse(state, await read(request, MessagesBody, read_messages), arrived)
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_tokens_route(request: Request) -> Response:
+        return json_response(await read(request, CountTokensBody, count_tokens))
 
     @app.post("/tokenize")
     async def tokenize_route(request: Request) -> Response:

@@ -29,18 +29,25 @@ class LazyList:
     batch: int = _ITEMS_AT_ONCE
 
 
+@dataclass
+class EncodedJson:
+    """A value that is JSON text already. As with a lazy list, only `json_pieces` can write it."""
+
+    text: str
+
+
 def lazy_if_long(items: Iterable[Any], length: int) -> LazyList | list[Any]:
     """Most replies hold only short lists, and are then encoded in one call."""
     return list(items) if length <= _ITEMS_AT_ONCE else LazyList(items)
 
 
-class _HoldsLazyList(Exception):
-    """Stops the fast encoder, which cannot write a lazy list."""
+class _NeedsPieces(Exception):
+    """Stops the fast encoder, which cannot write a lazy list or encoded JSON."""
 
 
 def _on_unknown_type(value: object) -> NoReturn:
-    if isinstance(value, LazyList):
-        raise _HoldsLazyList
+    if isinstance(value, LazyList | EncodedJson):
+        raise _NeedsPieces
     raise TypeError(f"{type(value)} is not JSON")
 
 
@@ -52,12 +59,14 @@ def json_pieces(value: Any) -> Iterator[str]:
     """`to_json` in pieces, for a value that may hold lazy lists."""
     try:
         yield to_json(value)
-    except _HoldsLazyList:
+    except _NeedsPieces:
         if isinstance(value, dict):
             yield from _object_pieces(value)
         elif isinstance(value, LazyList):
             yield from _list_pieces(value)
-        else:  # a plain list with a lazy list inside
+        elif isinstance(value, EncodedJson):
+            yield value.text
+        else:  # a plain list with one of those inside
             yield from _list_pieces(LazyList(value, batch=1))
 
 

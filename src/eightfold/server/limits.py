@@ -22,11 +22,12 @@ MAX_JSON_STRINGS_AND_CONTAINERS = 2**18
 
 # Requests
 MAX_MESSAGES = 16_384
+MAX_TOOL_NAME_CHARACTERS = 256  # in Responses and Messages. A namespace's name is repeated for each tool
 MAX_N = 128
 MAX_CHOICES = 1024  # prompts times n
 MAX_PROMPT_TOKENS = 2**23  # over a request's choices, or the context if that is more
 MAX_QUEUED_PROMPT_TOKENS = 2**26  # over the choices of all requests
-MAX_TOKENIZER_TOKENS = 2**19  # in /tokenize and /detokenize, or the context if that is more
+MAX_TOKENIZER_TOKENS = 2**19  # in /tokenize, /detokenize and count_tokens, or the context if that is more
 # Each of these costs the engine time at every step, and so costs every client.
 MAX_STOPS = 64
 MAX_BAD_WORDS = 256
@@ -35,5 +36,6 @@ MAX_LISTED_TOKENS = 1024  # in logit_bias or stop_token_ids
 MAX_ALLOWED_TOKENS = 2**18  # in allowed_token_ids
 
 # Replies
+MAX_REPEATED_CHARACTERS = 64 * KIB  # of the request's fields that /v1/responses repeats
 MAX_PROMPT_LOGPROBS = 2**24  # over a request's choices
 MAX_UNSENT_ENTRIES = 2**24  # generated tokens and their logprobs that wait for one client

@@ -110,7 +110,7 @@ class ResponseFormat(BaseModel):
 
 
 class GenerationBody(Body):
-    """What the two generating routes share. A sampling field that is None takes the model's default."""
+    """What completions and chat share. A sampling field that is None takes the model's default."""
 
     stream: bool = False
     stream_options: StreamOptions | None = None

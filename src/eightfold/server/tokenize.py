@@ -13,6 +13,7 @@ from eightfold.server.protocol import DetokenizeBody, TokenizeBody
 from eightfold.server.request import read_conversation
 from eightfold.server.response import ServerState
 from eightfold.server.served_model import ServedModel
+from eightfold.text.chat import Conversation
 from eightfold.text.prepare import prepare
 from eightfold.text.tokenizer import TextTooLongError
 
@@ -26,21 +27,7 @@ def tokenize(model: ServedModel, body: TokenizeBody) -> TokenizerResult:
     if (body.prompt is None) == (not body.messages):
         raise RequestError("Give either prompt or messages.")
     source = read_conversation(model, body) if body.prompt is None else body.prompt
-    max_tokens = _max_tokens(model)
-    too_long = f"The text has over {max_tokens} tokens, the limit of /tokenize. Send it in parts."
-    try:
-        prompt = prepare(
-            model.facts,
-            source,
-            add_special_tokens=body.add_special_tokens,
-            max_tokens=max_tokens,
-            allow_empty=True,
-        )
-    except TextTooLongError:
-        raise RequestError(too_long) from None
-    if len(prompt.token_ids) > max_tokens:
-        raise RequestError(too_long)
-    tokens = array("i", prompt.token_ids)
+    tokens = array("i", read_tokens(model, source, "/tokenize", body.add_special_tokens))
     token_strs = map(model.facts.require_tokenizer().backend.convert_ids_to_tokens, tokens)
     content = {
         "count": len(tokens),
@@ -49,6 +36,27 @@ def tokenize(model: ServedModel, body: TokenizeBody) -> TokenizerResult:
         "token_strs": LazyList(token_strs) if body.return_token_strs else None,
     }
     return TokenizerResult(len(tokens), content)
+
+
+def read_tokens(
+    model: ServedModel, source: str | Conversation, route: str, add_special_tokens: bool | None = None
+) -> list[int]:
+    """For a route that does not generate, so the tokens may be more than the context holds."""
+    max_tokens = _max_tokens(model)
+    too_long = f"The text has over {max_tokens} tokens, the limit of {route}. Send it in parts."
+    try:
+        prompt = prepare(
+            model.facts,
+            source,
+            add_special_tokens=add_special_tokens,
+            max_tokens=max_tokens,
+            allow_empty=True,
+        )
+    except TextTooLongError:
+        raise RequestError(too_long) from None
+    if len(prompt.token_ids) > max_tokens:
+        raise RequestError(too_long)
+    return prompt.token_ids
 
 
 def detokenize(model: ServedModel, body: DetokenizeBody) -> TokenizerResult:
