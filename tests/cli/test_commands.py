@@ -5,16 +5,19 @@ import pickle
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
+from eightfold.bench.roofline import Peaks
 from eightfold.bench.tuning import Tuner
 from eightfold.cli import main
 from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.dispatch.trial.child import TrialProcess
 from eightfold.dispatch.trial.verdicts import Timed, Verdict
+from eightfold.engine.engine import Engine
 from tests.support.engines import greedy
 from tests.support.tiny import write_tiny
 
@@ -86,6 +89,49 @@ def test_bench_reports_each_workload(run, tiny):
     )
     header = run("bench", tiny.folder, *flags, "--workload", "prefill")[1].splitlines()[1]
     assert header.split() == ["workload", "tokens/s", "GB/s", "limit", "of", "limit"]
+
+
+@pytest.fixture
+def clock_of_steps(monkeypatch):
+    """For `bench`, an engine's step takes a millisecond. Returns the parameters of the requests it got."""
+    steps, requests = [], []
+    step, add = Engine.step, Engine.add
+    monkeypatch.setattr(Engine, "step", lambda engine: steps.append(1) or step(engine))
+    monkeypatch.setattr(Engine, "add", lambda *arguments: requests.append(arguments[3]) or add(*arguments))
+    monkeypatch.setattr(
+        "eightfold.bench.workloads.time", SimpleNamespace(perf_counter=lambda: len(steps) / 1000)
+    )
+    monkeypatch.setattr("eightfold.bench.roofline.find_peaks", lambda device: Peaks(1e9))
+    return requests
+
+
+def test_bench_compares_each_way_of_sampling_with_greedy(run, tiny, clock_of_steps):
+    flags = ["--workload", "sampling", "--batch-size", 2, "--input-len", 4, "--output-len", 3, "--repeats", 1]
+    results = json.loads(run("bench", tiny.folder, *FLOAT32, *flags, "--json")[1])["results"]
+    names = ["greedy", "top-p", "top-k", "penalty", "seeded", "logprobs"]
+    assert [row["workload"] for row in results] == [f"{name}, batch 2" for name in names]
+    assert [row["tokens_per_second"] for row in results] == pytest.approx([2000] * 6)
+    assert [row["share_of_greedy"] for row in results] == pytest.approx([None] + [1] * 5)
+    assert {
+        (p.temperature, p.top_p, p.top_k, p.presence_penalty, p.seed, p.logprobs) for p in clock_of_steps
+    } == {
+        (0, 1, 0, 0, None, None),
+        (0.7, 0.9, 0, 0, None, None),
+        (0.6, 0.95, 20, 0, None, None),
+        (0.7, 0.8, 20, 1.5, None, None),
+        (1, 1, 0, 0, 0, None),
+        (1, 1, 0, 0, 1, None),
+        (0, 1, 0, 0, None, 5),
+    }
+
+
+def test_bench_times_the_first_token_of_the_prompts_that_fit(run, tiny, clock_of_steps, caplog):
+    flags = ["--workload", "first-token", "--max-model-len", 200, "--max-num-batched-tokens", 64]
+    status, out, err = run("bench", tiny.folder, *FLOAT32, *flags)
+    (row,) = out.splitlines()[2:]
+    # Two steps compute the prompt, and a third reads the token.
+    assert status == 0 and row.startswith("first token, 128") and row.endswith("(3.0 ms)")
+    assert "leaves out prompts of 600, 1100, 2500, 32000" in caplog.text + err
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,13 @@
-"""Three workloads on random token prompts: greedy, `ignore_eos`, no detokenizing, timed by the wall clock."""
+"""Workloads on random token prompts, with `ignore_eos` and no detokenizing, timed by the wall clock.
+
+All but `sampling` are greedy.
+"""
 
 import random
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from eightfold.bench.roofline import Peaks, Roofline
@@ -15,6 +19,16 @@ from eightfold.errors import EightfoldError
 from eightfold.kernels.moe.router.fused import NORM_ROUTE
 from eightfold.kernels.moe.router.op import ROUTE
 
+GREEDY = {"temperature": 0}
+# Common settings of `SamplingParams`. Each request adds its number to a seed.
+SAMPLED: dict[str, Mapping[str, Any]] = {
+    "top-p": {"temperature": 0.7, "top_p": 0.9},
+    "top-k": {"temperature": 0.6, "top_p": 0.95, "top_k": 20},
+    "penalty": {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1.5},
+    "seeded": {"temperature": 1, "seed": 0},
+    "logprobs": {"temperature": 0, "logprobs": 5},
+}
+
 
 class Result(NamedTuple):
     workload: str
@@ -23,6 +37,8 @@ class Result(NamedTuple):
     limit_tokens_per_second: float | None
     share_of_limit: float | None
     experts_per_layer: float | None = None  # distinct experts that a decode step reads
+    share_of_greedy: float | None = None  # a sampled decode's rate over the greedy one's
+    first_token_milliseconds: float | None = None
 
 
 class Workloads:
@@ -34,17 +50,32 @@ class Workloads:
         self._random = random.Random(1)
 
     def decode(self, batch: int, prompt: int, new: int) -> Result:
+        return self._decode(f"decode, batch {batch}", batch, prompt, new, GREEDY)
+
+    def sampling(self, batch: int, prompt: int, new: int) -> Iterator[Result]:
+        """Greedy decode, and then the same decode with each of the `SAMPLED` settings."""
+        greedy = self._decode(f"greedy, batch {batch}", batch, prompt, new, GREEDY)
+        yield greedy
+        for name, settings in SAMPLED.items():
+            result = self._decode(f"{name}, batch {batch}", batch, prompt, new, settings)
+            yield result._replace(share_of_greedy=result.tokens_per_second / greedy.tokens_per_second)
+
+    def _decode(self, name: str, batch: int, prompt: int, new: int, settings: Mapping[str, Any]) -> Result:
         """Subtracting a run that makes a single token leaves `new` steps of pure decode."""
         if batch > self._engine.limits.sequences:
             raise EightfoldError(f"A batch of {batch} needs --max-num-seqs of at least that.")
-        seconds = self._time([prompt] * batch, [new + 1] * batch) - self._time([prompt] * batch, [1] * batch)
-        experts = self._count_experts(batch, prompt, min(new, 16)) if self._roofline.moe_layers else None
+        prompts = [prompt] * batch
+        seconds = self._time(prompts, [new + 1] * batch, settings) - self._time(
+            prompts, [1] * batch, settings
+        )
+        experts = None
+        if self._roofline.moe_layers:
+            experts = self._count_experts(batch, prompt, min(new, 16), settings)
         work = self._roofline.decode(new, batch * new * (prompt + new / 2), experts)
         least = self._roofline.least_seconds(work)
-        result = _result(f"decode, batch {batch}", batch * new, seconds, work.bytes, least)
-        return result._replace(experts_per_layer=experts)
+        return _result(name, batch * new, seconds, work.bytes, least)._replace(experts_per_layer=experts)
 
-    def _count_experts(self, batch: int, prompt: int, new: int) -> float:
+    def _count_experts(self, batch: int, prompt: int, new: int, settings: Mapping[str, Any]) -> float:
         """The mean number of experts that a MoE layer uses, over a few decode steps without graphs."""
         runner = self._engine.runner
         counts = defaultdict(list)  # by the step's number of tokens
@@ -60,7 +91,7 @@ class Workloads:
         runner.graphs = Graphs()
         try:
             with self._engine.plan.wrapped(watch):
-                self._run([prompt] * batch, [new + 1] * batch)
+                self._run([prompt] * batch, [new + 1] * batch, settings)
         finally:
             runner.graphs = graphs
         return statistics.mean(map(int, counts[min(counts)]))  # larger steps have prefill in them
@@ -70,6 +101,12 @@ class Workloads:
         work = self._roofline.prefill([prompt] * count, self._engine.limits.tokens)
         least = self._roofline.least_seconds(work)
         return _result(f"prefill, {count} x {prompt}", count * prompt, seconds, work.bytes, least)
+
+    def first_token(self, prompt: int) -> Result:
+        """From adding one prompt to an idle engine until its first token is on the host."""
+        result = self.prefill(1, prompt)
+        milliseconds = 1000 * prompt / result.tokens_per_second
+        return result._replace(workload=f"first token, {prompt}", first_token_milliseconds=milliseconds)
 
     def offline(self, count: int, shortest: int, longest: int) -> Result:
         """Counts output tokens. Its roofline time is that of all the prefill plus that of all the decode."""
@@ -88,7 +125,7 @@ class Workloads:
         moved = prefill.bytes + decode.bytes
         return _result(f"offline, {count} requests", sum(outputs), seconds, moved, least)
 
-    def _time(self, prompts: list[int], outputs: list[int]) -> float:
+    def _time(self, prompts: list[int], outputs: list[int], settings: Mapping[str, Any] = GREEDY) -> float:
         """The median of the repeats, after one run to warm up."""
         needed = max(prompt + new for prompt, new in zip(prompts, outputs, strict=True))
         if needed > self._engine.limits.context:
@@ -96,16 +133,18 @@ class Workloads:
                 f"This workload needs a context of {needed} tokens, and the engine's is "
                 f"{self._engine.limits.context}. Lower --input-len and --output-len."
             )
-        self._run(prompts, outputs)
-        return statistics.median(self._run(prompts, outputs) for _ in range(self._repeats))
+        self._run(prompts, outputs, settings)
+        return statistics.median(self._run(prompts, outputs, settings) for _ in range(self._repeats))
 
-    def _run(self, prompts: list[int], outputs: list[int]) -> float:
+    def _run(self, prompts: list[int], outputs: list[int], settings: Mapping[str, Any]) -> float:
         engine = self._engine
         vocabulary = range(engine.spec.config.vocabulary)
         token_ids = [self._random.choices(vocabulary, k=length) for length in prompts]
         start = time.perf_counter()
         for request_id, (tokens, new) in enumerate(zip(token_ids, outputs, strict=True)):
-            params = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False)
+            params = SamplingParams(**settings, max_tokens=new, ignore_eos=True, detokenize=False)
+            if params.seed is not None:
+                params.seed += request_id
             engine.add(request_id, tokens, params)
         errors = [delta.error for delta in engine.run() if delta.error]
         seconds = time.perf_counter() - start
