@@ -13,6 +13,8 @@ from eightfold.kernels.sampling.bindings import SamplingOps
 from eightfold.kernels.sampling.logprobs.op import MAX_TOP
 from eightfold.kernels.sampling.op import LogitsProblem
 
+pytestmark = pytest.mark.slow
+
 PROBABILITIES = torch.tensor([0.05, 0.4, 0.1, 0.25, 0.2])
 
 
