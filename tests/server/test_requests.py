@@ -273,6 +273,16 @@ def test_a_json_schema_format_with_no_schema_takes_any_object(server):
     assert choice.message.content == "{"
 
 
+def test_disable_additional_properties_is_followed(server):
+    extra = {"structured_outputs": {"json": FLAG.copy(), "disable_additional_properties": True}}
+    del extra["structured_outputs"]["json"]["additionalProperties"]
+    (comma,) = server.http.post("/tokenize", json={"prompt": ",", "add_special_tokens": False}).json()[
+        "tokens"
+    ]
+    (choice,) = server.complete("a", extra, logit_bias={comma: 100}, max_tokens=30).choices
+    assert json.loads(choice.text) in ({"on": True}, {"on": False})
+
+
 def test_required_tools(server):
     fields = {"tools": TOOLS, "tool_choice": "required", "temperature": 1, "logit_bias": {THINK: -100}}
     seen = set()

@@ -22,7 +22,7 @@ _MAX_GBNF_NESTING = 30
 def structured_output_rule(params: StructuredOutputsParams) -> str:
     if params.json is not None:
         schema = parse_json("The JSON schema", params.json, RequestError)
-        return json_rule(normalize_schema(schema))
+        return json_rule(normalize_schema(schema, closed_objects=params.disable_additional_properties))
     if params.regex is not None:
         return _regex_rule(params.regex)
     if params.choice is not None:
