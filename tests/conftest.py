@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import tempfile
 from contextlib import nullcontext
 from pathlib import Path
@@ -14,6 +15,9 @@ from eightfold.dispatch.hardware.cards import absent_device, find_device
 from eightfold.dispatch.hardware.device import INTERPRETER
 from eightfold.dispatch.trial import judge
 from tests.support import forking
+
+# A run in the background ignores SIGINT, and would pass that on to the servers that it interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:

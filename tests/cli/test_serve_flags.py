@@ -100,7 +100,7 @@ def test_a_config_file(serve, encoding, newline):
         ("--enable_sleep_mode", "", "lacks sleep mode"),
         ("-pp 2", "", "--pipeline-parallel-size is supported only as 1"),
         ("--max-modle-len 3", "", "--max-model-len"),
-        ("--tool-call-parser mistral", "", "one of hermes"),
+        ("--tool-call-parser granite", "", "one of auto, hermes"),
         ("--enable-auto-tool-choice", "", "needs --tool-call-parser"),
         ("--api-key ''", "", "key is empty"),
         ("--host ''", "", "--host is empty"),

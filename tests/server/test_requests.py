@@ -147,7 +147,10 @@ BAD_COMPLETIONS = [
 BAD_CHATS = [
     ({"messages": []}, "non-empty"),
     ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "must be text"),
-    ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}]}, "are JSON"),
+    (
+        {"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}]},
+        "function's name",
+    ),
     ({"chat_template": "{{ 1 }}"}, "--trust-request-chat-template"),
     ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "--trust-request-chat-template"),
     ({"chat_template_kwargs": {"tokenize": True}}, "tokenize"),

@@ -102,8 +102,11 @@ class Server:
         for field in ("content", "reasoning", "reasoning_content"):
             streamed = "".join(getattr(chunk.delta, field, None) or "" for chunk in chunks)
             assert streamed == (getattr(choice.message, field, None) or "")
-        calls = [call for chunk in chunks for call in chunk.delta.tool_calls or ()]
-        assert [(call.index, call.function.model_dump()) for call in calls] == [
+        calls = {}
+        for piece in (piece for chunk in chunks for piece in chunk.delta.tool_calls or ()):
+            call = calls.setdefault(piece.index, {"name": piece.function.name, "arguments": ""})
+            call["arguments"] += piece.function.arguments
+        assert [*calls.items()] == [
             (index, call.function.model_dump()) for index, call in enumerate(choice.message.tool_calls or ())
         ]
         assert [chunk.finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + [

@@ -119,7 +119,7 @@ class _EngineLoop:
     ) -> Iterator[bool]:
         """Adds one more prompt to the engine each time that it is advanced."""
         matcher = grammar.result() if grammar else None
-        params = CheckedParams(submission.params, self._engine.facts)
+        params = CheckedParams(submission.params, self._engine.facts, submission.syntax)
         for index, prompt in enumerate(submission.prompts):
             self._engine.add(
                 request_id,

@@ -21,6 +21,7 @@ from eightfold.config.sampling_params import SamplingParams
 from eightfold.console import log
 from eightfold.engine.delta import Delta
 from eightfold.text.model_facts import ModelFacts
+from eightfold.text.parsers.syntax import PLAIN_TEXT, OutputSyntax
 from eightfold.text.tokenizer import Tokenizer
 
 CLOSING_SECONDS = 5  # how long the engine's process may take to exit after the channel closes
@@ -50,6 +51,7 @@ class Submission(NamedTuple):
     lora: LoRARequest | None = None
     grammar: str | None = None
     cache_salt: str = ""
+    syntax: OutputSyntax = PLAIN_TEXT
 
     @property
     def choices(self) -> int:

@@ -7,12 +7,13 @@ from eightfold.config.sampling_params import SamplingParams
 from eightfold.engine.constraint import Mask, mask_of
 from eightfold.errors import RequestError
 from eightfold.text.model_facts import ModelFacts
+from eightfold.text.parsers.syntax import PLAIN_TEXT, OutputSyntax
 
 
 class CheckedParams:
     """The constructor raises RequestError if the model cannot serve the parameters."""
 
-    def __init__(self, params: SamplingParams, facts: ModelFacts) -> None:
+    def __init__(self, params: SamplingParams, facts: ModelFacts, syntax: OutputSyntax = PLAIN_TEXT) -> None:
         if not isinstance(params, SamplingParams):
             raise RequestError(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
         params = replace(params)  # making a copy checks any field that was changed after construction
@@ -29,6 +30,7 @@ class CheckedParams:
         if params.stop and facts.tokenizer is None:
             raise RequestError("Stop strings need a tokenizer, and none is loaded. Use stop_token_ids.")
         self.params = params
+        self.syntax = syntax
         self.bad_words = _tokenize_bad_words(params.bad_words or [], facts)
         self._vocabulary = facts.vocabulary
 

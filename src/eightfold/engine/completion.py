@@ -11,6 +11,7 @@ from eightfold.engine.sequence import Sequence
 from eightfold.errors import ModelError, RequestError
 from eightfold.text.detokenizer import Detokenizer
 from eightfold.text.model_facts import ModelFacts
+from eightfold.text.parsers.syntax import OutputSyntax
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -45,6 +46,7 @@ class Completion:
         sequence: Sequence,
         prompt_logprobs: PromptLogprobs,
         facts: ModelFacts,
+        syntax: OutputSyntax,
     ) -> None:
         self.request_id = request_id
         self.sequence = sequence
@@ -56,7 +58,7 @@ class Completion:
         self._sent_prefill = False
         self._detokenizer = None
         if facts.tokenizer and sequence.params.detokenize:
-            self._detokenizer = Detokenizer(facts.tokenizer, sequence.token_ids, sequence.params)
+            self._detokenizer = Detokenizer(facts.tokenizer, sequence.token_ids, sequence.params, syntax)
 
     def check(self, token: int) -> None:
         """Raises RequestError if the sampler had no valid token to give."""
@@ -142,7 +144,8 @@ def make_completions(
             sequence.constraint = Constraint(checked.allowed, checked.bad_words, grammar)
         if index == 0 and params.prompt_logprobs is not None:
             sequence.prompt_logprobs_left = range(1, len(prompt))
-        completions.append(Completion(request_id, first_choice + index, sequence, prompt_logprobs, facts))
+        choice = first_choice + index
+        completions.append(Completion(request_id, choice, sequence, prompt_logprobs, facts, checked.syntax))
     return completions
 
 

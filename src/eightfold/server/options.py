@@ -24,6 +24,7 @@ from eightfold.config.rules import (
 )
 from eightfold.config.sampling_params import SamplingParams
 from eightfold.errors import EightfoldError, one_line
+from eightfold.text.parsers.formats import REASONING_FORMATS, TOOL_FORMATS
 from eightfold.text.tokenizer import read_text
 
 _PLACEHOLDER = re.compile(r"\$\{.*\}|\$\(.*\)|\{\{.*\}\}|\$[A-Z_]*(KEY|TOKEN|SECRET)[A-Z_]*")
@@ -52,12 +53,14 @@ class ServerOptions:
     )
     reasoning_parser: str | None = option(
         None,
-        choice("qwen3", "deepseek_r1").or_none(),
-        "Separate the reasoning from the answer: qwen3 or deepseek_r1.",
+        choice("auto", *REASONING_FORMATS).or_none(),
+        f"Separate the reasoning from the answer: auto, {', '.join(REASONING_FORMATS)}.",
     )
     enable_auto_tool_choice: bool = option(False, BOOLEAN, "Let the model decide whether to call a tool.")
     tool_call_parser: str | None = option(
-        None, choice("hermes").or_none(), "The format of the model's tool calls: hermes."
+        None,
+        choice("auto", *TOOL_FORMATS).or_none(),
+        f"The format of the model's tool calls: auto, {', '.join(TOOL_FORMATS)}.",
     )
     enable_prompt_tokens_details: bool = option(False, BOOLEAN, "Report cached tokens in usage.")
     enable_force_include_usage: bool = option(False, BOOLEAN, "End every stream with its usage.")
@@ -100,7 +103,7 @@ class ServerOptions:
         self.tool_call_parser = self.tool_call_parser or None
         validate(self)
         if self.enable_auto_tool_choice and not self.tool_call_parser:
-            raise EightfoldError("--enable-auto-tool-choice needs --tool-call-parser hermes.")
+            raise EightfoldError("--enable-auto-tool-choice needs --tool-call-parser, which may be auto.")
         # An unset shell variable leaves these empty. That would mean every address, or no encryption.
         for name in ("host", "ssl_certfile", "ssl_keyfile"):
             value = getattr(self, name)

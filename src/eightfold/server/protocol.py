@@ -175,11 +175,24 @@ class CompletionBody(GenerationBody):
 class FunctionDefinition(BaseModel):
     name: str = Field(min_length=1)
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class Tool(BaseModel):
     type: Literal["function"] = "function"
     function: FunctionDefinition
+
+
+class AllowedTools(BaseModel):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[Tool] = Field(fail_fast=True)
+
+
+class AllowedToolsChoice(BaseModel):
+    """The prompt still lists every tool, so that its cached beginning stays the same."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
 
 
 def _first_wrong_entry(document: object) -> object:
@@ -214,7 +227,7 @@ class ChatBody(GenerationBody, ConversationBody):
     top_logprobs: int = 0
     # `tools` again, validated. The chat template needs the tools exactly as they were sent.
     parsed_tools: list[Tool] = Field([], alias="tools", fail_fast=True)
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
 

@@ -12,7 +12,7 @@ from eightfold.server import limits
 from eightfold.server.errors import ContextLengthError
 from eightfold.server.protocol import ConversationBody, GenerationBody
 from eightfold.server.served_model import ServedModel
-from eightfold.text.chat import Conversation
+from eightfold.text.chat import Conversation, with_both_switches
 from eightfold.text.content_rule import structured_output_rule
 from eightfold.text.prepare import Prompt, Truncation
 
@@ -25,7 +25,7 @@ _FORMAT_OPTIONS = {field.name for field in fields(StructuredOutputsParams)} - se
 
 
 def read_conversation(model: ServedModel, body: ConversationBody) -> Conversation:
-    request_kwargs = dict(body.chat_template_kwargs)
+    request_kwargs = with_both_switches(body.chat_template_kwargs)
     template = request_kwargs.pop("chat_template", None) or body.chat_template
     if template and not model.options.trust_request_chat_template:
         message = "A request may bring a chat template only with --trust-request-chat-template."
@@ -36,10 +36,10 @@ def read_conversation(model: ServedModel, body: ConversationBody) -> Conversatio
     kwargs: dict[str, Any] = {
         "add_generation_prompt": add_generation_prompt,
         "continue_final_message": body.continue_final_message,
-        **model.options.default_chat_template_kwargs,
+        **with_both_switches(model.options.default_chat_template_kwargs),
     }
     if body.reasoning_effort == "none":
-        kwargs["enable_thinking"] = False
+        kwargs |= with_both_switches({"enable_thinking": False})
     for name in ("tools", "documents", "reasoning_effort"):
         if getattr(body, name):
             kwargs[name] = getattr(body, name)

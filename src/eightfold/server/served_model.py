@@ -7,6 +7,7 @@ from eightfold.config.lora_request import LoRARequest
 from eightfold.errors import EightfoldError
 from eightfold.server.errors import APIError
 from eightfold.server.json_reply import Json
+from eightfold.server.model_formats import choose_formats
 from eightfold.server.options import ServerOptions
 
 
@@ -22,6 +23,7 @@ class ServedModel:
         self.plan = engine_info.plan
         self.facts = engine_info.load_facts()
         _ = self.facts.grammar_tokenizer  # loaded now, so that no request waits a second for it
+        self.formats = choose_formats(options, self.facts)
         self._path = path
         self._created = int(time.time())
 

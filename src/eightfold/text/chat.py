@@ -1,12 +1,16 @@
-"""Renders a conversation with a chat template."""
+"""Renders a conversation. It is first rearranged where its template would lose or refuse a part of it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from eightfold.errors import RequestError, one_line
-from eightfold.text.tokenizer import Tokenizer
+from eightfold.text.chat_template import ChatTemplate
+from eightfold.text.messages import Message, normalize_messages, thought_fields
+from eightfold.text.model_facts import ModelFacts
+from eightfold.text.parsers.formats import TOOL_FORMATS
+
+_THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates use one name or the other
 
 
 @dataclass
@@ -16,60 +20,163 @@ class Conversation:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
-def render_chat(tokenizer: Tokenizer, conversation: Conversation) -> str:
-    if not isinstance(conversation.messages, list | tuple) or not conversation.messages:
-        raise RequestError("A conversation must be a non-empty list of messages.")
-    if conversation.template is None and not tokenizer.backend.chat_template:
-        raise RequestError("This model has no chat template. Pass chat_template, or use generate.")
-    messages = [_normalize_message(message) for message in conversation.messages]
-    # A template that does not know the developer role would drop such a message.
-    if "developer" not in str(conversation.template or tokenizer.backend.chat_template):
-        for message in messages:
-            if message["role"] == "developer":
-                message["role"] = "system"
-    kwargs = {"add_generation_prompt": True, **conversation.template_kwargs}
-    try:
-        text: str = tokenizer.backend.apply_chat_template(
-            messages, chat_template=conversation.template, tokenize=False, **kwargs
-        )
-    except Exception as error:  # a template can raise anything
-        raise RequestError(f"The chat template refused the conversation: {one_line(error)}") from error
-    return text
+class RenderedChat(NamedTuple):
+    text: str
+    calls: int = 0  # in the history
+    after_result: bool = False  # the last message is a tool's
+    continued: str = ""  # the text of the last message, if the output continues it
 
 
-def _normalize_message(message: object) -> dict[str, Any]:
-    """Converts a message as OpenAI's clients send it into a new one as templates expect it."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError(f"A message must be a dict with a role and content, not {repr(message)[:80]}.")
-    content = message.get("content")
-    if content is None and message["role"] == "assistant":  # a message of only tool calls
-        content = ""
-    if isinstance(content, list):
-        texts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
-        if all(isinstance(text, str) for text in texts):
-            content = "\n".join(map(str, texts))
-    if not isinstance(content, str):
-        raise RequestError(f"A message's content must be text, not {repr(content)[:80]}.")
-    normalized = {key: value for key, value in message.items() if value is not None}
-    normalized["content"] = content
-    if "reasoning" in normalized:
-        normalized.setdefault("reasoning_content", normalized["reasoning"])
-    tool_calls = normalized.pop("tool_calls", None)
-    if tool_calls:
-        normalized["tool_calls"] = _normalize_tool_calls(tool_calls)
-    return normalized
+class _Turn(NamedTuple):
+    message: Message
+    results: list[Message]  # of the message's calls
+
+    @property
+    def calls(self) -> list[dict[str, Any]]:
+        calls: list[dict[str, Any]] = self.message.get("tool_calls", [])
+        return calls
 
 
-def _normalize_tool_calls(tool_calls: Any) -> list[dict[str, Any]]:
-    """Clients send a call's arguments as JSON text, and templates expect an object."""
-    try:
-        normalized = [dict(call) for call in tool_calls]
-        for call in normalized:
-            arguments = call.get("function", {}).get("arguments")
-            if isinstance(arguments, str):
-                call["function"] = {**call["function"], "arguments": json.loads(arguments or "{}")}
-    except (TypeError, ValueError, AttributeError, RecursionError) as error:
-        raise RequestError(
-            f"tool_calls must be a list of calls whose arguments are JSON, not {repr(tool_calls)[:80]}."
-        ) from error
-    return normalized
+def render_chat(facts: ModelFacts, conversation: Conversation) -> RenderedChat:
+    messages = normalize_messages(conversation.messages)
+    template = facts.chat_template(conversation.template)
+    kwargs = with_both_switches(conversation.template_kwargs)
+    if isinstance(kwargs.get("tools"), list):
+        kwargs["tools"] = [_fit_tool(tool, template) for tool in kwargs["tools"]]
+    last = messages[-1]
+    continued = last["content"] if kwargs.get("continue_final_message") else ""
+
+    turns = _group_turns(_place_instructions(messages, template))
+    calls = 0
+    for turn in turns:
+        if turn.calls:
+            _link_results(turn, template, earlier_calls=calls)
+            calls += len(turn.calls)
+    if any(len(turn.calls) > 1 for turn in turns) and template.needs_single_calls:
+        turns = [single for turn in turns for single in _split_calls(turn)]
+    if len(turns) > 1 and template.needs_alternation:
+        turns = _alternate(turns)
+    for turn in turns:
+        _fit_fields(turn, template)
+    text = template.render([message for turn in turns for message in (turn.message, *turn.results)], **kwargs)
+    return RenderedChat(text, calls, last["role"] == "tool", continued)
+
+
+def with_both_switches(template_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Lets either name switch thinking for every family."""
+    given = [template_kwargs[name] for name in _THINKING_SWITCHES if name in template_kwargs]
+    switches = dict.fromkeys(_THINKING_SWITCHES, given[0]) if given else {}
+    return {**switches, **template_kwargs}
+
+
+def _fit_tool(tool: object, template: ChatTemplate) -> object:
+    if not isinstance(tool, Mapping) or not isinstance(tool.get("function"), Mapping):
+        return tool  # such as a Python function, which Transformers describes
+    function = {key: value for key, value in tool["function"].items() if value is not None}
+    if template.needs_whole_functions:
+        function.setdefault("description", "")
+        function.setdefault("parameters", {"type": "object", "properties": {}})
+    parameters = function.get("parameters")
+    has_properties = isinstance(parameters, dict) and isinstance(parameters.get("properties"), dict)
+    if has_properties and template.needs_defaults_as_text:
+        properties = function["parameters"]["properties"]
+        properties = {name: _with_text_default(schema) for name, schema in properties.items()}
+        function["parameters"] = function["parameters"] | {"properties": properties}
+    return {**tool, "type": tool.get("type", "function"), "function": function}
+
+
+def _with_text_default(schema: object) -> object:
+    if not isinstance(schema, dict) or not ("enum" in schema or "oneOf" in schema):
+        return schema
+    default = schema.get("default", "")
+    return schema if isinstance(default, str) else schema | {"default": json.dumps(default, default=str)}
+
+
+def _place_instructions(messages: list[Message], template: ChatTemplate) -> list[Message]:
+    """Moves system messages only if it must, because a changed beginning defeats prefix caching."""
+    for index, message in enumerate(messages):
+        if message["role"] == "developer":
+            taken = template.takes_later_developer if index else template.takes_first_developer
+            message["role"] = "developer" if taken else "system"
+    if not any(message["role"] == "system" for message in messages[1:]) or not template.needs_system_first:
+        return messages
+    instructions = [message for message in messages if message["role"] in ("system", "developer")]
+    others = [message for message in messages if message["role"] not in ("system", "developer")]
+    return [_join(instructions), *others]
+
+
+def _join(messages: list[Message]) -> Message:
+    """The last message, with the text of them all."""
+    return messages[-1] | {"content": "\n\n".join(message["content"] for message in messages)}
+
+
+def _group_turns(messages: list[Message]) -> list[_Turn]:
+    turns: list[_Turn] = []
+    for message in messages:
+        if message["role"] == "tool" and turns and turns[-1].calls:
+            turns[-1].results.append(message)
+        else:
+            turns.append(_Turn(message, []))
+    return turns
+
+
+def _link_results(turn: _Turn, template: ChatTemplate, earlier_calls: int) -> None:
+    """Gives ids the model's form, and results their calls' order: most templates print no ids."""
+    place_of = {call["id"]: place for place, call in enumerate(turn.calls)}
+    answered = [str(result.get("tool_call_id")) for result in turn.results]
+    if len(place_of) == len(turn.calls) and place_of.keys() >= set(answered):
+        places = [place_of[call_id] for call_id in answered]
+    else:  # the ids are missing or repeated, so only the order links them
+        places = [min(place, len(turn.calls) - 1) for place in range(len(turn.results))]
+
+    convert_id = TOOL_FORMATS[template.tool_parser or "hermes"].call_id
+    for index, call in enumerate(turn.calls, earlier_calls):
+        call["id"] = convert_id(call["id"] or f"call_{index}", call["function"]["name"], index)
+    placed = sorted(zip(places, turn.results, strict=True), key=lambda pair: pair[0])
+    turn.results[:] = [result | {"tool_call_id": turn.calls[place]["id"]} for place, result in placed]
+
+
+def _split_calls(turn: _Turn) -> Iterator[_Turn]:
+    """A turn for each call. The first keeps the text and the thought."""
+    if not turn.calls:
+        yield turn
+    results: dict[str, list[Message]] = {}
+    for result in turn.results:
+        results.setdefault(result["tool_call_id"], []).append(result)
+    message = turn.message
+    for call in turn.calls:
+        yield _Turn(message | {"tool_calls": [call]}, results.pop(call["id"], []))
+        message = {"role": "assistant", "content": ""}
+
+
+def _alternate(turns: list[_Turn]) -> list[_Turn]:
+    """Joins neighbours of one role. A user's message that follows calls gets a blank answer before it."""
+    runs = [[turns[0]]]
+    for turn in turns[1:]:
+        previous = runs[-1][-1]
+        role = turn.message["role"]
+        if previous.calls and role == "user":
+            runs.append([_Turn({"role": "assistant", "content": " "}, [])])
+        if not previous.calls and role == previous.message["role"]:
+            runs[-1].append(turn)
+        else:
+            runs.append([turn])
+    return [_Turn(_join([turn.message for turn in run]), run[-1].results) for run in runs]
+
+
+def _fit_fields(turn: _Turn, template: ChatTemplate) -> None:
+    message = turn.message
+    if turn.calls and template.needs_arguments_as_text:
+        for call in turn.calls:
+            arguments = call["function"]["arguments"]
+            call["function"]["arguments"] = json.dumps(arguments, ensure_ascii=False, default=str)
+    thought = message.get("reasoning")
+    text = message["content"]
+    if not thought or message["role"] != "assistant":
+        return
+    if template.needs_thought_as_part:
+        message["content"] = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": text}]
+    elif turn.calls and text and template.needs_thought_in_content:
+        message["content"] = f"{thought}\n\n{text}"
+        for name in thought_fields(thought):
+            message.pop(name, None)

@@ -1,6 +1,11 @@
 """A completion's text, built a token at a time, and cut at the first stop string."""
 
+from collections.abc import Sequence
+
 from eightfold.config.sampling_params import SamplingParams
+from eightfold.text.parsers.parser import OutputParser
+from eightfold.text.parsers.reader import start_of_partial
+from eightfold.text.parsers.syntax import PLAIN_TEXT, OutputSyntax
 from eightfold.text.tokenizer import Tokenizer
 
 _UNFINISHED = "\ufffd"  # what a character decodes to while some of its bytes are still to come
@@ -10,14 +15,42 @@ _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 _MAX_HELD_TOKENS = 32
 
 
-def start_of_partial(text: str, marker: str) -> int:
-    """Where the longest suffix of `text` that is an incomplete `marker` starts. `len(text)` if none is."""
-    index = text.find(marker[0], max(len(text) - len(marker) + 1, 0))
-    while index >= 0:
-        if marker.startswith(text[index:]):
-            return index
-        index = text.find(marker[0], index + 1)
-    return len(text)
+class StopStrings:
+    """Finds stop strings in the answer. Those in a thought before it do not count."""
+
+    def __init__(self, stops: Sequence[str], syntax: OutputSyntax) -> None:
+        self._stops = stops
+        self._parser = OutputParser(syntax) if syntax.reasoning else None  # until the answer begins
+        self._parsed = 0
+        self._answer_start = 0  # or, until it begins, how far the thought is known to reach
+        self._searched = 0
+
+    @property
+    def in_answer(self) -> bool:
+        return self._parser is None
+
+    def find(self, text: str, may_stop: bool) -> tuple[int, str] | None:
+        """The start of the first stop string that ends in the text's new part, and that string."""
+        if self._parser:
+            self._parser.feed(text[self._parsed :])
+            self._parsed = len(text)
+            self._answer_start = self._parser.thought_length
+            if not self._parser.answering:
+                return None
+            self._parser = None
+        matches = []
+        for stop in self._stops if may_stop else ():
+            start = text.find(stop, max(self._searched - len(stop) + 1, self._answer_start))
+            if start >= 0:
+                matches.append((start + len(stop), start, stop))
+        self._searched = len(text)
+        return min(matches)[1:] if matches else None
+
+    def settled_length(self, text: str) -> int:
+        """How much of the text no stop string can still cut off."""
+        if self._parser:
+            return self._answer_start
+        return max(self._answer_start, min(start_of_partial(text, stop) for stop in self._stops))
 
 
 class Detokenizer:
@@ -27,11 +60,18 @@ class Detokenizer:
     together with a few old ones, and the text of the old ones is then removed from the front.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], params: SamplingParams) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: list[int],
+        params: SamplingParams,
+        syntax: OutputSyntax = PLAIN_TEXT,
+    ) -> None:
         self.text = ""
         self._tokenizer = tokenizer
         self._params = params
-        self._stops = list(params.stop or ())
+        self._marker_ids = syntax.marker_ids
+        self._stops = StopStrings(params.stop, syntax) if params.stop else None
         self._old: list[int] = []  # tokens that are decoded only as context
         # The old tokens' text. If they end inside a character, their text without it follows.
         self._old_texts: list[str] = []
@@ -42,22 +82,20 @@ class Detokenizer:
     @property
     def settled_text(self) -> str:
         """The text that is safe to stream. It lacks any suffix that could be the start of a stop string."""
-        if not self._stops or self._params.include_stop_str_in_output:
+        if not self._stops or (self._params.include_stop_str_in_output and self._stops.in_answer):
             return self.text
-        end = min(start_of_partial(self.text, stop) for stop in self._stops)
-        return self.text[:end]
+        return self.text[: self._stops.settled_length(self.text)]
 
     def add(self, token: int, may_stop: bool) -> str | None:
         """Returns the stop string that this token completes, if any. The text then ends there."""
-        if self._params.skip_special_tokens and token in self._tokenizer.special_ids:
+        if self._is_skipped(token):
             return None
         self._new.append(token)
         addition = self._addition()
         # What precedes an unfinished character is final, and may hold a stop string.
-        if may_stop:
-            stop = self._cut_at_stop(addition.rstrip(_UNFINISHED))
-            if stop:
-                return stop
+        stop = self._cut_at_stop(addition.rstrip(_UNFINISHED), may_stop)
+        if stop:
+            return stop
         if addition and not addition.endswith(_UNFINISHED):
             self.text += addition
             context = self._decode(self._new)
@@ -108,22 +146,22 @@ class Detokenizer:
         # After one invalid byte, some decoders turn the whole run of bytes before it into U+FFFD.
         return self._decode(self._new)
 
-    def _cut_at_stop(self, addition: str) -> str | None:
+    def _cut_at_stop(self, addition: str, may_stop: bool) -> str | None:
         """Ends the text at the first stop string that `addition` completes."""
         if not self._stops:
             return None
         text = self.text + addition
-        matches = []
-        for stop in self._stops:
-            start = text.find(stop, max(len(self.text) - len(stop) + 1, 0))
-            if start >= 0:
-                matches.append((start + len(stop), start, stop))
-        if not matches:
+        found = self._stops.find(text, may_stop)
+        if not found:
             return None
-        end, start, stop = min(matches)
-        self.text = text[:end] if self._params.include_stop_str_in_output else text[:start]
+        start, stop = found
+        self.text = text[:start] + stop if self._params.include_stop_str_in_output else text[:start]
         self._clear_new()
         return stop
 
+    def _is_skipped(self, token: int) -> bool:
+        is_special = token in self._tokenizer.special_ids
+        return is_special and self._params.skip_special_tokens and token not in self._marker_ids
+
     def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, self._params.skip_special_tokens)
+        return self._tokenizer.decode([token for token in tokens if not self._is_skipped(token)])

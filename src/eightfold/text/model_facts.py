@@ -1,15 +1,19 @@
 """What is needed of a model to prepare and check a request. It takes no weights and no GPU."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING
 
 from eightfold.errors import RequestError, one_line
+from eightfold.text.chat_template import ChatTemplate
 from eightfold.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
+
+_KEPT_TEMPLATES = 8
 
 
 @dataclass
@@ -65,9 +69,35 @@ class ModelFacts:
             return self.tokenizer.piece(token).encode()
         return self.grammar_tokenizer.decode_bytes([token])
 
-    def special_token_rule(self, marker: str) -> str | None:
-        """The grammar rule for a marker that is a special token, which no text matches. None for others."""
-        token = self.require_tokenizer().added_ids.get(marker)
-        if token is None or self.grammar_tokenizer is None:
-            return None
-        return f"<[{token}]>" if self.grammar_tokenizer.is_special_token(token) else None
+    def split_special_tokens(self, marker: str) -> list[str | int]:
+        """Cuts a marker into text, and the ids of the special tokens that no text of a grammar matches."""
+        pieces: list[str | int] = []
+        for piece in filter(None, self._added_token_pattern.split(marker)):
+            token = self.require_tokenizer().added_ids.get(piece)
+            if (
+                token is not None
+                and self.grammar_tokenizer
+                and self.grammar_tokenizer.is_special_token(token)
+            ):
+                pieces.append(token)
+            elif pieces and isinstance(pieces[-1], str):
+                pieces[-1] += piece
+            else:
+                pieces.append(piece)
+        return pieces
+
+    def special_ids_in(self, markers: Iterable[str]) -> frozenset[int]:
+        """The tokens in the markers that `skip_special_tokens` would drop."""
+        tokenizer = self.require_tokenizer()
+        found = {token for marker in markers for token in self._added_token_pattern.findall(marker)}
+        return tokenizer.special_ids.intersection(tokenizer.added_ids[token] for token in found)
+
+    @cached_property
+    def _added_token_pattern(self) -> re.Pattern[str]:
+        longest_first = sorted(self.require_tokenizer().added_ids, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    @cached_property
+    def chat_template(self) -> Callable[[str | None], ChatTemplate]:
+        """Takes a template's text, or None for the model's own. What was learnt of a template is kept."""
+        return lru_cache(_KEPT_TEMPLATES)(partial(ChatTemplate, self.require_tokenizer()))

@@ -1,13 +1,15 @@
 """`prepare` turns what a user sent into what the engine takes. `LLM`, the CLI and the server all call it."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
-from eightfold.config.sampling_params import MAX_GRAMMAR_CHARACTERS
 from eightfold.errors import RequestError
-from eightfold.text.chat import Conversation, render_chat
-from eightfold.text.grammar import OutputFormat, build_grammar
+from eightfold.text.chat import Conversation, RenderedChat, render_chat
+from eightfold.text.grammar.output import OutputFormat, build_grammar
 from eightfold.text.model_facts import ModelFacts
-from eightfold.text.parsers.think import Thinking, thinking_after
+from eightfold.text.parsers.layout import ReasoningFormat, Thinking
+from eightfold.text.parsers.parameter_types import parameter_types
+from eightfold.text.parsers.syntax import PLAIN_TEXT, OutputSyntax, markers_of
 from eightfold.text.tokenizer import End
 
 
@@ -25,7 +27,7 @@ class Prompt(NamedTuple):
     token_ids: list[int]
     text: str | None = None  # before truncation
     grammar: str | None = None  # in llguidance's Lark dialect. None if the output may be anything
-    starts_in_reasoning: bool = False  # the output is reasoning from its first token on
+    syntax: OutputSyntax = PLAIN_TEXT  # for the parser of its output
 
 
 def prepare(
@@ -33,7 +35,6 @@ def prepare(
     source: str | list[int] | Conversation,
     *,
     output_format: OutputFormat | None = None,
-    reasoning_parser: str | None = None,
     add_special_tokens: bool | None = None,
     truncation: Truncation | None = None,
     max_tokens: int | None = None,
@@ -46,25 +47,18 @@ def prepare(
     """
     if add_special_tokens is None:
         add_special_tokens = not isinstance(source, Conversation)
-    continues_message = False
+    chat = RenderedChat("")
     if isinstance(source, Conversation):
-        continues_message = bool(source.template_kwargs.get("continue_final_message"))
-        source = render_chat(facts.require_tokenizer(), source)
+        chat = render_chat(facts, source)
+        source = chat.text
     elif not source and not allow_empty:  # checked now, because the tokenizer may add a start token
         raise RequestError("The prompt is empty.", "prompt")
 
-    text = source if isinstance(source, str) else None
-    thinking = thinking_after(text or "") if reasoning_parser else Thinking.OVER
-    grammar = build_grammar(facts, output_format, thinking) if output_format else None
-    if grammar and len(grammar) > MAX_GRAMMAR_CHARACTERS:
-        raise RequestError(
-            f"The schemas have {len(grammar)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}."
-        )
-    starts_in_reasoning = thinking is Thinking.OPEN
-    if reasoning_parser == "deepseek_r1" and thinking is Thinking.MAY_OPEN:
-        # R1 always thinks first, and may leave out <think>. A grammar makes it write the tag.
-        starts_in_reasoning = grammar is None and not continues_message
+    output_format = output_format or OutputFormat()
+    syntax = _output_syntax(facts, output_format, chat)
+    grammar = build_grammar(facts, output_format, syntax) if output_format.enforced else None
 
+    text = source if isinstance(source, str) else None
     if isinstance(source, str):
         token_ids = _tokenize(facts, source, add_special_tokens, truncation, max_tokens or facts.context)
     else:
@@ -72,7 +66,45 @@ def prepare(
         token_ids = source
     if truncation:
         token_ids = truncation.apply(token_ids)
-    return Prompt(token_ids, text, grammar, starts_in_reasoning)
+    return Prompt(token_ids, text, grammar, syntax)
+
+
+def _output_syntax(facts: ModelFacts, output_format: OutputFormat, chat: RenderedChat) -> OutputSyntax:
+    reasoning = output_format.reasoning
+    if not reasoning and not output_format.functions:
+        return PLAIN_TEXT
+    thinking = _thinking_after(chat, reasoning) if reasoning else Thinking.OVER
+    tools = output_format.tools
+    if output_format.enforced:  # the parser must find only what the grammar checks
+        tools = replace(tools, layouts=tools.layouts[:1])
+        if thinking is Thinking.UNMARKED:
+            thinking = Thinking.MAY_OPEN
+    syntax = OutputSyntax(
+        reasoning=reasoning,
+        thinking=thinking,
+        tools=tools,
+        functions={each.name: parameter_types(each.parameters) for each in output_format.functions},
+        several_calls=output_format.several_calls,
+        earlier_calls=chat.calls,
+        calls_in_thought=not output_format.enforced,
+        calls_after_content=output_format.free_content,
+    )
+    return replace(syntax, marker_ids=facts.special_ids_in(markers_of(syntax)))
+
+
+def _thinking_after(chat: RenderedChat, reasoning: ReasoningFormat) -> Thinking:
+    """Only the prompt's end tells. A template's switches do not, and nor do markers in earlier turns."""
+    start = reasoning.start.rstrip()
+    if chat.continued.strip():
+        is_open = chat.continued.rfind(start) > chat.continued.rfind(reasoning.end)
+        return Thinking.OPEN if is_open else Thinking.OVER
+    prompt = chat.text.rstrip()
+    if prompt.endswith(start):
+        return Thinking.OPEN
+    if prompt.endswith(reasoning.answer_start or reasoning.end):
+        return Thinking.OVER
+    # After a tool's result, the turn goes on. Its thought is then over, unless the model opens another.
+    return Thinking.UNMARKED if reasoning.start_is_optional and not chat.after_result else Thinking.MAY_OPEN
 
 
 def _tokenize(

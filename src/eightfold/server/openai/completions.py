@@ -21,7 +21,7 @@ from eightfold.server.request import (
     read_truncation,
 )
 from eightfold.server.served_model import ServedModel
-from eightfold.text.grammar import OutputFormat
+from eightfold.text.grammar.output import OutputFormat
 from eightfold.text.prepare import prepare
 
 

@@ -1,0 +1,276 @@
+"""Reads a run of tool calls in any `Layout`."""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+
+from eightfold.text.parsers.layout import CALL_ID, JSON, Layout, LiteralArguments, TaggedArguments
+from eightfold.text.parsers.literals import PYTHON_CONSTANTS, Buffer, LiteralReader, escape
+from eightfold.text.parsers.parameter_types import ANY_TYPE, Types, type_of
+from eightfold.text.parsers.reader import MismatchError, Parsing, Reader
+from eightfold.text.parsers.transcript import Call, Transcript
+
+TAGGED_KEY = r"[^\n\"<>]"  # the characters of a key in tags
+FIRST_CHARACTERS = {  # of a value of each type
+    "integer": "-0123456789",
+    "number": "-0123456789",
+    "boolean": "tfTF",
+    "null": "nN",
+    "array": "[",
+    "object": "{",
+}
+
+_TAGGED_KEY = re.compile(f"{TAGGED_KEY}*")
+_CALL_ID = re.compile(r"\w*")
+_TAG_BORDER = re.compile(r"(?<=[>\]])|(?=<)")
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_OTHER_KEYS = ("id", "type")  # that models write beside a call's name
+
+
+def name_pattern(layout: Layout) -> re.Pattern[str]:
+    """What a function's name may be, unless it stands in JSON."""
+    return re.compile(r"[\w./@$-]*" if layout.name_end.startswith(":") else r"[\w./@$:-]*")
+
+
+def _spaced(markers: str) -> str:
+    """Lets whitespace stand between any two tags."""
+    return _TAG_BORDER.sub(" ", markers)
+
+
+class CallReader:
+    def __init__(
+        self,
+        reader: Reader,
+        transcript: Transcript,
+        layout: Layout,
+        functions: Mapping[str, Mapping[str, Types]],
+    ) -> None:
+        self._reader = reader
+        self._transcript = transcript
+        self._layout = layout
+        self._functions = functions
+        self._in_doubt = layout.ambiguous  # until the first call has been read
+
+    def try_calls(self) -> Parsing[bool]:
+        """Reads the calls that come next. If there is none, returns False and leaves the reader in place."""
+        layout = self._layout
+        if not (yield from self._try_call(self._reader.expect(_spaced(layout.opening)))):
+            return False
+        self._in_doubt = False
+        while (yield from self._try_call(self._reader.skip(layout.separator or ""))):
+            pass
+        yield from self._reader.skip(_spaced(layout.closing))
+        yield from self._reader.skip_space()
+        return True
+
+    def _try_call(self, before: Parsing[None]) -> Parsing[bool]:
+        """`before` reads what precedes the call."""
+        reader = self._reader
+        layout = self._layout
+        start = reader.position
+        call = Call(self._transcript)
+        end_markers = _spaced(layout.end)
+        try:
+            yield from before
+            yield from reader.expect(_spaced(layout.start))
+            yield from self._json_call(call) if layout.arguments_key else self._named_call(call)
+        except MismatchError:
+            if not call.started:
+                reader.position = start
+                return False
+            # The client gets the rest as the model wrote it, and can tell the model what is wrong.
+            yield from reader.read_until(end_markers.split()[-1:] or layout.start.split(), call.write)
+            call.end(complete=False)
+        else:
+            call.end(complete=True)
+        yield from reader.skip(end_markers)
+        return True
+
+    def _set_name(self, call: Call, name: str) -> None:
+        if not name or (self._in_doubt and name not in self._functions):
+            raise MismatchError
+        call.name = name
+
+    def _named_call(self, call: Call) -> Parsing[None]:
+        reader = self._reader
+        layout = self._layout
+        yield from reader.skip_space()
+        self._set_name(call, (yield from reader.run(name_pattern(layout))))
+        before_id, has_id, after_id = layout.name_end.partition(CALL_ID)
+        yield from reader.expect(_spaced(before_id))
+        if has_id:
+            yield from reader.run(_CALL_ID)
+            yield from reader.expect(_spaced(after_id))
+        if isinstance(layout.arguments, TaggedArguments):
+            yield from self._tagged_arguments(call, layout.arguments)
+        else:
+            yield from self._literal_arguments(call, layout.arguments)
+
+    def _literal_arguments(self, call: Call, syntax: LiteralArguments) -> Parsing[None]:
+        if (yield from self._at_call_end()):
+            call.write("{}")
+        else:
+            yield from LiteralReader(self._reader, syntax, call).arguments()
+
+    def _at_call_end(self) -> Parsing[bool]:
+        yield from self._reader.skip_space()
+        return bool((yield from self._reader.peek(*_spaced(self._layout.end).split())))
+
+    def _json_call(self, call: Call) -> Parsing[None]:
+        """Reads an object with the name and the arguments, in either order."""
+        reader = self._reader
+        has_arguments = False
+        yield from reader.expect("{")
+        while True:
+            key = yield from self._json_key()
+            if key == "name" and not call.name:
+                self._set_name(call, (yield from self._json_string()))
+            elif key in _ARGUMENT_KEYS and not has_arguments:
+                yield from self._json_arguments(call)
+                has_arguments = True
+            elif self._in_doubt and key not in _OTHER_KEYS:
+                raise MismatchError
+            else:
+                yield from LiteralReader(reader, JSON, Buffer()).value()
+            if call.name and has_arguments:
+                yield from self._skip_rest_of_object()
+                return
+            yield from reader.skip_space()
+            if not (yield from reader.take(",")):
+                break
+        if not call.name or self._in_doubt:
+            raise MismatchError
+        yield from reader.expect("}")
+        call.write("{}")
+
+    def _skip_rest_of_object(self) -> Parsing[None]:
+        """The call is whole, so a fault here does not matter. Models often write one brace too few."""
+        reader = self._reader
+        with suppress(MismatchError):
+            yield from reader.skip_space()
+            while (yield from reader.take(",")):
+                yield from self._json_key()
+                yield from LiteralReader(reader, JSON, Buffer()).value()
+                yield from reader.skip_space()
+            yield from reader.take("}")
+
+    def _json_key(self) -> Parsing[str]:
+        key = yield from self._json_string()
+        yield from self._reader.expect(":")
+        return key
+
+    def _json_string(self) -> Parsing[str]:
+        literal = yield from LiteralReader(self._reader, JSON, Buffer()).string()
+        text: str = json.loads(literal)
+        return text.encode(errors="replace").decode()  # an escape can spell half a character
+
+    def _json_arguments(self, call: Call) -> Parsing[None]:
+        """Some models write null for no arguments, or put the arguments' JSON in a string."""
+        reader = self._reader
+        yield from reader.skip_space()
+        if (yield from reader.take("null", '""')):
+            call.write("{}")
+        elif (yield from reader.peek('"')):
+            inner = Reader()
+            inner.text = yield from self._json_string()
+            inner.finish_reason = "stop"
+            arguments = Buffer()
+            yield from LiteralReader(inner, JSON, arguments).arguments()
+            call.write(arguments.text)
+        else:
+            yield from LiteralReader(reader, JSON, call).arguments()
+
+    def _tagged_arguments(self, call: Call, syntax: TaggedArguments) -> Parsing[None]:
+        reader = self._reader
+        types = self._functions.get(call.name, {})
+        call.write("{")
+        comma = ""
+        while not (yield from self._at_call_end()):
+            if call.started and (yield from reader.at_end()) and not (yield from reader.at_cut()):
+                break
+            yield from reader.expect(syntax.opening)
+            key = (yield from reader.run(_TAGGED_KEY)).strip()
+            call.write(f'{comma}"{escape(key)}": ')
+            allowed = yield from self._key_end(syntax, types.get(key, ANY_TYPE))
+            call.confirm()
+            if not (yield from self._try_json_value(call, syntax, allowed)):
+                yield from self._raw_string(call, syntax)
+            comma = ", "
+        call.write("}")
+
+    def _key_end(self, syntax: TaggedArguments, declared: Types) -> Parsing[Types]:
+        """Moves to the start of the value, and returns the types that it may have."""
+        reader = self._reader
+        if syntax.string_key_end and (yield from reader.take(syntax.string_key_end)):
+            return frozenset({"string"})
+        yield from reader.expect(_spaced(syntax.key_end))
+        if syntax.key_end.endswith("\n"):
+            yield from reader.take("\n")
+        return ANY_TYPE - {"string"} if syntax.string_key_end else declared
+
+    def _try_json_value(self, call: Call, syntax: TaggedArguments, allowed: Types) -> Parsing[bool]:
+        """A value that is not a string is written only once it is whole: it may yet prove to be text."""
+        reader = self._reader
+        if allowed == {"string"}:
+            return False
+        may_be_string = "string" in allowed
+        if may_be_string and not _may_start((yield from reader.look_ahead(1)), allowed):
+            return False
+        start = reader.position
+        buffer = Buffer()
+        try:
+            yield from LiteralReader(reader, JSON, buffer).value()
+            raw = reader.text[start : reader.position]
+            if not may_be_string:
+                yield from reader.skip_space()
+            elif not _fits(raw, buffer.text, syntax, allowed):
+                raise MismatchError
+            if not (yield from self._take_value_end(syntax)):
+                raise MismatchError
+        except MismatchError:
+            reader.position = start
+            return False
+        call.write(buffer.text)
+        return True
+
+    def _raw_string(self, call: Call, syntax: TaggedArguments) -> Parsing[None]:
+        reader = self._reader
+        call.write('"')
+        while (yield from reader.read_until(_value_ends(syntax), lambda text: call.write(escape(text)))):
+            if (yield from self._take_value_end(syntax)):
+                call.write('"')
+                return
+            call.write(escape((yield from reader.character())))
+        raise MismatchError
+
+    def _take_value_end(self, syntax: TaggedArguments) -> Parsing[bool]:
+        """A string may hold the closing tag. It ends the value only if the call goes on as it should."""
+        reader = self._reader
+        start = reader.position
+        if (yield from reader.take(*_value_ends(syntax))):
+            if (yield from self._at_call_end()) or (yield from reader.at_end()):
+                return True
+            if (yield from reader.peek(syntax.opening)):
+                return True
+        reader.position = start
+        return False
+
+
+def _value_ends(syntax: TaggedArguments) -> list[str]:
+    """The closing tag with the one newline that the format puts before it, and without."""
+    return [syntax.value_end.rstrip(), syntax.value_end.strip()]
+
+
+def _may_start(character: str, allowed: Types) -> bool:
+    return any(character in FIRST_CHARACTERS.get(name, "") for name in allowed)
+
+
+def _fits(raw: str, as_json: str, syntax: TaggedArguments, allowed: Types) -> bool:
+    """Whether text that could be a string is to be taken for another of the allowed types."""
+    if raw in PYTHON_CONSTANTS and not syntax.python_constants:
+        return False
+    try:
+        return type_of(json.loads(as_json)) in allowed
+    except ValueError:  # an integer of thousands of digits
+        return False
