@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint format compile-matrix compile-cuda-12.6 memcheck lm-eval
+.PHONY: demo test test-fast lint format compile-matrix compile-cuda-12.6 memcheck lm-eval
 
 demo: $(READY)
 	$(BIN)/eightfold chat HuggingFaceTB/SmolLM2-135M-Instruct --quantization fp8 \
@@ -10,6 +10,9 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
+
+test-fast: $(READY)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup -m 'not (gpu or hub or slow)'
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -37,7 +40,7 @@ compile-cuda-12.6: .venv/cuda-12.6
 memcheck: $(READY)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
 		--kernel-name-exclude kns=_ZN $(BIN)/pytest -q -m gpu --no-guards $(ARCH:%=--arch %) tests/kernels \
-		-k 'not (test_ops or trial or launch or two_to_the_31 or more_tokens)'
+		-k 'not (trial or launch or two_to_the_31 or more_tokens)'
 
 lm-eval: $(READY)
 	$(BIN)/pip install --quiet -c requirements-dev.txt 'lm-eval[api]==0.4.13' accelerate

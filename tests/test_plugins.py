@@ -15,7 +15,7 @@ from eightfold import EightfoldError, ops
 from tests.support.engines import generate, greedy, on_cpu, on_kernels, random_tokens
 from tests.support.server import Server
 
-pytestmark = pytest.mark.usefixtures("own_kernels")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_kernels")]
 SMALL = {"max_num_batched_tokens": 16, "skip_tokenizer_init": True}
 
 REGISTER = """

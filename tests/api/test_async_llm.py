@@ -21,6 +21,8 @@ from tests.support.engines import greedy, on_cpu
 from tests.support.internals import engine_of
 from tests.support.tiny import VOCABULARY
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [[5, 9, 3], [7, 1]]
 
 

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import gc, os, signal, sys, torch
 from eightfold import LLM, EightfoldError, SamplingParams

@@ -30,7 +30,7 @@ from eightfold.kernels.gemm.op import LINEAR, linear
 from eightfold.kernels.moe.op import GROUPED_LINEAR, GroupedProblem
 from tests.support.kernels import linear_problem
 
-pytestmark = pytest.mark.usefixtures("empty_cache", "own_kernels")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("empty_cache", "own_kernels")]
 
 GPU = replace(absent_device("h100"), index=0, versions=(("triton", "1"),))
 PROBLEM = linear_problem(32, 128, 128, torch.bfloat16)

@@ -14,6 +14,8 @@ from eightfold import ops
 from eightfold.dispatch import Plan
 from eightfold.dispatch.hardware.cards import absent_device
 
+pytestmark = pytest.mark.slow
+
 # In a process of its own, because it forks.
 REHEARSAL = """
 import os

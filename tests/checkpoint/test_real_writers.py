@@ -20,7 +20,7 @@ def checkpoints():
         yield pytest.param(path.parent, id=path.parent.name)
 
 
-pytestmark = pytest.mark.parametrize("folder", list(checkpoints()))
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("folder", list(checkpoints()))]
 
 
 @pytest.mark.parametrize("step", [2048, 13, 1], ids=["one prefill", "in chunks", "token by token"])

@@ -21,6 +21,8 @@ from eightfold.engine.engine import Engine
 from tests.support.engines import greedy
 from tests.support.tiny import write_tiny
 
+pytestmark = pytest.mark.slow
+
 FLOAT32 = ["--device", "cpu", "--dtype=float32"]
 
 

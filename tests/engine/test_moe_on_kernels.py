@@ -7,6 +7,8 @@ from tests.support.engines import fp8_noise, logprob_errors, on_kernels, random_
 from tests.support.internals import graph_count
 from tests.support.tiny import MOE_FAMILIES, write_tiny
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [random_tokens(45), random_tokens(3, 1)]
 
 

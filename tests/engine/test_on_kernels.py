@@ -14,6 +14,8 @@ from tests.support.engines import generate, greedy, logprob_errors, on_cpu, on_k
 from tests.support.internals import engine_of, graph_count, model_of, preemptions, runner_of, scheduler_of
 from tests.support.tiny import write_tiny
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [random_tokens(length, length) for length in (45, 3, 17)]
 
 

@@ -75,6 +75,8 @@ from eightfold.kernels.sampling.op import ARGMAX, LogitsProblem
 from eightfold.kernels.sampling.sample.op import SAMPLE
 from tests.support.kernels import ANY_GPU, WRITTEN_FOR
 
+pytestmark = pytest.mark.slow
+
 MMA_16, MMA_8 = r"mma\.sync.*m16n8k16.*bf16", r"mma\.sync.*e4m3"
 # What a large 16-bit dot and an FP8 dot must compile to.
 INSTRUCTIONS = {

@@ -13,6 +13,8 @@ from eightfold.engine.startup.model_spec import read_spec
 from eightfold.kernels.gemm.op import LINEAR
 from tests.support.kernels import kernel_named, linear_problem
 
+pytestmark = pytest.mark.slow
+
 PROBLEM = linear_problem(33, 256, 256, torch.float16)
 H100 = replace(absent_device("h100"), index=0)  # as if it were here
 

@@ -3,6 +3,8 @@
 `tests/engine/distributed/test_on_gpus.py` runs the same options on Ampere's kernels.
 """
 
+import pytest
+
 from eightfold.config.engine_options import EngineOptions
 from eightfold.dispatch import Plan
 from eightfold.dispatch.hardware.cards import absent_device
@@ -10,6 +12,8 @@ from eightfold.engine.startup.model_spec import read_spec
 from tests.support.engines import logprob_errors, on_cpu, random_tokens
 from tests.support.forking import forked_ranks
 from tests.support.tiny import write_tiny
+
+pytestmark = pytest.mark.slow
 
 OPTIONS = {
     "tensor_parallel_size": 2,

@@ -21,7 +21,7 @@ from tests.support.internals import graph_count, runner_of
 from tests.support.kernels import inputs, linear_problem
 from tests.support.tiny import write_tiny
 
-pytestmark = pytest.mark.usefixtures("own_kernels")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_kernels")]
 
 FLAGS = "--tensor-parallel-size 8 --trust-remote-code --compilation_config.pass_config.fuse_act_quant=false"
 # (N, K) at eight ranks.

@@ -9,6 +9,8 @@ from tests.support.engines import random_tokens
 from tests.support.server import Server
 from tests.support.tiny import write_tiny
 
+pytestmark = pytest.mark.slow
+
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
 

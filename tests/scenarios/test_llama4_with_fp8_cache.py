@@ -22,6 +22,8 @@ from tests.support.engines import (
 from tests.support.internals import graph_count
 from tests.support.tiny import write_tiny
 
+pytestmark = pytest.mark.slow
+
 FLAGS = "--kv-cache-dtype=fp8 --max-model-len=1024"
 FUSION = "-O.enable_noop=true -O.enable_attn_fusion=true -O.use_inductor_partition=true"
 # With chunks of 24, the first prompt has a border in its prefill, and the second decodes across it.

@@ -13,6 +13,8 @@ from tests.support.adapters import write_adapter
 from tests.support.forking import is_gone
 from tests.support.server import Server, wait_for
 
+pytestmark = pytest.mark.slow
+
 FLAGS = ["--device", "cpu", "--dtype", "float32", "--skip-tokenizer-init"]
 
 

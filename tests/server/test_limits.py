@@ -16,7 +16,7 @@ from eightfold.server import limits
 from tests.support.server import Server, wait_for
 from tests.support.tiny import write_tiny
 
-pytestmark = pytest.mark.xdist_group("limited server")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("limited server")]
 
 KEY, TIMEOUT, MIB = "s3cret", 3, 2**20
 FLAGS = ["--device", "cpu", "--dtype", "float32", "--num-gpu-blocks-override", 1024]

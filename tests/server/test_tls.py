@@ -14,7 +14,7 @@ from uvicorn.server import ServerState
 from eightfold.server.connections import Connection
 from tests.support.server import Server, wait_for
 
-pytestmark = pytest.mark.xdist_group("TLS server")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("TLS server")]
 
 FLAGS = ["--device", "cpu", "--dtype", "float32"]
 LARGE_REPLY = {"prompt": [5] * 100, "prompt_logprobs": 20, "n": 16, "max_tokens": 1}  # megabytes

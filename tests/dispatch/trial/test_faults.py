@@ -18,7 +18,7 @@ from tests.support.engines import generate, greedy, on_cpu, on_kernels, random_t
 from tests.support.internals import graph_count
 from tests.support.kernels import kernel_named
 
-pytestmark = pytest.mark.usefixtures("own_kernels", "forked_trials")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_kernels", "forked_trials")]
 
 PROMPTS = [random_tokens(19), random_tokens(4, seed=1)]
 SMALL = {"dtype": "float32", "max_num_batched_tokens": 16, "max_num_seqs": 4, "skip_tokenizer_init": True}

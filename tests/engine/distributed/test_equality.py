@@ -16,6 +16,8 @@ from tests.support.forking import forked_ranks
 from tests.support.internals import model_of, run_collectives_on_one_rank, runner_of
 from tests.support.tiny import write_tiny
 
+pytestmark = pytest.mark.slow
+
 # One step is cut in two pieces. Then 3, 2 and 1 tokens are left, which the ranks do not divide.
 PROMPTS = [random_tokens(length, length) for length in (257, 1, 3)]
 OPTIONS = {"max_num_batched_tokens": 259, "enable_lora": True, "max_loras": 2, "skip_tokenizer_init": True}

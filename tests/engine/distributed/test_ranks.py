@@ -25,6 +25,8 @@ from tests.support.engines import generate, greedy, on_cpu, random_tokens
 from tests.support.forking import forked_ranks, is_gone
 from tests.support.internals import engine_of
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [random_tokens(19), random_tokens(4, seed=1)]
 TWO = {
     "tensor_parallel_size": 2,
