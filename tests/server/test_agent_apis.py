@@ -1,9 +1,11 @@
 """The Responses and Messages APIs, through their official clients, on a model that recites known outputs."""
 
 import json
+import os
 import random
 import uuid
 from copy import deepcopy
+from pathlib import Path
 
 import anthropic
 import openai
@@ -17,9 +19,13 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 from eightfold.server import limits
+from eightfold.server.anthropic.messages_body import MessagesBody
+from eightfold.server.openai.responses_body import ResponsesBody
 from eightfold.server.openai.responses_tools import CustomInput
+from eightfold.text.chat import Conversation, render_chat
 from tests.support.reciter import write_reciter
 from tests.support.server import Server, wait_for
+from tests.support.text import byte_facts
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("agents' server")]
 
@@ -43,6 +49,8 @@ SCRIPTS = {
     "@twice": [*WEATHER_CALL, *SECOND_CALL],
     "@patch": call("apply_patch", ENCODED_PATCH[:27], ENCODED_PATCH[27:49], ENCODED_PATCH[49:]),
     "@search": call("mcp__docs__search", '{"query": "fp8"}'),
+    "@broken": ["<tool_call>", '\n{"name": "weather", "arguments": {"city": "Rome"', " oops", "</tool_call>"],
+    "@odd": call("weather", '{"city": "\\ud800 a\nb", "n": 1e999}'),
     "@endless": ["la", " di", "la"],
     "@overflow": ["Fine", " so far", " NaN"],
     "@result": ["It is", " sunny."],
@@ -382,6 +390,36 @@ def test_responses_formats_choices_and_limits(server, way):
     assert respond(server, way, "@hello", max_output_tokens=10**30).output_text == "Hello there."
 
 
+def test_responses_enforces_strict_and_allowed_tools(server):
+    strict = RESPONSES_TOOL | {"parameters": FIXED, "strict": True}
+    fields = {"reasoning": {"effort": "none"}, "parallel_tool_calls": False, "max_output_tokens": 200}
+    (called,) = respond(server, "events", "@twice", tools=[strict], temperature=0, **fields).output
+    assert json.loads(called.arguments) == {"n": 7}
+
+    allowed = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "fixed"}]}
+    tools = [RESPONSES_TOOL, strict | {"name": "fixed"}]
+    (called,) = respond(server, "whole", "@twice", tools=tools, tool_choice=allowed, **fields).output
+    assert called.name == "fixed"
+
+
+@pytest.mark.parametrize("way", WAYS[:2])
+def test_responses_marks_a_broken_call(server, way):
+    cut = respond(server, way, "@twice", tools=[RESPONSES_TOOL], max_output_tokens=3)
+    assert (cut.status, cut.output[0].status, cut.output[0].arguments) == (
+        "incomplete",
+        "incomplete",
+        '{"city": "Zü',
+    )
+    malformed = respond(server, way, "@broken", tools=[RESPONSES_TOOL])
+    assert (malformed.status, malformed.output[0].status) == ("completed", "incomplete")
+
+
+def test_a_custom_call_that_is_cut_short_has_its_input_so_far(server):
+    body = least(RESPONSES, "@patch") | {"tools": [PATCH_TOOL], "max_output_tokens": 3}
+    (item,) = add_up_response(read_events(post(server, RESPONSES, body | {"stream": True})))["output"]
+    assert item["status"] == "incomplete" and item["input"].startswith("*** Begin Patch")
+
+
 def test_effort_none_switches_thinking_off(server):
     body = least(RESPONSES) | {"reasoning": {"effort": "none"}}
     assert_same_prompt(
@@ -566,6 +604,28 @@ def test_messages_formats_choices_and_stops(server, way):
     assert (cut.content[0].text, cut.stop_reason, cut.stop_sequence) == ("Hello there", "max_tokens", None)
 
 
+def test_messages_enforces_strict_tools(server):
+    fields = {"tool_choice": {"type": "auto", "disable_parallel_tool_use": True}, "max_tokens": 200}
+    strict = WEATHER | {"input_schema": FIXED, "strict": True}
+    reply = message(server, "helper", "@twice", tools=[strict], thinking={"type": "disabled"}, **fields)
+    assert [block.input for block in reply.content] == [{"n": 7}]
+
+
+def test_a_broken_call_is_no_tool_use(server):
+    cut = message(server, "whole", "@twice", tools=[MESSAGES_TOOL], max_tokens=3)
+    assert (cut.stop_reason, cut.content[0].input) == ("max_tokens", {})
+    cut = message(server, "events", "@twice", tools=[MESSAGES_TOOL], max_tokens=3)
+    assert (cut.stop_reason, cut.content[0].partial_json) == ("max_tokens", '{"city": "Zü')
+    malformed = message(server, "whole", "@broken", tools=[MESSAGES_TOOL])
+    assert (malformed.stop_reason, malformed.content[0].input) == ("end_turn", {})
+
+
+def test_odd_arguments_leave_a_message_valid_json(server):
+    reply = post(server, MESSAGES, least(MESSAGES, "@odd") | {"tools": [MESSAGES_TOOL]})
+    (called,) = json.loads(reply.text, parse_constant=pytest.fail)["content"]
+    assert called["input"]["city"].endswith(" a\nb")
+
+
 def test_thinking_can_be_disabled(server):
     assert [block.type for block in message(server, "whole", "@think").content] == ["thinking", "text"]
     body = least(MESSAGES) | {"thinking": {"type": "disabled"}}
@@ -719,6 +779,38 @@ def test_metrics_and_adapters_work_as_on_chat(server, path):
     body = least(path) | {"model": "tuned", "max_tokens": 2, "max_output_tokens": 2}
     reply = post(server, path, body)
     assert reply.json()["model"] == "tuned" and "HelloHello" in reply.text
+
+
+@pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
+def test_no_depth_of_nesting_fails_the_server(server, path):
+    tool = RESPONSES_TOOL | {"parameters": {"a": "NESTED"}, "input_schema": {"a": "NESTED"}}
+    body = least(path) | {"tools": [tool if path == RESPONSES else tool | {"type": "custom"}], "stream": True}
+    called = {"type": "tool_use", "id": "a", "name": "weather", "input": "NESTED"}
+    body |= {"metadata": {"a": "NESTED"}, "messages": [{"role": "assistant", "content": [called]}, user("a")]}
+    for depth in [300, *range(960, 1000)]:
+        content = json.dumps(body).replace('"NESTED"', "[" * depth + "]" * depth)
+        assert server.http.post(path, content=content).status_code in (200, 400)
+
+
+TEMPLATES_FOLDER = os.getenv("EIGHTFOLD_TEST_TEMPLATES")
+TEMPLATES = sorted(Path(TEMPLATES_FOLDER).glob("*.jinja")) if TEMPLATES_FOLDER else []
+
+
+@pytest.mark.parametrize("template", TEMPLATES, ids=lambda path: path.stem)
+def test_real_templates_render_both_agents_requests(template):
+    codex = ResponsesBody.from_fields(codex_request(*codex_history()))
+    claude_code = MessagesBody.from_fields(claude_code_request())
+    for fields, words in (
+        (
+            codex.chat_fields(codex.toolbox()),
+            ["coding agent", "Begin Patch", "mcp__docs__search", "Done.", "Go."],
+        ),
+        (claude_code.chat_fields(), ["You code.", "rich", "No city.", "Go on."]),
+    ):
+        kwargs = {"tools": fields["tools"], **fields["chat_template_kwargs"]}
+        conversation = Conversation(fields["messages"], template.read_text("utf-8"), kwargs)
+        prompt = render_chat(byte_facts(bos="<bos>"), conversation).text
+        assert [word for word in [*words, "Fix it.", "Ask first.", "left out"] if word not in prompt] == []
 
 
 def places(value):

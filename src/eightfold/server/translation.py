@@ -13,6 +13,7 @@ from eightfold.server import limits
 from eightfold.server.errors import APIError
 from eightfold.server.json_reply import Json
 from eightfold.server.protocol import Body, ChatBody
+from eightfold.text.chat import with_both_switches
 
 Entry = TypeVar("Entry")
 # Without `fail_fast`, pydantic would build an error for each invalid entry.
@@ -50,7 +51,8 @@ class TranslatedBody(Body):
         extra = self.model_extra or {}
         switch = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         fields = {name: extra[name] for name in _AS_IN_CHAT if name in extra}
-        return fields | {"model": self.model, "chat_template_kwargs": switch | self.chat_template_kwargs}
+        template_kwargs = switch | with_both_switches(self.chat_template_kwargs)
+        return fields | {"model": self.model, "chat_template_kwargs": template_kwargs}
 
     def refuse_stored_state(self, *names: str) -> None:
         for name in names:
