@@ -7,6 +7,7 @@ from pathlib import Path
 from unittest import mock
 from xml.etree import ElementTree
 
+import pytest
 import torch
 
 from benchmarks.versus import rows

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from eightfold.errors import RequestError
+from eightfold.text import chat_template
 from eightfold.text.chat import Conversation, render_chat
 from eightfold.text.grammar.output import Function, OutputFormat
 from eightfold.text.parsers.formats import REASONING_FORMATS, TOOL_FORMATS
@@ -86,6 +87,12 @@ def test_empty_fields_and_refusals_are_served():
 def test_a_bad_message_names_its_fault(message, reason):
     with pytest.raises(RequestError, match=reason):
         render([message])
+
+
+def test_a_template_that_takes_too_long_is_stopped(monkeypatch):
+    monkeypatch.setattr(chat_template, "MAX_RENDER_SECONDS", -1)
+    with pytest.raises(RequestError, match="Shorten the conversation"):
+        render([say("user", "a")])
 
 
 def test_results_follow_the_order_of_their_calls():

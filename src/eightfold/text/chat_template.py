@@ -4,6 +4,7 @@ Templates disagree on how they want a history, and they declare nothing. So each
 a small conversation, once, and looking at the result.
 """
 
+import time
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,9 @@ from eightfold.text.parsers.formats import REASONING_FORMATS, REASONING_PARSER_O
 from eightfold.text.parsers.layout import CALL_ID, Layout, ToolFormat
 from eightfold.text.tokenizer import Tokenizer
 
+# For some templates, the time grows with the square of the number of messages.
+MAX_RENDER_SECONDS = 20
+
 # DeepSeek-V3.2 ships no template. This token tells its tokenizer from that of V3.1.
 _DEEPSEEK_V32_TOKEN = "\uff5cDSML\uff5c"
 _DEEPSEEK_V32_TEMPLATE = Path(__file__).with_name("deepseek_v32.jinja")
@@ -24,6 +28,19 @@ _USER = {"role": "user", "content": "Hello"}
 _ANSWER = {"role": "assistant", "content": "Hi"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _FUNCTION = {"name": "tool", "description": "A tool.", "parameters": _PARAMETERS}
+
+
+class _TimedMessage(dict[str, Any]):
+    """Jinja cannot be interrupted. So reading a message raises once the time is up."""
+
+    def __init__(self, message: Message, deadline: float) -> None:
+        super().__init__(message)
+        self._deadline = deadline
+
+    def __getitem__(self, key: str) -> Any:
+        if time.monotonic() > self._deadline:
+            raise TimeoutError
+        return super().__getitem__(key)
 
 
 class ChatTemplate:
@@ -39,10 +56,17 @@ class ChatTemplate:
         if self._source is None and not self._backend.chat_template:
             raise RequestError("This model has no chat template. Pass chat_template, or use generate.")
         kwargs = {"add_generation_prompt": True, **kwargs}
+        deadline = time.monotonic() + MAX_RENDER_SECONDS
+        timed_messages = [_TimedMessage(message, deadline) for message in messages]
         try:
             text: str = self._backend.apply_chat_template(
-                messages, chat_template=self._source, tokenize=False, **kwargs
+                timed_messages, chat_template=self._source, tokenize=False, **kwargs
             )
+        except TimeoutError:
+            raise RequestError(
+                f"The chat template needs over {MAX_RENDER_SECONDS} s for these {len(messages)} messages. "
+                "Shorten the conversation."
+            ) from None
         except Exception as error:  # a template can raise anything
             raise RequestError(f"The chat template refused the conversation: {one_line(error)}") from error
         return text

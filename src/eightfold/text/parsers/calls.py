@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 
 from eightfold.text.parsers.layout import CALL_ID, JSON, Layout, LiteralArguments, TaggedArguments
 from eightfold.text.parsers.literals import PYTHON_CONSTANTS, Buffer, LiteralReader, escape
@@ -33,6 +34,7 @@ def name_pattern(layout: Layout) -> re.Pattern[str]:
     return re.compile(r"[\w./@$-]*" if layout.name_end.startswith(":") else r"[\w./@$:-]*")
 
 
+@cache
 def _spaced(markers: str) -> str:
     """Lets whitespace stand between any two tags."""
     return _TAG_BORDER.sub(" ", markers)

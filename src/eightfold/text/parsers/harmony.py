@@ -14,6 +14,7 @@ BODY_ENDS = ("<|end|>", "<|call|>", "<|start|>", "<|channel|>")
 MARKERS = (*BODY_ENDS, "<|constrain|>", "<|message|>")
 
 _BODY_START = "<|message|>"
+_MAX_HEADER_TAGS = 4  # two are right, but models repeat them
 _HEADER_STARTS = ("<|start|>", "<|channel|>", "<|constrain|>", _BODY_START, "to=")
 _UP_TO_CHANNEL = re.compile(r"(<\|start\|>(assistant)?)?(<\|channel\|>\s*(analysis|commentary|final)?\s*)?")
 
@@ -34,7 +35,9 @@ def read_header(reader: Reader) -> Parsing[Header]:
 
     start = reader.position
     header = Buffer()
-    yield from reader.read_until([_BODY_START, "<|end|>"], header.write)
+    for _ in range(_MAX_HEADER_TAGS):
+        header.write((yield from reader.take("<|start|>", "<|channel|>")))
+        yield from reader.read_until([_BODY_START, *BODY_ENDS], header.write)
     if not (yield from reader.take(_BODY_START)) and not (yield from reader.at_cut()):
         # The model left the marker out. The body is whatever follows the channel's name.
         channel = _UP_TO_CHANNEL.match(header.text)

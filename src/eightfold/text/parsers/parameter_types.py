@@ -27,12 +27,13 @@ def resolve_reference(root: object, reference: object) -> object:
     """The part of `root` that a `$ref` names. None if there is none."""
     if not isinstance(reference, str) or not reference.startswith("#"):
         return None
-    part = root
+    part: Any = root
     for step in reference.split("/")[1:]:
         key = step.replace("~1", "/").replace("~0", "~")
-        if isinstance(part, list):
-            part = {str(index): item for index, item in enumerate(part)}
-        part = part.get(key) if isinstance(part, dict) else None
+        try:
+            part = part[int(key) if isinstance(part, list) else key]
+        except (LookupError, TypeError, ValueError):
+            return None
     return part
 
 

@@ -6,6 +6,7 @@ Each pauses when it needs more text, and `OutputParser.feed` resumes it.
 
 import re
 from collections.abc import Callable, Generator, Sequence
+from functools import cache
 from typing import TypeVar
 
 Result = TypeVar("Result")
@@ -26,6 +27,11 @@ def start_of_partial(text: str, marker: str) -> int:
             return index
         index = text.find(marker[0], index + 1)
     return len(text)
+
+
+@cache
+def _pattern_of(*markers: str) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, markers)) or "(?!)")  # with no markers, it matches nothing
 
 
 class Reader:
@@ -100,7 +106,7 @@ class Reader:
 
     def read_until(self, markers: Sequence[str], write: Callable[[str], object]) -> Parsing[bool]:
         """Passes text to `write` as it arrives, and stops before a marker. False if the text ends first."""
-        any_marker = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+        any_marker = _pattern_of(*markers)
         while True:
             end = len(self.text) if self.finish_reason else self._start_of_partial(markers)
             match = any_marker.search(self.text, self.position)
