@@ -77,11 +77,27 @@ SERVED = {
     "not 00": (matching("^(?!00)[0-9]{4}$"), ["0100"], ["0012"]),
     "without a word": (matching("^((?!bad).)*$"), ["a bat"], ["a bad one"]),
     "emoji": (matching(r"^\p{Extended_Pictographic}+[[:digit:]]?$"), ["🦀", "🦀1"], ["a"]),
+    "no quote": (matching('^[^"]*$'), ["a\\\n"], ['a"']),
+    "no backslash": (matching(r"^[^\\\W]*[^\\\w]*$"), ['a"'], ["\\"]),
+    "counted word keys": (
+        {"type": "object", "patternProperties": {r"^[\w-]{1,40}$": INTEGER}},
+        [{"a-b": 1}],
+        [{"a-b": ""}],
+    ),
     "dialects differ": (matching(r"^\D.\S$"), ["éa!"], ["٣a!", "a\r!", "aa\ufeff"]),
     "date": (
         {"type": "string", "format": "date"},
         ["2000-02-29"],
         ["2023-02-29", "1900-02-29", "0000-01-01"],
+    ),
+    "zod's base64": ({"type": "string", "contentEncoding": "base64"}, ["aGk="], ["hi%"]),
+    "unknown keywords": (INTEGER | {"extends": "a", "x-guidance": {"lenient": True}}, [1], ["a"]),
+    "an id beside a reference": (
+        DRAFT_7
+        | {"$id": "https://example.com/a/", "allOf": [{"$id": "../b/", "$ref": "leaf"}]}
+        | {"definitions": {"a": INTEGER | {"$id": "leaf"}, "b": STRING | {"$id": "../b/leaf"}}},
+        [1],
+        ["a"],
     ),
     "unknown format": ({"type": "string", "format": "path"}, ["a/b"], [1]),
     "tagged union": (
@@ -252,6 +268,7 @@ TOO_MUCH = {
     "a huge automaton": (matching("^(?![ab]*a[ab]{30}$)"), "`pattern` at # is too complex"),
     "a huge count": (matching("^((?=a).){999999999}"), "too large or complex"),
     "nested groups": (matching("(" * 5000), "over 50 levels"),
+    "a long number": ({"const": 10**400}, "over 310 digits"),
     "long": ({"description": "a" * 300_000}, "the limit is 262144"),
 }
 

@@ -1,5 +1,6 @@
 """Random schemas and patterns: whatever their grammars accept must be valid."""
 
+import copy
 import itertools
 import json
 import random
@@ -8,6 +9,8 @@ import re
 import pytest
 
 from eightfold.errors import RequestError
+from eightfold.text.schema import json_rule, normalize_schema
+from eightfold.text.schema.reader import KEYWORDS
 from tests.support.grammars import accepts
 from tests.support.schemas import is_valid, matcher_for, samples
 
@@ -99,16 +102,44 @@ def test_no_invalid_instance_is_accepted():
     assert sum(map(bool, counts)) > 250
 
 
+def check_damaged_schema(seed):
+    rng = random.Random(seed)
+    schema = copy.deepcopy({"allOf": [random_schema(rng, 2)], "$defs": {"shared": random_schema(rng, 1)}})
+    junk = [*CONSTANTS, 1e400, -1e400, float("nan"), 2**70, "\ud800", "#/allOf/9", "#/allOf", "http://[", [[]]]
+    junk += ["".join(rng.choices("\\[](){}^$*+?|-,:<=!.a1upx", k=rng.randint(1, 6))) for _ in range(8)]
+    keywords = [*sorted(KEYWORDS), "$id", "$anchor", "$schema", "then", "additionalItems", "minContains"]
+    for _ in range(2):
+        damaged = schema
+        while inner := [each for each in children_of(damaged) if rng.random() < 0.7]:
+            damaged = rng.choice(inner)
+        if isinstance(damaged, dict):
+            damaged[rng.choice([*keywords, *["pattern"] * 8])] = copy.deepcopy(rng.choice(junk))
+    try:
+        return bool(json_rule(normalize_schema(schema)))
+    except RequestError as error:
+        assert str(error).startswith("The JSON schema cannot be enforced: ")
+        return False
+
+
+def children_of(value):
+    members = value.values() if isinstance(value, dict) else value
+    return [each for each in members if isinstance(each, dict | list)]
+
+
+def test_a_damaged_schema_is_served_or_refused():
+    assert 100 < sum(map(check_damaged_schema, range(1000))) < 900
+
+
 def random_pattern(rng, depth):
     if depth == 0 or rng.random() < 0.2:
-        return rng.choice(["a", "b", "1", ".", "[ab]", "[^a]", r"\d", r"\W", "$"])
+        return rng.choice(["a", "b", "1", ".", "[ab]", "[^a]", '[^"]', r"\\", r"\d", r"\W", "$"])
     first, second = random_pattern(rng, depth - 1), random_pattern(rng, depth - 1)
     count = rng.choice(["*", "+", "?", "{2}", "{1,2}", "{2,}", "*?"])
     forms = [first + second, f"({first}|{second})", f"(?:{first}){count}", f"(?:^{first}|{second})"]
     return rng.choice([*forms, first + second, f"(?={first}){second}", f"(?!{first}){second}"])
 
 
-TEXTS = ["".join(letters) for size in range(5) for letters in itertools.product("ab1-", repeat=size)]
+TEXTS = ["".join(letters) for size in range(5) for letters in itertools.product('ab1"\\', repeat=size)]
 
 
 def check_random_pattern(seed):
@@ -124,7 +155,7 @@ def check_random_pattern(seed):
             assert all(bool(re.search(pattern, text)) == is_forbidden for text in TEXTS), pattern
         return False
     for text in rng.sample(TEXTS, 60):
-        assert accepts(matcher, f'"{text}"') == (bool(re.search(pattern, text)) != is_forbidden), (
+        assert accepts(matcher, json.dumps(text)) == (bool(re.search(pattern, text)) != is_forbidden), (
             pattern,
             text,
         )

@@ -18,6 +18,7 @@ __all__ = ["Budget", "json_rule", "normalize_schema"]
 
 # If whitespace is free, a model can write it for ever.
 _ONE_LINE = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+_MAX_DIGITS = 310  # as many as a float can have. Arithmetic on far longer numbers is slow
 
 
 def normalize_schema(
@@ -64,5 +65,11 @@ def _as_plain_json(schema: dict[str, Any], name: str, budget: Budget) -> dict[st
     if len(text) > MAX_GRAMMAR_CHARACTERS:
         raise RequestError(f"{name} has {len(text)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}.")
     budget.spend(100 + len(text) // 16)
-    plain: dict[str, Any] = json.loads(text)
+    plain: dict[str, Any] = json.loads(text, parse_int=_integer)
     return plain
+
+
+def _integer(digits: str) -> int:
+    if len(digits) > _MAX_DIGITS:
+        raise UnenforceableError(f"it has a number of over {_MAX_DIGITS} digits")
+    return int(digits)

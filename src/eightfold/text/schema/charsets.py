@@ -61,8 +61,15 @@ def _every_character() -> str:
     return "".join(map(chr, range(_END)))
 
 
-def write(charset: Charset) -> str:
-    """A regular expression for one character of the set."""
+def write(charset: Charset, spelling: str = "") -> str:
+    """A regular expression for one character of the set. `spelling` is a shorter class for it, if any."""
+    has_escapes = contains(charset, ord('"')) and contains(charset, ord("\\"))
+    if contains(charset, 0) and charset != (0, 1) and not has_escapes:
+        # llguidance lets \" and \\ into any class that has all control characters, so one is left out.
+        charset = complement(union([complement(charset), (0, 1)]))
+        spelling = spelling and rf"[{spelling}--\x00]"
+    if spelling:
+        return spelling
     if charset == ALL:
         return r"[\s\S]"
     if len(charset) == 2 and charset[0] + 1 == charset[1]:

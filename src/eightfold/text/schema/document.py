@@ -9,7 +9,11 @@ from eightfold.text.schema.budget import Budget, UnenforceableError
 
 _MAX_DEPTH = 128  # of JSON objects and arrays
 _BASE_URI = "https://schema.invalid/"  # only for joining relative URIs: nothing is ever fetched
-_DATA_KEYWORDS = ("const", "enum", "default", "examples")
+_NAME_MAPS = ("properties", "patternProperties", "dependencies", "dependentSchemas", "$defs", "definitions")
+_SUBSCHEMAS = """
+    allOf anyOf oneOf not if then else items prefixItems additionalItems unevaluatedItems contains
+    additionalProperties unevaluatedProperties propertyNames
+"""
 
 
 class Place:
@@ -91,6 +95,8 @@ class Document:
         return target
 
     def _id_of(self, place: Place) -> str:
+        if self.draft <= 7 and place.has("$ref") and place.parent:  # it ignores the keywords beside a $ref
+            return ""
         identifier = place.value[self._id_keyword] if place.has(self._id_keyword) else None
         return identifier if isinstance(identifier, str) else ""
 
@@ -113,15 +119,19 @@ class Document:
     def _named(self) -> dict[str, Place]:
         """The schemas that have an id or an anchor, by their URIs."""
         named = {self._uri_of(self.root): self.root}
+        subschema_keywords = _SUBSCHEMAS.split()
         pending = [self.root]
         while pending:
             place = pending.pop()
-            self._budget.spend(3)
+            self._budget.spend(10)
             if isinstance(place.value, list):
                 pending += place.elements()
             elif isinstance(place.value, dict):
-                is_name_map = place.key in ("properties", "$defs", "definitions")
-                pending += [place[key] for key in place.value if is_name_map or key not in _DATA_KEYWORDS]
+                for keyword, inner in place.entries().items():
+                    if keyword in subschema_keywords:
+                        pending.append(inner)
+                    elif keyword in _NAME_MAPS and isinstance(inner.value, dict):
+                        pending += inner.entries().values()
                 uri, _, fragment = self._id_of(place).partition("#")
                 anchor = place.value.get("$anchor", fragment)
                 if uri:

@@ -61,7 +61,7 @@ _IPV6_NETWORK = _one_of(
 )
 
 _LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
-_HOSTNAME = rf"{_LABEL}(\.{_LABEL})*"
+_PLAIN_LABEL = "[a-zA-Z0-9](-?[a-zA-Z0-9]){0,31}"  # two hyphens would mark an encoded label
 _MAIL_WORD = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
 _EMAIL = rf"{_MAIL_WORD}(\.{_MAIL_WORD})*@({_LABEL}\.)+[a-zA-Z]{{2,63}}"
 
@@ -102,8 +102,8 @@ STANDARD_FORMATS = {
     "duration": _DURATION,
     "email": _EMAIL,
     "idn-email": _EMAIL,
-    "hostname": _HOSTNAME,
-    "idn-hostname": _HOSTNAME,
+    "hostname": rf"{_LABEL}(\.{_LABEL})*",
+    "idn-hostname": rf"{_PLAIN_LABEL}(\.{_PLAIN_LABEL})*",
     "ipv4": _IPV4,
     "ipv6": _IPV6,
     "uri": _URI,

@@ -342,7 +342,7 @@ def _write_sequence(language: Language) -> str:
 
 def _write_atom(language: Language) -> str:
     if language.kind is Kind.CHARACTER:
-        return language.text or charsets.write(language.charset)
+        return charsets.write(language.charset, language.text)
     alternatives = language.parts if language.kind is Kind.UNION else [language]
     return f"({'|'.join(map(_write_sequence, alternatives))})"
 

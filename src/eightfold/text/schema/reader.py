@@ -35,6 +35,7 @@ from eightfold.text.schema.shapes import (
 
 MAX_CHAIN = 64  # schemas that apply to one value through each other, as by `$ref` or `allOf`
 _MAX_COUNT = 2**31
+_MAX_STEP = 2**32  # of multipleOf
 
 _TYPE_NAMES = {name: frozenset({name}) for name in ALL_TYPES - {"non-integer"}} | {"number": NUMBERS}
 _OBJECT = _TYPE_NAMES["object"]
@@ -43,7 +44,8 @@ _STRING = _TYPE_NAMES["string"]
 
 _COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf", "const", "enum")
 _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
-_UNSUPPORTED = ("$dynamicRef", "$recursiveRef", "extends", "disallow", "divisibleBy")
+_UNSUPPORTED = ("$dynamicRef", "$recursiveRef")
+_ONLY_IN_DRAFT_3 = ("extends", "disallow", "divisibleBy")
 _OWN_KEYWORDS = """
     type not if minimum maximum exclusiveMinimum exclusiveMaximum multipleOf minLength maxLength pattern
     format items prefixItems minItems maxItems uniqueItems contains unevaluatedItems properties required
@@ -68,8 +70,9 @@ class Reader:
         if first.types.isdisjoint(second.types):
             return None
         self._budget.spend(first.size + second.size)
+        self._budget.spend(len(first.prefix_items) * len(second.items))
+        self._budget.spend(len(second.prefix_items) * len(first.items))
         shape = first & second
-        self._budget.spend(sum(map(len, shape.prefix_items)))
         return None if shape.values == () else shape
 
     def _all_of(self, unions: Iterable[list[Shape]]) -> list[Shape]:
@@ -186,7 +189,7 @@ class Reader:
             return set(_scalars(constants)) if are_scalars else None
         if key is not None and schema.has("properties") and schema["properties"].has(key):
             return self._possible_values(schema["properties"][key], None, chain + 1)
-        for member in schema["allOf"].elements() if schema.has("allOf") else ():
+        for member in self._members(schema, "allOf"):
             if values := self._possible_values(member, key, chain + 1):
                 return values
         for keyword in ("oneOf", "anyOf"):
@@ -200,7 +203,12 @@ class Reader:
     def _listed_constants(self, schema: Place) -> list[Place]:
         if schema.has("const") and self._document.draft > 4:
             return [schema["const"]]
-        return schema["enum"].elements() if schema.has("enum") else []
+        return self._members(schema, "enum")
+
+    def _members(self, schema: Place, keyword: str) -> list[Place]:
+        members = schema[keyword].elements() if schema.has(keyword) else []
+        self._budget.spend(len(members))
+        return members
 
     def _conditionals(self, schema: Place, own: Shape) -> Iterator[list[Shape]]:
         if schema.has("not"):
@@ -236,7 +244,7 @@ class Reader:
         if not isinstance(schema.value, dict):
             raise schema.refusal("must be a schema: an object, true or false")
         self._budget.spend(20 + len(schema.value))
-        for keyword in _UNSUPPORTED:
+        for keyword in _UNSUPPORTED + (_ONLY_IN_DRAFT_3 if self._document.draft <= 3 else ()):
             if schema.has(keyword):
                 raise schema[keyword].refusal("is not supported")
         shape = Shape(_types(schema["type"])) if schema.has("type") else Shape()
@@ -259,6 +267,7 @@ class Reader:
                 yield Shape()
             return
         own = self._own_shape(schema)
+        self._budget.spend(10 + (len(own.required) + len(own.properties) + len(own.key_rules)) // 4)
         draft = self._document.draft
         if schema.has("$ref"):
             yield Shape(excluded=(self._document.target(schema),))
@@ -274,11 +283,11 @@ class Reader:
             yield from _array_violations(own, schema)
         if "object" in given.types:
             yield from _object_violations(own, given)
-        for member in schema["allOf"].elements() if schema.has("allOf") else ():
+        for member in self._members(schema, "allOf"):
             yield Shape(excluded=(member,))
         for keyword in ("anyOf", "oneOf"):
             if schema.has(keyword):
-                yield Shape(excluded=tuple(schema[keyword].elements()))
+                yield Shape(excluded=tuple(self._members(schema, keyword)))
         if schema.has("not"):
             yield from self._shapes_of(schema["not"])
         if schema.has("if") and draft >= 7:
@@ -357,8 +366,8 @@ def _bound(schema: Place, keyword: str, exclusive_keyword: str, sign: int) -> Bo
 
 def _with_number_keywords(shape: Shape, schema: Place) -> Shape:
     multiples_of = (schema["multipleOf"],) if schema.has("multipleOf") else ()
-    if multiples_of and not 0 < _number(schema["multipleOf"]) < sys.float_info.max / 2:
-        raise schema["multipleOf"].refusal("must be above 0")
+    if multiples_of and not Fraction(1, _MAX_STEP) < _number(schema["multipleOf"]) < _MAX_STEP:
+        raise schema["multipleOf"].refusal(f"must be between 1/{_MAX_STEP} and {_MAX_STEP}")
     return shape._replace(
         minimum=_bound(schema, "minimum", "exclusiveMinimum", 1),
         negated_maximum=_bound(schema, "maximum", "exclusiveMaximum", -1),
@@ -376,6 +385,8 @@ def _with_string_keywords(shape: Shape, schema: Place) -> Shape:
         source = format_pattern(name) if name in STANDARD_FORMATS or not patterns else None
         if source:
             patterns.append(Pattern(source, schema["format"]))
+    elif schema.value.get("contentEncoding") == "base64" and not patterns:
+        patterns.append(Pattern(format_pattern("base64") or "", schema["contentEncoding"]))
     return shape._replace(length=_counts(schema, "Length"), patterns=tuple(patterns))
 
 

@@ -12,6 +12,7 @@ from eightfold.text.schema.patterns import read_pattern
 from eightfold.text.schema.shapes import Conditions, KeyRule, Pattern, Shape, both
 
 ANY_KEY = r"^[\s\S]*$"
+_MAX_KEY_PATTERN = 10_000  # characters
 
 
 class Strings:
@@ -90,6 +91,8 @@ class Strings:
         """One pattern for the groups. None if all its keys are declared: a comma would be a dead end."""
         languages = self._languages
         keys = languages.flatten(languages.union(groups), may_narrow=True)
+        if keys.size > _MAX_KEY_PATTERN:  # as when each of its states spells out Unicode's letters
+            keys = languages.flatten(languages.union(map(self.in_ascii, groups)), may_narrow=True)
         if may_match_declared and keys.longest == math.inf:
             return self._write(keys)
         taken = languages.literals(name for name in declared if languages.matches(keys, name))

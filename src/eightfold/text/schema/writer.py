@@ -126,7 +126,7 @@ class Writer:
             return {"node": child.serial}
 
         key = json.dumps(schema, default=name_child)
-        self._budget.spend(8 + len(children) + len(key) // 64)
+        self._budget.spend(8 + len(children) + len(key) // 16)
         characters = min(len(key) + sum(child.characters for child in children), _MAX_COPIED_CHARACTERS + 1)
         return self._interned.setdefault(key, _Node(schema, len(self._interned), children, characters))
 
@@ -193,7 +193,7 @@ class Writer:
         elif "string" in piece.types:
             schemas = self._strings.write(piece)
         else:
-            self._budget.spend(30 * (1 + len(piece.forbidden_values) + len(piece.multiples_of)))
+            self._budget.spend(60 * (1 + len(piece.forbidden_values) + len(piece.multiples_of)))
             schemas = numbers.write_numbers(piece)
         return [self._intern(schema) for schema in schemas]
 
