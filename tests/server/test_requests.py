@@ -140,6 +140,7 @@ BAD_COMPLETIONS = [
         {"guided_json": {"not": {}, "x-guidance": {"lenient": True}, "uniqueItems": True}},
         "cannot be enforced",
     ),
+    ({"guided_json": {"properties": {"\ud800": {"uniqueItems": True}}}}, "`uniqueItems` at #/properties/"),
     ({"guided_json": deep(200)}, "cannot be enforced"),
     ({"guided_json": {"description": "x" * 300_000}}, "the limit is"),
     ({"response_format": {"type": "json_schema"}}, "json_schema.schema"),

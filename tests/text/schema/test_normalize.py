@@ -154,6 +154,13 @@ SERVED = {
         [1],
         [0],
     ),
+    "a bound of many digits": ({"type": "number", "maximum": 999999999999999.9}, [12.5], [10**15]),
+    "a huge minimum": (INTEGER | {"minimum": 10**18}, [10**18], [10**18 - 1]),
+    "constants of many digits": (
+        {"enum": [999999999999999.9, 3.141592653589793]},
+        [3.141592653589793],
+        [10**15],
+    ),
     "cents": ({"type": "number", "multipleOf": 0.01}, [19.99], [0.001]),
     "ids and anchors": (
         {

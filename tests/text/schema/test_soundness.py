@@ -105,7 +105,18 @@ def test_no_invalid_instance_is_accepted():
 def check_damaged_schema(seed):
     rng = random.Random(seed)
     schema = copy.deepcopy({"allOf": [random_schema(rng, 2)], "$defs": {"shared": random_schema(rng, 1)}})
-    junk = [*CONSTANTS, 1e400, -1e400, float("nan"), 2**70, "\ud800", "#/allOf/9", "#/allOf", "http://[", [[]]]
+    junk = [
+        *CONSTANTS,
+        1e400,
+        -1e400,
+        float("nan"),
+        2**70,
+        "\ud800",
+        "#/allOf/9",
+        "#/allOf",
+        "http://[",
+        [[]],
+    ]
     junk += ["".join(rng.choices("\\[](){}^$*+?|-,:<=!.a1upx", k=rng.randint(1, 6))) for _ in range(8)]
     keywords = [*sorted(KEYWORDS), "$id", "$anchor", "$schema", "then", "additionalItems", "minContains"]
     for _ in range(2):

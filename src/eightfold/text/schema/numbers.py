@@ -1,6 +1,7 @@
 """Writes the numbers of a shape in the forms that llguidance gets right."""
 
 import math
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
@@ -9,20 +10,30 @@ from eightfold.text.schema.shapes import NUMBERS, Bound, Shape, exact, tighter
 # llguidance reads every number as a float, and keeps the whole part of a bound in 64 bits.
 _MAX_EXACT = 2**53
 _MAX_BOUND = 9 * 10**18
-_DECIMALS = 10**18
+_MAX_BOUND_DIGITS = 15  # with more, its JSON parser may round wrongly
 _MAX_STEP_DIGITS = 2**32 - 1
 
 
 def is_allowed(shape: Shape, value: object) -> bool:
     """For a constant."""
     number = exact(value)
-    if isinstance(value, int) and abs(value) > _MAX_EXACT:
-        return False
     return (
-        (shape.minimum is None or shape.minimum.admits(number))
+        _is_parsed_exactly(value)
+        and (shape.minimum is None or shape.minimum.admits(number))
         and (shape.negated_maximum is None or shape.negated_maximum.admits(-number))
         and all(number % exact(step.value) == 0 for step in shape.multiples_of)
     )
+
+
+def _is_parsed_exactly(constant: object) -> bool:
+    """llguidance's JSON parser rounds a number's digits to a float, and then scales that."""
+    if isinstance(constant, int):
+        return abs(constant) <= _MAX_EXACT
+    written = Decimal(repr(constant))
+    exponent = int(written.as_tuple().exponent)
+    digits = float(written.scaleb(-exponent))
+    power = float(f"1e{abs(exponent)}")
+    return constant == (digits * power if exponent >= 0 else digits / power)
 
 
 def write_numbers(shape: Shape) -> list[dict[str, Any]]:
@@ -74,11 +85,17 @@ def _write_range(
     high = negated_maximum and _writable(negated_maximum, step)
     if any(bound and bound.value > _MAX_BOUND for bound in (low, high)):
         return None
+    if any(bound and bound.value >= 10**18 for bound in (low, high)):  # an open end would overflow
+        widest = Bound(Fraction(-_MAX_BOUND), False)
+        low = low or widest
+        high = high or widest
     if low and high:
         if not low.admits(-high.value) or not high.admits(-low.value):
             return None
         low = _away_from_whole(low, -high.value)
         high = _away_from_whole(high, -low.value)
+        if low.value > -high.value:
+            return None
     schema: dict[str, Any] = {"type": "integer" if is_integer else "number"}
     if low:
         schema["exclusiveMinimum" if low.is_exclusive else "minimum"] = _json_number(low.value)
@@ -99,9 +116,11 @@ def _writable(bound: Bound, step: Fraction | None) -> Bound:
         if not (bound.admits(Fraction(value)) and bound.admits(exact(value))):
             value = math.nextafter(math.nextafter(value, math.inf), math.inf)
         return Bound(Fraction(value), False)
-    rounded = exact(float(Fraction(math.ceil(bound.value * _DECIMALS), _DECIMALS)))
-    if rounded < bound.value:
-        rounded = exact(math.nextafter(float(rounded), math.inf))
+    if bound.value.denominator == 1:
+        return bound
+    whole_digits = len(str(abs(int(bound.value))).lstrip("0"))
+    scale = 10 ** max(_MAX_BOUND_DIGITS - whole_digits, 0)
+    rounded = Fraction(math.ceil(bound.value * scale), scale)
     return bound if rounded == bound.value else Bound(rounded, False)
 
 
