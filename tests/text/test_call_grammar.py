@@ -82,7 +82,7 @@ def set_up(name, special, functions=FUNCTIONS, **fields):
     tags = re.findall(r'｜DSML｜|\[[A-Z_]+\]|<(?:\|"\||[^<>\s"=D]+)>', " ".join(markers))
     facts = byte_facts(special=tuple(dict.fromkeys(tags)) if special else ())
     output_format = OutputFormat(
-        functions=functions, tools=tools, reasoning=reasoning, several_calls=True, **fields
+        functions=functions, tool_format=tools, reasoning=reasoning, several_calls=True, **fields
     )
     conversation = Conversation([{"role": "user", "content": ""}], "Go.")
     prompt = prepare(facts, conversation, output_format=output_format)

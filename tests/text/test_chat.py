@@ -97,7 +97,9 @@ def test_a_template_that_takes_too_long_is_stopped(monkeypatch):
 
 def test_results_follow_the_order_of_their_calls():
     assert render([calling({}, {}), result(1, "b"), result(0, "a")]).endswith("<tool>a<tool>b")
-    assert render([calling({}, {}), result(1, "b"), result(7, "a")]).endswith("<tool>b<tool>a")
+    assert render([calling({}, {}), result(8, "b"), result(7, "a")]).endswith("<tool>b<tool>a")
+    results = [result(1, "b"), result(0, "a"), say("tool", "c")]
+    assert render([calling({}, {}, {}), *results]).endswith("<tool>a<tool>b<tool>c")
 
 
 @pytest.mark.parametrize(
@@ -206,7 +208,7 @@ def test_deepseek_v32_gets_a_template_whose_calls_its_parser_reads():
     output_format = OutputFormat(
         functions=[Function("f", None)],
         several_calls=True,
-        tools=TOOL_FORMATS["deepseek_v32"],
+        tool_format=TOOL_FORMATS["deepseek_v32"],
         reasoning=REASONING_FORMATS["deepseek_v3"],
     )
     conversation = Conversation(messages, None, {"tools": [TOOL], "enable_thinking": True})

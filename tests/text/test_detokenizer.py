@@ -8,7 +8,11 @@ from tokenizers import decoders, models, normalizers
 from eightfold import SamplingParams
 from eightfold.checkpoint.files import ModelFiles
 from eightfold.text.detokenizer import Detokenizer
+from eightfold.text.parsers.formats import REASONING_FORMATS
+from eightfold.text.parsers.layout import Thinking
+from eightfold.text.parsers.syntax import OutputSyntax
 from eightfold.text.tokenizer import Tokenizer
+from tests.support.text import byte_facts
 
 
 @pytest.fixture(scope="module", params=["byte-level", "byte-fallback"])
@@ -95,3 +99,19 @@ def test_bytes_that_never_make_a_character_cost_no_more_as_they_go_on(tokenizer,
         final = stream(tokenizer, ids(tokenizer, "p"), [stray] * count + ids(tokenizer, ending))[1]
         assert final == "\ufffd" * count + ending
     assert max(sizes) <= 41
+
+
+@pytest.mark.parametrize(
+    ("output", "kept"),
+    [("a STOP</think>b STOP c", "a STOP</think>b "), ("No thought. STOP c", "No thought. ")],
+)
+def test_a_stop_string_waits_until_an_unmarked_thought_is_known(output, kept):
+    tokenizer = byte_facts().tokenizer
+    syntax = OutputSyntax(reasoning=REASONING_FORMATS["deepseek_r1"], thinking=Thinking.UNMARKED)
+    detokenizer = Detokenizer(tokenizer, tokenizer.encode("Q", 9), SamplingParams(stop="STOP"), syntax)
+    for token in tokenizer.encode(output, 99):
+        if detokenizer.add(token, may_stop=True):
+            break
+        assert kept.startswith(detokenizer.settled_text)
+    detokenizer.flush()
+    assert detokenizer.text == kept

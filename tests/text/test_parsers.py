@@ -58,7 +58,7 @@ def syntax_of(tools=None, reasoning=None, thinking=Thinking.MAY_OPEN, parameters
         reasoning = "openai_gptoss"
     if tools:
         fields |= {"functions": {"save-file": parameter_types(parameters), "now": {}}}
-        fields |= {"tools": TOOL_FORMATS[tools]}
+        fields |= {"tool_format": TOOL_FORMATS[tools]}
     return OutputSyntax(reasoning=REASONING_FORMATS.get(reasoning), thinking=thinking, **fields)
 
 
@@ -155,7 +155,8 @@ def test_a_call_ends_a_thought_but_a_mention_of_its_marker_does_not():
     assert parse_both_ways(syntax, f"Use <tool_call>.{call()}") == Parsed(
         "Use <tool_call>.", "", [["f", "{}"]]
     )
-    assert parse_both_ways(syntax, f"a{call()}\n</think>\nb") == Parsed("a", "b", [["f", "{}"]])
+    assert parse_both_ways(syntax, f"a{call()}b") == Parsed("a", "b", [["f", "{}"]])
+    assert parse_both_ways(syntax, f"a{call()}b</think>\nc") == Parsed("ab", "c", [["f", "{}"]])
 
 
 @pytest.mark.parametrize(
@@ -200,6 +201,7 @@ def test_arguments_that_go_wrong_reach_the_client_as_they_were_written():
         ("pythonic", "[now(when=1+1)]"),
         ("pythonic", "[now('positional')]"),
         ("gemma4", "The call:to{arms} came."),
+        ("gemma4", "To recall:now{} is hard."),
         ("qwen3_coder", "Write <function=other>\n</function> there."),
         ("glm47", "A <tool_call> tag opens a call."),
         ("mistral", "[TOOL_CALLS] is a token."),
@@ -218,7 +220,11 @@ def test_text_that_only_looks_like_a_call_is_content(name, text):
             "(1, -.5, +2, 1_000, 3., True, None, false,)",
             [1, -0.5, 2, 1000, 3.0, True, None, False],
         ),
-        ("pythonic", r"""{'a': 'it\'s "so"', 1: '\x41\u00e9\d'}""", {"a": 'it\'s "so"', "1": "Aé\\d"}),
+        (
+            "pythonic",
+            r"""{'a': 'it\'s "so"', 1: '\x41\u00e9\d\0123'}""",
+            {"a": 'it\'s "so"', "1": "Aé\\d\n3"},
+        ),
         ("pythonic", '["""a\n"b" c""", "", "\\ud83d\\ude00"]', ['a\n"b" c', "", "😀"]),
         (
             "gemma4",
@@ -243,7 +249,9 @@ NULLABLE = {"anyOf": [{"type": "string"}, {"type": "null"}]}
         ({"type": "string"}, "", ""),
         ({"type": "string"}, '"&lt;"\n', '"&lt;"\n'),
         ({"type": "string"}, "a</parameter>b", "a</parameter>b"),
+        ({"type": "string"}, "a\n<parameter=y>\n</function>", "a\n<parameter=y>\n</function>"),
         ({"type": "integer"}, " 12 ", 12),
+        ({"type": ["integer", "string"]}, "3 ", "3 "),
         ({"type": "integer"}, "twelve", "twelve"),
         ({"type": "boolean"}, "True", True),
         ({"type": ["integer", "null"]}, "None", None),
@@ -265,6 +273,11 @@ def test_the_schema_gives_a_tagged_value_its_type(schema, raw, value):
     syntax = syntax_of("qwen3_coder", parameters={"properties": {"x": schema}, "$defs": definitions})
     text = f"<tool_call>\n<function=save-file>\n<parameter=x>\n{raw}\n</parameter>\n</function>\n</tool_call>"
     assert parse_both_ways(syntax, text).calls == [["save-file", json.dumps({"x": value})]]
+
+
+def test_qwen_may_leave_a_value_unclosed():
+    text = OUTPUTS["qwen3_coder"].replace("</parameter>\n", "")
+    assert parse_both_ways(syntax_of("qwen3_coder"), text).calls == [["save-file", ARGUMENTS], ["now", "{}"]]
 
 
 def test_none_is_a_string_where_the_model_writes_json():

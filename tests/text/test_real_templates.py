@@ -38,7 +38,7 @@ def prompt_of(case, **fields):
             Function(tool["function"]["name"], tool["function"].get("parameters")) for tool in case["tools"]
         ],
         several_calls=True,
-        tools=facts.chat_template(template).tool_format(case["tool_parser"]),
+        tool_format=facts.chat_template(template).tool_format(case["tool_parser"]),
         reasoning=REASONING_FORMATS.get(case["reasoning_parser"]),
         **fields,
     )

@@ -103,7 +103,7 @@ class Completion:
         text = ""
         if self._detokenizer:
             if finish_reason:
-                self._detokenizer.flush()
+                self._detokenizer.flush(finish_reason)
             all_text = self._detokenizer.text if finish_reason else self._detokenizer.settled_text
             text = all_text[self._sent_characters :]
             self._sent_characters += len(text)

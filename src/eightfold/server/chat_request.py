@@ -53,7 +53,7 @@ def _output_format(model: ServedModel, body: ChatBody) -> OutputFormat:
         functions=functions,
         call_required=mode == "required",
         several_calls=body.parallel_tool_calls and not isinstance(body.tool_choice, Tool),
-        tools=model.formats.tools,
+        tool_format=model.formats.tool_format,
         reasoning=model.formats.reasoning,
     )
 

@@ -7,28 +7,31 @@ from eightfold.errors import EightfoldError
 from eightfold.server.options import ServerOptions
 from eightfold.text.chat_template import ChatTemplate
 from eightfold.text.model_facts import ModelFacts
-from eightfold.text.parsers.formats import HARMONY_REASONING, HARMONY_TOOLS, REASONING_FORMATS, TOOL_FORMATS
+from eightfold.text.parsers.formats import (
+    DEFAULT_TOOL_PARSER,
+    HARMONY_REASONING,
+    HARMONY_TOOLS,
+    REASONING_FORMATS,
+    TOOL_FORMATS,
+)
 from eightfold.text.parsers.layout import ReasoningFormat, ToolFormat
-
-# For a template that shows no calls. A grammar lets any model fill this format in.
-_DEFAULT_TOOL_PARSER = "hermes"
 
 
 class ModelFormats(NamedTuple):
     tool_parser: str
-    tools: ToolFormat
+    tool_format: ToolFormat
     reasoning: ReasoningFormat | None
 
 
 def choose_formats(options: ServerOptions, facts: ModelFacts) -> ModelFormats:
     if facts.tokenizer is None:  # every chat request is refused
-        return ModelFormats(_DEFAULT_TOOL_PARSER, TOOL_FORMATS[_DEFAULT_TOOL_PARSER], None)
+        return ModelFormats(DEFAULT_TOOL_PARSER, TOOL_FORMATS[DEFAULT_TOOL_PARSER], None)
     template = facts.chat_template(options.chat_template)
     tool_parser = _choose_tool_parser(options.tool_call_parser, template)
     reasoning = REASONING_FORMATS.get(_choose_reasoning_parser(options.reasoning_parser, template) or "")
-    tools = template.tool_format(tool_parser)
+    tool_format = template.tool_format(tool_parser)
     # Harmony's thoughts, answers and calls are all messages, so neither of its parsers works alone.
-    if tools == HARMONY_TOOLS or reasoning == HARMONY_REASONING:
+    if tool_format == HARMONY_TOOLS or reasoning == HARMONY_REASONING:
         other_tools = options.tool_call_parser not in (None, "auto", "openai")
         other_reasoning = reasoning not in (None, HARMONY_REASONING)
         if other_tools or other_reasoning:
@@ -36,12 +39,12 @@ def choose_formats(options: ServerOptions, facts: ModelFacts) -> ModelFormats:
                 "--tool-call-parser openai and --reasoning-parser openai_gptoss go together."
             )
         return ModelFormats("openai", HARMONY_TOOLS, HARMONY_REASONING)
-    return ModelFormats(tool_parser, tools, reasoning)
+    return ModelFormats(tool_parser, tool_format, reasoning)
 
 
 def _choose_tool_parser(given: str | None, template: ChatTemplate) -> str:
     fitting = template.tool_parser
-    name = given if given and given != "auto" else fitting or _DEFAULT_TOOL_PARSER
+    name = given if given and given != "auto" else fitting or DEFAULT_TOOL_PARSER
     if not given:
         if fitting:
             notice(

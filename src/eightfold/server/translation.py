@@ -90,7 +90,7 @@ def refuse_media() -> NoReturn:
     refuse("Images, audio and files are not supported, because this server reads only text")
 
 
-def type_of(value: object) -> str | None:
+def type_field(value: object) -> str | None:
     """The `type` of an object that is not yet validated."""
     kind = value.get("type") if isinstance(value, dict) else None
     return kind if isinstance(kind, str) else None

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from eightfold.text.chat_template import ChatTemplate
 from eightfold.text.messages import Message, normalize_messages, thought_fields
 from eightfold.text.model_facts import ModelFacts
-from eightfold.text.parsers.formats import TOOL_FORMATS
+from eightfold.text.parsers.formats import DEFAULT_TOOL_PARSER, TOOL_FORMATS
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates use one name or the other
 
@@ -42,7 +42,7 @@ def render_chat(facts: ModelFacts, conversation: Conversation) -> RenderedChat:
     template = facts.chat_template(conversation.template)
     kwargs = with_both_switches(conversation.template_kwargs)
     if isinstance(kwargs.get("tools"), list):
-        kwargs["tools"] = [_fit_tool(tool, template) for tool in kwargs["tools"]]
+        kwargs["tools"] = [_adapt_tool(tool, template) for tool in kwargs["tools"]]
     last = messages[-1]
     continued = last["content"] if kwargs.get("continue_final_message") else ""
 
@@ -57,7 +57,7 @@ def render_chat(facts: ModelFacts, conversation: Conversation) -> RenderedChat:
     if len(turns) > 1 and template.needs_alternation:
         turns = _alternate(turns)
     for turn in turns:
-        _fit_fields(turn, template)
+        _adapt_fields(turn, template)
     text = template.render([message for turn in turns for message in (turn.message, *turn.results)], **kwargs)
     return RenderedChat(text, calls, last["role"] == "tool", continued)
 
@@ -69,7 +69,7 @@ def with_both_switches(template_kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {**switches, **template_kwargs}
 
 
-def _fit_tool(tool: object, template: ChatTemplate) -> object:
+def _adapt_tool(tool: object, template: ChatTemplate) -> object:
     if not isinstance(tool, Mapping) or not isinstance(tool.get("function"), Mapping):
         return tool  # such as a Python function, which Transformers describes
     function = {key: value for key, value in tool["function"].items() if value is not None}
@@ -122,18 +122,24 @@ def _group_turns(messages: list[Message]) -> list[_Turn]:
 
 def _link_results(turn: _Turn, template: ChatTemplate, earlier_calls: int) -> None:
     """Gives ids the model's form, and results their calls' order: most templates print no ids."""
-    place_of = {call["id"]: place for place, call in enumerate(turn.calls)}
-    answered = [str(result.get("tool_call_id")) for result in turn.results]
-    if len(place_of) == len(turn.calls) and place_of.keys() >= set(answered):
-        places = [place_of[call_id] for call_id in answered]
-    else:  # the ids are missing or repeated, so only the order links them
-        places = [min(place, len(turn.calls) - 1) for place in range(len(turn.results))]
-
-    convert_id = TOOL_FORMATS[template.tool_parser or "hermes"].call_id
+    places = _places_of_results(turn)
+    # By the template and not by --tool-call-parser, so that `LLM.chat` renders the same prompt.
+    convert_id = TOOL_FORMATS[template.tool_parser or DEFAULT_TOOL_PARSER].call_id
     for index, call in enumerate(turn.calls, earlier_calls):
         call["id"] = convert_id(call["id"] or f"call_{index}", call["function"]["name"], index)
     placed = sorted(zip(places, turn.results, strict=True), key=lambda pair: pair[0])
     turn.results[:] = [result | {"tool_call_id": turn.calls[place]["id"]} for place, result in placed]
+
+
+def _places_of_results(turn: _Turn) -> list[int]:
+    """The index of each result's call. Results with an unknown id go to the unanswered calls, in order."""
+    place_of = {call["id"]: place for place, call in enumerate(turn.calls)}
+    if len(place_of) < len(turn.calls):  # repeated ids tell nothing
+        place_of = {}
+    known = [place_of.get(str(result.get("tool_call_id"))) for result in turn.results]
+    last = len(turn.calls) - 1
+    unanswered = iter(sorted(set(range(len(turn.calls))).difference(known)))
+    return [next(unanswered, last) if place is None else place for place in known]
 
 
 def _split_calls(turn: _Turn) -> Iterator[_Turn]:
@@ -164,7 +170,7 @@ def _alternate(turns: list[_Turn]) -> list[_Turn]:
     return [_Turn(_join([turn.message for turn in run]), run[-1].results) for run in runs]
 
 
-def _fit_fields(turn: _Turn, template: ChatTemplate) -> None:
+def _adapt_fields(turn: _Turn, template: ChatTemplate) -> None:
     message = turn.message
     if turn.calls and template.needs_arguments_as_text:
         for call in turn.calls:

@@ -136,7 +136,7 @@ class ChatTemplate:
     @cached_property
     def tool_parser(self) -> str | None:
         """The name of the format in which it writes a call."""
-        scores = {name: max(map(self._fit, tools.layouts)) for name, tools in TOOL_FORMATS.items()}
+        scores = {name: max(map(self._match_score, tools.layouts)) for name, tools in TOOL_FORMATS.items()}
         best = max(scores, key=scores.__getitem__)
         return best if scores[best] else None
 
@@ -152,9 +152,9 @@ class ChatTemplate:
     def tool_format(self, name: str) -> ToolFormat:
         """That format, with the template's own layout first."""
         tools = TOOL_FORMATS[name]
-        return replace(tools, layouts=tuple(sorted(tools.layouts, key=self._fit, reverse=True)))
+        return replace(tools, layouts=tuple(sorted(tools.layouts, key=self._match_score, reverse=True)))
 
-    def _fit(self, layout: Layout) -> int:
+    def _match_score(self, layout: Layout) -> int:
         """How well the start of a call in this layout matches the template's. 0 if it does not."""
         start = layout.opening + layout.start
         if layout.arguments_key:

@@ -29,10 +29,10 @@ class StopStrings:
     def in_answer(self) -> bool:
         return self._parser is None
 
-    def find(self, text: str, may_stop: bool) -> tuple[int, str] | None:
+    def find(self, text: str, may_stop: bool, finish_reason: str | None) -> tuple[int, str] | None:
         """The start of the first stop string that ends in the text's new part, and that string."""
         if self._parser:
-            self._parser.feed(text[self._parsed :])
+            self._parser.feed(text[self._parsed :], finish_reason)
             self._parsed = len(text)
             self._answer_start = self._parser.thought_length
             if not self._parser.answering:
@@ -115,11 +115,13 @@ class Detokenizer:
             self._old_texts = [self._decode(self._old).removesuffix(_UNFINISHED)]
         return None
 
-    def flush(self) -> None:
+    def flush(self, finish_reason: str = "stop") -> None:
         """Call it after the last token. An unfinished character becomes U+FFFD."""
         if self._new or self._carried:
             self.text += self._addition()
             self._clear_new()
+        if self._stops and not self._stops.in_answer:  # the end may show that the text was no thought
+            self._cut_at_stop("", may_stop=True, finish_reason=finish_reason)
 
     def _clear_new(self) -> None:
         self._new = []
@@ -146,12 +148,12 @@ class Detokenizer:
         # After one invalid byte, some decoders turn the whole run of bytes before it into U+FFFD.
         return self._decode(self._new)
 
-    def _cut_at_stop(self, addition: str, may_stop: bool) -> str | None:
+    def _cut_at_stop(self, addition: str, may_stop: bool, finish_reason: str | None = None) -> str | None:
         """Ends the text at the first stop string that `addition` completes."""
         if not self._stops:
             return None
         text = self.text + addition
-        found = self._stops.find(text, may_stop)
+        found = self._stops.find(text, may_stop, finish_reason)
         if not found:
             return None
         start, stop = found

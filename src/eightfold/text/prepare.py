@@ -74,20 +74,20 @@ def _output_syntax(facts: ModelFacts, output_format: OutputFormat, chat: Rendere
     if not reasoning and not output_format.functions:
         return PLAIN_TEXT
     thinking = _thinking_after(chat, reasoning) if reasoning else Thinking.OVER
-    tools = output_format.tools
+    tool_format = output_format.tool_format
     if output_format.enforced:  # the parser must find only what the grammar checks
-        tools = replace(tools, layouts=tools.layouts[:1])
+        tool_format = replace(tool_format, layouts=tool_format.layouts[:1])
         if thinking is Thinking.UNMARKED:
             thinking = Thinking.MAY_OPEN
     syntax = OutputSyntax(
         reasoning=reasoning,
         thinking=thinking,
-        tools=tools,
+        tool_format=tool_format,
         functions={each.name: parameter_types(each.parameters) for each in output_format.functions},
         several_calls=output_format.several_calls,
         earlier_calls=chat.calls,
         calls_in_thought=not output_format.enforced,
-        calls_after_content=output_format.free_content,
+        free_content=output_format.free_content,
     )
     return replace(syntax, marker_ids=facts.special_ids_in(markers_of(syntax)))
 

@@ -19,7 +19,7 @@ from eightfold.server.translation import (
     refuse,
     refuse_media,
     string_as_part,
-    type_of,
+    type_field,
 )
 
 # Claude Code starts its system prompt with this line. It differs in every request, so it would defeat the
@@ -63,11 +63,11 @@ class ToolReferenceBlock(BaseModel):
 
 
 def _leave_out_media(block: object) -> object:
-    return {"type": "text", "text": LEFT_OUT} if type_of(block) in _MEDIA else block
+    return {"type": "text", "text": LEFT_OUT} if type_field(block) in _MEDIA else block
 
 
 def _refuse_media(block: object) -> object:
-    if type_of(block) in _MEDIA:
+    if type_field(block) in _MEDIA:
         refuse_media()
     return block
 
@@ -110,7 +110,7 @@ class Tool(BaseModel):
 
 
 def _omit_or_refuse_built_in(tool: object) -> object:
-    kind = type_of(tool) or "custom"
+    kind = type_field(tool) or "custom"
     if kind.startswith(_OMITTED_TOOLS):
         return None
     if kind != "custom":

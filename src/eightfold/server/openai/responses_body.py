@@ -23,7 +23,7 @@ from eightfold.server.translation import (
     refuse,
     refuse_media,
     string_as_part,
-    type_of,
+    type_field,
 )
 
 _MEDIA = ("input_image", "input_file", "input_audio", "input_video")
@@ -36,7 +36,7 @@ class TextPart(BaseModel):
 
 
 def _read_part(part: Any) -> object:
-    kind = type_of(part)
+    kind = type_field(part)
     if kind in _MEDIA:
         refuse_media()
     if kind == "refusal":
@@ -47,7 +47,7 @@ def _read_part(part: Any) -> object:
 
 
 def _read_result_part(part: object) -> object:
-    return {"type": "text", "text": LEFT_OUT} if type_of(part) in _MEDIA else _read_part(part)
+    return {"type": "text", "text": LEFT_OUT} if type_field(part) in _MEDIA else _read_part(part)
 
 
 Parts = Annotated[ListOf[Annotated[TextPart, BeforeValidator(_read_part)]], string_as_part("text")]
@@ -121,8 +121,8 @@ def _read_item(item: object) -> object:
     if isinstance(item, dict) and item.get("type") is None:
         is_reference = item.keys() - {"type"} == {"id"}
         item = item | {"type": "item_reference" if is_reference else "message"}
-    if type_of(item) in _STORED_ITEMS:
-        refuse(f"An item of type {type_of(item)} {STATELESS}")
+    if type_field(item) in _STORED_ITEMS:
+        refuse(f"An item of type {type_field(item)} {STATELESS}")
     return item
 
 

@@ -17,7 +17,7 @@ from eightfold.server.translation import (
     function_tool,
     named_function,
     refuse,
-    type_of,
+    type_field,
 )
 
 # OpenAI runs these itself, and clients add them unasked. They are not offered to the model.
@@ -69,7 +69,7 @@ class NamespaceTool(BaseModel):
 
 
 def _omit_or_refuse_built_in(tool: object) -> object:
-    kind = type_of(tool) or ""
+    kind = type_field(tool) or ""
     if kind.startswith(_OMITTED_TOOLS):
         return None
     if kind == "file_search":

@@ -17,7 +17,7 @@ from eightfold.text.grammar.normal_form import (
 )
 from eightfold.text.grammar.rules import ANY_TEXT, NOTHING, Rules, any_of, text, without
 from eightfold.text.parsers.calls import FIRST_CHARACTERS, TAGGED_KEY
-from eightfold.text.parsers.layout import JSON, LiteralArguments, TaggedArguments
+from eightfold.text.parsers.layout import JSON, Layout, LiteralArguments, TaggedArguments
 from eightfold.text.parsers.literals import BARE_KEY, escape
 from eightfold.text.parsers.parameter_types import ANY_TYPE, Types
 from eightfold.text.schema import json_rule, normalize_schema
@@ -32,7 +32,7 @@ class _NeedsJsonError(Exception):
 
 def arguments_rule(
     rules: Rules,
-    syntax: LiteralArguments | TaggedArguments,
+    layout: Layout,
     function: str,
     parameters: dict[str, Any],
     types: Mapping[str, Types],
@@ -40,12 +40,13 @@ def arguments_rule(
     """Returns a rule's name. `types` is what the parser takes each parameter to be."""
     name = f"The schema of the function {function[:80]!r}"
     normalized = normalize_schema({"type": "object"} | parameters, name, budget=rules.budget)
+    syntax = layout.arguments
     if syntax == JSON:
         return rules.add(json_rule(normalized))
     schema = NormalForm(normalized)
     try:
         if isinstance(syntax, TaggedArguments):
-            return rules.add(_TaggedWriter(rules, schema, syntax, types).arguments())
+            return rules.add(_TaggedWriter(rules, schema, syntax, layout.value_ends, types).arguments())
         return rules.add(_LiteralWriter(rules, schema, syntax).arguments())
     except _NeedsJsonError as error:
         message = f"{name} cannot be enforced: this model's format of calls cannot hold {error}."
@@ -122,12 +123,17 @@ def _spell(constants: list[bool | None], python: bool) -> list[str]:
 
 class _TaggedWriter(_Writer):
     def __init__(
-        self, rules: Rules, schema: NormalForm, syntax: TaggedArguments, types: Mapping[str, Types]
+        self,
+        rules: Rules,
+        schema: NormalForm,
+        syntax: TaggedArguments,
+        value_ends: list[str],
+        types: Mapping[str, Types],
     ) -> None:
         super().__init__(rules, schema)
         self._syntax = syntax
         self._types = types
-        self._any_string = without(ANY_TEXT, [syntax.value_end.strip()])
+        self._any_string = without(ANY_TEXT, value_ends)
 
     def arguments(self) -> str:
         return any_of(self._members(branch, comma="") or NOTHING for branch in self._objects())

@@ -10,7 +10,7 @@ from eightfold.text.grammar.rules import ANY_TEXT, Rules, any_of, text, without
 from eightfold.text.model_facts import ModelFacts
 from eightfold.text.parsers import harmony
 from eightfold.text.parsers.calls import name_pattern
-from eightfold.text.parsers.formats import HARMONY_REASONING, TOOL_FORMATS
+from eightfold.text.parsers.formats import DEFAULT_TOOL_PARSER, HARMONY_REASONING, TOOL_FORMATS
 from eightfold.text.parsers.layout import CALL_ID, Layout, ReasoningFormat, Thinking, ToolFormat
 from eightfold.text.parsers.literals import escape
 from eightfold.text.parsers.parameter_types import Types
@@ -35,7 +35,7 @@ class OutputFormat:
     functions: Sequence[Function] = ()
     call_required: bool = False  # if not, the model picks between content and calls
     several_calls: bool = False
-    tools: ToolFormat = TOOL_FORMATS["hermes"]
+    tool_format: ToolFormat = TOOL_FORMATS[DEFAULT_TOOL_PARSER]
     reasoning: ReasoningFormat | None = None
 
     @property
@@ -79,7 +79,7 @@ def _thought(rules: Rules, syntax: OutputSyntax) -> str:
 def _answers_with_calls(
     rules: Rules, output_format: OutputFormat, syntax: OutputSyntax, answer_start: str
 ) -> list[str]:
-    layout = syntax.tools.layouts[0]
+    layout = syntax.tool_format.layouts[0]
     calls = []
     for function in output_format.functions:
         is_checked = function.strict or not output_format.free_content
@@ -108,9 +108,9 @@ def _call(
     rules: Rules, layout: Layout, name: str, parameters: dict[str, Any], types: Mapping[str, Types]
 ) -> str:
     """The expression for what lies between a call's start and end markers."""
-    arguments = arguments_rule(rules, layout.arguments, name, parameters, types)
+    arguments = arguments_rule(rules, layout, name, parameters, types)
     if layout.arguments_key:
-        # Cut as JSON's own terminals are, because a JSON answer may stand in the call's place.
+        # Split at JSON's token boundaries. Otherwise the greedy lexer cannot tell a call from a JSON answer.
         head = ["{", '"name"', ": ", f'"{escape(name)}"', ", ", f'"{layout.arguments_key}"', ": "]
         return f"{' '.join(map(text, head))} {arguments} {text('}')}"
     if not name_pattern(layout).fullmatch(name):

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 
+from eightfold.text.parsers.collector import Call, EventCollector
 from eightfold.text.parsers.layout import CALL_ID, JSON, Layout, LiteralArguments, TaggedArguments
 from eightfold.text.parsers.literals import PYTHON_CONSTANTS, Buffer, LiteralReader, escape
-from eightfold.text.parsers.parameter_types import ANY_TYPE, Types, type_of
+from eightfold.text.parsers.parameter_types import ANY_TYPE, Types, json_type
 from eightfold.text.parsers.reader import MismatchError, Parsing, Reader
-from eightfold.text.parsers.transcript import Call, Transcript
 
 TAGGED_KEY = r"[^\n\"<>]"  # the characters of a key in tags
 FIRST_CHARACTERS = {  # of a value of each type
@@ -44,12 +44,12 @@ class CallReader:
     def __init__(
         self,
         reader: Reader,
-        transcript: Transcript,
+        collector: EventCollector,
         layout: Layout,
         functions: Mapping[str, Mapping[str, Types]],
     ) -> None:
         self._reader = reader
-        self._transcript = transcript
+        self._collector = collector
         self._layout = layout
         self._functions = functions
         self._in_doubt = layout.ambiguous  # until the first call has been read
@@ -57,6 +57,9 @@ class CallReader:
     def try_calls(self) -> Parsing[bool]:
         """Reads the calls that come next. If there is none, returns False and leaves the reader in place."""
         layout = self._layout
+        previous = self._reader.previous_character
+        if previous.isalpha() and layout.trigger[0].isalpha():  # the marker is the end of a word
+            return False
         if not (yield from self._try_call(self._reader.expect(_spaced(layout.opening)))):
             return False
         self._in_doubt = False
@@ -71,18 +74,23 @@ class CallReader:
         reader = self._reader
         layout = self._layout
         start = reader.position
-        call = Call(self._transcript)
+        call = Call(self._collector)
         end_markers = _spaced(layout.end)
         try:
             yield from before
             yield from reader.expect(_spaced(layout.start))
-            yield from self._json_call(call) if layout.arguments_key else self._named_call(call)
+            if layout.arguments_key:
+                yield from self._json_call(call)
+            else:
+                yield from self._named_call(call)
         except MismatchError:
             if not call.started:
                 reader.position = start
                 return False
             # The client gets the rest as the model wrote it, and can tell the model what is wrong.
-            yield from reader.read_until(end_markers.split()[-1:] or layout.start.split(), call.write)
+            # That is up to the call's end or the next one's start, or in a format with neither, all of it.
+            recovery_markers = end_markers.split()[-1:] or layout.start.split()
+            yield from reader.read_until(recovery_markers, call.write)
             call.end(complete=False)
         else:
             call.end(complete=True)
@@ -183,7 +191,7 @@ class CallReader:
         else:
             yield from LiteralReader(reader, JSON, call).arguments()
 
-    def _tagged_arguments(self, call: Call, syntax: TaggedArguments) -> Parsing[None]:
+    def _tagged_arguments(self, call: Call, tags: TaggedArguments) -> Parsing[None]:
         reader = self._reader
         types = self._functions.get(call.name, {})
         call.write("{")
@@ -191,27 +199,27 @@ class CallReader:
         while not (yield from self._at_call_end()):
             if call.started and (yield from reader.at_end()) and not (yield from reader.at_cut()):
                 break
-            yield from reader.expect(syntax.opening)
+            yield from reader.expect(tags.opening)
             key = (yield from reader.run(_TAGGED_KEY)).strip()
             call.write(f'{comma}"{escape(key)}": ')
-            allowed = yield from self._key_end(syntax, types.get(key, ANY_TYPE))
+            allowed = yield from self._key_end(tags, types.get(key, ANY_TYPE))
             call.confirm()
-            if not (yield from self._try_json_value(call, syntax, allowed)):
-                yield from self._raw_string(call, syntax)
+            if not (yield from self._try_json_value(call, tags, allowed)):
+                yield from self._raw_string(call, tags)
             comma = ", "
         call.write("}")
 
-    def _key_end(self, syntax: TaggedArguments, declared: Types) -> Parsing[Types]:
+    def _key_end(self, tags: TaggedArguments, declared: Types) -> Parsing[Types]:
         """Moves to the start of the value, and returns the types that it may have."""
         reader = self._reader
-        if syntax.string_key_end and (yield from reader.take(syntax.string_key_end)):
+        if tags.string_key_end and (yield from reader.take(tags.string_key_end)):
             return frozenset({"string"})
-        yield from reader.expect(_spaced(syntax.key_end))
-        if syntax.key_end.endswith("\n"):
+        yield from reader.expect(_spaced(tags.key_end))
+        if tags.key_end.endswith("\n"):
             yield from reader.take("\n")
-        return ANY_TYPE - {"string"} if syntax.string_key_end else declared
+        return ANY_TYPE - {"string"} if tags.string_key_end else declared
 
-    def _try_json_value(self, call: Call, syntax: TaggedArguments, allowed: Types) -> Parsing[bool]:
+    def _try_json_value(self, call: Call, tags: TaggedArguments, allowed: Types) -> Parsing[bool]:
         """A value that is not a string is written only once it is whole: it may yet prove to be text."""
         reader = self._reader
         if allowed == {"string"}:
@@ -224,11 +232,11 @@ class CallReader:
         try:
             yield from LiteralReader(reader, JSON, buffer).value()
             raw = reader.text[start : reader.position]
-            if not may_be_string:
-                yield from reader.skip_space()
-            elif not _fits(raw, buffer.text, syntax, allowed):
-                raise MismatchError
-            if not (yield from self._take_value_end(syntax)):
+            if may_be_string:  # then it must stand alone, with no space after it
+                stands_alone = yield from reader.peek(*self._layout.value_ends)
+                if not stands_alone or not _is_not_text(raw, buffer.text, tags, allowed):
+                    raise MismatchError
+            if not (yield from self._take_value_end(call, tags)):
                 raise MismatchError
         except MismatchError:
             reader.position = start
@@ -236,43 +244,49 @@ class CallReader:
         call.write(buffer.text)
         return True
 
-    def _raw_string(self, call: Call, syntax: TaggedArguments) -> Parsing[None]:
+    def _raw_string(self, call: Call, tags: TaggedArguments) -> Parsing[None]:
         reader = self._reader
         call.write('"')
-        while (yield from reader.read_until(_value_ends(syntax), lambda text: call.write(escape(text)))):
-            if (yield from self._take_value_end(syntax)):
+        while (yield from reader.read_until(self._layout.value_ends, lambda text: call.write(escape(text)))):
+            if (yield from self._take_value_end(call, tags)):
                 call.write('"')
                 return
             call.write(escape((yield from reader.character())))
         raise MismatchError
 
-    def _take_value_end(self, syntax: TaggedArguments) -> Parsing[bool]:
-        """A string may hold the closing tag. It ends the value only if the call goes on as it should."""
+    def _take_value_end(self, call: Call, tags: TaggedArguments) -> Parsing[bool]:
+        """A string may hold tags. One ends the value only if the call goes on as it should."""
         reader = self._reader
         start = reader.position
-        if (yield from reader.take(*_value_ends(syntax))):
-            if (yield from self._at_call_end()) or (yield from reader.at_end()):
+        yield from reader.skip_space()
+        if (yield from reader.take(tags.value_end.strip())):
+            goes_on = (yield from self._at_call_end()) or (yield from reader.at_end())
+            if goes_on or (yield from reader.peek(tags.opening)):
                 return True
-            if (yield from reader.peek(syntax.opening)):
-                return True
+        elif tags.value_end_is_optional and (yield from self._at_declared_key_or_end(call, tags)):
+            return True
         reader.position = start
         return False
 
-
-def _value_ends(syntax: TaggedArguments) -> list[str]:
-    """The closing tag with the one newline that the format puts before it, and without."""
-    return [syntax.value_end.rstrip(), syntax.value_end.strip()]
+    def _at_declared_key_or_end(self, call: Call, tags: TaggedArguments) -> Parsing[bool]:
+        reader = self._reader
+        start = reader.position
+        if not (yield from reader.take(tags.opening)):
+            return bool((yield from reader.peek(self._layout.end)))
+        key = yield from reader.run(_TAGGED_KEY)
+        reader.position = start
+        return key in self._functions.get(call.name, {})
 
 
 def _may_start(character: str, allowed: Types) -> bool:
     return any(character in FIRST_CHARACTERS.get(name, "") for name in allowed)
 
 
-def _fits(raw: str, as_json: str, syntax: TaggedArguments, allowed: Types) -> bool:
+def _is_not_text(raw: str, as_json: str, tags: TaggedArguments, allowed: Types) -> bool:
     """Whether text that could be a string is to be taken for another of the allowed types."""
-    if raw in PYTHON_CONSTANTS and not syntax.python_constants:
+    if raw in PYTHON_CONSTANTS and not tags.python_constants:
         return False
     try:
-        return type_of(json.loads(as_json)) in allowed
+        return json_type(json.loads(as_json)) in allowed
     except ValueError:  # an integer of thousands of digits
         return False

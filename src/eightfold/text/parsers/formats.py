@@ -19,7 +19,9 @@ _HERMES = Layout(start="<tool_call>\n", arguments_key="arguments", end="\n</tool
 _QWEN3_CODER = Layout(
     start="<tool_call>\n<function=",
     name_end=">\n",
-    arguments=TaggedArguments("<parameter=", ">\n", "\n</parameter>\n", python_constants=True),
+    arguments=TaggedArguments(
+        "<parameter=", ">\n", "\n</parameter>\n", value_end_is_optional=True, python_constants=True
+    ),
     end="</function>\n</tool_call>",
     separator="\n",
 )
@@ -145,6 +147,8 @@ TOOL_FORMATS = {
 TOOL_FORMATS["qwen3_xml"] = TOOL_FORMATS["qwen3_coder"]
 TOOL_FORMATS["llama4_json"] = TOOL_FORMATS["llama3_json"]
 TOOL_FORMATS["llama4_pythonic"] = TOOL_FORMATS["pythonic"]
+# For a model whose template shows no calls. A grammar lets any model fill this format in.
+DEFAULT_TOOL_PARSER = "hermes"
 
 _THINK = ReasoningFormat("<think>", "</think>")
 HARMONY_REASONING = ReasoningFormat(

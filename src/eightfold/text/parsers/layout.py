@@ -39,6 +39,7 @@ class TaggedArguments:
     key_end: str
     value_end: str
     string_key_end: str = ""  # replaces `key_end` before a string, in a format that marks its strings
+    value_end_is_optional: bool = False  # the model sometimes goes on to the next line without it
     python_constants: bool = False  # the model writes True, False and None
 
 
@@ -66,6 +67,16 @@ class Layout:
     def trigger(self) -> str:
         """The first marker of a run of calls."""
         return (self.opening or self.start or "{").split()[0]
+
+    @property
+    def value_ends(self) -> list[str]:
+        """The markers at which a tagged value may end."""
+        tags = self.arguments
+        assert isinstance(tags, TaggedArguments)
+        ends = [tags.value_end.rstrip(), tags.value_end.strip()]  # with the newline before it, and without
+        if tags.value_end_is_optional:
+            ends += ["\n" + tags.opening, "\n" + self.end]
+        return ends
 
     @property
     def markers(self) -> list[str]:

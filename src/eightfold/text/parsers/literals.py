@@ -19,9 +19,10 @@ _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _PYTHON_NUMBER = re.compile(r"(?:\+|(-))?([0-9]*)\.?([0-9]*)")
 _ESCAPES = {'"': '"', "'": "'", "\\": "\\", "b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t"}
 _JSON_ESCAPES = _ESCAPES | {"/": "/"}
-_PYTHON_ESCAPES = _ESCAPES | {"a": "\a", "v": "\v", "0": "\0", "\n": ""}
+_PYTHON_ESCAPES = _ESCAPES | {"a": "\a", "v": "\v", "\n": ""}
 _HEX_DIGITS = {"u": 4}  # after each of these escapes
 _PYTHON_HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
+_OCTAL = re.compile("[0-7]{1,3}")
 _SURROGATES = range(0xD800, 0xE000)
 
 
@@ -157,6 +158,11 @@ class LiteralReader:
         letter = yield from reader.character()
         if letter in escapes:
             return escape(escapes[letter])
+        if self._syntax.python and _OCTAL.match(letter):
+            octal = _OCTAL.match(letter + (yield from reader.look_ahead(2)))
+            assert octal
+            reader.position += len(octal[0]) - 1
+            return escape(chr(int(octal[0], 8)))
         if letter in hex_digits:
             count = hex_digits[letter]
             digits = yield from reader.look_ahead(count)

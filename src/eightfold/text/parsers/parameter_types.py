@@ -19,7 +19,7 @@ _TYPE_NAMES = {
 }
 
 
-def type_of(value: object) -> str:
+def json_type(value: object) -> str:
     return _TYPE_NAMES[type(value)]
 
 
@@ -81,7 +81,7 @@ class TypeFinder:
         types = declared_types(schema)
         values = [schema["const"]] if "const" in schema else _list(schema.get("enum"))
         if values:
-            types &= set(map(type_of, values))
+            types &= set(map(json_type, values))
         for part in [resolve_reference(self._root, schema.get("$ref")), *_list(schema.get("allOf"))]:
             types &= self.types(part, depth)
         for keyword in ("anyOf", "oneOf"):

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 
 from eightfold.text.parsers import harmony
 from eightfold.text.parsers.calls import CallReader
+from eightfold.text.parsers.collector import Call, EventCollector
 from eightfold.text.parsers.events import Event
 from eightfold.text.parsers.formats import HARMONY_REASONING
 from eightfold.text.parsers.layout import JSON, Layout, ReasoningFormat, Thinking
 from eightfold.text.parsers.literals import LiteralReader
 from eightfold.text.parsers.reader import MismatchError, Parsing, Reader
 from eightfold.text.parsers.syntax import OutputSyntax
-from eightfold.text.parsers.transcript import Call, Transcript
 
 _NEWLINES = re.compile(r"\n*")
 
@@ -21,22 +21,22 @@ class OutputParser:
         self.thought_length = 0  # how many of the output's characters are known to precede the answer
         self._past_thought = False
         self._syntax = syntax
-        self._layouts = syntax.tools.layouts if syntax.functions else ()
+        self._layouts = syntax.tool_format.layouts if syntax.functions else ()
         self._reader = Reader()
-        self._transcript = Transcript(syntax)
+        self._collector = EventCollector(syntax)
         self._parsing = self._output()
 
     @property
     def answering(self) -> bool:
         """Whether the answer has begun, at `thought_length`."""
-        return self._past_thought or self._transcript.calls > 0
+        return self._past_thought or self._collector.calls > 0
 
     def feed(self, text: str, finish_reason: str | None = None) -> list[Event]:
         """Takes the output's next piece, which comes with a `finish_reason` if it is the last."""
         self._reader.text += text
         self._reader.finish_reason = finish_reason
         next(self._parsing, None)
-        return self._transcript.take_events()
+        return self._collector.take_events()
 
     def _output(self) -> Parsing[None]:
         reasoning = self._syntax.reasoning
@@ -47,42 +47,50 @@ class OutputParser:
                 yield from self._thought(reasoning)
             self._start_answer()
             yield from self._answer()
-        self._transcript.finish()
+        self._collector.finish()
 
     def _thought_opens(self, reasoning: ReasoningFormat) -> Parsing[bool]:
         reader = self._reader
         yield from reader.skip_space()
         if (yield from reader.take(reasoning.start, reasoning.start.rstrip())):
             return True
-        opens = self._syntax.thinking is Thinking.OPEN
-        if self._syntax.thinking is Thinking.UNMARKED:
-            # Only its end marker tells such a thought from an answer, so nothing streams until then.
-            yield from reader.read_until([reasoning.end, *_triggers(self._layouts)], lambda _: None)
-            opens = bool((yield from reader.peek(reasoning.end))) or (yield from reader.at_cut())
         reader.position = 0
-        return opens
+        if self._syntax.thinking is Thinking.UNMARKED:
+            return (yield from self._thought_lies_ahead(reasoning))
+        return self._syntax.thinking is Thinking.OPEN
+
+    def _thought_lies_ahead(self, reasoning: ReasoningFormat) -> Parsing[bool]:
+        """For text that only an end marker can show to be a thought. Nothing streams until that is known."""
+        reader = self._reader
+        start = reader.position
+        yield from reader.read_until([reasoning.end, *_triggers(self._layouts)], lambda _: None)
+        is_thought = bool((yield from reader.peek(reasoning.end))) or (yield from reader.at_cut())
+        reader.position = start
+        return is_thought
 
     def _thought(self, reasoning: ReasoningFormat) -> Parsing[None]:
-        """A call also ends a thought."""
+        """A call ends a thought that the model forgot to close."""
         reader = self._reader
         layouts = [layout for layout in self._layouts if not layout.ambiguous]
         if not self._syntax.calls_in_thought:
             layouts = []
         while (yield from reader.read_until([reasoning.end, *_triggers(layouts)], self._add_reasoning)):
-            if (yield from reader.peek(reasoning.end)) or (yield from self._try_calls(layouts)):
+            if (yield from reader.take(reasoning.end)):
                 break
-            self._add_reasoning((yield from reader.character()))
-        yield from reader.take(reasoning.end)
+            if not (yield from self._try_calls(layouts)):
+                self._add_reasoning((yield from reader.character()))
+            elif not (yield from self._thought_lies_ahead(reasoning)):
+                break
         yield from reader.run(_NEWLINES)  # chat templates put these back
 
     def _answer(self) -> Parsing[None]:
         reader = self._reader
-        add_content = self._transcript.add_content
+        add_content = self._collector.add_content
         if self._layouts:
             add_content((yield from reader.skip_space()))
             yield from self._try_calls(self._layouts)
         layouts = [layout for layout in self._layouts if not layout.leading]
-        if not self._syntax.calls_after_content:
+        if not self._syntax.free_content:
             layouts = []
         while (yield from reader.read_until(_triggers(layouts), add_content)):
             if not (yield from self._try_calls(layouts)):
@@ -90,13 +98,13 @@ class OutputParser:
 
     def _try_calls(self, layouts: Sequence[Layout]) -> Parsing[bool]:
         for layout in layouts:
-            call_reader = CallReader(self._reader, self._transcript, layout, self._syntax.functions)
+            call_reader = CallReader(self._reader, self._collector, layout, self._syntax.functions)
             if (yield from call_reader.try_calls()):
                 return True
         return False
 
     def _add_reasoning(self, text: str) -> None:
-        self._transcript.add_reasoning(text)
+        self._collector.add_reasoning(text)
         if not self.answering:
             self.thought_length = self._reader.position
 
@@ -114,14 +122,14 @@ class OutputParser:
         used_writers: list[Callable[[str], None]] = []
         while not (yield from reader.at_end()):
             if not (yield from self._try_harmony_call(header.recipient)):
-                write = self._add_reasoning if header.is_thought else self._transcript.add_content
+                write = self._add_reasoning if header.is_thought else self._collector.add_content
                 if not header.is_thought:
                     self._start_answer()
                 if write in used_writers:
                     write("\n")  # between two messages of one kind
                 used_writers.append(write)
                 # An answer that a grammar enforces is one message, whatever its strings hold.
-                is_free = header.is_thought or self._syntax.calls_after_content
+                is_free = header.is_thought or self._syntax.free_content
                 yield from reader.read_until(harmony.BODY_ENDS if is_free else (), write)
             header = yield from harmony.read_header(reader)
 
@@ -130,7 +138,7 @@ class OutputParser:
         if not recipient or not self._syntax.functions:
             return False
         start = reader.position
-        call = Call(self._transcript)
+        call = Call(self._collector)
         call.name = recipient
         try:
             yield from LiteralReader(reader, JSON, call).arguments()

@@ -40,6 +40,10 @@ class Reader:
         self.position = 0  # a parser sets it back to try another reading
         self.finish_reason: str | None = None  # set once the text is whole
 
+    @property
+    def previous_character(self) -> str:
+        return self.text[self.position - 1] if self.position else ""
+
     def look_ahead(self, size: int) -> Parsing[str]:
         """The next `size` characters, or as many as there are."""
         while len(self.text) - self.position < size and not self.finish_reason:

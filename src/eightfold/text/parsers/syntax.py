@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from eightfold.text.parsers import harmony
-from eightfold.text.parsers.formats import HARMONY_REASONING, TOOL_FORMATS
+from eightfold.text.parsers.formats import DEFAULT_TOOL_PARSER, HARMONY_REASONING, TOOL_FORMATS
 from eightfold.text.parsers.layout import ReasoningFormat, Thinking, ToolFormat
 from eightfold.text.parsers.parameter_types import Types
 
@@ -15,14 +15,14 @@ class OutputSyntax:
 
     reasoning: ReasoningFormat | None = None
     thinking: Thinking = Thinking.OVER
-    tools: ToolFormat = TOOL_FORMATS["hermes"]
+    tool_format: ToolFormat = TOOL_FORMATS[DEFAULT_TOOL_PARSER]
     # The parameters' types of each function that may be called. If there is none, no text is a call.
     functions: Mapping[str, Mapping[str, Types]] = field(default_factory=dict)
     several_calls: bool = True  # if not, calls after the first are dropped
     earlier_calls: int = 0  # in the conversation
-    # A grammar leaves the thought and the strings of a JSON answer free. A call there is unchecked.
+    # Under a grammar, the parser must not find calls where the grammar does not check them.
     calls_in_thought: bool = True
-    calls_after_content: bool = True
+    free_content: bool = True  # if not, the answer is either calls or content, and its start tells which
     marker_ids: frozenset[int] = frozenset()  # special tokens that the parser must see, so are never skipped
 
 
@@ -37,5 +37,5 @@ def markers_of(syntax: OutputSyntax) -> list[str]:
     if syntax.reasoning:
         markers += [syntax.reasoning.start, syntax.reasoning.end]
     if syntax.functions:
-        markers += [marker for layout in syntax.tools.layouts for marker in layout.markers]
+        markers += [marker for layout in syntax.tool_format.layouts for marker in layout.markers]
     return markers

@@ -6,7 +6,7 @@ from eightfold.text.parsers.events import Arguments, CallEnd, CallStart, Content
 from eightfold.text.parsers.syntax import OutputSyntax
 
 
-class Transcript:
+class EventCollector:
     def __init__(self, syntax: OutputSyntax) -> None:
         self.calls = 0
         self._syntax = syntax
@@ -35,7 +35,7 @@ class Transcript:
     def start_call(self, name: str) -> None:
         syntax = self._syntax
         random_id = f"call_{secrets.token_hex(12)}"
-        call_id = syntax.tools.call_id(random_id, name, syntax.earlier_calls + self.calls)
+        call_id = syntax.tool_format.call_id(random_id, name, syntax.earlier_calls + self.calls)
         self.calls += 1
         self._space = ""
         self.add_to_call(CallStart(call_id, name))
@@ -48,10 +48,10 @@ class Transcript:
 class Call:
     """One call while it is being read. A stream cannot take a call back, so it starts only at `confirm`."""
 
-    def __init__(self, transcript: Transcript) -> None:
+    def __init__(self, collector: EventCollector) -> None:
         self.name = ""
         self.started = False
-        self._transcript = transcript
+        self._collector = collector
         self._held = ""
 
     def write(self, text: str) -> None:
@@ -59,15 +59,15 @@ class Call:
         if not self.started:
             self._held += text
         elif text:
-            self._transcript.add_to_call(Arguments(text))
+            self._collector.add_to_call(Arguments(text))
 
     def confirm(self) -> None:
         """Starts the call, unless its name is still to come."""
         if self.name and not self.started:
             self.started = True
-            self._transcript.start_call(self.name)
+            self._collector.start_call(self.name)
             self.write(self._held)
 
     def end(self, complete: bool) -> None:
         self.confirm()
-        self._transcript.add_to_call(CallEnd(complete))
+        self._collector.add_to_call(CallEnd(complete))
