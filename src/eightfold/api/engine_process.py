@@ -33,7 +33,7 @@ from eightfold.engine.engine import Engine
 from eightfold.errors import EightfoldError, RequestError, one_line
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE
 from eightfold.log_streams import drain_output, never_block_on_output
-from eightfold.text.grammar_compiler import GrammarCompiler
+from eightfold.text.grammar.compiler import GrammarCompiler
 
 _IDLE_CHECK_SECONDS = 1.0
 # The time for adding prompts between two steps, so that a request with many prompts does not stall the rest.

@@ -24,9 +24,9 @@ from eightfold.engine.engine import Engine
 from eightfold.engine.forks import require_owner
 from eightfold.errors import EightfoldError, RequestError
 from eightfold.text.chat import Conversation
-from eightfold.text.content_rule import structured_output_rule
+from eightfold.text.grammar.compiler import GrammarCompiler
+from eightfold.text.grammar.content import structured_output_rule
 from eightfold.text.grammar.output import OutputFormat
-from eightfold.text.grammar_compiler import GrammarCompiler
 from eightfold.text.model_facts import ModelFacts
 from eightfold.text.prepare import Prompt, prepare
 

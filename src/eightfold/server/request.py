@@ -13,7 +13,7 @@ from eightfold.server.errors import ContextLengthError
 from eightfold.server.protocol import ConversationBody, GenerationBody
 from eightfold.server.served_model import ServedModel
 from eightfold.text.chat import Conversation, with_both_switches
-from eightfold.text.content_rule import structured_output_rule
+from eightfold.text.grammar.content import structured_output_rule
 from eightfold.text.prepare import Prompt, Truncation
 
 _SAMPLING_FIELDS = [

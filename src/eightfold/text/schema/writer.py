@@ -1,4 +1,9 @@
-"""Writes shapes as a schema of the few keywords that llguidance enforces exactly."""
+"""Writes shapes as a schema of the few keywords that llguidance enforces exactly.
+
+Take the shape "an integer or null, but not an integer from 1 to 9". It is cut into a *piece* for each type.
+A piece must then avoid each schema that the shape excludes, and may have several *ways* to: the integer may
+be below 1, or above 9. Each way is written as one branch of an `anyOf`.
+"""
 
 import json
 import math
@@ -413,10 +418,11 @@ def _first_place(conditions: Conditions) -> Place | None:
 
 
 def _demands(schema: Place) -> str:
-    keywords = (
-        [f"`{key}`" for key in schema.value if key in KEYWORDS] if schema.value not in (True, False) else []
-    )
-    return f"{', '.join(keywords) or f'`{json.dumps(schema.value is not False)}`'} at {schema}"
+    if schema.value is False:
+        return f"`false` at {schema}"
+    keywords = [] if schema.value is True else [f"`{key}`" for key in schema.value if key in KEYWORDS]
+    listed = ", ".join(keywords) or "`true`"
+    return f"{listed} at {schema}"
 
 
 def _only_keyword(conditions: Conditions, keyword: str) -> Place | None:

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from eightfold.text.lark_syntax import LARK_SPECIAL_TOKEN, LARK_TEXT
+from eightfold.text.grammar.lark_syntax import LARK_SPECIAL_TOKEN, LARK_TEXT
 
 _MEMORY_BYTES = 2 * 2**30
 STACK_BYTES = 8 * 2**20

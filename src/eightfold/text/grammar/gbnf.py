@@ -1,74 +1,22 @@
-"""Writes the content that a request demands as one expression of llguidance's Lark dialect."""
+"""Converts a GBNF grammar to Lark, with llguidance's converter."""
 
-import json
 import re
 from typing import TYPE_CHECKING
 
-from eightfold.config.rules import parse_json
-from eightfold.config.sampling_params import MAX_GRAMMAR_CHARACTERS, StructuredOutputsParams
 from eightfold.errors import RequestError, one_line
-from eightfold.text.lark_syntax import LARK_SPECIAL_TOKEN, LARK_TEXT
-from eightfold.text.schema import json_rule, normalize_schema
 
 if TYPE_CHECKING:
     from llguidance.gbnf_to_lark import ASTNode, RuleNode
 
 _GBNF_TEXT = r'"(?:\\.|[^"\\])*+"?|\[(?:\\.|[^\]\\])*+\]?'  # a string or a class of characters
-_GBNF_START = re.compile(r"(?:\s|#[^\n]*+)*+[\w-]++\s*+::=")
-_MAX_GBNF_CHARACTERS = 64 * 2**10  # the converter is written in Python
+GBNF_START = re.compile(r"(?:\s|#[^\n]*+)*+[\w-]++\s*+::=")
+MAX_GBNF_CHARACTERS = 64 * 2**10  # the converter is written in Python
 _MAX_GBNF_NESTING = 30
 
 
-def structured_output_rule(params: StructuredOutputsParams) -> str:
-    if params.json is not None:
-        schema = parse_json("The JSON schema", params.json, RequestError)
-        return json_rule(normalize_schema(schema, closed_objects=params.disable_additional_properties))
-    if params.regex is not None:
-        return _regex_rule(params.regex)
-    if params.choice is not None:
-        return " | ".join(json.dumps(choice) for choice in params.choice)
-    if params.grammar is not None:
-        return _grammar_rule(params.grammar)
-    return json_rule({"type": "object"})
-
-
-def _regex_rule(regex: str) -> str:
-    from llguidance import regex_to_lark
-
-    _check_text("The regular expression", regex, MAX_GRAMMAR_CHARACTERS)
-    return f"/{regex_to_lark(regex, 'd')}/"
-
-
-def _grammar_rule(grammar: str) -> str:
-    """A nested grammar has rule names of its own, so they cannot clash with those around it."""
-    _check_text("The grammar", grammar, MAX_GRAMMAR_CHARACTERS)
-    lark = _gbnf_to_lark(grammar) if _GBNF_START.match(grammar) else grammar
-    syntax = re.sub(f"{LARK_TEXT}|{LARK_SPECIAL_TOKEN}", "", lark)
-    if not re.search(r"(?m)^[ \t]*+[?!]?start\b", syntax):
-        raise RequestError("The grammar needs a rule `start: ...` in Lark, or `root ::= ...` in GBNF.")
-    depth = 0
-    for brace in re.findall("[{}]", syntax):
-        depth += 1 if brace == "{" else -1
-        if depth < 0:  # it would close the nested grammar
-            break
-    if depth:
-        raise RequestError("The grammar's braces or quotes are not balanced.")
-    return f"%lark {{\n{lark}\n}}"
-
-
-def _check_text(name: str, text: str, max_characters: int) -> None:
-    if len(text) > max_characters:
-        raise RequestError(f"{name} has {len(text)} characters, and the limit is {max_characters}.")
-    try:
-        text.encode()
-    except UnicodeError as error:
-        raise RequestError(f"{name} is not valid Unicode.") from error
-
-
-def _gbnf_to_lark(gbnf: str) -> str:
+def gbnf_to_lark(gbnf: str) -> str:
     from llguidance.gbnf_to_lark import GrammarParser, resolve
 
-    _check_text("The GBNF grammar", gbnf, _MAX_GBNF_CHARACTERS)
     try:
         rules = _dependencies_first(GrammarParser().parse(_simplify_gbnf(gbnf)))
         resolve(rules)

@@ -14,7 +14,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from eightfold.errors import RequestError
 from eightfold.process import Child
-from eightfold.text import grammar_trial
+from eightfold.text.grammar import trial as grammar_trial
 from eightfold.text.model_facts import ModelFacts
 
 CACHE_BYTES = 256 * 2**20

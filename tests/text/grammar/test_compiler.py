@@ -5,7 +5,7 @@ import pytest
 
 from eightfold.config.sampling_params import MAX_GRAMMAR_CHARACTERS
 from eightfold.errors import RequestError
-from eightfold.text import grammar_compiler
+from eightfold.text.grammar import compiler as grammar_compiler
 from eightfold.text.model_facts import ModelFacts
 from tests.support.internals import engine_of
 

@@ -2,7 +2,7 @@ import pytest
 
 from eightfold import StructuredOutputsParams
 from eightfold.errors import RequestError
-from eightfold.text.content_rule import structured_output_rule
+from eightfold.text.grammar.content import structured_output_rule
 from tests.support.grammars import accepts, matcher_of
 
 INDENTED_GBNF = """
