@@ -157,6 +157,7 @@ BAD_CHATS = [
     ({"chat_template_kwargs": {"tokenize": True}}, "tokenize"),
     ({"tools": [{"type": "function"}]}, "tools.0.function"),
     ({"documents": [{"title": 1}]}, "documents.0.title"),
+    ({"response_format": {"type": "json_schema", "json_schema": FLAG}}, "inside json_schema.schema"),
     ({"tool_choice": "required"}, "not in tools"),
     ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "not in tools"),
     ({"top_logprobs": 2}, "logprobs to be true"),

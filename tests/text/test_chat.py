@@ -114,6 +114,19 @@ def test_calls_are_split_for_a_template_that_takes_one(source):
     assert rendered == '<assistant>f{"n": 0}<tool>a<assistant>f{"n": 1}<tool>b'
 
 
+def test_a_result_joins_its_call_across_other_messages():
+    messages = [calling({}), say("system", "Approved."), result(0, "a")]
+    assert render(messages) == "<assistant>f{}<tool>a<system>Approved."
+
+
+def test_the_system_message_lasts_through_a_tool_loop():
+    source = template().replace(
+        "in messages", "in messages if m.role != 'system' or messages[-1].role == 'user'"
+    )
+    messages = [say("system", "a"), say("user", "b"), calling({}), result(0, "c")]
+    assert render(messages, source) == "<user>a\n\nb<assistant>f{}<tool>c"
+
+
 def test_a_late_system_message_moves_only_if_it_must():
     messages = [say("system", "a"), say("user", "b"), say("developer", "c")]
     assert render(messages) == "<system>a<user>b<system>c"
@@ -129,6 +142,7 @@ def test_roles_alternate_for_a_template_that_demands_it():
     assert render(messages) == "<user>a<user>b<assistant>f{}<tool>c<user>d"
     source = template(refuse_if("m.role == 'user' and not loop.first and loop.previtem.role != 'assistant'"))
     assert render(messages, source) == "<user>a\n\nb<assistant>f{}<tool>c<assistant> <user>d"
+    assert render([say("assistant", "Hi"), say("user", "a")], source) == "<user> <assistant>Hi<user>a"
 
 
 @pytest.mark.parametrize(

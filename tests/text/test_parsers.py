@@ -156,13 +156,22 @@ def test_a_call_ends_a_thought_but_a_mention_of_its_marker_does_not():
         "Use <tool_call>.", "", [["f", "{}"]]
     )
     assert parse_both_ways(syntax, f"a{call()}b") == Parsed("a", "b", [["f", "{}"]])
-    assert parse_both_ways(syntax, f"a{call()}b</think>\nc") == Parsed("ab", "c", [["f", "{}"]])
+    assert parse_both_ways(syntax, f"a{call()}\n</think>\n") == Parsed("a", "", [["f", "{}"]])
+
+
+def test_a_call_in_a_thought_that_has_an_answer_is_a_draft():
+    syntax = syntax_of("hermes", "qwen3", Thinking.OPEN)
+    thought = f"Maybe {call()}, or not."
+    assert parse_both_ways(syntax, f"{thought}</think>\nHi") == Parsed(thought, "Hi")
+    assert parse_both_ways(syntax, f"{thought}</think>{call('g')}") == Parsed(thought, "", [["g", "{}"]])
+    assert parse_both_ways(syntax, thought, "length") == Parsed(thought)
 
 
 @pytest.mark.parametrize(
     ("text", "content", "calls"),
     [
         ("a < b \n", "a < b \n", []),
+        (f"\n{call()}\nOne\n{call()} two", "One\ntwo", [["f", "{}"], ["f", "{}"]]),
         (f"Look:\n\n{call()}\n{call('g', {'x': 'é'})}\n", "Look:", [["f", "{}"], ["g", '{"x": "é"}']]),
         (call(arguments={"x": "</tool_call>"}), "", [["f", '{"x": "</tool_call>"}']]),
         ('<tool_call>{"arguments": "{\\"a\\":1}", "name": "f"}', "", [["f", '{"a": 1}']]),
@@ -204,6 +213,8 @@ def test_arguments_that_go_wrong_reach_the_client_as_they_were_written():
         ("gemma4", "To recall:now{} is hard."),
         ("qwen3_coder", "Write <function=other>\n</function> there."),
         ("glm47", "A <tool_call> tag opens a call."),
+        ("glm47", "Calls go in <tool_call>...</tool_call> tags."),
+        ("hermes", '<tool_call>{"name": "f", "args": {"a": 1}}</tool_call>'),
         ("mistral", "[TOOL_CALLS] is a token."),
         ("hermes", '<tool_call>{"name": "f", "arguments": {"a": ' + "[" * 200),
     ],
@@ -263,6 +274,7 @@ NULLABLE = {"anyOf": [{"type": "string"}, {"type": "null"}]}
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"$ref": "#/$defs/code"}, "12", "12"),
         ({"allOf": [{"$ref": "#/$defs/loop"}, {"type": "array"}]}, '["</parameter>"]', ["</parameter>"]),
+        ({"type": "array"}, "['a', None]", ["a", None]),
         ({"type": "object"}, '{"a": ', '{"a": '),
         ({}, '{"a": 1}', {"a": 1}),
         ({"type": 5, "anyOf": 5, "$ref": 5}, "text", "text"),

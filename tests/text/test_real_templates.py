@@ -128,16 +128,18 @@ HISTORY = [
     {"role": "assistant", "content": None, "tool_calls": [tool_call("3", "look_up", '{"place": "value_thr')]},
     {"role": "tool", "tool_call_id": "3", "content": None},
     {"role": "assistant", "content": None, "tool_calls": [tool_call("4", "clock", "")]},
+    {"role": "developer", "content": "rule_four"},
     {"role": "tool", "tool_call_id": "4", "content": "result_four"},
     {"role": "user", "content": "question_four"},
 ]
 
 
 @pytest.mark.parametrize("name", sorted(TEMPLATES))
-def test_nothing_of_a_history_is_lost(name):
-    conversation = Conversation(HISTORY, TEMPLATES[name], {"tools": TOOLS})
+@pytest.mark.parametrize("history", [HISTORY, HISTORY[:-1]], ids=["question", "result"])
+def test_nothing_of_a_history_is_lost(name, history):
+    conversation = Conversation(history, TEMPLATES[name], {"tools": TOOLS})
     prompt = render_chat(byte_facts(bos="<bos>"), conversation).text
-    for word in re.findall(r"(?:rule|question|refusal|value|result)_\w+", str(HISTORY)):
+    for word in re.findall(r"(?:rule|question|refusal|value|result)_\w+", str(history)):
         assert prompt.count(word) == 1, word
     assert prompt.index("value_one") < prompt.index("result_one") < prompt.index("result_two")
     assert "None" not in prompt[prompt.index("question_three") :]

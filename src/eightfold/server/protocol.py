@@ -102,6 +102,7 @@ class StreamOptions(BaseModel):
 
 class JsonSchema(BaseModel):
     content: dict[str, Any] | None = Field(None, alias="schema")  # None takes any object
+    properties: object = None  # only set by mistake
 
 
 class ResponseFormat(BaseModel):

@@ -54,6 +54,8 @@ def read_content_rule(body: GenerationBody) -> str | None:
     if response_format and response_format.type != "text":
         if response_format.json_schema and response_format.json_schema.content is not None:
             entries.append(("json", response_format.json_schema.content))
+        elif response_format.json_schema and response_format.json_schema.properties:
+            raise RequestError("The schema must be inside json_schema.schema.", "response_format")
         elif response_format.json_schema or response_format.type == "json_object":
             entries.append(("json_object", True))
         else:

@@ -56,6 +56,8 @@ def render_chat(facts: ModelFacts, conversation: Conversation) -> RenderedChat:
         turns = [single for turn in turns for single in _split_calls(turn)]
     if len(turns) > 1 and template.needs_alternation:
         turns = _alternate(turns)
+    if turns[-1].results and template.loses_system_after_result:
+        turns = _move_system_to_last_question(turns)
     for turn in turns:
         _adapt_fields(turn, template)
     text = template.render([message for turn in turns for message in (turn.message, *turn.results)], **kwargs)
@@ -111,12 +113,19 @@ def _join(messages: list[Message]) -> Message:
 
 
 def _group_turns(messages: list[Message]) -> list[_Turn]:
+    """A result joins its call even across other messages, after which some templates would drop it."""
     turns: list[_Turn] = []
+    turn_of: dict[str, _Turn] = {}  # by the ids of calls that have no result yet
     for message in messages:
-        if message["role"] == "tool" and turns and turns[-1].calls:
-            turns[-1].results.append(message)
+        owner = None
+        if message["role"] == "tool":
+            previous = turns[-1] if turns and turns[-1].calls else None
+            owner = turn_of.pop(str(message.get("tool_call_id")), previous)
+        if owner:
+            owner.results.append(message)
         else:
             turns.append(_Turn(message, []))
+            turn_of |= {call["id"]: turns[-1] for call in turns[-1].calls}
     return turns
 
 
@@ -156,18 +165,34 @@ def _split_calls(turn: _Turn) -> Iterator[_Turn]:
 
 
 def _alternate(turns: list[_Turn]) -> list[_Turn]:
-    """Joins neighbours of one role. A user's message that follows calls gets a blank answer before it."""
-    runs = [[turns[0]]]
-    for turn in turns[1:]:
-        previous = runs[-1][-1]
+    """Joins neighbours of one role, and puts a blank message where one of the other role is missing."""
+    runs: list[list[_Turn]] = []
+    for turn in turns:
         role = turn.message["role"]
-        if previous.calls and role == "user":
-            runs.append([_Turn({"role": "assistant", "content": " "}, [])])
-        if not previous.calls and role == previous.message["role"]:
+        previous = runs[-1][-1] if runs else _blank("system")
+        if runs and not previous.calls and role == previous.message["role"]:
             runs[-1].append(turn)
-        else:
-            runs.append([turn])
+            continue
+        if role == "user" and previous.calls:
+            runs.append([_blank("assistant")])
+        elif role == "assistant" and previous.message["role"] == "system":
+            runs.append([_blank("user")])
+        runs.append([turn])
     return [_Turn(_join([turn.message for turn in run]), run[-1].results) for run in runs]
+
+
+def _blank(role: str) -> _Turn:
+    return _Turn({"role": role, "content": " "}, [])  # templates refuse an empty one
+
+
+def _move_system_to_last_question(turns: list[_Turn]) -> list[_Turn]:
+    """That is where such a template puts it while the question is the last message."""
+    first, *others = turns
+    questions = [turn.message for turn in others if turn.message["role"] == "user"]
+    if first.message["role"] != "system" or not questions:
+        return turns
+    questions[-1].update(_join([first.message, questions[-1]]))
+    return others
 
 
 def _adapt_fields(turn: _Turn, template: ChatTemplate) -> None:

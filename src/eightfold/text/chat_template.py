@@ -86,6 +86,12 @@ class ChatTemplate:
         return self._shows([system, _USER]) and not self._shows([_USER, _ANSWER, system, _USER])
 
     @cached_property
+    def loses_system_after_result(self) -> bool:
+        system = _probe_message("system")
+        in_tool_loop = self._try([system, *self._calls(["tool"])])
+        return self._shows([system, _USER]) and bool(in_tool_loop) and _PROBE not in in_tool_loop
+
+    @cached_property
     def needs_alternation(self) -> bool:
         """It refuses two user messages in a row."""
         return bool(self._try([_USER, _ANSWER, _USER])) and not self._try([_USER, _USER])

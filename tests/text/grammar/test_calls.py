@@ -27,7 +27,7 @@ NODE = {
 SCHEMAS = {
     "scalars": {
         "properties": {
-            "text": {"type": "string"},
+            "text": {"type": "string", "maxLength": 10_000},
             "count": {"type": "integer", "minimum": 10, "maximum": 20},
             "on": {"type": "boolean"},
             "unit": {"enum": ["", "null", "12", "a b"]},
@@ -45,7 +45,13 @@ SCHEMAS = {
     "unions": {
         "properties": {
             "note": {"type": ["string", "null"], "minLength": 5},
-            "size": {"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 100}, {"const": True}]},
+            "size": {
+                "anyOf": [
+                    {"type": "string", "maxLength": 500},
+                    {"type": "integer", "minimum": 100},
+                    {"const": True},
+                ]
+            },
             "list": {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "null"}}]},
             "anything": {},
         },

@@ -15,7 +15,7 @@ from eightfold.text.grammar.normal_form import (
     pattern_terminal,
     string_terminal,
 )
-from eightfold.text.grammar.rules import ANY_TEXT, NOTHING, Rules, any_of, text, without
+from eightfold.text.grammar.rules import ANY_BYTES, ANY_TEXT, NOTHING, Rules, any_of, text, without
 from eightfold.text.parsers.calls import FIRST_CHARACTERS, TAGGED_KEY
 from eightfold.text.parsers.layout import JSON, Layout, LiteralArguments, TaggedArguments
 from eightfold.text.parsers.literals import BARE_KEY, escape
@@ -181,8 +181,8 @@ class _TaggedWriter(_Writer):
             if name in _CONSTANT_TYPES:
                 texts += _spell(constants_of({"type": name}), self._syntax.python_constants)
             else:
-                texts.append(f"/[{re.escape(FIRST_CHARACTERS[name])}](?s:.*)/")
-        return [f"~{each}" for each in dict.fromkeys(texts)]
+                texts.append(f"/[{re.escape(FIRST_CHARACTERS[name])}]/ {ANY_BYTES}")
+        return [f"~({each})" for each in dict.fromkeys(texts)]
 
 
 class _LiteralWriter(_Writer):

@@ -14,6 +14,9 @@ from eightfold.text.schema import Budget
 
 ANY_TEXT = "/(?s:.*)/"
 NOTHING = '""'
+# Use this at the end of an excluded text. llguidance sees at once that its complement is empty. For ANY_TEXT
+# it must search, and gives up on a string that also has a length limit.
+ANY_BYTES = r"(~/[^\s\S]/)"
 # Otherwise fixed text that spells an added token, such as <think>, is forced as that token and then rejected.
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
@@ -35,7 +38,7 @@ def any_of(alternatives: Iterable[str]) -> str:
 
 def without(terminal: str, markers: Iterable[str]) -> str:
     """The texts of a terminal that hold none of the markers."""
-    return f"({terminal} & ~({ANY_TEXT} {any_of(map(text, markers))} {ANY_TEXT}))"
+    return f"({terminal} & ~({ANY_TEXT} {any_of(map(text, markers))} {ANY_BYTES}))"
 
 
 class Rules:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 
 from eightfold.text.parsers.collector import Call, EventCollector
@@ -106,7 +107,10 @@ class CallReader:
         reader = self._reader
         layout = self._layout
         yield from reader.skip_space()
-        self._set_name(call, (yield from reader.run(name_pattern(layout))))
+        name = yield from reader.run(name_pattern(layout))
+        if not name.strip("."):  # prose often has a format's tags around an ellipsis
+            raise MismatchError
+        self._set_name(call, name)
         before_id, has_id, after_id = layout.name_end.partition(CALL_ID)
         yield from reader.expect(_spaced(before_id))
         if has_id:
@@ -131,6 +135,7 @@ class CallReader:
         """Reads an object with the name and the arguments, in either order."""
         reader = self._reader
         has_arguments = False
+        has_unknown_key = False
         yield from reader.expect("{")
         while True:
             key = yield from self._json_key()
@@ -142,6 +147,7 @@ class CallReader:
             elif self._in_doubt and key not in _OTHER_KEYS:
                 raise MismatchError
             else:
+                has_unknown_key |= key not in _OTHER_KEYS
                 yield from LiteralReader(reader, JSON, Buffer()).value()
             if call.name and has_arguments:
                 yield from self._skip_rest_of_object()
@@ -149,7 +155,7 @@ class CallReader:
             yield from reader.skip_space()
             if not (yield from reader.take(",")):
                 break
-        if not call.name or self._in_doubt:
+        if not call.name or self._in_doubt or has_unknown_key:  # that key may hold the arguments
             raise MismatchError
         yield from reader.expect("}")
         call.write("{}")
@@ -227,10 +233,11 @@ class CallReader:
         may_be_string = "string" in allowed
         if may_be_string and not _may_start((yield from reader.look_ahead(1)), allowed):
             return False
+        literals = replace(JSON, python=tags.python_constants and not may_be_string)
         start = reader.position
         buffer = Buffer()
         try:
-            yield from LiteralReader(reader, JSON, buffer).value()
+            yield from LiteralReader(reader, literals, buffer).value()
             raw = reader.text[start : reader.position]
             if may_be_string:  # then it must stand alone, with no space after it
                 stands_alone = yield from reader.peek(*self._layout.value_ends)

@@ -11,7 +11,9 @@ class EventCollector:
         self.calls = 0
         self._syntax = syntax
         self._events: list[Event] = []
-        self._space = ""  # the whitespace at the content's end, which is dropped if a call follows
+        self._space = ""  # the whitespace at the content's end. Before a call, it waits for more content
+        self._has_content = False
+        self._ends_with_call = False
 
     def take_events(self) -> list[Event]:
         events = self._events
@@ -26,10 +28,12 @@ class EventCollector:
         if visible:
             self._events.append(Content(self._space + visible))
             self._space = ""
+            self._has_content = True
+            self._ends_with_call = False
         self._space += text[len(visible) :]
 
     def finish(self) -> None:
-        if self._space:
+        if self._space and not self._ends_with_call:
             self._events.append(Content(self._space))
 
     def start_call(self, name: str) -> None:
@@ -37,7 +41,9 @@ class EventCollector:
         random_id = f"call_{secrets.token_hex(12)}"
         call_id = syntax.tool_format.call_id(random_id, name, syntax.earlier_calls + self.calls)
         self.calls += 1
-        self._space = ""
+        self._ends_with_call = True
+        if not self._has_content:
+            self._space = ""
         self.add_to_call(CallStart(call_id, name))
 
     def add_to_call(self, event: CallStart | Arguments | CallEnd) -> None:

@@ -17,8 +17,7 @@ _BARE_KEY = re.compile(f"{BARE_KEY}*")
 _WORD = re.compile(r"[\w.+-]*")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _PYTHON_NUMBER = re.compile(r"(?:\+|(-))?([0-9]*)\.?([0-9]*)")
-_ESCAPES = {'"': '"', "'": "'", "\\": "\\", "b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t"}
-_JSON_ESCAPES = _ESCAPES | {"/": "/"}
+_ESCAPES = {'"': '"', "'": "'", "/": "/", "\\": "\\", "b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t"}
 _PYTHON_ESCAPES = _ESCAPES | {"a": "\a", "v": "\v", "\n": ""}
 _HEX_DIGITS = {"u": 4}  # after each of these escapes
 _PYTHON_HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
@@ -153,7 +152,7 @@ class LiteralReader:
     def _escape_sequence(self) -> Parsing[str]:
         """Reads what follows a backslash. As in Python, an unknown sequence keeps its backslash."""
         reader = self._reader
-        escapes = _PYTHON_ESCAPES if self._syntax.python else _JSON_ESCAPES
+        escapes = _PYTHON_ESCAPES if self._syntax.python else _ESCAPES
         hex_digits = _PYTHON_HEX_DIGITS if self._syntax.python else _HEX_DIGITS
         letter = yield from reader.character()
         if letter in escapes:

@@ -55,33 +55,40 @@ class OutputParser:
         if (yield from reader.take(reasoning.start, reasoning.start.rstrip())):
             return True
         reader.position = 0
-        if self._syntax.thinking is Thinking.UNMARKED:
-            return (yield from self._thought_lies_ahead(reasoning))
-        return self._syntax.thinking is Thinking.OPEN
-
-    def _thought_lies_ahead(self, reasoning: ReasoningFormat) -> Parsing[bool]:
-        """For text that only an end marker can show to be a thought. Nothing streams until that is known."""
-        reader = self._reader
-        start = reader.position
-        yield from reader.read_until([reasoning.end, *_triggers(self._layouts)], lambda _: None)
+        if self._syntax.thinking is not Thinking.UNMARKED:
+            return self._syntax.thinking is Thinking.OPEN
+        # Only its end marker tells such a thought from an answer, so nothing streams until then.
+        yield from reader.read_until([reasoning.end, *_triggers(self._layouts)], _discard)
         is_thought = bool((yield from reader.peek(reasoning.end))) or (yield from reader.at_cut())
-        reader.position = start
+        reader.position = 0
         return is_thought
 
     def _thought(self, reasoning: ReasoningFormat) -> Parsing[None]:
-        """A call ends a thought that the model forgot to close."""
+        """A call ends a thought that the model forgot to close. In one that has an answer, it is a draft."""
         reader = self._reader
         layouts = [layout for layout in self._layouts if not layout.ambiguous]
         if not self._syntax.calls_in_thought:
             layouts = []
+        yield from reader.read_until([reasoning.end, *_triggers(layouts)], self._add_reasoning)
+        if layouts and (yield from self._answer_follows(reasoning)):
+            layouts = []
         while (yield from reader.read_until([reasoning.end, *_triggers(layouts)], self._add_reasoning)):
-            if (yield from reader.take(reasoning.end)):
+            if (yield from reader.peek(reasoning.end)) or (yield from self._try_calls(layouts)):
                 break
-            if not (yield from self._try_calls(layouts)):
-                self._add_reasoning((yield from reader.character()))
-            elif not (yield from self._thought_lies_ahead(reasoning)):
-                break
+            self._add_reasoning((yield from reader.character()))
+        yield from reader.take(reasoning.end)
         yield from reader.run(_NEWLINES)  # chat templates put these back
+
+    def _answer_follows(self, reasoning: ReasoningFormat) -> Parsing[bool]:
+        """Looks ahead for the thought's end and for text after it. A thought that is cut short counts too."""
+        reader = self._reader
+        start = reader.position
+        yield from reader.read_until([reasoning.end], _discard)
+        yield from reader.take(reasoning.end)
+        yield from reader.skip_space()
+        follows = not (yield from reader.at_end()) or (yield from reader.at_cut())
+        reader.position = start
+        return follows
 
     def _answer(self) -> Parsing[None]:
         reader = self._reader
@@ -152,6 +159,10 @@ class OutputParser:
             call.end(complete=True)
         yield from reader.skip_space()
         return True
+
+
+def _discard(text: str) -> None:
+    pass
 
 
 def _triggers(layouts: Sequence[Layout]) -> list[str]:
