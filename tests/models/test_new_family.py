@@ -1,6 +1,7 @@
 """A family that differs from Llama only in its tensors' names needs only its own file, and acts the same."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -79,7 +80,19 @@ def test_cache_scales_are_found(fmt, kv_cache_dtype, tmp_path):
     assert_same_logprobs(write_tiny(tmp_path / "llama", fmt=fmt), kv_cache_dtype=kv_cache_dtype)
 
 
-def test_dummy_weights_keep_activations_near_one(tmp_path):
+def test_zero_centered_norms_multiply_by_one_plus_their_weight(tmp_path):
+    tiny = write_tiny(tmp_path / "llama")
+    new = as_new_family(tiny)
+    new.edit_tensors(lambda tensors: [tensor.sub_(1) for name, tensor in tensors.items() if ".ln_" in name])
+    FAMILIES["new"] = replace(FAMILIES["new"], zero_centered_norms=True)
+    torch.testing.assert_close(
+        prompt_table(on_cpu(new.folder), TOKENS), prompt_table(on_cpu(tiny.folder), TOKENS)
+    )
+
+
+@pytest.mark.parametrize("zero_centered", [False, True])
+def test_dummy_weights_keep_activations_near_one(zero_centered, tmp_path):
+    FAMILIES["new"] = replace(FAMILIES["new"], zero_centered_norms=zero_centered)
     model = model_of(on_cpu(as_new_family(write_tiny(tmp_path / "llama")).folder, load_format="dummy"))
     assert model.embedding.table.std() == pytest.approx(1, abs=0.1)
     ones = torch.ones(1, model.config.hidden)

@@ -53,6 +53,8 @@ class DummyWeights(WeightSource):
         def make(draw: Draw, *size: int) -> Tensor:
             if role == "norm":
                 return draw.uniform(0.8, 1.2, *size)
+            if role == "zero-centered norm":
+                return draw.uniform(-0.2, 0.2, *size)
             # A token's embedding must outweigh its context, or all tokens would choose the same few experts.
             std = 1 if role == "embedding" else shape[-1] ** -0.5
             return draw.normal(*size).mul_(std)

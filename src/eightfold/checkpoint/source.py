@@ -32,7 +32,7 @@ _LOAD_TIME_BLOCK = (GROUP, GROUP)  # the scale block of weights that are quantiz
 _MIN_4BIT_GROUP = 4  # with fewer columns per scale, a weight is smaller in 16 bits
 
 # What a tensor is for. Dummy weights need it, to give each a likely size.
-Role = Literal["norm", "embedding", "other"]
+Role = Literal["norm", "zero-centered norm", "embedding", "other"]
 
 
 class AttentionModules(NamedTuple):
@@ -68,6 +68,19 @@ class WeightSource(ABC):
         dtype = dtype or self.dtype
         self.size += len(shard.rows) * shard.k * dtype.itemsize
         return self._tensor(name, shape, shard, dtype, role)
+
+    def norm(
+        self, module: str, width: int, zero_centered: bool = False, rows: range | None = None
+    ) -> Callable[[], Tensor]:
+        """Declares what an RMS norm multiplies by: its weight, or 1 + weight if it is `zero_centered`."""
+        name = f"{module}.weight"
+        if not zero_centered:
+            return self.tensor(name, width, role="norm", rows=rows)
+        # The 1 is added here, so every kernel with a norm serves both kinds. The sum is rounded once.
+        shard = Shard.of(width, 1, rows)
+        self.size += len(shard.rows) * self.dtype.itemsize
+        read = self._tensor(name, (width,), shard, torch.float32, "zero-centered norm")
+        return lambda: (read() + 1).to(self.dtype)
 
     def linear(
         self, module: str, n: int, k: int, rows: range | None = None, columns: range | None = None

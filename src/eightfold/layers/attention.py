@@ -31,6 +31,7 @@ class AttentionConfig(NamedTuple):
     out_bias: bool = False
     # An RMSNorm of q and of k: over each head, with or without a weight, or over all heads together.
     qk_norm: Literal["learned", "weightless", "across heads"] | None = None
+    zero_centered_qk_norm: bool = False  # a learned one multiplies by 1 + weight
     rope: Literal["halves", "interleaved", "none"] = "halves"
     temperature: Temperature | None = None
     chunk: int | None = None  # a query sees only the keys in its own chunk of this many positions
@@ -77,7 +78,7 @@ class QKNormAcrossHeads:
         self._eps = eps
         self._problem = QKNormProblem(dtype=source.dtype, q_width=len(q.rows), kv_width=len(kv.rows))
         self._read_weights = [
-            source.tensor(f"{name}.{norm}.weight", shard.n, role="norm", rows=shard.rows)
+            source.norm(f"{name}.{norm}", shard.n, rows=shard.rows)
             for norm, shard in ((names.q_norm, q), (names.k_norm, kv))
         ]
 
@@ -146,8 +147,8 @@ class Attention:
         if config.qk_norm == "across heads":
             self._norm_across_heads = QKNormAcrossHeads(source, name, names, q, kv, qk_norm_eps)
         elif config.qk_norm == "learned":
-            self._read_q_norm = source.tensor(f"{name}.{names.q_norm}.weight", head_size, role="norm")
-            self._read_k_norm = source.tensor(f"{name}.{names.k_norm}.weight", head_size, role="norm")
+            self._read_q_norm = source.norm(f"{name}.{names.q_norm}", head_size, config.zero_centered_qk_norm)
+            self._read_k_norm = source.norm(f"{name}.{names.k_norm}", head_size, config.zero_centered_qk_norm)
         else:
             self._read_q_norm = lambda: torch.ones(head_size, dtype=source.dtype, device=source.device.torch)
             self._read_k_norm = self._read_q_norm

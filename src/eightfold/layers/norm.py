@@ -8,8 +8,10 @@ from eightfold.kernels.rowwise.op import ADD_NORM, NormProblem
 class AddNorm:
     """Adds "hidden" to "residual", and gives the norm of the sum as "normed"."""
 
-    def __init__(self, source: WeightSource, name: str, width: int, eps: float) -> None:
-        self._read_weight = source.tensor(f"{name}.weight", width, role="norm")
+    def __init__(
+        self, source: WeightSource, name: str, width: int, eps: float, zero_centered: bool = False
+    ) -> None:
+        self._read_weight = source.norm(name, width, zero_centered)
         self._problem = NormProblem(dtype=source.dtype, width=width)
         self._eps = eps
 

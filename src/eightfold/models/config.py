@@ -30,6 +30,7 @@ class ModelConfig:
     vocabulary: int
     tied: bool
     norm_eps: float
+    zero_centered_norms: bool  # the residual stream's norms multiply by 1 + weight
     qk_norm_eps: float
     rope: Rope
     sliding_window: int | None  # some layers see only this many tokens back

@@ -73,7 +73,7 @@ class Decoder:
             )
             for index in range(len(config.layers))
         ]
-        self.norm = AddNorm(source, names.norm, config.hidden, config.norm_eps)
+        self.norm = AddNorm(source, names.norm, config.hidden, config.norm_eps, config.zero_centered_norms)
         source.finish(self._is_unused)
         self.size = source.size
         self.adapters: LoraSlots | None = None

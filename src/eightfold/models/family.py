@@ -50,7 +50,9 @@ class BlockParts:
         return self.source.has(f"{self.name}.{tensor_name}")
 
     def norm(self, name: str) -> AddNorm:
-        return AddNorm(self.source, f"{self.name}.{name}", self.config.hidden, self.config.norm_eps)
+        config = self.config
+        module = f"{self.name}.{name}"
+        return AddNorm(self.source, module, config.hidden, config.norm_eps, config.zero_centered_norms)
 
     def attention(self, name: str, names: AttentionNames) -> Attention:
         attention = self.config.layers[self.index].attention
@@ -109,6 +111,8 @@ class Family:
     read_window: Callable[[Fields], int | None] = window_if_set
     # The rope settings that only some families have. Any other that a config holds is reported.
     rope_keys: tuple[str, ...] = ()
+    # Whether the residual stream's norms multiply by 1 + weight. `AttentionConfig` says so for q and k.
+    zero_centered_norms: bool = False
     # Besides its name in `FAMILIES`, for a config.json that lists no architecture.
     other_model_types: tuple[str, ...] = ()
 

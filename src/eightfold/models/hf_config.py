@@ -87,6 +87,7 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
         vocabulary=config.count("vocab_size"),
         tied=config.flag("tie_word_embeddings"),
         norm_eps=norm_eps,
+        zero_centered_norms=family.zero_centered_norms,
         qk_norm_eps=qk_norm_eps,
         rope=rope,
         sliding_window=family.read_window(config),
