@@ -83,7 +83,9 @@ def test_cache_scales_are_found(fmt, kv_cache_dtype, tmp_path):
 def test_zero_centered_norms_multiply_by_one_plus_their_weight(tmp_path):
     tiny = write_tiny(tmp_path / "llama")
     new = as_new_family(tiny)
-    new.edit_tensors(lambda tensors: [tensor.sub_(1) for name, tensor in tensors.items() if ".ln_" in name])
+    new.edit_tensors(
+        lambda tensors: tensors.update({n: t.float() - 1 for n, t in tensors.items() if ".ln_" in n})
+    )
     FAMILIES["new"] = replace(FAMILIES["new"], zero_centered_norms=True)
     torch.testing.assert_close(
         prompt_table(on_cpu(new.folder), TOKENS), prompt_table(on_cpu(tiny.folder), TOKENS)
