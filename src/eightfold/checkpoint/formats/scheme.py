@@ -49,10 +49,14 @@ class Scheme:
         """The scale block size that the config gives an [n, k] weight, or None if it stays in 16 bits."""
         if self.method is None:
             return None
-        name = self.prefix + module
-        # Transformers 5 fuses experts in memory, so a rule may name them that way.
-        fused_name = _EXPERT.sub(lambda found: "gate_up_proj" if found[1] else "down_proj", name)
-        matching = (rule.block for rule in self.rules if name in rule.modules or fused_name in rule.modules)
+        names = {self.prefix + module}
+        # In memory, Transformers 5 nests the language model and fuses experts. A rule may name them that way.
+        if module.startswith("model."):
+            names.add("model." + self.prefix + module.removeprefix("model."))
+        names |= {
+            _EXPERT.sub(lambda found: "gate_up_proj" if found[1] else "down_proj", name) for name in names
+        }
+        matching = (rule.block for rule in self.rules if any(name in rule.modules for name in names))
         block = next(matching, self.blocks[0])
         return None if block is None else _clipped(block, n, k)
 
