@@ -62,13 +62,17 @@ from eightfold.kernels.rowwise.op import (
     ADD_NORM,
     ADD_NORM_QUANTIZE,
     EMBED,
+    NORM,
     QUANTIZE,
     SILU_MUL,
     SILU_MUL_QUANTIZE,
+    SOFT_CAP,
     EmbedProblem,
     NormProblem,
+    PlainNormProblem,
     QuantizeProblem,
     SiluProblem,
+    SoftCapProblem,
 )
 from eightfold.kernels.sampling.logprobs.op import LOGPROBS
 from eightfold.kernels.sampling.op import ARGMAX, LogitsProblem
@@ -109,6 +113,10 @@ def problems(dtype):
     across_heads = QKNormProblem(dtype=dtype, q_width=6144, kv_width=1024)
     yield from ((op, across_heads) for op in (QK_MEAN_SQUARES, QK_NORM))
     yield ROPE_ATTENTION, RopeAttentionProblem(**heads, qk_norm=True, quantizes=True)
+    yield ATTENTION_QUANTIZE, AttentionProblem(**heads | {"head_size": 256}, decode_only=False, window=1024)
+    widest = heads | {"kv_heads": 4, "head_size": 512, "fp8_cache": True}
+    yield ATTENTION_QUANTIZE, AttentionProblem(**widest, decode_only=False)
+    yield ROPE_CACHE, RopeProblem(**widest, qk_norm=True, value_norm=True, projections="qk")
     heads |= {"heads": 128, "kv_heads": 1, "head_size": 64, "latent": 512}
     yield MLA_ATTENTION, AttentionProblem(**heads, decode_only=False)
     yield MLA_ATTENTION, AttentionProblem(**heads | {"heads": 16}, decode_only=False, fp8_cache=True)
@@ -145,6 +153,10 @@ def problems(dtype):
     yield QUANTIZE, QuantizeProblem(dtype=dtype, width=4096)
     yield from ((op, NormProblem(dtype=dtype, width=4096)) for op in (ADD_NORM, ADD_NORM_QUANTIZE))
     yield from ((op, SiluProblem(dtype=dtype, width=12288)) for op in (SILU_MUL, SILU_MUL_QUANTIZE))
+    yield SILU_MUL_QUANTIZE, SiluProblem(dtype=dtype, width=704, activation="gelu_tanh")
+    yield ADD_NORM_QUANTIZE, NormProblem(dtype=dtype, width=5376, output_norm=True, scaled=True)
+    yield NORM, PlainNormProblem(dtype=dtype, width=2816, adds=True)
+    yield SOFT_CAP, SoftCapProblem(dtype=dtype, width=262_144)
 
 
 def expected_instruction(job):

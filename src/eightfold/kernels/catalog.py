@@ -29,9 +29,11 @@ from eightfold.kernels.rowwise.op import (
     ADD_NORM,
     ADD_NORM_QUANTIZE,
     EMBED,
+    NORM,
     QUANTIZE,
     SILU_MUL,
     SILU_MUL_QUANTIZE,
+    SOFT_CAP,
 )
 from eightfold.kernels.sampling.logprobs.op import LOGPROBS
 from eightfold.kernels.sampling.op import ARGMAX
@@ -43,6 +45,7 @@ OPS = {
         LINEAR,
         LINEAR_4BIT,
         QUANTIZE,
+        NORM,
         ADD_NORM,
         ADD_NORM_QUANTIZE,
         SILU_MUL,
@@ -65,6 +68,7 @@ OPS = {
         COMBINE_NORM,
         COMBINE_NORM_QUANTIZE,
         EMBED,
+        SOFT_CAP,
         ARGMAX,
         SAMPLE,
         LOGPROBS,

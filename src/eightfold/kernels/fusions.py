@@ -12,7 +12,7 @@ from eightfold.dispatch import Op, Plan, Problem
 from eightfold.dispatch.chain import Chain, Fusion, Names, Node, Rules, Stage
 from eightfold.kernels.attention.fused import ROPE_ATTENTION, RopeAttentionProblem
 from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE, AttentionProblem
-from eightfold.kernels.attention.rope.op import ROPE_CACHE
+from eightfold.kernels.attention.rope.op import ROPE_CACHE, RopeProblem
 from eightfold.kernels.common.fp8 import GROUP
 from eightfold.kernels.gemm.fused import (
     GATED_LINEAR,
@@ -88,13 +88,21 @@ def _fuse(
 
 
 def _plain(op: Op, *ops: Op, problem_of: int = 0, not_after: Op | None = None) -> Fusion:
-    """A fusion whose problem is that of one of its stages."""
-    return Fusion(ops, lambda *parts: [_fuse(op, parts[problem_of].problem, parts)], not_after)
+    """A fusion whose problem is that of one of its stages. It cannot state the others' private features."""
+
+    def fuse(*parts: Stage) -> list[Stage]:
+        others = [part for index, part in enumerate(parts) if index != problem_of]
+        if any(part.problem.private_features() for part in others):
+            return []
+        return [_fuse(op, parts[problem_of].problem, parts)]
+
+    return Fusion(ops, fuse, not_after)
 
 
 def _rope_attention(rope: Stage, attention: Stage, *quantize: Stage) -> list[Stage]:
     assert isinstance(attention.problem, AttentionProblem)
-    if not attention.problem.decode_only:
+    assert isinstance(rope.problem, RopeProblem)
+    if not attention.problem.decode_only or attention.problem.window or rope.problem.value_arguments:
         return []
     quantizes = bool(quantize)
     problem = RopeAttentionProblem(**vars(rope.problem), chunk=attention.problem.chunk, quantizes=quantizes)
@@ -109,6 +117,8 @@ def _rope_attention(rope: Stage, attention: Stage, *quantize: Stage) -> list[Sta
 
 def _norm_route(*parts: Stage) -> list[Stage]:
     norm, *quantize, route = parts
+    if norm.problem.private_features():
+        return []
     quantizes = bool(quantize)
     problem = NormRouteProblem(**vars(replace(route.problem, tokens=route.bucket)), quantizes=quantizes)
     normed, residual = norm.outputs
@@ -120,6 +130,8 @@ def _norm_route(*parts: Stage) -> list[Stage]:
 def _norm_with_lora(norm: Stage, shrink: Stage, gemm: Stage, expand: Stage) -> list[Stage]:
     """The shrink and the GEMM each repeat the norm, so its result is never stored."""
     assert isinstance(shrink.problem, LoraProblem)
+    if norm.problem.private_features():
+        return []
     problem = replace(shrink.problem, normed=True)
     return [
         _fuse(NORM_LORA_SHRINK, problem, (norm, shrink), outputs=shrink.outputs),

@@ -89,6 +89,28 @@ def test_chunks(chunk, device, half):
     run_sequences(problem_for(half, False, chunk=chunk), prompts, device)
 
 
+@pytest.mark.parametrize("window", [1, 24, 150])
+def test_windows(window, device, half):
+    """Slots before the window hold NaN, and the numbers of their pages point far outside the cache."""
+    decodes = [(1, length) for length in (1, window, window + 1, 2 * window + 35, 0)]
+    prompts = [(3, 3), (4, window + 2), (1, window + 40), (window + 70, 2 * window + 111), (2, 0)]
+    for sequences in (decodes, prompts):
+        problem = problem_for(half, sequences is decodes, window=window)
+        arguments = inputs_for(problem, sequences, Draw(0, device.torch))
+        batch = arguments[2]
+        for first_page, (queries, length) in zip(batch.page_start.tolist(), sequences, strict=True):
+            freed = max(length - queries + 1 - window, 0) // 16
+            batch.pages[first_page : first_page + freed] = 2**30
+        assert assert_agrees(ATTENTION, problem, device, arguments=arguments).isfinite().all()
+
+
+@pytest.mark.parametrize(("size", "window", "fp8_cache"), [(256, 40, True), (512, None, False)])
+def test_wide_heads_on_the_trials_inputs(size, window, fp8_cache, device, half):
+    problem = problem_for(half, False, 2, 1, size, window=window, fp8_cache=fp8_cache)
+    for op in (ATTENTION, ATTENTION_QUANTIZE):
+        assert_agrees(op, problem, device, tokens=21)
+
+
 @pytest.mark.parametrize("decode_only", [True, False])
 @pytest.mark.parametrize("shape", [(5, 1, 128), (4, 2, 64), (1, 1, 256)], ids=str)
 def test_quantizing_gives_the_bits_of_its_parts(shape, decode_only, device, half):
@@ -129,13 +151,15 @@ def test_pages_past_two_to_the_31(card, half):
     torch.testing.assert_close([part[shift:] for part in far[:2]], cache[:2], rtol=0, atol=0, equal_nan=True)
 
 
-def test_the_reference_is_plain_causal_attention():
+@pytest.mark.parametrize("window", [None, 50])
+def test_the_reference_is_plain_causal_attention(window):
     problem = problem_for(torch.float32, False)
     q, cache, batch, scale, _ = inputs_for(problem, [(600, 620)], Draw(0, torch.device("cpu")))
     keys, values = (
         part[batch.pages[:39]].flatten(0, 1)[:620].repeat_interleave(2, dim=1) for part in cache[:2]
     )
     scores = torch.einsum("qhd,khd->hqk", q, keys) * scale
-    scores.masked_fill_(torch.arange(620)[None] > torch.arange(20, 620)[:, None], -torch.inf)
+    distance = torch.arange(20, 620)[:, None] - torch.arange(620)[None]
+    scores.masked_fill_((distance < 0) | (distance >= (window or 620)), -torch.inf)
     expected = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1)
-    torch.testing.assert_close(ATTENTION.reference(q, cache, batch, scale), expected)
+    torch.testing.assert_close(ATTENTION.reference(q, cache, batch, scale, None, window), expected)

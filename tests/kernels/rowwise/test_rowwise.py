@@ -1,5 +1,7 @@
 """The ops that treat each token alone: embedding, quantization, norm, SiLU, rope and argmax."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -13,13 +15,17 @@ from eightfold.kernels.rowwise.op import (
     ADD_NORM,
     ADD_NORM_QUANTIZE,
     EMBED,
+    NORM,
     QUANTIZE,
     SILU_MUL,
     SILU_MUL_QUANTIZE,
+    SOFT_CAP,
     EmbedProblem,
     NormProblem,
+    PlainNormProblem,
     QuantizeProblem,
     SiluProblem,
+    SoftCapProblem,
 )
 from eightfold.kernels.sampling.op import ARGMAX, LogitsProblem
 from tests.support.kernels import assert_agrees, inputs, kernel_named
@@ -33,6 +39,13 @@ BY_WIDTH = pytest.mark.parametrize(
         (ADD_NORM_QUANTIZE, NormProblem),
         (SILU_MUL, SiluProblem),
         (SILU_MUL_QUANTIZE, SiluProblem),
+        (ADD_NORM, partial(NormProblem, output_norm=True)),
+        (ADD_NORM_QUANTIZE, partial(NormProblem, output_norm=True, scaled=True)),
+        (NORM, PlainNormProblem),
+        (NORM, partial(PlainNormProblem, adds=True)),
+        (SILU_MUL, partial(SiluProblem, activation="gelu_tanh")),
+        (SILU_MUL_QUANTIZE, partial(SiluProblem, activation="gelu_tanh")),
+        (SOFT_CAP, SoftCapProblem),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
@@ -108,6 +121,9 @@ def test_rope_writes_its_slots_and_no_others(heads, kv_heads, size, qk_norm, dev
     "features",
     [
         {"qk_norm": True, "rope": "interleaved", "fp8_cache": True},
+        {"qk_norm": True, "value_norm": True},
+        {"qk_norm": True, "value_norm": True, "projections": "qk", "fp8_cache": True},
+        {"qk_norm": True, "projections": "q", "fp8_cache": True},
         {"qk_norm": False, "rope": "none", "temperature": True},
     ],
     ids=str,

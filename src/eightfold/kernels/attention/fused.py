@@ -120,6 +120,8 @@ def _sm90_objections(problem: RopeAttentionProblem, device: Device) -> list[str]
         objections.append("for layers with rope and no temperature only")
     if problem.rotary_size:
         objections.append("rotates whole heads only")
+    if problem.value_arguments:
+        objections.append("needs v_proj's result, and does not norm it")
     if problem.fp8_cache:
         objections.append("writes 16-bit caches only")
     return objections

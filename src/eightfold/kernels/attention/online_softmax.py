@@ -79,14 +79,15 @@ def attend(
     SIZE: tl.constexpr,
     V_SIZE: tl.constexpr,
     CHUNK: tl.constexpr,
+    WINDOW: tl.constexpr,
     KEYS: tl.constexpr,
     PTX: tl.constexpr,
     PAIRED: tl.constexpr,
 ) -> tl.tuple:
     """Adds keys `start` up to `stop` to the state. Exponentials are in base 2.
 
-    Query row r sees keys up to positions[r], and with chunked attention only those in its own chunk. If
-    `positions` is None nothing is masked: every row sees every key, and the range must be whole tiles.
+    Query row r sees keys up to positions[r], and of those only the ones in its CHUNK or its WINDOW, if set.
+    If `positions` is None nothing is masked: every row sees every key, and the range must be whole tiles.
 
     Values must be transposed for their dot, and `ldmatrix` transposes 16-bit elements only. So PAIRED reads
     e4m3 values two dimensions at a time, and sums the even and the odd dimensions separately.
@@ -121,6 +122,8 @@ def attend(
             seen = key[None, :] <= positions[:, None]
             if CHUNK is not None:
                 seen &= key[None, :] >= (positions // CHUNK * CHUNK)[:, None]
+            if WINDOW is not None:
+                seen &= key[None, :] > (positions - WINDOW)[:, None]
             scores = tl.where(seen, scores, -float("inf"))
         new_best = tl.maximum(best, tl.max(scores, axis=1))
         weights = tl.exp2(scores - new_best[:, None])

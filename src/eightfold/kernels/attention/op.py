@@ -16,34 +16,65 @@ from eightfold.kernels.common.fp8 import GROUP, Quantized, cdiv, next_power_of_t
 from eightfold.kernels.rowwise.op import then_quantize
 
 _ROWS_AT_ONCE = 8192  # queries times heads; it bounds the reference's score matrix
-_LARGEST_HEAD = 256
+_LARGEST_HEAD = 512
+_LARGEST_BESIDE_LATENT = 256
 _LARGEST_LATENT = 512
 _SM90_MAX_QUERIES_PER_KV = 16
-_FARTHEST_BORDER = 16_384  # the farthest boundary of an attention chunk that a trial tests
+_FARTHEST_BORDER = 16_384  # the farthest boundary of an attention chunk or a window that a trial tests
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionProblem(AttentionShape):
     decode_only: bool  # every sequence, padding too, owns exactly one row
     chunk: int | None = None
+    window: int | None = None  # never together with `chunk`
 
     def describe(self) -> str:
         chunks = f", chunks of {self.chunk}" if self.chunk else ""
-        return super().describe() + chunks + (", decode" if self.decode_only else ", mixed")
+        window = f", window of {self.window}" if self.window else ""
+        return super().describe() + chunks + window + (", decode" if self.decode_only else ", mixed")
+
+    def private_features(self) -> list[str]:
+        return ["a sliding window"] if self.window else []
+
+    @property
+    def mask_arguments(self) -> tuple[int | None, ...]:
+        """The op's last arguments. A registered kernel takes no `window`, so it is passed only if set."""
+        return (self.chunk, self.window) if self.window else (self.chunk,)
 
 
-def attention(q: Tensor, cache: KVCache, batch: PagedBatch, scale: float, chunk: int | None = None) -> Tensor:
+def first_visible(position: int, chunk: int | None, window: int | None) -> int:
+    """The position of the earliest key that a query at `position` sees."""
+    if window:
+        return max(position + 1 - window, 0)
+    return position // chunk * chunk if chunk else 0
+
+
+def attention(
+    q: Tensor,
+    cache: KVCache,
+    batch: PagedBatch,
+    scale: float,
+    chunk: int | None = None,
+    window: int | None = None,
+) -> Tensor:
     """`q` is contiguous [M, heads, head size]. Returns [M, heads * head size], zero in padding rows.
 
-    With a `chunk`, a query sees only keys whose `position // chunk` equals its own.
+    With a `chunk`, a query sees only keys whose `position // chunk` equals its own. With a `window`, it sees
+    that many keys, its own included. Pages that no query sees are not read, and neither are their numbers.
     """
-    return attend_each_sequence(q, cache.read, cache.values.shape[-1], batch, scale, chunk)
+    return attend_each_sequence(q, cache.read, cache.values.shape[-1], batch, scale, chunk, window)
 
 
 def attention_quantize(
-    q: Tensor, cache: KVCache, batch: PagedBatch, scale: float, chunk: int | None = None
+    q: Tensor,
+    cache: KVCache,
+    batch: PagedBatch,
+    scale: float,
+    chunk: int | None = None,
+    window: int | None = None,
 ) -> Quantized:
-    return quantize(attention(q, cache, batch, scale, chunk))
+    return quantize(attention(q, cache, batch, scale, chunk, window))
 
 
 def attend_each_sequence(
@@ -53,6 +84,7 @@ def attend_each_sequence(
     batch: PagedBatch,
     scale: float,
     chunk: int | None,
+    window: int | None = None,
 ) -> Tensor:
     """Attention, one sequence at a time. `read` returns the keys and values of a list of pages."""
     out = q.new_zeros((*q.shape[:2], value_size))
@@ -60,27 +92,31 @@ def attend_each_sequence(
     lengths = batch.lengths.tolist()
     page_starts = batch.page_start.tolist()
     for row, stop, length, first_page in zip(starts, starts[1:], lengths, page_starts, strict=False):
-        if length == 0:
+        if length == 0 or row == stop:
             continue
-        keys, values = read(batch.pages[first_page : first_page + cdiv(length, PAGE_SIZE)])
+        unseen_pages = first_visible(length - (stop - row), chunk, window) // PAGE_SIZE
+        unseen = unseen_pages * PAGE_SIZE
+        keys, values = read(batch.pages[first_page + unseen_pages : first_page + cdiv(length, PAGE_SIZE)])
         while row < stop:
             position = length - (stop - row)
             span = chunk or length
             count = min(stop - row, cdiv(_ROWS_AT_ONCE, q.shape[1]), span - position % span)
             rows = slice(row, row + count)
-            seen = slice(position // span * span, position + count)
-            out[rows] = _attend(q[rows].float(), keys[seen], values[seen], scale)
+            seen = slice(first_visible(position, chunk, window) - unseen, position + count - unseen)
+            out[rows] = _attend(q[rows].float(), keys[seen], values[seen], scale, window)
             row += count
     return out.flatten(1)
 
 
-def _attend(q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+def _attend(q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
     """All three are [tokens, heads, size]; the queries are the last of the keys' tokens."""
     tokens = len(q)
     kv_heads = keys.shape[1]
     visible = None
     if tokens > 1:
         visible = torch.ones(tokens, len(keys), dtype=torch.bool, device=q.device).tril(len(keys) - tokens)
+        if window:
+            visible = visible.triu(len(keys) - tokens + 1 - window)
         visible = visible.repeat(q.shape[1] // kv_heads, 1)
 
     # Query heads that share a KV head become extra query rows, so that the keys are not copied for each.
@@ -100,10 +136,10 @@ def make_inputs(problem: AttentionProblem, tokens: int, _: bool, draw: Draw) -> 
 def awkward_sequences(problem: AttentionProblem, tokens: int) -> list[tuple[int, int]]:
     """(queries, length) pairs that cover the edge cases.
 
-    They include a sequence long enough to split, lengths at page and chunk boundaries, a new prompt, a
-    resumed one, and padding.
+    They include a sequence long enough to split, lengths at page, chunk and window boundaries, a new
+    prompt, a resumed one, and padding.
     """
-    border = min(problem.chunk or 0, _FARTHEST_BORDER)
+    border = min(problem.chunk or problem.window or 0, _FARTHEST_BORDER)
     lengths = (border + 700, border + 1, border or PAGE_SIZE + 1, 0, PAGE_SIZE, 129)
     if problem.decode_only:
         return [(1, lengths[row] if row < len(lengths) else row * 7 % 50) for row in range(tokens)]
@@ -121,7 +157,10 @@ def awkward_sequences(problem: AttentionProblem, tokens: int) -> list[tuple[int,
 
 
 def inputs_for(problem: AttentionProblem, sequences: list[tuple[int, int]], draw: Draw) -> tuple[Any, ...]:
-    """Arguments for these (queries, length) pairs, with pages shuffled and NaN in every unused slot."""
+    """Arguments for these (queries, length) pairs, with pages shuffled and NaN in every unused slot.
+
+    A slot that has left a sliding window counts as unused.
+    """
     device = draw.device
     query_start = [0, *accumulate(queries for queries, _ in sequences)]
     page_start = [0, *accumulate(cdiv(length, PAGE_SIZE) for _, length in sequences)]
@@ -129,8 +168,9 @@ def inputs_for(problem: AttentionProblem, sequences: list[tuple[int, int]], draw
     cache = problem.stale_cache(len(pages), draw)
     if device.type != "meta":
         spans = []
-        for first_page, (_, length) in zip(page_start, sequences, strict=False):
-            spans.append(first_page * PAGE_SIZE + torch.arange(length))
+        for first_page, (queries, length) in zip(page_start, sequences, strict=False):
+            first = first_visible(length - queries, None, problem.window)
+            spans.append(first_page * PAGE_SIZE + torch.arange(first, length))
         used = torch.cat(spans).to(device)
         slots = pages[used // PAGE_SIZE] * PAGE_SIZE + used % PAGE_SIZE
         keys = draw.normal(len(used), *cache.keys.shape[2:])
@@ -148,12 +188,13 @@ def inputs_for(problem: AttentionProblem, sequences: list[tuple[int, int]], draw
     if problem.latent:
         q_latent = draw.normal(query_start[-1], problem.heads, problem.latent).to(problem.dtype)
         return q, q_latent, cache, batch, scale
-    return q, cache, batch, scale, problem.chunk
+    return q, cache, batch, scale, *problem.mask_arguments
 
 
 def triton_attention_objections(problem: AttentionProblem, device: Device) -> list[str]:
     objections = triton_objections(problem, device)
-    if problem.head_size > _LARGEST_HEAD or problem.latent > _LARGEST_LATENT:
+    largest_head = _LARGEST_BESIDE_LATENT if problem.latent else _LARGEST_HEAD
+    if problem.head_size > largest_head or problem.latent > _LARGEST_LATENT:
         objections.append("heads this large do not fit in registers")
     return objections
 
@@ -181,6 +222,8 @@ def hopper_objections(problem: AttentionProblem, device: Device, shape_objection
 
 def sm90_objections(problem: AttentionProblem, device: Device) -> list[str]:
     objections = []
+    if problem.window:
+        objections.append("has no sliding window")
     if problem.fp8_cache and problem.head_size != 128:
         objections.append("reads an FP8 cache only with heads of 128")
     if problem.head_size not in (64, 128):

@@ -10,6 +10,7 @@ from eightfold.kernels.common.arrivals import COUNTERS
 from eightfold.kernels.common.fp8 import next_power_of_two
 
 _MAX_SPLITS = 32
+_WIDEST_USUAL_HEAD = 256
 
 
 class Tile(NamedTuple):
@@ -45,14 +46,19 @@ def choose_tiles(problem: AttentionProblem, device: Device) -> tuple[Tile, Tile]
     decode_rows = min(padded(problem.heads // problem.kv_heads), 64)
     if problem.dtype == torch.float32 or device.capability == 75:
         # These dots become plain multiply-adds, which spill registers on larger tiles.
-        prefill = Tile(8 if problem.latent else 32, 16, 4, 1)
-        decode = Tile(8 if problem.latent else 16, 16, 4, 1)
+        is_wide = problem.latent or problem.head_size > _WIDEST_USUAL_HEAD
+        prefill = Tile(8 if is_wide else 32, 16, 4, 1)
+        decode = Tile(8 if is_wide else 16, 16, 4, 1)
     elif problem.latent:
         # With 64 rows Hopper can use wgmma. But they leave too little shared memory to widen an FP8 cache,
         # or for the operands that Blackwell keeps there.
         crowded = problem.fp8_cache or device.capability >= 100
         prefill = Tile(32, 64, 8, 3) if crowded else Tile(64, 64, 8, 2)
         decode = Tile(16, 32, 4, 5) if decode_rows == 16 else Tile(32, 64, 8, 3)
+    elif problem.head_size > _WIDEST_USUAL_HEAD:
+        # The float32 sums of so wide a head fit in registers only with few rows for each warp.
+        prefill = Tile(32, 32, 8, 2)
+        decode = Tile(16, 32, 8, 2)
     else:
         prefill = Tile(128, 64, 4, 3) if row_bytes <= 512 else Tile(64, 64, 8, 3)
         # Many small programs keep more loads in flight than a few whose warps wait for each other.

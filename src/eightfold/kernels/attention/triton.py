@@ -1,7 +1,8 @@
 """Paged attention in Triton: a split-KV kernel for sequences with one query, a tiled one for the rest.
 
 Both put the query heads that share a KV head in one tile, so a key is read once for all of them. Grids
-depend on the padded batch alone; lengths, pages and chunk borders are worked out on the device.
+depend on the padded batch alone; lengths, pages and the borders of chunks and windows are worked out on the
+device. Keys before the first that a tile sees are never loaded, so their pages may have been freed.
 """
 
 import math
@@ -59,6 +60,7 @@ def _prefill(
     V_SIZE: tl.constexpr,
     V_DIMS: tl.constexpr,
     CHUNK: tl.constexpr,
+    WINDOW: tl.constexpr,
     PTX: tl.constexpr,
     sequences: int,
     QUERIES_PER_KV: tl.constexpr,
@@ -103,6 +105,8 @@ def _prefill(
     first_position = context_length + first_row // QUERIES_PER_KV
     stop = tl.minimum(context_length + (first_row + ROWS - 1) // QUERIES_PER_KV + 1, length)
     start = 0 if CHUNK is None else tl.maximum(first_position, 0) // CHUNK * CHUNK
+    if WINDOW is not None:
+        start = tl.maximum(first_position + 1 - WINDOW, 0)
     middle = start + tl.maximum(first_position + 1 - start, 0) // KEYS * KEYS
     if CHUNK is not None:
         middle = tl.where(stop - start > CHUNK, start, middle)
@@ -111,6 +115,30 @@ def _prefill(
     Values += kv_head * V_SIZE
     Pages += tl.load(PageStart + sequence)
     state = initial_state(ROWS, V_DIMS)
+    if WINDOW is not None:
+        # The first keys have left the window of the tile's last rows, so they need the mask too.
+        edge = tl.minimum(start + tl.cdiv(tl.maximum(stop - WINDOW - start, 0), KEYS) * KEYS, middle)
+        state = attend(
+            state,
+            q,
+            q_latent,
+            Keys,
+            Values,
+            Pages,
+            start,
+            edge,
+            context_length + token,
+            scale,
+            KV_HEADS,
+            SIZE,
+            V_SIZE,
+            CHUNK,
+            WINDOW,
+            KEYS,
+            PTX,
+            PAIRED=False,
+        )
+        start = edge
     state = attend(
         state,
         q,
@@ -126,6 +154,7 @@ def _prefill(
         SIZE,
         V_SIZE,
         CHUNK,
+        WINDOW,
         KEYS,
         PTX,
         PAIRED=False,
@@ -145,6 +174,7 @@ def _prefill(
         SIZE,
         V_SIZE,
         CHUNK,
+        WINDOW,
         KEYS,
         PTX,
         PAIRED=False,
@@ -176,6 +206,7 @@ def _decode(
     V_SIZE: tl.constexpr,
     V_DIMS: tl.constexpr,
     CHUNK: tl.constexpr,
+    WINDOW: tl.constexpr,
     PTX: tl.constexpr,
     Parts: tl.tensor,
     PartWeights: tl.tensor,
@@ -205,6 +236,8 @@ def _decode(
     length = tl.load(Lengths + sequence)
     Pages += tl.load(PageStart + sequence)
     earliest = 0 if CHUNK is None else tl.maximum(length - 1, 0) // CHUNK * CHUNK
+    if WINDOW is not None:
+        earliest = tl.maximum(length - WINDOW, 0)
     keys_per_split = tl.maximum(tl.cdiv(length - earliest, splits * KEYS), 1) * KEYS
     busy_splits = tl.maximum(tl.cdiv(length - earliest, keys_per_split), 1)
     if (queries != 1) | (split >= busy_splits):
@@ -239,6 +272,7 @@ def _decode(
         KV_HEADS,
         SIZE,
         V_SIZE,
+        None,
         None,
         KEYS,
         PTX,
@@ -296,6 +330,7 @@ def build(problem: AttentionProblem, device: Device, quantized: bool = False) ->
         "V_SIZE": v_size,
         "V_DIMS": padded(v_size),
         "CHUNK": problem.chunk,
+        "WINDOW": problem.window,
         "PTX": device.vendor == "nvidia",
     }
     prefill, decode = choose_tiles(problem, device)
@@ -357,7 +392,7 @@ def build(problem: AttentionProblem, device: Device, quantized: bool = False) ->
 
     if problem.latent:
         return launch
-    return lambda q, cache, batch, scale, chunk=None: launch(q, None, cache, batch, scale)
+    return lambda q, cache, batch, scale, chunk=None, window=None: launch(q, None, cache, batch, scale)
 
 
 build_quantizing = partial(build, quantized=True)

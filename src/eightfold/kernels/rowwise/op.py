@@ -1,7 +1,8 @@
-"""The ops that work on one token's row at a time: quantization, RMSNorm, SiLU-multiply and embedding."""
+"""The ops that work on one token's row at a time: quantization, norms, activations and embedding."""
 
+import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,10 @@ from eightfold.kernels.common.contracts import rounding_tolerance, triton_object
 from eightfold.kernels.common.fp8 import GROUP, Quantized, ScaleBlock, quantize
 
 _TRIAL_VOCABULARY = 300
+
+Activation = Literal["silu", "gelu_tanh"]
+GELU_LINEAR = math.sqrt(8 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +31,32 @@ class QuantizeProblem(Problem):
 @dataclass(frozen=True, kw_only=True)
 class NormProblem(Problem):
     width: int
+    output_norm: bool = False  # x is normed before it is added
+    scaled: bool = False  # and then the sum is multiplied by a number
+
+    def describe(self) -> str:
+        return (
+            f"width {self.width}"
+            + (", output norm" if self.output_norm else "")
+            + (", scaled" if self.scaled else "")
+        )
+
+    def private_features(self) -> list[str]:
+        return ["a norm before the residual add"] if self.output_norm else []
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlainNormProblem(Problem):
+    width: int
+    adds: bool = False  # something is added to the norm's result
+
+    def describe(self) -> str:
+        return f"width {self.width}" + (", adding" if self.adds else "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoftCapProblem(Problem):
+    width: int
 
     def describe(self) -> str:
         return f"width {self.width}"
@@ -34,9 +65,17 @@ class NormProblem(Problem):
 @dataclass(frozen=True, kw_only=True)
 class SiluProblem(Problem):
     width: int  # the output's width; the input is twice as wide
+    activation: Activation = "silu"
 
     def describe(self) -> str:
-        return f"width {self.width}"
+        return ", ".join([f"width {self.width}", *self.private_features()])
+
+    def private_features(self) -> list[str]:
+        return [] if self.activation == "silu" else [self.activation]
+
+    def arguments(self, gate_up: Tensor) -> tuple[Any, ...]:
+        """A registered kernel takes no `activation`, so SiLU is not passed."""
+        return (gate_up,) if self.activation == "silu" else (gate_up, self.activation)
 
 
 class TokenIds(NamedTuple):
@@ -54,31 +93,66 @@ class EmbedProblem(Problem):
         return f"width {self.width}"
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
     """Over the last axis, in float32."""
     x = x.float()
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
-def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """`x` and `residual` are contiguous [M, width]. Returns the norm of their sum, and the sum."""
-    residual = x + residual
+def norm(x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None) -> Tensor:
+    """`x` and `addend` are contiguous [M, width]. Returns the norm of x, plus `addend`."""
+    normed = rms_norm(x, weight, eps)
+    return (normed if addend is None else normed + addend).to(x.dtype)
+
+
+def add_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float,
+    output_weight: Tensor | None = None,
+    scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`x` and `residual` are contiguous [M, width]. Returns the norm of their sum, and the sum.
+
+    With an `output_weight`, x is normed with that first, and the sum is multiplied by any `scale`, [1].
+    """
+    if output_weight is None:
+        residual = x + residual
+    else:
+        total = rms_norm(x, output_weight, eps) + residual
+        residual = (total if scale is None else total * scale).to(x.dtype)
     return rms_norm(residual, weight, eps).to(x.dtype), residual
 
 
-def add_norm_quantize(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Quantized, Tensor]:
-    normed, residual = add_norm(x, residual, weight, eps)
+def add_norm_quantize(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float,
+    output_weight: Tensor | None = None,
+    scale: Tensor | None = None,
+) -> tuple[Quantized, Tensor]:
+    normed, residual = add_norm(x, residual, weight, eps, output_weight, scale)
     return quantize(normed), residual
 
 
-def silu_mul(gate_up: Tensor) -> Tensor:
-    """`gate_up` is contiguous [M, 2 * width], the gate first. Returns silu(gate) * up."""
+def silu_mul(gate_up: Tensor, activation: Activation = "silu") -> Tensor:
+    """`gate_up` is contiguous [M, 2 * width], the gate first. Returns activation(gate) * up."""
     gate, up = gate_up.float().chunk(2, dim=-1)
-    return (F.silu(gate) * up).to(gate_up.dtype)
+    if activation == "silu":
+        return (F.silu(gate) * up).to(gate_up.dtype)
+    # The same as GELU's tanh form, whose 1 + tanh cancels for a negative gate.
+    return (gate * torch.sigmoid(gate * (GELU_LINEAR + GELU_CUBIC * gate.square())) * up).to(gate_up.dtype)
 
 
-def silu_mul_quantize(gate_up: Tensor) -> Quantized:
-    return quantize(silu_mul(gate_up))
+def silu_mul_quantize(gate_up: Tensor, activation: Activation = "silu") -> Quantized:
+    return quantize(silu_mul(gate_up, activation))
+
+
+def soft_cap(x: Tensor, cap: float) -> Tensor:
+    """`x` is contiguous [M, width]. Returns cap * tanh(x / cap)."""
+    return (torch.tanh(x.float() / cap) * cap).to(x.dtype)
 
 
 def embed(table: Tensor, ids: TokenIds) -> tuple[Tensor, Tensor]:
@@ -95,12 +169,27 @@ def _norm_inputs(problem: NormProblem, tokens: int, _: bool, draw: Draw) -> tupl
     x = draw.activations(tokens, problem.width, problem.dtype)
     residual = draw.activations(tokens, problem.width, problem.dtype)
     # An epsilon as small as a real model's would go unnoticed if a kernel dropped it.
-    return x, residual, draw.uniform(0.3, 1.7, problem.width).to(problem.dtype), 0.3
+    arguments = x, residual, draw.uniform(0.3, 1.7, problem.width).to(problem.dtype), 0.3
+    if not problem.output_norm:
+        return arguments
+    output_weight = draw.uniform(0.3, 1.7, problem.width).to(problem.dtype)
+    return *arguments, output_weight, draw.uniform(0.4, 0.8, 1).to(problem.dtype) if problem.scaled else None
 
 
-def _silu_inputs(problem: SiluProblem, tokens: int, _: bool, draw: Draw) -> tuple[Tensor]:
+def _plain_norm_inputs(problem: PlainNormProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
+    x, addend, weight, eps = _norm_inputs(
+        NormProblem(dtype=problem.dtype, width=problem.width), tokens, False, draw
+    )
+    return x, weight, eps, addend if problem.adds else None
+
+
+def _soft_cap_inputs(problem: SoftCapProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
+    return draw.activations(tokens, problem.width, problem.dtype), 3.0
+
+
+def _silu_inputs(problem: SiluProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
     # The clamp keeps the product of two outliers inside float16.
-    return (draw.activations(tokens, 2 * problem.width, problem.dtype).clamp(-200, 200),)
+    return problem.arguments(draw.activations(tokens, 2 * problem.width, problem.dtype).clamp(-200, 200))
 
 
 def _embed_inputs(problem: EmbedProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
@@ -158,6 +247,18 @@ ADD_NORM_QUANTIZE = then_quantize(
     ),
 )
 
+NORM = Op(
+    name="norm",
+    reference=norm,
+    make_inputs=_plain_norm_inputs,
+    tolerance=rounding_tolerance(2),
+    kernels=(
+        Kernel(
+            "triton", triton_objections, build_from("eightfold.kernels.rowwise.triton", "build_plain_norm")
+        ),
+    ),
+)
+
 SILU_MUL = Op(
     name="silu_mul",
     reference=silu_mul,
@@ -173,6 +274,16 @@ SILU_MUL_QUANTIZE = then_quantize(
     silu_mul_quantize,
     Kernel(
         "triton", triton_objections, build_from("eightfold.kernels.rowwise.triton", "build_silu_quantizing")
+    ),
+)
+
+SOFT_CAP = Op(
+    name="soft_cap",
+    reference=soft_cap,
+    make_inputs=_soft_cap_inputs,
+    tolerance=rounding_tolerance(2),
+    kernels=(
+        Kernel("triton", triton_objections, build_from("eightfold.kernels.rowwise.triton", "build_soft_cap")),
     ),
 )
 

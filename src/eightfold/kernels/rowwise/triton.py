@@ -17,11 +17,25 @@ from eightfold.kernels.common.triton import (
     pdl_wait,
     store_row,
 )
-from eightfold.kernels.rowwise.op import EmbedProblem, NormProblem, QuantizeProblem, SiluProblem, TokenIds
+from eightfold.kernels.rowwise.op import (
+    GELU_CUBIC,
+    GELU_LINEAR,
+    Activation,
+    EmbedProblem,
+    NormProblem,
+    PlainNormProblem,
+    QuantizeProblem,
+    SiluProblem,
+    SoftCapProblem,
+    TokenIds,
+)
 
 _QUANTIZE_GROUPS_PER_PROGRAM = 16  # with fewer, program launches limit a large step, and not memory
 _SILU_GROUPS_PER_PROGRAM = 8
 _EMBED_COLUMNS = 2048
+_SOFT_CAP_COLUMNS = 2048
+_GELU_LINEAR = tl.constexpr(GELU_LINEAR)
+_GELU_CUBIC = tl.constexpr(GELU_CUBIC)
 
 
 @for_any_tensor_size
@@ -82,12 +96,63 @@ def store_sum_and_norm(
     store_row(Out, Scale, row, tl.arange(0, column.shape[0]), normed, WIDTH)
 
 
+@triton.jit
+def _normed(x: tl.tensor, weight: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
+    """The RMSNorm of one row, [groups, 128], in float32."""
+    x = x.to(tl.float32)
+    return x * tl.rsqrt(tl.sum(tl.sum(x * x, axis=1), axis=0) / WIDTH + eps) * weight.to(tl.float32)
+
+
+@for_any_tensor_size
+@triton.jit
+def _norm(
+    X: tl.tensor,
+    Weight: tl.tensor,
+    Addend: tl.tensor,
+    Out: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, GROUPS)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    inside = column < WIDTH
+    weight = tl.load(Weight + column, mask=inside, other=0.0)
+    pdl_wait(OVERLAP)
+    out = _normed(tl.load(X + row * WIDTH + column, mask=inside, other=0.0), weight, eps, WIDTH)
+    if Addend is not None:
+        out += tl.load(Addend + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
+    tl.store(Out + row * WIDTH + column, out, mask=inside)
+
+
+def _groups_and_warps(width: int) -> tuple[int, int]:
+    """For a program that holds a whole row."""
+    groups = next_power_of_two(cdiv(width, GROUP.value))
+    return groups, min(max(groups // 4, 1), 16)
+
+
+def build_plain_norm(problem: PlainNormProblem, device: Device) -> Run:
+    groups, warps = _groups_and_warps(problem.width)
+
+    def run(x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None) -> Tensor:
+        out = torch.empty_like(x)
+        _norm[(len(x),)](
+            x, weight, addend, out, eps, problem.width, groups, num_warps=warps, **overlapping(device)
+        )
+        return out
+
+    return run
+
+
 @for_any_tensor_size
 @triton.jit
 def _add_norm(
     X: tl.tensor,
     Residual: tl.tensor,
     Weight: tl.tensor,
+    OutputWeight: tl.tensor,
+    SumScale: tl.tensor,
     Sum: tl.tensor,
     Out: tl.tensor,
     Scale: tl.tensor,
@@ -100,23 +165,40 @@ def _add_norm(
     column = tl.arange(0, GROUPS)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     inside = column < WIDTH
     weight = tl.load(Weight + column, mask=inside, other=0.0)
+    if OutputWeight is not None:
+        output_weight = tl.load(OutputWeight + column, mask=inside, other=0.0)
     pdl_wait(OVERLAP)
     x = tl.load(X + row * WIDTH + column, mask=inside, other=0.0)
     residual = tl.load(Residual + row * WIDTH + column, mask=inside, other=0.0)
+    if OutputWeight is not None:
+        total = _normed(x, output_weight, eps, WIDTH) + residual.to(tl.float32)
+        if SumScale is not None:
+            total *= tl.load(SumScale).to(tl.float32)
+        # The sum is rounded once, so all of it goes on as x.
+        x = total.to(x.dtype)
+        residual = tl.zeros_like(x)
     store_sum_and_norm(Sum, Out, Scale, row, column, x, residual, weight, eps, WIDTH)
 
 
 def build_norm(problem: NormProblem, device: Device, quantized: bool = False) -> Run:
-    groups = next_power_of_two(cdiv(problem.width, GROUP.value))
-    warps = min(max(groups // 4, 1), 16)
+    groups, warps = _groups_and_warps(problem.width)
 
-    def run(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor | Quantized, Tensor]:
+    def run(
+        x: Tensor,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+        output_weight: Tensor | None = None,
+        scale: Tensor | None = None,
+    ) -> tuple[Tensor | Quantized, Tensor]:
         new_residual = torch.empty_like(x)
         out = RowOutput.like(x, problem.width, quantized, device)
         _add_norm[(len(x),)](
             x,
             residual,
             weight,
+            output_weight,
+            scale,
             new_residual,
             out.values,
             out.scale,
@@ -142,6 +224,7 @@ def _silu_mul(
     Scale: tl.tensor,
     WIDTH: tl.constexpr,
     GROUPS: tl.constexpr,
+    GELU: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     pdl_wait(OVERLAP)
@@ -151,16 +234,24 @@ def _silu_mul(
     Gate = GateUp + row * (2 * WIDTH) + column
     gate = tl.load(Gate, mask=column < WIDTH, other=0.0).to(tl.float32)
     up = tl.load(Gate + WIDTH, mask=column < WIDTH, other=0.0).to(tl.float32)
-    store_row(Out, Scale, row, group, (gate * tl.sigmoid(gate) * up).to(GateUp.dtype.element_ty), WIDTH)
+    logit = gate * (_GELU_LINEAR + _GELU_CUBIC * gate * gate) if GELU else gate
+    store_row(Out, Scale, row, group, (gate * tl.sigmoid(logit) * up).to(GateUp.dtype.element_ty), WIDTH)
 
 
 def build_silu(problem: SiluProblem, device: Device, quantized: bool = False) -> Run:
     programs = cdiv(problem.width, _SILU_GROUPS_PER_PROGRAM * GROUP.value)
+    is_gelu = problem.activation == "gelu_tanh"
 
-    def run(gate_up: Tensor) -> Tensor | Quantized:
+    def run(gate_up: Tensor, activation: Activation = "silu") -> Tensor | Quantized:
         out = RowOutput.like(gate_up, problem.width, quantized, device)
         _silu_mul[len(gate_up), programs](
-            gate_up, out.values, out.scale, problem.width, _SILU_GROUPS_PER_PROGRAM, **overlapping(device)
+            gate_up,
+            out.values,
+            out.scale,
+            problem.width,
+            _SILU_GROUPS_PER_PROGRAM,
+            is_gelu,
+            **overlapping(device),
         )
         return out.result
 
@@ -168,6 +259,36 @@ def build_silu(problem: SiluProblem, device: Device, quantized: bool = False) ->
 
 
 build_silu_quantizing = partial(build_silu, quantized=True)
+
+
+@for_any_tensor_size
+@triton.jit
+def _soft_cap(
+    X: tl.tensor,
+    Out: tl.tensor,
+    cap: float,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    pdl_wait(OVERLAP)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    offset = tl.program_id(0).to(tl.int64) * WIDTH + column
+    x = tl.load(X + offset, mask=column < WIDTH, other=0.0).to(tl.float32) / cap
+    # Triton has no portable tanh. The sigmoid's form cancels near zero, where the series serves.
+    tanh = tl.where(tl.abs(x) < 0.05, x * (1 - x * x / 3), 2 * tl.sigmoid(2 * x) - 1)
+    tl.store(Out + offset, tanh * cap, mask=column < WIDTH)
+
+
+def build_soft_cap(problem: SoftCapProblem, device: Device) -> Run:
+    def run(x: Tensor, cap: float) -> Tensor:
+        out = torch.empty_like(x)
+        _soft_cap[len(x), cdiv(problem.width, _SOFT_CAP_COLUMNS)](
+            x, out, cap, problem.width, _SOFT_CAP_COLUMNS, **overlapping(device)
+        )
+        return out
+
+    return run
 
 
 @for_any_tensor_size

@@ -13,6 +13,10 @@ from eightfold.kernels.rowwise.op import rms_norm
 
 _TRIAL_POSITIONS = 300
 
+# What the fused projection holds. With "qk", the values are the keys as they are before their norm and rope.
+# With "q", the layer reads another layer's cache, and writes nothing.
+Projections = Literal["qkv", "qk", "q"]
+
 
 class QKNorm(NamedTuple):
     """An RMSNorm over each head of q and of k, applied before rope."""
@@ -84,6 +88,8 @@ class RopeProblem(AttentionShape):
     temperature: bool = False
     zero_based_temperature: bool = False
     rotary_size: int | None = None  # with partial rope, how many of a head's first values it turns
+    projections: Projections = "qkv"
+    value_norm: bool = False  # an RMSNorm without a weight on each head of v; it needs `qk_norm`
 
     def describe(self) -> str:
         features = {
@@ -93,13 +99,32 @@ class RopeProblem(AttentionShape):
             f"rope on {self.rotary_size}": self.rotary_size is not None,
             "temperature": self.temperature and not self.zero_based_temperature,
             "zero-based temperature": self.zero_based_temperature,
+            "v-norm": self.value_norm,
+            "k as v": self.projections == "qk",
+            "q only": self.projections == "q",
         }
         used_features = [name for name, used in features.items() if used]
         return ", ".join([super().describe(), *used_features])
 
     def private_features(self) -> list[str]:
-        features = {"partial rope": self.rotary_size, "a zero-based temperature": self.zero_based_temperature}
+        features = {
+            "partial rope": self.rotary_size,
+            "a zero-based temperature": self.zero_based_temperature,
+            "a norm of the values": self.value_norm,
+            "a layer without v_proj": self.projections != "qkv",
+        }
         return [name for name, used in features.items() if used]
+
+    @property
+    def value_arguments(self) -> tuple[Any, ...]:
+        """The op's last arguments. A registered kernel does not take them, so defaults are not passed."""
+        if self.projections == "qkv" and not self.value_norm:
+            return ()
+        return self.projections, self.value_norm
+
+    @property
+    def projected_heads(self) -> int:
+        return self.heads + (len(self.projections) - 1) * self.kv_heads
 
     def trial_temperature(self) -> Temperature | None:
         if not self.temperature:
@@ -115,27 +140,33 @@ def rope_cache(
     cache: KVCache,
     norm: QKNorm | None,
     temperature: Temperature | None = None,
+    projections: Projections = "qkv",
+    value_norm: bool = False,
 ) -> Tensor:
     """Writes k and v to the cache and returns q as [M, heads, head size].
 
     `qkv` is contiguous [M, (heads + 2 * KV heads) * head size]. `positions` and `slots` are int32 [M].
-    Padding rows have slot -1 and write nothing.
+    Padding rows have slot -1 and write nothing. With other `projections`, `qkv` has fewer heads.
     """
     kv_heads, size = cache.keys.shape[2:]
-    heads = qkv.view(len(qkv), -1, size)
-    qk = heads[:, :-kv_heads].float()
+    heads = qkv.view(len(qkv), -1, size).float()
+    q_heads = heads.shape[1] - (len(projections) - 1) * kv_heads
+    q = heads[:, :q_heads]
+    k = heads[:, q_heads : q_heads + kv_heads]
     v = heads[:, -kv_heads:]
     if norm is not None:
-        q = qk[:, :-kv_heads]
-        k = qk[:, -kv_heads:]
-        qk = torch.cat([rms_norm(q, norm.q_weight, norm.eps), rms_norm(k, norm.k_weight, norm.eps)], dim=1)
+        q = rms_norm(q, norm.q_weight, norm.eps)
+        k = rms_norm(k, norm.k_weight, norm.eps)
+        if value_norm:
+            v = rms_norm(v, 1, norm.eps)
     if rotation is not None:
-        qk = rotation.apply(qk, positions)
-    q = qk[:, :-kv_heads]
+        q = rotation.apply(q, positions)
+        k = rotation.apply(k, positions)
     if temperature is not None:
         factor = 1 + temperature.gain * ((positions + temperature.offset) // temperature.period).log1p()
         q = q * factor[:, None, None]
-    cache.write(slots, qk[:, -kv_heads:], v)
+    if projections != "q":
+        cache.write(slots, k, v)
     return q.to(qkv.dtype).contiguous()
 
 
@@ -156,12 +187,13 @@ def make_inputs(problem: RopeProblem, tokens: int, _: bool, draw: Draw) -> tuple
     rotary_size = problem.rotary_size or size
     norm = QKNorm.drawn(size, problem.dtype, draw)
     return (
-        draw.activations(tokens, (problem.heads + 2 * problem.kv_heads) * size, problem.dtype),
+        draw.activations(tokens, problem.projected_heads * size, problem.dtype),
         None if problem.rope == "none" else Rotation.drawn(rotary_size, problem.rope == "interleaved", draw),
         draw_positions(tokens, draw),
         *draw_slots(problem, tokens, draw),
         norm if problem.qk_norm else None,
         problem.trial_temperature(),
+        *problem.value_arguments,
     )
 
 

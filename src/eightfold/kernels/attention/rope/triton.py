@@ -41,6 +41,9 @@ def _rope_cache(
     ROTARY_SIZE: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     POSITION_OFFSET: tl.constexpr,
+    ALL_HEADS: tl.constexpr,
+    SOURCE_HEADS: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_HALF: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -48,10 +51,10 @@ def _rope_cache(
     """Each program handles some of one token's q, k and v heads. Rope rotates the pairs (`low`, `high`).
 
     With partial rope, the rest of a head is paired up too, and turned by an angle of 0.
+    It writes ALL_HEADS heads. If QKV has fewer, which is SOURCE_HEADS, the value heads read the key heads.
     """
     HALF: tl.constexpr = SIZE // 2
     ROTARY_PAIRS: tl.constexpr = ROTARY_SIZE // 2
-    ALL_HEADS: tl.constexpr = HEADS + 2 * KV_HEADS
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
     pair = tl.arange(0, TILE_HALF)[None, :]
@@ -87,7 +90,8 @@ def _rope_cache(
     scale = None if Scales is None else tl.load(Scales + kv_head, mask=is_kv, other=1.0)
 
     pdl_wait(OVERLAP)
-    Source = QKV + (token * ALL_HEADS + head) * SIZE + dim
+    source_head = head if SOURCE_HEADS == ALL_HEADS else tl.where(is_v, head - KV_HEADS, head)
+    Source = QKV + (token * SOURCE_HEADS + source_head) * SIZE + dim
     raw_low = tl.load(Source, mask=inside, other=0.0).to(tl.float32)
     raw_high = tl.load(Source + to_partner, mask=inside, other=0.0).to(tl.float32)
 
@@ -97,6 +101,9 @@ def _rope_cache(
         inverse_rms = tl.rsqrt(tl.sum(low * low + high * high, axis=1) / SIZE + eps)[:, None]
         low *= inverse_rms * low_weight
         high *= inverse_rms * high_weight
+        if VALUE_NORM:
+            raw_low *= inverse_rms
+            raw_high *= inverse_rms
     if CosSin is not None:
         low, high = low * cos - high * sin, high * cos + low * sin
 
@@ -128,7 +135,9 @@ def build(problem: RopeProblem, device: Device) -> Run:
     heads = problem.heads
     kv_heads = problem.kv_heads
     size = problem.head_size
-    programs = cdiv(heads + 2 * kv_heads, _HEADS_PER_PROGRAM)
+    all_heads = heads if problem.projections == "q" else heads + 2 * kv_heads
+    tile_heads = _HEADS_PER_PROGRAM if size <= 256 else _HEADS_PER_PROGRAM // 4  # or registers would spill
+    programs = cdiv(all_heads, tile_heads)
     shape = {
         "HEADS": heads,
         "KV_HEADS": kv_heads,
@@ -136,7 +145,10 @@ def build(problem: RopeProblem, device: Device) -> Run:
         "ROTARY_SIZE": problem.rotary_size or size,
         "INTERLEAVED": problem.rope == "interleaved",
         "POSITION_OFFSET": 0 if problem.zero_based_temperature else 1,
-        "TILE_HEADS": _HEADS_PER_PROGRAM,
+        "ALL_HEADS": all_heads,
+        "SOURCE_HEADS": problem.projected_heads,
+        "VALUE_NORM": problem.value_norm,
+        "TILE_HEADS": tile_heads,
         "TILE_HALF": next_power_of_two(size // 2),
     }
 
@@ -148,6 +160,7 @@ def build(problem: RopeProblem, device: Device) -> Run:
         cache: KVCache,
         norm: QKNorm | None,
         temperature: Temperature | None = None,
+        *_: object,
     ) -> Tensor:
         q = qkv.new_empty((len(qkv), heads, size))
         _rope_cache[len(qkv), programs](
