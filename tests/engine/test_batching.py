@@ -41,7 +41,7 @@ def test_greedy_output_is_that_of_transformers(options, tiny, expected):
         assert generate(llm, PROMPTS, greedy(40)) == expected
     scheduler = scheduler_of(llm)
     assert (scheduler.preemptions > 0) == (options is CRAMPED)
-    assert scheduler.pool.free == scheduler.pool.count
+    assert scheduler.cache.usage == 0
 
 
 def test_a_prefix_is_reused_but_not_for_prompt_logprobs(tiny):

@@ -10,10 +10,12 @@ from eightfold import EightfoldError, LoRARequest
 from eightfold.config.engine_options import EngineOptions
 from eightfold.dispatch import Plan
 from eightfold.dispatch.hardware.cards import absent_device
+from eightfold.engine.kv_cache.manager import CacheManager
 from eightfold.engine.scheduler import Scheduler
 from eightfold.engine.sequence import Sequence
 from eightfold.engine.startup.model_spec import read_spec
 from eightfold.engine.startup.start import with_lora
+from eightfold.layers.cache_kind import FULL
 from tests.support.adapters import write_adapter
 from tests.support.engines import (
     generate,
@@ -116,7 +118,8 @@ def test_a_bad_adapter_fails_its_own_request(adapted, llm, tiny, tmp_path):
 
 
 def test_a_busy_adapter_cannot_keep_its_slot_and_waiting_requests_share_one():
-    scheduler = Scheduler(pages=99, page_size=4, max_sequences=9, token_budget=99, prefix_caching=False)
+    cache = CacheManager({FULL: 99}, page_size=4, token_budget=99, prefix_caching=False)
+    scheduler = Scheduler(cache, max_sequences=9, token_budget=99)
     draw, started = random.Random(0), {}
 
     def add(adapter):

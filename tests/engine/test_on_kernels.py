@@ -1,6 +1,7 @@
 """The whole engine on the Triton kernels."""
 
 import gc
+from array import array
 from unittest import mock
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 from eightfold import LLM, SamplingParams
 from eightfold.dispatch.plan import REFERENCE, UNFUSED
-from eightfold.engine.sequence import Chunk, Sequence
+from eightfold.engine.sequence import Chunk, PageTable, Sequence
 from eightfold.kernels.common.fp8 import FP8
 from tests.support.engines import generate, greedy, logprob_errors, on_cpu, on_kernels, random_tokens
 from tests.support.internals import engine_of, graph_count, model_of, preemptions, runner_of, scheduler_of
@@ -84,7 +85,7 @@ def test_replay_equals_eager_bit_for_bit_in_every_shape(graphed):
                     random_tokens(count + (200 if index == 0 else 15), shape.tokens + index), 512
                 )
                 pages = -(-sequence.length // 16)
-                sequence.pages.extend(range(first_page, first_page + pages))
+                sequence.tables = [PageTable(array("i", range(first_page, first_page + pages)))]
                 first_page += pages
                 chunks.append(Chunk(sequence, sequence.length - count, sequence.length, True))
             runner.buffer.fill(shape, chunks)

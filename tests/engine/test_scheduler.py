@@ -5,10 +5,24 @@ from collections import Counter
 
 import pytest
 
+from eightfold.engine.kv_cache.manager import CacheManager
 from eightfold.engine.scheduler import Scheduler
 from eightfold.engine.sequence import Sequence
+from eightfold.layers.cache_kind import FULL, CacheKind
 
 PAGE = 4
+LONGEST = 40
+MODELS = {
+    "full": [FULL],
+    "window": [FULL, CacheKind("window", 6)],
+    "chunk": [FULL, CacheKind("chunk", 10)],
+    "only windows": [CacheKind("window", 4), CacheKind("window", 13)],
+}
+
+
+def new_scheduler(pages, token_budget, max_sequences=4, prefix_caching=True):
+    cache = CacheManager(pages, page_size=PAGE, token_budget=token_budget, prefix_caching=prefix_caching)
+    return Scheduler(cache, max_sequences=max_sequences, token_budget=token_budget)
 
 
 def next_token(context):
@@ -18,16 +32,12 @@ def next_token(context):
 class Simulation:
     """A slot holds the whole context of the token in it, so any wrongly shared or lost page shows."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, kinds):
         self.random = rng = random.Random(seed)
         self.budget, self.most = rng.randint(1, 24), rng.randint(1, 6)
-        self.scheduler = Scheduler(
-            pages=rng.randint(10, 24),
-            page_size=PAGE,
-            max_sequences=self.most,
-            token_budget=self.budget,
-            prefix_caching=rng.random() < 0.8,
-        )
+        self.kinds = kinds
+        pages = {kind: kind.peak_pages(LONGEST, self.budget, PAGE) + rng.randint(0, 14) for kind in kinds}
+        self.scheduler = new_scheduler(pages, self.budget, self.most, prefix_caching=rng.random() < 0.8)
         self.stems = [rng.choices(range(3), k=24) for _ in range(2)]
         self.slots, self.live, self.scored, self.launched = {}, {}, {}, {}
         self.reused = 0
@@ -58,15 +68,13 @@ class Simulation:
                     if sequence in self.scored:
                         assert self.scored[sequence] == list(range(1, sequence.prompt_length))
                     self.end(sequence)
-        held = Counter(page for sequence in self.live for page in sequence.pages)
-        pool = self.scheduler.pool
-        assert pool.ref_counts == [held[page] for page in range(pool.count)]
-        assert pool.free == pool.count - len(held)
+        for group, pool in enumerate(self.scheduler.cache.pools):
+            held = Counter(page for each in self.scheduler.running for page in each.tables[group].pages)
+            del held[pool.count]  # the null page
+            assert pool.ref_counts == [held[page] for page in range(pool.count)]
+            assert pool.free == pool.count - len(held)
 
     def run(self, chunks):
-        def slot(sequence, position):
-            return sequence.pages[position // PAGE], position % PAGE
-
         tokens = {}
         for sequence, start, stop, _, scores in chunks:
             awaited = [self.launched[sequence]] if sequence in self.launched else []
@@ -74,19 +82,31 @@ class Simulation:
             assert start < stop <= len(tokens[sequence]) and stop < sequence.max_length
             assert all(start < position <= stop for position in scores)
             self.scored.get(sequence, []).extend(scores)
+        for group, kind in enumerate(self.kinds):
+            self.attend(group, kind, chunks, tokens)
+        return {chunk.sequence: next_token(tokens[chunk.sequence]) for chunk in chunks if chunk.samples}
+
+    def attend(self, group, kind, chunks, tokens):
+        def slot(sequence, position):
+            return group, sequence.tables[group].pages[position // PAGE], position % PAGE
+
+        null_page = self.scheduler.cache.pools[group].count
+        for sequence, start, stop, *_ in chunks:
             for position in range(start, stop):
                 self.slots[slot(sequence, position)] = tokens[sequence][: position + 1]
         if all(chunk.stop == chunk.start + 1 for chunk in chunks):  # one kernel may write and read
-            listed = Counter(page for chunk in chunks for page in chunk.sequence.pages)
-            assert all(listed[slot(chunk.sequence, chunk.start)[0]] == 1 for chunk in chunks)
-        for sequence, _, stop, *_ in chunks:
-            for position in range(stop):
+            listed = Counter(page for chunk in chunks for page in chunk.sequence.tables[group].pages)
+            assert all(listed[slot(chunk.sequence, chunk.start)[1]] == 1 for chunk in chunks)
+        for sequence, start, stop, *_ in chunks:
+            first = kind.first_visible(start)
+            for position in range(first, stop):
                 assert self.slots[slot(sequence, position)] == tokens[sequence][: position + 1]
-        return {chunk.sequence: next_token(tokens[chunk.sequence]) for chunk in chunks if chunk.samples}
+            given_up = [page == null_page for page in sequence.tables[group].pages]
+            assert given_up == [index < first // PAGE for index in range(len(given_up))]
 
 
-def simulate(seed):
-    simulation = Simulation(seed)
+def simulate(seed, kinds):
+    simulation = Simulation(seed, kinds)
     for _ in range(120):
         if simulation.random.random() < 0.3:
             simulation.arrive()
@@ -98,18 +118,17 @@ def simulate(seed):
     return simulation
 
 
-@pytest.mark.parametrize("first_seed", range(0, 200, 50))
-def test_no_page_leaks_or_is_shared_wrongly(first_seed):
-    runs = [simulate(seed) for seed in range(first_seed, first_seed + 50)]
-    assert all(run.scheduler.pool.free == run.scheduler.pool.count for run in runs)
+@pytest.mark.parametrize("first_seed", range(0, 150, 50))
+@pytest.mark.parametrize("model", MODELS)
+def test_no_page_leaks_or_is_shared_wrongly(model, first_seed):
+    runs = [simulate(seed, MODELS[model]) for seed in range(first_seed, first_seed + 50)]
+    assert all(run.scheduler.cache.usage == 0 for run in runs)
     assert sum(run.scheduler.preemptions for run in runs) > 20
     assert sum(run.reused for run in runs) > 1000
 
 
 def test_a_decode_step_shares_no_page_that_it_fills():
-    scheduler = Scheduler(
-        pages=20, page_size=PAGE, max_sequences=4, token_budget=PAGE - 1, prefix_caching=True
-    )
+    scheduler = new_scheduler({FULL: 20}, token_budget=PAGE - 1)
     scheduler.add(Sequence([7] * PAGE, max_length=20))
     scheduler.schedule()
     scheduler.add(Sequence([7] * PAGE + [9], max_length=20))
@@ -117,7 +136,7 @@ def test_a_decode_step_shares_no_page_that_it_fills():
 
 
 def test_equal_pages_after_different_prefixes_are_not_shared():
-    scheduler = Scheduler(pages=20, page_size=PAGE, max_sequences=4, token_budget=99, prefix_caching=True)
+    scheduler = new_scheduler({FULL: 20}, token_budget=99)
     first, other, same = ([lead] * PAGE + [7] * PAGE + [9] for lead in (1, 2, 1))
     for prompt in (first, other, same):
         scheduler.add(Sequence(prompt, max_length=20))

@@ -45,8 +45,7 @@ def preemptions(llm):
 
 
 def pages_in_use(llm):
-    pool = scheduler_of(llm).pool
-    return pool.count - pool.free
+    return sum(pool.count - pool.free for pool in scheduler_of(llm).cache.pools)
 
 
 def context_length(llm):

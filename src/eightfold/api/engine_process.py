@@ -173,9 +173,8 @@ class _EngineLoop:
 
     def _report(self) -> None:
         scheduler = self._engine.scheduler
-        cache_usage = 1 - scheduler.pool.free / scheduler.pool.count
         stats = SchedulerStats(
-            len(scheduler.running), len(scheduler.waiting), cache_usage, scheduler.preemptions
+            len(scheduler.running), len(scheduler.waiting), scheduler.cache.usage, scheduler.preemptions
         )
         if self._deltas or stats != self._reported_stats:
             self._channel.send(Report(self._deltas, stats))
@@ -190,7 +189,7 @@ def _describe(engine: Engine) -> EngineInfo:
         context=facts.context,
         eos_ids=facts.eos_ids,
         tokenizer_source=facts.tokenizer.source if facts.tokenizer else None,
-        pages=engine.scheduler.pool.count,
+        pages=engine.scheduler.cache.pools[0].count,
         page_size=PAGE_SIZE,
         sampling_defaults=engine.spec.sampling_defaults,
         plan={"device": str(engine.device), "plan": [row._asdict() for row in engine.plan.rows()]},

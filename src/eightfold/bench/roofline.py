@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 
 from eightfold.dispatch import Device
+from eightfold.kernels.attention.kv_cache import PAGE_SIZE
 from eightfold.kernels.common.fp8 import cdiv
+from eightfold.layers.cache_kind import FULL, LATENT
 from eightfold.layers.mla import MLAConfig
 from eightfold.layers.moe import MoE
 from eightfold.models.decoder import Decoder
@@ -48,7 +50,9 @@ class Roofline:
         self._peaks = peaks
         self._ranks = model.group.size
         self._linear_peak = peaks.fp8_flops if fp8 else peaks.flops
-        self._kv_bytes = model.cache_bytes_per_token
+        # Only layers that keep every token count, so that the time stays a lower bound.
+        whole = [group for group in model.cache_groups if group.kind in (FULL, LATENT)]
+        self._kv_bytes = sum(group.page_bytes for group in whole) // PAGE_SIZE
         self._weight_bytes = model.size
         # A step reads only a few rows of the embedding, unless the embedding is also the LM head.
         if not model.lm_head.is_embedding:

@@ -86,6 +86,10 @@ def _print_shares(shares: list["Share"]) -> None:
             else f"Fits: {gib(fit.weight_bytes)} of weights in {gib(fit.available_bytes)}, with room for "
             f"about {fit.kv_tokens:,} tokens of KV cache and a context of {fit.context:,}."
         )
+        if fit.fits and len(fit.cache_groups) > 1:
+            for group in fit.cache_groups:
+                size = f"{group['pages']:,} pages in {gib(group['bytes'])}"
+                verdict += f"\n  Cache group '{group['kind']}': {group['layers']} layers, {size}"
         ranks_by_text.setdefault(f"{listed}\n{plan}\n\n{verdict}", []).append(str(rank))
     for text, ranks in ranks_by_text.items():
         if len(shares) > 1:

@@ -18,6 +18,7 @@ from eightfold.engine.completion import Completion, make_completions
 from eightfold.engine.delta import Delta
 from eightfold.engine.distributed.launch import follow, start_control_plane
 from eightfold.engine.forks import register_engine
+from eightfold.engine.kv_cache.manager import CacheManager
 from eightfold.engine.lora_cache import LoraCache
 from eightfold.engine.runner.runner import LaunchedStep
 from eightfold.engine.scheduler import Scheduler
@@ -55,16 +56,20 @@ class Engine:
             self._control = start_control_plane(spec, options)
             weakref.finalize(self, self._control.close)
             try:
-                self.runner, self.plan, self.limits, pages = start(spec, options, self._control)
+                self.runner, self.plan, self.limits = start(spec, options, self._control)
             except BaseException as error:
                 self._control.abort(error)
                 raise
-        self.scheduler = Scheduler(
-            pages=pages,
+        cache = CacheManager(
+            self.runner.pages,
             page_size=PAGE_SIZE,
-            max_sequences=self.limits.sequences,
             token_budget=self.limits.tokens,
             prefix_caching=options.enable_prefix_caching,
+        )
+        self.scheduler = Scheduler(
+            cache,
+            max_sequences=self.limits.sequences,
+            token_budget=self.limits.tokens,
             max_adapters=options.max_loras,
         )
         self._adapters = LoraCache(self.runner.model, options.max_cpu_loras or options.max_loras)

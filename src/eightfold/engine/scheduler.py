@@ -5,33 +5,21 @@ uncomputed tokens as the budget allows. The scheduler runs one step ahead of the
 sampled token before it knows which token that is.
 """
 
-import hashlib
 import time
-from array import array
 from collections import OrderedDict
 
-from eightfold.engine.kv_cache import PagePool
+from eightfold.engine.kv_cache.manager import CacheManager
 from eightfold.engine.sequence import Chunk, Sequence
 
 
 class Scheduler:
     def __init__(
-        self,
-        *,
-        pages: int,
-        page_size: int,
-        max_sequences: int,
-        token_budget: int,
-        prefix_caching: bool,
-        max_adapters: int = 1,
+        self, cache: CacheManager, *, max_sequences: int, token_budget: int, max_adapters: int = 1
     ) -> None:
-        """The pages must hold the longest sequence, so that the oldest one can always finish."""
-        self.pool = PagePool(pages)
+        self.cache = cache
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: list[Sequence] = []
         self.preemptions = 0
-        self._page_size = page_size
-        self._prefix_caching = prefix_caching
         self._max_sequences = max_sequences
         self._token_budget = token_budget
         self._max_adapters = max_adapters
@@ -51,11 +39,11 @@ class Scheduler:
             del self.waiting[sequence]
         else:
             self.running.remove(sequence)
-            self._release(sequence)
+            self.cache.release(sequence)
 
     def clear(self) -> None:
         """Drops every sequence, and forgets what the pages hold."""
-        self.pool = PagePool(self.pool.count)
+        self.cache.clear()
         self.waiting.clear()
         self.running.clear()
 
@@ -64,6 +52,7 @@ class Scheduler:
         chunks: list[Chunk] = []
         budget = self._token_budget
         preemptions = self.preemptions
+        self.cache.trim(self.running)
         for sequence in self.running:  # preemption shortens this list from its end
             count = min(sequence.length - sequence.computed, budget)
             if count == 0 or sequence.length >= sequence.max_length:
@@ -85,14 +74,11 @@ class Scheduler:
         sequence.pending -= 1
         sequence.token_ids.append(token)
 
-    def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self._page_size)
-
     def _make_room(self, sequence: Sequence, tokens: int) -> bool:
         """Preempts the youngest sequences until `tokens` fit. False if `sequence` itself was preempted."""
-        while self._pages_for(tokens) - len(sequence.pages) > self.pool.free:
+        while not self.cache.has_room(sequence, tokens):
             victim = self.running.pop()
-            self._release(victim)
+            self.cache.release(victim)
             self.waiting[victim] = None
             self.waiting.move_to_end(victim, last=False)
             self.preemptions += 1
@@ -126,20 +112,8 @@ class Scheduler:
         if len(self.running) >= self._max_sequences:
             return False
         sequence = self._next_in_line()
-        if sequence is None:
+        if sequence is None or not self.cache.admit(sequence):
             return False
-        cached = []
-        if self._prefix_caching and not sequence.prompt_logprobs_left:  # cached tokens yield no logprobs
-            # The last token is always computed, as its logits are needed.
-            cached = self.pool.find(self._digests(sequence, (sequence.length - 1) // self._page_size))
-        shared = sum(self.pool.ref_counts[page] > 0 for page in cached)  # these take no free page
-        if self._pages_for(sequence.length) - shared > self.pool.free:
-            return False
-        for page in cached:
-            self.pool.share(page)
-        sequence.pages.extend(cached)
-        sequence.offered_pages = len(cached)
-        sequence.computed = len(cached) * self._page_size
         if sequence.cached_tokens is None:  # it is admitted for the first time
             sequence.cached_tokens = sequence.computed
             sequence.admitted = time.monotonic()
@@ -150,11 +124,7 @@ class Scheduler:
     def _advance(self, sequence: Sequence, count: int) -> Chunk:
         start = sequence.computed
         stop = start + count
-        while len(sequence.pages) < self._pages_for(stop):
-            sequence.pages.append(self.pool.allocate())
-        # Each layer writes a whole step's keys before it reads any, so pages can be shared at once.
-        # But a decode step may do both in one kernel, so a page that a single token fills must wait.
-        self._cache_full_pages(sequence, stop if count > 1 else start)
+        self.cache.extend(sequence, stop)
         sequence.computed = stop
 
         # Row p predicts token p + 1, so this chunk yields prompt logprobs up to and including `stop`.
@@ -164,32 +134,3 @@ class Scheduler:
         samples = stop == sequence.length
         sequence.pending += samples
         return Chunk(sequence, start, stop, samples, logprob_positions)
-
-    def _release(self, sequence: Sequence) -> None:
-        self._cache_full_pages(sequence, sequence.computed)
-        # Later pages are released first, and so evicted first: they are useless without the earlier ones.
-        for page in reversed(sequence.pages):
-            self.pool.release(page)
-        del sequence.pages[:]
-        sequence.computed = 0
-        sequence.offered_pages = 0
-
-    def _cache_full_pages(self, sequence: Sequence, tokens: int) -> None:
-        """Offers the prefix cache the pages that the sequence's first `tokens` tokens fill."""
-        full = min(tokens, len(sequence.token_ids)) // self._page_size
-        if self._prefix_caching and full > sequence.offered_pages:
-            digests = self._digests(sequence, full)
-            for index in range(sequence.offered_pages, full):
-                self.pool.cache_page(sequence.pages[index], digests[index])
-            sequence.offered_pages = full
-
-    def _digests(self, sequence: Sequence, pages: int) -> list[bytes]:
-        """The hash is cryptographic, since a collision would hand one user another's context."""
-        digests = sequence.digests
-        size = self._page_size
-        for index in range(len(digests), pages):
-            tokens = array("i", sequence.token_ids[index * size : (index + 1) * size])
-            # The first byte differs, so that no salt can imitate a page's digest.
-            before = b"p" + digests[-1] if digests else b"s" + sequence.salt
-            digests.append(hashlib.sha256(before + tokens.tobytes()).digest())
-        return digests[:pages]

@@ -8,6 +8,15 @@ from eightfold.config.sampling_params import SamplingParams
 from eightfold.engine.constraint import Constraint
 
 
+@dataclass(slots=True)
+class PageTable:
+    """A sequence's pages in one cache group. All of a sequence's tables are equally long."""
+
+    pages: "array[int]"
+    first: int = 0  # the entries before this one are the null page
+    offered: int = 0  # how many entries were offered to the prefix cache
+
+
 @dataclass(eq=False)
 class Sequence:
     token_ids: list[int]  # the prompt, then the output as far as the host has seen it
@@ -30,9 +39,8 @@ class Sequence:
     # While it waits for a LoRA slot: the last `arrival` that may overtake it.
     last_overtaker: int | None = None
     adapter_slot: int = -1  # its LoRA slot in the latest step that it is in
-    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    tables: list[PageTable] = field(default_factory=list)  # while it runs, one for each cache group
     digests: list[bytes] = field(default_factory=list)  # hash of each full page and all pages before it
-    offered_pages: int = 0  # how many of its pages were offered to the prefix cache
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.token_ids)

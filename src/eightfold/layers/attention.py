@@ -20,9 +20,10 @@ from eightfold.kernels.attention.rope.op import (
     Temperature,
     ZeroBasedTemperature,
 )
+from eightfold.layers.cache_kind import FULL, CacheKind
 from eightfold.layers.linear import Linear
 from eightfold.layers.lora import LoraTarget
-from eightfold.layers.step import Step, StepKind
+from eightfold.layers.step import CacheSpec, Step, StepKind
 from eightfold.parallel import Group
 
 
@@ -35,6 +36,10 @@ class AttentionConfig(NamedTuple):
     rope: Literal["halves", "interleaved", "none"] = "halves"
     temperature: Temperature | None = None
     chunk: int | None = None  # a query sees only the keys in its own chunk of this many positions
+
+    @property
+    def cache_kind(self) -> CacheKind:
+        return CacheKind("chunk", self.chunk) if self.chunk else FULL
 
 
 class AttentionNames(NamedTuple):
@@ -120,6 +125,7 @@ class Attention:
         self._layer = layer
         self._config = config
         self._shape = local_shape(shape, source.group)
+        self.cache = CacheSpec(config.cache_kind, self._shape, layer)
         self._qk_norm_eps = qk_norm_eps
         self._rope = RopeProblem(
             **vars(self._shape),
@@ -178,8 +184,9 @@ class Attention:
             assert step.cos_sin is not None
             rotation = Rotation(step.cos_sin, interleaved=self._config.rope == "interleaved")
         cache = step.caches[self._layer]
-        return qkv, rotation, step.positions, step.slots, cache, self._qk_norm, self._config.temperature
+        slots = step.slots[self.cache.kind]
+        return qkv, rotation, step.positions, slots, cache, self._qk_norm, self._config.temperature
 
     def _attention_arguments(self, q: Tensor, step: Step) -> tuple[Any, ...]:
         scale = self._shape.head_size**-0.5
-        return q, step.caches[self._layer], step.batch, scale, self._config.chunk
+        return q, step.caches[self._layer], step.batches[self.cache.kind], scale, self._config.chunk

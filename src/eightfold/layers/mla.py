@@ -17,10 +17,11 @@ from eightfold.kernels.attention.op import AttentionProblem
 from eightfold.kernels.attention.rope.op import Rotation
 from eightfold.kernels.mla.op import MLA_ATTENTION, MLA_CACHE, MLA_OUTPUT, MLA_QUERY, MLAProblem
 from eightfold.layers.attention import declare_cache_scales, local_shape
+from eightfold.layers.cache_kind import LATENT
 from eightfold.layers.linear import Linear
 from eightfold.layers.lora import LoraTarget
 from eightfold.layers.mla_lora import MLALora
-from eightfold.layers.step import Step, StepKind
+from eightfold.layers.step import CacheSpec, Step, StepKind
 
 _NORM_EPS = 1e-6  # of the two latents' norms, whatever the config's rms_norm_eps
 
@@ -66,6 +67,7 @@ class MLA:
         self._layer = layer
         self._config = config
         self._shape = local_shape(shape, source.group)
+        self.cache = CacheSpec(LATENT, self._shape, layer)
         share = source.group.share
         q_rank = config.q_lora_rank
 
@@ -146,10 +148,10 @@ class MLA:
     def _cache_arguments(self, qkv: Tensor, step: Step) -> tuple[Any, ...]:
         cache = step.caches[self._layer]
         norms = self._q_norm, self._kv_norm, _NORM_EPS
-        return qkv, self._rotation(step), step.positions, step.slots, cache, *norms
+        return qkv, self._rotation(step), step.positions, step.slots[LATENT], cache, *norms
 
     def _query_arguments(self, q: Tensor, step: Step) -> tuple[Any, ...]:
         return q, self._key_weight, self._rotation(step), step.positions
 
     def _attention_arguments(self, q_rope: Tensor, q_latent: Tensor, step: Step) -> tuple[Any, ...]:
-        return q_rope, q_latent, step.caches[self._layer], step.batch, self._config.scale
+        return q_rope, q_latent, step.caches[self._layer], step.batches[LATENT], self._config.scale

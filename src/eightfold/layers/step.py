@@ -1,13 +1,22 @@
-"""What layers know of an engine step."""
+"""What layers know of an engine step, and what they ask of its caches."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from eightfold.dispatch import Bucket
-from eightfold.kernels.attention.kv_cache import KVCache, PagedBatch
+from eightfold.kernels.attention.kv_cache import AttentionShape, KVCache, PagedBatch
+from eightfold.layers.cache_kind import CacheKind
 from eightfold.layers.sequence_parallel import SequenceParallel
+
+
+class CacheSpec(NamedTuple):
+    """The cache that a mixer needs."""
+
+    kind: CacheKind
+    shape: AttentionShape  # on this rank
+    owner: int  # the mixer's own layer, or an earlier one of the same kind and shape whose cache it reads
 
 
 class StepKind(NamedTuple):
@@ -22,8 +31,9 @@ class Step(NamedTuple):
     """Whatever varies between replays of a CUDA graph is in a tensor."""
 
     positions: Tensor  # int32 [tokens]
-    slots: Tensor  # int32 [tokens]: the cache slot for each token's key and value; -1 for padding
-    batch: PagedBatch
+    # These two have an entry for each cache group.
+    slots: Mapping[CacheKind, Tensor]  # int32 [tokens]: where each token's key and value go; -1 for padding
+    batches: Mapping[CacheKind, PagedBatch]
     decode_only: bool
     adapters: Tensor | None = None  # int32 [tokens]: each row's LoRA slot, or -1; None without LoRA
     # The decoder fills in the rest.

@@ -11,7 +11,7 @@ from eightfold.layers.lora import LoraTarget
 from eightfold.layers.mlp import GatedMLP
 from eightfold.layers.moe import MoE
 from eightfold.layers.norm import AddNorm
-from eightfold.layers.step import StepKind
+from eightfold.layers.step import CacheSpec, StepKind
 
 
 class Mixer(Protocol):
@@ -20,6 +20,7 @@ class Mixer(Protocol):
     qkv_proj: Linear
     o_proj: Linear
     lora_targets: list[LoraTarget]
+    cache: CacheSpec
     cache_scales: Tensor | None
 
     def load(self) -> None: ...

@@ -52,14 +52,6 @@ class ModelConfig:
             return "Sliding-window attention"
         return "Dual-chunk attention"
 
-    @property
-    def chunks(self) -> list[int | None]:
-        """For each layer, the size of the chunks that its attention stays within."""
-        return [
-            layer.attention.chunk if isinstance(layer.attention, AttentionConfig) else None
-            for layer in self.layers
-        ]
-
     def cache_shape(self, dtype: torch.dtype, fp8: bool) -> AttentionShape:
         return AttentionShape(
             dtype=dtype,

@@ -1,24 +1,24 @@
 """The decoder that every family shares."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Plan
 from eightfold.dispatch.chain import Chain, Link, Node
-from eightfold.kernels.attention.kv_cache import PAGE_SIZE, KVCache
+from eightfold.kernels.attention.kv_cache import KVCache
 from eightfold.kernels.fusions import bind_chain
 from eightfold.kernels.gemm.op import BUCKETS, bucket_index
 from eightfold.kernels.rowwise.op import TokenIds
 from eightfold.kernels.sampling.bindings import SamplingOps
 from eightfold.kernels.sampling.op import LogitsProblem
-from eightfold.layers.attention import local_shape
+from eightfold.layers.cache_kind import CacheKind
 from eightfold.layers.embedding import Embedding, LMHead
 from eightfold.layers.norm import AddNorm
 from eightfold.layers.step import Step, StepKind
 from eightfold.models.block import Communication
+from eightfold.models.caches import cache_groups, new_caches
 from eightfold.models.communication import AllReduce, GatherScatter
 from eightfold.models.config import ModelConfig
 from eightfold.models.families import FAMILIES
@@ -46,6 +46,7 @@ class Decoder:
         require_even_split(config, source.group.size, parallel)
         self.config = config
         self.dtype = source.dtype
+        self.fp8_cache = fp8_cache
         self.device = source.device
         self.group = source.group
         self.parallel = _TENSOR_PARALLEL_ONLY
@@ -64,7 +65,6 @@ class Decoder:
         self.lm_head = LMHead(source, names.head, config.vocabulary, config.hidden, tied_to)
 
         whole_shape = config.cache_shape(self.dtype, fp8_cache)
-        self.cache_shape = local_shape(whole_shape, self.group)
         self.blocks = [
             self._family.build_block(
                 BlockParts(
@@ -73,6 +73,7 @@ class Decoder:
             )
             for index in range(len(config.layers))
         ]
+        self.cache_groups = cache_groups([block.mixer for block in self.blocks])
         self.norm = AddNorm(source, names.norm, config.hidden, config.norm_eps, config.zero_centered_norms)
         source.finish(self._is_unused)
         self.size = source.size
@@ -122,25 +123,9 @@ class Decoder:
         """What such a step runs, in order."""
         return self._chain_for(tokens, decode_only).links()
 
-    @property
-    def cache_bytes_per_token(self) -> int:
-        return len(self.blocks) * self.cache_shape.bytes_per_token
-
-    def new_caches(self, pages: int) -> list[KVCache]:
-        """One for each layer, uninitialized."""
-        shape = self.cache_shape
-        device = self.device.torch
-        outer_sizes = len(self.blocks), pages, PAGE_SIZE, shape.kv_heads
-        keys = torch.empty((*outer_sizes, shape.head_size), dtype=shape.cache_dtype, device=device)
-        values = torch.empty((*outer_sizes, shape.value_size), dtype=shape.cache_dtype, device=device)
-        caches = []
-        for layer, block in enumerate(self.blocks):
-            scales = None
-            if shape.fp8_cache:
-                stored = block.mixer.cache_scales
-                scales = (torch.ones(2, shape.kv_heads) if stored is None else stored).to(device)
-            caches.append(KVCache(keys[layer], values[layer], scales))
-        return caches
+    def new_caches(self, pages: Mapping[CacheKind, int]) -> list[KVCache]:
+        """One for each layer."""
+        return new_caches([block.mixer for block in self.blocks], pages, self.device.torch)
 
     def _nodes(self, kind: StepKind) -> list[Node]:
         """The whole forward pass is one chain, so a fusion can reach from one block into the next."""

@@ -64,14 +64,15 @@ class Runner:
         self._limits = limits
         self._device = model.device.torch
         self.shapes = Shapes(limits.sequences, limits.tokens)
-        self.buffer = StepBuffer(
-            limits.sequences, limits.tokens, limits.context, self._device, lora=model.adapters is not None
-        )
+        self._kinds = [group.kind for group in model.cache_groups]
+        self.buffer = StepBuffer(limits, self._kinds, self._device, lora=model.adapters is not None)
         self._sampler = Sampler(model.sampling, limits.sequences, model.config.vocabulary, seed, self._device)
-        self.allocate_cache(pages=1)  # enough for steps of nothing but padding
+        self.allocate_cache([1 for _ in self._kinds])  # enough for steps of nothing but padding
 
-    def allocate_cache(self, pages: int) -> None:
-        self.caches = self.model.new_caches(pages)
+    def allocate_cache(self, pages: list[int]) -> None:
+        """`pages` has a count for each of the model's cache groups."""
+        self.pages = dict(zip(self._kinds, pages, strict=True))
+        self.caches = self.model.new_caches(self.pages)
 
     def warm_up(self) -> None:
         """Runs every bound kernel once, and the largest step, so that nothing is left to compile."""

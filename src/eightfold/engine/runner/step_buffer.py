@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_left
-from itertools import accumulate
+from functools import lru_cache
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -10,10 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from eightfold.engine.runner.limits import Limits
 from eightfold.engine.sequence import Chunk
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE, PagedBatch
 from eightfold.kernels.common.fp8 import cdiv
 from eightfold.kernels.rowwise.op import TokenIds
+from eightfold.layers.cache_kind import CacheKind
 from eightfold.layers.step import Step
 
 LARGEST_GRAPH = 512
@@ -60,20 +62,20 @@ Column = TypeVar("Column")
 
 
 class _Sections(NamedTuple, Generic[Column]):
-    """The parts of the buffer, in order."""
+    """The parts of the buffer, in order. A list has a part for each cache group."""
 
     # An entry for each token:
     token_ids: Column  # 0 where only the device knows the id yet
     token_source: Column  # where in the buffer the id is: in token_ids, or among the last step's samples
     positions: Column
-    slots: Column  # where in the KV cache the token is written; -1 for padding
+    slots: list[Column]  # where in the KV cache the token is written; -1 for padding
     adapters: Column  # its LoRA slot. Empty without LoRA
     # An entry for each sequence:
     query_start: Column  # and one more entry, for the end of the last sequence
     lengths: Column
-    page_start: Column
+    page_start: list[Column]
     sampled_rows: Column
-    # Every sequence's page table. It comes last, so that only the part in use is copied.
+    # Every sequence's page tables. They come last, so that only the part in use is copied.
     pages: Column
 
 
@@ -81,19 +83,40 @@ def aligned(count: int) -> int:
     return cdiv(count, 4) * 4  # Triton compiles another binary for a pointer that is not 16-byte aligned
 
 
-def _offsets(shape: Shape, lora: bool) -> list[int]:
-    """Where each section starts."""
-    adapters = shape.tokens if lora else 0
-    sizes = [shape.tokens] * 4 + [adapters] + [shape.sequences + 1] * 4
-    return [0, *accumulate(map(aligned, sizes))]
+class _Layout:
+    """Where the sections lie for one shape."""
+
+    def __init__(self, shape: Shape, groups: int, lora: bool) -> None:
+        self.pages_start = 0
+        tokens = shape.tokens
+        sequences = shape.sequences
+        self._slices = _Sections(
+            token_ids=self._take(tokens),
+            token_source=self._take(tokens),
+            positions=self._take(tokens),
+            slots=[self._take(tokens) for _ in range(groups)],
+            adapters=self._take(tokens if lora else 0),
+            query_start=self._take(sequences + 1),
+            lengths=self._take(sequences, spare=1),
+            page_start=[self._take(sequences, spare=1) for _ in range(groups)],
+            sampled_rows=self._take(sequences, spare=1),
+            pages=slice(self.pages_start, None),
+        )
+
+    def split(self, buffer: Any) -> _Sections[Any]:
+        """Views of a NumPy array or of a tensor."""
+        return _Sections._make(
+            [buffer[part] for part in where] if isinstance(where, list) else buffer[where]
+            for where in self._slices
+        )
+
+    def _take(self, size: int, spare: int = 0) -> slice:
+        start = self.pages_start
+        self.pages_start += aligned(size + spare)
+        return slice(start, start + size)
 
 
-def _split(buffer: Any, shape: Shape, lora: bool) -> _Sections[Any]:
-    """Views of a NumPy array or of a tensor."""
-    adapters = shape.tokens if lora else 0
-    sizes = [shape.tokens] * 4 + [adapters, shape.sequences + 1] + [shape.sequences] * 3 + [len(buffer)]
-    views = [buffer[start : start + size] for start, size in zip(_offsets(shape, lora), sizes, strict=True)]
-    return _Sections(*views)
+_layout = lru_cache(maxsize=256)(_Layout)
 
 
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:
@@ -110,36 +133,40 @@ class StepBuffer:
     """The last step's samples come before the sections, so a step can use them before the host reads them."""
 
     def __init__(
-        self, max_sequences: int, token_budget: int, context: int, device: torch.device, lora: bool = False
+        self, limits: Limits, kinds: list[CacheKind], device: torch.device, lora: bool = False
     ) -> None:
-        self._sections_start = aligned(max_sequences)
+        self._sections_start = aligned(limits.sequences)
+        self._kinds = kinds
         self._lora = lora
-        sections_size = _offsets(Shape(token_budget, max_sequences + 1, False), lora)[-1]
-        size = self._sections_start + sections_size + max_sequences * cdiv(context, PAGE_SIZE)
+        largest = _Layout(Shape(limits.tokens, limits.sequences + 1, False), len(kinds), lora)
+        tables_size = len(kinds) * limits.sequences * cdiv(limits.context, PAGE_SIZE)
+        size = self._sections_start + largest.pages_start + tables_size
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
         self.length = 0  # of the part that the last step uses
 
     def fill(self, shape: Shape, chunks: list[Chunk]) -> None:
         """Rows and sequences beyond the chunks' become padding."""
         ids = array("i")
-        pages = array("i")
-        page_start = []
         pending = {}  # for each row whose token the host has not read, its index among the last samples
         for sequence, start, stop, *_ in chunks:
             ids.extend(sequence.token_ids[start:stop])
             if stop > len(sequence.token_ids):
                 pending[len(ids)] = sequence.pending_row
                 ids.append(0)
-            page_start.append(len(pages))
-            pages.extend(sequence.pages)
+        pages = array("i")
+        page_starts: list[list[int]] = [[] for _ in self._kinds]
+        for group, starts in enumerate(page_starts):
+            for chunk in chunks:
+                starts.append(len(pages))
+                pages.extend(chunk.sequence.tables[group].pages)
 
-        host = np.zeros(_offsets(shape, self._lora)[-1] + len(pages), dtype=np.int32)
-        sections = _split(host, shape, self._lora)
+        layout = self._layout_of(shape)
+        host = np.zeros(layout.pages_start + len(pages), dtype=np.int32)
+        sections = layout.split(host)
         tokens = len(ids)
         count = len(chunks)
         sections.token_ids[:tokens] = ids
         sections.pages[:] = pages
-        sections.page_start[:count] = page_start
         sections.token_source[:] = self._sections_start + np.arange(shape.tokens)
         sections.token_source[list(pending)] = list(pending.values())
 
@@ -152,10 +179,12 @@ class StepBuffer:
         sections.sampled_rows[: len(sampled)] = sampled
 
         positions = np.arange(tokens) + np.repeat(sections.lengths[:count] - ends, queries)
-        page_indices = np.repeat(sections.page_start[:count], queries) + positions // PAGE_SIZE
         sections.positions[:tokens] = positions
-        sections.slots[:tokens] = sections.pages[page_indices] * PAGE_SIZE + positions % PAGE_SIZE
-        sections.slots[tokens:] = -1
+        for starts, page_start, slots in zip(page_starts, sections.page_start, sections.slots, strict=True):
+            page_start[:count] = starts
+            page_indices = np.repeat(page_start[:count], queries) + positions // PAGE_SIZE
+            slots[:tokens] = sections.pages[page_indices] * PAGE_SIZE + positions % PAGE_SIZE
+            slots[tokens:] = -1
         if self._lora:
             sections.adapters[:tokens] = np.repeat([chunk.sequence.adapter_slot for chunk in chunks], queries)
             sections.adapters[tokens:] = -1
@@ -169,9 +198,13 @@ class StepBuffer:
     def inputs(self, shape: Shape) -> tuple[TokenIds, Step]:
         """The token ids and the step that the model takes."""
         view = self._view(shape)
-        batch = PagedBatch(view.query_start, view.lengths, view.page_start, view.pages)
+        slots = dict(zip(self._kinds, view.slots, strict=True))
+        batches = {
+            kind: PagedBatch(view.query_start, view.lengths, page_start, view.pages)
+            for kind, page_start in zip(self._kinds, view.page_start, strict=True)
+        }
         adapters = view.adapters if self._lora else None
-        step = Step(view.positions, view.slots, batch, shape.decode_only, adapters)
+        step = Step(view.positions, slots, batches, shape.decode_only, adapters)
         return TokenIds(self._buffer, view.token_source), step
 
     def sampled_rows(self, shape: Shape, count: int) -> Tensor:
@@ -182,4 +215,7 @@ class StepBuffer:
         return torch.clamp(tokens, min=0, out=self._buffer[: len(tokens)])
 
     def _view(self, shape: Shape) -> _Sections[Tensor]:
-        return _split(self._buffer[self._sections_start :], shape, self._lora)
+        return self._layout_of(shape).split(self._buffer[self._sections_start :])
+
+    def _layout_of(self, shape: Shape) -> _Layout:
+        return _layout(shape, len(self._kinds), self._lora)

@@ -104,6 +104,7 @@ class Fit(NamedTuple):
     kv_tokens: int  # an estimate, as no step has been measured
     context: int
     problem: str | None
+    cache_groups: list[dict[str, Any]]  # each one's kind, layers, pages and bytes
 
 
 class Share(NamedTuple):
@@ -129,16 +130,23 @@ def examine(options: EngineOptions, device: Device) -> list[Share]:
 
     def fit(model: Decoder) -> Fit:
         problem = None
-        pages = context = 0
+        pages = [0 for _ in model.cache_groups]
+        context = 0
         try:
             if not device.absent:
                 local_devices(options, device)  # raises if there are too few GPUs
-            budget.require_fit(model, spec.could_be_quantized)
+            budget.require_fit(model, limits, spec.could_be_quantized)
             pages = budget.estimate_pages(model, limits)
             context = budget.fit_context(model, limits, pages)
         except EightfoldError as error:
             problem = str(error)
-        return Fit(problem is None, model.size, budget.allowed, pages * PAGE_SIZE, context, problem)
+        groups = [
+            {"kind": str(kind), "layers": layers, "pages": count, "bytes": count * page_bytes}
+            for (kind, layers, page_bytes), count in zip(model.cache_groups, pages, strict=True)
+        ]
+        return Fit(
+            problem is None, model.size, budget.allowed, pages[0] * PAGE_SIZE, context, problem, groups
+        )
 
     one_of_each_size = {model.size: model for model in models}
     fits = {weight_bytes: fit(model) for weight_bytes, model in one_of_each_size.items()}

@@ -13,9 +13,9 @@ from eightfold.console import gib, notice
 from eightfold.dispatch import Device
 from eightfold.engine.runner import sampler
 from eightfold.engine.runner.limits import Limits
+from eightfold.engine.startup.cache_sizes import CacheSizes
 from eightfold.errors import EightfoldError
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE
-from eightfold.kernels.common.fp8 import cdiv
 from eightfold.models.decoder import Decoder
 
 _NUMA_NODES = Path("/sys/devices/system/node")
@@ -52,10 +52,11 @@ class MemoryBudget:
         gc.collect()  # an engine that was dropped may still hold its cache
         torch.cuda.empty_cache()
 
-    def require_fit(self, model: Decoder, can_quantize: bool) -> None:
+    def require_fit(self, model: Decoder, limits: Limits, can_quantize: bool) -> None:
         """Refuses a model that cannot fit, from its declared tensors alone."""
-        pages = max(cdiv(self._options.max_model_len or 1, PAGE_SIZE), self._requested_pages(model) or 0)
-        needed = model.size + pages * _page_bytes(model)
+        sizes = CacheSizes(model.cache_groups, limits)
+        one_sequence = sizes.one_sequence(self._options.max_model_len or 1)
+        needed = model.size + max(sizes.bytes_of(one_sequence), sizes.bytes_of(self._requested_pages(sizes)))
         if needed <= self.allowed:
             return
         who = "Each rank" if self._options.tensor_parallel_size > 1 else "The model"
@@ -69,9 +70,9 @@ class MemoryBudget:
         remedies = []
         ranks = self._options.tensor_parallel_size
         if model.size < self.allowed:
-            chosen = self._requested_pages(model) is not None
+            chosen = self._size_is_chosen
             remedies.append("a smaller --kv-cache-memory-bytes" if chosen else "a lower --max-model-len")
-            if not chosen and not model.cache_shape.fp8_cache:
+            if not chosen and not model.fp8_cache:
                 remedies.append("--kv-cache-dtype fp8")
         if model.adapters:
             remedies.append(f"a lower --max-loras or --max-lora-rank (now {gib(model.adapters.size)})")
@@ -92,9 +93,12 @@ class MemoryBudget:
 
     def largest_possible_context(self, model: Decoder, limits: Limits) -> int:
         """Rope's table is sized by the context before the KV cache exists, so this cuts it early."""
-        max_pages = self._pages_in(self.allowed - model.size, model, limits, step_bytes=0)
+        if self._options.max_model_len:
+            return limits.context
+        pages = self._pages_in(self.allowed - model.size, model, limits, step_bytes=0)
+        held = CacheSizes(model.cache_groups, limits).longest_sequence(pages)
         # One page too many, so that `fit_context` makes the final cut and gives the notice.
-        return min(limits.context, self._options.max_model_len or (max_pages + 1) * PAGE_SIZE)
+        return min(limits.context, held + PAGE_SIZE)
 
     def measure(self, largest_step: Callable[[], None]) -> int:
         """The bytes of GPU memory that a step takes while it runs."""
@@ -104,8 +108,8 @@ class MemoryBudget:
         torch.cuda.empty_cache()
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
-    def count_pages(self, model: Decoder, limits: Limits, step_bytes: int) -> int:
-        """The size of the KV cache. Call it with the weights loaded and a step measured."""
+    def count_pages(self, model: Decoder, limits: Limits, step_bytes: int) -> list[int]:
+        """The size of each cache group's pool. Call it with the weights loaded and a step measured."""
         left = self.allowed - model.size
         if self._device.is_gpu:
             taken = torch.cuda.memory_allocated() - self._in_use_before
@@ -113,7 +117,7 @@ class MemoryBudget:
             left = min(self.allowed - taken, free // self._ranks_on_device)
         return self._pages_in(left, model, limits, step_bytes)
 
-    def estimate_pages(self, model: Decoder, limits: Limits) -> int:
+    def estimate_pages(self, model: Decoder, limits: Limits) -> list[int]:
         """`count_pages` from the config alone."""
         step_bytes = limits.tokens * model.config.widest_step * model.dtype.itemsize
         left = self.allowed - model.size
@@ -121,48 +125,50 @@ class MemoryBudget:
             left -= sampler.state_bytes(limits, model.config.vocabulary)
         return self._pages_in(left, model, limits, step_bytes)
 
-    def _pages_in(self, left: int, model: Decoder, limits: Limits, step_bytes: int) -> int:
+    def _pages_in(self, left: int, model: Decoder, limits: Limits, step_bytes: int) -> list[int]:
         """The pages that fit in `left` bytes beside a step, but no more than sequences could ever fill."""
-        requested = self._requested_pages(model)
-        if requested is not None:
-            return requested
+        sizes = CacheSizes(model.cache_groups, limits)
+        if self._size_is_chosen:
+            return self._requested_pages(sizes)
         if self._device.is_gpu:
             sampling = sampler.working_bytes(limits, model.config.vocabulary)
             room = left - int(_FRAGMENTATION * step_bytes) - sampling - _GRAPH_RESERVE
         else:
-            asked = cdiv(self._options.max_model_len or 1, PAGE_SIZE) * _page_bytes(model)
+            asked = sizes.bytes_of(sizes.one_sequence(self._options.max_model_len or 1))
             room = max(min(_CPU_CACHE, left), asked)
-        # A few contexts more than the sequences need, for the prefix cache.
-        useful = (limits.sequences + 16) * cdiv(limits.context, PAGE_SIZE)
-        return max(min(room // _page_bytes(model), useful), 0)
+        return sizes.within(room, self._options.max_model_len, ceilings=sizes.useful())
 
-    def fit_context(self, model: Decoder, limits: Limits, pages: int) -> int:
+    def fit_context(self, model: Decoder, limits: Limits, pages: list[int]) -> int:
         """The longest sequence that the pages hold. A length that the user asked for is never cut."""
-        held = pages * PAGE_SIZE
+        sizes = CacheSizes(model.cache_groups, limits)
+        held = sizes.longest_sequence(pages)
         if held >= limits.context:
             return limits.context
         remedy = "a larger --kv-cache-memory-bytes"
-        if self._requested_pages(model) is None and self._device.is_gpu:
+        if not self._size_is_chosen and self._device.is_gpu:
             remedy = (
                 "a higher --gpu-memory-utilization, or a lower --max-num-batched-tokens or --max-num-seqs"
             )
         wanted = self._options.max_model_len or model.config.longest_context
-        size = gib(cdiv(wanted, PAGE_SIZE) * _page_bytes(model))
+        size = gib(sizes.bytes_of(sizes.one_sequence(wanted)))
         shortfall = f"The KV cache holds {held} tokens, and a context of {wanted} needs {size}."
         if held == 0 or self._options.max_model_len:
             lower = f"--max-model-len {held}, or " if held else ""
             raise EightfoldError(f"{shortfall} Try {lower}{remedy}.")
+        if len(pages) > 1 and not self._options.num_gpu_blocks_override:
+            remedy = f"--max-model-len, which trades concurrent sequences for length, or {remedy}"
         notice(f"{shortfall} Sequences are limited to {held} tokens; for more, try {remedy}.")
         return held
 
-    def _requested_pages(self, model: Decoder) -> int | None:
-        if self._options.kv_cache_memory_bytes and not self._options.num_gpu_blocks_override:
-            return self._options.kv_cache_memory_bytes // _page_bytes(model)
-        return self._options.num_gpu_blocks_override
+    @property
+    def _size_is_chosen(self) -> bool:
+        return bool(self._options.num_gpu_blocks_override or self._options.kv_cache_memory_bytes)
 
-
-def _page_bytes(model: Decoder) -> int:
-    return PAGE_SIZE * model.cache_bytes_per_token
+    def _requested_pages(self, sizes: CacheSizes) -> list[int]:
+        """Zeros unless the user chose a size."""
+        if self._options.num_gpu_blocks_override:
+            return sizes.with_pages(self._options.num_gpu_blocks_override)
+        return sizes.within(self._options.kv_cache_memory_bytes or 0, self._options.max_model_len)
 
 
 def free_and_total(device: Device) -> tuple[int, int]:

@@ -37,7 +37,6 @@ class Started(NamedTuple):
     runner: Runner
     plan: Plan
     limits: Limits
-    pages: int
 
 
 def start(spec: ModelSpec, options: EngineOptions, control: ControlPlane) -> Started:
@@ -46,11 +45,11 @@ def start(spec: ModelSpec, options: EngineOptions, control: ControlPlane) -> Sta
     plan = new_plan(options, spec.device, tuned=options.nnodes == 1)
     limits = resolve_limits(options, spec.config, spec.device)
     budget = MemoryBudget(options, spec.device, control.ranks_on_device)
-    model = _declare(spec, options, budget)
+    model = _declare(spec, options, limits, budget)
     # Before the weights load, while the trials have the memory to themselves.
     _settle_on_all_ranks(plan, model, limits, control)
     budget.count_free()
-    budget.require_fit(model, spec.could_be_quantized)
+    budget.require_fit(model, limits, spec.could_be_quantized)
     contexts = control.exchange(budget.largest_possible_context(model, limits))
     limits = limits._replace(context=min(contexts))
     try:
@@ -107,13 +106,13 @@ def _settle_on_all_ranks(plan: Plan, model: Decoder, limits: Limits, control: Co
     require_same_plan(control, plan)
 
 
-def _declare(spec: ModelSpec, options: EngineOptions, budget: MemoryBudget) -> Decoder:
+def _declare(spec: ModelSpec, options: EngineOptions, limits: Limits, budget: MemoryBudget) -> Decoder:
     # First by the config alone, so that a model which cannot fit is not even downloaded.
     model = with_lora(spec.with_dummy_weights(options.seed), options)
-    budget.require_fit(model, spec.could_be_quantized)
+    budget.require_fit(model, limits, spec.could_be_quantized)
     if options.load_format != "dummy":
         model = with_lora(spec.with_stored_weights(), options)
-        budget.require_fit(model, spec.could_be_quantized)
+        budget.require_fit(model, limits, spec.could_be_quantized)
     return model
 
 
@@ -168,7 +167,7 @@ def _build_runner(
     step_bytes = budget.measure(runner.warm_up) if model.device.is_gpu else 0
     pages = budget.count_pages(model, limits, step_bytes)
     findings.raise_if_any()
-    pages = min(control.exchange(pages))
+    pages = [min(counts) for counts in zip(*control.exchange(pages), strict=True)]
     limits = limits._replace(context=budget.fit_context(model, limits, pages))
     runner.allocate_cache(pages)
     if graphs:
@@ -177,7 +176,7 @@ def _build_runner(
     needs_canary = model.device.is_gpu or any(binding.kernel.third_party for binding in plan)
     if any(control.exchange(needs_canary)):
         Canary(runner, plan, limits, findings).run()
-    return Started(runner, plan, limits, pages)
+    return Started(runner, plan, limits)
 
 
 def _capture(runner: Runner, findings: Findings) -> None:

@@ -81,6 +81,10 @@ class AttentionShape(Problem):
     def bytes_per_token(self) -> int:
         return self.kv_heads * (self.head_size + self.value_size) * self.cache_dtype.itemsize
 
+    @property
+    def page_bytes(self) -> int:
+        return PAGE_SIZE * self.bytes_per_token
+
     def describe(self) -> str:
         size = f"{self.latent}+{self.head_size}" if self.latent else self.head_size
         return f"{self.heads}/{self.kv_heads} heads of {size}" + (", FP8 cache" if self.fp8_cache else "")

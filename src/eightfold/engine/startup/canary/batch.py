@@ -1,11 +1,12 @@
 """The canary's made-up batch. Every step of it is cut to the engine's limits."""
 
+from array import array
 from collections.abc import Iterator
 from itertools import cycle
 from typing import NamedTuple
 
 from eightfold.engine.runner.limits import Limits
-from eightfold.engine.sequence import Chunk, Sequence
+from eightfold.engine.sequence import Chunk, PageTable, Sequence
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE
 from eightfold.kernels.common.fp8 import cdiv
 from eightfold.kernels.gemm.op import BUCKETS
@@ -21,10 +22,11 @@ class CanaryStep(NamedTuple):
 
 
 class CanaryBatch:
-    """It uses the first `pages` pages of the KV cache."""
+    """It uses the first `pages` pages of each cache group."""
 
     def __init__(self, model: Decoder, limits: Limits, pages: int) -> None:
         self._config = model.config
+        self._kinds = [group.kind for group in model.cache_groups]
         self._limits = limits
         self._pages = pages
         dummies = []
@@ -41,7 +43,7 @@ class CanaryBatch:
         for remaining in range(_DECODES, 0, -1):
             decodes = [_decode(sequence, sequence.length - remaining) for sequence in sequences]
             yield CanaryStep(decodes, every_layer=remaining == 1)
-        yield from self._far_steps(full_page=sequences[0].pages[0])
+        yield from self._far_steps(full_page=sequences[0].tables[0].pages[0])
         yield from self._prefill_in_each_bucket()
 
     def _short_sequences(self) -> list[Sequence]:
@@ -56,12 +58,12 @@ class CanaryBatch:
         return sequences
 
     def _far_steps(self, full_page: int) -> Iterator[CanaryStep]:
-        """A far position, and each border of chunked attention: once in a prefill, and once in decodes.
+        """A far position, and the end of the first chunk or window: in a prefill, and in decodes.
 
         The context before them is `full_page` over and over.
         """
         context = self._limits.context
-        attention_borders = [size for size in self._config.chunks if size]
+        attention_borders = [kind.span for kind in self._kinds if kind.span]
         for border in sorted({min(_FAR_POSITION, context - 2), *attention_borders}):
             length = border + 2
             if not PAGE_SIZE < length <= context or self._pages <= 3:
@@ -85,7 +87,10 @@ class CanaryBatch:
         token_ids = [7919 * (index + length) % self._config.vocabulary for index in range(length)]
         sequence = Sequence(token_ids, length)
         sequence.adapter = self._adapters[0]
-        sequence.pages.extend(pages[: cdiv(length, PAGE_SIZE)])
+        used = pages[: cdiv(length, PAGE_SIZE)]
+        for group in range(len(self._kinds)):
+            # Each group has other pages, so that reading another group's table shows.
+            sequence.tables.append(PageTable(array("i", [(page + group) % self._pages for page in used])))
         return sequence
 
 

@@ -37,8 +37,10 @@ class Canary:
         self._limits = limits
         self._findings = findings
         self._control = findings.control
+        self._pages = min(_PAGES, *runner.pages.values())
         self._caches = [
-            KVCache(keys[:_PAGES], values[:_PAGES], scales) for keys, values, scales in runner.caches
+            KVCache(keys[: self._pages], values[: self._pages], scales)
+            for keys, values, scales in runner.caches
         ]
 
     def run(self) -> None:
@@ -48,7 +50,7 @@ class Canary:
                 part.fill_(torch.nan)  # a kernel that reads an unwritten slot then gives NaN
         repeat = RepeatCheck(self._runner, self._plan, self._findings, self._forward)
         wiring = WiringCheck(self._runner.model, self._plan, self._findings, self._forward)
-        batch = CanaryBatch(self._runner.model, self._limits, pages=len(self._caches[0].keys))
+        batch = CanaryBatch(self._runner.model, self._limits, self._pages)
         for chunks, every_layer in batch.steps():
             shape = self._runner.fill(chunks)
             tokens = sum(chunk.stop - chunk.start for chunk in chunks)

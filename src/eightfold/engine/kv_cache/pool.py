@@ -1,4 +1,4 @@
-"""Allocates the pages of the KV cache (vLLM's blocks), and finds them again for prefix caching."""
+"""Allocates the pages of one cache group (vLLM's blocks), and finds them again for prefix caching."""
 
 from collections import OrderedDict
 from collections.abc import Iterable

@@ -1,0 +1,115 @@
+"""The pages of every running sequence, in all of a model's cache groups."""
+
+import hashlib
+from array import array
+from collections.abc import Mapping
+
+from eightfold.engine.kv_cache.groups import PagedGroup
+from eightfold.engine.kv_cache.pool import PagePool
+from eightfold.engine.sequence import Sequence
+from eightfold.layers.cache_kind import CacheKind
+
+
+class CacheManager:
+    """Each pool must hold the longest sequence, so that the oldest one can always finish."""
+
+    def __init__(
+        self, pages: Mapping[CacheKind, int], *, page_size: int, token_budget: int, prefix_caching: bool
+    ) -> None:
+        self._groups = [PagedGroup(kind, count, page_size, token_budget) for kind, count in pages.items()]
+        self._trims = any(kind.span for kind in pages)
+        self._page_size = page_size
+        self._prefix_caching = prefix_caching
+
+    @property
+    def pools(self) -> list[PagePool]:
+        return [group.pool for group in self._groups]
+
+    @property
+    def usage(self) -> float:
+        """The share of the fullest pool that sequences hold."""
+        return max(1 - pool.free / pool.count for pool in self.pools)
+
+    def clear(self) -> None:
+        """Frees every page, and forgets what it holds."""
+        for group in self._groups:
+            group.pool = PagePool(group.pool.count)
+
+    def admit(self, sequence: Sequence) -> bool:
+        """Gives a sequence its longest cached prefix. False if its tokens so far would not fit."""
+        prefix = 0
+        if self._prefix_caching and not sequence.prompt_logprobs_left:  # cached tokens yield no logprobs
+            # The last token is always computed, as its logits are needed.
+            prefix = self._longest_prefix(sequence, (sequence.length - 1) // self._page_size)
+        cached = {group: group.cached_pages(sequence.digests[:prefix]) for group in self._groups}
+        for group, pages in cached.items():
+            shared = sum(group.pool.ref_counts[page] > 0 for page in pages)  # these take no free page
+            if group.pages_to_start(prefix, sequence.length) - shared > group.pool.free:
+                return False
+        for group, pages in cached.items():
+            for page in pages:
+                group.pool.share(page)
+        sequence.tables = [group.new_table(prefix, pages) for group, pages in cached.items()]
+        sequence.computed = prefix * self._page_size
+        return True
+
+    def trim(self, sequences: list[Sequence]) -> None:
+        """Gives up what only launched steps need. The pages' next owners run after those steps."""
+        if not self._trims:
+            return
+        for sequence in sequences:
+            self._offer_full_pages(sequence, sequence.computed)
+            for group, table in zip(self._groups, sequence.tables, strict=True):
+                group.trim(table, sequence.computed)
+
+    def has_room(self, sequence: Sequence, stop: int) -> bool:
+        missing = -(-stop // self._page_size) - len(sequence.tables[0].pages)
+        return missing == 0 or all(missing <= group.pool.free for group in self._groups)
+
+    def extend(self, sequence: Sequence, stop: int) -> None:
+        """Takes pages for the step that computes the sequence's tokens up to `stop`."""
+        if stop > len(sequence.tables[0].pages) * self._page_size:
+            for group, table in zip(self._groups, sequence.tables, strict=True):
+                group.extend(table, -(-stop // self._page_size))
+        # Each layer writes a whole step's keys before it reads any, so pages can be shared at once.
+        # But a decode step may do both in one kernel, so a page that a single token fills must wait.
+        start = sequence.computed
+        self._offer_full_pages(sequence, stop if stop - start > 1 else start)
+
+    def release(self, sequence: Sequence) -> None:
+        self._offer_full_pages(sequence, sequence.computed)
+        for group, table in zip(self._groups, sequence.tables, strict=True):
+            group.release(table)
+        sequence.tables = []
+        sequence.computed = 0
+
+    def _longest_prefix(self, sequence: Sequence, limit: int) -> int:
+        """In pages. A window that is cached at one border need not be at an earlier one, so this repeats."""
+        digests = self._digests(sequence, limit)
+        while True:
+            prefixes = {group.longest_prefix(digests, limit) for group in self._groups}
+            limit = min(prefixes)
+            if len(prefixes) == 1:
+                return limit
+
+    def _offer_full_pages(self, sequence: Sequence, tokens: int) -> None:
+        """Offers the prefix cache the pages that the sequence's first `tokens` tokens fill."""
+        full = min(tokens, len(sequence.token_ids)) // self._page_size
+        if self._prefix_caching and full > sequence.tables[0].offered:
+            digests = self._digests(sequence, full)
+            for group, table in zip(self._groups, sequence.tables, strict=True):
+                group.offer(table, digests, full)
+
+    def _digests(self, sequence: Sequence, pages: int) -> list[bytes]:
+        """The sequence's digests, for at least `pages` pages.
+
+        The hash is cryptographic, since a collision would hand one user another's context.
+        """
+        digests = sequence.digests
+        size = self._page_size
+        for index in range(len(digests), pages):
+            tokens = array("i", sequence.token_ids[index * size : (index + 1) * size])
+            # The first byte differs, so that no salt can imitate a page's digest.
+            before = b"p" + digests[-1] if digests else b"s" + sequence.salt
+            digests.append(hashlib.sha256(before + tokens.tobytes()).digest())
+        return digests

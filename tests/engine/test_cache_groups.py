@@ -1,0 +1,94 @@
+"""Layers with chunks or windows give up the pages that they cannot see, and no output changes."""
+
+import pytest
+import torch
+
+from eightfold.engine.kv_cache.manager import CacheManager
+from eightfold.engine.runner.limits import Limits
+from eightfold.engine.scheduler import Scheduler
+from eightfold.engine.sequence import Sequence
+from eightfold.engine.startup.cache_sizes import CacheSizes
+from eightfold.layers.cache_kind import FULL, CacheKind
+from eightfold.models.caches import CacheGroup
+from tests.support.engines import generate, greedy, on_cpu, random_tokens
+from tests.support.internals import engine_of, kv_caches, pages_in_use, preemptions, scheduler_of
+from tests.support.tiny import write_tiny
+
+STEM = random_tokens(90)
+PROMPTS = [
+    STEM[:length] + random_tokens(extra, length) for length, extra in ((90, 9), (70, 1), (48, 0), (1, 0))
+]
+CRAMPED = {"num_gpu_blocks_override": 10, "max_num_batched_tokens": 23}
+
+# Gemma 4 31B, in 16 bits: 10 layers with 4 KV heads of 512, and 50 with 16 of 256 and a window.
+GEMMA = [
+    CacheGroup(FULL, 10, 10 * 16 * 4 * 512 * 4),
+    CacheGroup(CacheKind("window", 1024), 50, 50 * 16 * 16 * 256 * 4),
+]
+LIMITS = Limits(context=262_144, sequences=256, tokens=8192)
+
+
+@pytest.fixture(scope="module")
+def chunked(tmp_path_factory):
+    """Llama 4, with chunks of 24 tokens."""
+    return write_tiny(tmp_path_factory.mktemp("chunked"), "llama4_text")
+
+
+@pytest.fixture(scope="module")
+def expected(chunked):
+    return [chunked.greedy(prompt, 30) for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("options", [{"num_gpu_blocks_override": 40}, CRAMPED], ids=str)
+def test_batching_prefix_reuse_and_preemption_change_nothing(options, chunked, expected):
+    llm = on_cpu(chunked.folder, **options)
+    pages = options["num_gpu_blocks_override"]
+    with torch.inference_mode():
+        for keys, values, _ in kv_caches(llm):
+            keys[:pages] = values[:pages] = torch.nan
+    for _ in range(2):
+        assert generate(llm, PROMPTS, greedy(30)) == expected
+    assert (preemptions(llm) > 0) == (options is CRAMPED)
+    assert pages_in_use(llm) == 0
+
+
+def test_chunked_layers_hold_only_their_chunk_and_a_prefix_is_reused(chunked):
+    llm = on_cpu(chunked.folder)
+    engine = engine_of(llm)
+    prompt = random_tokens(200)
+    engine.add(0, prompt, greedy(5))
+    engine.step(), engine.step()
+    assert [pool.count - pool.free for pool in scheduler_of(llm).cache.pools] == [13, 1]
+    engine.abort(0)
+    assert llm.generate({"prompt_token_ids": prompt[:170]}, greedy(1))[0].num_cached_tokens == 160
+
+
+def test_gemma_at_32000_tokens_holds_under_a_fifth_of_whole_caches():
+    sizes = CacheSizes(GEMMA, LIMITS)
+    pages = sizes.within(40 * 2**30, None)
+    counts = {group.kind: count for group, count in zip(GEMMA, pages, strict=True)}
+    cache = CacheManager(counts, page_size=16, token_budget=LIMITS.tokens, prefix_caching=True)
+    scheduler = Scheduler(cache, max_sequences=1, token_budget=LIMITS.tokens)
+    sequence = Sequence(random_tokens(31_999), max_length=33_000)
+    scheduler.add(sequence)
+    while sequence.computed < 32_000:
+        scheduler.schedule()
+    held = [pool.count - pool.free for pool in cache.pools]
+    assert held == [2000, 64]
+    assert sizes.bytes_of(held) < sizes.bytes_of([2000, 2000]) / 5
+
+
+@pytest.mark.parametrize("context", [None, 4096, 262_144])
+def test_the_pools_fill_the_room_and_hold_the_context_that_was_asked_for(context):
+    sizes = CacheSizes(GEMMA, LIMITS._replace(context=context or LIMITS.context))
+    room = 30 * 2**30
+    pages = sizes.within(room, context, sizes.useful())
+    assert room - sizes.bytes_of([1, 1]) < sizes.bytes_of(pages) <= room
+    assert sizes.longest_sequence(pages) == (context or 16 * pages[0])
+
+
+def test_one_group_gets_all_the_room_that_it_can_use():
+    sizes = CacheSizes(GEMMA[:1], Limits(context=160, sequences=4, tokens=64))
+    page = GEMMA[0].page_bytes
+    rooms = [-1, page - 1, 3 * page + 1, 77 * page, 999 * page]
+    assert [sizes.within(room, 160, sizes.useful()) for room in rooms] == [[0], [0], [3], [77], [200]]
