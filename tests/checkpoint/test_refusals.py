@@ -150,11 +150,6 @@ def test_pickles_and_remote_code_are_never_run(tmp_path):
     refused(tmp_path, "no .safetensors")
 
 
-def test_a_sliding_window_bounds_the_context(tmp_path):
-    write_tiny(tmp_path, "qwen2", use_sliding_window=True, sliding_window=64, max_window_layers=1)
-    refused(tmp_path, "limit is 64", "Sliding-window", max_model_len=65)
-
-
 def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_opened(tmp_path):
     write_tiny(tmp_path).edit_config(hidden_size=65_536, intermediate_size=2**20, num_hidden_layers=40)
     with mock.patch("eightfold.checkpoint.files.ModelFiles.weight_files") as opened:

@@ -41,9 +41,9 @@ def test_a_chosen_context_needs_no_notice_or_is_refused(context, caplog):
         context(ONE_MILLION, max_model_len=262_145)
 
 
-def test_a_sliding_window_gets_the_same_notice(context, caplog):
-    assert context({"use_sliding_window": True, "sliding_window": 4096, "max_window_layers": 0}) == 4096
-    assert "Sliding-window attention is not supported, so the context is 4096 tokens" in caplog.text
+def test_a_window_whose_layers_are_unknown_gets_the_same_notice(context, caplog):
+    assert context({"interleaved_sliding_window": 4096}) == 4096
+    assert "without layer_types is not supported, so the context is 4096 tokens" in caplog.text
 
 
 def test_a_null_dual_chunk_config_changes_nothing(context, caplog):

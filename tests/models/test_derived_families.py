@@ -9,7 +9,7 @@ import eightfold
 from eightfold import EightfoldError
 from tests.support.adapters import write_adapter
 from tests.support.engines import generate, greedy, logprob_errors, on_cpu, random_tokens, typical
-from tests.support.internals import context_length, preemptions
+from tests.support.internals import context_length, preemptions, windows
 from tests.support.previews import of_the_engine, of_the_preview, without_weights
 from tests.support.stored import plan_on
 from tests.support.tiny import (
@@ -151,23 +151,50 @@ def test_weights_in_mistrals_own_format_are_not_opened(tmp_path):
     assert_matches(tiny)
 
 
+ONE_SLIDES = {"layer_types": ["full_attention", "sliding_attention"]}
+
+
 @pytest.mark.parametrize(
-    ("changes", "context"),
+    ("changes", "expected", "context"),
     [
-        ({"sliding_window": 100}, 100),
-        ({"sliding_window": None}, 8192),
-        ({}, 4096),
-        ({"sliding_window": 100, "layer_types": ["full_attention", "sliding_attention"]}, 100),
-        ({"sliding_window": 100, "layer_types": ["full_attention"] * 2}, 8192),
-        ({"sliding_window": None, "interleaved_sliding_window": 100}, 100),
+        ({"sliding_window": 100}, [100, 100], 8192),
+        ({"sliding_window": None}, [None, None], 8192),
+        ({}, [4096, 4096], 8192),
+        ({"sliding_window": 8192}, [None, None], 8192),
+        ({"sliding_window": 100} | ONE_SLIDES, [None, 100], 8192),
+        ({"sliding_window": None, "interleaved_sliding_window": 100} | ONE_SLIDES, [None, 100], 8192),
+        ({"sliding_window": None, "interleaved_sliding_window": 100}, [None, None], 100),
     ],
     ids=str,
 )
-def test_mistrals_window_bounds_the_context(changes, context, tmp_path):
+def test_which_of_mistrals_layers_slide(changes, expected, context, tmp_path):
     tiny = write_tiny(tmp_path, "mistral", max_position_embeddings=8192)
     drop_from_config(tiny, "sliding_window")
     tiny.edit_config(**changes)
-    assert context_length(on_cpu(tmp_path)) == context
+    llm = on_cpu(tmp_path)
+    assert windows(llm) == expected and context_length(llm) == context
+
+
+@pytest.mark.parametrize(
+    "family", ["mistral", "ministral", "ministral3", "mixtral", "qwen2", "qwen3", "qwen3_moe"]
+)
+def test_sliding_windows(family, tmp_path):
+    changes = {"use_sliding_window": True, "max_window_layers": 1} if "qwen" in family else {}
+    assert_matches(
+        write_tiny(tmp_path, family, sliding_window=20, **ONE_SLIDES if family == "ministral" else changes)
+    )
+
+
+def test_a_context_inside_the_window_keeps_the_kernels_of_full_attention(own_kernels, tmp_path):
+    write_tiny(tmp_path, "mistral", head_dim=128, sliding_window=100)
+
+    def kernels(context):
+        plan = plan_on("h100", tmp_path, max_model_len=context)
+        return {row.kernel for row in plan.rows() if "attention" in row.op} - {"unfused"}
+
+    assert kernels(100) == {"cuda_sm90"} and kernels(101) == {"triton"}
+    eightfold.register_kernel("attention", "mine", eightfold.reference("attention"))
+    assert kernels(100) == {"mine"} and kernels(101) == {"triton"}
 
 
 MISTRAL_4 = {"architectures": ["Mistral3ForConditionalGeneration"], "text_config": {"model_type": "mistral4"}}
@@ -179,8 +206,7 @@ MISTRAL_4 = {"architectures": ["Mistral3ForConditionalGeneration"], "text_config
         ("mistral", MISTRAL_4, "text_config.model_type 'mistral4' is not supported"),
         ("mistral", {"llama_4_scaling": {"beta": 0.1}}, "llama_4_scaling"),
         ("ministral3", {"rope_parameters": None}, "no rope_parameters"),
-        ("ministral3", {"sliding_window": 100}, "Sliding-window attention is not supported"),
-        ("mixtral", {"sliding_window": 100}, "Sliding-window attention is not supported"),
+        ("mistral", {"layer_types": ["full_attention", "conv"]}, "layer_types has 'conv'"),
         ("minimax_m2", {"attn_type_list": [1, 0]}, "attn_type_list has 0"),
         ("minimax_m2", {"qk_norm_type": "per_head"}, "qk_norm_type 'per_head'"),
         ("minimax_m2", {"shared_intermediate_size": 64}, "shared_intermediate_size 64"),

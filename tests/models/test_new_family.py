@@ -12,7 +12,7 @@ from eightfold.models.block import Block
 from eightfold.models.families import FAMILIES, llama
 from eightfold.models.family import Family, ModelNames
 from tests.support.engines import on_cpu, prompt_table, random_tokens
-from tests.support.internals import context_length, model_of
+from tests.support.internals import model_of, windows
 from tests.support.tiny import FORMATS, Tiny, write_tiny
 
 TOKENS = random_tokens(40)
@@ -102,8 +102,8 @@ def test_dummy_weights_keep_activations_near_one(zero_centered, tmp_path):
     assert norm_weight.mean() == pytest.approx(1, abs=0.1)
 
 
-def test_a_sliding_window_bounds_the_context_unless_the_family_has_none(tmp_path):
+def test_every_layer_slides_unless_the_family_has_no_window(tmp_path):
     tiny = write_tiny(tmp_path / "llama")
     tiny.edit_config(sliding_window=64)
-    assert context_length(on_cpu(tiny.folder)) == 512
-    assert context_length(on_cpu(as_new_family(tiny).folder)) == 64
+    assert windows(on_cpu(tiny.folder)) == [None, None]
+    assert windows(on_cpu(as_new_family(tiny).folder)) == [64, 64]

@@ -50,3 +50,8 @@ def pages_in_use(llm):
 
 def context_length(llm):
     return engine_of(llm).limits.context
+
+
+def windows(llm):
+    """Each layer's sliding window, or None."""
+    return [layer.attention.window for layer in model_of(llm).config.layers]

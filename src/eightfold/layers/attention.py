@@ -1,6 +1,7 @@
 """Grouped-query attention (GQA) over the paged KV cache."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -36,9 +37,12 @@ class AttentionConfig(NamedTuple):
     rope: Literal["halves", "interleaved", "none"] = "halves"
     temperature: Temperature | None = None
     chunk: int | None = None  # a query sees only the keys in its own chunk of this many positions
+    window: int | None = None  # or only this many keys, its own included
 
     @property
     def cache_kind(self) -> CacheKind:
+        if self.window:
+            return CacheKind("window", self.window)
         return CacheKind("chunk", self.chunk) if self.chunk else FULL
 
 
@@ -170,12 +174,20 @@ class Attention:
 
     def nodes(self, kind: StepKind) -> list[Node]:
         """From "qkv" to "attended". `models/communication.py` puts the projections around them."""
-        chunk = self._config.chunk
-        attention = AttentionProblem(**vars(self._shape), decode_only=kind.decode_only, chunk=chunk)
+        config = self._config
+        attention = AttentionProblem(
+            **vars(self._shape), decode_only=kind.decode_only, chunk=config.chunk, window=config.window
+        )
         return [
             *(self._norm_across_heads.nodes() if self._norm_across_heads else []),
             Stage(ROPE_CACHE, self._rope, ("qkv", "step"), ("q",), self._rope_arguments),
-            Stage(ATTENTION, attention, ("q", "step"), ("attended",), self._attention_arguments),
+            Stage(
+                ATTENTION,
+                attention,
+                ("q", "step"),
+                ("attended",),
+                partial(self._attention_arguments, attention),
+            ),
         ]
 
     def _rope_arguments(self, qkv: Tensor, step: Step) -> tuple[Any, ...]:
@@ -187,6 +199,6 @@ class Attention:
         slots = step.slots[self.cache.kind]
         return qkv, rotation, step.positions, slots, cache, self._qk_norm, self._config.temperature
 
-    def _attention_arguments(self, q: Tensor, step: Step) -> tuple[Any, ...]:
+    def _attention_arguments(self, problem: AttentionProblem, q: Tensor, step: Step) -> tuple[Any, ...]:
         scale = self._shape.head_size**-0.5
-        return q, step.caches[self._layer], step.batches[self.cache.kind], scale, self._config.chunk
+        return q, step.caches[self._layer], step.batches[self.cache.kind], scale, *problem.mask_arguments

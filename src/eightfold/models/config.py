@@ -1,6 +1,6 @@
 """A model's shape, and the sizes that follow from it. `hf_config.py` reads it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,11 @@ from eightfold.models.rope import Rope
 class LayerConfig(NamedTuple):
     attention: AttentionConfig | MLAConfig
     mlp: MLPConfig | MoEConfig
+
+    def with_window(self, window: int | None) -> "LayerConfig":
+        if not isinstance(self.attention, AttentionConfig):
+            return self
+        return self._replace(attention=self.attention._replace(window=window))
 
 
 @dataclass(frozen=True)
@@ -33,14 +38,14 @@ class ModelConfig:
     zero_centered_norms: bool  # the residual stream's norms multiply by 1 + weight
     qk_norm_eps: float
     rope: Rope
-    sliding_window: int | None  # some layers see only this many tokens back
+    unplaced_window: int | None  # a sliding window of which the config does not say which layers have it
     native_context: int | None  # beyond it, the model needs dual-chunk attention
     dtype: str | None
 
     @property
     def longest_context(self) -> int:
-        """Sliding-window and dual-chunk attention are not implemented. A shorter context needs neither."""
-        limits = (self.rope.longest, self.sliding_window, self.native_context)
+        """A context this short needs no kind of attention that Eightfold lacks."""
+        limits = (self.rope.longest, self.unplaced_window, self.native_context)
         return min(limit for limit in limits if limit is not None)
 
     @property
@@ -48,9 +53,18 @@ class ModelConfig:
         """The kind of attention that Eightfold would need for the whole context that the config gives."""
         if self.longest_context == self.rope.longest:
             return None
-        if self.longest_context == self.sliding_window:
-            return "Sliding-window attention"
+        if self.longest_context == self.unplaced_window:
+            return "interleaved_sliding_window without layer_types"
         return "Dual-chunk attention"
+
+    def for_context(self, tokens: int | None) -> "ModelConfig":
+        """Without the windows that such a context never fills, since full attention has more kernels."""
+        tokens = tokens or self.longest_context
+        layers = []
+        for layer in self.layers:
+            window = layer.attention.window if isinstance(layer.attention, AttentionConfig) else None
+            layers.append(layer.with_window(None) if window and window >= tokens else layer)
+        return replace(self, layers=tuple(layers))
 
     def cache_shape(self, dtype: torch.dtype, fp8: bool) -> AttentionShape:
         return AttentionShape(

@@ -16,6 +16,7 @@ from eightfold.layers.norm import AddNorm
 from eightfold.models.block import FFN, Block
 from eightfold.models.config import LayerConfig, ModelConfig
 from eightfold.models.fields import Fields
+from eightfold.models.rope import FULL_LAYER, SLIDING_LAYER
 
 
 class ModelNames(NamedTuple):
@@ -89,11 +90,21 @@ def _none_unused(config: ModelConfig, tensor_name: str) -> bool:
     return False
 
 
-def window_if_set(config: Fields) -> int | None:
+def layer_slides(config: Fields, index: int, default: bool) -> bool:
+    """What `layer_types` says of a layer, or `default` if the config has none."""
+    kind = config.entry("layer_types", index, SLIDING_LAYER if default else FULL_LAYER)
+    if kind not in (SLIDING_LAYER, FULL_LAYER):
+        raise EightfoldError(
+            f"layer_types has {kind!r}; Eightfold has {SLIDING_LAYER!r} and {FULL_LAYER!r} here."
+        )
+    return bool(kind == SLIDING_LAYER)
+
+
+def window_if_set(config: Fields, index: int) -> int | None:
     return None if config.get("sliding_window") is None else config.count("sliding_window")
 
 
-def no_window(config: Fields) -> None:
+def no_window(config: Fields, index: int) -> None:
     """For a family that never slides, whatever its config.json says."""
 
 
@@ -107,8 +118,8 @@ class Family:
     defaults: Mapping[str, float] = field(default_factory=dict)
     # Whether a stored tensor is one that text generation does not need. Any other left-over stops the load.
     is_unused: Callable[[ModelConfig, str], bool] = _none_unused
-    # The sliding window, if any layer has one.
-    read_window: Callable[[Fields], int | None] = window_if_set
+    # A layer's sliding window, if it has one.
+    read_window: Callable[[Fields, int], int | None] = window_if_set
     # The rope settings that only some families have. Any other that a config holds is reported.
     rope_keys: tuple[str, ...] = ()
     # Whether the residual stream's norms multiply by 1 + weight. `AttentionConfig` says so for q and k.

@@ -55,7 +55,10 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
     count = config.count("num_hidden_layers")
     if count > _MAX_LAYERS:
         raise EightfoldError(f"num_hidden_layers is {count}, and the limit is {_MAX_LAYERS}.")
-    layers = tuple(family.read_layer(config, index) for index in range(count))
+    layers = tuple(
+        family.read_layer(config, index).with_window(family.read_window(config, index))
+        for index in range(count)
+    )
     if isinstance(layers[0].attention, MLAConfig):
         latent = layers[0].attention.kv_lora_rank
         kv_heads = 1
@@ -90,7 +93,7 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
         zero_centered_norms=family.zero_centered_norms,
         qk_norm_eps=qk_norm_eps,
         rope=rope,
-        sliding_window=family.read_window(config),
+        unplaced_window=_unplaced_window(config),
         native_context=_native_context(config),
         dtype=config.get("dtype", config.get("torch_dtype")),
     )
@@ -123,6 +126,12 @@ def _family(config: Fields) -> str:
             f"In this architecture, Eightfold runs {' and '.join(matching)}."
         )
     return str(text_kind)
+
+
+def _unplaced_window(config: Fields) -> int | None:
+    if config.get("interleaved_sliding_window") is None or config.get("layer_types"):
+        return None
+    return config.count("interleaved_sliding_window")
 
 
 def _native_context(config: Fields) -> int | None:

@@ -12,6 +12,10 @@ from eightfold.console import notice
 from eightfold.errors import EightfoldError
 from eightfold.models.fields import Fields
 
+# The entries of `layer_types`.
+FULL_LAYER = "full_attention"
+SLIDING_LAYER = "sliding_attention"
+
 _SETTINGS_KEYS = ("rope_parameters", "rope_scaling")
 _AT_EITHER_LEVEL = ("rope_theta", "partial_rotary_factor")  # in the config itself, or in its rope settings
 _NOT_OF_A_SCALING = (*_AT_EITHER_LEVEL, "llama_4_scaling_beta")  # these stay when an override replaces one

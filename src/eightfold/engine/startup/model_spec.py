@@ -97,7 +97,7 @@ def read_spec(options: EngineOptions, device: Device, rank: int = 0) -> ModelSpe
         )
     multimodal = "text_config" in values
     values = with_overrides(values, options.hf_overrides)
-    config = read_config(values)
+    config = read_config(values).for_context(options.max_model_len)
     scheme = read_scheme(values, files.json("hf_quant_config.json"))
     if multimodal:
         scheme = replace(scheme, prefix=MULTIMODAL_PREFIX)

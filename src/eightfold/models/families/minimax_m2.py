@@ -6,7 +6,7 @@ from eightfold.errors import EightfoldError
 from eightfold.layers.attention import AttentionConfig
 from eightfold.models.config import LayerConfig
 from eightfold.models.families import deepseek_v3, llama, mixtral
-from eightfold.models.family import Family
+from eightfold.models.family import Family, no_window
 from eightfold.models.fields import Fields
 
 MOE_NAMES = mixtral.MOE_NAMES._replace(router_bias="e_score_correction_bias")
@@ -42,5 +42,6 @@ FAMILY = Family(
     llama.MODEL_NAMES,
     defaults={"head_dim": 128, "num_key_value_heads": 8, "rope_theta": 5e6},
     is_unused=deepseek_v3.is_unused,
+    read_window=no_window,
     rope_keys=("partial_rotary_factor", "rotary_dim"),
 )

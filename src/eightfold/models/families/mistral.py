@@ -2,7 +2,7 @@
 
 from eightfold.models.config import LayerConfig, ModelConfig
 from eightfold.models.families import llama
-from eightfold.models.family import Family, window_if_set
+from eightfold.models.family import Family, layer_slides, window_if_set
 from eightfold.models.fields import Fields
 
 
@@ -11,14 +11,13 @@ def read_layer(config: Fields, index: int) -> LayerConfig:
     return llama.read_layer(config, index)
 
 
-def read_window(config: Fields) -> int | None:
-    layer_types = config.get("layer_types")
-    if layer_types and "sliding_attention" not in str(layer_types):
+def read_window(config: Fields, index: int) -> int | None:
+    if not layer_slides(config, index, default=True):
         return None
     if config.get("interleaved_sliding_window") is not None:
         return config.count("interleaved_sliding_window")
     # A null turns the window off. An absent one is the default.
-    return window_if_set(config) if "sliding_window" in config.values else 4096
+    return window_if_set(config, index) if "sliding_window" in config.values else 4096
 
 
 def is_unused(config: ModelConfig, tensor_name: str) -> bool:

@@ -4,7 +4,7 @@ from eightfold.layers.attention import AttentionConfig
 from eightfold.layers.mlp import MLPConfig
 from eightfold.models.config import LayerConfig
 from eightfold.models.families import llama
-from eightfold.models.family import Family, window_if_set
+from eightfold.models.family import Family, layer_slides, window_if_set
 from eightfold.models.fields import Fields
 
 
@@ -12,15 +12,11 @@ def read_layer(config: Fields, index: int) -> LayerConfig:
     return LayerConfig(AttentionConfig(qkv_bias=True), MLPConfig(config.count("intermediate_size")))
 
 
-def read_window(config: Fields) -> int | None:
+def read_window(config: Fields, index: int) -> int | None:
     if not config.flag("use_sliding_window"):
         return None
-    if layer_types := config.get("layer_types"):
-        any_layer_slides = "sliding_attention" in str(layer_types)
-    else:
-        first_sliding_layer = config.count("max_window_layers", 28, least=0)
-        any_layer_slides = first_sliding_layer < config.count("num_hidden_layers")
-    return window_if_set(config) if any_layer_slides else None
+    first_sliding_layer = config.count("max_window_layers", 28, least=0)
+    return window_if_set(config, index) if layer_slides(config, index, index >= first_sliding_layer) else None
 
 
 FAMILY = Family(

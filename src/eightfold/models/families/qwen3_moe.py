@@ -22,9 +22,9 @@ def read_layer(config: Fields, index: int) -> LayerConfig:
     return LayerConfig(qwen3.read_attention(config), moe)
 
 
-def read_window(config: Fields) -> int | None:
+def read_window(config: Fields, index: int) -> int | None:
     """Unlike dense Qwen3, it slides in every layer or in none."""
-    return window_if_set(config) if config.flag("use_sliding_window") else None
+    return window_if_set(config, index) if config.flag("use_sliding_window") else None
 
 
 def build_block(parts: BlockParts) -> Block:
