@@ -10,7 +10,6 @@ from eightfold.kernels.attention.kv_cache import PAGE_SIZE
 from eightfold.kernels.common.fp8 import cdiv
 from eightfold.layers.cache_kind import FULL, LATENT
 from eightfold.layers.mla import MLAConfig
-from eightfold.layers.moe import MoE
 from eightfold.models.decoder import Decoder
 
 
@@ -58,7 +57,7 @@ class Roofline:
         if not model.lm_head.is_embedding:
             embedding_bytes = model.config.vocabulary * model.config.hidden * model.dtype.itemsize
             self._weight_bytes -= embedding_bytes // self._ranks
-        self.moe_layers = [block.ffn for block in model.blocks if isinstance(block.ffn, MoE)]
+        self.moe_layers = [block.moe for block in model.blocks if block.moe]
 
     def decode(self, steps: float, cached_tokens: float, experts: float | None = None) -> Work:
         """`cached_tokens` is the context that the steps read, summed over steps and sequences.

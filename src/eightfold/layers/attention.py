@@ -15,6 +15,7 @@ from eightfold.kernels.attention.op import ATTENTION, AttentionProblem
 from eightfold.kernels.attention.qk_norm.op import QK_MEAN_SQUARES, QK_NORM, QKNormProblem
 from eightfold.kernels.attention.rope.op import (
     ROPE_CACHE,
+    Projections,
     QKNorm,
     RopeProblem,
     Rotation,
@@ -38,6 +39,20 @@ class AttentionConfig(NamedTuple):
     temperature: Temperature | None = None
     chunk: int | None = None  # a query sees only the keys in its own chunk of this many positions
     window: int | None = None  # or only this many keys, its own included
+    sliding_rope: bool = False  # it takes the rope of sliding layers, in a model that has two
+    scale: float | None = None  # of the scores; by default 1 / sqrt(head size)
+    value_norm: bool = False  # an RMSNorm without a weight on each head of v, beside a learned `qk_norm`
+    keys_as_values: bool = False  # it has no v_proj, and k_proj's result serves as both
+    cache_owner: int | None = None  # it has neither k_proj nor v_proj, and reads this earlier layer's cache
+    # Where these differ from layer to layer.
+    kv_heads: int | None = None
+    head_size: int | None = None
+
+    @property
+    def projections(self) -> Projections:
+        if self.cache_owner is not None:
+            return "q"
+        return "qk" if self.keys_as_values else "qkv"
 
     @property
     def cache_kind(self) -> CacheKind:
@@ -129,7 +144,8 @@ class Attention:
         self._layer = layer
         self._config = config
         self._shape = local_shape(shape, source.group)
-        self.cache = CacheSpec(config.cache_kind, self._shape, layer)
+        owner = layer if config.cache_owner is None else config.cache_owner
+        self.cache = CacheSpec(config.cache_kind, self._shape, owner)
         self._qk_norm_eps = qk_norm_eps
         self._rope = RopeProblem(
             **vars(self._shape),
@@ -138,6 +154,8 @@ class Attention:
             temperature=bool(config.temperature),
             zero_based_temperature=isinstance(config.temperature, ZeroBasedTemperature),
             rotary_size=rotary_size if rotary_size < shape.head_size else None,
+            projections=config.projections,
+            value_norm=config.value_norm,
         )
 
         head_size = shape.head_size
@@ -146,7 +164,8 @@ class Attention:
         q = Shard.of(q_width, hidden, rows=source.group.share(q_width))
         kv_rows = range(kv_heads.start * head_size, kv_heads.stop * head_size)
         kv = Shard.of(shape.kv_heads * head_size, hidden, rows=kv_rows)
-        qkv = {f"{name}.{names.q}": q, f"{name}.{names.k}": kv, f"{name}.{names.v}": kv}
+        modules = [(names.q, q), (names.k, kv), (names.v, kv)][: len(config.projections)]
+        qkv = {f"{name}.{module}": shard for module, shard in modules}
         o = {f"{name}.{names.o}": Shard.of(hidden, q_width, columns=q.rows)}
         self.qkv_proj = Linear.declare(source, qkv, config.qkv_bias)
         self.o_proj = Linear.declare(source, o, config.out_bias)
@@ -158,7 +177,11 @@ class Attention:
             self._norm_across_heads = QKNormAcrossHeads(source, name, names, q, kv, qk_norm_eps)
         elif config.qk_norm == "learned":
             self._read_q_norm = source.norm(f"{name}.{names.q_norm}", head_size, config.zero_centered_qk_norm)
-            self._read_k_norm = source.norm(f"{name}.{names.k_norm}", head_size, config.zero_centered_qk_norm)
+            self._read_k_norm = self._read_q_norm  # a stand-in, for a layer that makes no keys
+            if config.cache_owner is None:
+                self._read_k_norm = source.norm(
+                    f"{name}.{names.k_norm}", head_size, config.zero_centered_qk_norm
+                )
         else:
             self._read_q_norm = lambda: torch.ones(head_size, dtype=source.dtype, device=source.device.torch)
             self._read_k_norm = self._read_q_norm
@@ -193,12 +216,14 @@ class Attention:
     def _rope_arguments(self, qkv: Tensor, step: Step) -> tuple[Any, ...]:
         rotation = None
         if self._config.rope != "none":
-            assert step.cos_sin is not None
-            rotation = Rotation(step.cos_sin, interleaved=self._config.rope == "interleaved")
+            cos_sin = step.sliding_cos_sin if self._config.sliding_rope else step.cos_sin
+            assert cos_sin is not None
+            rotation = Rotation(cos_sin, interleaved=self._config.rope == "interleaved")
         cache = step.caches[self._layer]
         slots = step.slots[self.cache.kind]
-        return qkv, rotation, step.positions, slots, cache, self._qk_norm, self._config.temperature
+        usual = qkv, rotation, step.positions, slots, cache, self._qk_norm, self._config.temperature
+        return *usual, *self._rope.value_arguments
 
     def _attention_arguments(self, problem: AttentionProblem, q: Tensor, step: Step) -> tuple[Any, ...]:
-        scale = self._shape.head_size**-0.5
+        scale = self._config.scale or self._shape.head_size**-0.5
         return q, step.caches[self._layer], step.batches[self.cache.kind], scale, *problem.mask_arguments

@@ -13,7 +13,7 @@ from eightfold.dispatch.chain import Call, Node, Stage
 from eightfold.kernels.common.fp8 import GROUP, cdiv
 from eightfold.kernels.fusions import bind_chain
 from eightfold.kernels.gemm.op import bucket_of
-from eightfold.kernels.rowwise.op import EMBED, EmbedProblem, TokenIds
+from eightfold.kernels.rowwise.op import EMBED, SOFT_CAP, EmbedProblem, SoftCapProblem, TokenIds
 from eightfold.layers.linear import Linear
 
 
@@ -34,9 +34,12 @@ def _vocabulary_shards(size: int, ranks: int) -> list[VocabularyShard]:
 
 
 class Embedding:
-    """From "token ids" to "hidden", which is zero for other ranks' tokens, and a "residual" of zeros."""
+    """Looks up "token ids", and multiplies their rows by `scale`. Other ranks' tokens get zeros."""
 
-    def __init__(self, source: WeightSource, name: str, vocabulary: int, hidden: int) -> None:
+    def __init__(
+        self, source: WeightSource, name: str, vocabulary: int, hidden: int, scale: float = 1
+    ) -> None:
+        self._scale = float(torch.tensor(scale, dtype=source.dtype))  # models are trained with it so rounded
         self.name = name
         self._is_sharded = source.group.communicates
         self._shard = _vocabulary_shards(vocabulary, source.group.size)[source.group.rank]
@@ -48,16 +51,20 @@ class Embedding:
     def load(self) -> None:
         self.table = self._read_table()
 
-    def nodes(self) -> list[Node]:
-        lookup = Stage(
-            EMBED, self._problem, ("token ids",), ("hidden", "residual"), lambda ids: (self.table, ids)
-        )
+    def nodes(self, result: str = "hidden", zeros: str = "residual") -> list[Node]:
+        """Also makes `zeros` of the result's shape, with which the residual stream starts."""
+        token_ids = "local ids" if self._is_sharded else "token ids"
+        nodes: list[Node] = [
+            Stage(EMBED, self._problem, (token_ids,), (result, zeros), lambda ids: (self.table, ids))
+        ]
+        if self._scale != 1:
+            nodes.append(Call(lambda rows: rows.mul_(self._scale), (result,), (result,)))
         if not self._is_sharded:
-            return [lookup]
+            return nodes
         return [
-            Call(self._to_local_ids, ("token ids",), ("token ids", "other ranks")),
-            lookup,
-            Call(lambda hidden, mask: hidden.masked_fill_(mask, 0), ("hidden", "other ranks"), ("hidden",)),
+            Call(self._to_local_ids, ("token ids",), ("local ids", "other ranks")),
+            *nodes,
+            Call(lambda rows, mask: rows.masked_fill_(mask, 0), (result, "other ranks"), (result,)),
         ]
 
     def _to_local_ids(self, token_ids: TokenIds) -> tuple[TokenIds, Tensor]:
@@ -69,10 +76,16 @@ class Embedding:
 
 
 class LMHead:
-    """`tied_to` is the embedding, if the config ties the two."""
+    """`tied_to` is the embedding, if the config ties the two. A `cap` makes logits cap * tanh(x / cap)."""
 
     def __init__(
-        self, source: WeightSource, name: str, vocabulary: int, hidden: int, tied_to: Embedding | None
+        self,
+        source: WeightSource,
+        name: str,
+        vocabulary: int,
+        hidden: int,
+        tied_to: Embedding | None,
+        cap: float | None = None,
     ) -> None:
         self._group = source.group
         self._shards = _vocabulary_shards(vocabulary, source.group.size)
@@ -86,13 +99,17 @@ class LMHead:
             self.is_embedding = False
             weight = source.lm_head(name, vocabulary, hidden, rows)
         self._linear = Linear([weight], source.dtype)
+        self._capping: list[Node] = []
+        if cap:
+            problem = SoftCapProblem(dtype=source.dtype, width=len(rows))
+            self._capping = [Stage(SOFT_CAP, problem, ("logits",), ("logits",), lambda logits: (logits, cap))]
 
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
         """It has chains of its own, since it runs only on the rows that sample."""
-        self._chains = {
-            bucket: bind_chain(plan, self._linear.nodes(bucket, "normed", "logits"), ("normed",), "logits")
-            for bucket in buckets
-        }
+        self._chains = {}
+        for bucket in buckets:
+            nodes = self._linear.nodes(bucket, "normed", "logits") + self._capping
+            self._chains[bucket] = bind_chain(plan, nodes, ("normed",), "logits")
 
     def load(self) -> None:
         """Call it after the embedding's `load`."""

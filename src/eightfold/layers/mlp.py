@@ -6,7 +6,7 @@ from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Bucket
 from eightfold.dispatch.chain import Node, Stage
-from eightfold.kernels.rowwise.op import SILU_MUL, SiluProblem
+from eightfold.kernels.rowwise.op import SILU_MUL, Activation, SiluProblem
 from eightfold.layers.linear import Linear
 from eightfold.layers.lora import LoraTarget
 
@@ -14,6 +14,7 @@ from eightfold.layers.lora import LoraTarget
 class MLPConfig(NamedTuple):
     width: int
     bias: bool = False
+    activation: Activation = "silu"
 
 
 class MLPNames(NamedTuple):
@@ -38,7 +39,7 @@ class GatedMLP:
         )
         self.down = Linear.declare(source, {f"{name}.{names.down}": down}, config.bias)
         self.lora_targets: list[LoraTarget] = [self.gate_up, self.down]
-        self._activation = SiluProblem(dtype=source.dtype, width=len(channels))
+        self._activation = SiluProblem(dtype=source.dtype, width=len(channels), activation=config.activation)
 
     def load(self) -> None:
         self.gate_up.load()
@@ -47,6 +48,6 @@ class GatedMLP:
     def nodes(self, bucket: Bucket, result: str = "hidden") -> list[Node]:
         return [
             *self.gate_up.nodes(bucket, "normed", "gate_up"),
-            Stage(SILU_MUL, self._activation, ("gate_up",), ("gated",)),
+            Stage(SILU_MUL, self._activation, ("gate_up",), ("gated",), self._activation.arguments),
             *self.down.nodes(bucket, "gated", result),
         ]

@@ -14,7 +14,7 @@ from eightfold.kernels.common.fp8 import Quantized
 from eightfold.kernels.gemm.four_bit.op import GROUPED_LINEAR_4BIT, GroupedFourBitProblem
 from eightfold.kernels.moe.op import COMBINE, GROUPED_LINEAR, CombineProblem, GroupedProblem
 from eightfold.kernels.moe.router.op import ROUTE, RouteProblem, Routes, Routing
-from eightfold.kernels.rowwise.op import SILU_MUL, SiluProblem
+from eightfold.kernels.rowwise.op import SILU_MUL, Activation, SiluProblem
 from eightfold.layers.mlp import GatedMLP, MLPConfig, MLPNames
 
 
@@ -24,6 +24,7 @@ class MoEConfig(NamedTuple):
     routing: Routing
     weigh_input: bool = False  # a routing weight multiplies the expert's input, and not its output
     shared_width: int = 0  # of the shared experts together
+    activation: Activation = "silu"
 
 
 class MoENames(NamedTuple):
@@ -34,6 +35,9 @@ class MoENames(NamedTuple):
     router_bias: str | None = None  # the tensor that is added to the scores, if there is one
     shared_experts: str | None = None
     input_major: bool = False  # where one tensor holds all experts, each is stored as [K, N]
+    expert_scales: str | None = (
+        None  # the tensor that multiplies each expert's routing weight, if there is one
+    )
 
 
 class Router:
@@ -55,19 +59,33 @@ class Router:
             self._read_bias = source.tensor(
                 f"{name}.{names.router_bias}", config.experts, dtype=torch.float32
             )
+        self._read_scales = None
+        if names.expert_scales:
+            scales = f"{name}.{names.expert_scales}"
+            self._read_scales = source.tensor(scales, config.experts, role="norm", dtype=torch.float32)
 
     def load(self) -> None:
         self._weight = self._read_weight()
         self._bias = self._read_bias() if self._read_bias else None
+        if self._read_scales:
+            self._scales = self._read_scales()
 
-    def stage(self, bucket: Bucket) -> Stage:
+    def nodes(self, bucket: Bucket, source: str) -> list[Node]:
+        route = self._stage(bucket, source)
+        return [route, Call(self._scaled, ("routes",), ("routes",))] if self._read_scales else [route]
+
+    def _scaled(self, routes: Routes) -> Routes:
+        scales = self._scales.index_select(0, routes.experts.flatten())
+        return routes._replace(weights=routes.weights * scales.view_as(routes.weights))
+
+    def _stage(self, bucket: Bucket, source: str) -> Stage:
         # All buckets with an upper limit share one problem, so the kernel is compiled once for them.
         # The largest steps get their own problem, for which it uses taller tiles and sorts with more warps.
         problem = self._problem if bucket.high else replace(self._problem, tokens=bucket)
         return Stage(
             ROUTE,
             problem,
-            inputs=("normed",),
+            inputs=(source,),
             outputs=("routes",),
             arguments=lambda x: (x, self._weight, self._bias, problem.routing),
             bucket=bucket,
@@ -131,7 +149,10 @@ class MoE:
         hidden: int,
         config: MoEConfig,
         expert_parallel: bool,
+        router_input: str = "normed",
     ) -> None:
+        self._router_input = router_input
+        self.inputs = tuple(dict.fromkeys(("normed", router_input)))
         self.router = Router(source, name, names, hidden, config)
         self._own_experts = source.group.share(config.experts) if expert_parallel else None
         channels = None if expert_parallel else source.group.share(config.width)
@@ -150,12 +171,13 @@ class MoE:
         local_experts = len(self._own_experts) if self._own_experts else config.experts
         self.gate_up = ExpertsLinear(gate_up, source.dtype, config, local_experts, is_first=True)
         self.down = ExpertsLinear(down, source.dtype, config, local_experts, is_first=False)
-        self._activation = SiluProblem(dtype=source.dtype, width=down.k)
+        self._activation = SiluProblem(dtype=source.dtype, width=down.k, activation=config.activation)
 
         self._shared = None
         if config.shared_width:
             shared_name = f"{name}.{names.shared_experts}"
-            self._shared = GatedMLP(source, shared_name, mlp_names, hidden, MLPConfig(config.shared_width))
+            shared = MLPConfig(config.shared_width, activation=config.activation)
+            self._shared = GatedMLP(source, shared_name, mlp_names, hidden, shared)
         self.lora_targets = self._shared.lora_targets if self._shared else []
         self._combine = CombineProblem(
             dtype=source.dtype, width=hidden, top_k=config.routing.top_k, shared=bool(self._shared)
@@ -172,10 +194,12 @@ class MoE:
         shared = self._shared.nodes(bucket, "shared") if self._shared else []
         combined = ("pairs", "other ranks", "shared") if self._shared else ("pairs", "other ranks")
         return [
-            self.router.stage(bucket),
+            *self.router.nodes(bucket, self._router_input),
             Call(self._keep_own_experts, ("routes",), ("routes", "other ranks")),
             self.gate_up.stage(bucket, "normed", "gate_up"),
-            Stage(SILU_MUL, self._activation, ("gate_up", "other ranks"), ("gated",), _activation_arguments),
+            Stage(
+                SILU_MUL, self._activation, ("gate_up", "other ranks"), ("gated",), self._activation_arguments
+            ),
             self.down.stage(bucket, "gated", "pairs"),
             *shared,
             Stage(COMBINE, self._combine, combined, ("hidden",), self._combine_arguments),
@@ -195,9 +219,8 @@ class MoE:
     ) -> tuple[Tensor, Tensor | None]:
         return _zero_rows(pairs, other_ranks).unflatten(0, (-1, self._combine.top_k)), shared
 
-
-def _activation_arguments(gate_up: Tensor, other_ranks: Tensor | None) -> tuple[Tensor]:
-    return (_zero_rows(gate_up, other_ranks),)
+    def _activation_arguments(self, gate_up: Tensor, other_ranks: Tensor | None) -> tuple[Any, ...]:
+        return self._activation.arguments(_zero_rows(gate_up, other_ranks))
 
 
 def _zero_rows(pairs: Tensor, other_ranks: Tensor | None) -> Tensor:

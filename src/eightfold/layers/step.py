@@ -39,4 +39,5 @@ class Step(NamedTuple):
     # The decoder fills in the rest.
     caches: Sequence[KVCache] = ()  # one for each layer
     cos_sin: Tensor | None = None  # rope's table
+    sliding_cos_sin: Tensor | None = None  # that of sliding layers, where they have their own
     sequence_parallel: SequenceParallel | None = None

@@ -1,16 +1,18 @@
-"""A decoder block: a mixer and an FFN, each after its norm."""
+"""A decoder block: a mixer and an FFN, each after its norm, and in some families before another."""
 
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
-from eightfold.dispatch.chain import Node
+from eightfold.dispatch.chain import Call, Node
 from eightfold.layers.linear import Linear
 from eightfold.layers.lora import LoraTarget
 from eightfold.layers.mlp import GatedMLP
+from eightfold.layers.mlp_beside_moe import MLPBesideMoE
 from eightfold.layers.moe import MoE
-from eightfold.layers.norm import AddNorm
+from eightfold.layers.norm import AddNorm, OutputNorm
+from eightfold.layers.per_layer_embedding import PerLayerInput
 from eightfold.layers.step import CacheSpec, StepKind
 
 
@@ -29,7 +31,8 @@ class Mixer(Protocol):
         """All that lies between its two projections: from "qkv" to "attended"."""
 
 
-FFN = GatedMLP | MoE
+# Each rank computes one term of its result.
+FFN = GatedMLP | MoE | PerLayerInput
 
 
 class Communication(Protocol):
@@ -38,6 +41,9 @@ class Communication(Protocol):
     def kind_of(self, tokens: int, decode_only: bool) -> StepKind: ...
 
     def after_embedding(self) -> list[Node]: ...
+
+    def all_tokens(self, source: str, result: str) -> list[Node]:
+        """Gives every token's rows of a value that lies as the residual stream does."""
 
     def mixer(self, mixer: Mixer, kind: StepKind) -> list[Node]: ...
 
@@ -51,16 +57,49 @@ class Block:
     mixer_norm: AddNorm
     mixer: Mixer
     ffn_norm: AddNorm
-    ffn: FFN
+    ffn: FFN | MLPBesideMoE
+    mixer_output_norm: OutputNorm | None = None
+    ffn_output_norm: OutputNorm | None = None
+    # A third sublayer, which reads the residual stream without a norm.
+    per_layer_input: PerLayerInput | None = None
+    per_layer_output_norm: OutputNorm | None = None
+
+    @property
+    def last_output_norm(self) -> OutputNorm | None:
+        """The block leaves its last result in "hidden", so the norm after the block applies this."""
+        return self.per_layer_output_norm if self.per_layer_input else self.ffn_output_norm
+
+    @property
+    def lora_targets(self) -> list[LoraTarget]:
+        layers = self.mixer, self.ffn, self.per_layer_input
+        return [target for layer in layers if layer for target in layer.lora_targets]
+
+    @property
+    def moe(self) -> MoE | None:
+        if isinstance(self.ffn, MLPBesideMoE):
+            return self.ffn.moe
+        return self.ffn if isinstance(self.ffn, MoE) else None
 
     def load(self) -> None:
-        for layer in (self.mixer_norm, self.mixer, self.ffn_norm, self.ffn):
-            layer.load()
+        for layer in vars(self).values():
+            if layer:
+                layer.load()
 
-    def nodes(self, kind: StepKind, communication: Communication) -> list[Node]:
-        return [
-            self.mixer_norm.stage(),
+    def nodes(self, kind: StepKind, communication: Communication, pending: OutputNorm | None) -> list[Node]:
+        """`pending` is the `last_output_norm` of the block before."""
+        nodes = [
+            self.mixer_norm.stage(pending),
             *communication.mixer(self.mixer, kind),
-            self.ffn_norm.stage(),
-            *communication.ffn(self.ffn, kind),
+            self.ffn_norm.stage(self.mixer_output_norm),
         ]
+        if isinstance(self.ffn, MLPBesideMoE):
+            nodes += self.ffn.nodes(lambda branch: communication.ffn(branch, kind))
+        else:
+            nodes += communication.ffn(self.ffn, kind)
+        if self.per_layer_input:
+            nodes += [
+                self.ffn_norm.stage(self.ffn_output_norm),  # for the sum alone: "normed" goes unused
+                Call(lambda residual: residual, ("residual",), self.per_layer_input.inputs),
+                *communication.ffn(self.per_layer_input, kind),
+            ]
+        return nodes

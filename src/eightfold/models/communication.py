@@ -32,6 +32,9 @@ class AllReduce:
     def after_embedding(self) -> list[Node]:
         return self._sum
 
+    def all_tokens(self, source: str, result: str) -> list[Node]:
+        return [Call(lambda rows: rows, (source,), (result,))]
+
     def mixer(self, mixer: Mixer, kind: StepKind) -> list[Node]:
         return [
             *mixer.qkv_proj.nodes(kind.bucket, "normed", "qkv"),
@@ -65,6 +68,9 @@ class GatherScatter:
     def after_embedding(self) -> list[Node]:
         return [Call(self._start_step, ("hidden", "step"), ("hidden", "residual", "step"))]
 
+    def all_tokens(self, source: str, result: str) -> list[Node]:
+        return [_all_gather(source)._replace(outputs=(result,))]
+
     def mixer(self, mixer: Mixer, kind: StepKind) -> list[Node]:
         qkv_proj = mixer.qkv_proj.nodes(kind.piece_bucket, "normed", "qkv")
         o_proj = mixer.o_proj.nodes(kind.piece_bucket, "attended", "hidden")
@@ -79,7 +85,8 @@ class GatherScatter:
             transfer = SequenceParallel.all_gather_matmul_reduce_scatter
             return [_in_pieces(transfer, ffn.nodes(kind.piece_bucket), "normed", "hidden")]
         # MoE takes all tokens at once. An expert gets so few that reading its weights sets the pace.
-        return [_all_gather("normed"), *ffn.nodes(kind.bucket), _reduce_scatter("hidden")]
+        # So does a per-layer input, whose vectors are not cut into pieces.
+        return [*map(_all_gather, ffn.inputs), *ffn.nodes(kind.bucket), _reduce_scatter("hidden")]
 
     def after_last_norm(self) -> list[Node]:
         return [_all_gather("normed")]

@@ -10,6 +10,7 @@ from eightfold.layers.attention import AttentionConfig
 from eightfold.layers.mla import MLAConfig
 from eightfold.layers.mlp import MLPConfig
 from eightfold.layers.moe import MoEConfig
+from eightfold.layers.per_layer_embedding import PerLayerConfig
 from eightfold.models.rope import Rope
 
 
@@ -23,21 +24,31 @@ class LayerConfig(NamedTuple):
         return self._replace(attention=self.attention._replace(window=window))
 
 
+class EmbeddingConfig(NamedTuple):
+    """Of the token embedding and the LM head."""
+
+    scale: float = 1  # multiplies the embedding's rows
+    logit_cap: float | None = None
+    per_layer: PerLayerConfig | None = None
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     family: str
     layers: tuple[LayerConfig, ...]
     hidden: int
     heads: int
-    kv_heads: int
+    kv_heads: int  # a layer may have its own count and size; see `heads_of`
     head_size: int  # with MLA, of the rotary part alone
     latent: int  # the width of MLA's cached latent; 0 without MLA
     vocabulary: int
     tied: bool
+    embedding: EmbeddingConfig
     norm_eps: float
     zero_centered_norms: bool  # the residual stream's norms multiply by 1 + weight
     qk_norm_eps: float
     rope: Rope
+    sliding_rope: Rope | None  # for the layers that ask for it
     unplaced_window: int | None  # a sliding window of which the config does not say which layers have it
     native_context: int | None  # beyond it, the model needs dual-chunk attention
     dtype: str | None
@@ -66,12 +77,20 @@ class ModelConfig:
             layers.append(layer.with_window(None) if window and window >= tokens else layer)
         return replace(self, layers=tuple(layers))
 
-    def cache_shape(self, dtype: torch.dtype, fp8: bool) -> AttentionShape:
+    def heads_of(self, layer: LayerConfig) -> tuple[int, int]:
+        """The layer's count of KV heads, and their size."""
+        attention = layer.attention
+        if not isinstance(attention, AttentionConfig):
+            return self.kv_heads, self.head_size
+        return attention.kv_heads or self.kv_heads, attention.head_size or self.head_size
+
+    def cache_shape(self, layer: LayerConfig, dtype: torch.dtype, fp8: bool) -> AttentionShape:
+        kv_heads, head_size = self.heads_of(layer)
         return AttentionShape(
             dtype=dtype,
             heads=self.heads,
-            kv_heads=self.kv_heads,
-            head_size=self.head_size,
+            kv_heads=kv_heads,
+            head_size=head_size,
             latent=self.latent,
             fp8_cache=fp8,
         )
@@ -90,12 +109,16 @@ class ModelConfig:
         for layer in self.layers:
             expert_results = layer.mlp.routing.top_k if isinstance(layer.mlp, MoEConfig) else 0
             widest = max(widest, 3 * _mlp_width(layer, active=True) + self.hidden * expert_results)
+        if self.embedding.per_layer:
+            widest += 4 * len(self.layers) * self.embedding.per_layer.width
         return widest + 4 * self.hidden
 
     def _attention_parameters(self, layer: LayerConfig) -> int:
         mla = layer.attention
         if not isinstance(mla, MLAConfig):
-            return 2 * self.hidden * (self.heads + self.kv_heads) * self.head_size
+            kv_heads, head_size = self.heads_of(layer)
+            kv_projections = len(mla.projections) - 1
+            return self.hidden * (2 * self.heads + kv_projections * kv_heads) * head_size
         q_width = self.heads * (mla.qk_nope_head_dim + self.head_size)
         queries = mla.q_lora_rank * (self.hidden + q_width) if mla.q_lora_rank else self.hidden * q_width
         kv_a = self.hidden * (self.latent + self.head_size)

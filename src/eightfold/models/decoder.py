@@ -16,6 +16,7 @@ from eightfold.kernels.sampling.op import LogitsProblem
 from eightfold.layers.cache_kind import CacheKind
 from eightfold.layers.embedding import Embedding, LMHead
 from eightfold.layers.norm import AddNorm
+from eightfold.layers.per_layer_embedding import PerLayerEmbedding
 from eightfold.layers.step import Step, StepKind
 from eightfold.models.block import Communication
 from eightfold.models.caches import cache_groups, new_caches
@@ -60,19 +61,32 @@ class Decoder:
         names = self._family.names.as_stored(source)
         if config.tied and source.has(f"{names.head}.weight") and not source.has(f"{names.embedding}.weight"):
             names = names._replace(embedding=names.head)  # a writer may keep either name of a tied tensor
-        self.embedding = Embedding(source, names.embedding, config.vocabulary, config.hidden)
+        self.embedding = Embedding(
+            source, names.embedding, config.vocabulary, config.hidden, config.embedding.scale
+        )
         tied_to = self.embedding if config.tied else None
-        self.lm_head = LMHead(source, names.head, config.vocabulary, config.hidden, tied_to)
-
-        whole_shape = config.cache_shape(self.dtype, fp8_cache)
-        self.blocks = [
-            self._family.build_block(
-                BlockParts(
-                    source, config, f"{names.layers}.{index}", index, whole_shape, self.parallel.experts
-                )
+        self.lm_head = LMHead(
+            source, names.head, config.vocabulary, config.hidden, tied_to, config.embedding.logit_cap
+        )
+        self.per_layer_embedding = None
+        if per_layer := config.embedding.per_layer:
+            assert self._family.per_layer_names is not None
+            prefix = names.layers.rpartition(".")[0]
+            self.per_layer_embedding = PerLayerEmbedding(
+                source,
+                prefix,
+                self._family.per_layer_names,
+                config.hidden,
+                len(config.layers),
+                per_layer,
+                config.norm_eps,
             )
-            for index in range(len(config.layers))
-        ]
+
+        self.blocks = []
+        for index, layer in enumerate(config.layers):
+            shape = config.cache_shape(layer, self.dtype, fp8_cache)
+            parts = BlockParts(source, config, f"{names.layers}.{index}", index, shape, self.parallel.experts)
+            self.blocks.append(self._family.build_block(parts))
         self.cache_groups = cache_groups([block.mixer for block in self.blocks])
         self.norm = AddNorm(source, names.norm, config.hidden, config.norm_eps, config.zero_centered_norms)
         source.finish(self._is_unused)
@@ -81,9 +95,9 @@ class Decoder:
 
     def add_lora(self, slots: int, rank: int) -> None:
         """Declares room for adapters on every projection but those of routed experts."""
-        targets = []
-        for block in self.blocks:
-            targets += block.mixer.lora_targets + block.ffn.lora_targets
+        targets = [target for block in self.blocks for target in block.lora_targets]
+        if self.per_layer_embedding:
+            targets += self.per_layer_embedding.lora_targets
         self.adapters = LoraSlots(targets, slots, rank, self.dtype, self._is_unused)
         self.size += self.adapters.size
 
@@ -105,9 +119,13 @@ class Decoder:
         self.embedding.load()
         self.lm_head.load()
         self.norm.load()
+        if self.per_layer_embedding:
+            self.per_layer_embedding.load()
         if self.adapters:
             self.adapters.load(self.device.torch)
         self._cos_sin = self.config.rope.table(context).to(self.device.torch)
+        sliding_rope = self.config.sliding_rope
+        self._sliding_cos_sin = sliding_rope.table(context).to(self.device.torch) if sliding_rope else None
         advance(1)
         for block in self.blocks:
             block.load()
@@ -116,7 +134,8 @@ class Decoder:
     def __call__(self, token_ids: TokenIds, step: Step, caches: Sequence[KVCache]) -> Tensor:
         """The normed hidden state of every row, [tokens, hidden]."""
         chain = self._chain_for(len(step.positions), step.decode_only)
-        normed: Tensor = chain(token_ids, step._replace(caches=caches, cos_sin=self._cos_sin))
+        step = step._replace(caches=caches, cos_sin=self._cos_sin, sliding_cos_sin=self._sliding_cos_sin)
+        normed: Tensor = chain(token_ids, step)
         return normed
 
     def links(self, tokens: int, decode_only: bool) -> Iterator[Link]:
@@ -130,9 +149,14 @@ class Decoder:
     def _nodes(self, kind: StepKind) -> list[Node]:
         """The whole forward pass is one chain, so a fusion can reach from one block into the next."""
         nodes = [*self.embedding.nodes(), *self._communication.after_embedding()]
+        if self.per_layer_embedding:
+            nodes += self._communication.all_tokens("hidden", "embedded")
+            nodes += self.per_layer_embedding.nodes(kind.bucket)
+        pending_norm = None
         for block in self.blocks:
-            nodes += block.nodes(kind, self._communication)
-        return [*nodes, self.norm.stage(), *self._communication.after_last_norm()]
+            nodes += block.nodes(kind, self._communication, pending_norm)
+            pending_norm = block.last_output_norm
+        return [*nodes, self.norm.stage(pending_norm), *self._communication.after_last_norm()]
 
     def _chain_for(self, tokens: int, decode_only: bool) -> Chain:
         return self._chains[self._communication.kind_of(tokens, decode_only)]

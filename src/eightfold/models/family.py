@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from eightfold.checkpoint.source import MULTIMODAL_PREFIX, NESTED_PREFIX, WeightSource
 from eightfold.errors import EightfoldError
@@ -11,10 +11,12 @@ from eightfold.kernels.attention.kv_cache import AttentionShape
 from eightfold.layers.attention import Attention, AttentionConfig, AttentionNames
 from eightfold.layers.mla import MLA, MLAConfig, MLANames
 from eightfold.layers.mlp import GatedMLP, MLPNames
+from eightfold.layers.mlp_beside_moe import BranchNames, MLPBesideMoE
 from eightfold.layers.moe import MoE, MoEConfig, MoENames
-from eightfold.layers.norm import AddNorm
+from eightfold.layers.norm import AddNorm, OutputNorm
+from eightfold.layers.per_layer_embedding import PerLayerInput, PerLayerNames
 from eightfold.models.block import FFN, Block
-from eightfold.models.config import LayerConfig, ModelConfig
+from eightfold.models.config import EmbeddingConfig, LayerConfig, ModelConfig
 from eightfold.models.fields import Fields
 from eightfold.models.rope import FULL_LAYER, SLIDING_LAYER
 
@@ -43,7 +45,7 @@ class BlockParts:
     config: ModelConfig
     name: str
     index: int
-    cache_shape: AttentionShape  # of the whole model, not of one rank
+    cache_shape: AttentionShape  # of the whole layer, not of one rank
     expert_parallel: bool
 
     def has(self, tensor_name: str) -> bool:
@@ -55,9 +57,19 @@ class BlockParts:
         module = f"{self.name}.{name}"
         return AddNorm(self.source, module, config.hidden, config.norm_eps, config.zero_centered_norms)
 
+    def output_norm(self, name: str, scale_name: str | None = None) -> OutputNorm:
+        """`scale_name` names a stored number that multiplies the residual stream after this sublayer."""
+        config = self.config
+        scale = f"{self.name}.{scale_name}" if scale_name else None
+        return OutputNorm(
+            self.source, f"{self.name}.{name}", config.hidden, config.zero_centered_norms, scale
+        )
+
     def attention(self, name: str, names: AttentionNames) -> Attention:
         attention = self.config.layers[self.index].attention
         assert isinstance(attention, AttentionConfig)
+        rope = self.config.sliding_rope if attention.sliding_rope else self.config.rope
+        assert rope is not None
         return Attention(
             self.source,
             f"{self.name}.{name}",
@@ -67,7 +79,7 @@ class BlockParts:
             self.cache_shape,
             attention,
             self.config.qk_norm_eps,
-            self.config.rope.size,
+            rope.size,
         )
 
     def mla(self, name: str, names: MLANames) -> MLA:
@@ -84,6 +96,27 @@ class BlockParts:
             return GatedMLP(self.source, module, mlp_names, self.config.hidden, ffn)
         assert moe_names is not None
         return MoE(self.source, module, moe_names, mlp_names, self.config.hidden, ffn, self.expert_parallel)
+
+    def mlp_beside_moe(self, names: BranchNames, mlp_names: MLPNames) -> MLPBesideMoE:
+        config = self.config
+        moe = config.layers[self.index].mlp
+        assert isinstance(moe, MoEConfig)
+        return MLPBesideMoE(
+            self.source,
+            self.name,
+            names,
+            mlp_names,
+            config.hidden,
+            moe,
+            config.norm_eps,
+            self.expert_parallel,
+        )
+
+    def per_layer_input(self, gate: str, down: str) -> PerLayerInput:
+        per_layer = self.config.embedding.per_layer
+        assert per_layer is not None
+        modules = f"{self.name}.{gate}", f"{self.name}.{down}"
+        return PerLayerInput(self.source, *modules, self.index, self.config.hidden, per_layer)
 
 
 def _none_unused(config: ModelConfig, tensor_name: str) -> bool:
@@ -108,6 +141,10 @@ def no_window(config: Fields, index: int) -> None:
     """For a family that never slides, whatever its config.json says."""
 
 
+def _plain_embedding(config: Fields) -> EmbeddingConfig:
+    return EmbeddingConfig()
+
+
 @dataclass(frozen=True)
 class Family:
     architectures: tuple[str, ...]  # as config.json names them
@@ -120,6 +157,10 @@ class Family:
     is_unused: Callable[[ModelConfig, str], bool] = _none_unused
     # A layer's sliding window, if it has one.
     read_window: Callable[[Fields, int], int | None] = window_if_set
+    read_embedding: Callable[[Fields], EmbeddingConfig] = _plain_embedding
+    per_layer_names: PerLayerNames | None = None  # if it may have per-layer embeddings
+    # If full and sliding layers have different ropes, the default settings of each.
+    rope_by_layer_type: Mapping[str, dict[str, Any]] | None = None
     # The rope settings that only some families have. Any other that a config holds is reported.
     rope_keys: tuple[str, ...] = ()
     # Whether the residual stream's norms multiply by 1 + weight. `AttentionConfig` says so for q and k.
@@ -128,10 +169,8 @@ class Family:
     other_model_types: tuple[str, ...] = ()
 
 
-def read_top_k(config: Fields, candidates: int) -> int:
-    top_k = config.count("num_experts_per_tok")
+def read_top_k(config: Fields, candidates: int, key: str = "num_experts_per_tok") -> int:
+    top_k = config.count(key)
     if top_k > candidates:
-        raise EightfoldError(
-            f"num_experts_per_tok is {top_k}, but there are only {candidates} to choose from."
-        )
+        raise EightfoldError(f"{key} is {top_k}, but there are only {candidates} to choose from.")
     return top_k

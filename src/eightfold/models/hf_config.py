@@ -3,11 +3,13 @@
 from typing import Any
 
 from eightfold.errors import EightfoldError
+from eightfold.layers.attention import AttentionConfig
 from eightfold.layers.mla import MLAConfig
 from eightfold.models.config import ModelConfig
 from eightfold.models.families import FAMILIES
+from eightfold.models.family import Family
 from eightfold.models.fields import Fields
-from eightfold.models.rope import overridden_rope, read_rope
+from eightfold.models.rope import Rope, overridden_rope, read_rope, split_by_layer_type
 
 _MAX_LAYERS = 4096
 # In a multimodal config, these win over the keys of `text_config` if they are set.
@@ -47,9 +49,6 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
     if "num_key_value_heads" in values:
         defaults.pop("num_key_value_heads", None)  # a null means one for each query head
     config = Fields(values | defaults, "config.json")
-    activation = config.get("hidden_act", "silu")
-    if activation not in ("silu", "swish"):
-        raise EightfoldError(f"hidden_act {activation!r} is not supported; Eightfold has silu.")
     hidden = config.count("hidden_size")
     heads = config.count("num_attention_heads")
     count = config.count("num_hidden_layers")
@@ -59,6 +58,9 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
         family.read_layer(config, index).with_window(family.read_window(config, index))
         for index in range(count)
     )
+    activation = config.get("hidden_act", "silu")
+    if layers[0].mlp.activation == "silu" and activation not in ("silu", "swish"):
+        raise EightfoldError(f"hidden_act {activation!r} is not supported; this architecture has silu.")
     if isinstance(layers[0].attention, MLAConfig):
         latent = layers[0].attention.kv_lora_rank
         kv_heads = 1
@@ -67,13 +69,11 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
         latent = 0
         kv_heads = config.count("num_key_value_heads", heads)
         head_size = config.count("head_dim", hidden // heads)
-    if heads % kv_heads:
-        raise EightfoldError(
-            f"num_attention_heads ({heads}) is no multiple of num_key_value_heads ({kv_heads})."
-        )
-    if head_size % 2:
-        raise EightfoldError(f"head_dim ({head_size}) must be even, as rope turns pairs of values.")
-    rope = read_rope(config, head_size, family.rope_keys)
+    attentions = [layer.attention for layer in layers if isinstance(layer.attention, AttentionConfig)]
+    _check_heads(heads, kv_heads, head_size)
+    for attention in attentions:
+        _check_heads(heads, attention.kv_heads or kv_heads, attention.head_size or head_size)
+    rope, sliding_rope = _read_ropes(config, family, attentions, head_size)
     norm_eps = qk_norm_eps = config.number("rms_norm_eps", 1e-6)
     if any(getattr(layer.attention, "qk_norm", None) == "weightless" for layer in layers):
         # Such a model normalizes q and k after rope. That cancels YaRN's gain, which then only shrinks eps.
@@ -89,14 +89,45 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
         latent=latent,
         vocabulary=config.count("vocab_size"),
         tied=config.flag("tie_word_embeddings"),
+        embedding=family.read_embedding(config),
         norm_eps=norm_eps,
         zero_centered_norms=family.zero_centered_norms,
         qk_norm_eps=qk_norm_eps,
         rope=rope,
+        sliding_rope=sliding_rope,
         unplaced_window=_unplaced_window(config),
         native_context=_native_context(config),
         dtype=config.get("dtype", config.get("torch_dtype")),
     )
+
+
+def _check_heads(heads: int, kv_heads: int, head_size: int) -> None:
+    if heads % kv_heads:
+        raise EightfoldError(
+            f"num_attention_heads ({heads}) is no multiple of num_key_value_heads ({kv_heads})."
+        )
+    if head_size % 2:
+        raise EightfoldError(f"head_dim ({head_size}) must be even, as rope turns pairs of values.")
+
+
+def _read_ropes(
+    config: Fields, family: Family, attentions: list[AttentionConfig], head_size: int
+) -> tuple[Rope, Rope | None]:
+    """The model's rope, and that of its sliding layers if they have their own."""
+    if family.rope_by_layer_type is None:
+        return read_rope(config, head_size, family.rope_keys), None
+
+    def read(own_config: Fields, sliding: bool) -> Rope:
+        shapes = {(each.head_size, each.kv_heads) for each in attentions if each.sliding_rope == sliding}
+        if len(shapes) > 1:
+            raise EightfoldError(
+                "per_layer_config gives layers of one type different heads, which is not supported."
+            )
+        own_size = shapes.pop()[0] if shapes else None
+        return read_rope(own_config, own_size or head_size, family.rope_keys)
+
+    full, sliding = split_by_layer_type(config, family.rope_by_layer_type)
+    return read(full, sliding=False), read(sliding, sliding=True)
 
 
 def _family(config: Fields) -> str:

@@ -33,8 +33,12 @@ def _obstacle(config: ModelConfig, ranks: int, expert_parallel: bool) -> str | N
     """What does not divide among so many ranks, if anything."""
     if config.heads % ranks:
         return f"{config.heads} attention heads"
-    if config.kv_heads % ranks and ranks % config.kv_heads:
-        return f"{config.kv_heads} KV heads"
+    for kv_heads, _ in map(config.heads_of, config.layers):
+        if kv_heads % ranks and ranks % kv_heads:
+            return f"{kv_heads} KV heads"
+    per_layer = config.embedding.per_layer
+    if per_layer and per_layer.width % ranks:
+        return f"per-layer embeddings' width of {per_layer.width}"
     for mlp in dict.fromkeys(layer.mlp for layer in config.layers):
         if not isinstance(mlp, MoEConfig):
             if mlp.width % ranks:

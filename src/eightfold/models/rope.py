@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ SLIDING_LAYER = "sliding_attention"
 _SETTINGS_KEYS = ("rope_parameters", "rope_scaling")
 _AT_EITHER_LEVEL = ("rope_theta", "partial_rotary_factor")  # in the config itself, or in its rope settings
 _NOT_OF_A_SCALING = (*_AT_EITHER_LEVEL, "llama_4_scaling_beta")  # these stay when an override replaces one
+_SLIDING_THETA = "rope_local_base_freq"
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
 
 _ABOUT_ROPE = re.compile(r"(^|_)(rope|rotary)(_|$)")
@@ -32,6 +33,8 @@ _USUAL_KEYS = (
 )
 _SCALING_KEYS = {
     "default": (),
+    "linear": ("factor",),
+    "proportional": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": (
         *("factor", "beta_fast", "beta_slow", "truncate", "extrapolation_factor"),
@@ -79,8 +82,36 @@ def overridden_rope(config: Fields, overrides: Fields) -> dict[str, Any] | None:
     saved = rope_settings(config)
     given = rope_settings(overrides)
     if replaces_scaling and not (given and given.keys() <= set(_NOT_OF_A_SCALING)):
-        saved = {key: value for key, value in saved.items() if key in _NOT_OF_A_SCALING}
+        saved = {
+            key: value
+            for key, value in saved.items()
+            if key in (*_NOT_OF_A_SCALING, FULL_LAYER, SLIDING_LAYER)
+        }
     return saved | given
+
+
+def split_by_layer_type(config: Fields, defaults: Mapping[str, dict[str, Any]]) -> tuple[Fields, Fields]:
+    """The config as full layers see it, and as sliding layers do: each with only its own rope settings.
+
+    Transformers 5 keeps settings under each type's name. In the older spelling, the usual keys are for
+    full layers, and `rope_local_base_freq` is the others' theta.
+    """
+    flat = rope_settings(config)
+    settings = {}
+    for layer_type, default in defaults.items():
+        own = Fields({"rope_parameters": flat.pop(layer_type, default)}, config.where)
+        settings[layer_type] = {"rope_theta": default["rope_theta"]} | rope_settings(own)
+    settings[FULL_LAYER] |= flat
+    if config.get(_SLIDING_THETA) is not None:
+        settings[SLIDING_LAYER]["rope_theta"] = config.number(_SLIDING_THETA)
+    rest = {
+        key: value
+        for key, value in config.values.items()
+        if key not in (*_SETTINGS_KEYS, *_AT_EITHER_LEVEL, _SLIDING_THETA)
+    }
+    full = Fields(rest | {"rope_parameters": settings[FULL_LAYER]}, config.where)
+    sliding = Fields(rest | {"rope_parameters": settings[SLIDING_LAYER]}, config.where)
+    return full, sliding
 
 
 def rope_fields(config: Fields) -> Fields:
@@ -96,7 +127,7 @@ def read_rope(config: Fields, head_size: int, family_keys: Collection[str]) -> R
     kind = rope.get("rope_type", "default")
     if not isinstance(kind, str) or kind not in _SCALING_KEYS:
         raise EightfoldError(
-            f"Rope scaling {kind!r} is not supported. Eightfold has default, llama3 and yarn."
+            f"Rope scaling {kind!r} is not supported. Eightfold has {', '.join(_SCALING_KEYS)}."
         )
     for key, value in rope.values.items():
         if isinstance(value, dict):
@@ -104,10 +135,14 @@ def read_rope(config: Fields, head_size: int, family_keys: Collection[str]) -> R
     if unapplied := _unapplied_keys(config, rope, kind, family_keys):
         notice(f"These rope settings in the config are not applied: {', '.join(unapplied)}.")
 
-    size = _rotary_size(config, rope, head_size, family_keys)
+    size = head_size if kind == "proportional" else _rotary_size(config, rope, head_size, family_keys)
     theta = rope.number("rope_theta", 10_000)
     frequencies = 1.0 / theta ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
     plain = Rope(frequencies, config.count("max_position_embeddings"))
+    if kind == "linear":
+        return plain._replace(frequencies=frequencies / rope.number("factor"))
+    if kind == "proportional":
+        return _proportional(plain, rope)
     if kind == "llama3":
         return _llama3(plain, rope)
     return _yarn(plain, rope, theta) if kind == "yarn" else plain
@@ -161,6 +196,16 @@ def _mscale(factor: float, weight: float) -> float:
 def _blend(frequencies: Tensor, factor: float, kept: Tensor) -> Tensor:
     """Slows each frequency by `factor`, apart from the share of it that is `kept`."""
     return frequencies / factor * (1 - kept) + frequencies * kept
+
+
+def _proportional(plain: Rope, rope: Fields) -> Rope:
+    """It pairs up the whole head, unlike partial rope, but turns only the first of those pairs."""
+    share = rope.number("partial_rotary_factor", 1)
+    if share > 1:
+        raise EightfoldError(f"partial_rotary_factor is {share}, but can be at most 1.")
+    frequencies = plain.frequencies / rope.number("factor", 1)
+    frequencies[int(share * plain.size // 2) :] = 0
+    return plain._replace(frequencies=frequencies)
 
 
 def _llama3(plain: Rope, rope: Fields) -> Rope:

@@ -26,6 +26,7 @@ from eightfold.models.hf_config import read_config, with_overrides
 from eightfold.models.parallel_config import ParallelConfig, require_even_split
 from eightfold.parallel import Group
 
+_OVERFLOW_FLOAT16 = {"deepseek_v3": "DeepSeek", "gemma3": "Gemma 3"}
 _SAMPLING_DEFAULTS = {
     "temperature": "temperature",
     "top_p": "top_p",
@@ -78,9 +79,10 @@ class ModelSpec:
             tensors, self.scheme, self.device, self.dtype, self.quantize_at_load, self.group
         )
         model = Decoder(self.config, source, self.fp8_cache, self.parallel)
-        unscaled = sum(block.mixer.cache_scales is None for block in model.blocks)
+        owners = {block.mixer.cache.owner for block in model.blocks}
+        unscaled = sum(model.blocks[owner].mixer.cache_scales is None for owner in owners)
         if self.fp8_cache and unscaled:
-            where = f" in {unscaled} of {len(model.blocks)} layers" if unscaled < len(model.blocks) else ""
+            where = f" in {unscaled} of {len(owners)} layers" if unscaled < len(owners) else ""
             notice(
                 f"The checkpoint has no K and V scales{where}, so the FP8 KV cache uses 1.0. "
                 "That may cost accuracy."
@@ -151,8 +153,9 @@ def _dtype(name: str, config: ModelConfig, device: Device) -> torch.dtype:
     if name == "bfloat16" and not device.has_bf16:
         notice(f"{device} has no bfloat16, so the model runs in float16.")
         name = "float16"
-    if name == "float16" and config.family == "deepseek_v3":
-        notice("DeepSeek's activations can overflow float16. A request in which they do fails with an error.")
+    if name == "float16" and config.family in _OVERFLOW_FLOAT16:
+        model = _OVERFLOW_FLOAT16[config.family]
+        notice(f"{model}'s activations can overflow float16. A request in which they do fails with an error.")
     dtype: torch.dtype = getattr(torch, name)
     return dtype
 
