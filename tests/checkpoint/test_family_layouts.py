@@ -16,6 +16,10 @@ pytestmark = pytest.mark.slow
 
 # The folder may also hold families that Eightfold lacks.
 NAMES = [
+    "gemma3-ct-dynamic",
+    "gemma4-ct-dynamic",
+    "gemma4e-ct-dynamic",
+    "gemma4moe-ct-dynamic",
     "glm4moe-ct-dynamic",
     "glm4moelite-ct-dynamic",
     "minimaxm2-fp8-block",

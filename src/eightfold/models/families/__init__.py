@@ -2,6 +2,8 @@
 
 from eightfold.models.families import (
     deepseek_v3,
+    gemma3,
+    gemma4,
     glm4_moe,
     glm4_moe_lite,
     llama,
@@ -29,4 +31,7 @@ FAMILIES = {
     "glm4_moe": glm4_moe.FAMILY,
     "glm4_moe_lite": glm4_moe_lite.FAMILY,
     "minimax_m2": minimax_m2.FAMILY,
+    "gemma3": gemma3.FAMILY,
+    "gemma4": gemma4.FAMILY,
+    "gemma4_unified": gemma4.UNIFIED,
 }
