@@ -1,42 +1,26 @@
 """Mistral, Mixtral, GLM and MiniMax against Transformers, in the ways that their files and configs vary."""
 
-import json
-
 import pytest
 import transformers
 
 import eightfold
 from eightfold import EightfoldError
 from tests.support.adapters import write_adapter
-from tests.support.engines import generate, greedy, logprob_errors, on_cpu, random_tokens, typical
+from tests.support.engines import generate, greedy, logprob_errors, on_cpu, typical
+from tests.support.families import PROMPTS, YARN, FP8Cache, assert_matches, drop_from_config
 from tests.support.internals import context_length, preemptions, windows
 from tests.support.previews import of_the_engine, of_the_preview, without_weights
 from tests.support.stored import plan_on
 from tests.support.tiny import (
     BLOCK,
     DERIVED_FAMILIES,
-    FP8,
-    KV_SCALES,
     VOCABULARY,
     Tiny,
     encode_blocks,
     write_tiny,
 )
 
-PROMPTS = [random_tokens(45), random_tokens(30, 1)]
-YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-
-
-def assert_matches(tiny, **options):
-    llm = on_cpu(tiny.folder, **{"max_num_batched_tokens": 32} | options)
-    assert logprob_errors(llm, tiny, PROMPTS, 4).abs().max() < 1e-3
-
-
-def drop_from_config(tiny, *keys):
-    path = tiny.folder / "config.json"
-    values = json.loads(path.read_text())
-    path.write_text(json.dumps({key: value for key, value in values.items() if key not in keys}))
 
 
 @pytest.mark.parametrize("family", DERIVED_FAMILIES)
@@ -98,15 +82,6 @@ def test_as_transformers_saves_them(family, original_format, tmp_path):
             for matrix in weight.data.view(-1, *weight.shape[-2:]):
                 matrix.copy_(encode_blocks(matrix, BLOCK)[2])
     assert_matches(tiny, quantization="fp8")
-
-
-class FP8Cache(transformers.DynamicCache):
-    def update(self, keys, values, *rest, **options):
-        rounded = [
-            (part / scale).clamp(-448, 448).to(FP8).float() * scale
-            for part, scale in zip((keys, values), KV_SCALES, strict=True)
-        ]
-        return super().update(*rounded, *rest, **options)
 
 
 @pytest.mark.parametrize("family", ["ministral3", "mixtral", "minimax_m2", "glm4_moe"])

@@ -317,6 +317,7 @@ MOE_FAMILIES = {
 }
 _GLM_EXPERTS = {"moe_intermediate_size": 128, "n_routed_experts": 8, "num_experts_per_tok": 3}
 _MIXTRAL_EXPERTS = {"intermediate_size": 128, "num_local_experts": 6, "num_experts_per_tok": 2}
+_ONE_WINDOW = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
 # Families that are made of the others' parts, so that the costly tests of kernels and trials leave them out.
 DERIVED_FAMILIES = {
     "mistral": {"sliding_window": None},
@@ -331,6 +332,11 @@ DERIVED_FAMILIES = {
     "glm4_moe_lite": _GLM_EXPERTS
     | {"num_key_value_heads": 6, "q_lora_rank": 96, "kv_lora_rank": 64}
     | {"qk_nope_head_dim": 48, "qk_rope_head_dim": 32, "v_head_dim": 64},
+    "gemma3_text": _ONE_WINDOW | {"query_pre_attn_scalar": 20},
+    "gemma4_text": _ONE_WINDOW
+    | {"attention_k_eq_v": True, "global_head_dim": 64, "num_global_key_value_heads": 1}
+    | {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": VOCABULARY}
+    | {"final_logit_softcapping": 4.0},
 }
 _MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
@@ -383,8 +389,8 @@ def _as_mixtral_names_it(name):
 
 def _stored_tensors(twin):
     """Names as on disk, with views of the twin's tensors. It fuses the experts that a file keeps apart."""
-    biases = [(name, buffer) for name, buffer in twin.named_buffers() if name.endswith("correction_bias")]
-    for name, tensor in [*twin.named_parameters(), *biases]:
+    buffers = [each for each in twin.named_buffers() if each[0].endswith(("correction_bias", "layer_scalar"))]
+    for name, tensor in [*twin.named_parameters(), *buffers]:
         if tensor.dim() < 3:
             yield name, tensor.data
             continue
@@ -397,7 +403,7 @@ def _stored_tensors(twin):
 
 def _random_like(name, parameter, generator):
     values = torch.randn(parameter.shape, generator=generator)
-    if "norm" in name:
+    if "norm" in name or name.endswith("layer_scalar"):
         values = 1 + 0.2 * values
     elif values.dim() == 1:
         values *= 0.3

@@ -44,9 +44,11 @@ def choose_tiles(problem: AttentionProblem, device: Device) -> tuple[Tile, Tile]
     """The prefill tile and the decode tile."""
     row_bytes = (padded(problem.head_size) + padded(problem.value_size)) * problem.dtype.itemsize
     decode_rows = min(padded(problem.heads // problem.kv_heads), 64)
+    # With a window, heads this wide spill registers on the usual tiles.
+    is_wide_window = bool(problem.window) and problem.head_size > 128
     if problem.dtype == torch.float32 or device.capability == 75:
         # These dots become plain multiply-adds, which spill registers on larger tiles.
-        is_wide = problem.latent or problem.head_size > _WIDEST_USUAL_HEAD
+        is_wide = problem.latent or is_wide_window or problem.head_size > _WIDEST_USUAL_HEAD
         prefill = Tile(8 if is_wide else 32, 16, 4, 1)
         decode = Tile(8 if is_wide else 16, 16, 4, 1)
     elif problem.latent:
@@ -62,7 +64,7 @@ def choose_tiles(problem: AttentionProblem, device: Device) -> tuple[Tile, Tile]
     else:
         prefill = Tile(128, 64, 4, 3) if row_bytes <= 512 else Tile(64, 64, 8, 3)
         # Many small programs keep more loads in flight than a few whose warps wait for each other.
-        decode = Tile(decode_rows, 64, 2 if decode_rows == 16 else 4, 3)
+        decode = Tile(decode_rows, 64, 2 if decode_rows == 16 and not is_wide_window else 4, 3)
     return prefill.shrunk_to_fit(row_bytes, device), decode.shrunk_to_fit(row_bytes, device)
 
 
