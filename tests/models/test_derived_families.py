@@ -160,6 +160,13 @@ def test_sliding_windows(family, tmp_path):
     )
 
 
+@pytest.mark.parametrize(("family", "expected"), [("qwen2", [None, 4096]), ("qwen3_moe", [4096, 4096])])
+def test_qwens_window_has_transformers_default(family, expected, tmp_path):
+    changes = {"use_sliding_window": True, "max_window_layers": 1, "max_position_embeddings": 8192}
+    drop_from_config(write_tiny(tmp_path, family, **changes), "sliding_window", "layer_types")
+    assert windows(on_cpu(tmp_path)) == expected
+
+
 def test_a_context_inside_the_window_keeps_the_kernels_of_full_attention(own_kernels, tmp_path):
     write_tiny(tmp_path, "mistral", head_dim=128, sliding_window=100)
 

@@ -137,6 +137,11 @@ def window_if_set(config: Fields, index: int) -> int | None:
     return None if config.get("sliding_window") is None else config.count("sliding_window")
 
 
+def window_unless_null(config: Fields, index: int) -> int | None:
+    """A null turns the window off. An absent one is Transformers' default."""
+    return window_if_set(config, index) if "sliding_window" in config.values else 4096
+
+
 def no_window(config: Fields, index: int) -> None:
     """For a family that never slides, whatever its config.json says."""
 

@@ -2,7 +2,7 @@
 
 from eightfold.models.config import LayerConfig, ModelConfig
 from eightfold.models.families import llama
-from eightfold.models.family import Family, layer_slides, window_if_set
+from eightfold.models.family import Family, layer_slides, window_unless_null
 from eightfold.models.fields import Fields
 
 
@@ -16,8 +16,7 @@ def read_window(config: Fields, index: int) -> int | None:
         return None
     if config.get("interleaved_sliding_window") is not None:
         return config.count("interleaved_sliding_window")
-    # A null turns the window off. An absent one is the default.
-    return window_if_set(config, index) if "sliding_window" in config.values else 4096
+    return window_unless_null(config, index)
 
 
 def is_unused(config: ModelConfig, tensor_name: str) -> bool:

@@ -4,7 +4,7 @@ from eightfold.layers.attention import AttentionConfig
 from eightfold.layers.mlp import MLPConfig
 from eightfold.models.config import LayerConfig
 from eightfold.models.families import llama
-from eightfold.models.family import Family, layer_slides, window_if_set
+from eightfold.models.family import Family, layer_slides, window_unless_null
 from eightfold.models.fields import Fields
 
 
@@ -16,7 +16,11 @@ def read_window(config: Fields, index: int) -> int | None:
     if not config.flag("use_sliding_window"):
         return None
     first_sliding_layer = config.count("max_window_layers", 28, least=0)
-    return window_if_set(config, index) if layer_slides(config, index, index >= first_sliding_layer) else None
+    return (
+        window_unless_null(config, index)
+        if layer_slides(config, index, index >= first_sliding_layer)
+        else None
+    )
 
 
 FAMILY = Family(

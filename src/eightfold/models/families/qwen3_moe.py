@@ -5,7 +5,7 @@ from eightfold.layers.moe import MoEConfig, MoENames
 from eightfold.models.block import Block
 from eightfold.models.config import LayerConfig
 from eightfold.models.families import llama, qwen3
-from eightfold.models.family import BlockParts, Family, read_top_k, window_if_set
+from eightfold.models.family import BlockParts, Family, read_top_k, window_unless_null
 from eightfold.models.fields import Fields
 
 MOE_NAMES = MoENames(router="gate", experts="experts")
@@ -24,7 +24,7 @@ def read_layer(config: Fields, index: int) -> LayerConfig:
 
 def read_window(config: Fields, index: int) -> int | None:
     """Unlike dense Qwen3, it slides in every layer or in none."""
-    return window_if_set(config, index) if config.flag("use_sliding_window") else None
+    return window_unless_null(config, index) if config.flag("use_sliding_window") else None
 
 
 def build_block(parts: BlockParts) -> Block:
