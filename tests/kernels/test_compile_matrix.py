@@ -22,6 +22,8 @@ from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE, Attent
 from eightfold.kernels.attention.qk_norm.op import QK_MEAN_SQUARES, QK_NORM, QKNormProblem
 from eightfold.kernels.attention.rope.op import ROPE_CACHE, RopeProblem
 from eightfold.kernels.catalog import OPS
+from eightfold.kernels.delta_net.op import CAUSAL_CONV, DELTA_RULE, DeltaProblem
+from eightfold.kernels.gates.op import GATED_NORM, ROW_GATE, SIGMOID_MUL, GatedNormProblem, GateProblem
 from eightfold.kernels.gemm.four_bit.coding import TABLES
 from eightfold.kernels.gemm.four_bit.op import (
     GROUPED_LINEAR_4BIT,
@@ -124,6 +126,12 @@ def problems(dtype):
         **heads, query_width=1536, query_norm=True, qk_nope_head_dim=128, out_size=128, interleaved=True
     )
     yield from ((op, latent) for op in (MLA_CACHE, MLA_QUERY, MLA_OUTPUT))
+    delta = {"key_heads": 16, "value_heads": 48, "key_size": 128, "value_size": 128, "conv_size": 4}
+    yield from (
+        (op, DeltaProblem(dtype=dtype, **delta, decode_only=False)) for op in (CAUSAL_CONV, DELTA_RULE)
+    )
+    yield GATED_NORM, GatedNormProblem(dtype=dtype, heads=48, head_size=128, projected_width=16384)
+    yield from ((op, GateProblem(dtype=dtype, width=2048)) for op in (SIGMOID_MUL, ROW_GATE))
     routing = Routing(8, sigmoid=True, normalize=True, groups=8, kept_groups=4)
     route = RouteProblem(dtype=dtype, experts=256, width=7168, routing=routing, bias=True)
     yield ROUTE, replace(route, tokens=BUCKETS[-1])

@@ -10,6 +10,8 @@ from eightfold.kernels.attention.fused import ROPE_ATTENTION
 from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE
 from eightfold.kernels.attention.qk_norm.op import QK_MEAN_SQUARES, QK_NORM
 from eightfold.kernels.attention.rope.op import ROPE_CACHE
+from eightfold.kernels.delta_net.op import CAUSAL_CONV, DELTA_RULE
+from eightfold.kernels.gates.op import GATED_NORM, ROW_GATE, SIGMOID_MUL
 from eightfold.kernels.gemm.four_bit.op import GROUPED_LINEAR_4BIT, LINEAR_4BIT
 from eightfold.kernels.gemm.fused import (
     GATED_LINEAR,
@@ -60,6 +62,11 @@ OPS = {
         MLA_QUERY,
         MLA_ATTENTION,
         MLA_OUTPUT,
+        CAUSAL_CONV,
+        DELTA_RULE,
+        GATED_NORM,
+        SIGMOID_MUL,
+        ROW_GATE,
         ROUTE,
         NORM_ROUTE,
         GROUPED_LINEAR,

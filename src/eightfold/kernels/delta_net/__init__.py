@@ -1,0 +1,1 @@
+"""Gated DeltaNet: its convolution, and the gated delta rule."""

@@ -1,0 +1,1 @@
+"""Gates that multiply a layer's output."""

@@ -1,0 +1,121 @@
+"""The output gates in Triton."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from eightfold.dispatch import Device, Run
+from eightfold.kernels.common.fp8 import cdiv, next_power_of_two
+from eightfold.kernels.common.triton import for_any_tensor_size, overlapping, pdl_wait
+from eightfold.kernels.gates.op import GatedNormProblem, GateProblem
+
+_COLUMNS_PER_PROGRAM = 1024
+
+
+@for_any_tensor_size
+@triton.jit
+def _sigmoid_mul(
+    X: tl.tensor,
+    Gates: tl.tensor,
+    Out: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    pdl_wait(OVERLAP)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    place = tl.program_id(0).to(tl.int64) * WIDTH + column
+    x = tl.load(X + place, mask=column < WIDTH, other=0.0).to(tl.float32)
+    gates = tl.load(Gates + place, mask=column < WIDTH, other=0.0).to(tl.float32)
+    tl.store(Out + place, x * tl.sigmoid(gates), mask=column < WIDTH)
+
+
+def build_sigmoid_mul(problem: GateProblem, device: Device) -> Run:
+    programs = cdiv(problem.width, _COLUMNS_PER_PROGRAM)
+
+    def run(x: Tensor, gates: Tensor) -> Tensor:
+        out = torch.empty_like(x)
+        _sigmoid_mul[len(x), programs](
+            x, gates, out, problem.width, _COLUMNS_PER_PROGRAM, **overlapping(device)
+        )
+        return out
+
+    return run
+
+
+@for_any_tensor_size
+@triton.jit
+def _row_gate(
+    X: tl.tensor,
+    Hidden: tl.tensor,
+    Weight: tl.tensor,
+    Out: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    pdl_wait(OVERLAP)
+    column = tl.arange(0, COLUMNS)
+    place = tl.program_id(0).to(tl.int64) * WIDTH + column
+    weight = tl.load(Weight + column, mask=column < WIDTH, other=0.0).to(tl.float32)
+    hidden = tl.load(Hidden + place, mask=column < WIDTH, other=0.0).to(tl.float32)
+    x = tl.load(X + place, mask=column < WIDTH, other=0.0).to(tl.float32)
+    tl.store(Out + place, x * tl.sigmoid(tl.sum(hidden * weight, axis=0)), mask=column < WIDTH)
+
+
+def build_row_gate(problem: GateProblem, device: Device) -> Run:
+    columns = next_power_of_two(problem.width)
+
+    def run(x: Tensor, hidden: Tensor, weight: Tensor) -> Tensor:
+        out = torch.empty_like(x)
+        _row_gate[(len(x),)](
+            x, hidden, weight, out, problem.width, columns, num_warps=8, **overlapping(device)
+        )
+        return out
+
+    return run
+
+
+@for_any_tensor_size
+@triton.jit
+def _gated_norm(
+    X: tl.tensor,
+    Projected: tl.tensor,
+    Weight: tl.tensor,
+    Out: tl.tensor,
+    eps: float,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PROJECTED_WIDTH: tl.constexpr,
+    HEADS_AT_ONCE: tl.constexpr,
+    DIMS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    pdl_wait(OVERLAP)
+    WIDTH: tl.constexpr = HEADS * SIZE
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * HEADS_AT_ONCE + tl.arange(0, HEADS_AT_ONCE)[:, None]
+    dim = tl.arange(0, DIMS)[None, :]
+    column = head * SIZE + dim
+    live = (head < HEADS) & (dim < SIZE)
+    x = tl.load(X + row * WIDTH + column, mask=live, other=0.0).to(tl.float32)
+    Gates = Projected + (row + 1) * PROJECTED_WIDTH - WIDTH
+    gates = tl.load(Gates + column, mask=live, other=0.0).to(tl.float32)
+    weight = tl.load(Weight + dim, mask=dim < SIZE, other=0.0)
+    normed = x * tl.rsqrt(tl.sum(x * x, axis=1) / SIZE + eps)[:, None] * weight
+    tl.store(Out + row * WIDTH + column, normed * (gates * tl.sigmoid(gates)), mask=live)
+
+
+def build_gated_norm(problem: GatedNormProblem, device: Device) -> Run:
+    dims = next_power_of_two(problem.head_size)
+    heads_at_once = cdiv(_COLUMNS_PER_PROGRAM, dims)
+    sizes = problem.heads, problem.head_size, problem.projected_width, heads_at_once, dims
+
+    def run(x: Tensor, projected: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = torch.empty_like(x)
+        grid = len(x), cdiv(problem.heads, heads_at_once)
+        _gated_norm[grid](x, projected, weight, out, eps, *sizes, **overlapping(device))
+        return out
+
+    return run

@@ -1,0 +1,58 @@
+"""Gated DeltaNet's kernels against their references."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from eightfold.kernels.delta_net.op import CAUSAL_CONV, DELTA_RULE, DeltaProblem
+from tests.support.kernels import assert_agrees, inputs
+
+pytestmark = pytest.mark.slow
+
+SHAPES = {
+    "usual": {"key_heads": 1, "value_heads": 2, "key_size": 32, "value_size": 32, "conv_size": 4},
+    "odd": {"key_heads": 2, "value_heads": 2, "key_size": 10, "value_size": 35, "conv_size": 6},
+    "small": {"key_heads": 1, "value_heads": 3, "key_size": 16, "value_size": 8, "conv_size": 2},
+}
+
+
+@pytest.mark.parametrize("op", [CAUSAL_CONV, DELTA_RULE], ids=lambda op: op.name)
+@pytest.mark.parametrize(
+    ("shape", "tokens", "decode_only"),
+    [("usual", 7, True), ("odd", 6, True), ("usual", 90, False), ("odd", 41, False), ("small", 2, False)],
+)
+def test_against_the_reference(op, shape, tokens, decode_only, device, half):
+    dtype = half if shape == "usual" else torch.float32
+    problem = DeltaProblem(dtype=dtype, **SHAPES[shape], decode_only=decode_only)
+    assert_agrees(op, problem, device, tokens=tokens)
+
+
+def test_a_convolution_that_is_split_among_programs(device, half):
+    assert_agrees(
+        CAUSAL_CONV, DeltaProblem(dtype=half, **SHAPES["usual"], decode_only=False), device, tokens=600
+    )
+
+
+def test_more_prefills_than_the_chunked_kernel_has_programs_for(device):
+    problem = DeltaProblem(dtype=torch.float32, **SHAPES["small"], decode_only=False)
+    with mock.patch("eightfold.kernels.delta_net.triton._CHUNKED_SEQUENCES", 2):
+        assert_agrees(DELTA_RULE, problem, device, tokens=24)
+
+
+@pytest.mark.parametrize("rate", [0.0, 300.0])
+def test_equal_keys_at_full_strength_with_no_decay_or_a_steep_one(rate, device):
+    """The triangular system is then at its worst, or the running sums of decays are."""
+    from eightfold.kernels.delta_net.triton import _ChunkTile
+
+    problem = DeltaProblem(dtype=torch.float32, **SHAPES["usual"], decode_only=False)
+    arguments = inputs(DELTA_RULE, problem, 120, device)
+    qkv, ba, decay, *_ = arguments
+    qkv[:, :64] = qkv[0, :64].clone()
+    ba[:, :2] = 9
+    ba[::2, 2:] = -12
+    decay.rate.fill_(rate)
+    with mock.patch(
+        "eightfold.kernels.delta_net.triton._chunk_tile", return_value=_ChunkTile(32, 32, "ieee")
+    ):
+        assert_agrees(DELTA_RULE, problem, device, arguments=arguments)
