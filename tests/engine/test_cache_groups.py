@@ -8,7 +8,7 @@ from eightfold.engine.runner.limits import Limits
 from eightfold.engine.scheduler import Scheduler
 from eightfold.engine.sequence import Sequence
 from eightfold.engine.startup.cache_sizes import CacheSizes
-from eightfold.layers.cache_kind import FULL, CacheKind
+from eightfold.layers.cache_kind import FULL, STATE, CacheKind
 from eightfold.models.caches import CacheGroup
 from tests.support.engines import generate, greedy, on_cpu, random_tokens
 from tests.support.internals import engine_of, kv_caches, pages_in_use, preemptions, scheduler_of
@@ -85,6 +85,39 @@ def test_the_pools_fill_the_room_and_hold_the_context_that_was_asked_for(context
     pages = sizes.within(room, context, sizes.useful())
     assert room - sizes.bytes_of([1, 1]) < sizes.bytes_of(pages) <= room
     assert sizes.longest_sequence(pages) == (context or 16 * pages[0])
+
+
+def recomputed(scheduler, prompt, output=(0,)):
+    """Runs a request to its end. Returns how many of its prompt's tokens were not cached."""
+    sequence = Sequence(list(prompt), max_length=len(prompt) + len(output))
+    scheduler.add(sequence)
+    for token in output:
+        while not scheduler.schedule()[0].samples:
+            pass
+        scheduler.sampled(sequence, token)
+    scheduler.remove(sequence)
+    return len(prompt) - sequence.cached_tokens
+
+
+@pytest.fixture
+def recurrent():
+    cache = CacheManager({FULL: 2000, STATE: 4}, page_size=16, token_budget=2048, prefix_caching=True)
+    return Scheduler(cache, max_sequences=4, token_budget=2048)
+
+
+@pytest.mark.parametrize("history", [8000, 8001, 8015])
+def test_a_second_turn_starts_from_a_snapshot_with_the_thought_or_without(history, recurrent):
+    think = [300, 301]
+    opening = random_tokens(history - len(think))
+    thought, answer, question = random_tokens(3000, 1), random_tokens(200, 2), random_tokens(30, 3)
+    assert recomputed(recurrent, opening + think, thought + answer) == history
+    assert recomputed(recurrent, opening + answer + question) < 32 + len(answer + question)
+    assert recomputed(recurrent, opening + think + thought + answer + question) <= 256 + len(question)
+
+
+def test_a_prefix_that_two_prompts_share_gets_a_snapshot(recurrent):
+    prompts = [random_tokens(1000) + random_tokens(500, seed) for seed in (1, 2, 3)]
+    assert [recomputed(recurrent, prompt) for prompt in prompts] == [1500, 1500, 1500 - 992]
 
 
 def test_one_group_gets_all_the_room_that_it_can_use():

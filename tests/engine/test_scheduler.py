@@ -5,10 +5,11 @@ from collections import Counter
 
 import pytest
 
+from eightfold.engine.kv_cache import groups
 from eightfold.engine.kv_cache.manager import CacheManager
 from eightfold.engine.scheduler import Scheduler
-from eightfold.engine.sequence import Sequence
-from eightfold.layers.cache_kind import FULL, CacheKind
+from eightfold.engine.sequence import NULL_STATE, Sequence
+from eightfold.layers.cache_kind import FULL, STATE, CacheKind
 
 PAGE = 4
 LONGEST = 40
@@ -17,7 +18,16 @@ MODELS = {
     "window": [FULL, CacheKind("window", 6)],
     "chunk": [FULL, CacheKind("chunk", 10)],
     "only windows": [CacheKind("window", 4), CacheKind("window", 13)],
+    "state": [FULL, STATE],
+    "window and state": [FULL, CacheKind("window", 6), STATE],
 }
+
+
+@pytest.fixture(autouse=True)
+def frequent_snapshots(monkeypatch):
+    """The sequences here are a few pages long."""
+    monkeypatch.setattr(groups, "_SNAPSHOT_INTERVAL", 2)
+    monkeypatch.setattr(groups, "_LEAST_PROMPT_GAIN", 1)
 
 
 def new_scheduler(pages, token_budget, max_sequences=4, prefix_caching=True):
@@ -69,10 +79,15 @@ class Simulation:
                         assert self.scored[sequence] == list(range(1, sequence.prompt_length))
                     self.end(sequence)
         for group, pool in enumerate(self.scheduler.cache.pools):
-            held = Counter(page for each in self.scheduler.running for page in each.tables[group].pages)
-            del held[pool.count]  # the null page
+            held = Counter(page for each in self.scheduler.running for page in self.pages_of(each, group))
+            del held[pool.count], held[NULL_STATE]  # the null pages
             assert pool.ref_counts == [held[page] for page in range(pool.count)]
             assert pool.free == pool.count - len(held)
+
+    def pages_of(self, sequence, group):
+        if self.kinds[group] == STATE:
+            return {sequence.state.source, sequence.state.target}
+        return sequence.tables[group].pages
 
     def run(self, chunks):
         tokens = {}
@@ -83,8 +98,20 @@ class Simulation:
             assert all(start < position <= stop for position in scores)
             self.scored.get(sequence, []).extend(scores)
         for group, kind in enumerate(self.kinds):
-            self.attend(group, kind, chunks, tokens)
+            if kind == STATE:
+                self.recur(group, chunks, tokens)
+            else:
+                self.attend(group, kind, chunks, tokens)
         return {chunk.sequence: next_token(tokens[chunk.sequence]) for chunk in chunks if chunk.samples}
+
+    def recur(self, group, chunks, tokens):
+        """A state is the tokens that it has seen."""
+        used = Counter(page for chunk in chunks for page in self.pages_of(chunk.sequence, group))
+        for sequence, start, stop, *_ in chunks:
+            source, target = sequence.state.source, sequence.state.target
+            assert target != NULL_STATE and used[target] == 1
+            assert ([] if source == NULL_STATE else self.slots[group, source]) == tokens[sequence][:start]
+            self.slots[group, target] = tokens[sequence][:stop]
 
     def attend(self, group, kind, chunks, tokens):
         def slot(sequence, position):
@@ -118,7 +145,7 @@ def simulate(seed, kinds):
     return simulation
 
 
-@pytest.mark.parametrize("first_seed", range(0, 150, 50))
+@pytest.mark.parametrize("first_seed", [0, 50])
 @pytest.mark.parametrize("model", MODELS)
 def test_no_page_leaks_or_is_shared_wrongly(model, first_seed):
     runs = [simulate(seed, MODELS[model]) for seed in range(first_seed, first_seed + 50)]

@@ -54,7 +54,7 @@ class Scheduler:
         preemptions = self.preemptions
         self.cache.trim(self.running)
         for sequence in self.running:  # preemption shortens this list from its end
-            count = min(sequence.length - sequence.computed, budget)
+            count = min(self.cache.next_stop(sequence) - sequence.computed, budget)
             if count == 0 or sequence.length >= sequence.max_length:
                 continue
             if self._make_room(sequence, sequence.computed + count):
@@ -64,7 +64,7 @@ class Scheduler:
         # After a preemption, admitting a sequence would only cause another preemption.
         while self.waiting and budget and self.preemptions == preemptions and self._admit_next():
             sequence = self.running[-1]
-            count = min(sequence.length - sequence.computed, budget)
+            count = min(self.cache.next_stop(sequence) - sequence.computed, budget)
             chunks.append(self._advance(sequence, count))
             budget -= count
         return chunks

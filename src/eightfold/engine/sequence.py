@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from eightfold.config.sampling_params import SamplingParams
 from eightfold.engine.constraint import Constraint
 
+NULL_STATE = -1  # the page that reads as zeros, and drops what is written to it
+
 
 @dataclass(slots=True)
 class PageTable:
@@ -15,6 +17,16 @@ class PageTable:
     pages: "array[int]"
     first: int = 0  # the entries before this one are the null page
     offered: int = 0  # how many entries were offered to the prefix cache
+
+
+@dataclass(slots=True)
+class StateTable:
+    """A sequence's pages of recurrent state."""
+
+    source: int = NULL_STATE  # its step reads this page,
+    target: int = NULL_STATE  # and writes this one
+    borders: list[int] = field(default_factory=list)  # where its chunks end for a snapshot, in order
+    output_snapshot: bytes = b""  # the digest of the latest snapshot within its output
 
 
 @dataclass(eq=False)
@@ -39,7 +51,8 @@ class Sequence:
     # While it waits for a LoRA slot: the last `arrival` that may overtake it.
     last_overtaker: int | None = None
     adapter_slot: int = -1  # its LoRA slot in the latest step that it is in
-    tables: list[PageTable] = field(default_factory=list)  # while it runs, one for each cache group
+    tables: list[PageTable] = field(default_factory=list)  # while it runs, one for each group of tokens
+    state: StateTable | None = None  # while it runs, if the model has recurrent layers
     digests: list[bytes] = field(default_factory=list)  # hash of each full page and all pages before it
 
     def __post_init__(self) -> None:

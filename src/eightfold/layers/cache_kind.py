@@ -12,10 +12,6 @@ class CacheKind(NamedTuple):
     name: Literal["full", "latent", "window", "chunk", "state"]
     span: int = 0  # the tokens in a chunk, or in a window. A window counts the query's own token
 
-    @property
-    def is_state(self) -> bool:
-        return self.name == "state"
-
     def first_visible(self, position: int) -> int:
         """The earliest token that the query at `position` sees."""
         if self.name == "window":
@@ -26,7 +22,7 @@ class CacheKind(NamedTuple):
 
     def peak_pages(self, tokens: int, step_tokens: int, page_size: int) -> int:
         """The most pages that a sequence of `tokens` holds at once, if it runs `step_tokens` at a time."""
-        if self.is_state:
+        if self.name == "state":
             return 2  # a step may read one state and write another
         if self.span:
             # The visible tokens may start at the very end of a page.

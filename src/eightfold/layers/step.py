@@ -7,15 +7,18 @@ from torch import Tensor
 
 from eightfold.dispatch import Bucket
 from eightfold.kernels.attention.kv_cache import AttentionShape, KVCache, PagedBatch
+from eightfold.kernels.delta_net.state import DeltaShape, RecurrentState, StateBatch
 from eightfold.layers.cache_kind import CacheKind
 from eightfold.layers.sequence_parallel import SequenceParallel
+
+LayerCache = KVCache | RecurrentState
 
 
 class CacheSpec(NamedTuple):
     """The cache that a mixer needs."""
 
     kind: CacheKind
-    shape: AttentionShape  # on this rank
+    shape: AttentionShape | DeltaShape  # on this rank
     owner: int  # the mixer's own layer, or an earlier one of the same kind and shape whose cache it reads
 
 
@@ -31,13 +34,14 @@ class Step(NamedTuple):
     """Whatever varies between replays of a CUDA graph is in a tensor."""
 
     positions: Tensor  # int32 [tokens]
-    # These two have an entry for each cache group.
+    # These two have an entry for each cache group that holds tokens.
     slots: Mapping[CacheKind, Tensor]  # int32 [tokens]: where each token's key and value go; -1 for padding
     batches: Mapping[CacheKind, PagedBatch]
     decode_only: bool
     adapters: Tensor | None = None  # int32 [tokens]: each row's LoRA slot, or -1; None without LoRA
+    states: StateBatch | None = None  # None without recurrent layers
     # The decoder fills in the rest.
-    caches: Sequence[KVCache] = ()  # one for each layer
+    caches: Sequence[LayerCache] = ()  # one for each layer
     cos_sin: Tensor | None = None  # rope's table
     sliding_cos_sin: Tensor | None = None  # that of sliding layers, where they have their own
     sequence_parallel: SequenceParallel | None = None

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import torch
 
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE, AttentionShape, KVCache
-from eightfold.layers.cache_kind import CacheKind
+from eightfold.kernels.delta_net.state import DeltaShape
+from eightfold.layers.cache_kind import FULL, STATE, CacheKind
+from eightfold.layers.step import LayerCache
 from eightfold.models.block import Mixer
 
 
@@ -20,20 +22,25 @@ class CacheGroup(NamedTuple):
 
 
 def cache_groups(mixers: Sequence[Mixer]) -> list[CacheGroup]:
-    """A group that keeps every token comes first."""
+    """A group that keeps every token comes first, and recurrent states come last."""
     page_bytes: dict[CacheKind, list[int]] = defaultdict(list)
     for (kind, shape), layers in _owners(mixers).items():
         page_bytes[kind] += [shape.page_bytes] * len(layers)
+    if list(page_bytes) == [STATE]:  # page tables also count a sequence's tokens, so every model has some
+        page_bytes[FULL] = []
     groups = [CacheGroup(kind, len(sizes), sum(sizes)) for kind, sizes in page_bytes.items()]
-    return sorted(groups, key=lambda group: group.kind.span)
+    return sorted(groups, key=lambda group: (group.kind == STATE, group.kind.span))
 
 
 def new_caches(
     mixers: Sequence[Mixer], pages: Mapping[CacheKind, int], device: torch.device
-) -> list[KVCache]:
+) -> list[LayerCache]:
     """One for each layer. They are uninitialized, but for the null page of a window or of chunks."""
-    caches = {}
+    caches: dict[int, LayerCache] = {}
     for (kind, shape), layers in _owners(mixers).items():
+        if isinstance(shape, DeltaShape):
+            caches |= {layer: shape.new_state(pages[kind], device) for layer in layers}
+            continue
         null_pages = 1 if kind.span else 0
         outer_sizes = len(layers), pages[kind] + null_pages, PAGE_SIZE, shape.kv_heads
         keys = torch.empty((*outer_sizes, shape.head_size), dtype=shape.cache_dtype, device=device)
@@ -50,7 +57,7 @@ def new_caches(
     return [caches[mixer.cache.owner] for mixer in mixers]
 
 
-def _owners(mixers: Sequence[Mixer]) -> dict[tuple[CacheKind, AttentionShape], list[int]]:
+def _owners(mixers: Sequence[Mixer]) -> dict[tuple[CacheKind, AttentionShape | DeltaShape], list[int]]:
     """The layers that have a cache of their own, by its kind and shape."""
     owners = defaultdict(list)
     for layer, mixer in enumerate(mixers):

@@ -7,7 +7,6 @@ from torch import Tensor
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Plan
 from eightfold.dispatch.chain import Chain, Link, Node
-from eightfold.kernels.attention.kv_cache import KVCache
 from eightfold.kernels.fusions import bind_chain
 from eightfold.kernels.gemm.op import BUCKETS, bucket_index
 from eightfold.kernels.rowwise.op import TokenIds
@@ -17,7 +16,7 @@ from eightfold.layers.cache_kind import CacheKind
 from eightfold.layers.embedding import Embedding, LMHead
 from eightfold.layers.norm import AddNorm
 from eightfold.layers.per_layer_embedding import PerLayerEmbedding
-from eightfold.layers.step import Step, StepKind
+from eightfold.layers.step import LayerCache, Step, StepKind
 from eightfold.models.block import Communication
 from eightfold.models.caches import cache_groups, new_caches
 from eightfold.models.communication import AllReduce, GatherScatter
@@ -131,7 +130,7 @@ class Decoder:
             block.load()
             advance(1)
 
-    def __call__(self, token_ids: TokenIds, step: Step, caches: Sequence[KVCache]) -> Tensor:
+    def __call__(self, token_ids: TokenIds, step: Step, caches: Sequence[LayerCache]) -> Tensor:
         """The normed hidden state of every row, [tokens, hidden]."""
         chain = self._chain_for(len(step.positions), step.decode_only)
         step = step._replace(caches=caches, cos_sin=self._cos_sin, sliding_cos_sin=self._sliding_cos_sin)
@@ -142,7 +141,7 @@ class Decoder:
         """What such a step runs, in order."""
         return self._chain_for(tokens, decode_only).links()
 
-    def new_caches(self, pages: Mapping[CacheKind, int]) -> list[KVCache]:
+    def new_caches(self, pages: Mapping[CacheKind, int]) -> list[LayerCache]:
         """One for each layer."""
         return new_caches([block.mixer for block in self.blocks], pages, self.device.torch)
 

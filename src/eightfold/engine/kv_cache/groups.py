@@ -1,13 +1,17 @@
 """How each kind of cache group finds, takes and gives up a sequence's pages.
 
-`digests` always starts at the sequence's first page. A prefix is counted in pages.
+A list of digests starts at the sequence's first page. A prefix is such a list, or its length in pages.
 """
 
 from array import array
 
 from eightfold.engine.kv_cache.pool import PagePool
-from eightfold.engine.sequence import PageTable
+from eightfold.engine.sequence import NULL_STATE, PageTable, StateTable
 from eightfold.layers.cache_kind import CacheKind
+
+# In pages of tokens:
+_SNAPSHOT_INTERVAL = 16
+_LEAST_PROMPT_GAIN = 4
 
 
 class PagedGroup:
@@ -69,3 +73,67 @@ class PagedGroup:
 
     def _first_visible_page(self, position: int) -> int:
         return self.kind.first_visible(position) // self._page_size
+
+
+class StateGroup:
+    """Recurrent states. A sequence has one page, which each of its steps overwrites.
+
+    So a prefix can be reused only where a snapshot was kept. That needs no copy: the page stays in the prefix
+    cache, and the next step reads it but writes to a new page. A snapshot is kept, if a page is free,
+
+    - shortly before the prompt's end, since a chat's next turn may word the prompt's last tokens differently;
+    - where the other groups had a longer prefix than this one, as that prefix is shared;
+    - at intervals in the output, where only the latest one stays.
+    """
+
+    def __init__(self, pages: int, page_size: int) -> None:
+        self.pool = PagePool(pages)
+        self._page_size = page_size
+
+    def longest_prefix(self, digests: list[bytes], limit: int) -> int:
+        return next((prefix for prefix in range(limit, 0, -1) if digests[prefix - 1] in self.pool), 0)
+
+    def has_room(self, prefix: list[bytes]) -> bool:
+        return self.pool.free > sum(self.pool.ref_counts[page] == 0 for page in self.pool.find(prefix[-1:]))
+
+    def new_table(self, prefix: list[bytes], shared_prefix: int, prompt_length: int) -> StateTable:
+        """`shared_prefix` is the longest prefix that the other groups have."""
+        table = StateTable()
+        if prefix:
+            (table.source,) = self.pool.find(prefix[-1:])
+            self.pool.share(table.source)
+        table.target = self.pool.allocate()
+
+        # A snapshot ends a chunk, and so costs the sequence one more step. It must save enough for that.
+        latest = len(prefix)
+        prompt_border = prompt_length // self._page_size - 1
+        for border, least_gain in ((shared_prefix, _SNAPSHOT_INTERVAL), (prompt_border, _LEAST_PROMPT_GAIN)):
+            if border - latest >= least_gain:
+                table.borders.append(border * self._page_size)
+                latest = border
+        return table
+
+    def wants_snapshot(self, table: StateTable, position: int, prompt_length: int) -> bool:
+        at_interval = position % (_SNAPSHOT_INTERVAL * self._page_size) == 0
+        return position in table.borders or (at_interval and position > prompt_length)
+
+    def keep_snapshot(self, table: StateTable, digest: bytes, position: int) -> None:
+        """Call it between steps. The sequence's next step then writes to another page."""
+        if table.source != table.target or digest in self.pool:
+            return
+        if position not in table.borders:
+            self.pool.forget(table.output_snapshot)
+            table.output_snapshot = digest
+        if self.pool.free:
+            self.pool.cache_page(table.source, digest)
+            table.target = self.pool.allocate()
+
+    def trim(self, table: StateTable) -> None:
+        """Gives up the snapshot that the last step read, if it read one."""
+        if table.source not in (NULL_STATE, table.target):
+            self.pool.release(table.source)
+        table.source = table.target
+
+    def release(self, table: StateTable) -> None:
+        self.trim(table)
+        self.pool.release(table.target)

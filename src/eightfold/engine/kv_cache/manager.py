@@ -2,28 +2,37 @@
 
 import hashlib
 from array import array
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
-from eightfold.engine.kv_cache.groups import PagedGroup
+from eightfold.engine.kv_cache.groups import PagedGroup, StateGroup
 from eightfold.engine.kv_cache.pool import PagePool
 from eightfold.engine.sequence import Sequence
-from eightfold.layers.cache_kind import CacheKind
+from eightfold.layers.cache_kind import STATE, CacheKind
 
 
 class CacheManager:
-    """Each pool must hold the longest sequence, so that the oldest one can always finish."""
+    """Each pool must hold the longest sequence, so that the oldest one can always finish.
+
+    Beside any recurrent states, there must be a group that holds tokens.
+    """
 
     def __init__(
         self, pages: Mapping[CacheKind, int], *, page_size: int, token_budget: int, prefix_caching: bool
     ) -> None:
-        self._groups = [PagedGroup(kind, count, page_size, token_budget) for kind, count in pages.items()]
-        self._trims = any(kind.span for kind in pages)
+        self._groups = [
+            PagedGroup(kind, count, page_size, token_budget) for kind, count in pages.items() if kind != STATE
+        ]
+        self._states = StateGroup(pages[STATE], page_size) if STATE in pages else None
+        self._all_groups: list[PagedGroup | StateGroup] = (
+            [*self._groups, self._states] if self._states else [*self._groups]
+        )
+        self._trims = any(kind.span or kind == STATE for kind in pages)
         self._page_size = page_size
         self._prefix_caching = prefix_caching
 
     @property
     def pools(self) -> list[PagePool]:
-        return [group.pool for group in self._groups]
+        return [group.pool for group in self._all_groups]
 
     @property
     def usage(self) -> float:
@@ -32,16 +41,22 @@ class CacheManager:
 
     def clear(self) -> None:
         """Frees every page, and forgets what it holds."""
-        for group in self._groups:
+        for group in self._all_groups:
             group.pool = PagePool(group.pool.count)
 
     def admit(self, sequence: Sequence) -> bool:
         """Gives a sequence its longest cached prefix. False if its tokens so far would not fit."""
-        prefix = 0
+        prefix = shared_prefix = 0
         if self._prefix_caching and not sequence.prompt_logprobs_left:  # cached tokens yield no logprobs
             # The last token is always computed, as its logits are needed.
-            prefix = self._longest_prefix(sequence, (sequence.length - 1) // self._page_size)
-        cached = {group: group.cached_pages(sequence.digests[:prefix]) for group in self._groups}
+            limit = (sequence.length - 1) // self._page_size
+            prefix = shared_prefix = _longest_prefix(self._groups, self._digests(sequence, limit), limit)
+            if self._states:
+                prefix = _longest_prefix(self._all_groups, sequence.digests, shared_prefix)
+        digests = sequence.digests[:prefix]
+        if self._states and not self._states.has_room(digests):
+            return False
+        cached = {group: group.cached_pages(digests) for group in self._groups}
         for group, pages in cached.items():
             shared = sum(group.pool.ref_counts[page] > 0 for page in pages)  # these take no free page
             if group.pages_to_start(prefix, sequence.length) - shared > group.pool.free:
@@ -50,14 +65,28 @@ class CacheManager:
             for page in pages:
                 group.pool.share(page)
         sequence.tables = [group.new_table(prefix, pages) for group, pages in cached.items()]
+        if self._states:
+            sequence.state = self._states.new_table(digests, shared_prefix, sequence.prompt_length)
+            if not self._prefix_caching:
+                sequence.state.borders.clear()
         sequence.computed = prefix * self._page_size
         return True
+
+    def next_stop(self, sequence: Sequence) -> int:
+        """How far the sequence's next chunk may reach."""
+        borders = sequence.state.borders if sequence.state else ()
+        for border in borders:
+            if border > sequence.computed:
+                return border
+        return sequence.length
 
     def trim(self, sequences: list[Sequence]) -> None:
         """Gives up what only launched steps need. The pages' next owners run after those steps."""
         if not self._trims:
             return
         for sequence in sequences:
+            if self._states and sequence.state:
+                self._states.trim(sequence.state)
             self._offer_full_pages(sequence, sequence.computed)
             for group, table in zip(self._groups, sequence.tables, strict=True):
                 group.trim(table, sequence.computed)
@@ -75,22 +104,28 @@ class CacheManager:
         # But a decode step may do both in one kernel, so a page that a single token fills must wait.
         start = sequence.computed
         self._offer_full_pages(sequence, stop if stop - start > 1 else start)
+        if sequence.state:
+            self._keep_snapshot(sequence)
 
     def release(self, sequence: Sequence) -> None:
         self._offer_full_pages(sequence, sequence.computed)
         for group, table in zip(self._groups, sequence.tables, strict=True):
             group.release(table)
+        if self._states and sequence.state:
+            self._states.release(sequence.state)
         sequence.tables = []
+        sequence.state = None
         sequence.computed = 0
 
-    def _longest_prefix(self, sequence: Sequence, limit: int) -> int:
-        """In pages. A window that is cached at one border need not be at an earlier one, so this repeats."""
-        digests = self._digests(sequence, limit)
-        while True:
-            prefixes = {group.longest_prefix(digests, limit) for group in self._groups}
-            limit = min(prefixes)
-            if len(prefixes) == 1:
-                return limit
+    def _keep_snapshot(self, sequence: Sequence) -> None:
+        """Of the state that launched steps leave, if it is wanted."""
+        assert self._states and sequence.state
+        position = sequence.computed
+        if self._prefix_caching and self._states.wants_snapshot(
+            sequence.state, position, sequence.prompt_length
+        ):
+            pages = position // self._page_size
+            self._states.keep_snapshot(sequence.state, self._digests(sequence, pages)[pages - 1], position)
 
     def _offer_full_pages(self, sequence: Sequence, tokens: int) -> None:
         """Offers the prefix cache the pages that the sequence's first `tokens` tokens fill."""
@@ -113,3 +148,12 @@ class CacheManager:
             before = b"p" + digests[-1] if digests else b"s" + sequence.salt
             digests.append(hashlib.sha256(before + tokens.tobytes()).digest())
         return digests
+
+
+def _longest_prefix(groups: Collection[PagedGroup | StateGroup], digests: list[bytes], limit: int) -> int:
+    """In pages. A group that has one prefix need not have a shorter one, so this repeats until all agree."""
+    while True:
+        prefixes = {group.longest_prefix(digests, limit) for group in groups}
+        limit = min(prefixes)
+        if len(prefixes) == 1:
+            return limit

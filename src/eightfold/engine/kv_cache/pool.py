@@ -18,6 +18,9 @@ class PagePool:
     def free(self) -> int:
         return len(self._free)
 
+    def __contains__(self, digest: bytes) -> bool:
+        return digest in self._by_digest
+
     def allocate(self) -> int:
         page, _ = self._free.popitem(last=False)
         if page in self._digests:
@@ -44,6 +47,13 @@ class PagePool:
         if digest not in self._by_digest:
             self._by_digest[digest] = page
             self._digests[page] = digest
+
+    def forget(self, digest: bytes) -> None:
+        """If a free page has this digest, it leaves the prefix cache and is the next to be reused."""
+        page = self._by_digest.get(digest)
+        if page is not None and page in self._free:
+            del self._by_digest[self._digests.pop(page)]
+            self._free.move_to_end(page, last=False)
 
     def release(self, page: int) -> None:
         self.ref_counts[page] -= 1

@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from eightfold.engine.runner.limits import Limits
-from eightfold.engine.sequence import Chunk
+from eightfold.engine.sequence import NULL_STATE, Chunk
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE, PagedBatch
 from eightfold.kernels.common.fp8 import cdiv
+from eightfold.kernels.delta_net.state import StateBatch
 from eightfold.kernels.rowwise.op import TokenIds
-from eightfold.layers.cache_kind import CacheKind
+from eightfold.layers.cache_kind import STATE, CacheKind
 from eightfold.layers.step import Step
 
 LARGEST_GRAPH = 512
@@ -62,7 +63,7 @@ Column = TypeVar("Column")
 
 
 class _Sections(NamedTuple, Generic[Column]):
-    """The parts of the buffer, in order. A list has a part for each cache group."""
+    """The parts of the buffer, in order. A list has a part for each cache group of tokens."""
 
     # An entry for each token:
     token_ids: Column  # 0 where only the device knows the id yet
@@ -75,6 +76,7 @@ class _Sections(NamedTuple, Generic[Column]):
     lengths: Column
     page_start: list[Column]
     sampled_rows: Column
+    states: list[Column]  # its source and its target. Neither without recurrent layers
     # Every sequence's page tables. They come last, so that only the part in use is copied.
     pages: Column
 
@@ -86,7 +88,7 @@ def aligned(count: int) -> int:
 class _Layout:
     """Where the sections lie for one shape."""
 
-    def __init__(self, shape: Shape, groups: int, lora: bool) -> None:
+    def __init__(self, shape: Shape, groups: int, lora: bool, states: bool) -> None:
         self.pages_start = 0
         tokens = shape.tokens
         sequences = shape.sequences
@@ -100,6 +102,7 @@ class _Layout:
             lengths=self._take(sequences, spare=1),
             page_start=[self._take(sequences, spare=1) for _ in range(groups)],
             sampled_rows=self._take(sequences, spare=1),
+            states=[self._take(sequences) for _ in range(2 if states else 0)],
             pages=slice(self.pages_start, None),
         )
 
@@ -136,10 +139,11 @@ class StepBuffer:
         self, limits: Limits, kinds: list[CacheKind], device: torch.device, lora: bool = False
     ) -> None:
         self._sections_start = aligned(limits.sequences)
-        self._kinds = kinds
+        self._kinds = [kind for kind in kinds if kind != STATE]
+        self._has_states = STATE in kinds
         self._lora = lora
-        largest = _Layout(Shape(limits.tokens, limits.sequences + 1, False), len(kinds), lora)
-        tables_size = len(kinds) * limits.sequences * cdiv(limits.context, PAGE_SIZE)
+        largest = self._layout_of(Shape(limits.tokens, limits.sequences + 1, False))
+        tables_size = len(self._kinds) * limits.sequences * cdiv(limits.context, PAGE_SIZE)
         size = self._sections_start + largest.pages_start + tables_size
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
         self.length = 0  # of the part that the last step uses
@@ -188,6 +192,12 @@ class StepBuffer:
         if self._lora:
             sections.adapters[:tokens] = np.repeat([chunk.sequence.adapter_slot for chunk in chunks], queries)
             sections.adapters[tokens:] = -1
+        if self._has_states:
+            sources, targets = sections.states
+            tables = [chunk.sequence.state for chunk in chunks if chunk.sequence.state]
+            sources[:count] = [table.source for table in tables]
+            targets[:count] = [table.target for table in tables]
+            sources[count:] = targets[count:] = NULL_STATE
         self.length = self._sections_start + len(host)
         target = self._buffer[self._sections_start : self.length]
         target.copy_(_staged(host, target.device), non_blocking=True)
@@ -204,7 +214,8 @@ class StepBuffer:
             for kind, page_start in zip(self._kinds, view.page_start, strict=True)
         }
         adapters = view.adapters if self._lora else None
-        step = Step(view.positions, slots, batches, shape.decode_only, adapters)
+        states = StateBatch(view.query_start, *view.states) if self._has_states else None
+        step = Step(view.positions, slots, batches, shape.decode_only, adapters, states)
         return TokenIds(self._buffer, view.token_source), step
 
     def sampled_rows(self, shape: Shape, count: int) -> Tensor:
@@ -218,4 +229,4 @@ class StepBuffer:
         return self._layout_of(shape).split(self._buffer[self._sections_start :])
 
     def _layout_of(self, shape: Shape) -> _Layout:
-        return _layout(shape, len(self._kinds), self._lora)
+        return _layout(shape, len(self._kinds), self._lora, self._has_states)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from eightfold.engine.runner.limits import Limits
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE
 from eightfold.kernels.common.fp8 import cdiv
+from eightfold.layers.cache_kind import STATE
 from eightfold.models.caches import CacheGroup
 
 _TYPICAL_TOKENS = 8192
@@ -44,8 +45,9 @@ class CacheSizes:
         return [sequences * count for count in self.one_sequence(self._limits.context)]
 
     def with_pages(self, count: int) -> list[int]:
-        """For a user who gives the size in pages."""
-        return [count for _ in self._groups]
+        """For a user who gives the size in pages. A page of state is far larger, so those are capped."""
+        states = max(min(count, self._limits.sequences + _SPARE_SEQUENCES), 2)
+        return [states if group.kind == STATE else count for group in self._groups]
 
     def within(self, room: int, context: int | None, ceilings: list[int] | None = None) -> list[int]:
         """The most pages that fit in `room` bytes. `context` is the length that the user asked for."""

@@ -6,10 +6,11 @@ from itertools import cycle
 from typing import NamedTuple
 
 from eightfold.engine.runner.limits import Limits
-from eightfold.engine.sequence import Chunk, PageTable, Sequence
+from eightfold.engine.sequence import NULL_STATE, Chunk, PageTable, Sequence, StateTable
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE
 from eightfold.kernels.common.fp8 import cdiv
 from eightfold.kernels.gemm.op import BUCKETS
+from eightfold.layers.cache_kind import STATE
 from eightfold.models.decoder import Decoder
 
 _FAR_POSITION = 3000  # far enough for decode attention to split its keys
@@ -22,13 +23,14 @@ class CanaryStep(NamedTuple):
 
 
 class CanaryBatch:
-    """It uses the first `pages` pages of each cache group."""
+    """It uses the first `pages` pages of each group of tokens, and the first `states` recurrent states."""
 
-    def __init__(self, model: Decoder, limits: Limits, pages: int) -> None:
+    def __init__(self, model: Decoder, limits: Limits, pages: int, states: int) -> None:
         self._config = model.config
-        self._kinds = [group.kind for group in model.cache_groups]
+        self._kinds = [group.kind for group in model.cache_groups if group.kind != STATE]
         self._limits = limits
         self._pages = pages
+        self._states = states
         dummies = []
         if model.adapters:
             seeds = range(min(model.adapters.count, 2))
@@ -36,6 +38,17 @@ class CanaryBatch:
         self._adapters = [*dummies, None]
 
     def steps(self) -> Iterator[CanaryStep]:
+        """No step overwrites a state that it reads, so a step can run any number of times."""
+        for step in self._steps():
+            for chunk in step.chunks:
+                state = chunk.sequence.state
+                if state:
+                    # A sequence takes turns between two neighbouring pages.
+                    state.source = state.target if chunk.start > 0 else NULL_STATE
+                    state.target ^= 1
+            yield step
+
+    def _steps(self) -> Iterator[CanaryStep]:
         sequences = self._short_sequences()
         prefills = [Chunk(sequence, 0, sequence.length - _DECODES, False) for sequence in sequences]
         for chunks in _within_budget(prefills, self._limits.tokens):
@@ -49,10 +62,12 @@ class CanaryBatch:
     def _short_sequences(self) -> list[Sequence]:
         """The first prompt ends just short of a page border, and decodes across it."""
         count = min(self._limits.sequences, max(self._pages // 2, 1))
+        if self._states:
+            count = min(count, self._states // 2)
         sequences = []
         for index, length in enumerate([PAGE_SIZE - 1, PAGE_SIZE + 3, 3][:count]):
             pages = [2 * index + 1, 2 * index] if self._pages > 1 else [0]  # out of order on purpose
-            sequences.append(self._sequence(min(length + _DECODES, self._limits.context), pages))
+            sequences.append(self._sequence(min(length + _DECODES, self._limits.context), pages, index))
         for sequence, adapter in zip(sequences, cycle(self._adapters)):
             sequence.adapter = adapter
         return sequences
@@ -83,10 +98,13 @@ class CanaryBatch:
                 sequence = self._sequence(bucket.low, list(range(self._pages)))
                 yield CanaryStep([Chunk(sequence, 0, bucket.low, False)])
 
-    def _sequence(self, length: int, pages: list[int]) -> Sequence:
-        token_ids = [7919 * (index + length) % self._config.vocabulary for index in range(length)]
+    def _sequence(self, length: int, pages: list[int], index: int = 0) -> Sequence:
+        """`index` picks its states. Unless it starts at position 0, it goes on from an earlier sequence's."""
+        token_ids = [7919 * (position + length) % self._config.vocabulary for position in range(length)]
         sequence = Sequence(token_ids, length)
         sequence.adapter = self._adapters[0]
+        if self._states:
+            sequence.state = StateTable(target=2 * index)
         used = pages[: cdiv(length, PAGE_SIZE)]
         for group in range(len(self._kinds)):
             # Each group has other pages, so that reading another group's table shows.

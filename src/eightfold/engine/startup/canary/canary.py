@@ -24,8 +24,12 @@ from eightfold.engine.startup.canary.findings import Findings
 from eightfold.engine.startup.canary.repeat import RepeatCheck
 from eightfold.engine.startup.canary.wiring import WiringCheck
 from eightfold.kernels.attention.kv_cache import KVCache
+from eightfold.kernels.delta_net.state import RecurrentState
+from eightfold.layers.cache_kind import STATE
+from eightfold.layers.step import LayerCache
 
 _PAGES = 48  # references work on copies of their arguments, so the canary uses only this much of the KV cache
+_STATES = 6  # and only so many recurrent states
 _LARGEST_COPY = 2**25  # bytes; a larger tensor is a weight, which nothing writes to, and no copy would fit
 _FIRST_CALLS = 2  # of each kernel, compared in a step that does not compare every layer
 
@@ -37,20 +41,18 @@ class Canary:
         self._limits = limits
         self._findings = findings
         self._control = findings.control
-        self._pages = min(_PAGES, *runner.pages.values())
-        self._caches = [
-            KVCache(keys[: self._pages], values[: self._pages], scales)
-            for keys, values, scales in runner.caches
-        ]
+        self._pages = min(_PAGES, *(count for kind, count in runner.pages.items() if kind != STATE))
+        self._states = min(_STATES, runner.pages.get(STATE, 0))
+        self._caches = [self._first_pages(cache) for cache in runner.caches]
 
     def run(self) -> None:
         """Raises Disagreement at the first fault."""
         for cache in self._caches:
-            for part in (cache.keys, cache.values):
+            for part in cache[:2]:
                 part.fill_(torch.nan)  # a kernel that reads an unwritten slot then gives NaN
         repeat = RepeatCheck(self._runner, self._plan, self._findings, self._forward)
         wiring = WiringCheck(self._runner.model, self._plan, self._findings, self._forward)
-        batch = CanaryBatch(self._runner.model, self._limits, self._pages)
+        batch = CanaryBatch(self._runner.model, self._limits, self._pages, self._states)
         for chunks, every_layer in batch.steps():
             shape = self._runner.fill(chunks)
             tokens = sum(chunk.stop - chunk.start for chunk in chunks)
@@ -65,6 +67,11 @@ class Canary:
                 self._compare_ranks(eager[:tokens])
             wiring.run(shape)
             self._findings.raise_if_any()
+
+    def _first_pages(self, cache: LayerCache) -> LayerCache:
+        if isinstance(cache, RecurrentState):
+            return RecurrentState(cache.conv[: self._states], cache.matrices[: self._states])
+        return KVCache(cache.keys[: self._pages], cache.values[: self._pages], cache.scales)
 
     def _compare_ranks(self, hidden: torch.Tensor) -> None:
         """Ranks that drift apart would send a token to different experts."""
