@@ -25,6 +25,9 @@ NAMES = [
     "minimaxm2-fp8-block",
     "mistral3-fp8-static",
     "mixtral-fp8-static",
+    "qwen35-fp8-block",
+    "qwen35moe-fp8-block",
+    "qwen3next-fp8-block",
 ]
 
 

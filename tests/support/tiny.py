@@ -318,6 +318,16 @@ MOE_FAMILIES = {
 _GLM_EXPERTS = {"moe_intermediate_size": 128, "n_routed_experts": 8, "num_experts_per_tok": 3}
 _MIXTRAL_EXPERTS = {"intermediate_size": 128, "num_local_experts": 6, "num_experts_per_tok": 2}
 _ONE_WINDOW = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 24,
+}
+_DELTA_NET_UNQUANTIZED = [f"model.layers.0.linear_attn.in_proj_{parts}" for parts in ("a", "b", "ba")]
+_QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+_QWEN_EXPERTS |= {"shared_expert_intermediate_size": 72}
 # Families that are made of the others' parts, so that the costly tests of kernels and trials leave them out.
 DERIVED_FAMILIES = {
     "mistral": {"sliding_window": None},
@@ -332,6 +342,9 @@ DERIVED_FAMILIES = {
     "glm4_moe_lite": _GLM_EXPERTS
     | {"num_key_value_heads": 6, "q_lora_rank": 96, "kv_lora_rank": 64}
     | {"qk_nope_head_dim": 48, "qk_rope_head_dim": 32, "v_head_dim": 64},
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET | _QWEN_EXPERTS,
+    "qwen3_next": _DELTA_NET | _QWEN_EXPERTS,
     "gemma3_text": _ONE_WINDOW | {"query_pre_attn_scalar": 20},
     "gemma4_text": _ONE_WINDOW
     | {"attention_k_eq_v": True, "global_head_dim": 64, "num_global_key_value_heads": 1}
@@ -351,7 +364,7 @@ def write_tiny(folder, family="llama", fmt=None, *, keep=("lm_head",), shards=1,
         values = _random_like(name, parameter, generator)
         module = name.removesuffix(".weight")
         tensors[name] = values.bfloat16()
-        quantized = form and module.endswith(("_proj", "_mqa", "lm_head")) and not module.endswith(keep)
+        quantized = form and (is_projection(module) or module == "lm_head") and not module.endswith(keep)
         if quantized and fmt in FOUR_BIT:
             stored, values = form.encode(name, values)
             tensors |= stored
@@ -377,10 +390,17 @@ def write_tiny(folder, family="llama", fmt=None, *, keep=("lm_head",), shards=1,
         (folder / "hf_quant_config.json").write_text(json.dumps(form.config))
     elif form:
         saved["quantization_config"] = form.config
+        if fmt == "block" and hasattr(config, "linear_num_key_heads"):
+            saved["quantization_config"] = form.config | {"modules_to_not_convert": _DELTA_NET_UNQUANTIZED}
     (folder / "config.json").write_text(json.dumps(saved))
     if tokenizer:
         _write_byte_tokenizer(folder)
     return Tiny(folder, twin)
+
+
+def is_projection(module):
+    """Whether quantizers take it. They leave DeltaNet's a and b alone."""
+    return module.endswith(("_proj", "_mqa", "in_proj_qkv", "in_proj_z", "in_proj_qkvz"))
 
 
 def _as_mixtral_names_it(name):
@@ -391,7 +411,7 @@ def _stored_tensors(twin):
     """Names as on disk, with views of the twin's tensors. It fuses the experts that a file keeps apart."""
     buffers = [each for each in twin.named_buffers() if each[0].endswith(("correction_bias", "layer_scalar"))]
     for name, tensor in [*twin.named_parameters(), *buffers]:
-        if tensor.dim() < 3:
+        if tensor.dim() < 3 or "conv1d" in name:
             yield name, tensor.data
             continue
         experts, _, projections = name.removesuffix("_proj").rpartition(".")
@@ -405,7 +425,7 @@ def _random_like(name, parameter, generator):
     values = torch.randn(parameter.shape, generator=generator)
     if "norm" in name or name.endswith("layer_scalar"):
         values = 1 + 0.2 * values
-    elif values.dim() == 1:
+    elif values.dim() != 2:
         values *= 0.3
     else:
         # Sizes differ from place to place, so that a scale taken from the wrong block shows.

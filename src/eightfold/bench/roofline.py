@@ -52,6 +52,7 @@ class Roofline:
         # Only layers that keep every token count, so that the time stays a lower bound.
         whole = [group for group in model.cache_groups if group.kind in (FULL, LATENT)]
         self._kv_bytes = sum(group.page_bytes for group in whole) // PAGE_SIZE
+        self._whole_layers = sum(group.layers for group in whole)
         self._weight_bytes = model.size
         # A step reads only a few rows of the embedding, unless the embedding is also the LM head.
         if not model.lm_head.is_embedding:
@@ -82,7 +83,7 @@ class Roofline:
         return Work(
             bytes=cdiv(tokens, token_budget) * self._weight_bytes + tokens * self._kv_bytes,
             linear_flops=2 * config.block_parameters(active=True) * tokens / self._ranks,
-            attention_flops=2 * len(config.layers) * config.heads * width * pairs / self._ranks,
+            attention_flops=2 * self._whole_layers * config.heads * width * pairs / self._ranks,
         )
 
     def least_seconds(self, work: Work) -> float | None:

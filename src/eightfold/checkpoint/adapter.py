@@ -23,7 +23,7 @@ _FACTOR = re.compile(r"(?P<module>.+)\.lora_[AB]\.weight")
 _UNSUPPORTED = {
     r"lora_magnitude_vector": "DoRA",
     r"\.experts\.": "LoRA on routed experts",
-    r"\.(gate|router)\.": "LoRA on a router",
+    r"\.(gate|router|shared_expert_gate)\.": "LoRA on a router",
     r"embed_tokens|lm_head": "Adapting the embedding or the head",
 }
 

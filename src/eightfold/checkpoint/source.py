@@ -83,11 +83,17 @@ class WeightSource(ABC):
         return lambda: (read() + 1).to(self.dtype)
 
     def linear(
-        self, module: str, n: int, k: int, rows: range | None = None, columns: range | None = None
+        self,
+        module: str,
+        n: int,
+        k: int,
+        rows: range | None = None,
+        columns: range | None = None,
+        quantizable: bool = True,
     ) -> LazyWeight:
-        """Declares a linear module's weight, with its scales if it has any."""
+        """Declares a linear module's weight and any scales. Only if `quantizable` is it quantized at load."""
         shard = Shard.of(n, k, rows, columns)
-        return self._counted(self._as_served(partial(self._linear, module), shard, quantizable=True))
+        return self._counted(self._as_served(partial(self._linear, module), shard, quantizable))
 
     def lm_head(self, module: str, n: int, k: int, rows: range) -> LazyWeight:
         """Like `linear`, but the weight is quantized only if it is stored so."""

@@ -22,6 +22,7 @@ from eightfold.kernels.attention.rope.op import (
     Temperature,
     ZeroBasedTemperature,
 )
+from eightfold.kernels.gates.op import SIGMOID_MUL, GateProblem
 from eightfold.layers.cache_kind import FULL, CacheKind
 from eightfold.layers.linear import Linear
 from eightfold.layers.lora import LoraTarget
@@ -44,6 +45,7 @@ class AttentionConfig(NamedTuple):
     value_norm: bool = False  # an RMSNorm without a weight on each head of v, beside a learned `qk_norm`
     keys_as_values: bool = False  # it has no v_proj, and k_proj's result serves as both
     cache_owner: int | None = None  # it has neither k_proj nor v_proj, and reads this earlier layer's cache
+    output_gate: bool = False  # each head of q_proj is followed by gates, whose sigmoid multiplies its output
     # Where these differ from layer to layer.
     kv_heads: int | None = None
     head_size: int | None = None
@@ -90,6 +92,13 @@ def declare_cache_scales(
     read_scales = source.cache_scales(modules, shape.kv_heads)
     scales = read_scales() if shape.fp8_cache else None
     return None if scales is None else scales[:, local_kv_heads(shape, source.group)]
+
+
+def _queries_and_gates(q: Shard, head_size: int) -> tuple[list[Shard], list[Shard]]:
+    """Of a q_proj in which the two take turns, a head at a time. `q` is its shard as if ungated."""
+    starts = range(2 * q.rows.start, 2 * q.rows.stop, head_size)
+    heads = [Shard.of(2 * q.n, q.k, rows=range(start, start + head_size)) for start in starts]
+    return heads[::2], heads[1::2]
 
 
 class QKNormAcrossHeads:
@@ -165,11 +174,17 @@ class Attention:
         kv_rows = range(kv_heads.start * head_size, kv_heads.stop * head_size)
         kv = Shard.of(shape.kv_heads * head_size, hidden, rows=kv_rows)
         modules = [(names.q, q), (names.k, kv), (names.v, kv)][: len(config.projections)]
-        qkv = {f"{name}.{module}": shard for module, shard in modules}
+        qkv: dict[str, Shard | list[Shard]] = {f"{name}.{module}": shard for module, shard in modules}
+        self.side_projections: dict[str, Linear] = {}
+        if config.output_gate:
+            q_module = f"{name}.{names.q}"
+            qkv[q_module], gates = _queries_and_gates(q, head_size)
+            self.side_projections["gates"] = Linear.declare(source, {q_module: gates}, config.qkv_bias)
         o = {f"{name}.{names.o}": Shard.of(hidden, q_width, columns=q.rows)}
         self.qkv_proj = Linear.declare(source, qkv, config.qkv_bias)
         self.o_proj = Linear.declare(source, o, config.out_bias)
-        self.lora_targets: list[LoraTarget] = [self.qkv_proj, self.o_proj]
+        self._linears = [self.qkv_proj, *self.side_projections.values(), self.o_proj]
+        self.lora_targets: list[LoraTarget] = [*self._linears]
 
         self._qk_norm: QKNorm | None = None
         self._norm_across_heads: QKNormAcrossHeads | None = None
@@ -188,8 +203,8 @@ class Attention:
         self.cache_scales = declare_cache_scales(source, AttentionModules(name, names.k, names.v), shape)
 
     def load(self) -> None:
-        self.qkv_proj.load()
-        self.o_proj.load()
+        for linear in self._linears:
+            linear.load()
         if self._norm_across_heads:
             self._norm_across_heads.load()
         if self._rope.qk_norm:
@@ -201,6 +216,8 @@ class Attention:
         attention = AttentionProblem(
             **vars(self._shape), decode_only=kind.decode_only, chunk=config.chunk, window=config.window
         )
+        gate_problem = GateProblem(dtype=self._shape.dtype, width=self._shape.heads * self._shape.head_size)
+        gate = Stage(SIGMOID_MUL, gate_problem, ("attended", "gates"), ("attended",))
         return [
             *(self._norm_across_heads.nodes() if self._norm_across_heads else []),
             Stage(ROPE_CACHE, self._rope, ("qkv", "step"), ("q",), self._rope_arguments),
@@ -211,6 +228,7 @@ class Attention:
                 ("attended",),
                 partial(self._attention_arguments, attention),
             ),
+            *([gate] if config.output_gate else []),
         ]
 
     def _rope_arguments(self, qkv: Tensor, step: Step) -> tuple[Any, ...]:

@@ -1,6 +1,6 @@
 """Linear layers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -22,12 +22,25 @@ class Linear:
     """Checkpoint modules that share an input, such as q, k and v, stacked along N for one GEMM."""
 
     @classmethod
-    def declare(cls, source: WeightSource, modules: dict[str, Shard], bias: bool) -> Self:
-        """`modules` maps each module's name to this rank's shard of its weight."""
-        weights = [source.linear(name, *shard) for name, shard in modules.items()]
-        read_biases = [_declare_bias(source, name, shard) for name, shard in modules.items()] if bias else []
+    def declare(
+        cls,
+        source: WeightSource,
+        modules: Mapping[str, Shard | list[Shard]],
+        bias: bool,
+        quantizable: bool = True,
+    ) -> Self:
+        """`modules` maps each module's name to this rank's shard of its weight.
+
+        Several shards of one module are stacked in their order. They must have the same columns.
+        """
+        listed = {name: own if isinstance(own, list) else [own] for name, own in modules.items()}
+        weights = [
+            fuse([source.linear(name, *shard, quantizable) for shard in shards])
+            for name, shards in listed.items()
+        ]
+        read_biases = [_declare_bias(source, name, shards) for name, shards in listed.items()] if bias else []
         linear = cls(weights, source.dtype, read_biases)
-        linear._modules = modules
+        linear._modules = listed
         return linear
 
     def __init__(
@@ -39,7 +52,7 @@ class Linear:
         self._lazy_weights = [fuse(weights)] if alike(weights) else weights
         self.weights: list[Weight] = []
         self._biases: Sequence[Tensor | None] = [None] * len(self._lazy_weights)
-        self._modules: dict[str, Shard] = {}
+        self._modules: dict[str, list[Shard]] = {}
         self._lora: LinearLora | None = None
 
     def add_lora(self, slots: int, rank: int) -> LinearLora:
@@ -88,9 +101,13 @@ class Linear:
         return x, *self.weights[index], self._lazy_weights[index].coding, self._biases[index], self._dtype
 
 
-def _declare_bias(source: WeightSource, module: str, shard: Shard) -> Callable[[], Tensor]:
-    read = source.tensor(f"{module}.bias", shard.n, rows=shard.rows)
-    if shard.columns.start == 0:
+def _declare_bias(source: WeightSource, module: str, shards: list[Shard]) -> Callable[[], Tensor]:
+    parts = [source.tensor(f"{module}.bias", shard.n, rows=shard.rows) for shard in shards]
+
+    def read() -> Tensor:
+        return torch.cat([read_part() for read_part in parts])
+
+    if shards[0].columns.start == 0:
         return read
     # The ranks' results are summed, so only the first adds the bias. Zeros give the others the same problem.
     return lambda: read().zero_()

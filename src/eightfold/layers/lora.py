@@ -34,10 +34,11 @@ class LoraTarget(Protocol):
 class LinearLora:
     """A GPU holds the columns of A and the rows of B that match its shard, so LoRA adds no collective."""
 
-    def __init__(self, modules: dict[str, Shard], dtype: torch.dtype, slots: int, rank: int) -> None:
-        self.shards = {plain_name(name): shard for name, shard in modules.items()}
-        widths = tuple(len(shard.rows) for shard in modules.values())
-        k = len(next(iter(modules.values())).columns)
+    def __init__(self, modules: dict[str, list[Shard]], dtype: torch.dtype, slots: int, rank: int) -> None:
+        self.shards = {plain_name(name): shards[0] for name, shards in modules.items()}
+        self._rows = {plain_name(name): [shard.rows for shard in shards] for name, shards in modules.items()}
+        widths = tuple(sum(map(len, rows)) for rows in self._rows.values())
+        k = len(next(iter(self.shards.values())).columns)
         padded_rank = cdiv(rank, RANK_UNIT) * RANK_UNIT
         self._problem = LoraProblem(dtype=dtype, k=k, widths=widths, rank=padded_rank, slots=slots)
         self._a_shape = slots, len(widths) * padded_rank, k
@@ -58,7 +59,9 @@ class LinearLora:
                 continue
             rank = len(factors.a)
             a[:rank].copy_(factors.a[:, shard.columns.start : shard.columns.stop], non_blocking=True)
-            b[:, :rank].copy_(factors.b[shard.rows.start : shard.rows.stop], non_blocking=True)
+            own_rows = self._rows[name]
+            for rows, part in zip(own_rows, b.split([len(rows) for rows in own_rows]), strict=True):
+                part[:, :rank].copy_(factors.b[rows.start : rows.stop], non_blocking=True)
 
     def shrink(self, bucket: Bucket, source: str) -> Stage:
         problem = self._problem_in(bucket)

@@ -76,6 +76,7 @@ class MLA:
         qkv = {f"{name}.{names.q_a}": Shard.of(q_rank, hidden)} if q_rank else {f"{name}.{names.q}": q}
         qkv[f"{name}.{names.kv_a}"] = Shard.of(config.kv_lora_rank + shape.head_size, hidden)
         self.qkv_proj = Linear.declare(source, qkv, bias=False)
+        self.side_projections: dict[str, Linear] = {}
         self._q_b_proj = Linear.declare(source, {f"{name}.{names.q_b}": q}, bias=False) if q_rank else None
         v_width = shape.heads * config.v_head_dim
         o = Shard.of(hidden, v_width, columns=share(v_width))

@@ -11,6 +11,7 @@ from eightfold.checkpoint.weight import LazyWeight
 from eightfold.dispatch import Bucket
 from eightfold.dispatch.chain import Call, Node, Stage
 from eightfold.kernels.common.fp8 import Quantized
+from eightfold.kernels.gates.op import ROW_GATE, GateProblem
 from eightfold.kernels.gemm.four_bit.op import GROUPED_LINEAR_4BIT, GroupedFourBitProblem
 from eightfold.kernels.moe.op import COMBINE, GROUPED_LINEAR, CombineProblem, GroupedProblem
 from eightfold.kernels.moe.router.op import ROUTE, RouteProblem, Routes, Routing
@@ -34,6 +35,7 @@ class MoENames(NamedTuple):
     experts: str
     router_bias: str | None = None  # the tensor that is added to the scores, if there is one
     shared_experts: str | None = None
+    shared_gate: str | None = None  # the module whose sigmoid multiplies the shared experts' result
     input_major: bool = False  # where one tensor holds all experts, each is stored as [K, N]
     expert_scales: str | None = (
         None  # the tensor that multiplies each expert's routing weight, if there is one
@@ -178,6 +180,9 @@ class MoE:
             shared_name = f"{name}.{names.shared_experts}"
             shared = MLPConfig(config.shared_width, activation=config.activation)
             self._shared = GatedMLP(source, shared_name, mlp_names, hidden, shared)
+        self._read_shared_gate = None
+        if config.shared_width and names.shared_gate:
+            self._read_shared_gate = source.dequantized(f"{name}.{names.shared_gate}", 1, hidden)
         self.lora_targets = self._shared.lora_targets if self._shared else []
         self._combine = CombineProblem(
             dtype=source.dtype, width=hidden, top_k=config.routing.top_k, shared=bool(self._shared)
@@ -189,9 +194,14 @@ class MoE:
         self.down.load()
         if self._shared:
             self._shared.load()
+        if self._read_shared_gate:
+            self._shared_gate = self._read_shared_gate()
 
     def nodes(self, bucket: Bucket) -> list[Node]:
         shared = self._shared.nodes(bucket, "shared") if self._shared else []
+        if self._read_shared_gate:
+            gate = GateProblem(dtype=self._combine.dtype, width=self._combine.width)
+            shared.append(Stage(ROW_GATE, gate, ("shared", "normed"), ("shared",), self._gate_arguments))
         combined = ("pairs", "other ranks", "shared") if self._shared else ("pairs", "other ranks")
         return [
             *self.router.nodes(bucket, self._router_input),
@@ -213,6 +223,9 @@ class MoE:
         other_ranks = (routes.experts < own.start) | (routes.experts >= own.stop)
         starts = routes.starts[own.start : own.stop + 1].clone()  # the copy is aligned, as kernels need
         return routes._replace(starts=starts), other_ranks.view(-1, 1)
+
+    def _gate_arguments(self, shared: Tensor, normed: Tensor) -> tuple[Any, ...]:
+        return shared, normed, self._shared_gate
 
     def _combine_arguments(
         self, pairs: Tensor, other_ranks: Tensor | None, shared: Tensor | None = None

@@ -17,9 +17,10 @@ from eightfold.layers.step import CacheSpec, StepKind
 
 
 class Mixer(Protocol):
-    """The part of a block that mixes tokens: attention or MLA."""
+    """The part of a block that mixes tokens: attention, MLA or Gated DeltaNet."""
 
     qkv_proj: Linear
+    side_projections: dict[str, Linear]  # others that read "normed", by the name of their result
     o_proj: Linear
     lora_targets: list[LoraTarget]
     cache: CacheSpec
@@ -28,7 +29,7 @@ class Mixer(Protocol):
     def load(self) -> None: ...
 
     def nodes(self, kind: StepKind) -> list[Node]:
-        """All that lies between its two projections: from "qkv" to "attended"."""
+        """All that lies between its projections: from "qkv", and any side results, to "attended"."""
 
 
 # Each rank computes one term of its result.

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from eightfold.dispatch.chain import Call, Chain, Node, Section
 from eightfold.kernels.gemm.op import bucket_of
+from eightfold.layers.linear import Linear
 from eightfold.layers.mlp import GatedMLP
 from eightfold.layers.sequence_parallel import Layer, Rows, SequenceParallel
 from eightfold.layers.step import Step, StepKind
@@ -36,8 +37,11 @@ class AllReduce:
         return [Call(lambda rows: rows, (source,), (result,))]
 
     def mixer(self, mixer: Mixer, kind: StepKind) -> list[Node]:
+        projections = []
+        for result, linear in _input_projections(mixer):
+            projections += linear.nodes(kind.bucket, "normed", result)
         return [
-            *mixer.qkv_proj.nodes(kind.bucket, "normed", "qkv"),
+            *projections,
             *mixer.nodes(kind),
             *mixer.o_proj.nodes(kind.bucket, "attended", "hidden"),
             *self._sum,
@@ -72,10 +76,13 @@ class GatherScatter:
         return [_all_gather(source)._replace(outputs=(result,))]
 
     def mixer(self, mixer: Mixer, kind: StepKind) -> list[Node]:
-        qkv_proj = mixer.qkv_proj.nodes(kind.piece_bucket, "normed", "qkv")
+        projections = []
+        for result, linear in _input_projections(mixer):
+            nodes = linear.nodes(kind.piece_bucket, "normed", result)
+            projections.append(_in_pieces(SequenceParallel.all_gather_matmul, nodes, "normed", result))
         o_proj = mixer.o_proj.nodes(kind.piece_bucket, "attended", "hidden")
         return [
-            _in_pieces(SequenceParallel.all_gather_matmul, qkv_proj, "normed", "qkv"),
+            *projections,
             *mixer.nodes(kind),
             _in_pieces(SequenceParallel.matmul_reduce_scatter, o_proj, "attended", "hidden"),
         ]
@@ -95,6 +102,10 @@ class GatherScatter:
         pieces = SequenceParallel(self._group, len(embedded), step.adapters, self._overlap)
         hidden = pieces.reduce_scatter(embedded)
         return hidden, torch.zeros_like(hidden), step._replace(sequence_parallel=pieces)
+
+
+def _input_projections(mixer: Mixer) -> list[tuple[str, Linear]]:
+    return [("qkv", mixer.qkv_proj), *mixer.side_projections.items()]
 
 
 def _all_gather(name: str) -> Call:

@@ -7,6 +7,7 @@ import torch
 
 from eightfold.kernels.attention.kv_cache import AttentionShape
 from eightfold.layers.attention import AttentionConfig
+from eightfold.layers.delta_net import DeltaNetConfig
 from eightfold.layers.mla import MLAConfig
 from eightfold.layers.mlp import MLPConfig
 from eightfold.layers.moe import MoEConfig
@@ -15,7 +16,7 @@ from eightfold.models.rope import Rope
 
 
 class LayerConfig(NamedTuple):
-    attention: AttentionConfig | MLAConfig
+    attention: AttentionConfig | MLAConfig | DeltaNetConfig
     mlp: MLPConfig | MoEConfig
 
     def with_window(self, window: int | None) -> "LayerConfig":
@@ -104,26 +105,31 @@ class ModelConfig:
 
     @property
     def widest_step(self) -> int:
-        """About the most activations that one token has at a time: in an FFN, or in MLA."""
+        """About the most activations that one token has at a time: in an FFN, in MLA or in DeltaNet."""
         widest = 3 * self.heads * self.latent
         for layer in self.layers:
             expert_results = layer.mlp.routing.top_k if isinstance(layer.mlp, MoEConfig) else 0
             widest = max(widest, 3 * _mlp_width(layer, active=True) + self.hidden * expert_results)
+            if isinstance(layer.attention, DeltaNetConfig):
+                widest = max(widest, 2 * sum(layer.attention.widths.values()))
         if self.embedding.per_layer:
             widest += 4 * len(self.layers) * self.embedding.per_layer.width
         return widest + 4 * self.hidden
 
     def _attention_parameters(self, layer: LayerConfig) -> int:
-        mla = layer.attention
-        if not isinstance(mla, MLAConfig):
+        mixer = layer.attention
+        if isinstance(mixer, DeltaNetConfig):
+            return self.hidden * (sum(mixer.widths.values()) + mixer.widths["v"])
+        if not isinstance(mixer, MLAConfig):
             kv_heads, head_size = self.heads_of(layer)
-            kv_projections = len(mla.projections) - 1
-            return self.hidden * (2 * self.heads + kv_projections * kv_heads) * head_size
-        q_width = self.heads * (mla.qk_nope_head_dim + self.head_size)
-        queries = mla.q_lora_rank * (self.hidden + q_width) if mla.q_lora_rank else self.hidden * q_width
+            kv_projections = len(mixer.projections) - 1
+            q_sized_projections = 3 if mixer.output_gate else 2
+            return self.hidden * (q_sized_projections * self.heads + kv_projections * kv_heads) * head_size
+        q_width = self.heads * (mixer.qk_nope_head_dim + self.head_size)
+        queries = mixer.q_lora_rank * (self.hidden + q_width) if mixer.q_lora_rank else self.hidden * q_width
         kv_a = self.hidden * (self.latent + self.head_size)
-        kv_b = self.heads * self.latent * (mla.qk_nope_head_dim + mla.v_head_dim)
-        output = self.hidden * self.heads * mla.v_head_dim
+        kv_b = self.heads * self.latent * (mixer.qk_nope_head_dim + mixer.v_head_dim)
+        output = self.hidden * self.heads * mixer.v_head_dim
         return queries + kv_a + kv_b + output
 
 

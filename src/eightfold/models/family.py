@@ -9,6 +9,7 @@ from eightfold.checkpoint.source import MULTIMODAL_PREFIX, NESTED_PREFIX, Weight
 from eightfold.errors import EightfoldError
 from eightfold.kernels.attention.kv_cache import AttentionShape
 from eightfold.layers.attention import Attention, AttentionConfig, AttentionNames
+from eightfold.layers.delta_net import DeltaNet, DeltaNetConfig, DeltaNetNames
 from eightfold.layers.mla import MLA, MLAConfig, MLANames
 from eightfold.layers.mlp import GatedMLP, MLPNames
 from eightfold.layers.mlp_beside_moe import BranchNames, MLPBesideMoE
@@ -87,6 +88,13 @@ class BlockParts:
         assert isinstance(mla, MLAConfig)
         module = f"{self.name}.{name}"
         return MLA(self.source, module, names, self.index, self.config.hidden, self.cache_shape, mla)
+
+    def delta_net(self, name: str, names: DeltaNetNames) -> DeltaNet:
+        config = self.config
+        delta_net = config.layers[self.index].attention
+        assert isinstance(delta_net, DeltaNetConfig)
+        module = f"{self.name}.{name}"
+        return DeltaNet(self.source, module, names, self.index, config.hidden, delta_net, config.norm_eps)
 
     def ffn(self, name: str, mlp_names: MLPNames, moe_names: MoENames | None = None) -> FFN:
         """A dense MLP or MoE, as this layer's config says."""

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from eightfold.errors import EightfoldError
+from eightfold.layers.delta_net import DeltaNetConfig
 from eightfold.layers.moe import MoEConfig
 from eightfold.models.config import ModelConfig
 
@@ -36,6 +37,9 @@ def _obstacle(config: ModelConfig, ranks: int, expert_parallel: bool) -> str | N
     for kv_heads, _ in map(config.heads_of, config.layers):
         if kv_heads % ranks and ranks % kv_heads:
             return f"{kv_heads} KV heads"
+    for mixer in (layer.attention for layer in config.layers):
+        if isinstance(mixer, DeltaNetConfig) and mixer.key_heads % ranks:
+            return f"{mixer.key_heads} key heads of linear attention"
     per_layer = config.embedding.per_layer
     if per_layer and per_layer.width % ranks:
         return f"per-layer embeddings' width of {per_layer.width}"

@@ -35,6 +35,8 @@ MODELS = {
     "ministral3": ("ministral3", "autofp8", {}),
     "mixtral": ("mixtral", "autofp8", {}),
     "minimax": ("minimax_m2", "block", {}),
+    "qwen3.5": ("qwen3_5_moe_text", "block", {"linear_num_key_heads": 4}),
+    "qwen3-next": ("qwen3_next", "ct-tensor", {"attention_bias": True}),
     "glm": ("glm4_moe", "block", {}),
     "glm flash": ("glm4_moe_lite", "block", {"num_key_value_heads": 8}),
 }
@@ -48,6 +50,8 @@ CASES = [
     ("deepseek without q_a", 4, False, SEQUENCE),
     ("ministral3", 2, False, ASYNC),
     *((name, 2, True, None) for name in ("mixtral", "glm", "glm flash")),
+    ("qwen3.5", 4, False, ASYNC),
+    ("qwen3-next", 2, True, None),
     ("minimax", 2, False, None),
     ("minimax", 4, True, ASYNC),  # two ranks hold each KV head, which k's norm must count once
 ]

@@ -19,6 +19,7 @@ from eightfold.config.sampling_params import SamplingParams
 from eightfold.console import notice
 from eightfold.dispatch import Device
 from eightfold.errors import EightfoldError, RequestError
+from eightfold.layers.cache_kind import STATE
 from eightfold.layers.moe import MoEConfig
 from eightfold.models.config import ModelConfig
 from eightfold.models.decoder import Decoder
@@ -79,7 +80,7 @@ class ModelSpec:
             tensors, self.scheme, self.device, self.dtype, self.quantize_at_load, self.group
         )
         model = Decoder(self.config, source, self.fp8_cache, self.parallel)
-        owners = {block.mixer.cache.owner for block in model.blocks}
+        owners = {block.mixer.cache.owner for block in model.blocks if block.mixer.cache.kind != STATE}
         unscaled = sum(model.blocks[owner].mixer.cache_scales is None for owner in owners)
         if self.fp8_cache and unscaled:
             where = f" in {unscaled} of {len(owners)} layers" if unscaled < len(owners) else ""

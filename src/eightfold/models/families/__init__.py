@@ -14,7 +14,9 @@ from eightfold.models.families import (
     mixtral,
     qwen2,
     qwen3,
+    qwen3_5,
     qwen3_moe,
+    qwen3_next,
 )
 
 # By the `model_type` of config.json.
@@ -23,6 +25,9 @@ FAMILIES = {
     "qwen2": qwen2.FAMILY,
     "qwen3": qwen3.FAMILY,
     "qwen3_moe": qwen3_moe.FAMILY,
+    "qwen3_next": qwen3_next.FAMILY,
+    "qwen3_5": qwen3_5.DENSE,
+    "qwen3_5_moe": qwen3_5.MOE,
     "deepseek_v3": deepseek_v3.FAMILY,
     "llama4": llama4.FAMILY,
     "mistral": mistral.FAMILY,  # before ministral3, as it is the default text model of Mistral 3
