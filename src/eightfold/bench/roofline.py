@@ -58,6 +58,8 @@ class Roofline:
         if not model.lm_head.is_embedding:
             embedding_bytes = model.config.vocabulary * model.config.hidden * model.dtype.itemsize
             self._weight_bytes -= embedding_bytes // self._ranks
+        if model.per_layer_embedding:
+            self._weight_bytes -= model.per_layer_embedding.embedding.table.nbytes
         self.moe_layers = [block.moe for block in model.blocks if block.moe]
 
     def decode(self, steps: float, cached_tokens: float, experts: float | None = None) -> Work:

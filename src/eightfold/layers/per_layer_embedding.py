@@ -49,7 +49,7 @@ class PerLayerEmbedding:
         self._group = source.group
         self._width = config.width
         self._all_widths = layers * config.width
-        self.table = Embedding(
+        self.embedding = Embedding(
             source, f"{prefix}.{names.table}", config.vocabulary, self._all_widths, config.width**0.5
         )
         projection = {f"{prefix}.{names.projection}": Shard.of(self._all_widths, hidden)}
@@ -61,14 +61,14 @@ class PerLayerEmbedding:
         )
 
     def load(self) -> None:
-        for layer in (self.table, self._projection, self._norm):
+        for layer in (self.embedding, self._projection, self._norm):
             layer.load()
 
     def nodes(self, bucket: Bucket) -> list[Node]:
         both = "projected", "looked up"
         all_reduce = Call(lambda own: self._group.all_reduce(own), ("looked up",), ("looked up",))
         return [
-            *self.table.nodes("looked up", zeros="unused"),
+            *self.embedding.nodes("looked up", zeros="unused"),
             *([all_reduce] if self._group.communicates else []),
             *self._projection.nodes(bucket, "embedded", "projected"),
             Call(lambda *values: [value.view(-1, self._width) for value in values], both, both),
