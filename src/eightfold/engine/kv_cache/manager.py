@@ -74,10 +74,10 @@ class CacheManager:
 
     def next_stop(self, sequence: Sequence) -> int:
         """How far the sequence's next chunk may reach."""
-        borders = sequence.state.borders if sequence.state else ()
-        for border in borders:
-            if border > sequence.computed:
-                return border
+        if sequence.state:
+            for border in sequence.state.borders:
+                if border > sequence.computed:
+                    return border
         return sequence.length
 
     def trim(self, sequences: list[Sequence]) -> None:
@@ -92,17 +92,21 @@ class CacheManager:
                 group.trim(table, sequence.computed)
 
     def has_room(self, sequence: Sequence, stop: int) -> bool:
-        missing = -(-stop // self._page_size) - len(sequence.tables[0].pages)
-        return missing == 0 or all(missing <= group.pool.free for group in self._groups)
+        pages = len(sequence.tables[0].pages)
+        if stop <= pages * self._page_size:
+            return True
+        missing = -(-stop // self._page_size) - pages
+        return missing <= min([group.pool.free for group in self._groups])
 
     def extend(self, sequence: Sequence, stop: int) -> None:
         """Takes pages for the step that computes the sequence's tokens up to `stop`."""
-        if stop > len(sequence.tables[0].pages) * self._page_size:
-            for group, table in zip(self._groups, sequence.tables, strict=True):
-                group.extend(table, -(-stop // self._page_size))
+        start = sequence.computed
+        if stop - start == 1 and start % self._page_size:
+            return  # most steps decode within a page, where nothing changes
+        for group, table in zip(self._groups, sequence.tables, strict=True):
+            group.extend(table, -(-stop // self._page_size))
         # Each layer writes a whole step's keys before it reads any, so pages can be shared at once.
         # But a decode step may do both in one kernel, so a page that a single token fills must wait.
-        start = sequence.computed
         self._offer_full_pages(sequence, stop if stop - start > 1 else start)
         if sequence.state:
             self._keep_snapshot(sequence)
