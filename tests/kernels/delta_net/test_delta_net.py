@@ -43,8 +43,6 @@ def test_more_prefills_than_the_chunked_kernel_has_programs_for(device):
 @pytest.mark.parametrize("rate", [0.0, 300.0])
 def test_equal_keys_at_full_strength_with_no_decay_or_a_steep_one(rate, device):
     """The triangular system is then at its worst, or the running sums of decays are."""
-    from eightfold.kernels.delta_net.triton import _ChunkTile
-
     problem = DeltaProblem(dtype=torch.float32, **SHAPES["usual"], decode_only=False)
     arguments = inputs(DELTA_RULE, problem, 120, device)
     qkv, ba, decay, *_ = arguments
@@ -52,7 +50,4 @@ def test_equal_keys_at_full_strength_with_no_decay_or_a_steep_one(rate, device):
     ba[:, :2] = 9
     ba[::2, 2:] = -12
     decay.rate.fill_(rate)
-    with mock.patch(
-        "eightfold.kernels.delta_net.triton._chunk_tile", return_value=_ChunkTile(32, 32, "ieee")
-    ):
-        assert_agrees(DELTA_RULE, problem, device, arguments=arguments)
+    assert_agrees(DELTA_RULE, problem, device, arguments=arguments)

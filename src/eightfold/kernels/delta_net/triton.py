@@ -22,6 +22,7 @@ _L2_EPS = tl.constexpr(L2_EPS)
 _CONV_CHANNELS = 256  # for each program
 _CONV_TOKENS_PER_SPLIT = 256
 _CONV_MAX_SPLITS = 8
+_CHUNK_TOKENS = 16  # with 32, keys of 128 spill registers even on Hopper
 # A padded step lists hundreds of sequences, and few of them are prefills. So the chunked kernel has programs
 # for only this many, and each goes through several.
 _CHUNKED_SEQUENCES = 8
@@ -355,17 +356,17 @@ def _chunked(
 
 
 class _ChunkTile(NamedTuple):
-    tokens: int
     columns: int
+    warps: int
     precision: str
 
 
 def _chunk_tile(problem: DeltaProblem, device: Device) -> _ChunkTile:
     """The dots take float32, as the state may be beyond float16's range, and bfloat16 would blur it."""
     if device.capability >= 80 and problem.dtype != torch.float32:
-        return _ChunkTile(32 if problem.key_size <= 128 else 16, 32, "tf32")
+        return _ChunkTile(32, 4, "tf32")
     # On NVIDIA GPUs these dots become plain multiply-adds, which spill registers on larger tiles.
-    return _ChunkTile(16, 16, "ieee")
+    return _ChunkTile(16, 8 if device.vendor == "nvidia" else 4, "ieee")
 
 
 def build_rule(problem: DeltaProblem, device: Device) -> Run:
@@ -395,9 +396,10 @@ def build_rule(problem: DeltaProblem, device: Device) -> Run:
                 sequences,
                 **shape,
                 COLUMNS=tile.columns,
-                TOKENS=tile.tokens,
-                LEVELS=tile.tokens.bit_length() - 1,
+                TOKENS=_CHUNK_TOKENS,
+                LEVELS=_CHUNK_TOKENS.bit_length() - 1,
                 PRECISION=tile.precision,
+                num_warps=tile.warps,
                 num_stages=1,
                 **overlapping(device),
             )
