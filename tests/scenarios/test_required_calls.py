@@ -35,7 +35,10 @@ def test_smollm2_makes_a_valid_call_in_every_format():
             reasoning = HARMONY_REASONING if name == "openai" else None
             output_format = OutputFormat(None, [Function("weather", WEATHER)], True, False, tools, reasoning)
             prompt = prepare(engine.facts, QUESTION, output_format=output_format)
-            params = CheckedParams(SamplingParams(temperature=0, max_tokens=300), engine.facts, prompt.syntax)
+            # Offered a thought, this model never ends it. Harmony's calls start with " to".
+            bias = dict.fromkeys(llm.get_tokenizer().encode(" to"), 100) if reasoning else None
+            sampling = SamplingParams(temperature=0, max_tokens=300, logit_bias=bias)
+            params = CheckedParams(sampling, engine.facts, prompt.syntax)
             grammar = LLMatcher(engine.facts.grammar_tokenizer, prompt.grammar)
             engine.add(len(prompts), prompt.token_ids, params, grammar=grammar)
             prompts.append(prompt)

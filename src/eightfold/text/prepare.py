@@ -75,10 +75,10 @@ def _output_syntax(facts: ModelFacts, output_format: OutputFormat, chat: Rendere
         return PLAIN_TEXT
     thinking = _thinking_after(chat, reasoning) if reasoning else Thinking.OVER
     tool_format = output_format.tool_format
-    if output_format.enforced:  # the parser must find only what the grammar checks
+    if output_format.promises_valid_calls:  # the parser must find only what the grammar checks
         tool_format = replace(tool_format, layouts=tool_format.layouts[:1])
-        if thinking is Thinking.UNMARKED:
-            thinking = Thinking.MAY_OPEN
+    if output_format.enforced and thinking is Thinking.UNMARKED:  # a grammar demands the start marker
+        thinking = Thinking.MAY_OPEN
     syntax = OutputSyntax(
         reasoning=reasoning,
         thinking=thinking,
@@ -87,7 +87,7 @@ def _output_syntax(facts: ModelFacts, output_format: OutputFormat, chat: Rendere
         several_calls=output_format.several_calls,
         earlier_calls=chat.calls,
         calls_in_thought=not output_format.enforced,
-        free_content=output_format.free_content,
+        calls_in_content=output_format.calls_in_content,
     )
     return replace(syntax, marker_ids=facts.special_ids_in(markers_of(syntax)))
 

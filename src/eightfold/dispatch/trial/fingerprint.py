@@ -17,7 +17,7 @@ from eightfold.dispatch.op import Kernel
 from eightfold.dispatch.trial.pickling import is_installed
 
 _PACKAGE = Path(__file__).parents[2]
-_SOURCE_SUFFIXES = {".py", ".cu", ".cuh", ".h", ".cpp", ".so", ".ptx", ".cubin", ".json"}
+_SOURCE_SUFFIXES = {".py", ".cu", ".cuh", ".h", ".cpp", ".so", ".ptx", ".cubin", ".json", ".jinja"}
 # These packages are not hashed: a verdict's key has their version, or does not depend on them.
 _VERSIONED = {"torch", "triton", "numpy", "eightfold", *sys.stdlib_module_names} - {"__main__"}
 

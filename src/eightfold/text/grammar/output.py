@@ -39,10 +39,18 @@ class OutputFormat:
     reasoning: ReasoningFormat | None = None
 
     @property
+    def promises_valid_calls(self) -> bool:
+        return self.call_required or any(function.strict for function in self.functions)
+
+    @property
     def enforced(self) -> bool:
         """Whether a grammar is needed. If not, the model writes freely and the parser finds any calls."""
-        is_strict = any(function.strict for function in self.functions)
-        return bool(self.content_rule) or self.call_required or is_strict
+        return bool(self.content_rule) or self.promises_valid_calls
+
+    @property
+    def calls_in_content(self) -> bool:
+        """Text that fits a regex or a choice may hold calls. The strings of a JSON answer are only data."""
+        return not self.call_required and not (self.content_rule or "").startswith("%json")
 
     @property
     def free_content(self) -> bool:

@@ -97,7 +97,7 @@ class OutputParser:
             add_content((yield from reader.skip_space()))
             yield from self._try_calls(self._layouts)
         layouts = [layout for layout in self._layouts if not layout.leading]
-        if not self._syntax.free_content:
+        if not self._syntax.calls_in_content:
             layouts = []
         while (yield from reader.read_until(_triggers(layouts), add_content)):
             if not (yield from self._try_calls(layouts)):
@@ -135,8 +135,8 @@ class OutputParser:
                 if write in used_writers:
                     write("\n")  # between two messages of one kind
                 used_writers.append(write)
-                # An answer that a grammar enforces is one message, whatever its strings hold.
-                is_free = header.is_thought or self._syntax.free_content
+                # A JSON answer is one message, whatever its strings hold.
+                is_free = header.is_thought or self._syntax.calls_in_content
                 yield from reader.read_until(harmony.BODY_ENDS if is_free else (), write)
             header = yield from harmony.read_header(reader)
 

@@ -22,7 +22,7 @@ class OutputSyntax:
     earlier_calls: int = 0  # in the conversation
     # Under a grammar, the parser must not find calls where the grammar does not check them.
     calls_in_thought: bool = True
-    free_content: bool = True  # if not, the answer is either calls or content, and its start tells which
+    calls_in_content: bool = True  # if not, the answer is either calls or content, and its start tells which
     marker_ids: frozenset[int] = frozenset()  # special tokens that the parser must see, so are never skipped
 
 
