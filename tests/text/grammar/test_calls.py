@@ -18,6 +18,8 @@ from eightfold.text.schema import json_rule
 from tests.support.text import byte_facts, parse
 from tests.text.test_parsers import OUTPUTS, SAVE
 
+pytestmark = pytest.mark.slow
+
 NODE = {
     "type": "object",
     "properties": {"name": {"type": "string"}, "kids": {"type": "array", "items": {"$ref": "#/$defs/node"}}},

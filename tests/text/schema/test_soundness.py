@@ -14,6 +14,8 @@ from eightfold.text.schema.reader import KEYWORDS
 from tests.support.grammars import accepts
 from tests.support.schemas import is_valid, matcher_for, samples
 
+pytestmark = pytest.mark.slow
+
 KEYS = ["a", "b", "c", "ab"]
 NUMBERS = [-10, -1.5, -1, -0.25, 0, 0.05, 0.5, 1, 1.25, 2, 3, 10, 99.9]
 CONSTANTS = [None, True, False, 0, 1, 1.5, -1, "", "a", "ab", "b1", [], [1], ["a", 1], {}, {"a": 1}]
