@@ -15,7 +15,7 @@ from tests.support.engines import greedy, on_cpu
 from tests.support.server import Server, wait_for
 from tests.support.tiny import EOS, VOCABULARY, write_tiny
 
-pytestmark = pytest.mark.xdist_group("tiny server")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("tiny server")]
 
 KEY, CONTEXT, QUEUE = "s3cret-key", 256, 300
 THINK, END_THINK = EOS + 1, EOS + 2

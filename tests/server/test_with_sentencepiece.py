@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, processors
 from tests.support.server import Server
 from tests.support.tiny import write_tiny
 
-pytestmark = pytest.mark.xdist_group("sentencepiece server")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sentencepiece server")]
 
 PIECES = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "▁b"]
 START, A, SPACE_A = map(PIECES.index, ("<s>", "a", "▁a"))

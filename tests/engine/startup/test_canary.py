@@ -18,7 +18,7 @@ from tests.support.engines import generate, greedy, logprob_errors, on_cpu, on_k
 from tests.support.internals import graph_count, run_collectives_on_one_rank
 from tests.support.tiny import write_tiny
 
-pytestmark = pytest.mark.usefixtures("own_kernels", "forked_trials")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_kernels", "forked_trials")]
 
 PROMPTS = [random_tokens(19), random_tokens(4, seed=1)]
 SMALL = {"max_num_batched_tokens": 16, "max_num_seqs": 4, "skip_tokenizer_init": True}
