@@ -8,6 +8,7 @@ from eightfold.config.sampling_params import MAX_GRAMMAR_CHARACTERS, StructuredO
 from eightfold.errors import RequestError
 from eightfold.text.grammar.gbnf import GBNF_START, MAX_GBNF_CHARACTERS, gbnf_to_lark
 from eightfold.text.grammar.lark_syntax import LARK_SPECIAL_TOKEN, LARK_TEXT
+from eightfold.text.grammar.rules import regex
 from eightfold.text.schema import json_rule, normalize_schema
 
 
@@ -16,19 +17,13 @@ def structured_output_rule(params: StructuredOutputsParams) -> str:
         schema = parse_json("The JSON schema", params.json, RequestError)
         return json_rule(normalize_schema(schema, closed_objects=params.disable_additional_properties))
     if params.regex is not None:
-        return _regex_rule(params.regex)
+        _check_text("The regular expression", params.regex, MAX_GRAMMAR_CHARACTERS)
+        return regex(params.regex, ascii_digits=True)
     if params.choice is not None:
         return " | ".join(json.dumps(choice) for choice in params.choice)
     if params.grammar is not None:
         return _grammar_rule(params.grammar)
     return json_rule({"type": "object"})
-
-
-def _regex_rule(regex: str) -> str:
-    from llguidance import regex_to_lark
-
-    _check_text("The regular expression", regex, MAX_GRAMMAR_CHARACTERS)
-    return f"/{regex_to_lark(regex, 'd')}/"
 
 
 def _grammar_rule(grammar: str) -> str:

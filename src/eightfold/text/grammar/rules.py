@@ -26,10 +26,11 @@ def text(value: str) -> str:
     return json.dumps(value) if value else ""
 
 
-def regex(pattern: str) -> str:
+def regex(pattern: str, ascii_digits: bool = False) -> str:
     from llguidance import regex_to_lark
 
-    return f"/{regex_to_lark(pattern, '')}/"
+    ascii_classes = "d" if ascii_digits else ""
+    return f"/{regex_to_lark(pattern, ascii_classes)}/"
 
 
 def any_of(alternatives: Iterable[str]) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -41,6 +41,28 @@ def _spaced(markers: str) -> str:
     return _TAG_BORDER.sub(" ", markers)
 
 
+def try_call(
+    reader: Reader, call: Call, body: Parsing[None], recovery_markers: Sequence[str]
+) -> Parsing[bool]:
+    """Runs `body`, which reads the call. If it was no call, returns False and leaves the reader in place.
+
+    If a call that has started goes wrong, the client gets the rest of it as the model wrote it, up to one of
+    the `recovery_markers`. The client can then tell the model what is wrong.
+    """
+    start = reader.position
+    try:
+        yield from body
+    except MismatchError:
+        if not call.started:
+            reader.position = start
+            return False
+        yield from reader.read_until(recovery_markers, call.write)
+        call.end(complete=False)
+    else:
+        call.end(complete=True)
+    return True
+
+
 class CallReader:
     def __init__(
         self,
@@ -72,31 +94,22 @@ class CallReader:
 
     def _try_call(self, before: Parsing[None]) -> Parsing[bool]:
         """`before` reads what precedes the call."""
-        reader = self._reader
-        layout = self._layout
-        start = reader.position
         call = Call(self._collector)
-        end_markers = _spaced(layout.end)
-        try:
-            yield from before
-            yield from reader.expect(_spaced(layout.start))
-            if layout.arguments_key:
-                yield from self._json_call(call)
-            else:
-                yield from self._named_call(call)
-        except MismatchError:
-            if not call.started:
-                reader.position = start
-                return False
-            # The client gets the rest as the model wrote it, and can tell the model what is wrong.
-            # That is up to the call's end or the next one's start, or in a format with neither, all of it.
-            recovery_markers = end_markers.split()[-1:] or layout.start.split()
-            yield from reader.read_until(recovery_markers, call.write)
-            call.end(complete=False)
-        else:
-            call.end(complete=True)
-        yield from reader.skip(end_markers)
+        end_markers = _spaced(self._layout.end)
+        # A broken call ends at its end marker or at the next call. With neither, it takes the rest.
+        recovery_markers = end_markers.split()[-1:] or self._layout.start.split()
+        if not (yield from try_call(self._reader, call, self._call(call, before), recovery_markers)):
+            return False
+        yield from self._reader.skip(end_markers)
         return True
+
+    def _call(self, call: Call, before: Parsing[None]) -> Parsing[None]:
+        yield from before
+        yield from self._reader.expect(_spaced(self._layout.start))
+        if self._layout.arguments_key:
+            yield from self._json_call(call)
+        else:
+            yield from self._named_call(call)
 
     def _set_name(self, call: Call, name: str) -> None:
         if not name or (self._in_doubt and name not in self._functions):
@@ -203,7 +216,7 @@ class CallReader:
         call.write("{")
         comma = ""
         while not (yield from self._at_call_end()):
-            if call.started and (yield from reader.at_end()) and not (yield from reader.at_cut()):
+            if call.started and (yield from reader.at_stop()):
                 break
             yield from reader.expect(tags.opening)
             key = (yield from reader.run(_TAGGED_KEY)).strip()

@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable, Sequence
 
 from eightfold.text.parsers import harmony
-from eightfold.text.parsers.calls import CallReader
+from eightfold.text.parsers.calls import CallReader, try_call
 from eightfold.text.parsers.collector import Call, EventCollector
 from eightfold.text.parsers.events import Event
 from eightfold.text.parsers.formats import HARMONY_REASONING
 from eightfold.text.parsers.layout import JSON, Layout, ReasoningFormat, Thinking
 from eightfold.text.parsers.literals import LiteralReader
-from eightfold.text.parsers.reader import MismatchError, Parsing, Reader
+from eightfold.text.parsers.reader import Parsing, Reader
 from eightfold.text.parsers.syntax import OutputSyntax
 
 _NEWLINES = re.compile(r"\n*")
@@ -86,7 +86,7 @@ class OutputParser:
         yield from reader.read_until([reasoning.end], _discard)
         yield from reader.take(reasoning.end)
         yield from reader.skip_space()
-        follows = not (yield from reader.at_end()) or (yield from reader.at_cut())
+        follows = not (yield from reader.at_stop())
         reader.position = start
         return follows
 
@@ -144,19 +144,11 @@ class OutputParser:
         reader = self._reader
         if not recipient or not self._syntax.functions:
             return False
-        start = reader.position
         call = Call(self._collector)
         call.name = recipient
-        try:
-            yield from LiteralReader(reader, JSON, call).arguments()
-        except MismatchError:
-            if not call.started:
-                reader.position = start
-                return False
-            yield from reader.read_until(harmony.BODY_ENDS, call.write)
-            call.end(complete=False)
-        else:
-            call.end(complete=True)
+        arguments = LiteralReader(reader, JSON, call).arguments()
+        if not (yield from try_call(reader, call, arguments, harmony.BODY_ENDS)):
+            return False
         yield from reader.skip_space()
         return True
 

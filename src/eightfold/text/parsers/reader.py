@@ -57,6 +57,10 @@ class Reader:
         """Whether the text ends here, before the model meant it to."""
         return (yield from self.at_end()) and self.finish_reason != "stop"
 
+    def at_stop(self) -> Parsing[bool]:
+        """Whether the text ends here, and was not cut short."""
+        return (yield from self.at_end()) and self.finish_reason == "stop"
+
     def character(self) -> Parsing[str]:
         """Reads one character, or "" at the end."""
         character = yield from self.look_ahead(1)
