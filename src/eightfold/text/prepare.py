@@ -79,11 +79,15 @@ def _output_syntax(facts: ModelFacts, output_format: OutputFormat, chat: Rendere
         tool_format = replace(tool_format, layouts=tool_format.layouts[:1])
     if output_format.enforced and thinking is Thinking.UNMARKED:  # a grammar demands the start marker
         thinking = Thinking.MAY_OPEN
+    functions = {
+        function.name: parameter_types(function.parameters) if tool_format.is_tagged else {}
+        for function in output_format.functions
+    }
     syntax = OutputSyntax(
         reasoning=reasoning,
         thinking=thinking,
         tool_format=tool_format,
-        functions={each.name: parameter_types(each.parameters) for each in output_format.functions},
+        functions=functions,
         several_calls=output_format.several_calls,
         earlier_calls=chat.calls,
         calls_in_thought=not output_format.enforced,

@@ -98,6 +98,11 @@ class ToolFormat:
     # in the conversation.
     call_id: Callable[[str, str, int], str] = _any_call_id
 
+    @property
+    def is_tagged(self) -> bool:
+        """Whether the parser needs the schema to tell a value's type."""
+        return any(isinstance(layout.arguments, TaggedArguments) for layout in self.layouts)
+
 
 @dataclass(frozen=True)
 class ReasoningFormat:

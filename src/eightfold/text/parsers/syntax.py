@@ -16,7 +16,8 @@ class OutputSyntax:
     reasoning: ReasoningFormat | None = None
     thinking: Thinking = Thinking.OVER
     tool_format: ToolFormat = TOOL_FORMATS[DEFAULT_TOOL_PARSER]
-    # The parameters' types of each function that may be called. If there is none, no text is a call.
+    # The functions that may be called. If there is none, no text is a call.
+    # In a format with tags, each maps its parameters to their types.
     functions: Mapping[str, Mapping[str, Types]] = field(default_factory=dict)
     several_calls: bool = True  # if not, calls after the first are dropped
     earlier_calls: int = 0  # in the conversation
