@@ -8,9 +8,8 @@ be below 1, or above 9. Each way is written as one branch of an `anyOf`.
 import json
 import math
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import combinations, islice, permutations
 from typing import Any
 
@@ -18,6 +17,7 @@ from eightfold.text.schema import numbers
 from eightfold.text.schema.budget import Budget, UnenforceableError
 from eightfold.text.schema.document import Document, Place
 from eightfold.text.schema.languages import Language
+from eightfold.text.schema.nodes import MAX_COPIED_CHARACTERS, MAX_INLINE_DEPTH, Node, assemble
 from eightfold.text.schema.reader import KEYWORDS, MAX_CHAIN, Reader, endless_chain
 from eightfold.text.schema.shapes import NUMBERS, Conditions, Not, Shape, both
 from eightfold.text.schema.strings import ANY_KEY, Strings
@@ -28,19 +28,6 @@ _MAX_WAYS = 16  # in which one shape avoids the schemas that it must not match
 _MAX_KEY_SETS = 64  # among which minProperties or maxProperties lets the model choose
 _MAX_UNIQUE_ARRAYS = 330  # all orders of five items, or all subsets of eight
 _MAX_RIVAL_PATTERN = 250  # characters, for one of several patterns for an object's keys
-_MAX_INLINE_DEPTH = 20
-_MAX_COPIED_CHARACTERS = 200  # a longer schema that is used twice goes to $defs
-
-
-@dataclass(eq=False)
-class _Node:
-    """A written schema, with nodes for its subschemas. Equal schemas are the same node."""
-
-    schema: Any
-    serial: int
-    children: list["_Node"]
-    characters: int
-    target: Conditions | None = None  # for a reference
 
 
 class Writer:
@@ -50,11 +37,11 @@ class Writer:
         self._closed_objects = closed_objects
         self._reader = Reader(document, budget)
         self._strings = Strings(budget)
-        self._interned: dict[str, _Node] = {}
+        self._interned: dict[str, Node] = {}
         self._anything = self._intern(True)
         self._nothing = self._intern(False)
-        self._nodes: dict[Conditions, _Node | None] = {}  # None while it is being written
-        self._references: dict[Conditions, _Node] = {}
+        self._nodes: dict[Conditions, Node | None] = {}  # None while it is being written
+        self._references: dict[Conditions, Node] = {}
         self._known_empty: set[Conditions] = set()
         self._depth = 0
         self.place = document.root  # where the work has come to
@@ -73,9 +60,9 @@ class Writer:
             self._nodes.clear()
         if root is self._nothing:
             raise self._why_empty((self._document.root,))
-        return _assemble(root, definitions)
+        return assemble(root, definitions)
 
-    def _definitions_used_by(self, root: _Node) -> dict[_Node, _Node]:
+    def _definitions_used_by(self, root: Node) -> dict[Node, Node]:
         definitions = {}
         seen = {root}
         pending = [root]
@@ -90,18 +77,18 @@ class Writer:
             seen.update(used)
         return definitions
 
-    def _node(self, conditions: Conditions) -> _Node:
+    def _node(self, conditions: Conditions) -> Node:
         """Refers to the schema if it is a `$ref`, contains itself, or lies deep. Otherwise writes it out."""
         self._budget.spend(2 + len(conditions))
         if not conditions:
             return self._anything
         if schema := _only_keyword(conditions, "$ref"):
             return self._reference((self._document.target(schema),))
-        if conditions not in self._nodes and self._depth < _MAX_INLINE_DEPTH:
+        if conditions not in self._nodes and self._depth < MAX_INLINE_DEPTH:
             return self._definition(conditions)
         return self._nodes.get(conditions) or self._reference(conditions)
 
-    def _definition(self, conditions: Conditions) -> _Node:
+    def _definition(self, conditions: Conditions) -> Node:
         if node := self._nodes.get(conditions):
             return node
         self._nodes[conditions] = None
@@ -115,7 +102,7 @@ class Writer:
         node = self._nodes[conditions] = self._any_of(options)
         return node
 
-    def _reference(self, conditions: Conditions) -> _Node:
+    def _reference(self, conditions: Conditions) -> Node:
         if conditions in self._known_empty:
             return self._nothing
         if conditions not in self._references:
@@ -123,19 +110,19 @@ class Writer:
             self._references[conditions].target = conditions
         return self._references[conditions]
 
-    def _intern(self, schema: Any) -> _Node:
+    def _intern(self, schema: Any) -> Node:
         children = []
 
-        def name_child(child: _Node) -> dict[str, int]:
+        def name_child(child: Node) -> dict[str, int]:
             children.append(child)
             return {"node": child.serial}
 
         key = json.dumps(schema, default=name_child)
         self._budget.spend(8 + len(children) + len(key) // 16)
-        characters = min(len(key) + sum(child.characters for child in children), _MAX_COPIED_CHARACTERS + 1)
-        return self._interned.setdefault(key, _Node(schema, len(self._interned), children, characters))
+        characters = min(len(key) + sum(child.characters for child in children), MAX_COPIED_CHARACTERS + 1)
+        return self._interned.setdefault(key, Node(schema, len(self._interned), children, characters))
 
-    def _any_of(self, options: Iterable[_Node]) -> _Node:
+    def _any_of(self, options: Iterable[Node]) -> Node:
         distinct = [node for node in dict.fromkeys(options) if node is not self._nothing]
         if self._anything in distinct:
             return self._anything
@@ -143,7 +130,7 @@ class Writer:
             return distinct[0] if distinct else self._nothing
         return self._intern({"anyOf": distinct})
 
-    def _write_shape(self, shape: Shape) -> list[_Node]:
+    def _write_shape(self, shape: Shape) -> list[Node]:
         if shape == Shape():
             return [self._anything]
         return [node for piece in self._pieces(shape) for node in self._write_piece(piece)]
@@ -186,7 +173,7 @@ class Writer:
         own_keys = {*piece.properties, *piece.required}
         return [way for way in ways if own_keys.issuperset(way.required)] or ways
 
-    def _write_piece(self, piece: Shape) -> list[_Node]:
+    def _write_piece(self, piece: Shape) -> list[Node]:
         self._budget.spend(piece.size)
         constants = self._constants(piece)
         if constants is not None:
@@ -223,7 +210,7 @@ class Writer:
 
     def _write_arrays(self, piece: Shape) -> list[dict[str, Any]]:
         least, most = piece.item_count
-        prefix: list[_Node] = []
+        prefix: list[Node] = []
         for conditions in piece.prefix_items:
             if len(prefix) < most and self._node(conditions) is self._nothing:
                 most = len(prefix)
@@ -302,12 +289,12 @@ class Writer:
 
     def _counted_objects(
         self,
-        properties: dict[str, _Node],
+        properties: dict[str, Node],
         required: tuple[str, ...],
         optional: list[str],
         least: float,
         most: float,
-        others: dict[str, _Node],
+        others: dict[str, Node],
     ) -> Iterator[dict[str, Any]]:
         """Objects that have from `least` to `most` of the optional properties."""
         if least > len(optional):
@@ -323,7 +310,7 @@ class Writer:
             yield self._object(kept, required + needed, others)
 
     def _object(
-        self, properties: dict[str, _Node], required: tuple[str, ...], others: dict[str, _Node]
+        self, properties: dict[str, Node], required: tuple[str, ...], others: dict[str, Node]
     ) -> dict[str, Any]:
         self._budget.spend(len(properties))
         if not others:
@@ -361,15 +348,15 @@ class Writer:
         return ("string", name) not in shape.forbidden_values and self._strings.is_allowed(shape, name)
 
     def _other_keys(
-        self, piece: Shape, name_shapes: list[Shape], declared: dict[str, _Node]
-    ) -> dict[str, _Node]:
+        self, piece: Shape, name_shapes: list[Shape], declared: dict[str, Node]
+    ) -> dict[str, Node]:
         """Disjoint patterns for the keys that are not declared, each with the schema of its values."""
         if any(re.search("[\0-\x1f\x7f]", name) for name in declared):
             return {}  # such a name has two spellings in JSON, and the second could come again as another key
         groups = self._strings.key_groups(piece.key_rules, name_shapes)
         if self._closed_objects and (piece.evaluated or piece.key_rules):
             groups = [(keys, conditions) for keys, conditions in groups if conditions]
-        by_node: dict[_Node, list[Language]] = defaultdict(list)
+        by_node: dict[Node, list[Language]] = defaultdict(list)
         for keys, conditions in groups:
             by_node[self._node(conditions)].append(keys)
         by_node.pop(self._nothing, None)
@@ -385,9 +372,7 @@ class Writer:
             }
         return others
 
-    def _key_patterns(
-        self, groups: dict[_Node, list[Language]], declared: dict[str, _Node]
-    ) -> dict[str, _Node]:
+    def _key_patterns(self, groups: dict[Node, list[Language]], declared: dict[str, Node]) -> dict[str, Node]:
         """A pattern's schema would also apply to a declared key that matches, so those are taken out."""
         patterns = {}
         for node, keys in groups.items():
@@ -440,7 +425,7 @@ def _write_constants(piece: Shape, constants: list[Any]) -> list[dict[str, Any]]
     return [{"type": name} if constants == _FINITE_TYPES.get(name) else {"type": name, "enum": constants}]
 
 
-def _outline(nodes: list[_Node]) -> list[object]:
+def _outline(nodes: list[Node]) -> list[object]:
     """What a model would notice of these schemas: not which undeclared keys an object may have."""
     outline: list[object] = []
     for node in nodes:
@@ -450,55 +435,3 @@ def _outline(nodes: list[_Node]) -> list[object]:
         else:
             outline.append(node)
     return outline
-
-
-def _assemble(root: _Node, definitions: dict[_Node, _Node]) -> dict[str, Any]:
-    """Turns nodes into one document. Those that are shared or deep go to $defs, so its size stays linear."""
-    uses: Counter[_Node] = Counter()
-    pending = [root, *definitions.values()]
-    while pending:
-        node = pending.pop()
-        uses[node] += 1
-        if uses[node] == 1:
-            pending += node.children
-
-    given_names = {reference: _given_name(reference) for reference in definitions}
-    taken = set(given_names.values())
-    new_names = (("$defs", f"_{number}") for number in range(2 * len(uses)))
-    free_names = (name for name in new_names if name not in taken)
-    names: dict[_Node, tuple[str, str]] = {}
-    unwritten: list[_Node] = []
-
-    def refer(node: _Node) -> dict[str, str]:
-        if node not in names:
-            names[node] = given_names.get(node) or next(free_names)
-            unwritten.append(node)
-        return {"$ref": "#/" + "/".join(names[node])}
-
-    def unfold(value: Any, depth: int) -> Any:
-        if isinstance(value, _Node):
-            is_shared = uses[value] > 1 and value.characters > _MAX_COPIED_CHARACTERS
-            if value.target is not None or (depth > 0 and is_shared) or depth > _MAX_INLINE_DEPTH:
-                return refer(value)
-            return unfold(value.schema, depth + 1)
-        if isinstance(value, dict):
-            return {key: unfold(inner, depth) for key, inner in value.items()}
-        return [unfold(inner, depth) for inner in value] if isinstance(value, list) else value
-
-    document: dict[str, Any] = {} if root.schema is True else unfold(root, 0)
-    while unwritten:
-        node = unwritten.pop()
-        container, name = names[node]
-        document.setdefault(container, {})[name] = unfold(definitions.get(node, node), 0)
-    return document
-
-
-def _given_name(reference: _Node) -> tuple[str, str] | None:
-    """The container and the name under which the user's schema defines the target, if it does."""
-    schema, *others = reference.target or (None,)
-    if others or not isinstance(schema, Place) or schema.parent is None or schema.depth != 2:
-        return None
-    container = str(schema.parent.key)
-    name = str(schema.key)
-    is_usable = container in ("$defs", "definitions") and re.fullmatch(r"[\w.-]{1,100}", name, re.ASCII)
-    return (container, name) if is_usable else None
