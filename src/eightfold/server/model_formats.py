@@ -44,23 +44,22 @@ def choose_formats(options: ServerOptions, facts: ModelFacts) -> ModelFormats:
 
 def _choose_tool_parser(given: str | None, template: ChatTemplate) -> str:
     fitting = template.tool_parser
-    name = given if given and given != "auto" else fitting or DEFAULT_TOOL_PARSER
+    detected = fitting or DEFAULT_TOOL_PARSER
     if not given:
         if fitting:
-            notice(
-                f"For this model's tool calls, add --enable-auto-tool-choice --tool-call-parser {fitting}."
-            )
-        return name
+            flags = f"--enable-auto-tool-choice --tool-call-parser {fitting}"
+            notice(f"For this model's tool calls, add {flags}.")
+        return detected
     if given == "auto":
         reason = (
             "by the chat template" if fitting else "because the chat template shows no format that is known"
         )
-        notice(f"--tool-call-parser auto chose {name}, {reason}.")
+        notice(f"--tool-call-parser auto chose {detected}, {reason}.")
     elif fitting and TOOL_FORMATS[fitting] != TOOL_FORMATS[given]:
         notice(f"--tool-call-parser is {given}, but the chat template writes calls as {fitting} reads them.")
     if template.ignores_tools:
         notice("The chat template does not tell the model of a request's tools. See --chat-template.")
-    return name
+    return detected if given == "auto" else given
 
 
 def _choose_reasoning_parser(given: str | None, template: ChatTemplate) -> str | None:

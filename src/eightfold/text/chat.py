@@ -186,7 +186,7 @@ def _blank(role: str) -> _Turn:
 
 
 def _move_system_to_last_question(turns: list[_Turn]) -> list[_Turn]:
-    """That is where such a template puts it while the question is the last message."""
+    """The template puts the system message there too, when the user's message is the last one."""
     first, *others = turns
     questions = [turn.message for turn in others if turn.message["role"] == "user"]
     if first.message["role"] != "system" or not questions:

@@ -15,7 +15,7 @@ from eightfold.text.grammar.normal_form import (
     pattern_terminal,
     string_terminal,
 )
-from eightfold.text.grammar.rules import ANY_BYTES, ANY_TEXT, NOTHING, Rules, any_of, text, without
+from eightfold.text.grammar.rules import ANY_BYTES, ANY_TEXT, EMPTY_TEXT, Rules, any_of, text, without
 from eightfold.text.parsers.calls import FIRST_CHARACTERS, TAGGED_KEY
 from eightfold.text.parsers.layout import JSON, Layout, LiteralArguments, TaggedArguments
 from eightfold.text.parsers.literals import BARE_KEY, escape
@@ -99,7 +99,7 @@ class _Writer(ABC):
                 first = self._rules.add(f"{member} {rest}")
                 rest = self._rules.add(f"{comma} {member} {rest}")
             else:
-                first = self._rules.add(f"{member} {rest} | {first or NOTHING}")
+                first = self._rules.add(f"{member} {rest} | {first or EMPTY_TEXT}")
                 rest = self._rules.add(f"({comma} {member})? {rest}")
         return first
 
@@ -136,7 +136,7 @@ class _TaggedWriter(_Writer):
         self._any_string = without(ANY_TEXT, value_ends)
 
     def arguments(self) -> str:
-        return any_of(self._members(branch, comma="") or NOTHING for branch in self._objects())
+        return any_of(self._members(branch, comma="") or EMPTY_TEXT for branch in self._objects())
 
     def _key(self, name: str) -> str:
         return text(name) if re.fullmatch(f"{TAGGED_KEY}+", name) and name == name.strip() else ""

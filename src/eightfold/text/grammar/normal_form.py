@@ -5,7 +5,7 @@ In such a result, a schema is True, False, a `$ref`, an `anyOf`, or a branch: on
 
 from typing import Any
 
-from eightfold.text.grammar.rules import ANY_TEXT, NOTHING, any_of, regex, text
+from eightfold.text.grammar.rules import ANY_TEXT, EMPTY_TEXT, any_of, regex, text
 from eightfold.text.parsers.parameter_types import resolve_reference
 from eightfold.text.schema import json_rule
 
@@ -81,7 +81,7 @@ def constants_of(branch: Branch) -> list[bool | None]:
 def string_terminal(branch: Branch) -> str:
     """The terminal for a branch's strings, without quotes or escapes."""
     if "enum" in branch:
-        return any_of(text(value) or NOTHING for value in branch["enum"])
+        return any_of(text(value) or EMPTY_TEXT for value in branch["enum"])
     conditions = [
         pattern_terminal(part["pattern"]) for part in (branch, *branch.get("allOf", ())) if "pattern" in part
     ]

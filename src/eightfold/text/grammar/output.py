@@ -58,7 +58,10 @@ class OutputFormat:
 
 
 def build_grammar(facts: ModelFacts, output_format: OutputFormat, syntax: OutputSyntax) -> str:
-    """Every output of the grammar is one that a parser of `syntax` reads as valid content or calls."""
+    """A parser of `syntax` reads each output of the grammar as valid content or valid calls.
+
+    The exception is a content rule that itself allows the text of a call. That call is not checked.
+    """
     if facts.tokenizer is None:
         raise RequestError("An output format needs a tokenizer, and none is loaded.")
     rules = Rules(facts)

@@ -13,7 +13,7 @@ from eightfold.text.model_facts import ModelFacts
 from eightfold.text.schema import Budget
 
 ANY_TEXT = "/(?s:.*)/"
-NOTHING = '""'
+EMPTY_TEXT = '""'
 # Use this at the end of an excluded text. llguidance sees at once that its complement is empty. For ANY_TEXT
 # it must search, and gives up on a string that also has a length limit.
 ANY_BYTES = r"(~/[^\s\S]/)"

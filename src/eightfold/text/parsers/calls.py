@@ -168,7 +168,7 @@ class CallReader:
             yield from reader.skip_space()
             if not (yield from reader.take(",")):
                 break
-        if not call.name or self._in_doubt or has_unknown_key:  # that key may hold the arguments
+        if not call.name or self._in_doubt or has_unknown_key:  # an unknown key may hold the arguments
             raise MismatchError
         yield from reader.expect("}")
         call.write("{}")
@@ -254,7 +254,7 @@ class CallReader:
             raw = reader.text[start : reader.position]
             if may_be_string:  # then it must stand alone, with no space after it
                 stands_alone = yield from reader.peek(*self._layout.value_ends)
-                if not stands_alone or not _is_not_text(raw, buffer.text, tags, allowed):
+                if not stands_alone or not _has_other_type(raw, buffer.text, tags, allowed):
                     raise MismatchError
             if not (yield from self._take_value_end(call, tags)):
                 raise MismatchError
@@ -302,7 +302,7 @@ def _may_start(character: str, allowed: Types) -> bool:
     return any(character in FIRST_CHARACTERS.get(name, "") for name in allowed)
 
 
-def _is_not_text(raw: str, as_json: str, tags: TaggedArguments, allowed: Types) -> bool:
+def _has_other_type(raw: str, as_json: str, tags: TaggedArguments, allowed: Types) -> bool:
     """Whether text that could be a string is to be taken for another of the allowed types."""
     if raw in PYTHON_CONSTANTS and not tags.python_constants:
         return False

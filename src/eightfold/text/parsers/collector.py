@@ -11,7 +11,8 @@ class EventCollector:
         self.calls = 0
         self._syntax = syntax
         self._events: list[Event] = []
-        self._space = ""  # the whitespace at the content's end. Before a call, it waits for more content
+        # Trailing whitespace is held back. It is dropped if only calls follow it.
+        self._space = ""
         self._has_content = False
         self._ends_with_call = False
 

@@ -64,7 +64,10 @@ class OutputParser:
         return is_thought
 
     def _thought(self, reasoning: ReasoningFormat) -> Parsing[None]:
-        """A call ends a thought that the model forgot to close. In one that has an answer, it is a draft."""
+        """A call ends a thought that the model forgot to close.
+
+        If the thought is closed and an answer follows, a call in it was only a draft, and stays reasoning.
+        """
         reader = self._reader
         layouts = [layout for layout in self._layouts if not layout.ambiguous]
         if not self._syntax.calls_in_thought:
