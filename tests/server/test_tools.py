@@ -78,6 +78,23 @@ def test_a_strict_call_is_held_to_its_schema(server):
     assert json.loads(message.tool_calls[0].function.arguments) in ({"a": "two"}, {"a": "two", "b": 3})
 
 
+def test_no_stop_cuts_a_strict_call_short(server):
+    tools = [{"type": "function", "function": ADD | {"strict": True}}]
+    whole = server.chat("@call", {"return_token_ids": True}, tools=tools, max_tokens=10).choices[0]
+    extra = {"stop_token_ids": whole.token_ids[-1:]}  # this token is inside the arguments
+    choice = server.chat_both_ways("@call", extra, tools=tools, stop=['"a'], max_tokens=11)
+    assert choice.message.tool_calls[0].function.arguments.startswith('{"a": "two')
+    assert choice.finish_reason == "length"
+
+
+def test_a_strict_function_that_is_not_allowed_is_not_called(server):
+    tools = [{"type": "function", "function": ADD | {"strict": True}}, TOOLS[1]]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
+    message = server.chat_both_ways("@call", tools=tools, tool_choice=choice, max_tokens=40).message
+    assert message.content == "Adding."
+    assert {call.function.name for call in message.tool_calls} == {"now"}
+
+
 def test_allowed_tools(server):
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}
     message = server.chat_both_ways(

@@ -75,7 +75,8 @@ class Completion:
         sequence = self.sequence
         params = sequence.params
         is_eos = token in self._eos_ids and not params.ignore_eos
-        is_stop_token = is_eos or token in (params.stop_token_ids or ())
+        in_valid_calls = self._detokenizer is not None and self._detokenizer.in_valid_calls
+        is_stop_token = is_eos or (token in (params.stop_token_ids or ()) and not in_valid_calls)
         stop_string = None
         if self._detokenizer and (params.include_stop_str_in_output or not is_stop_token):
             stop_string = self._detokenizer.add(token, may_stop=self._output_length > params.min_tokens)

@@ -55,6 +55,7 @@ def _output_format(model: ServedModel, body: ChatBody) -> OutputFormat:
         several_calls=body.parallel_tool_calls and not isinstance(body.tool_choice, Tool),
         tool_format=model.formats.tool_format,
         reasoning=model.formats.reasoning,
+        has_strict_tool=any(tool.function.strict for tool in body.parsed_tools),
     )
 
 
@@ -62,6 +63,8 @@ def _read_tool_choice(body: ChatBody) -> tuple[str, list[Function]]:
     """Returns "none", "auto" or "required", and the functions that may be called."""
     choice = body.tool_choice
     definitions = {tool.function.name: tool.function for tool in body.parsed_tools}
+    # Of two functions with one name, the strict one counts.
+    definitions |= {tool.function.name: tool.function for tool in body.parsed_tools if tool.function.strict}
     if isinstance(choice, Tool):
         mode = "required"
         names = [choice.function.name]

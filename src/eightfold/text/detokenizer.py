@@ -16,28 +16,31 @@ _MAX_HELD_TOKENS = 32
 
 
 class StopStrings:
-    """Finds stop strings in the answer. Those in a thought before it do not count."""
+    """Finds stop strings in the answer. They do not count in a thought, nor in calls that must be valid."""
 
     def __init__(self, stops: Sequence[str], syntax: OutputSyntax) -> None:
         self._stops = stops
-        self._parser = OutputParser(syntax) if syntax.reasoning else None  # until the answer begins
+        self._parser = OutputParser(syntax)
+        self._valid_calls = syntax.valid_calls
+        self.in_answer = syntax.reasoning is None
         self._parsed = 0
         self._answer_start = 0  # or, until it begins, how far the thought is known to reach
         self._searched = 0
 
     @property
-    def in_answer(self) -> bool:
-        return self._parser is None
+    def in_valid_calls(self) -> bool:
+        return self._parser.in_valid_calls
 
     def find(self, text: str, may_stop: bool, finish_reason: str | None) -> tuple[int, str] | None:
         """The start of the first stop string that ends in the text's new part, and that string."""
-        if self._parser:
+        calls_may_begin = self._valid_calls and not self.in_valid_calls
+        if not self.in_answer or calls_may_begin:
             self._parser.feed(text[self._parsed :], finish_reason)
             self._parsed = len(text)
             self._answer_start = self._parser.thought_length
-            if not self._parser.answering:
-                return None
-            self._parser = None
+            self.in_answer |= self._parser.answering
+        if not self.in_answer or self.in_valid_calls:
+            return None
         matches = []
         for stop in self._stops if may_stop else ():
             start = text.find(stop, max(self._searched - len(stop) + 1, self._answer_start))
@@ -48,7 +51,9 @@ class StopStrings:
 
     def settled_length(self, text: str) -> int:
         """How much of the text no stop string can still cut off."""
-        if self._parser:
+        if self.in_valid_calls or not self._stops:
+            return len(text)
+        if not self.in_answer:
             return self._answer_start
         return max(self._answer_start, min(start_of_partial(text, stop) for stop in self._stops))
 
@@ -71,7 +76,8 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._params = params
         self._marker_ids = syntax.marker_ids
-        self._stops = StopStrings(params.stop, syntax) if params.stop else None
+        watches_calls = syntax.valid_calls and params.stop_token_ids
+        self._stops = StopStrings(params.stop or (), syntax) if params.stop or watches_calls else None
         self._old: list[int] = []  # tokens that are decoded only as context
         # The old tokens' text. If they end inside a character, their text without it follows.
         self._old_texts: list[str] = []
@@ -85,6 +91,11 @@ class Detokenizer:
         if not self._stops or (self._params.include_stop_str_in_output and self._stops.in_answer):
             return self.text
         return self.text[: self._stops.settled_length(self.text)]
+
+    @property
+    def in_valid_calls(self) -> bool:
+        """Whether calls that must be valid have begun, so that no stop token may cut them short."""
+        return self._stops is not None and self._stops.in_valid_calls
 
     def add(self, token: int, may_stop: bool) -> str | None:
         """Returns the stop string that this token completes, if any. The text then ends there."""

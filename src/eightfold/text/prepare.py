@@ -92,6 +92,7 @@ def _output_syntax(facts: ModelFacts, output_format: OutputFormat, chat: Rendere
         earlier_calls=chat.calls,
         calls_in_thought=not output_format.enforced,
         calls_in_content=output_format.calls_in_content,
+        valid_calls=output_format.promises_valid_calls,
     )
     return replace(syntax, marker_ids=facts.special_ids_in(markers_of(syntax)))
 

@@ -23,6 +23,8 @@ from eightfold.text.parsers.parameter_types import ANY_TYPE, Types
 from eightfold.text.schema import json_rule, normalize_schema
 
 _UNDECLARED_KEY = "/[A-Za-z0-9_][A-Za-z0-9_.-]*/"  # every format can hold these
+# An array or object that breaks off inside a string. The parser would read on past the value's end marker.
+_OPEN_JSON = r'/[\[{]([\s\x1c-\x1f0-9A-Za-z.+,:\[\]{}-]|"([^"\\]|\\(?s:.))*")*"([^"\\]|\\(?s:.))*\\?/'
 _CONSTANT_TYPES = ("boolean", "null")
 
 
@@ -146,7 +148,8 @@ class _TaggedWriter(_Writer):
         syntax = self._syntax
         key_end = rules.marker(syntax.key_end)
         if schema is True and not syntax.string_key_end:  # whatever the parser makes of the text is valid
-            endings = [f"{key_end} {rules.text_then(self._any_string, syntax.value_end)}"]
+            value = f"{self._any_string} & ~({_OPEN_JSON})"
+            endings = [f"{key_end} {rules.text_then(value, syntax.value_end)}"]
         else:
             endings = self._endings(self._schema.branches(schema), self._types.get(name, ANY_TYPE))
         return f"{rules.marker(syntax.opening)} {key} {any_of(endings)}"

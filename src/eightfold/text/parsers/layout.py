@@ -4,6 +4,7 @@ Markers are given exactly as the model was trained to write them, and a grammar 
 is lenient about the whitespace in and around them.
 """
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -67,6 +68,14 @@ class Layout:
     def trigger(self) -> str:
         """The first marker of a run of calls."""
         return (self.opening or self.start or "{").split()[0]
+
+    def call_start(self, name: str) -> str:
+        """The text at the start of an answer that shows it to be a call, as a grammar spells it."""
+        if not self.ambiguous:
+            return self.trigger
+        if self.arguments_key:
+            return f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": '
+        return self.opening + self.start + name + self.name_end + self.arguments.opening
 
     @property
     def value_ends(self) -> list[str]:

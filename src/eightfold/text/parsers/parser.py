@@ -19,6 +19,7 @@ _NEWLINES = re.compile(r"\n*")
 class OutputParser:
     def __init__(self, syntax: OutputSyntax) -> None:
         self.thought_length = 0  # how many of the output's characters are known to precede the answer
+        self.in_valid_calls = False  # calls that a grammar enforces have begun. They last to the end
         self._past_thought = False
         self._syntax = syntax
         self._layouts = syntax.tool_format.layouts if syntax.functions else ()
@@ -98,7 +99,8 @@ class OutputParser:
         add_content = self._collector.add_content
         if self._layouts:
             add_content((yield from reader.skip_space()))
-            yield from self._try_calls(self._layouts)
+            if not self._syntax.valid_calls or (yield from reader.peek(*self._syntax.call_starts)):
+                yield from self._try_calls(self._layouts)
         layouts = [layout for layout in self._layouts if not layout.leading]
         if not self._syntax.calls_in_content:
             layouts = []
@@ -107,6 +109,7 @@ class OutputParser:
                 add_content((yield from reader.character()))
 
     def _try_calls(self, layouts: Sequence[Layout]) -> Parsing[bool]:
+        self.in_valid_calls = self._syntax.valid_calls
         for layout in layouts:
             call_reader = CallReader(self._reader, self._collector, layout, self._syntax.functions)
             if (yield from call_reader.try_calls()):
@@ -147,6 +150,7 @@ class OutputParser:
         reader = self._reader
         if not recipient or not self._syntax.functions:
             return False
+        self.in_valid_calls = self._syntax.valid_calls
         call = Call(self._collector)
         call.name = recipient
         arguments = LiteralReader(reader, JSON, call).arguments()

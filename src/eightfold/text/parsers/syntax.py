@@ -24,7 +24,13 @@ class OutputSyntax:
     # Under a grammar, the parser must not find calls where the grammar does not check them.
     calls_in_thought: bool = True
     calls_in_content: bool = True  # if not, the answer is either calls or content, and its start tells which
+    valid_calls: bool = False  # a grammar enforces each call, so any other spelling of one is content
     marker_ids: frozenset[int] = frozenset()  # special tokens that the parser must see, so are never skipped
+
+    @property
+    def call_starts(self) -> list[str]:
+        """Under `valid_calls`, an answer begins with calls only if it begins with one of these."""
+        return list(dict.fromkeys(map(self.tool_format.layouts[0].call_start, self.functions)))
 
 
 PLAIN_TEXT = OutputSyntax()
