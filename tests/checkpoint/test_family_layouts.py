@@ -16,12 +16,14 @@ pytestmark = pytest.mark.slow
 
 # The folder may also hold families that Eightfold lacks.
 NAMES = [
+    "deepseekv32-fp8-block",
     "gemma3-ct-dynamic",
     "gemma4-ct-dynamic",
     "gemma4e-ct-dynamic",
     "gemma4moe-ct-dynamic",
     "glm4moe-ct-dynamic",
     "glm4moelite-ct-dynamic",
+    "glm5-fp8-block",
     "minimaxm2-fp8-block",
     "mistral3-fp8-static",
     "mixtral-fp8-static",

@@ -40,6 +40,7 @@ from eightfold.kernels.gemm.fused import (
     NORM_LINEAR,
 )
 from eightfold.kernels.gemm.op import BUCKETS, LINEAR, LinearProblem
+from eightfold.kernels.indexer.op import INDEX_CACHE, INDEX_TOP_K, IndexProblem
 from eightfold.kernels.lora.op import (
     FEW,
     LORA_EXPAND,
@@ -49,7 +50,15 @@ from eightfold.kernels.lora.op import (
     NORM_LORA_SHRINK,
     LoraProblem,
 )
-from eightfold.kernels.mla.op import MLA_ATTENTION, MLA_CACHE, MLA_OUTPUT, MLA_QUERY, MLAProblem
+from eightfold.kernels.mla.op import (
+    MLA_ATTENTION,
+    MLA_CACHE,
+    MLA_OUTPUT,
+    MLA_QUERY,
+    SPARSE_MLA_ATTENTION,
+    MLAProblem,
+    SparseProblem,
+)
 from eightfold.kernels.moe.op import (
     COMBINE,
     COMBINE_NORM,
@@ -126,6 +135,9 @@ def problems(dtype):
         **heads, query_width=1536, query_norm=True, qk_nope_head_dim=128, out_size=128, interleaved=True
     )
     yield from ((op, latent) for op in (MLA_CACHE, MLA_QUERY, MLA_OUTPUT))
+    yield SPARSE_MLA_ATTENTION, SparseProblem(**heads, top_k=2048)
+    index = IndexProblem(dtype=dtype, heads=64, head_size=128, rotary_size=64, interleaved=False, top_k=2048)
+    yield from ((op, index) for op in (INDEX_CACHE, INDEX_TOP_K))
     delta = {"key_heads": 16, "value_heads": 48, "key_size": 128, "value_size": 128, "conv_size": 4}
     yield from (
         (op, DeltaProblem(dtype=dtype, **delta, decode_only=False)) for op in (CAUSAL_CONV, DELTA_RULE)
@@ -179,6 +191,8 @@ def expected_instruction(job):
         return fp8
     if wide and job.kernel.name == "triton_w8a16" and job.problem.tokens == BUCKETS[1]:
         return wide if job.device.vendor == "amd" else MMA_16  # on purpose: see the tile rule
+    if wide and job.op in (SPARSE_MLA_ATTENTION, INDEX_TOP_K):
+        return "mma|mfma"
     if wide and job.op in (ATTENTION_QUANTIZE, MLA_ATTENTION, ROPE_ATTENTION, ROUTE, NORM_ROUTE):
         return "mma|mfma"  # which one depends on the tile, and an FP8 cache makes it float16
     return wide if job.op is ATTENTION or job.kernel.name == "triton_w8a16" else None

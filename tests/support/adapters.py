@@ -12,7 +12,8 @@ from tests.support.tiny import Tiny
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 DELTA_NET = (*(f"in_proj_{parts}" for parts in ("qkv", "z", "b", "a", "qkvz", "ba")), "out_proj")
-EVERYTHING = (*PROJECTIONS, *DELTA_NET, "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
+INDEXER = ("wq_b", "wk", "weights_proj")
+EVERYTHING = (*PROJECTIONS, *DELTA_NET, *INDEXER, "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
 
 
 @dataclass

@@ -328,6 +328,7 @@ _DELTA_NET = {
 _DELTA_NET_UNQUANTIZED = [f"model.layers.0.linear_attn.in_proj_{parts}" for parts in ("a", "b", "ba")]
 _QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
 _QWEN_EXPERTS |= {"shared_expert_intermediate_size": 72}
+_SPARSE_MLA = MOE_FAMILIES["deepseek_v3"] | {"index_topk": 20, "index_n_heads": 12, "index_head_dim": 48}
 # Families that are made of the others' parts, so that the costly tests of kernels and trials leave them out.
 DERIVED_FAMILIES = {
     "mistral": {"sliding_window": None},
@@ -342,6 +343,8 @@ DERIVED_FAMILIES = {
     "glm4_moe_lite": _GLM_EXPERTS
     | {"num_key_value_heads": 6, "q_lora_rank": 96, "kv_lora_rank": 64}
     | {"qk_nope_head_dim": 48, "qk_rope_head_dim": 32, "v_head_dim": 64},
+    "deepseek_v32": _SPARSE_MLA,
+    "glm_moe_dsa": _SPARSE_MLA | {"n_group": 1, "topk_group": 1, "indexer_types": ["full", "shared"]},
     "qwen3_5_text": _DELTA_NET,
     "qwen3_5_moe_text": _DELTA_NET | _QWEN_EXPERTS,
     "qwen3_next": _DELTA_NET | _QWEN_EXPERTS,
@@ -399,8 +402,9 @@ def write_tiny(folder, family="llama", fmt=None, *, keep=("lm_head",), shards=1,
 
 
 def is_projection(module):
-    """Whether quantizers take it. They leave DeltaNet's a and b alone."""
-    return module.endswith(("_proj", "_mqa", "in_proj_qkv", "in_proj_z", "in_proj_qkvz"))
+    """Whether quantizers take it. They leave DeltaNet's a and b alone, and an indexer's head weights."""
+    endings = "_proj", "_mqa", "in_proj_qkv", "in_proj_z", "in_proj_qkvz", "wq_b", "wk"
+    return module.endswith(endings) and not module.endswith("weights_proj")
 
 
 def _as_mixtral_names_it(name):

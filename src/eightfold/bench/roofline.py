@@ -8,6 +8,7 @@ import torch
 from eightfold.dispatch import Device
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE
 from eightfold.kernels.common.fp8 import cdiv
+from eightfold.kernels.indexer.cache import IndexedShape
 from eightfold.layers.cache_kind import FULL, LATENT
 from eightfold.layers.mla import MLAConfig
 from eightfold.models.decoder import Decoder
@@ -42,6 +43,12 @@ class Work(NamedTuple):
     attention_flops: float = 0
 
 
+def _attended_pairs(length: int, most_keys: int) -> float:
+    """The (query, key) pairs of a prompt in which no query attends to more than `most_keys`."""
+    dense = min(length, most_keys)
+    return dense * (dense + 1) / 2 + (length - dense) * most_keys
+
+
 class Roofline:
     def __init__(self, model: Decoder, peaks: Peaks, fp8: bool) -> None:
         """With several ranks, all work is one rank's share. Communication counts as free."""
@@ -53,6 +60,15 @@ class Roofline:
         whole = [group for group in model.cache_groups if group.kind in (FULL, LATENT)]
         self._kv_bytes = sum(group.page_bytes for group in whole) // PAGE_SIZE
         self._whole_layers = sum(group.layers for group in whole)
+        self._decode_kv_bytes = self._kv_bytes
+        attention = model.config.layers[0].attention
+        self._top_k = (
+            attention.indexer.top_k if isinstance(attention, MLAConfig) and attention.indexer else None
+        )
+        if self._top_k:  # of what sparse attention reads, only the indexers' keys grow with the context
+            shapes = [block.mixer.cache.shape for block in model.blocks]
+            index_sizes = [shape.index_size for shape in shapes if isinstance(shape, IndexedShape)]
+            self._decode_kv_bytes = sum(index_sizes) * model.dtype.itemsize
         self._weight_bytes = model.size
         # A step reads only a few rows of the embedding, unless the embedding is also the LM head.
         if not model.lm_head.is_embedding:
@@ -70,12 +86,12 @@ class Roofline:
         unread = 0.0
         if experts:
             unread = sum((layer.experts - experts) * layer.expert_bytes for layer in self.moe_layers)
-        return Work(bytes=steps * (self._weight_bytes - unread) + cached_tokens * self._kv_bytes)
+        return Work(bytes=steps * (self._weight_bytes - unread) + cached_tokens * self._decode_kv_bytes)
 
     def prefill(self, lengths: list[int], token_budget: int) -> Work:
         config = self._config
         tokens = sum(lengths)
-        pairs = sum(length * (length + 1) / 2 for length in lengths)
+        pairs = sum(_attended_pairs(length, self._top_k or length) for length in lengths)
         attention = config.layers[0].attention
         if isinstance(attention, MLAConfig):
             # MLA needs the fewest FLOPs with keys and values expanded, though our kernels do not expand them.

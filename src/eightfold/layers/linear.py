@@ -43,6 +43,14 @@ class Linear:
         linear._modules = listed
         return linear
 
+    @classmethod
+    def declare_dequantized(cls, source: WeightSource, module: str, n: int, k: int) -> Self:
+        """One whole module, which is held in the model's dtype however it is stored."""
+        read = source.dequantized(module, n, k)
+        linear = cls([LazyWeight(n, k, None, lambda: Weight(read(), None))], source.dtype)
+        linear._modules = {module: [Shard.of(n, k)]}
+        return linear
+
     def __init__(
         self, weights: list[LazyWeight], dtype: torch.dtype, read_biases: Sequence[Callable[[], Tensor]] = ()
     ) -> None:

@@ -2,6 +2,8 @@
 
 The cache holds one latent and one rotary key for each token. `kv_b_proj` would expand the latent to keys and
 values. It is absorbed instead: its key half goes on the queries, and its value half on attention's result.
+
+With an indexer, attention is sparse: a query attends only to the tokens that were chosen for it.
 """
 
 from collections.abc import Callable
@@ -12,16 +14,26 @@ from torch import Tensor
 from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import AttentionModules, WeightSource
 from eightfold.dispatch.chain import Node, Stage
-from eightfold.kernels.attention.kv_cache import AttentionShape
+from eightfold.kernels.attention.kv_cache import AttentionShape, PagedBatch
 from eightfold.kernels.attention.op import AttentionProblem
 from eightfold.kernels.attention.rope.op import Rotation
-from eightfold.kernels.mla.op import MLA_ATTENTION, MLA_CACHE, MLA_OUTPUT, MLA_QUERY, MLAProblem
+from eightfold.kernels.indexer.cache import IndexedCache, IndexedShape
+from eightfold.kernels.mla.op import (
+    MLA_ATTENTION,
+    MLA_CACHE,
+    MLA_OUTPUT,
+    MLA_QUERY,
+    SPARSE_MLA_ATTENTION,
+    MLAProblem,
+    SparseProblem,
+)
 from eightfold.layers.attention import declare_cache_scales, local_shape
 from eightfold.layers.cache_kind import LATENT
+from eightfold.layers.indexer import Indexer, IndexerConfig, IndexerNames
 from eightfold.layers.linear import Linear
 from eightfold.layers.lora import LoraTarget
 from eightfold.layers.mla_lora import MLALora
-from eightfold.layers.step import CacheSpec, Step, StepKind
+from eightfold.layers.step import CacheSpec, LayerCache, Step, StepKind
 
 _NORM_EPS = 1e-6  # of the two latents' norms, whatever the config's rms_norm_eps
 
@@ -33,6 +45,11 @@ class MLAConfig(NamedTuple):
     v_head_dim: int
     interleaved: bool  # rope turns neighbouring pairs
     scale: float  # of the softmax
+    indexer: IndexerConfig | None = None  # it needs a q_lora_rank
+
+    @property
+    def own_indexer(self) -> IndexerConfig | None:
+        return None if self.indexer and self.indexer.shared else self.indexer
 
 
 class MLANames(NamedTuple):
@@ -46,6 +63,7 @@ class MLANames(NamedTuple):
     kv_a_norm: str
     kv_b: str
     o: str
+    indexer: IndexerNames
 
 
 class MLA:
@@ -83,6 +101,17 @@ class MLA:
         self.o_proj = Linear.declare(source, {f"{name}.{names.o}": o}, bias=False)
         self._linears = [linear for linear in (self.qkv_proj, self._q_b_proj, self.o_proj) if linear]
 
+        self._indexer = None
+        if indexer := config.own_indexer:
+            assert q_rank is not None
+            self._indexer = Indexer(
+                source, name, names.indexer, layer, hidden, q_rank, shape.head_size, indexer
+            )
+            self.side_projections = self._indexer.side_projections
+            self._linears += self._indexer.linears
+            indexed = IndexedShape(**vars(self._shape), index_size=indexer.head_size)
+            self.cache = CacheSpec(LATENT, indexed, layer)
+
         def declare_norm(norm: str, width: int) -> Callable[[], Tensor]:
             return source.tensor(f"{name}.{norm}.weight", width, role="norm")
 
@@ -115,6 +144,8 @@ class MLA:
     def load(self) -> None:
         for linear in self._linears:
             linear.load()
+        if self._indexer:
+            self._indexer.load()
         self._q_norm = self._read_q_norm() if self._read_q_norm else None
         self._kv_norm = self._read_kv_norm()
         by_head = self._read_kv_b().unflatten(0, (self._shape.heads, -1))
@@ -124,35 +155,48 @@ class MLA:
 
     def nodes(self, kind: StepKind) -> list[Node]:
         """From "qkv" to "attended". The block puts the outer projections around them."""
-        attention = AttentionProblem(**vars(self._shape), decode_only=kind.decode_only)
         first_query = "q compressed" if self._q_b_proj else "q"
         return [
             Stage(MLA_CACHE, self._problem, ("qkv", "step"), (first_query,), self._cache_arguments),
+            *(self._indexer.nodes(kind.bucket, first_query, "chosen") if self._indexer else []),
             *(self._q_b_proj.nodes(kind.bucket, first_query, "q") if self._q_b_proj else []),
             Stage(MLA_QUERY, self._problem, ("q", "step"), ("q rope", "q latent"), self._query_arguments),
             *(self._lora.on_queries("q", "q latent") if self._lora else []),
-            Stage(
-                MLA_ATTENTION,
-                attention,
-                inputs=("q rope", "q latent", "step"),
-                outputs=("latents",),
-                arguments=self._attention_arguments,
-            ),
+            self._attention(kind),
             Stage(MLA_OUTPUT, self._problem, ("latents",), ("attended",), lambda x: (x, self._value_weight)),
             *(self._lora.on_result("latents", "attended") if self._lora else []),
         ]
+
+    def _attention(self, kind: StepKind) -> Stage:
+        inputs = "q rope", "q latent", "step"
+        indexer = self._config.indexer
+        if indexer is None:
+            dense = AttentionProblem(**vars(self._shape), decode_only=kind.decode_only)
+            return Stage(MLA_ATTENTION, dense, inputs, ("latents",), self._attention_arguments)
+        # "chosen" may come from an earlier layer. It names cache slots, which are the same in every layer.
+        sparse = SparseProblem(**vars(self._shape), top_k=indexer.top_k)
+        return Stage(
+            SPARSE_MLA_ATTENTION, sparse, (*inputs, "chosen"), ("latents",), self._attention_arguments
+        )
+
+    def _latent_cache(self, step: Step) -> LayerCache:
+        cache = step.caches[self._layer]
+        return cache.mla if isinstance(cache, IndexedCache) else cache
 
     def _rotation(self, step: Step) -> Rotation:
         assert step.cos_sin is not None
         return Rotation(step.cos_sin, self._config.interleaved)
 
     def _cache_arguments(self, qkv: Tensor, step: Step) -> tuple[Any, ...]:
-        cache = step.caches[self._layer]
+        cache = self._latent_cache(step)
         norms = self._q_norm, self._kv_norm, _NORM_EPS
         return qkv, self._rotation(step), step.positions, step.slots[LATENT], cache, *norms
 
     def _query_arguments(self, q: Tensor, step: Step) -> tuple[Any, ...]:
         return q, self._key_weight, self._rotation(step), step.positions
 
-    def _attention_arguments(self, q_rope: Tensor, q_latent: Tensor, step: Step) -> tuple[Any, ...]:
-        return q_rope, q_latent, step.caches[self._layer], step.batches[LATENT], self._config.scale
+    def _attention_arguments(
+        self, q_rope: Tensor, q_latent: Tensor, step: Step, chosen: PagedBatch | None = None
+    ) -> tuple[Any, ...]:
+        batch = step.batches[LATENT] if chosen is None else chosen
+        return q_rope, q_latent, self._latent_cache(step), batch, self._config.scale

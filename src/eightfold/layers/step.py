@@ -8,10 +8,11 @@ from torch import Tensor
 from eightfold.dispatch import Bucket
 from eightfold.kernels.attention.kv_cache import AttentionShape, KVCache, PagedBatch
 from eightfold.kernels.delta_net.state import DeltaShape, RecurrentState, StateBatch
+from eightfold.kernels.indexer.cache import IndexedCache
 from eightfold.layers.cache_kind import CacheKind
 from eightfold.layers.sequence_parallel import SequenceParallel
 
-LayerCache = KVCache | RecurrentState
+LayerCache = KVCache | IndexedCache | RecurrentState
 
 
 class CacheSpec(NamedTuple):

@@ -8,6 +8,7 @@ import torch
 
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE, AttentionShape, KVCache
 from eightfold.kernels.delta_net.state import DeltaShape
+from eightfold.kernels.indexer.cache import IndexedCache, IndexedShape
 from eightfold.layers.cache_kind import FULL, STATE, CacheKind
 from eightfold.layers.step import LayerCache
 from eightfold.models.block import Mixer
@@ -53,8 +54,14 @@ def new_caches(
             if shape.fp8_cache:
                 stored = mixers[layer].cache_scales
                 scales = (torch.ones(2, shape.kv_heads) if stored is None else stored).to(device)
-            caches[layer] = KVCache(keys[index], values[index], scales)
+            cache = KVCache(keys[index], values[index], scales)
+            caches[layer] = _with_index_keys(cache, shape) if isinstance(shape, IndexedShape) else cache
     return [caches[mixer.cache.owner] for mixer in mixers]
+
+
+def _with_index_keys(cache: KVCache, shape: IndexedShape) -> IndexedCache:
+    index_keys = cache.keys.new_empty((len(cache.keys), PAGE_SIZE, shape.index_size), dtype=shape.dtype)
+    return IndexedCache(*cache, index_keys)
 
 
 def _owners(mixers: Sequence[Mixer]) -> dict[tuple[CacheKind, AttentionShape | DeltaShape], list[int]]:

@@ -130,7 +130,11 @@ class ModelConfig:
         kv_a = self.hidden * (self.latent + self.head_size)
         kv_b = self.heads * self.latent * (mixer.qk_nope_head_dim + mixer.v_head_dim)
         output = self.hidden * self.heads * mixer.v_head_dim
-        return queries + kv_a + kv_b + output
+        indexer = 0
+        if own := mixer.own_indexer:
+            indexer = own.heads * own.head_size * (mixer.q_lora_rank or 0)
+            indexer += self.hidden * (own.head_size + own.heads)
+        return queries + kv_a + kv_b + output + indexer
 
 
 def _mlp_width(layer: LayerConfig, active: bool) -> int:

@@ -27,7 +27,7 @@ from eightfold.models.hf_config import read_config, with_overrides
 from eightfold.models.parallel_config import ParallelConfig, require_even_split
 from eightfold.parallel import Group
 
-_OVERFLOW_FLOAT16 = {"deepseek_v3": "DeepSeek", "gemma3": "Gemma 3"}
+_OVERFLOW_FLOAT16 = {"deepseek_v3": "DeepSeek", "deepseek_v32": "DeepSeek", "gemma3": "Gemma 3"}
 _SAMPLING_DEFAULTS = {
     "temperature": "temperature",
     "top_p": "top_p",

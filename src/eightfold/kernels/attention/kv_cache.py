@@ -59,6 +59,12 @@ class PagedBatch(NamedTuple):
     pages: Tensor  # all the page tables, concatenated
 
 
+def slots_in(pages: Tensor, length: int) -> Tensor:
+    """The cache slots of a sequence's first `length` tokens. `pages` starts with its page table."""
+    positions = torch.arange(length, dtype=pages.dtype, device=pages.device)
+    return pages[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+
+
 @dataclass(frozen=True, kw_only=True)
 class AttentionShape(Problem):
     """The shape of the heads and of their KV cache. The problem of every op on the cache extends it."""

@@ -83,6 +83,7 @@ def attend(
     KEYS: tl.constexpr,
     PTX: tl.constexpr,
     PAIRED: tl.constexpr,
+    PAGE: tl.constexpr = PAGE_SIZE,
 ) -> tl.tuple:
     """Adds keys `start` up to `stop` to the state. Exponentials are in base 2.
 
@@ -100,11 +101,11 @@ def attend(
         key = first + tl.arange(0, KEYS)
         if positions is None:
             written = None
-            page = tl.load(Pages + key // PAGE_SIZE)
+            page = tl.load(Pages + key // PAGE)
         else:
             written = key < stop
-            page = tl.load(Pages + key // PAGE_SIZE, mask=written, other=0)
-        row = (page.to(tl.int64) * PAGE_SIZE + key % PAGE_SIZE) * KV_HEADS
+            page = tl.load(Pages + key // PAGE, mask=written, other=0)
+        row = (page.to(tl.int64) * PAGE + key % PAGE) * KV_HEADS
         k = _load_cached(Keys, row, written, q.dtype, SIZE, q.shape[1], PTX)
         if PAIRED:
             pairs = _load_cached(Pairs, row, written, tl.uint16, V_SIZE // 2, out.shape[1], PTX)

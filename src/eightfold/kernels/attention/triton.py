@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from eightfold.dispatch import Device, Run
-from eightfold.kernels.attention.kv_cache import KVCache, PagedBatch
+from eightfold.kernels.attention.kv_cache import PAGE_SIZE, KVCache, PagedBatch
 from eightfold.kernels.attention.online_softmax import (
     attend,
     initial_state,
@@ -216,6 +216,7 @@ def _decode(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     PAIRED: tl.constexpr,
+    PAGE: tl.constexpr,
     MERGE_ROWS: tl.constexpr,
     MERGE_AT_ONCE: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -277,6 +278,7 @@ def _decode(
         KEYS,
         PTX,
         PAIRED,
+        PAGE,
     )
     out = normalize(out, total)
     if Scales is not None:
@@ -318,7 +320,9 @@ def _heads_per_group(problem: AttentionProblem, tile_rows: int, quantized: bool)
     return max(counts)
 
 
-def build(problem: AttentionProblem, device: Device, quantized: bool = False) -> Run:
+def build(
+    problem: AttentionProblem, device: Device, quantized: bool = False, page_size: int = PAGE_SIZE
+) -> Run:
     kv_heads = problem.kv_heads
     size = problem.head_size
     v_size = problem.value_size
@@ -369,6 +373,7 @@ def build(problem: AttentionProblem, device: Device, quantized: bool = False) ->
             ROWS=decode.rows,
             KEYS=decode.keys,
             PAIRED=paired,
+            PAGE=page_size,
             MERGE_ROWS=merge_rows,
             MERGE_AT_ONCE=merge_at_once,
             num_warps=decode.warps,
@@ -396,3 +401,5 @@ def build(problem: AttentionProblem, device: Device, quantized: bool = False) ->
 
 
 build_quantizing = partial(build, quantized=True)
+# In sparse attention each query decodes over a page table of its own, which lists single cache slots.
+build_sparse = partial(build, page_size=1)

@@ -11,18 +11,23 @@ import torch
 from torch import Tensor
 
 from eightfold.dispatch import Device, Draw, Kernel, Op, Problem, build_from
-from eightfold.kernels.attention.kv_cache import AttentionShape, KVCache, PagedBatch
+from eightfold.kernels.attention.kv_cache import PAGE_SIZE, AttentionShape, KVCache, PagedBatch, slots_in
 from eightfold.kernels.attention.op import (
     ATTENTION,
     AttentionProblem,
     attend_each_sequence,
     hopper_objections,
+    inputs_for,
     triton_attention_objections,
 )
 from eightfold.kernels.attention.rope.op import Rotation, draw_positions, draw_slots
 from eightfold.kernels.common.contracts import rounding_tolerance, triton_objections
+from eightfold.kernels.common.fp8 import cdiv
 from eightfold.kernels.gemm.op import draw_weight
+from eightfold.kernels.indexer.op import chosen_tokens
 from eightfold.kernels.rowwise.op import rms_norm
+
+_SLOTS_AT_ONCE = 2**15  # of all its queries together; it bounds the memory of the sparse reference
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +42,15 @@ class MLAProblem(AttentionShape):
     def plain_size(self) -> int:
         """The released name of `qk_nope_head_dim`, which registered kernels' objections may read."""
         return self.qk_nope_head_dim
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseProblem(AttentionProblem):
+    top_k: int
+    decode_only: bool = True  # in any step, since each query has tokens of its own
+
+    def describe(self) -> str:
+        return f"{AttentionShape.describe(self)}, top {self.top_k}"
 
 
 def latent_cache(
@@ -92,6 +106,28 @@ def latent_attention(q: Tensor, q_latent: Tensor, cache: KVCache, batch: PagedBa
     return attend_each_sequence(queries, read, q_latent.shape[-1], batch, scale, None)
 
 
+def sparse_latent_attention(
+    q: Tensor, q_latent: Tensor, cache: KVCache, chosen: PagedBatch, scale: float
+) -> Tensor:
+    """`latent_attention` over each query's `chosen_tokens`. It reads no other token."""
+    by_slot = KVCache(cache.keys.flatten(0, 1)[:, None], cache.values.flatten(0, 1)[:, None], cache.scales)
+    out = q.new_zeros(q_latent.shape)
+    slots = chosen.pages.view(len(q), -1)
+    count = cdiv(_SLOTS_AT_ONCE, slots.shape[1])
+    for first in range(0, len(q), count):
+        rows = slice(first, first + count)
+        own = slots[rows, : int(chosen.lengths[rows].max())]
+        unused = (own < 0)[:, :, None]
+        rotary, latents = (
+            part.view(*own.shape, part.shape[-1]).masked_fill_(unused, 0)
+            for part in by_slot.read(own.clamp(min=0).flatten())
+        )
+        scores = scale * (q[rows].float() @ rotary.mT + q_latent[rows].float() @ latents.mT)
+        # Finite, so that a padding row gets the mean of its zeros and not NaN.
+        out[rows] = scores.masked_fill_(unused.mT, -1e30).softmax(-1) @ latents
+    return out.flatten(1)
+
+
 def latent_output(attended: Tensor, weight: Tensor) -> Tensor:
     """[M, heads * latent] and a weight of [heads, out size, latent] give [M, heads * out size]."""
     return _by_head(attended.unflatten(1, (len(weight), -1)), weight).flatten(1)
@@ -144,6 +180,18 @@ def _output_inputs(problem: MLAProblem, tokens: int, _: bool, draw: Draw) -> tup
     return attended, _head_weights(problem, problem.out_size, problem.latent, draw)
 
 
+def _sparse_inputs(problem: SparseProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
+    """Each query has other tokens of one sequence. Some queries have few, and some are padding."""
+    top_k = problem.top_k
+    length = tokens + 2 * top_k
+    q, q_latent, cache, batch, scale = inputs_for(problem, [(tokens, length)], draw)
+    rows = torch.arange(tokens, device=draw.device)[:, None]
+    slots = slots_in(batch.pages, length)[(draw.permutation(length)[:top_k] + 37 * rows) % length]
+    counts = torch.tensor([top_k, 1, 0, top_k - 1, PAGE_SIZE + 1, top_k // 2 + 1, top_k], device=draw.device)
+    unused = torch.arange(top_k, device=draw.device) >= counts[rows % len(counts)]
+    return q, q_latent, cache, chosen_tokens(slots.masked_fill(unused, -1)), scale
+
+
 def _sm90_objections(problem: AttentionProblem, device: Device) -> list[str]:
     objections = []
     if (problem.latent, problem.head_size) != (512, 64):
@@ -186,6 +234,21 @@ MLA_ATTENTION = Op(
     kernels=(
         Kernel("cuda_sm90", _sm90_objections, build_from("eightfold.kernels.mla.sm90.launch")),
         Kernel("triton", triton_attention_objections, build_from("eightfold.kernels.attention.triton")),
+    ),
+    reference_capturable=False,
+)
+
+SPARSE_MLA_ATTENTION = Op(
+    name="sparse_latent_attention",
+    reference=sparse_latent_attention,
+    make_inputs=_sparse_inputs,
+    tolerance=ATTENTION.tolerance,
+    kernels=(
+        Kernel(
+            "triton",
+            triton_attention_objections,
+            build_from("eightfold.kernels.attention.triton", "build_sparse"),
+        ),
     ),
     reference_capturable=False,
 )

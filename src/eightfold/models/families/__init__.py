@@ -2,6 +2,7 @@
 
 from eightfold.models.families import (
     deepseek_v3,
+    deepseek_v32,
     gemma3,
     gemma4,
     glm4_moe,
@@ -29,12 +30,14 @@ FAMILIES = {
     "qwen3_5": qwen3_5.DENSE,
     "qwen3_5_moe": qwen3_5.MOE,
     "deepseek_v3": deepseek_v3.FAMILY,
+    "deepseek_v32": deepseek_v32.DEEPSEEK,
     "llama4": llama4.FAMILY,
     "mistral": mistral.FAMILY,  # before ministral3, as it is the default text model of Mistral 3
     "ministral3": ministral3.FAMILY,
     "mixtral": mixtral.FAMILY,
     "glm4_moe": glm4_moe.FAMILY,
     "glm4_moe_lite": glm4_moe_lite.FAMILY,
+    "glm_moe_dsa": deepseek_v32.GLM,
     "minimax_m2": minimax_m2.FAMILY,
     "gemma3": gemma3.FAMILY,
     "gemma4": gemma4.FAMILY,

@@ -4,6 +4,7 @@ import re
 
 from eightfold.errors import EightfoldError
 from eightfold.kernels.moe.router.op import Routing
+from eightfold.layers.indexer import IndexerNames
 from eightfold.layers.mla import MLAConfig, MLANames
 from eightfold.layers.mlp import MLPConfig
 from eightfold.layers.moe import MoEConfig, MoENames
@@ -23,6 +24,9 @@ MLA_NAMES = MLANames(
     kv_a_norm="kv_a_layernorm",
     kv_b="kv_b_proj",
     o="o_proj",
+    indexer=IndexerNames(
+        "indexer.wq_b", "indexer.wk", "indexer.k_norm", "indexer.weights_proj"
+    ),  # from V3.2 on
 )
 MOE_NAMES = MoENames(
     router="gate",

@@ -4,20 +4,24 @@ from dataclasses import replace
 
 from eightfold.errors import EightfoldError
 from eightfold.layers.mlp import MLPConfig
+from eightfold.layers.moe import MoEConfig
 from eightfold.models.config import LayerConfig
 from eightfold.models.families import deepseek_v3, glm4_moe
 from eightfold.models.fields import Fields
 
 
 def read_layer(config: Fields, index: int) -> LayerConfig:
-    mla = deepseek_v3.read_mla(config, default_q_lora_rank=768)
+    return LayerConfig(deepseek_v3.read_mla(config, default_q_lora_rank=768), read_ffn(config, index))
+
+
+def read_ffn(config: Fields, index: int) -> MLPConfig | MoEConfig:
     match config.entry("mlp_layer_types", index, None):
         case None:
-            return LayerConfig(mla, deepseek_v3.read_ffn(config, index))
+            return deepseek_v3.read_ffn(config, index)
         case "dense":
-            return LayerConfig(mla, MLPConfig(config.count("intermediate_size")))
+            return MLPConfig(config.count("intermediate_size"))
         case "sparse":
-            return LayerConfig(mla, deepseek_v3.read_moe(config))
+            return deepseek_v3.read_moe(config)
         case kind:
             raise EightfoldError(f"mlp_layer_types has {kind!r}; Eightfold has dense and sparse.")
 

@@ -25,6 +25,7 @@ from eightfold.engine.startup.canary.repeat import RepeatCheck
 from eightfold.engine.startup.canary.wiring import WiringCheck
 from eightfold.kernels.attention.kv_cache import KVCache
 from eightfold.kernels.delta_net.state import RecurrentState
+from eightfold.kernels.indexer.cache import IndexedCache
 from eightfold.layers.cache_kind import STATE
 from eightfold.layers.step import LayerCache
 
@@ -50,6 +51,8 @@ class Canary:
         for cache in self._caches:
             for part in cache[:2]:
                 part.fill_(torch.nan)  # a kernel that reads an unwritten slot then gives NaN
+            if isinstance(cache, IndexedCache):
+                cache.index_keys.fill_(torch.nan)
         repeat = RepeatCheck(self._runner, self._plan, self._findings, self._forward)
         wiring = WiringCheck(self._runner.model, self._plan, self._findings, self._forward)
         batch = CanaryBatch(self._runner.model, self._limits, self._pages, self._states)
@@ -71,7 +74,10 @@ class Canary:
     def _first_pages(self, cache: LayerCache) -> LayerCache:
         if isinstance(cache, RecurrentState):
             return RecurrentState(cache.conv[: self._states], cache.matrices[: self._states])
-        return KVCache(cache.keys[: self._pages], cache.values[: self._pages], cache.scales)
+        first = KVCache(cache.keys[: self._pages], cache.values[: self._pages], cache.scales)
+        if isinstance(cache, IndexedCache):
+            return IndexedCache(*first, cache.index_keys[: self._pages])
+        return first
 
     def _compare_ranks(self, hidden: torch.Tensor) -> None:
         """Ranks that drift apart would send a token to different experts."""
