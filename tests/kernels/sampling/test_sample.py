@@ -69,7 +69,6 @@ def test_a_rows_token_does_not_depend_on_the_batch_or_on_how_it_is_split(device)
         ({"top_p": 1e-300}, {3}),
         ({"min_p_margin": -0.25}, {3, 40, 41, 0, 99}),
     ],
-    ids=str,
 )
 def test_ties_with_the_last_token_are_kept_and_both_zeros_tie(changes, kept, device):
     logits = torch.full((24, 100), -torch.inf, device=device.torch)
