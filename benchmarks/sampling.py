@@ -1,18 +1,17 @@
 """The sampling kernels alone, in microseconds a call, for each of `eightfold bench`'s settings.
 
 python benchmarks/sampling.py
-python benchmarks/sampling.py --tiling tile=2048,warps=4,registers=96 --tiling shared_rounds=4
+python benchmarks/sampling.py --tiling tile=2048,warps=4,registers=96 --tiling shared_rounds=2
 
 Each `--tiling` changes fields of `kernels/sampling/tiles.py`'s `Tiling`, and adds a column beside the
-default's. Each result is checked against the reference. `host` is the time to queue a call with its uploads.
+default's. Each result is checked against the reference.
 
 Flat logits are those of dummy weights, on which top-p keeps half of the vocabulary. Peaked logits follow
 Zipf's law, as a trained model's roughly do. L2 is left warm, as it is after the LM head.
 """
 
 import argparse
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -27,10 +26,9 @@ from eightfold.dispatch import Binding, Device, Draw
 from eightfold.dispatch.hardware.cards import find_device
 from eightfold.dispatch.trial.check import check
 from eightfold.dispatch.trial.compare import map_tensors
-from eightfold.engine.runner.sampler import Sampler
-from eightfold.engine.sequence import Sequence
 from eightfold.kernels.sampling.bindings import SamplingOps
 from eightfold.kernels.sampling.op import LogitsProblem
+from eightfold.kernels.sampling.sample.state import PLAIN, SamplingState
 from eightfold.kernels.sampling.tiles import Tiling
 
 _STEPS = 20  # how often top-p draws again is a matter of luck, so a time is the mean over many positions
@@ -57,36 +55,35 @@ def device_time(binding: Binding, tiling: Tiling, steps: list[tuple[Any, ...]], 
     return microseconds([partial(run, *arguments) for arguments in steps])
 
 
-def host_time(call: Callable[[], object]) -> float:
-    call()
-    start = time.perf_counter()
-    for _ in range(_STEPS):
-        call()
-    return (time.perf_counter() - start) / _STEPS * 1e6
-
-
 def measure(
     ops: SamplingOps, logits: Tensor, settings: Mapping[str, Any], tilings: list[Tiling], device: Device
 ) -> list[float]:
-    """The host's time, and then the device's with each tiling."""
+    """The time with each tiling."""
     rows, width = logits.shape
     params = SamplingParams(**settings)
-    sampler = Sampler(ops, rows, width, 0, device.torch)
-    sequences = [Sequence([0], 2 * _STEPS, params, seed=row, pending=1) for row in range(rows)]
-    queue: Callable[[], object] = partial(sampler.sample, logits, sequences)
     if params.logprobs is not None:
         binding = ops.logprobs
         tokens = ops.argmax.run(logits)
         steps = [(logits, tokens, torch.full_like(tokens, params.logprobs))] * _STEPS
-        queue = partial(sampler.logprobs, logits, tokens, [params.logprobs] * rows)
     elif params.greedy:
         binding = ops.argmax
         steps = [(logits,)] * _STEPS
     else:
         binding = ops.sample
-        slots, positions, state = sampler.stage(sequences)
-        steps = [(logits, slots, positions + step, state) for step in range(_STEPS)]
-    return [host_time(queue), *(device_time(binding, tiling, steps, device) for tiling in tilings)]
+        slots = torch.arange(rows, dtype=torch.int32, device=device.torch)
+        state = SamplingState.allocate(rows, width, device.torch)
+        state.history.zero_()
+        for slot in range(rows):
+            row = PLAIN._replace(
+                temperature=params.temperature,
+                top_p=params.top_p,
+                top_k=max(params.top_k, 0),
+                presence_penalty=params.presence_penalty,
+                seed_low=slot,
+            )
+            state.settings[slot] = torch.tensor(row, dtype=torch.float64)
+        steps = [(logits, slots, torch.full_like(slots, step), state) for step in range(_STEPS)]
+    return [device_time(binding, tiling, steps, device) for tiling in tilings]
 
 
 @torch.inference_mode()
@@ -107,7 +104,7 @@ def main() -> None:
     print(f"{device}, vocabulary {flags.vocabulary:,}")
     for index, tiling in enumerate(flags.tiling):
         print(f"tiling {index}: {tiling}")
-    titles = ["host", *(f"tiling {index}" for index in range(len(flags.tiling)))]
+    titles = [f"tiling {index}" for index in range(len(flags.tiling))]
     print(" " * 30 + "".join(f"{title:>10}" for title in titles))
     for rows in flags.batch_sizes:
         for kind in ("flat", "peaked"):

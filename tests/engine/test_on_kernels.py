@@ -73,7 +73,8 @@ def graphed(tiny, gpu):
 def test_replay_equals_eager_bit_for_bit_in_every_shape(graphed):
     engine = engine_of(graphed)
     runner = engine.runner
-    assert len(runner.graphs) == len(runner.shapes.all) and runner.shapes.all[0].tokens == 512
+    assert len(runner.graphs) == len(runner.shapes.all) and runner.shapes.all[0].tokens == 700
+    assert len(runner.head_graphs) == len(runner.shapes.heads)
     with engine.on_device():
         for part in (part for cache in runner.caches for part in cache[:2]):
             part.normal_()
@@ -82,7 +83,7 @@ def test_replay_equals_eager_bit_for_bit_in_every_shape(graphed):
             chunks, first_page = [], 0
             for index, count in enumerate(counts):
                 sequence = Sequence(
-                    random_tokens(count + (200 if index == 0 else 15), shape.tokens + index), 512
+                    random_tokens(count + (200 if index == 0 else 15), shape.tokens + index), 512, slot=index
                 )
                 pages = -(-sequence.length // 16)
                 sequence.tables = [PageTable(array("i", range(first_page, first_page + pages)))]
@@ -106,7 +107,11 @@ def test_generation_with_graphs_equals_enforce_eager(graphed, tiny, gpu):
     assert graph_count(eager) == 0
     scheduler_of(graphed).clear()
     prompts = [random_tokens(5 + 7 * index, index) for index in range(50)]
-    params = [SamplingParams(seed=index, max_tokens=3 + index, logprobs=2, top_p=0.9) for index in range(50)]
+    kinds = [{"logprobs": 40}, {"presence_penalty": 1, "logprobs": 2}, {"top_p": 0.9}, {"temperature": 0}]
+    # Later requests run longer, so the kinds drop out one by one, and each kind of head gets its turn.
+    params = [
+        SamplingParams(seed=index, max_tokens=3 + index, **kinds[index * 4 // 50]) for index in range(50)
+    ]
     first, second = ([output.outputs for output in llm.generate(prompts, params)] for llm in (graphed, eager))
     assert first == second
 

@@ -50,6 +50,7 @@ class Simulation:
         self.scheduler = new_scheduler(pages, self.budget, self.most, prefix_caching=rng.random() < 0.8)
         self.stems = [rng.choices(range(3), k=24) for _ in range(2)]
         self.slots, self.live, self.scored, self.launched = {}, {}, {}, {}
+        self.device_tables, self.slot_owners = {}, {}
         self.reused = 0
 
     def arrive(self):
@@ -97,12 +98,24 @@ class Simulation:
             assert start < stop <= len(tokens[sequence]) and stop < sequence.max_length
             assert all(start < position <= stop for position in scores)
             self.scored.get(sequence, []).extend(scores)
+            self.send_tables(sequence, reads_its_slot=bool(awaited))
+        assert len({chunk.sequence.slot for chunk in chunks}) == len(chunks)
         for group, kind in enumerate(self.kinds):
             if kind == STATE:
                 self.recur(group, chunks, tokens)
             else:
                 self.attend(group, kind, chunks, tokens)
         return {chunk.sequence: next_token(tokens[chunk.sequence]) for chunk in chunks if chunk.samples}
+
+    def send_tables(self, sequence, reads_its_slot):
+        assert 0 <= sequence.slot < self.most
+        assert not reads_its_slot or self.slot_owners[sequence.slot] is sequence
+        self.slot_owners[sequence.slot] = sequence
+        for group, table in enumerate(sequence.tables):
+            on_device = self.device_tables.setdefault((group, sequence.slot), [])
+            on_device[table.sent :] = table.pages[table.sent :]
+            table.sent = len(table.pages)
+            assert on_device == list(table.pages)
 
     def recur(self, group, chunks, tokens):
         """A state is the tokens that it has seen."""

@@ -10,7 +10,7 @@ import torch
 
 from eightfold import EightfoldError
 from eightfold.engine.runner.graphs import Graphs
-from eightfold.engine.runner.step_buffer import Shape
+from eightfold.engine.runner.shapes import Shape
 from eightfold.parallel import backends
 from eightfold.parallel.backends import LOOPBACK, GlooGroup, NcclGroup
 from eightfold.parallel.leader import Leader

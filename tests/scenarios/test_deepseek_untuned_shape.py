@@ -11,7 +11,7 @@ from eightfold.dispatch import Plan
 from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.dispatch.trial.check import check
 from eightfold.dispatch.trial.judge import Trials
-from eightfold.engine.runner.step_buffer import Shapes
+from eightfold.engine.runner.shapes import Shapes
 from eightfold.engine.startup.model_spec import read_spec
 from eightfold.kernels.gemm.op import LINEAR
 from tests.support.commands import engine_of_serve

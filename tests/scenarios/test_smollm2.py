@@ -1,4 +1,7 @@
-"""A real model. EIGHTFOLD_TEST_SMOLLM2 may name a folder with it, 16-bit or FP8, in place of the hub."""
+"""A real model. EIGHTFOLD_TEST_SMOLLM2 may name a folder with it, 16-bit or FP8, in place of the hub.
+
+EIGHTFOLD_TEST_LARGE_SMOLLM2 names SmolLM2-1.7B-Instruct, whose widths suit Hopper's fusions.
+"""
 
 import math
 import os
@@ -11,14 +14,23 @@ import transformers
 
 from eightfold import LLM, SamplingParams
 from eightfold.dispatch.plan import REFERENCE
-from tests.support.internals import graph_count, runner_of
+from eightfold.engine.constraint import mask_of
+from tests.support.internals import graph_count, model_of
 
 pytestmark = pytest.mark.hub
 
 MODEL = os.environ.get("EIGHTFOLD_TEST_SMOLLM2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+LARGE_MODEL = os.environ.get("EIGHTFOLD_TEST_LARGE_SMOLLM2")
 PASSAGE = (Path(__file__).parents[1] / "support/passage.txt").read_text()
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 GREEDY = SamplingParams(temperature=0, max_tokens=32)
+HOPPER_FUSIONS = {
+    "norm_linear",
+    "norm_gated_linear",
+    "rope_attention",
+    "attention_quantize",
+    "gated_linear_quantize",
+}
 
 
 def perplexity(positions, tokens):
@@ -33,13 +45,13 @@ def perplexity_in_one_prefill(llm, tokens):
 
 
 def perplexity_token_by_token(llm, tokens):
-    """Real decode steps, with the sampler made to choose the passage."""
-
-    def next_in_passage(logits, sequences):
-        return torch.tensor([tokens[sequences[0].length - 1]], dtype=torch.int32, device=logits.device)
-
-    with mock.patch.object(runner_of(llm)._sampler, "sample", next_in_passage):
-        (output,) = llm.generate(tokens[:1], SamplingParams(max_tokens=len(tokens) - 1, logprobs=0))
+    """Real decode steps, in which only the passage's next token is allowed. Logprobs ignore that mask."""
+    masks = (mask_of([token], model_of(llm).config.vocabulary) for token in tokens[1:])
+    passage = mock.Mock(complete=False, next_mask=lambda: next(masks))
+    params = SamplingParams(max_tokens=len(tokens) - 1, logprobs=0, allowed_token_ids=[0], ignore_eos=True)
+    with mock.patch("eightfold.engine.completion.Constraint", return_value=passage):
+        (output,) = llm.generate(tokens[:1], params)
+    assert output.outputs[0].token_ids == tokens[1:]
     return perplexity(output.outputs[0].logprobs, tokens[1:])
 
 
@@ -57,6 +69,13 @@ def test_greedy_tokens_equal_those_of_transformers():
 def test_fp8_answers_on_the_cpu():
     answer = LLM(MODEL, device="cpu", quantization="fp8").chat(QUESTION, GREEDY)[0].outputs[0]
     assert "Paris" in answer.text and answer.finish_reason == "stop"
+
+
+def test_decoding_gives_the_perplexity_of_one_prefill():
+    llm = LLM(MODEL, device="cpu", dtype="float32")
+    tokens = llm.get_tokenizer().encode(PASSAGE)[:20]
+    expected = perplexity_in_one_prefill(llm, tokens)
+    assert perplexity_token_by_token(llm, tokens) == pytest.approx(expected, rel=1e-4)
 
 
 def test_an_fp8_cache_with_no_scales_costs_little():
@@ -81,3 +100,20 @@ def test_fp8_on_the_gpu_is_as_good_as_on_the_cpu(gpu):
     print(f"{text!r}\n{len(tokens)} tokens: CPU {expected:.3f}, prefill {prefill:.3f}, decode {decode:.3f}")
     assert "Paris" in text
     assert prefill == pytest.approx(expected, rel=0.02) and decode == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.skipif(not LARGE_MODEL, reason="EIGHTFOLD_TEST_LARGE_SMOLLM2 is not set")
+def test_hoppers_fusions_on_real_activations(gpu, caplog):
+    if gpu.arch != "sm_90":
+        pytest.skip("needs Hopper")
+    with LLM(LARGE_MODEL, device="cpu", dtype="float32", quantization="fp8", max_model_len=2048) as cpu:
+        tokens = cpu.get_tokenizer().encode(PASSAGE)
+        expected = perplexity_in_one_prefill(cpu, tokens)
+    with LLM(LARGE_MODEL, quantization="fp8", num_gpu_blocks_override=512) as llm:
+        prefill, decode = perplexity_in_one_prefill(llm, tokens), perplexity_token_by_token(llm, tokens)
+        print(llm.plan)
+        print(f"{len(tokens)} tokens: CPU {expected:.3f}, prefill {prefill:.3f}, decode {decode:.3f}")
+        served = {binding.op.name for binding in llm.plan if not binding.is_last_resort}
+        assert served >= HOPPER_FUSIONS and graph_count(llm) > 0
+    assert "canary" not in caplog.text and "aside" not in caplog.text
+    assert prefill == pytest.approx(expected, rel=0.01) and decode == pytest.approx(expected, rel=0.01)

@@ -162,14 +162,14 @@ class Engine:
                 chunks = self.scheduler.schedule()
                 if not chunks:
                     return self._read_launched_step()
-                forward_pass = self.runner.forward(chunks)
+                self.runner.forward(chunks)
                 if any(chunk.sequence.constraint and chunk.samples for chunk in chunks):
                     # A constraint's mask depends on the previous token. The forward pass is queued
                     # already, and keeps the device busy while the host reads that token.
                     deltas = self._read_launched_step()
-                    launched = self.runner.sample(forward_pass)
+                    launched = self.runner.sample(chunks)
                 else:
-                    launched = self.runner.sample(forward_pass)
+                    launched = self.runner.sample(chunks)
                     deltas = self._read_launched_step()
                 self._launched = launched
                 return deltas

@@ -21,6 +21,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.preemptions = 0
         self._max_sequences = max_sequences
+        self._free_slots = list(range(max_sequences))
         self._token_budget = token_budget
         self._max_adapters = max_adapters
         self._arrivals = 0
@@ -31,7 +32,7 @@ class Scheduler:
         self.waiting[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
-        """Frees a finished or aborted sequence's pages.
+        """Frees a finished or aborted sequence's slot and pages.
 
         A launched step may still use them. That is safe, as their next owner's step runs after it.
         """
@@ -39,13 +40,14 @@ class Scheduler:
             del self.waiting[sequence]
         else:
             self.running.remove(sequence)
-            self.cache.release(sequence)
+            self._release(sequence)
 
     def clear(self) -> None:
         """Drops every sequence, and forgets what the pages hold."""
         self.cache.clear()
         self.waiting.clear()
         self.running.clear()
+        self._free_slots = list(range(self._max_sequences))
 
     def schedule(self) -> list[Chunk]:
         """Returns the next step. The caller must launch it, and give each sampled token to `sampled`."""
@@ -74,11 +76,15 @@ class Scheduler:
         sequence.pending -= 1
         sequence.token_ids.append(token)
 
+    def _release(self, sequence: Sequence) -> None:
+        self.cache.release(sequence)
+        self._free_slots.append(sequence.slot)
+
     def _make_room(self, sequence: Sequence, tokens: int) -> bool:
         """Preempts the youngest sequences until `tokens` fit. False if `sequence` itself was preempted."""
         while not self.cache.has_room(sequence, tokens):
             victim = self.running.pop()
-            self.cache.release(victim)
+            self._release(victim)
             self.waiting[victim] = None
             self.waiting.move_to_end(victim, last=False)
             self.preemptions += 1
@@ -109,7 +115,7 @@ class Scheduler:
 
     def _admit_next(self) -> bool:
         """Starts the next waiting sequence, if all of its tokens so far would fit in the KV cache."""
-        if len(self.running) >= self._max_sequences:
+        if not self._free_slots:
             return False
         sequence = self._next_in_line()
         if sequence is None or not self.cache.admit(sequence):
@@ -118,6 +124,8 @@ class Scheduler:
             sequence.cached_tokens = sequence.computed
             sequence.admitted = time.monotonic()
         del self.waiting[sequence]
+        sequence.slot = self._free_slots.pop()
+        sequence.settings_sent = False
         self.running.append(sequence)
         return True
 

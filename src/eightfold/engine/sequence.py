@@ -17,6 +17,7 @@ class PageTable:
     pages: "array[int]"
     first: int = 0  # the entries before this one are the null page
     offered: int = 0  # how many entries were offered to the prefix cache
+    sent: int = 0  # the entries before this one are the same in the device's table
 
 
 @dataclass(slots=True)
@@ -43,7 +44,8 @@ class Sequence:
 
     prompt_length: int = field(init=False)
     pending: int = 0  # tokens that launched steps will sample, whose ids only the device knows yet
-    pending_row: int = 0  # the newest pending token's index among its step's samples
+    slot: int = 0  # while it runs: its row in the device's tables
+    settings_sent: bool = False  # whether that slot has its sampling settings
     computed: int = 0  # tokens whose keys and values are in the cache, or will be when launched steps end
     cached_tokens: int | None = None  # prompt tokens that came from the prefix cache
     admitted: float | None = None  # when it first ran, by the monotonic clock

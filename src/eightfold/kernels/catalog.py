@@ -41,6 +41,7 @@ from eightfold.kernels.rowwise.op import (
 from eightfold.kernels.sampling.logprobs.op import LOGPROBS
 from eightfold.kernels.sampling.op import ARGMAX
 from eightfold.kernels.sampling.sample.op import SAMPLE
+from eightfold.kernels.step.op import PREPARE_STEP
 
 OPS = {
     op.name: op
@@ -78,6 +79,7 @@ OPS = {
         COMBINE,
         COMBINE_NORM,
         COMBINE_NORM_QUANTIZE,
+        PREPARE_STEP,
         EMBED,
         SOFT_CAP,
         ARGMAX,

@@ -12,7 +12,8 @@ from eightfold.kernels.gemm.op import BUCKETS, bucket_index
 from eightfold.kernels.rowwise.op import TokenIds
 from eightfold.kernels.sampling.bindings import SamplingOps
 from eightfold.kernels.sampling.op import LogitsProblem
-from eightfold.layers.cache_kind import CacheKind
+from eightfold.kernels.step.op import PREPARE_STEP, StepProblem
+from eightfold.layers.cache_kind import STATE, CacheKind
 from eightfold.layers.embedding import Embedding, LMHead
 from eightfold.layers.norm import AddNorm
 from eightfold.layers.per_layer_embedding import PerLayerEmbedding
@@ -110,6 +111,8 @@ class Decoder:
         self._chains: dict[StepKind, Chain] = {
             kind: bind_chain(plan, self._nodes(kind), ("token ids", "step"), "normed") for kind in kinds
         }
+        groups = sum(group.kind != STATE for group in self.cache_groups)
+        self.prepare_step = plan.bind(PREPARE_STEP, StepProblem(dtype=self.dtype, groups=groups))
         self.lm_head.bind(plan, BUCKETS[: bucket_index(max_logit_rows) + 1])
         self.sampling = SamplingOps.bind(plan, LogitsProblem(dtype=self.dtype, width=self.config.vocabulary))
 

@@ -15,7 +15,7 @@ from eightfold.engine.runner.step_buffer import StepBuffer
 from eightfold.kernels.attention.op import ATTENTION, AttentionProblem
 from tests.support import faults
 from tests.support.engines import generate, greedy, on_cpu, on_kernels, random_tokens
-from tests.support.internals import graph_count
+from tests.support.internals import graph_count, runner_of
 from tests.support.kernels import kernel_named
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_kernels", "forked_trials")]
@@ -115,13 +115,42 @@ def test_a_kernel_that_waits_at_one_token_only_runs_eagerly(tiny, gpu, caplog):
     assert "cannot capture silu_mul (waits)" in caplog.text
 
 
+def test_a_kernel_that_waits_in_large_steps_only_leaves_the_small_ones_their_graphs(tiny, gpu, caplog):
+    def only_large(problem, _):
+        return ["for large steps only"] if problem.tokens.low <= 16 else []
+
+    def waits(x, *rest):
+        return eightfold.reference("linear")(x, *rest) + 0 * x[0, 0].item()
+
+    eightfold.register_kernel("linear", "waits", waits, only_large)
+    llm = on_kernels(tiny.folder, gpu, **SMALL | {"max_num_batched_tokens": 32})
+    assert "steps of more than 16 tokens without CUDA graphs" in caplog.text
+    assert graph_count(llm) == sum(shape.tokens <= 16 for shape in runner_of(llm).shapes.all)
+    assert_right(llm, tiny)
+
+
+def test_graphs_of_the_head_that_are_wired_wrongly_are_dropped(tiny, gpu, caplog):
+    sampled_rows = StepBuffer.sampled_rows
+
+    def miswired(buffer, count):
+        sampled = sampled_rows(buffer, count)
+        return (
+            sampled._replace(rows=sampled.rows * 0) if torch.cuda.is_current_stream_capturing() else sampled
+        )
+
+    with mock.patch.object(StepBuffer, "sampled_rows", miswired):
+        llm = on_kernels(tiny.folder, gpu, **SMALL)
+    assert "samples other tokens in a CUDA graph" in caplog.text and graph_count(llm) == 0
+    assert_right(llm, tiny)
+
+
 def test_graphs_that_are_wired_wrongly_are_dropped(tiny, gpu, caplog):
     """No kernel is at fault: the graphs were given positions that no step updates."""
     stale, inputs = torch.zeros(16, dtype=torch.int32, device=gpu.torch), StepBuffer.inputs
     captures = iter(range(10**6))
 
-    def miswired(buffer, shape):
-        token_ids, step = inputs(buffer, shape)
+    def miswired(buffer, shape, prepare_step):
+        token_ids, step = inputs(buffer, shape, prepare_step)
         if torch.cuda.is_current_stream_capturing() and next(captures) < 4:
             step = step._replace(positions=stale[: shape.tokens])
         return token_ids, step

@@ -7,11 +7,12 @@ from eightfold import SamplingParams
 from eightfold.dispatch import Plan
 from eightfold.dispatch.hardware.device import CPU
 from eightfold.engine.constraint import Constraint, mask_of
-from eightfold.engine.runner.sampler import Sampler
+from eightfold.engine.runner.sampler import Sampler, send_logprobs
 from eightfold.engine.sequence import Sequence
 from eightfold.kernels.sampling.bindings import SamplingOps
-from eightfold.kernels.sampling.logprobs.op import MAX_TOP
+from eightfold.kernels.sampling.logprobs.op import MAX_TOP, top_for_op
 from eightfold.kernels.sampling.op import LogitsProblem
+from eightfold.kernels.step.op import SlotTables
 
 pytestmark = pytest.mark.slow
 
@@ -29,16 +30,42 @@ def fast(device):
     return device if device.is_gpu else CPU
 
 
-def new_sampler(where, vocabulary, slots=4, seed=0):
-    plan = Plan(where, tuned=False)
-    problem = LogitsProblem(dtype=torch.float32, width=vocabulary)
-    plan.settle(lambda plan: SamplingOps.bind(plan, problem), None)
-    return Sampler(SamplingOps.bind(plan, problem), slots, vocabulary, seed, where.torch)
+class Steps:
+    """A sampler, with what the step buffer and `prepare_step` would give it."""
+
+    def __init__(self, where, vocabulary, slots=4, seed=0):
+        plan = Plan(where, tuned=False)
+        problem = LogitsProblem(dtype=torch.float32, width=vocabulary)
+        plan.settle(lambda plan: SamplingOps.bind(plan, problem), None)
+        self.device = where.torch
+        self.tables = SlotTables(self.column([0] * slots), self.column([0] * slots), pages=None)
+        self.sampler = Sampler(SamplingOps.bind(plan, problem), self.tables, vocabulary, seed)
+
+    def column(self, values):
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def run(self, logits, sequences):
+        slots = self.column([each.slot for each in sequences])
+        self.tables.lengths[slots] = self.column([each.length - 1 for each in sequences])
+        tops = self.column([top_for_op(each.params.logprobs) for each in sequences])
+        shape = self.sampler.stage(sequences, len(sequences))
+        samples = self.sampler.sample(shape, torch.as_tensor(logits, device=self.device), slots, tops)
+        assert torch.equal(self.tables.last_tokens[slots], samples.tokens)
+        return samples
+
+    def sample(self, logits, sequences):
+        return self.run(logits, sequences).tokens.tolist()
+
+
+def admit(sequences):
+    for slot, each in enumerate(sequences):
+        each.slot, each.settings_sent = slot, False
+    return sequences
 
 
 def sample(where, logits, sequences, seed=0):
-    logits = torch.as_tensor(logits, device=where.torch)
-    return new_sampler(where, logits.shape[1], len(logits), seed).sample(logits, sequences).cpu()
+    steps = Steps(where, len(logits[0]), len(logits), seed)
+    return steps.run(logits, admit(sequences)).tokens.cpu()
 
 
 def sequence(prompt=(0,), output=(), stop_ids=(), seed=None, **params):
@@ -142,9 +169,8 @@ def test_presence_and_frequency_penalties_cover_the_output_alone(where):
 
 
 def test_penalties_count_tokens_that_the_host_has_not_seen(where):
-    sampler, only = new_sampler(where, 3), sequence(temperature=0, presence_penalty=2)
-    logits = torch.tensor([[3.0, 2.5, 2.0]], device=where.torch)
-    assert [sampler.sample(logits, [only]).item() for _ in range(3)] == [0, 1, 2]
+    steps, only = Steps(where, 3), sequence(temperature=0, presence_penalty=2)
+    assert [steps.sample([[3.0, 2.5, 2.0]], [only]) for _ in range(3)] == [[0], [1], [2]]
 
 
 def test_min_tokens_bars_stop_tokens_for_that_long(where):
@@ -170,33 +196,31 @@ def test_a_constraint_masks_its_own_row_only(where, temperature):
 
 
 def test_a_slot_keeps_nothing_of_its_last_owner(where):
-    sampler = new_sampler(where, 3, slots=2)
-    logits = torch.tensor([[3.0, 2.5, 2.0]] * 2, device=where.torch)
+    steps = Steps(where, 3, slots=2)
+    logits = [[3.0, 2.5, 2.0]] * 2
     staying = sequence(temperature=0, presence_penalty=2)
     leaving = sequence(temperature=0, logit_bias={2: 9}, output=[0], frequency_penalty=2)
     leaving.constraint = Constraint(mask_of([1, 2], 3), [], None)
-    assert sampler.sample(logits, [leaving, staying]).tolist() == [2, 0]
-    assert sampler.sample(logits, [staying, sequence(temperature=0)]).tolist() == [1, 0]
-    assert sampler.sample(logits, [sequence(temperature=0, frequency_penalty=2), staying]).tolist() == [0, 2]
+    assert steps.sample(logits, admit([leaving, staying])) == [2, 0]
+    assert steps.sample(logits, [staying, sequence(temperature=0)]) == [1, 0]
+    assert steps.sample(logits, [sequence(temperature=0, frequency_penalty=2), staying]) == [0, 2]
 
 
-def test_a_sequence_that_missed_a_step_is_counted_again_from_the_host(where):
-    sampler = new_sampler(where, 3, slots=1)
-    logits = torch.tensor([[3.0, 2.7, 1.0]], device=where.torch)
+def test_a_preempted_sequence_is_counted_again_from_the_host(where):
+    steps = Steps(where, 3, slots=1)
+    logits = [[3.0, 2.7, 1.0]]
     preempted = sequence(temperature=0, frequency_penalty=0.2)
-    picks = []
     for _ in range(3):
-        picks.append(sampler.sample(logits, [preempted]).item())
-        preempted.token_ids.append(picks[-1])
-        sampler.sample(logits, [sequence(presence_penalty=1, output=[1, 1])])
-    assert picks == [0, 0, 1]
+        preempted.token_ids += steps.sample(logits, admit([preempted]))
+        steps.sample(logits, [sequence(presence_penalty=1, output=[1, 1])])
+    assert preempted.token_ids[1:] == [0, 0, 1]
 
 
 def test_each_row_gets_as_many_logprobs_as_it_asks_for(where):
     tops = [2, None, MAX_TOP + 1, 0, 2, 50, MAX_TOP]
     logits = torch.randn(len(tops), 50, generator=torch.Generator().manual_seed(0))
-    tokens = torch.arange(len(tops), dtype=torch.int32)
-    pending = new_sampler(where, 50).logprobs(logits.to(where.torch), tokens.to(where.torch), tops)
+    sequences = admit([sequence(logprobs=top, logit_bias={row: 100}) for row, top in enumerate(tops)])
+    pending = send_logprobs(Steps(where, 50, len(tops)).run(logits, sequences), tops)
     if where.is_gpu:
         torch.cuda.synchronize()
     tables = {row: each.to_table().row(index) for each in pending for index, row in enumerate(each.rows)}

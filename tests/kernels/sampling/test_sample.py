@@ -12,9 +12,9 @@ from eightfold.dispatch.op import no_objections
 from eightfold.dispatch.trial.check import check
 from eightfold.dispatch.trial.run import Job, run_trial
 from eightfold.kernels.sampling.op import LogitsProblem
-from eightfold.kernels.sampling.sample.op import PLAIN, SAMPLE
+from eightfold.kernels.sampling.sample.op import SAMPLE
 from eightfold.kernels.sampling.sample.reference import exponential_noise, sample
-from eightfold.kernels.sampling.sample.state import IN_PROMPT, OUTPUT_COUNT, SamplingState, Settings
+from eightfold.kernels.sampling.sample.state import IN_PROMPT, OUTPUT_COUNT, PLAIN, SamplingState, Settings
 from eightfold.kernels.sampling.tiles import Tiling
 from tests.support.kernels import assert_agrees, inputs
 

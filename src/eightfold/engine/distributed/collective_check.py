@@ -5,13 +5,11 @@ from torch import Tensor
 
 from eightfold.console import notice
 from eightfold.engine.runner.graphs import Graphs
-from eightfold.engine.runner.step_buffer import Shape
 from eightfold.errors import EightfoldError, summarize
 from eightfold.parallel import Group
 from eightfold.parallel.control_plane import ConnectedControlPlane
 
 _SIZES = (8, 2**16)  # elements for each rank; NCCL has different protocols for short and long messages
-_DUMMY_SHAPE = Shape(0, 0, False)  # `Graphs` needs a shape as its key
 
 
 def check_collectives(
@@ -29,17 +27,17 @@ def check_collectives(
             )
         if not graphs or not group.capturable:
             return False
-        captured = Graphs()
+        captured: Graphs[None, Tensor] = Graphs()
         fault = None
         control.cleanups.append(captured.clear)
         try:
-            captured.capture([_DUMMY_SHAPE], lambda _: _collectives_are_right(group, seed, dtype))
+            captured.capture([None], lambda _: _collectives_are_right(group, seed, dtype))
         except Exception as error:
             fault = f"cannot be captured ({summarize(error)})"
         faults = control.exchange(fault)
         if not any(faults):
             seed += 1  # new inputs, so that a replay that did nothing cannot pass
-            fault = None if captured.replay(_DUMMY_SHAPE) else "give wrong results in a graph"
+            fault = None if captured.replay(None) else "give wrong results in a graph"
             faults = control.exchange(fault)
         captured.clear()
     reported = [fault for fault in faults if fault]

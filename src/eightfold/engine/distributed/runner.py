@@ -1,7 +1,8 @@
-"""The runner for tensor parallelism. Rank 0 schedules and samples; all ranks run whatever needs weights.
+"""The runner for tensor parallelism. Rank 0 schedules; all ranks run whatever needs weights.
 
 Rank 0 sends the others a command of a few integers. The tensors that go with it are broadcast from device to
-device, so no host waits for a GPU.
+device, so no host waits for a GPU. The others sample too, so that all replay the same graphs. But they know
+no sequence's settings, and the next step's broadcast replaces their tokens.
 """
 
 from enum import IntEnum, auto
@@ -13,13 +14,15 @@ from torch import Tensor
 from eightfold.checkpoint.adapter import Adapter, Factors
 from eightfold.engine.runner.limits import Limits
 from eightfold.engine.runner.runner import Runner
-from eightfold.engine.runner.step_buffer import Shape
+from eightfold.engine.runner.sampler import Samples
+from eightfold.engine.runner.shapes import HeadShape, Shape
 from eightfold.models.decoder import Decoder
 from eightfold.parallel.control_plane import ConnectedControlPlane
 
 
 class _Command(IntEnum):
     STEP = auto()
+    HEAD = auto()
     LOGITS = auto()
     ADAPTER = auto()
 
@@ -30,32 +33,34 @@ class SharedRunner(Runner):
         self._control = control
         self._group = control.group
         control.run_cleanups()  # frees the graphs of an earlier runner that failed the canary
-        control.cleanups.append(self.graphs.clear)
+        control.cleanups += [self.graphs.clear, self.head_graphs.clear]
 
     def follow(self) -> NoReturn:
         """The loop of every rank but 0."""
         while True:
             match self._control.receive_command():
                 case [_Command.STEP, tokens, sequences, decode_only, replay, length, *_]:
-                    self._group.broadcast(self.buffer.head(length))
-                    shape = Shape(tokens, sequences, bool(decode_only))
-                    if replay:
-                        self.graphs.replay(shape)
-                    else:
-                        self.run_eagerly(shape)
-                case [_Command.LOGITS, rows, *_]:
-                    super()._logits(self._group.broadcast(self._empty(rows, self.model.config.hidden)))
+                    self._group.broadcast(self.buffer.start(length))
+                    super()._run(Shape(tokens, sequences, bool(decode_only)), bool(replay))
+                case [_Command.HEAD, rows, argmax, logprobs, replay, *_]:
+                    super()._run_head(HeadShape(rows, bool(argmax), bool(logprobs)), bool(replay))
+                case [_Command.LOGITS, first_row, rows, *_]:
+                    super()._logits(first_row, rows)
                 case [_Command.ADAPTER, slot, *_]:
                     super()._write_adapter(slot, self._broadcast_adapter(Adapter(b"", {})))
 
-    def _run(self, shape: Shape) -> Tensor:
-        self._control.send_command(_Command.STEP, *shape, shape in self.graphs, self.buffer.length)
-        self._group.broadcast(self.buffer.head(self.buffer.length))
-        return super()._run(shape)
+    def _run(self, shape: Shape, replay: bool) -> Tensor:
+        self._control.send_command(_Command.STEP, *shape, replay, self.buffer.length)
+        self._group.broadcast(self.buffer.start(self.buffer.length))
+        return super()._run(shape, replay)
 
-    def _logits(self, hidden: Tensor) -> Tensor:
-        self._control.send_command(_Command.LOGITS, len(hidden))
-        return super()._logits(self._group.broadcast(hidden))
+    def _run_head(self, shape: HeadShape, replay: bool) -> Samples:
+        self._control.send_command(_Command.HEAD, *shape, replay)
+        return super()._run_head(shape, replay)
+
+    def _logits(self, first_row: int, rows: int) -> Tensor:
+        self._control.send_command(_Command.LOGITS, first_row, rows)
+        return super()._logits(first_row, rows)
 
     def _write_adapter(self, slot: int, adapter: Adapter) -> None:
         self._control.send_command(_Command.ADAPTER, slot)
@@ -73,7 +78,7 @@ class SharedRunner(Runner):
         sizes = []
         for _, r, n, k in used:
             sizes += [r * k, n * r]
-        flat = self._empty(sum(sizes))
+        flat = torch.empty(sum(sizes), dtype=self.model.dtype, device=self._device)
         parts = iter(flat.split(sizes))
         modules = {}
         for name, r, n, k in used:
@@ -85,6 +90,3 @@ class SharedRunner(Runner):
                 target.copy_(factor, non_blocking=True)
         self._group.broadcast(flat)
         return Adapter(adapter.digest, modules)
-
-    def _empty(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=self.model.dtype, device=self._device)

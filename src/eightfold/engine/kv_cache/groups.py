@@ -65,6 +65,7 @@ class PagedGroup:
             self.pool.release(table.pages[index])
             table.pages[index] = self._null_page
             table.first = index + 1
+            table.sent = min(table.sent, index)
 
     def release(self, table: PageTable) -> None:
         # Later pages are released first, and so evicted first: they are useless without the earlier ones.

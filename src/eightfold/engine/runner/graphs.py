@@ -1,22 +1,27 @@
-"""CUDA graphs of the model's forward pass, one for each padded shape."""
+"""CUDA graphs of one function, with a graph for each padded shape."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Generic, TypeVar
 
 import torch
-from torch import Tensor
 
-from eightfold.engine.runner.step_buffer import Shape
 from eightfold.parallel.backends import drain_rocm_watchdogs
 
+Key = TypeVar("Key")
+Result = TypeVar("Result")
 
-class Graphs:
-    """The graphs share one memory pool, so a replay's result is only valid until the next replay."""
+
+class Graphs(Generic[Key, Result]):
+    """The graphs share one memory pool, so a replay's result is only valid until the next replay.
+
+    Every graph keeps its result for good, so a large one should be a view of a buffer that they share.
+    """
 
     def __init__(self) -> None:
-        self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._graphs: dict[Key, tuple[torch.cuda.CUDAGraph, Result]] = {}
 
-    def __contains__(self, shape: Shape) -> bool:
+    def __contains__(self, shape: Key) -> bool:
         return shape in self._graphs
 
     def __len__(self) -> int:
@@ -25,32 +30,34 @@ class Graphs:
     def clear(self) -> None:
         self._graphs.clear()
 
-    def capture(self, shapes: list[Shape], forward: Callable[[Shape], Tensor]) -> None:
+    def capture(self, shapes: Sequence[Key], run: Callable[[Key], Result]) -> None:
         """Every kernel must have run before. Put the largest shape first, so the others reuse its memory."""
+        if not shapes:
+            return
         pool = torch.cuda.graph_pool_handle()
         stream = torch.cuda.Stream()
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
-            forward(shapes[0])  # libraries set up a workspace the first time that they see a stream
+            run(shapes[0])  # libraries set up a workspace the first time that they see a stream
             stream.synchronize()
+            torch.cuda.empty_cache()  # the pool cannot use what that run left in PyTorch's cache
             drain_rocm_watchdogs()
             for shape in shapes:
                 graph = torch.cuda.CUDAGraph()
                 # Other threads of the user's program may go on using the GPU meanwhile.
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
-                    hidden = forward(shape)
+                    result = run(shape)
                 except BaseException:
-                    with suppress(
-                        RuntimeError
-                    ):  # ending a failed capture raises too, and would hide the cause
+                    # Ending a failed capture raises too, and would hide the cause.
+                    with suppress(RuntimeError):
                         graph.capture_end()
                     raise
                 graph.capture_end()
-                self._graphs[shape] = graph, hidden
+                self._graphs[shape] = graph, result
         torch.cuda.synchronize()
 
-    def replay(self, shape: Shape) -> Tensor:
-        graph, hidden = self._graphs[shape]
+    def replay(self, shape: Key) -> Result:
+        graph, result = self._graphs[shape]
         graph.replay()
-        return hidden
+        return result

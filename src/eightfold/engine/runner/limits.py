@@ -15,6 +15,15 @@ class Limits(NamedTuple):
     tokens: int  # in one step
 
     @property
+    def spare_slot(self) -> int:
+        """Running sequences have the slots below this one. Rows of padding sample in it."""
+        return self.sequences
+
+    @property
+    def slots(self) -> int:
+        return self.spare_slot + 1
+
+    @property
     def logit_rows(self) -> int:
         """The maximum number of rows that the LM head takes at once."""
         return min(max(self.sequences, 128), self.tokens)

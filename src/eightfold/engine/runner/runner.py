@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,19 +11,12 @@ from eightfold.checkpoint.adapter import Adapter
 from eightfold.engine.logprobs import LogprobTable
 from eightfold.engine.runner.graphs import Graphs
 from eightfold.engine.runner.limits import Limits
-from eightfold.engine.runner.sampler import PendingLogprobs, Sampler
-from eightfold.engine.runner.step_buffer import Shape, Shapes, StepBuffer, exact_shape, upload
+from eightfold.engine.runner.sampler import PendingLogprobs, Sampler, Samples, needs_logits, send_logprobs
+from eightfold.engine.runner.shapes import HeadShape, Shape, Shapes, exact_shape
+from eightfold.engine.runner.step_buffer import StepBuffer
 from eightfold.engine.sequence import Chunk, Sequence
 from eightfold.kernels.gemm.op import BUCKETS, bucket_index
 from eightfold.models.decoder import Decoder
-
-
-class ForwardPass(NamedTuple):
-    """The model's pass over a step's tokens. It may still be running."""
-
-    chunks: list[Chunk]
-    shape: Shape
-    hidden: Tensor  # only valid until the next pass
 
 
 class StepResults(NamedTuple):
@@ -38,7 +30,7 @@ class LaunchedStep:
     """A step whose results are being copied to the host."""
 
     sequences: list[Sequence]  # those that sample a token
-    tokens: Tensor | None = None
+    tokens: Tensor | None = None  # theirs, and then those of padding
     logprobs: list[PendingLogprobs] = field(default_factory=list)
     prompt_logprobs: list[tuple[Sequence, PendingLogprobs]] = field(default_factory=list)
     done: torch.cuda.Event | None = None
@@ -47,7 +39,7 @@ class LaunchedStep:
         """Waits for the device to finish the step."""
         if self.done is not None:
             self.done.synchronize()
-        tokens = [] if self.tokens is None else self.tokens.tolist()
+        tokens = [] if self.tokens is None else self.tokens.tolist()[: len(self.sequences)]
         logprobs = {}
         for pending in self.logprobs:
             table = pending.to_table()
@@ -58,15 +50,22 @@ class LaunchedStep:
 
 
 class Runner:
+    """A step is two graphs: the forward pass, and the head. A constraint's mask is sent between them."""
+
     def __init__(self, model: Decoder, limits: Limits, seed: int) -> None:
         self.model = model
-        self.graphs = Graphs()
+        self.graphs: Graphs[Shape, Tensor] = Graphs()
+        self.head_graphs: Graphs[HeadShape, Samples] = Graphs()
         self._limits = limits
         self._device = model.device.torch
         self.shapes = Shapes(limits.sequences, limits.tokens)
+        # Steps are padded with graphs or without, so that both give the same bits.
+        self._pads = model.device.runs_triton
         self._kinds = [group.kind for group in model.cache_groups]
         self.buffer = StepBuffer(limits, self._kinds, self._device, lora=model.adapters is not None)
-        self._sampler = Sampler(model.sampling, limits.sequences, model.config.vocabulary, seed, self._device)
+        self.sampler = Sampler(model.sampling, self.buffer.tables, model.config.vocabulary, seed)
+        # Every forward pass leaves its result here, where the head's graphs find it.
+        self._hidden = torch.zeros(limits.tokens, model.config.hidden, dtype=model.dtype, device=self._device)
         self.allocate_cache([1 for _ in self._kinds])  # enough for steps of nothing but padding
 
     def allocate_cache(self, pages: list[int]) -> None:
@@ -89,18 +88,32 @@ class Runner:
             self.buffer.fill(shape, [])
             self.model.sampling.exercise(self.model.lm_head(self.run_eagerly(shape)[: limits.logit_rows]))
 
-    def capture_graphs(self) -> None:
-        self.buffer.fill(self.shapes.all[0], [])
-        self.graphs.capture(self.shapes.all, self.run_eagerly)
+    def capture_graphs(self, most_tokens: int) -> None:
+        """Steps of more than `most_tokens` run without."""
+        shapes = [shape for shape in self.shapes.all if shape.tokens <= most_tokens]
+        self.buffer.fill(shapes[0], [])
+        self.graphs.capture(shapes, self.run_eagerly)
+        heads = [shape for shape in self.shapes.heads if shape.rows <= most_tokens]
+        self.head_graphs.capture(
+            list(filter(self.sampler.can_capture, heads)),
+            lambda shape: self.run_head_eagerly(shape)._replace(logits=None),
+        )
 
     def run_eagerly(self, shape: Shape) -> Tensor:
         """Runs the model, without a graph, on what the step buffer holds."""
-        return self.model(*self.buffer.inputs(shape), self.caches)
+        hidden = self.model(*self.buffer.inputs(shape, self.model.prepare_step), self.caches)
+        return self._hidden[: shape.tokens].copy_(hidden)
+
+    def run_head_eagerly(self, shape: HeadShape) -> Samples:
+        """Runs the LM head and the sampler, without a graph, on the last forward pass."""
+        rows, slots, tops = self.buffer.sampled_rows(shape.rows)
+        logits = self.model.lm_head(self._hidden.index_select(0, rows))
+        return self.sampler.sample(shape, logits, slots, tops)
 
     def fill(self, chunks: list[Chunk], write: Callable[[int, Adapter], None] | None = None) -> Shape:
         """Fills the step buffer and the LoRA slots. By default `write` fills only this rank's slot."""
         shape = exact_shape(chunks)
-        if self.model.device.runs_triton:  # with graphs or without, so that both give the same bits
+        if self._pads:
             shape = self.shapes.pad(shape)
         if self.model.adapters:
             adapted = [chunk.sequence for chunk in chunks if chunk.sequence.adapter]
@@ -109,69 +122,62 @@ class Runner:
             )
             for sequence in adapted:
                 sequence.adapter_slot = slots[sequence.adapter.digest]
-        # This must come last. Kernels read adapters before their dependent-launch wait, and this copy is
-        # the barrier that no kernel starts ahead of.
         self.buffer.fill(shape, chunks)
         return shape
 
-    def forward(self, chunks: list[Chunk]) -> ForwardPass:
+    def forward(self, chunks: list[Chunk]) -> None:
         """Queues the model's pass over a step."""
         shape = self.fill(chunks, self._write_adapter)
-        return ForwardPass(chunks, shape, self._run(shape))
+        self._run(shape, replay=shape in self.graphs)
 
-    def sample(self, forward_pass: ForwardPass) -> LaunchedStep:
-        """Queues the LM head, the sampler, and the copies of their results to the host.
+    def sample(self, chunks: list[Chunk]) -> LaunchedStep:
+        """Queues the head of the step that `forward` queued, and the copies of its results to the host.
 
         Each sequence's constraint must have accepted the previous step's token.
         """
-        chunks, shape, hidden = forward_pass
         step = LaunchedStep([chunk.sequence for chunk in chunks if chunk.samples])
-        count = len(step.sequences)
-        if shape.decode_only and count == len(chunks):
-            self._sample_tokens(step, hidden[:count])
-        elif count:
-            self._sample_tokens(step, hidden.index_select(0, self.buffer.sampled_rows(shape, count)))
+        if step.sequences:
+            self._sample_tokens(step)
         first_row = 0
         for chunk in chunks:
             if chunk.prompt_logprobs:
-                self._score_prompt(step, chunk, hidden[first_row:])
+                self._score_prompt(step, chunk, first_row)
             first_row += chunk.stop - chunk.start
         if self.model.device.is_gpu:
             step.done = torch.cuda.current_stream().record_event()
         return step
 
-    # These three methods use weights, so under tensor parallelism `SharedRunner` runs them on every rank.
+    # These four methods use weights, so under tensor parallelism `SharedRunner` runs them on every rank.
 
-    def _run(self, shape: Shape) -> Tensor:
-        return self.graphs.replay(shape) if shape in self.graphs else self.run_eagerly(shape)
+    def _run(self, shape: Shape, replay: bool) -> Tensor:
+        return self.graphs.replay(shape) if replay else self.run_eagerly(shape)
 
-    def _logits(self, hidden: Tensor) -> Tensor:
-        return self.model.lm_head(hidden)
+    def _run_head(self, shape: HeadShape, replay: bool) -> Samples:
+        return self.head_graphs.replay(shape) if replay else self.run_head_eagerly(shape)
+
+    def _logits(self, first_row: int, rows: int) -> Tensor:
+        """Of rows of the last forward pass. They are copied, so that they are aligned as in the trial."""
+        return self.model.lm_head(self._hidden[first_row : first_row + rows].clone())
 
     def _write_adapter(self, slot: int, adapter: Adapter) -> None:
         assert self.model.adapters is not None
         self.model.adapters.write(slot, adapter)
 
-    def _sample_tokens(self, step: LaunchedStep, hidden: Tensor) -> None:
-        logits = self._logits(hidden)
-        tokens = self._sampler.sample(logits, step.sequences)
-        valid_tokens = self.buffer.keep_samples(tokens)
-        for row, sequence in enumerate(step.sequences):
-            sequence.pending_row = row
-        step.tokens = tokens.to("cpu", non_blocking=True)
+    def _sample_tokens(self, step: LaunchedStep) -> None:
+        count = len(step.sequences)
+        shape = self.sampler.stage(step.sequences, self.shapes.pad_rows(count) if self._pads else count)
         tops = [sequence.params.logprobs for sequence in step.sequences]
-        step.logprobs = self._sampler.logprobs(logits, valid_tokens, tops)
+        samples = self._run_head(shape, replay=shape in self.head_graphs and not needs_logits(tops))
+        step.tokens = samples.tokens.to("cpu", non_blocking=True)
+        step.logprobs = send_logprobs(samples, tops)
 
-    def _score_prompt(self, step: LaunchedStep, chunk: Chunk, hidden: Tensor) -> None:
-        """`hidden` starts at the chunk's first row. Logits are large, so a few rows are scored at a time."""
+    def _score_prompt(self, step: LaunchedStep, chunk: Chunk, first_row: int) -> None:
+        """`first_row` is the chunk's. Logits are large, so a few rows are scored at a time."""
         sequence = chunk.sequence
         max_rows = self._limits.logit_rows
         for position in chunk.prompt_logprobs[::max_rows]:
             tokens = sequence.token_ids[position : min(position + max_rows, chunk.prompt_logprobs.stop)]
-            first_row = position - 1 - chunk.start  # a token is predicted by the row before it
-            logits = self._logits(hidden[first_row : first_row + len(tokens)].clone())
-            targets = upload(np.array(tokens, dtype=np.int32), self._device)
-            (pending,) = self._sampler.logprobs(
-                logits, targets, [sequence.params.prompt_logprobs or 0] * len(tokens)
-            )
+            row = first_row + position - 1 - chunk.start  # a token is predicted by the row before it
+            logits = self._logits(row, len(tokens))
+            pending = self.sampler.score(logits, tokens, sequence.params.prompt_logprobs or 0)
             step.prompt_logprobs.append((sequence, pending))

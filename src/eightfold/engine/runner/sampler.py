@@ -6,7 +6,7 @@ Nothing here waits for the device.
 import math
 import random
 from array import array
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,11 +15,13 @@ from torch import Tensor
 
 from eightfold.engine.logprobs import LogprobTable
 from eightfold.engine.runner.limits import Limits
-from eightfold.engine.runner.step_buffer import aligned, upload
+from eightfold.engine.runner.shapes import HeadShape
+from eightfold.engine.runner.step_buffer import upload
 from eightfold.engine.sequence import Sequence
 from eightfold.kernels.sampling.bindings import SamplingOps
-from eightfold.kernels.sampling.logprobs.op import MAX_TOP, Logprobs, top_logprobs
+from eightfold.kernels.sampling.logprobs.op import MAX_TOP, NO_TOP, Logprobs, top_for_op, top_logprobs
 from eightfold.kernels.sampling.sample.state import IN_PROMPT, IS_STOP, SamplingState, Settings
+from eightfold.kernels.step.op import SlotTables
 
 # In float32 copies of a step's logits. The kernels need 1, and the whole vocabulary's logprobs most.
 _WORKING_COPIES = 10
@@ -32,7 +34,7 @@ def working_bytes(limits: Limits, vocabulary: int) -> int:
 
 def state_bytes(limits: Limits, vocabulary: int) -> int:
     """What a `Sampler` holds for as long as it lives."""
-    tables = SamplingState.allocate(limits.sequences, vocabulary, torch.device("meta"))
+    tables = SamplingState.allocate(limits.slots, vocabulary, torch.device("meta"))
     return sum(table.nbytes for table in tables)
 
 
@@ -55,79 +57,69 @@ class PendingLogprobs(NamedTuple):
         )
 
 
+class Samples(NamedTuple):
+    """On the device, with a row for each row of the logits."""
+
+    tokens: Tensor  # int32; -1 where the logits are not finite
+    logprobs: Logprobs | None
+    logits: Tensor | None  # a graph does not keep them
+
+
 class Sampler:
-    """A sequence keeps its slot for as long as every call of `sample` has it.
+    """The device counts a sequence's tokens for its penalties, those that the host has not read included."""
 
-    So the device counts the token that the host has not read yet. If a sequence misses a call, the host has
-    read all its tokens by the next, and fills a slot from those.
-    """
-
-    def __init__(
-        self, ops: SamplingOps, slots: int, vocabulary: int, seed: int, device: torch.device
-    ) -> None:
+    def __init__(self, ops: SamplingOps, tables: SlotTables, vocabulary: int, seed: int) -> None:
         self._ops = ops
+        self._tables = tables
         self._vocabulary = vocabulary
-        self._device = device
-        self._state = SamplingState.allocate(slots, vocabulary, device)
-        self._slots: dict[Sequence, int] = {}
+        self._device = tables.lengths.device
+        self._state = SamplingState.allocate(len(tables.lengths), vocabulary, self._device)
         self._seeds = random.Random(seed)  # for sequences that have none of their own
 
-    def sample(self, logits: Tensor, sequences: list[Sequence]) -> Tensor:
-        """One int32 token for each row, or -1 where the logits are not finite."""
+    def stage(self, sequences: list[Sequence], rows: int) -> HeadShape:
+        """Sends the settings and masks that these sequences need, and says what `sample` must do for them."""
+        logprobs = any(top_for_op(sequence.params.logprobs) != NO_TOP for sequence in sequences)
         if all(map(_takes_the_argmax, sequences)):
-            self._slots = {}
-            return cast(Tensor, self._ops.argmax.run(logits))
-        return cast(Tensor, self._ops.sample.run(logits, *self.stage(sequences)))
-
-    def stage(self, sequences: list[Sequence]) -> tuple[Tensor, Tensor, SamplingState]:
-        """Brings the device's state up to date. Returns the `sample` op's arguments, without the logits."""
-        self._assign_slots(sequences)
-        constraints = {
-            self._slots[sequence]: sequence.constraint for sequence in sequences if sequence.constraint
-        }
+            return HeadShape(rows, argmax=True, logprobs=logprobs)
+        if new := [sequence for sequence in sequences if not sequence.settings_sent]:
+            self._send_settings(new)
+        constraints = {sequence.slot: sequence.constraint for sequence in sequences if sequence.constraint}
         if constraints:
             masks = np.stack([constraint.next_mask() for constraint in constraints.values()])
             self._write_rows(self._state.masks, list(constraints), masks)
+        return HeadShape(rows, argmax=False, logprobs=logprobs)
 
-        count = len(sequences)
-        columns = np.zeros((2, aligned(count)), dtype=np.int32)
-        columns[0, :count] = [self._slots[sequence] for sequence in sequences]
-        columns[1, :count] = list(map(_position, sequences))
-        slots, positions = upload(columns, self._device)[:, :count].unbind()
-        return slots, positions, self._state
+    def sample(self, shape: HeadShape, logits: Tensor, slots: Tensor, tops: Tensor) -> Samples:
+        """Each token also becomes its slot's last token. A CUDA graph can capture this."""
+        if shape.argmax:
+            tokens = self._ops.argmax.run(logits)
+        else:
+            positions = self._tables.lengths.index_select(0, slots)
+            tokens = self._ops.sample.run(logits, slots, positions, self._state)
+        self._tables.last_tokens.scatter_(0, slots, tokens)
+        logprobs = self._ops.logprobs.run(logits, tokens.clamp(min=0), tops) if shape.logprobs else None
+        return Samples(tokens, logprobs, logits)
 
-    def logprobs(self, logits: Tensor, tokens: Tensor, tops: list[int | None]) -> list[PendingLogprobs]:
-        """For each row that has a `top`: the logprobs of its int32 token, and of the `top` likeliest."""
-        rows_by_top: dict[int, list[int]] = {}
-        for row, top in enumerate(tops):
-            if top is not None:
-                rows_by_top.setdefault(top, []).append(row)
+    def can_capture(self, shape: HeadShape) -> bool:
+        choice = self._ops.argmax if shape.argmax else self._ops.sample
+        return choice.capturable and (self._ops.logprobs.capturable or not shape.logprobs)
 
-        pending = []
-        if op_tops := [top for top in rows_by_top if top <= MAX_TOP]:
-            column = np.array([-1 if top is None or top > MAX_TOP else top for top in tops], dtype=np.int32)
-            tensors = _to_host(self._ops.logprobs.run(logits, tokens, upload(column, self._device)))
-            pending = [PendingLogprobs(rows_by_top[top], top, tensors, rows_by_top[top]) for top in op_tops]
-        # Longer lists do not fit the op's result. Each length goes alone, so as not to slow the others.
-        for top, rows in rows_by_top.items():
-            if top > MAX_TOP:
-                index = upload(np.array(rows, dtype=np.int64), self._device)
-                tensors = _to_host(top_logprobs(logits[index], tokens[index], top))
-                pending.append(PendingLogprobs(rows, top, tensors, list(range(len(rows)))))
+    def score(self, logits: Tensor, tokens: list[int], top: int) -> PendingLogprobs:
+        """The logprobs of given tokens, and of the `top` likeliest in each row."""
+        targets = upload(np.array(tokens, dtype=np.int32), self._device)
+        logprobs = None
+        if top <= MAX_TOP:
+            logprobs = self._ops.logprobs.run(logits, targets, torch.full_like(targets, top))
+        (pending,) = send_logprobs(Samples(targets, logprobs, logits), [top] * len(tokens))
         return pending
 
-    def _assign_slots(self, sequences: list[Sequence]) -> None:
-        slots = {sequence: self._slots[sequence] for sequence in sequences if sequence in self._slots}
-        self._slots = slots
-        if len(slots) == len(sequences):
-            return
-        new = [sequence for sequence in sequences if sequence not in slots]
-        free = sorted(set(range(len(self._state.settings))) - set(slots.values()))[: len(new)]
-        self._write_rows(
-            self._state.settings, free, np.array(list(map(self._settings, new)), dtype=np.float64)
-        )
-        for sequence, slot in zip(new, free, strict=True):
-            slots[sequence] = slot
+    def _send_settings(self, sequences: list[Sequence]) -> None:
+        """A sequence that needs a history comes here before it samples, so the host has all its tokens."""
+        slots = [sequence.slot for sequence in sequences]
+        settings = np.array(list(map(self._settings, sequences)), dtype=np.float64)
+        self._write_rows(self._state.settings, slots, settings)
+        for sequence, slot in zip(sequences, slots, strict=True):
+            sequence.settings_sent = True
             if sequence.params.logit_bias:
                 self._state.biases[slot].copy_(upload(self._biases(sequence.params.logit_bias), self._device))
             if sequence.params.penalized or _bans_stops(sequence):
@@ -168,6 +160,32 @@ class Sampler:
         table.index_copy_(
             0, upload(np.array(slots, dtype=np.int64), self._device), upload(rows, self._device)
         )
+
+
+def needs_logits(tops: list[int | None]) -> bool:
+    """Whether a row asks for more logprobs than the op gives."""
+    return any(top is not None and top > MAX_TOP for top in tops)
+
+
+def send_logprobs(samples: Samples, tops: list[int | None]) -> list[PendingLogprobs]:
+    """Starts the copies to the host, for each row that has a `top`."""
+    rows_by_top: dict[int, list[int]] = {}
+    for row, top in enumerate(tops):
+        if top is not None:
+            rows_by_top.setdefault(top, []).append(row)
+
+    from_op = _to_host(samples.logprobs) if samples.logprobs else None
+    pending = []
+    for top, rows in rows_by_top.items():
+        if top <= MAX_TOP:
+            assert from_op is not None
+            pending.append(PendingLogprobs(rows, top, from_op, rows))
+        else:  # each longer length goes alone, so as not to slow the others
+            assert samples.logits is not None
+            index = upload(np.array(rows, dtype=np.int64), samples.tokens.device)
+            found = top_logprobs(samples.logits[index], samples.tokens[index].clamp(min=0), top)
+            pending.append(PendingLogprobs(rows, top, _to_host(found), list(range(len(rows)))))
+    return pending
 
 
 def _position(sequence: Sequence) -> int:

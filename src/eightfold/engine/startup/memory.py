@@ -20,7 +20,7 @@ from eightfold.models.decoder import Decoder
 
 _NUMA_NODES = Path("/sys/devices/system/node")
 _CPU_CACHE = 2 * 2**30  # the default size of the KV cache on a CPU
-_GRAPH_RESERVE = 512 * 2**20  # graphs, their shared activations, and libraries' workspaces
+_GRAPH_RESERVE = 512 * 2**20  # the graphs themselves, and libraries' workspaces
 _FRAGMENTATION = 1.5  # the allocator's need over the bytes in use, as steps of many sizes come and go
 
 
@@ -123,6 +123,7 @@ class MemoryBudget:
         left = self.allowed - model.size
         if self._device.is_gpu:
             left -= sampler.state_bytes(limits, model.config.vocabulary)
+            left -= limits.tokens * model.config.hidden * model.dtype.itemsize  # the runner's hidden states
         return self._pages_in(left, model, limits, step_bytes)
 
     def _pages_in(self, left: int, model: Decoder, limits: Limits, step_bytes: int) -> list[int]:

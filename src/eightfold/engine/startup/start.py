@@ -22,7 +22,6 @@ from eightfold.engine.distributed.collective_check import check_collectives
 from eightfold.engine.distributed.runner import SharedRunner
 from eightfold.engine.runner.limits import Limits, resolve_limits
 from eightfold.engine.runner.runner import Runner
-from eightfold.engine.runner.step_buffer import LARGEST_GRAPH
 from eightfold.engine.startup.canary.canary import Canary
 from eightfold.engine.startup.canary.findings import Disagreement, Findings
 from eightfold.engine.startup.memory import MemoryBudget
@@ -127,18 +126,18 @@ def _build_runner_until_canary_passes(
 ) -> Started:
     """Repeats until the canary passes. Each failure removes a kernel or the graphs, so the loop ends."""
     while True:
-        graphs = all(control.exchange(allow_graphs and _capturable(plan, model)))
+        graph_tokens = min(control.exchange(_capturable_tokens(plan, model, limits) if allow_graphs else 0))
         findings = Findings(plan, control)
         try:
             with control.watchdog(), findings.blaming_kernels():
-                return _build_runner(model, plan, limits, budget, seed, graphs, findings)
+                return _build_runner(model, plan, limits, budget, seed, graph_tokens, findings)
         except Disagreement as found:
             culprit = found.culprit
             reason = str(found)
         if culprit is not None:
             plan.ban(culprit, f"canary: {reason}")
             notice(f"The canary set the {culprit.op.name} kernel {culprit.kernel.label!r} aside. It {reason}")
-        elif graphs:
+        elif graph_tokens:
             allow_graphs = False
             notice(f"Running without CUDA graphs: the canary found that the model {reason}.")
         else:
@@ -156,9 +155,10 @@ def _build_runner(
     limits: Limits,
     budget: MemoryBudget,
     seed: int,
-    graphs: bool,
+    graph_tokens: int,
     findings: Findings,
 ) -> Started:
+    """Steps of up to `graph_tokens` get CUDA graphs."""
     control = findings.control
     if isinstance(control, ConnectedControlPlane):
         runner: Runner = SharedRunner(model, limits, seed, control)
@@ -170,8 +170,8 @@ def _build_runner(
     pages = [min(counts) for counts in zip(*control.exchange(pages), strict=True)]
     limits = limits._replace(context=budget.fit_context(model, limits, pages))
     runner.allocate_cache(pages)
-    if graphs:
-        _capture(runner, findings)
+    if graph_tokens:
+        _capture(runner, graph_tokens, findings)
     # On a CPU the built-in kernels are the references, so only registered kernels leave anything to compare.
     needs_canary = model.device.is_gpu or any(binding.kernel.third_party for binding in plan)
     if any(control.exchange(needs_canary)):
@@ -179,9 +179,9 @@ def _build_runner(
     return Started(runner, plan, limits)
 
 
-def _capture(runner: Runner, findings: Findings) -> None:
+def _capture(runner: Runner, most_tokens: int, findings: Findings) -> None:
     try:
-        runner.capture_graphs()
+        runner.capture_graphs(most_tokens)
     except (Disagreement, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -189,10 +189,14 @@ def _capture(runner: Runner, findings: Findings) -> None:
     findings.raise_if_any()
 
 
-def _capturable(plan: Plan, model: Decoder) -> bool:
-    small_steps = [binding for binding in plan if binding.problem.tokens.low <= LARGEST_GRAPH]
-    in_graphs = [binding for binding in small_steps if binding not in model.sampling]  # it runs after a graph
-    blockers = sorted({f"{each.op.name} ({each.kernel.name})" for each in in_graphs if not each.capturable})
-    if blockers:
-        notice(f"Running without CUDA graphs, which cannot capture {', '.join(blockers)}.")
-    return not blockers
+def _capturable_tokens(plan: Plan, model: Decoder, limits: Limits) -> int:
+    """The largest step below every kernel that cannot be captured."""
+    # A sampling kernel that cannot costs only those graphs of the head that use it.
+    blockers = [binding for binding in plan if not binding.capturable and binding not in model.sampling]
+    if not blockers:
+        return limits.tokens
+    tokens = min(binding.problem.tokens.low for binding in blockers) - 1
+    names = sorted({f"{binding.op.name} ({binding.kernel.name})" for binding in blockers})
+    steps = f" steps of more than {tokens} tokens" if tokens else ""
+    notice(f"Running{steps} without CUDA graphs, which cannot capture {', '.join(names)}.")
+    return tokens

@@ -200,8 +200,8 @@ def arrived_last(Counter: tl.tensor, expected: tl.tensor) -> tl.tensor:
 def pdl_wait(OVERLAP: tl.constexpr) -> None:
     """Programmatic dependent launch: lets the next kernel start, and waits for the previous one to finish.
 
-    Every program must call this. Until then it may only read what no kernel of a step writes: the weights,
-    and data copied from the host.
+    Every program must call this. Until then it may only read what was written before the step's embedding:
+    the weights, data copied from the host, and the results of `prepare_step`.
     """
     if OVERLAP:
         # Inline PTX, because some Triton versions lack these intrinsics and cannot parse a call to them.

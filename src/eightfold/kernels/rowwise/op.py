@@ -79,7 +79,7 @@ class SiluProblem(Problem):
 
 
 class TokenIds(NamedTuple):
-    """Token t is `pool[places[t]]`, so the host can refer to a sampled token that is still on the device."""
+    """Token t is `pool[places[t]]`."""
 
     pool: Tensor  # int32
     places: Tensor  # int32 [M]

@@ -313,11 +313,15 @@ def _embed(
 
 
 def build_embed(problem: EmbedProblem, device: Device) -> Run:
+    # It follows `prepare_step`, which must end first. Later kernels may start early.
+    options = overlapping(device)
+    options.pop("launch_pdl", None)
+
     def run(table: Tensor, ids: TokenIds) -> tuple[Tensor, Tensor]:
         out = table.new_empty((len(ids.places), problem.width))
         residual = torch.empty_like(out)
         _embed[len(out), cdiv(problem.width, _EMBED_COLUMNS)](
-            table, *ids, out, residual, problem.width, _EMBED_COLUMNS, **overlapping(device)
+            table, *ids, out, residual, problem.width, _EMBED_COLUMNS, **options
         )
         return out, residual
 

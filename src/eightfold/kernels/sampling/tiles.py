@@ -14,14 +14,14 @@ _SMALLEST_GROUP = 32
 
 @dataclass(frozen=True)
 class Tiling:
-    """These values come from counting bytes and registers. `benchmarks/sampling.py` times others."""
+    """`benchmarks/sampling.py` times other values."""
 
     max_groups: int = 2048  # in a row. One program holds all their maxima in registers
     tile: int = 4096  # tokens
     warps: int = 8
     registers: int = 80  # for a thread. Left alone, ptxas takes so many that an SM holds only one program
     programs_per_sm: int = 16  # enough that the last wave of programs is a small part of a launch
-    shared_rounds: int = 2  # rounds of `sample` that get a launch. Later ones run in one program for each row
+    shared_rounds: int = 6  # rounds of `sample` that get a launch. Later ones run in one program for each row
 
 
 class RowTiles:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import cycle
 from typing import NamedTuple
 
+from eightfold.config.sampling_params import SamplingParams
 from eightfold.engine.runner.limits import Limits
 from eightfold.engine.sequence import NULL_STATE, Chunk, PageTable, Sequence, StateTable
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE
@@ -15,6 +16,7 @@ from eightfold.models.decoder import Decoder
 
 _FAR_POSITION = 3000  # far enough for decode attention to split its keys
 _DECODES = 2  # after each short prompt
+_SAMPLING = SamplingParams(top_p=0.9, logprobs=2)
 
 
 class CanaryStep(NamedTuple):
@@ -99,9 +101,9 @@ class CanaryBatch:
                 yield CanaryStep([Chunk(sequence, 0, bucket.low, False)])
 
     def _sequence(self, length: int, pages: list[int], index: int = 0) -> Sequence:
-        """`index` picks its states. Unless it starts at position 0, it goes on from an earlier sequence's."""
+        """`index` picks its slot and states. Past position 0, it goes on from an earlier one's state."""
         token_ids = [7919 * (position + length) % self._config.vocabulary for position in range(length)]
-        sequence = Sequence(token_ids, length)
+        sequence = Sequence(token_ids, length, _SAMPLING, seed=index, slot=index)
         sequence.adapter = self._adapters[0]
         if self._states:
             sequence.state = StateTable(target=2 * index)
@@ -113,7 +115,7 @@ class CanaryBatch:
 
 
 def _decode(sequence: Sequence, position: int) -> Chunk:
-    return Chunk(sequence, position, position + 1, False)
+    return Chunk(sequence, position, position + 1, samples=True)
 
 
 def _within_budget(chunks: list[Chunk], budget: int) -> Iterator[list[Chunk]]:

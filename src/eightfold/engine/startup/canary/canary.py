@@ -18,7 +18,8 @@ from eightfold.dispatch.trial.check import disagreement
 from eightfold.dispatch.trial.compare import map_tensors, same_bits
 from eightfold.engine.runner.limits import Limits
 from eightfold.engine.runner.runner import Runner
-from eightfold.engine.runner.step_buffer import Shape
+from eightfold.engine.runner.shapes import Shape
+from eightfold.engine.sequence import Sequence
 from eightfold.engine.startup.canary.batch import CanaryBatch
 from eightfold.engine.startup.canary.findings import Findings
 from eightfold.engine.startup.canary.repeat import RepeatCheck
@@ -69,7 +70,22 @@ class Canary:
             if self._control.group.size > 1:
                 self._compare_ranks(eager[:tokens])
             wiring.run(shape)
+            if replayed is not None:
+                self._check_head_graphs([chunk.sequence for chunk in chunks if chunk.samples])
             self._findings.raise_if_any()
+
+    def _check_head_graphs(self, sequences: list[Sequence]) -> None:
+        """On the forward pass that a graph just replayed."""
+        if not sequences:
+            return
+        runner = self._runner
+        rows = runner.shapes.pad_rows(len(sequences))
+        runner.sampler.stage(sequences, rows)
+        for shape in runner.shapes.heads:
+            if shape.rows == rows and shape in runner.head_graphs:
+                eager = runner.run_head_eagerly(shape)._replace(logits=None)
+                if not same_bits(runner.head_graphs.replay(shape), eager):
+                    self._findings.report(None, "samples other tokens in a CUDA graph than outside it")
 
     def _first_pages(self, cache: LayerCache) -> LayerCache:
         if isinstance(cache, RecurrentState):
@@ -86,7 +102,8 @@ class Canary:
             self._findings.report(None, "gives other bits than on rank 0")
 
     def _forward(self, shape: Shape) -> torch.Tensor:
-        return self._runner.model(*self._runner.buffer.inputs(shape), self._caches)
+        model = self._runner.model
+        return model(*self._runner.buffer.inputs(shape, model.prepare_step), self._caches)
 
     def _checked_step(self, shape: Shape, every_layer: bool) -> torch.Tensor:
         """An eager step in which kernels are compared with their references."""

@@ -19,7 +19,7 @@ from eightfold.dispatch import Binding, Plan, Run
 from eightfold.dispatch.trial.compare import map_tensors, mismatch, same_bits
 from eightfold.engine.runner.graphs import Graphs
 from eightfold.engine.runner.runner import Runner
-from eightfold.engine.runner.step_buffer import Shape
+from eightfold.engine.runner.shapes import Shape
 from eightfold.engine.sequence import Chunk
 from eightfold.engine.startup.canary.findings import Findings
 from eightfold.parallel import Group, Pending
@@ -103,7 +103,7 @@ class RepeatCheck:
             results[:] = self._run(shape)
             return torch.empty(0)
 
-        graphs = Graphs()
+        graphs: Graphs[Shape, Tensor] = Graphs()
         try:
             self._runner.buffer.fill(shape, [])
             graphs.capture([shape], step)

@@ -14,7 +14,7 @@ from torch import Tensor
 from eightfold.dispatch import Binding, Plan, Run
 from eightfold.dispatch.chain import Link, Stage, store
 from eightfold.dispatch.trial.compare import same_bits
-from eightfold.engine.runner.step_buffer import Shape
+from eightfold.engine.runner.shapes import Shape
 from eightfold.engine.startup.canary.findings import Findings
 from eightfold.errors import EightfoldError
 from eightfold.kernels.common.fp8 import Quantized, dequantize

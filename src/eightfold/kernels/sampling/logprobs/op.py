@@ -10,6 +10,7 @@ from eightfold.kernels.common.contracts import triton_objections
 from eightfold.kernels.sampling.op import LogitsProblem, row_blocks
 
 MAX_TOP = 31  # the op's results have a fixed width. OpenAI's API asks for 20 at most
+NO_TOP = -1  # for a row that the op skips
 _ROUNDING = 1e-4  # the absolute error allowed in a logprob, and a tenth of it relative
 
 
@@ -19,6 +20,11 @@ class Logprobs(NamedTuple):
     token_ids: Tensor  # int32 [rows, columns]
     logprobs: Tensor  # float32 [rows, columns]
     ranks: Tensor  # int32 [rows]: of the row's own token, from 1
+
+
+def top_for_op(top: int | None) -> int:
+    """A request's count of logprobs, as an entry of the op's `tops`."""
+    return NO_TOP if top is None or top > MAX_TOP else top
 
 
 def top_logprobs(logits: Tensor, tokens: Tensor, top: int) -> Logprobs:
@@ -38,11 +44,11 @@ def top_logprobs(logits: Tensor, tokens: Tensor, top: int) -> Logprobs:
 def logprobs(logits: Tensor, tokens: Tensor, tops: Tensor) -> Logprobs:
     """`top_logprobs` with a `top` for each contiguous row, padded with zeros to 1 + MAX_TOP columns.
 
-    `tokens` and `tops` are int32 [rows]. A `top` is at most MAX_TOP and the width. A row whose `top` is -1
-    is all zeros.
+    `tokens` and `tops` are int32 [rows]. A `top` is at most MAX_TOP and the width. A row whose `top` is
+    NO_TOP is all zeros.
     """
     result = _zeros(tokens, len(logits), 1 + MAX_TOP)
-    for top in set(tops.tolist()) - {-1}:
+    for top in set(tops.tolist()) - {NO_TOP}:
         rows = (tops == top).nonzero()[:, 0]
         found = top_logprobs(logits.index_select(0, rows), tokens[rows], top)
         result.token_ids[rows, : 1 + top] = found.token_ids
@@ -105,7 +111,7 @@ def arguments_for(logits: Tensor, draw: Draw) -> tuple[Tensor, Tensor, Tensor]:
     rows, width = logits.shape
     own_tokens = draw.uniform(0, width, rows).int().clamp_(max=width - 1)
     own_tokens[2::5] = width // 2
-    kinds = [5, MAX_TOP, 0, 5, 1, 0, 1, -1, 20]
+    kinds = [5, MAX_TOP, 0, 5, 1, 0, 1, NO_TOP, 20]
     tops = [min(kinds[row % len(kinds)], width) for row in range(rows)]
     return logits, own_tokens, torch.tensor(tops, dtype=torch.int32, device=draw.device)
 

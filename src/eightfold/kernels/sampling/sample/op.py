@@ -11,22 +11,8 @@ from eightfold.kernels.common.contracts import triton_objections
 from eightfold.kernels.common.fp8 import cdiv
 from eightfold.kernels.sampling.op import LogitsProblem
 from eightfold.kernels.sampling.sample.reference import sample, sample_given_result
-from eightfold.kernels.sampling.sample.state import IN_PROMPT, IS_STOP, SamplingState, Settings
+from eightfold.kernels.sampling.sample.state import IN_PROMPT, IS_STOP, PLAIN, SamplingState, Settings
 
-PLAIN = Settings[float](
-    masked=0,
-    biased=0,
-    may_stop_at=0,
-    repetition_penalty=1,
-    frequency_penalty=0,
-    presence_penalty=0,
-    temperature=1,
-    min_p_margin=-math.inf,
-    top_k=0,
-    top_p=1,
-    seed_low=0,
-    seed_high=0,
-)
 _LAST_POSITION = 8
 _MAY_STOP_AT = _LAST_POSITION // 2
 _PENALIZED = (

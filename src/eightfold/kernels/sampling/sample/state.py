@@ -1,5 +1,6 @@
 """What sampling knows about each running sequence. It stays on the device, in the sequence's slot."""
 
+import math
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -32,6 +33,22 @@ class Settings(NamedTuple, Generic[Value]):
     seed_high: Value
 
 
+PLAIN = Settings[float](
+    masked=0,
+    biased=0,
+    may_stop_at=0,
+    repetition_penalty=1,
+    frequency_penalty=0,
+    presence_penalty=0,
+    temperature=1,
+    min_p_margin=-math.inf,
+    top_k=0,
+    top_p=1,
+    seed_low=0,
+    seed_high=0,
+)
+
+
 class SamplingState(NamedTuple):
     """Each table has a row for each slot. A row of a large one is only read if the settings call for it."""
 
@@ -42,8 +59,10 @@ class SamplingState(NamedTuple):
 
     @staticmethod
     def allocate(slots: int, width: int, device: torch.device) -> "SamplingState":
+        """Every slot starts as plain greedy, which reads none of the large tables."""
+        greedy = PLAIN._replace(temperature=0)
         return SamplingState(
-            settings=torch.zeros((slots, len(Settings._fields)), dtype=torch.float64, device=device),
+            settings=torch.tensor([greedy] * slots, dtype=torch.float64, device=device),
             masks=torch.empty((slots, cdiv(width, 8)), dtype=torch.uint8, device=device),
             biases=torch.empty((slots, width), dtype=torch.float32, device=device),
             history=torch.empty((slots, width), dtype=torch.int32, device=device),

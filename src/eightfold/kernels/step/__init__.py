@@ -1,0 +1,1 @@
+"""A step's first op, and the tables by slot that it keeps on the device."""
