@@ -176,6 +176,7 @@ def _build_runner(
     needs_canary = model.device.is_gpu or any(binding.kernel.third_party for binding in plan)
     if any(control.exchange(needs_canary)):
         Canary(runner, plan, limits, findings).run()
+        budget.release_unused()  # steps use the graphs' memory, and would never reuse the canary's
     return Started(runner, plan, limits)
 
 
