@@ -1,6 +1,7 @@
 """Hopper's attention kernels, at every border that their tiles, rings and clusters have."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,8 +10,14 @@ from eightfold.dispatch import Draw
 from eightfold.dispatch.trial.compare import same_bits
 from eightfold.dispatch.trial.run import Job, run_trial
 from eightfold.kernels.attention.fused import ROPE_ATTENTION, RopeAttentionProblem, rope_inputs_for
-from eightfold.kernels.attention.kv_cache import KVCache
-from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE, AttentionProblem, inputs_for
+from eightfold.kernels.attention.kv_cache import PAGE_SIZE, KVCache
+from eightfold.kernels.attention.op import (
+    ATTENTION,
+    ATTENTION_QUANTIZE,
+    AttentionProblem,
+    first_visible,
+    inputs_for,
+)
 from eightfold.kernels.common.fp8 import quantize
 from tests.support.kernels import assert_agrees, assert_takes, kernel_named
 
@@ -79,6 +86,43 @@ def test_decoding_from_an_fp8_cache(problem, card):
             for op in (ATTENTION, ATTENTION_QUANTIZE)
         )
         assert same_bits(fused, quantize(plain))
+
+
+def assert_right_in_every_step(problem, card):
+    """A mixed step, and decode with several sizes of cluster. Freed pages' numbers name a page of NaN."""
+    assert_takes(ATTENTION_QUANTIZE, KERNEL, problem)
+    kernel_named(ATTENTION, KERNEL, problem, card)
+    window = problem.window or 64
+    decodes = DECODES + [(1, window + extra) for extra in (0, 1, 15, 16, 17)]
+    prompts = [*PROMPTS, (70, 2 * window + 111), (2, window + 1), (3, window + 130)]
+    steps = [(problem, prompts + decodes)]
+    steps += [(replace(problem, decode_only=True), (decodes * 10)[:count]) for count in (1, 3, 13, 130)]
+    for step, sequences in steps:
+        arguments = inputs_for(step, sequences, Draw(0, card.torch))
+        batch = arguments[2]
+        for first_page, (queries, length) in zip(batch.page_start.tolist(), sequences, strict=True):
+            freed = first_visible(length - queries, None, problem.window) // PAGE_SIZE
+            batch.pages[first_page : first_page + freed] = batch.pages[-1]
+        plain, fused = (
+            assert_agrees(op, step, card, arguments=arguments, kernel=KERNEL)
+            for op in (ATTENTION, ATTENTION_QUANTIZE)
+        )
+        assert plain.isfinite().all()
+        assert same_bits(fused, quantize(plain))
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        problem_for(32, 16, window=1024),  # Gemma 3 27B
+        problem_for(32, 16, window=1024, fp8_cache=True),
+        problem_for(28, 4, dtype=torch.float16, window=150),
+        problem_for(12, 2, 64, window=5),
+    ],
+    ids=AttentionProblem.describe,
+)
+def test_sliding_windows(problem, card):
+    assert_right_in_every_step(problem, card)
 
 
 @pytest.mark.parametrize("fp8_cache", [False, True])

@@ -222,8 +222,6 @@ def hopper_objections(problem: AttentionProblem, device: Device, shape_objection
 
 def sm90_objections(problem: AttentionProblem, device: Device) -> list[str]:
     objections = []
-    if problem.window:
-        objections.append("has no sliding window")
     if problem.fp8_cache and problem.head_size != 128:
         objections.append("reads an FP8 cache only with heads of 128")
     if problem.head_size not in (64, 128):

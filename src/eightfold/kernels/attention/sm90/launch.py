@@ -155,7 +155,12 @@ def build(problem: AttentionProblem, device: Device, quantized: bool = False) ->
     prefill = _Prefill(problem, device, quantized)
 
     def launch(
-        q: Tensor, cache: KVCache, batch: PagedBatch, scale: float, chunk: int | None = None
+        q: Tensor,
+        cache: KVCache,
+        batch: PagedBatch,
+        scale: float,
+        chunk: int | None = None,
+        window: int | None = None,
     ) -> Tensor | Quantized:
         operands = _Operands.of(problem, quantized, q, cache, batch, scale)
         decode.launch(q, operands, cache, len(batch.lengths))
@@ -194,6 +199,7 @@ def _macros(problem: AttentionProblem | RopeAttentionProblem, quantized: bool) -
         "SHARE": problem.heads // problem.kv_heads,
         "SIZE": problem.head_size,
         "CHUNK": problem.chunk or 0,
+        "WINDOW": (problem.window or 0) if isinstance(problem, AttentionProblem) else 0,
         "QUANTIZED": int(quantized),
         "BFLOAT16": int(problem.dtype == torch.bfloat16),
         "FP8_CACHE": int(problem.fp8_cache),

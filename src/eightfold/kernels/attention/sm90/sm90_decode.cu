@@ -96,7 +96,7 @@ class Sums {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int key = i / 2 * 8 + lane / 4;
-        const bool seen = key < stop && (!CHUNK || key >= start);
+        const bool seen = key < stop && (!LOCAL || key >= start);
         own[i] = seen ? (scores[octet][0][i] + scores[octet][1][i]) * scale : minus_infinity();
       }
 #pragma unroll
@@ -265,6 +265,7 @@ sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ Ten
       clear_rest_of_page(keys + PAGE_BYTES, length - key, lane);
       __syncwarp();
     }
+    if (WINDOW && key < earliest) clear_start_of_page(keys + PAGE_BYTES, earliest - key, lane);
     sums.add_page(keys, keys + PAGE_BYTES, earliest - key, length - key, scale, lane);
     __syncwarp();
     if (lane == ahead % 32 && listed != NO_PAGE) request(listed, stage);

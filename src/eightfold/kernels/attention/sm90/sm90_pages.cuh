@@ -4,7 +4,7 @@
 // 128-byte swizzle. So in a run of pages, groups of eight keys lie evenly apart, which wgmma needs.
 //
 // Macros: KV_HEADS; SHARE (query heads for each); SIZE (of a head); VALUE_BYTES (in shared memory);
-// CHUNK (or 0); QUANTIZED; and those of sm90_attention.cuh.
+// CHUNK and WINDOW (one or both are 0); QUANTIZED; and those of sm90_attention.cuh.
 
 #include "sm90_attention.cuh"
 
@@ -13,7 +13,12 @@ namespace attention {
 constexpr int PIECES = SIZE * VALUE_BYTES / 16;  // the 16-byte pieces in one key
 constexpr int HALVES = PIECES / 8, GROUP_BYTES = 8 * 16 * PIECES, PAGE_BYTES = 2 * GROUP_BYTES;
 
-INLINE int first_visible(int position) { return CHUNK ? u32(max(position, 0)) / max(CHUNK, 1) * CHUNK : 0; }
+constexpr bool LOCAL = CHUNK || WINDOW;  // a query may not see its sequence's first keys
+
+INLINE int first_visible(int position) {
+  if (WINDOW) return max(position + 1 - WINDOW, 0);
+  return CHUNK ? u32(max(position, 0)) / max(CHUNK, 1) * CHUNK : 0;
+}
 
 INLINE void load_page(u32 target, const TensorMap& map, int page, int kv_head, u32 barrier) {
   load_box_4d(target, map, 0, 0, SIZE / (FP8_CACHE ? 128 : 64) * kv_head, 2 * page, barrier);
@@ -29,6 +34,15 @@ INLINE void clear_rest_of_page(u32 values, u32 used, int lane) {
 #pragma unroll 1
   for (u32 key = used + lane / PIECES; key < PAGE * pages_for(used); key += 32 / PIECES)
     asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(values + piece_offset(key, lane % PIECES)) : "memory");
+}
+
+// The same for the slots that have left the window, in the page of key `first_seen`. TMA or wgmma may come next.
+INLINE void clear_start_of_page(u32 values, u32 first_seen, int lane) {
+#pragma unroll 1
+  for (u32 key = first_seen / PAGE * PAGE + lane / PIECES; key < first_seen; key += 32 / PIECES)
+    asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(values + piece_offset(key, lane % PIECES)) : "memory");
+  fence_async_proxy();
+  __syncwarp();
 }
 
 }  // namespace attention

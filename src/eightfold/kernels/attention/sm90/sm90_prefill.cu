@@ -8,7 +8,7 @@
 //    scores of one run of keys together with the values of the run before, and the two consumers take turns.
 //  - That pipeline does not drain between tiles: a tile's first scores go with the last values of the one before.
 //  - Queries and weights are multiplied from registers, which leaves shared memory's bandwidth to the cache.
-//  - Keys go from last to first, and only runs that cross the diagonal or a chunk's border are masked.
+//  - Keys go from last to first, and only runs that cross the diagonal, or a chunk's or window's start, are masked.
 //  - Softmax may subtract any number near a row's best score. That number seldom moves, so sums are seldom rescaled.
 //  - Pages of an e4m3 cache land in the ring too. The producer's three other warps widen them to float16 in place.
 //
@@ -120,6 +120,7 @@ INLINE void produce(const Batch& batch, const TensorMap& q_map, const TensorMap&
     Tile tile = schedule.find(batch, ticket, lane, pages);
     const auto page_at = [&](int first_key) {
       const int key = first_key + PAGE * lane;
+      if (WINDOW && key + PAGE <= first_visible(tile.position)) return NO_PAGE;  // it may have been freed
       return lane < KEYS / PAGE && key < tile.position + tile.tokens ? read_batch(pages + key / PAGE) : NO_PAGE;
     };
     int page = page_at(tile.last_key);
@@ -227,9 +228,10 @@ class Consumer {
     return tile;
   }
 
-  // `used` counts the keys of the sequence from the start of this run.
-  INLINE u32 wait_for_values(int used) const {
+  // From the start of this run, `used` counts the keys of the sequence, and `unseen` those before the tile's window.
+  INLINE u32 wait_for_values(int used, int unseen) const {
     const u32 values = wait_for(slot);
+    if (WINDOW && unseen % PAGE) clear_start_of_page(values, unseen, lane);
     if (used < KEYS) {
       clear_rest_of_page(values, used, lane);
       fence_async_proxy();
@@ -256,8 +258,8 @@ class Consumer {
   }
 
   INLINE void mask(const Tile& tile, int first_key) {
-    const bool in_every_chunk = !CHUNK || first_key >= first_visible(tile.position + TOKENS - 1);
-    if (first_key + KEYS - 1 <= tile.position && in_every_chunk) return;
+    const bool after_every_start = !LOCAL || first_key >= first_visible(tile.position + TOKENS - 1);
+    if (first_key + KEYS - 1 <= tile.position && after_every_start) return;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int position = tile.position + u32(16 * warp + 8 * row + lane / 4) / SHARE, own = first_key + lane % 4 * 2;
@@ -265,7 +267,7 @@ class Consumer {
 #pragma unroll
       for (int i = 0; i < KEYS / 4; ++i) {
         const int column = i / 2 * 8 + i % 2;
-        if (column > high || (CHUNK && column < low)) scores[i / 2 * 4 + 2 * row + i % 2] = minus_infinity();
+        if (column > high || (LOCAL && column < low)) scores[i / 2 * 4 + 2 * row + i % 2] = minus_infinity();
       }
     }
   }
@@ -307,11 +309,11 @@ class Consumer {
     for (int i = 0; i < KEYS / 4; ++i) weights[i / 4][i % 4] = operand_pair(scores[2 * i], scores[2 * i + 1]);
   }
 
-  // Scores a run of keys, and meanwhile adds the values of the run before, of which `used` exist.
+  // Scores a run of keys, and meanwhile adds the values of the run before, which `used` and `unseen` describe.
   template <bool FIRST>
-  INLINE void step(const Tile& tile, int first_key, int used) {
+  INLINE void step(const Tile& tile, int first_key, int used, int unseen) {
     const Slot value_slot = slot, key_slot = slot.next();
-    const u32 values = wait_for_values(used), keys = wait_for(key_slot);
+    const u32 values = wait_for_values(used, unseen), keys = wait_for(key_slot);
     slot = key_slot.next();
     wait_for_turn();
     start_scores(keys);
@@ -413,14 +415,15 @@ class Consumer {
       int first_key = tile.last_key;
 #pragma unroll 1
       for (int run = 1; run < tile.runs; ++run, first_key -= KEYS)
-        step<false>(tile, first_key - KEYS, tile.length - first_key);
+        step<false>(tile, first_key - KEYS, tile.length - first_key, 0);
 
       const Tile next = take_tile();
       const float totals[2] = {total[0], total[1]};
+      const int unseen = WINDOW ? first_visible(tile.position) - first_key : 0;
       if (next.runs) {
-        step<true>(next, next.last_key, tile.length - first_key);
+        step<true>(next, next.last_key, tile.length - first_key, unseen);
       } else {
-        start_values(wait_for_values(tile.length - first_key));
+        start_values(wait_for_values(tile.length - first_key, unseen));
         wait_for_sum<0>(out);
       }
       store(tile, totals, target, target_scales);
