@@ -125,6 +125,21 @@ def test_sliding_windows(problem, card):
     assert_right_in_every_step(problem, card)
 
 
+@pytest.mark.parametrize("fp8_cache", [False, True], ids=["16-bit", "fp8"])
+@pytest.mark.parametrize(
+    "problem",
+    [
+        problem_for(24, 4, 256),  # Qwen3.5-27B
+        problem_for(16, 2, 256),  # Qwen3.5-35B-A3B
+        problem_for(16, 8, 256, window=1024),  # Gemma 4 26B-A4B; the 31B has twice the heads
+        problem_for(32, 2, 256, dtype=torch.float16),
+    ],
+    ids=AttentionProblem.describe,
+)
+def test_heads_of_256(problem, fp8_cache, card):
+    assert_right_in_every_step(replace(problem, fp8_cache=fp8_cache), card)
+
+
 @pytest.mark.parametrize("fp8_cache", [False, True])
 @pytest.mark.parametrize("decode_only", [True, False])
 def test_the_trial(decode_only, fp8_cache, card):

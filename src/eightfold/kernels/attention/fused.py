@@ -118,6 +118,8 @@ def _sm90_objections(problem: RopeAttentionProblem, device: Device) -> list[str]
         objections = sm90_objections(problem.attention, device)
     if problem.rope == "none" or problem.temperature:
         objections.append("for layers with rope and no temperature only")
+    if problem.head_size > 128:
+        objections.append("caches heads of up to 128 only")
     if problem.rotary_size:
         objections.append("rotates whole heads only")
     if problem.value_arguments:

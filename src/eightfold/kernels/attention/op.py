@@ -222,10 +222,10 @@ def hopper_objections(problem: AttentionProblem, device: Device, shape_objection
 
 def sm90_objections(problem: AttentionProblem, device: Device) -> list[str]:
     objections = []
-    if problem.fp8_cache and problem.head_size != 128:
-        objections.append("reads an FP8 cache only with heads of 128")
-    if problem.head_size not in (64, 128):
-        objections.append("for heads of 64 or 128 only")
+    if problem.fp8_cache and problem.head_size < 128:
+        objections.append("reads an FP8 cache only with heads of 128 or 256")
+    if problem.head_size not in (64, 128, 256):
+        objections.append("for heads of 64, 128 or 256 only")
     if problem.heads > _SM90_MAX_QUERIES_PER_KV * problem.kv_heads:
         objections.append(f"at most {_SM90_MAX_QUERIES_PER_KV} heads may share a KV head")
     return hopper_objections(problem, device, objections)

@@ -14,12 +14,15 @@ from eightfold.kernels.attention.kv_cache import PAGE_SIZE, AttentionShape, KVCa
 from eightfold.kernels.attention.op import AttentionProblem
 from eightfold.kernels.attention.rope.op import QKNorm, Rotation
 from eightfold.kernels.common.arrivals import arrival_counters
-from eightfold.kernels.common.fp8 import FP8, GROUP, Quantized
+from eightfold.kernels.common.fp8 import FP8, GROUP, Quantized, cdiv
 from eightfold.kernels.common.nvrtc import CudaKernel, TensorMap, tensor_map
 
-_TILE = 128  # a prefill tile's rows, and the keys that it processes at a time
-_RING_SLOTS = 5  # in prefill's ring buffer, for 128 keys or values each; no more fit with heads of 128
+_TILE = 128  # a prefill tile's rows
+# By head size: the keys that prefill processes at a time, and the slots for them or their values in its ring
+# buffer. No more slots fit with heads of 128 or 256.
+_RINGS = {64: (128, 5), 128: (128, 5), 256: (64, 4)}
 _WARPS = 6  # in decode; their pages in flight fill half an SM, and leave the other half to a GEMM
+_WARP_RING_BYTES = 16 * 1024
 _MAX_SPLITS = 16
 _RESERVED_BYTES = 1024  # shared memory that CUDA reserves for each thread block
 
@@ -59,17 +62,20 @@ class _Decode:
         if isinstance(problem, RopeAttentionProblem):
             rope = 1 if problem.rope == "halves" else 2
             qk_norm = problem.qk_norm
-        stages = 4 if problem.fp8_cache else 2
         stage_bytes = 2 * PAGE_SIZE * size * problem.cache_dtype.itemsize
+        stages = min(_WARP_RING_BYTES // stage_bytes, 4 if problem.fp8_cache else 2)
         rings = _WARPS * (stages * (stage_bytes + 8) + 128)  # including barriers and softmax state
-        heads = (problem.heads // problem.kv_heads + 2) * (2 * size + 16)  # the queries, a key and a value
-        inbox = 16 + _MAX_SPLITS * 528  # partial results from the cluster's other thread blocks
+        queries_per_kv = problem.heads // problem.kv_heads
+        heads = (queries_per_kv + 2) * (2 * size + 16)  # the queries, a key and a value
+        # A partial result from each thread block of the cluster, for each group that this one finishes.
+        letters = cdiv(queries_per_kv * size, GROUP * _MAX_SPLITS) * _MAX_SPLITS
+        needed = rings + heads + 16 + letters * 528
         over_half_an_sm = (device.shared_memory - _RESERVED_BYTES) // 2 + 128
-        self._padding = over_half_an_sm - (rings + heads + inbox)
+        self._padding = max(over_half_an_sm - needed, 0)
         self._kernel = CudaKernel(
             Path(__file__).with_name("sm90_decode.cu"),
             device,
-            over_half_an_sm,
+            needed + self._padding,
             overlaps=True,
             ROPE=rope,
             QK_NORM=int(qk_norm),
@@ -119,14 +125,18 @@ class _Prefill:
     def __init__(self, problem: AttentionProblem, device: Device, quantized: bool) -> None:
         self._kv_heads = problem.kv_heads
         self._sm_count = device.sm_count
-        # The ring buffer, the queries, the padded output, the tile's description, and the barriers.
-        shared_memory = (_RING_SLOTS + 2) * 2 * _TILE * problem.head_size + 16 * _TILE + 48 + 24 * _RING_SLOTS
+        size = problem.head_size
+        keys, slots = _RINGS[size]
+        ring = slots * (2 * keys * size + 24)  # including barriers
+        queries = 2 * _TILE * size + 48  # including the tile's description and its barriers
+        output = _TILE * (2 * min(size, GROUP) + 16)
         self._kernel = CudaKernel(
             Path(__file__).with_name("sm90_prefill.cu"),
             device,
-            shared_memory,
+            ring + queries + output,
             overlaps=True,
-            SLOTS=_RING_SLOTS,
+            KEYS=keys,
+            SLOTS=slots,
             VALUE_BYTES=2,
             **_macros(problem, quantized),
         )

@@ -30,6 +30,7 @@ constexpr int STAGE_BYTES = 2 * PAGE_BYTES, RING_BYTES = STAGES * STAGE_BYTES, L
 constexpr int RINGS = 0, HEADS = RINGS + WARPS * RING_BYTES, SOFTMAXES = HEADS + HEAD_ROWS * HEAD_ROW_BYTES;
 constexpr int FULL = SOFTMAXES + WARPS * 16 * 8;
 constexpr int DELIVERED = FULL + 8 * WARPS * STAGES, INBOX = (DELIVERED + 8 + 15) / 16 * 16;
+static_assert(4 * 8 * OCTETS * SIZE <= RING_BYTES);
 
 // ---- Messages between the blocks of a cluster
 
@@ -197,8 +198,11 @@ INLINE void store_group(const Part& part, u8* out, float* out_scales, i64 first_
   }
 }
 
+// It caps the registers. Heads of 256 need twice as many for their queries and sums.
+constexpr int BLOCKS_PER_SM = OCTETS > 1 ? 1 : SIZE > 128 ? 2 : 20 / WARPS;
+
 // `splits`, the size of a cluster, is 2 to the power of `split_bits`.
-extern "C" __global__ void __launch_bounds__(32 * WARPS, OCTETS == 1 ? 20 / WARPS : 1)
+extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM)
 sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map, const u16* heads, u8* out,
             float* out_scales, const int* query_start, const int* lengths, const int* page_start, const int* pages,
             i64 split_bits, float scale, u16* k_cache, u16* v_cache, const float* cache_scales, const float* cos_sin,

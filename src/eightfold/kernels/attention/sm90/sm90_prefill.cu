@@ -12,14 +12,20 @@
 //  - Softmax may subtract any number near a row's best score. That number seldom moves, so sums are seldom rescaled.
 //  - Pages of an e4m3 cache land in the ring too. The producer's three other warps widen them to float16 in place.
 //
-// Macros: SLOTS (in the ring), and those of sm90_pages.cuh.
+// With heads of 256, the sums take half of a consumer's registers. So runs have 64 keys, and the queries stay in shared
+// memory. The producer then starts on the next tile only when this one's last scores are done.
+//
+// Macros: KEYS (in a run); SLOTS (in the ring); and those of sm90_pages.cuh.
 
 #include "sm90_pages.cuh"
 #include "sm90_wgmma.cuh"
 
 namespace attention {
 
-constexpr int ROWS = 128, TOKENS = ROWS / SHARE, KEYS = 128;
+constexpr int ROWS = 128, TOKENS = ROWS / SHARE;
+constexpr bool WIDE = SIZE > 128;
+// One multiply yields this many of a head's columns, and they are stored together.
+constexpr int COLUMNS = WIDE ? 128 : SIZE, PARTS = SIZE / COLUMNS;
 constexpr int CONSUMER_WARPS = 8, WIDENERS = FP8_CACHE ? 3 : 0;
 constexpr int KEYS_IN_L2 = (20 << 20) / (FP8_CACHE ? 2 : 4) / SIZE;  // with values; each half of L2 has a copy
 
@@ -31,7 +37,7 @@ struct Tile {
 };
 
 // Shared memory. Whatever is swizzled comes first, to stay aligned to 1024 bytes.
-constexpr int SLOT_BYTES = 2 * KEYS * SIZE, OUT_ROW_BYTES = 2 * SIZE + 16;  // padded in place of a swizzle
+constexpr int SLOT_BYTES = 2 * KEYS * SIZE, OUT_ROW_BYTES = 2 * COLUMNS + 16;  // padded in place of a swizzle
 constexpr int RING = 0, QUERIES = RING + SLOTS * SLOT_BYTES, OUT_ROWS = QUERIES + 2 * ROWS * SIZE;
 constexpr int TILE = OUT_ROWS + ROWS * OUT_ROW_BYTES;
 constexpr int FULL = TILE + 32, EMPTY = FULL + 8 * SLOTS, TILE_FULL = EMPTY + 8 * SLOTS, TILE_EMPTY = TILE_FULL + 8;
@@ -149,17 +155,22 @@ INLINE void produce(const Batch& batch, const TensorMap& q_map, const TensorMap&
 
 // ---- The warps that widen e4m3 to float16
 
-// Codes fill the first half of their page. Eight neighbouring lanes take 64 codes of each of two keys, five apart
+// Widens two blocks of 8 keys by 128 codes. Eight neighbouring lanes take 64 codes of each of two keys, five apart
 // in the swizzle, so that neither their reads nor their writes share a bank.
-INLINE void widen_page(u32 page, int lane) {
+INLINE void widen_blocks(u32 source, u32 target, int lane) {
   const u32 piece = lane % 4 + lane / 8 % 2 * 4, first_key = lane / 16 * 2 ^ lane / 4 % 2 * 5;
   uint4 codes[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) codes[i] = shared_at<uint4>(page + i / 2 * 1024 + swizzled(first_key ^ i % 2, piece));
+  for (int i = 0; i < 4; ++i) codes[i] = shared_at<uint4>(source + i / 2 * 1024 + swizzled(first_key ^ i % 2, piece));
   __syncwarp();
 #pragma unroll
-  for (int i = 0; i < 4; ++i)
-    widen_to(page + i / 2 * GROUP_BYTES + piece_offset(first_key ^ i % 2, 2 * piece), codes[i]);
+  for (int i = 0; i < 4; ++i) widen_to(target + i / 2 * 2048 + piece_offset(first_key ^ i % 2, 2 * piece), codes[i]);
+}
+
+// Codes fill the first half of their page. The last go first, so that none is overwritten before it is read.
+INLINE void widen_page(u32 page, int lane) {
+  if (WIDE) widen_blocks(page + 2048, page + 4096, lane);
+  widen_blocks(page, page, lane);
 }
 
 INLINE void widen_slots(u32 base, int widener, int lane) {
@@ -194,8 +205,8 @@ class Consumer {
   const float softmax_scale;
   const float* const cache_scales;
 
-  u32 queries[SIZE / 16][4], weights[KEYS / 16][4];
-  float scores[KEYS / 2], out[SIZE / 2], best[2], total[2], scale;
+  u32 queries[WIDE ? 1 : SIZE / 16][4], weights[KEYS / 16][4];
+  float scores[KEYS / 2], out[PARTS][COLUMNS / 2], best[2], total[2], scale;
   Slot slot;
   u32 tile_parity = 0;
 
@@ -211,11 +222,7 @@ class Consumer {
   INLINE void wait_for_turn() const { asm volatile("bar.sync %0, 256;" ::"r"(1 + warp / 4) : "memory"); }
   INLINE void end_turn() const { asm volatile("bar.arrive %0, 256;" ::"r"(2 - warp / 4) : "memory"); }
 
-  INLINE Tile take_tile() {
-    wait_barrier(base + TILE_FULL, tile_parity);
-    tile_parity ^= 1;
-    Tile tile = shared_at<Tile>(TILE);
-    tile.runs = __shfl_sync(~0u, tile.runs, 0);  // so that the compiler keeps descriptors in uniform registers
+  INLINE void read_queries() {
     const u32 row = base + QUERIES + (16 * warp + lane % 16) * 128;
 #pragma unroll
     for (int i = 0; i < SIZE / 16; ++i)
@@ -224,6 +231,33 @@ class Consumer {
     if (lane == 0) arrive(base + TILE_EMPTY);
 #pragma unroll
     for (int i = 0; i < SIZE / 4; ++i) queries[i / 4][i % 4] = as_operands(queries[i / 4][i % 4]);
+  }
+
+  // A warp turns its rows into float16 in place. The warpgroup meets in `wait_for_turn` before it multiplies them.
+  INLINE void convert_queries() const {
+#pragma unroll 1
+    for (int half = 0; half < HALVES; ++half) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        uint4& pairs = shared_at<uint4>(QUERIES + (half * ROWS + 16 * warp + 4 * i) * 128 + 16 * lane);
+        pairs = {as_operands(pairs.x), as_operands(pairs.y), as_operands(pairs.z), as_operands(pairs.w)};
+      }
+    }
+    fence_async_proxy();
+  }
+
+  // After the scores of a run. A tile's final run is the one with its first visible key.
+  INLINE void release_queries(const Tile& tile, int first_key) const {
+    if (WIDE && lane == 0 && first_key <= first_visible(tile.position)) arrive(base + TILE_EMPTY);
+  }
+
+  INLINE Tile take_tile() {
+    wait_barrier(base + TILE_FULL, tile_parity);
+    tile_parity ^= 1;
+    Tile tile = shared_at<Tile>(TILE);
+    tile.runs = __shfl_sync(~0u, tile.runs, 0);  // so that the compiler keeps descriptors in uniform registers
+    if constexpr (!WIDE) read_queries();
+    else if (FP8_CACHE && BFLOAT16) convert_queries();
     scale = FP8_CACHE ? softmax_scale * tile.key_scale : softmax_scale;
     return tile;
   }
@@ -244,8 +278,15 @@ class Consumer {
     const u64 first = describe_rows(keys, GROUP_BYTES);
     open_multiplies();
 #pragma unroll
-    for (int i = 0; i < SIZE / 16; ++i)
-      start_multiply<false>(scores, queries[i], first + (i / 4 * 1024 + i % 4 * 32) / 16, i > 0);
+    for (int i = 0; i < SIZE / 16; ++i) {
+      const u64 right = first + (i / 4 * 1024 + i % 4 * 32) / 16;
+#if SIZE > 128
+      const u64 own_queries = describe_rows(base + QUERIES + warp / 4 * 64 * 128);
+      start_multiply(scores, own_queries + (i / 4 * ROWS * 128 + i % 4 * 32) / 16, right, i > 0);
+#else
+      start_multiply<false>(scores, queries[i], right, i > 0);
+#endif
+    }
     close_multiplies();
   }
 
@@ -253,8 +294,17 @@ class Consumer {
     const u64 first = describe_transposed(values, GROUP_BYTES);
     open_multiplies();
 #pragma unroll
-    for (int i = 0; i < KEYS / 16; ++i) start_multiply<true>(out, weights[i], first + i * PAGE_BYTES / 16, true);
+    for (int i = 0; i < KEYS / 16; ++i) {
+#pragma unroll
+      for (int part = 0; part < PARTS; ++part)
+        start_multiply<true>(out[part], weights[i], first + (i * PAGE_BYTES + part * 2048) / 16, true);
+    }
     close_multiplies();
+  }
+
+  INLINE void wait_for_out() {
+    wait_for_sum<0>(out[0]);
+    if (WIDE) pin(out[PARTS - 1]);
   }
 
   INLINE void mask(const Tile& tile, int first_key) {
@@ -321,71 +371,81 @@ class Consumer {
     end_turn();
     wait_for_sum<1>(scores);
     release(key_slot);
+    release_queries(tile, first_key);
     mask(tile, first_key);
     float decay[2];
     const bool moves = exponentiate<FIRST>(decay);
     // This barrier has long been passed. But the assembler would move the wait for `out` above the exponentials,
     // and cannot move it above a branch that depends on them.
     wait_barrier(base + FULL + 8 * value_slot.index, value_slot.parity ^ (total[0] + total[1] < 0));
-    wait_for_sum<0>(out);
+    wait_for_out();
     release(value_slot);
     round_weights();
     if (!FIRST && moves) {
 #pragma unroll
-      for (int i = 0; i < SIZE / 2; ++i) out[i] *= decay[i / 2 % 2];
+      for (int i = 0; i < SIZE / 2; ++i) out[i / (COLUMNS / 2)][i % (COLUMNS / 2)] *= decay[i / 2 % 2];
     }
   }
 
   INLINE void clear_out() {
 #pragma unroll
-    for (int i = 0; i < SIZE / 2; ++i) out[i] = 0;
+    for (int i = 0; i < SIZE / 2; ++i) out[i / (COLUMNS / 2)][i % (COLUMNS / 2)] = 0;
   }
 
-  // Each warp sends its own 16 rows through shared memory, so that they leave in whole sectors.
   INLINE void store(const Tile& tile, const float (&totals)[2], u8* target, float* target_scales) {
     const float value_scale = FP8_CACHE ? __ldg(cache_scales + KV_HEADS + tile.kv_head) : 1;
     const float inverse[2] = {value_scale * inverse_or_zero(sum_across<1, 2>(totals[0])),
                               value_scale * inverse_or_zero(sum_across<1, 2>(totals[1]))};
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part) store_part(tile, part, inverse, target, target_scales);
+  }
+
+  // Each warp sends its own 16 rows through shared memory, so that they leave in whole sectors.
+  INLINE void store_part(const Tile& tile, int part, const float (&inverse)[2], u8* target, float* target_scales) {
+    const float(&sums)[COLUMNS / 2] = out[part];
     const u32 rows = OUT_ROWS + 16 * warp * OUT_ROW_BYTES, own = rows + lane % 16 * OUT_ROW_BYTES;
     __syncwarp();
 #pragma unroll
-    for (int column = 0; column < SIZE; column += 16) {
+    for (int column = 0; column < COLUMNS; column += 16) {
       u32 pairs[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        pairs[i] = round_pair(out[column / 2 + 2 * i] * inverse[i % 2], out[column / 2 + 2 * i + 1] * inverse[i % 2]);
+        pairs[i] = round_pair(sums[column / 2 + 2 * i] * inverse[i % 2], sums[column / 2 + 2 * i + 1] * inverse[i % 2]);
       store_matrices(base + own + 2 * column + lane / 16 * 16, pairs);
     }
     __syncwarp();
 
     const i64 first_head = (i64(tile.token) * KV_HEADS + tile.kv_head) * SHARE;
-    const auto head_of = [&](u32 row) { return first_head + (row / SHARE * KV_HEADS * SHARE + row % SHARE); };
+    // Where a row's part lies in the result, in units of COLUMNS values.
+    const auto place_of = [&](u32 row) {
+      return (first_head + (row / SHARE * KV_HEADS * SHARE + row % SHARE)) * PARTS + part;
+    };
     if (QUANTIZED) {
       // Two lanes to a row, which take 16 values in turn. Heads of 64 share a group with their neighbour.
       const u32 row = 16 * warp + lane % 16;
-      u32 pairs[SIZE / 4];
+      u32 pairs[COLUMNS / 4];
 #pragma unroll
-      for (int i = 0; i < SIZE / 16; ++i)
+      for (int i = 0; i < COLUMNS / 16; ++i)
         reinterpret_cast<uint4*>(pairs)[i] =
             *reinterpret_cast<const uint4*>(shared + own + i / 2 * 64 + lane / 16 * 32 + i % 2 * 16);
       const float largest = largest_across<16, 16>(largest_magnitude(pairs));
       const Encoder encoder(SIZE == 64 ? largest_across<1, 1>(largest) : largest);
       if (row >= tile.tokens * SHARE) return;
-      if (lane < 16 && row * SIZE % 128 == 0) target_scales[head_of(row) / (128 / SIZE)] = encoder.scale;
+      if (lane < 16 && row * SIZE % 128 == 0) target_scales[place_of(row) / (128 / COLUMNS)] = encoder.scale;
 #pragma unroll
-      for (int i = 0; i < SIZE / 32; ++i) {
+      for (int i = 0; i < COLUMNS / 32; ++i) {
         const auto codes = [&](int j) { return encoder.four_codes(pairs[8 * i + 2 * j], pairs[8 * i + 2 * j + 1]); };
-        reinterpret_cast<uint4*>(target + head_of(row) * SIZE)[2 * i + lane / 16] =
+        reinterpret_cast<uint4*>(target + place_of(row) * COLUMNS)[2 * i + lane / 16] =
             {codes(0), codes(1), codes(2), codes(3)};
       }
     } else {
-      constexpr int PIECES = SIZE / 8;
+      constexpr int PIECES = COLUMNS / 8;
 #pragma unroll
       for (int i = 0; i < PIECES / 2; ++i) {
         const u32 row = 32 / PIECES * i + lane / PIECES, piece = lane % PIECES;
         const uint4 values = *reinterpret_cast<const uint4*>(shared + rows + row * OUT_ROW_BYTES + 16 * piece);
         if (16 * warp + row < tile.tokens * SHARE)
-          reinterpret_cast<uint4*>(target + head_of(16 * warp + row) * 2 * SIZE)[piece] = values;
+          reinterpret_cast<uint4*>(target + place_of(16 * warp + row) * 2 * COLUMNS)[piece] = values;
       }
     }
   }
@@ -404,6 +464,7 @@ class Consumer {
     end_turn();
     wait_for_sum<0>(scores);
     release(slot);
+    release_queries(tile, tile.last_key);
     slot = slot.next();
     mask(tile, tile.last_key);
     float decay[2];
@@ -424,7 +485,7 @@ class Consumer {
         step<true>(next, next.last_key, tile.length - first_key, unseen);
       } else {
         start_values(wait_for_values(tile.length - first_key, unseen));
-        wait_for_sum<0>(out);
+        wait_for_out();
       }
       store(tile, totals, target, target_scales);
       if (!next.runs) return;
