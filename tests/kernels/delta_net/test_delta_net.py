@@ -4,8 +4,11 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from eightfold.kernels.delta_net.op import CAUSAL_CONV, DELTA_RULE, DeltaProblem
+from eightfold.kernels.delta_net.state import StateBatch
+from eightfold.kernels.delta_net.triton import _ChunkTile
 from tests.support.kernels import assert_agrees, inputs
 
 pytestmark = pytest.mark.slow
@@ -38,6 +41,33 @@ def test_more_prefills_than_the_chunked_kernel_has_programs_for(device):
     problem = DeltaProblem(dtype=torch.float32, **SHAPES["small"], decode_only=False)
     with mock.patch("eightfold.kernels.delta_net.triton._CHUNKED_SEQUENCES", 2):
         assert_agrees(DELTA_RULE, problem, device, tokens=24)
+
+
+def test_hoppers_chunks_of_64_in_float32(device):
+    """Chunks start anywhere in a tile of rows, and several sequences start in one."""
+    if device.is_gpu:
+        pytest.skip("only the interpreter has room for these tiles in float32")
+    problem = DeltaProblem(dtype=torch.float32, **SHAPES["usual"], decode_only=False)
+    tile = _ChunkTile(64, 64, 4, 3, torch.float32, "ieee")
+    with mock.patch("eightfold.kernels.delta_net.triton._chunk_tile", lambda *_: tile):
+        for tokens in (24, 333):
+            assert_agrees(DELTA_RULE, problem, device, tokens=tokens)
+
+
+def test_prefills_behind_hundreds_of_sequences_without_rows(device):
+    problem = DeltaProblem(dtype=torch.float32, **SHAPES["small"], decode_only=False)
+    qkv, ba, decay, matrices, batch, key_size = inputs(DELTA_RULE, problem, 40, device)
+    pads = zip(batch, (0, -1, -1), strict=True)
+    batch = StateBatch(*(F.pad(column, (254, 0), value=value) for column, value in pads))
+    assert_agrees(DELTA_RULE, problem, device, arguments=(qkv, ba, decay, matrices, batch, key_size))
+
+
+@pytest.mark.parametrize("value_heads", [32, 48])
+def test_the_delta_rule_at_full_width(value_heads, gpu, half):
+    shape = {"key_heads": 16, "value_heads": value_heads, "key_size": 128, "value_size": 128, "conv_size": 4}
+    problem = DeltaProblem(dtype=half, **shape, decode_only=False)
+    for tokens in (2, 67, 700):
+        assert_agrees(DELTA_RULE, problem, gpu, tokens=tokens)
 
 
 @pytest.mark.parametrize("rate", [0.0, 300.0])

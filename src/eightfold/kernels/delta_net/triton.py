@@ -1,8 +1,9 @@
-"""Gated DeltaNet in Triton: the convolution, and two kernels for the delta rule.
+"""Gated DeltaNet in Triton: the convolution, and three kernels for the delta rule.
 
-The recurrent kernel takes sequences with one token, and the chunked kernel takes the rest. Each column of a
-head's state depends on no other, so a program owns a few columns and keeps them in registers. Grids depend on
-the padded batch alone; rows and pages are read on the device.
+The recurrent kernel takes sequences with one token. The rest go in chunks: one kernel solves all chunks side
+by side, and another carries the state through them in order. Each column of a head's state depends on no
+other, so a program owns a few columns and keeps them in registers. Grids depend on the padded batch alone;
+rows and pages are read on the device.
 """
 
 from typing import NamedTuple
@@ -22,8 +23,8 @@ _L2_EPS = tl.constexpr(L2_EPS)
 _CONV_CHANNELS = 256  # for each program
 _CONV_TOKENS_PER_SPLIT = 256
 _CONV_MAX_SPLITS = 8
-_CHUNK_TOKENS = 16  # with 32, keys of 128 spill registers even on Hopper
-# A padded step lists hundreds of sequences, and few of them are prefills. So the chunked kernel has programs
+_SEQUENCES_AT_ONCE = tl.constexpr(256)
+# A padded step lists hundreds of sequences, and few of them are prefills. So `_scan_chunks` has programs
 # for only this many, and each goes through several.
 _CHUNKED_SEQUENCES = 8
 
@@ -131,11 +132,61 @@ def build_conv(problem: DeltaProblem, device: Device) -> Run:
 
 
 @triton.jit
-def _load_tokens(
-    QKV: tl.tensor,
+def _inverse_lengths(rows: tl.tensor) -> tl.tensor:
+    return tl.rsqrt(tl.sum(rows * rows, axis=1) + _L2_EPS)
+
+
+@triton.jit
+def _load_gates(
     BA: tl.tensor,
     Rate: tl.tensor,
     Bias: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    head: tl.tensor,
+    HEADS: tl.constexpr,
+) -> tl.tuple:
+    """Each token's strength and log of decay. Both are zero where not `live`, so the state stays."""
+    B = BA + row * (2 * HEADS) + head
+    b = tl.load(B, mask=live, other=0.0).to(tl.float32)
+    a = tl.load(B + HEADS, mask=live, other=0.0).to(tl.float32) + tl.load(Bias + head)
+    # Softplus. For a small x, log(1 + x) would lose most of its digits.
+    x = tl.exp(-tl.abs(a))
+    softplus = tl.maximum(a, 0.0) + tl.where(x < 0.01, x * (1 - x * (0.5 - x / 3)), tl.log(1 + x))
+    return tl.where(live, tl.sigmoid(b), 0.0), tl.where(live, -tl.load(Rate + head) * softplus, 0.0)
+
+
+@triton.jit
+def _load_q_and_k(
+    QKV: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    head: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    KEY_DIMS: tl.constexpr,
+    OPERAND: tl.constexpr,
+) -> tl.tuple:
+    """One head's q and k as rows, zero where not `live`. They are not scaled, so nothing is rounded."""
+    KEY_WIDTH: tl.constexpr = KEY_HEADS * KEY_SIZE
+    dim = tl.arange(0, KEY_DIMS)[None, :]
+    Q = (
+        QKV
+        + row[:, None] * (2 * KEY_WIDTH + HEADS * VALUE_SIZE)
+        + head // (HEADS // KEY_HEADS) * KEY_SIZE
+        + dim
+    )
+    mask = live[:, None] & (dim < KEY_SIZE)
+    return tl.load(Q, mask=mask, other=0.0).to(OPERAND), tl.load(Q + KEY_WIDTH, mask=mask, other=0.0).to(
+        OPERAND
+    )
+
+
+@triton.jit
+def _load_v(
+    QKV: tl.tensor,
     row: tl.tensor,
     live: tl.tensor,
     head: tl.tensor,
@@ -144,31 +195,10 @@ def _load_tokens(
     HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
-    KEY_DIMS: tl.constexpr,
-) -> tl.tuple:
-    """One head's q, k and some columns of v, as rows, and each token's strength and log of decay.
-
-    All are float32, and zero where not `live`. Such a token leaves the state as it is.
-    """
-    KEY_WIDTH: tl.constexpr = KEY_HEADS * KEY_SIZE
-    Row = QKV + row[:, None] * (2 * KEY_WIDTH + HEADS * VALUE_SIZE)
-    dim = tl.arange(0, KEY_DIMS)[None, :]
-    Q = Row + head // (HEADS // KEY_HEADS) * KEY_SIZE + dim
-    is_key = live[:, None] & (dim < KEY_SIZE)
-    q = tl.load(Q, mask=is_key, other=0.0).to(tl.float32)
-    k = tl.load(Q + KEY_WIDTH, mask=is_key, other=0.0).to(tl.float32)
-    q *= tl.rsqrt((tl.sum(q * q, axis=1) + _L2_EPS) * KEY_SIZE)[:, None]
-    k *= tl.rsqrt(tl.sum(k * k, axis=1) + _L2_EPS)[:, None]
-    V = Row + 2 * KEY_WIDTH + head * VALUE_SIZE + column[None, :]
-    v = tl.load(V, mask=live[:, None] & (column < VALUE_SIZE)[None, :], other=0.0).to(tl.float32)
-
-    B = BA + row * (2 * HEADS) + head
-    b = tl.load(B, mask=live, other=0.0).to(tl.float32)
-    a = tl.load(B + HEADS, mask=live, other=0.0).to(tl.float32) + tl.load(Bias + head)
-    # Softplus. For a small x, log(1 + x) would lose most of its digits.
-    x = tl.exp(-tl.abs(a))
-    softplus = tl.maximum(a, 0.0) + tl.where(x < 0.01, x * (1 - x * (0.5 - x / 3)), tl.log(1 + x))
-    return q, k, v, tl.where(live, tl.sigmoid(b), 0.0), tl.where(live, -tl.load(Rate + head) * softplus, 0.0)
+) -> tl.tensor:
+    FIRST: tl.constexpr = 2 * KEY_HEADS * KEY_SIZE
+    V = QKV + row[:, None] * (FIRST + HEADS * VALUE_SIZE) + FIRST + head * VALUE_SIZE + column[None, :]
+    return tl.load(V, mask=live[:, None] & (column < VALUE_SIZE)[None, :], other=0.0)
 
 
 @triton.jit
@@ -222,10 +252,12 @@ def _recurrent(
     Source, readable = _state_tile(Matrices, source, head, column, HEADS, KEY_SIZE, VALUE_SIZE, KEY_DIMS)
     state = tl.load(Source, mask=readable, other=0.0)
     row = first_row.to(tl.int64) + tl.arange(0, 1)
-    q, k, v, strength, log_decay = _load_tokens(
-        QKV, BA, Rate, Bias, row, row >= 0, head, column, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, KEY_DIMS
-    )
-    k = tl.trans(k)
+    live = row >= 0
+    q, k = _load_q_and_k(QKV, row, live, head, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, KEY_DIMS, tl.float32)
+    v = _load_v(QKV, row, live, head, column, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE).to(tl.float32)
+    strength, log_decay = _load_gates(BA, Rate, Bias, row, live, head, HEADS)
+    q *= (_inverse_lengths(q) * KEY_SIZE**-0.5)[:, None]
+    k = tl.trans(k * _inverse_lengths(k)[:, None])
     state *= tl.exp(log_decay)[:, None]
     state += k * (strength[:, None] * (v - tl.sum(k * state, axis=0)[None, :]))
     out = tl.sum(tl.trans(q) * state, axis=0)
@@ -255,48 +287,108 @@ def _invert(lower: tl.tensor, LEVELS: tl.constexpr, PRECISION: tl.constexpr) -> 
 
 
 @triton.jit
-def _advance_chunk(
-    state: tl.tensor,
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    strength: tl.tensor,
-    log_decay: tl.tensor,
-    LEVELS: tl.constexpr,
-    PRECISION: tl.constexpr,
+def _prefills_in(
+    QueryStart: tl.tensor, sequences: tl.tensor, first_row: tl.tensor, stop_row: tl.tensor
 ) -> tl.tuple:
-    """The outputs of a chunk of tokens, and the state after it.
+    """A range of sequences that includes all those with several tokens and a row in this range."""
+    first = sequences
+    stop = sequences * 0
+    for base in range(0, sequences, _SEQUENCES_AT_ONCE):
+        sequence = base + tl.arange(0, _SEQUENCES_AT_ONCE)
+        starts = tl.load(QueryStart + sequence, mask=sequence < sequences, other=0)
+        stops = tl.load(QueryStart + sequence + 1, mask=sequence < sequences, other=0)
+        found = (stops - starts > 1) & (starts < stop_row) & (stops > first_row)
+        first = tl.minimum(first, tl.min(tl.where(found, sequence, sequences), axis=0))
+        stop = tl.maximum(stop, tl.max(tl.where(found, sequence + 1, 0), axis=0))
+    return first, stop
 
-    Token i adds k[i]' u[i] to the state. Its update u[i] depends linearly on the chunk's earlier updates, so
-    one triangular system gives them all.
-    """
-    i = tl.arange(0, q.shape[0])[:, None]
-    j = tl.arange(0, q.shape[0])[None, :]
-    # Each span of decays is summed on its own, since a difference of two running sums would cancel.
-    after = tl.where(i > j, log_decay[:, None], 0.0)
-    between = tl.where(i >= j, tl.exp(tl.cumsum(after, axis=0)), 0.0)  # from token j to token i
-    from_start = tl.exp(tl.sum(tl.where(i >= j, log_decay[None, :], 0.0), axis=1))[:, None]
-    to_end = tl.exp(tl.sum(after, axis=0))[:, None]
 
-    overlaps = tl.dot(k, tl.trans(k), input_precision=PRECISION)
-    inverse = _invert(tl.where(i > j, strength[:, None] * between * overlaps, 0.0), LEVELS, PRECISION)
-    recalled = from_start * tl.dot(k, state, input_precision=PRECISION)
-    updates = tl.dot(inverse, strength[:, None] * (v - recalled), input_precision=PRECISION)
-
-    scores = between * tl.dot(q, tl.trans(k), input_precision=PRECISION)
-    out = from_start * tl.dot(q, state, input_precision=PRECISION)
-    out = tl.dot(scores, updates, out, input_precision=PRECISION)
-    state *= tl.exp(tl.sum(log_decay, axis=0))
-    return out, tl.dot(tl.trans(k), to_end * updates, state, input_precision=PRECISION)
+@triton.jit
+def _decays(log_decay: tl.tensor) -> tl.tuple:
+    """The decay to token i from token j, to each token from the chunk's start, and from each to its end."""
+    # A difference of two running sums would cancel. So multiples of 1/256, whose sums are exact, are summed
+    # apart from the small rest. The floor keeps them exact, and e^-100 is as good as zero.
+    log_decay = tl.where(log_decay < -100.0, -100.0, log_decay)
+    coarse = tl.ceil(log_decay * 256) / 256
+    fine = log_decay - coarse
+    coarse_sums = tl.cumsum(coarse, axis=0)
+    fine_sums = tl.cumsum(fine, axis=0)
+    spans = (coarse_sums[:, None] - coarse_sums[None, :]) + (fine_sums[:, None] - fine_sums[None, :])
+    token = tl.arange(0, log_decay.shape[0])
+    between = tl.exp(tl.where(token[:, None] >= token[None, :], spans, -float("inf")))
+    to_end = (tl.sum(coarse, axis=0) - coarse_sums) + (tl.sum(fine, axis=0) - fine_sums)
+    return between, tl.exp(coarse_sums + fine_sums), tl.exp(to_end)
 
 
 @for_any_tensor_size
 @triton.jit(do_not_specialize=["sequences"])
-def _chunked(
+def _solve_chunks(
     QKV: tl.tensor,
     BA: tl.tensor,
     Rate: tl.tensor,
     Bias: tl.tensor,
+    Mixes: tl.tensor,
+    Factors: tl.tensor,
+    QueryStart: tl.tensor,
+    sequences: int,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    KEY_DIMS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    LEVELS: tl.constexpr,
+    PRECISION: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """What does not depend on the state, for one head and the chunks that start in TOKENS = 2^LEVELS rows.
+
+    Token i adds k[i]' u[i] to the state. Its update u[i] depends linearly on the chunk's earlier updates, so
+    one triangular system gives them all. For each row and head, `Mixes` gets a row of that system's solution,
+    and the token's scores for the updates. `Factors` gets the four numbers that `_scan_chunks` reads.
+    """
+    pdl_wait(OVERLAP)
+    head = tl.program_id(0) % HEADS
+    own_row = tl.program_id(0) // HEADS * TOKENS
+    token = tl.arange(0, TOKENS)
+    first_sequence, stop_sequence = _prefills_in(QueryStart, sequences, own_row, own_row + TOKENS)
+    for sequence in range(first_sequence, stop_sequence):
+        start = tl.load(QueryStart + sequence)
+        stop = tl.load(QueryStart + sequence + 1)
+        first = start + tl.cdiv(tl.maximum(own_row - start, 0), TOKENS) * TOKENS
+        if (stop - start > 1) & (first < stop):
+            row = (first + token).to(tl.int64)
+            live = row < stop
+            q, k = _load_q_and_k(
+                QKV, row, live, head, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, KEY_DIMS, Mixes.dtype.element_ty
+            )
+            strength, log_decay = _load_gates(BA, Rate, Bias, row, live, head, HEADS)
+            q_scale = _inverse_lengths(q.to(tl.float32)) * KEY_SIZE**-0.5
+            k_scale = _inverse_lengths(k.to(tl.float32))
+            between, from_start, to_end = _decays(log_decay)
+            place = row * HEADS + head
+            tl.store(Factors + 4 * place, from_start * q_scale, mask=live)
+            tl.store(Factors + 4 * place + 1, from_start * k_scale, mask=live)
+            tl.store(Factors + 4 * place + 2, to_end * k_scale, mask=live)
+            tl.store(Factors + 4 * place + 3, from_start, mask=live)
+
+            between *= k_scale[None, :]
+            Mix = Mixes + place[:, None] * (2 * TOKENS) + token[None, :]
+            scores = tl.dot(q, tl.trans(k), input_precision=PRECISION) * between * q_scale[:, None]
+            tl.store(Mix + TOKENS, scores, mask=live[:, None])
+            overlaps = (
+                tl.dot(k, tl.trans(k), input_precision=PRECISION) * between * (strength * k_scale)[:, None]
+            )
+            inverse = _invert(tl.where(token[:, None] > token[None, :], overlaps, 0.0), LEVELS, PRECISION)
+            tl.store(Mix, inverse * strength[None, :], mask=live[:, None])
+
+
+@for_any_tensor_size
+@triton.jit(do_not_specialize=["sequences"])
+def _scan_chunks(
+    QKV: tl.tensor,
+    Mixes: tl.tensor,
+    Factors: tl.tensor,
     Matrices: tl.tensor,
     Out: tl.tensor,
     QueryStart: tl.tensor,
@@ -310,14 +402,20 @@ def _chunked(
     KEY_DIMS: tl.constexpr,
     COLUMNS: tl.constexpr,
     TOKENS: tl.constexpr,
-    LEVELS: tl.constexpr,
+    STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Each program takes COLUMNS of one head's state through a sequence, in chunks of TOKENS = 2^LEVELS."""
+    """Each program takes COLUMNS of one head's state through a sequence, a chunk of TOKENS at a time.
+
+    The state, the updates and the outputs are transposed. So each dot's result is the left operand of the
+    next, and stays in registers. Every right operand is loaded ahead.
+    """
     pdl_wait(OVERLAP)
+    OPERAND: tl.constexpr = Mixes.dtype.element_ty
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     head = tl.program_id(1)
+    token = tl.arange(0, TOKENS)
     for sequence in range(tl.program_id(2), sequences, tl.num_programs(2)):
         start = tl.load(QueryStart + sequence)
         stop = tl.load(QueryStart + sequence + 1)
@@ -326,47 +424,61 @@ def _chunked(
             Source, readable = _state_tile(
                 Matrices, source, head, column, HEADS, KEY_SIZE, VALUE_SIZE, KEY_DIMS
             )
-            state = tl.load(Source, mask=readable, other=0.0)
-            for first in range(start, stop, TOKENS):
-                row = (first + tl.arange(0, TOKENS)).to(tl.int64)
+            state = tl.trans(tl.load(Source, mask=readable, other=0.0))
+            for first in tl.range(start, stop, TOKENS, num_stages=STAGES):
+                row = (first + token).to(tl.int64)
                 live = row < stop
-                q, k, v, strength, log_decay = _load_tokens(
-                    QKV,
-                    BA,
-                    Rate,
-                    Bias,
-                    row,
-                    live,
-                    head,
-                    column,
-                    KEY_HEADS,
-                    HEADS,
-                    KEY_SIZE,
-                    VALUE_SIZE,
-                    KEY_DIMS,
+                q, k = _load_q_and_k(
+                    QKV, row, live, head, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, KEY_DIMS, OPERAND
                 )
-                out, state = _advance_chunk(state, q, k, v, strength, log_decay, LEVELS, PRECISION)
-                Rows = Out + (row[:, None] * HEADS + head) * VALUE_SIZE + column[None, :]
-                tl.store(Rows, out, mask=live[:, None] & (column < VALUE_SIZE)[None, :])
+                v = _load_v(QKV, row, live, head, column, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE)
+                place = row * HEADS + head
+                Mix = Mixes + place[:, None] * (2 * TOKENS) + token[None, :]
+                solution = tl.load(Mix, mask=live[:, None], other=0.0)
+                scores = tl.load(Mix + TOKENS, mask=live[:, None], other=0.0)
+                q_from_start = tl.load(Factors + 4 * place, mask=live, other=0.0)[None, :]
+                k_from_start = tl.load(Factors + 4 * place + 1, mask=live, other=0.0)[None, :]
+                k_to_end = tl.load(Factors + 4 * place + 2, mask=live, other=0.0)[None, :]
+                last_row = (tl.minimum(first + TOKENS, stop) - 1).to(tl.int64)
+                kept = tl.load(Factors + 4 * (last_row * HEADS + head) + 3)
+
+                rounded = state.to(OPERAND)
+                recalled = k_from_start * tl.dot(rounded, tl.trans(k), input_precision=PRECISION)
+                out = q_from_start * tl.dot(rounded, tl.trans(q), input_precision=PRECISION)
+                # Two dots for v - recalled. Outside a dot, v would wait its turn in registers, and spill.
+                solution = tl.trans(solution)
+                updates = tl.dot(tl.trans(v.to(OPERAND)), solution, input_precision=PRECISION)
+                updates = tl.dot((-recalled).to(OPERAND), solution, updates, input_precision=PRECISION)
+                out = tl.dot(updates.to(OPERAND), tl.trans(scores), out, input_precision=PRECISION)
+                state = tl.dot((updates * k_to_end).to(OPERAND), k, state * kept, input_precision=PRECISION)
+                Rows = Out + place[:, None] * VALUE_SIZE + column[None, :]
+                is_value = live[:, None] & (column < VALUE_SIZE)[None, :]
+                tl.store(Rows, tl.trans(out.to(Out.dtype.element_ty)), mask=is_value)
             target = tl.load(Targets + sequence)
             Target, writable = _state_tile(
                 Matrices, target, head, column, HEADS, KEY_SIZE, VALUE_SIZE, KEY_DIMS
             )
-            tl.store(Target, state, mask=writable)
+            tl.store(Target, tl.trans(state), mask=writable)
 
 
 class _ChunkTile(NamedTuple):
+    tokens: int
     columns: int
     warps: int
-    precision: str
+    stages: int
+    operand: torch.dtype  # of the dots; the state itself is always float32
+    precision: str  # of the dots on float32
 
 
 def _chunk_tile(problem: DeltaProblem, device: Device) -> _ChunkTile:
-    """The dots take float32, as the state may be beyond float16's range, and bfloat16 would blur it."""
+    """No dot takes float16, as the state may be beyond its range."""
+    if device.capability == 90 and problem.dtype == torch.bfloat16 and 64 <= problem.key_size <= 128:
+        return _ChunkTile(64, 64, 4, 3, torch.bfloat16, "tf32")
+    # With 32 tokens in float32, keys of 128 spill registers.
     if device.capability >= 80 and problem.dtype != torch.float32:
-        return _ChunkTile(32, 4, "tf32")
+        return _ChunkTile(16, 32, 4, 1, torch.float32, "tf32")
     # On NVIDIA GPUs these dots become plain multiply-adds, which spill registers on larger tiles.
-    return _ChunkTile(16, 8 if device.vendor == "nvidia" else 4, "ieee")
+    return _ChunkTile(16, 16, 8 if device.vendor == "nvidia" else 4, 1, torch.float32, "ieee")
 
 
 def build_rule(problem: DeltaProblem, device: Device) -> Run:
@@ -379,30 +491,46 @@ def build_rule(problem: DeltaProblem, device: Device) -> Run:
         "KEY_DIMS": max(next_power_of_two(problem.key_size), 16),
     }
     tile = _chunk_tile(problem, device)
+    chunked = {
+        **shape,
+        "TOKENS": tile.tokens,
+        "PRECISION": tile.precision,
+        "num_warps": tile.warps,
+        "num_stages": 1,
+        **overlapping(device),
+    }
     decode_columns = 32  # 128 bytes of each row of the state
 
     def run(
         qkv: Tensor, ba: Tensor, decay: Decay, matrices: Tensor, batch: StateBatch, key_size: int
     ) -> Tensor:
-        out = qkv.new_empty((len(qkv), problem.value_width))
-        shared = qkv, ba, *decay, matrices, out, *batch
+        rows = len(qkv)
+        out = qkv.new_empty((rows, problem.value_width))
         sequences = len(batch.sources)
         _recurrent[cdiv(problem.value_size, decode_columns), heads, sequences](
-            *shared, **shape, COLUMNS=decode_columns, **overlapping(device)
+            qkv, ba, *decay, matrices, out, *batch, **shape, COLUMNS=decode_columns, **overlapping(device)
         )
-        if not problem.decode_only:
-            _chunked[cdiv(problem.value_size, tile.columns), heads, min(sequences, _CHUNKED_SEQUENCES)](
-                *shared,
-                sequences,
-                **shape,
-                COLUMNS=tile.columns,
-                TOKENS=_CHUNK_TOKENS,
-                LEVELS=_CHUNK_TOKENS.bit_length() - 1,
-                PRECISION=tile.precision,
-                num_warps=tile.warps,
-                num_stages=1,
-                **overlapping(device),
-            )
+        if problem.decode_only:
+            return out
+
+        mixes = qkv.new_empty((rows, heads, 2, tile.tokens), dtype=tile.operand)
+        factors = qkv.new_empty((rows, heads, 4), dtype=torch.float32)
+        levels = tile.tokens.bit_length() - 1
+        _solve_chunks[(cdiv(rows, tile.tokens) * heads,)](
+            qkv, ba, *decay, mixes, factors, batch.query_start, sequences, LEVELS=levels, **chunked
+        )
+        _scan_chunks[cdiv(problem.value_size, tile.columns), heads, min(sequences, _CHUNKED_SEQUENCES)](
+            qkv,
+            mixes,
+            factors,
+            matrices,
+            out,
+            *batch,
+            sequences,
+            COLUMNS=tile.columns,
+            STAGES=tile.stages,
+            **chunked,
+        )
         return out
 
     return run
