@@ -149,7 +149,8 @@ def problems(dtype):
     yield ROUTE, replace(route, tokens=BUCKETS[-1])
     yield NORM_ROUTE, NormRouteProblem(**vars(replace(route, tokens=BUCKETS[1])))
     grouped = GroupedProblem(**vars(block), experts=128, top_k=8, x_per_token=True, weighted=True)
-    yield from ((GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[index])) for index in (1, 7))
+    early = replace(grouped, constant_weight=True, early_routes=True)
+    yield from ((GROUPED_LINEAR, replace(early, tokens=BUCKETS[index])) for index in (1, 7))
     yield GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[5], block=None)
     coded = {"block": (1, 64), "table": TABLES["nf4"]}
     for index in (1, 7):

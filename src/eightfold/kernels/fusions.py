@@ -8,8 +8,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from eightfold.dispatch import Op, Plan, Problem
+from eightfold.dispatch import Device, Op, Plan, Problem
 from eightfold.dispatch.chain import Chain, Fusion, Names, Node, Rules, Stage
+from eightfold.dispatch.registry import candidates
 from eightfold.kernels.attention.fused import ROPE_ATTENTION, RopeAttentionProblem
 from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE, AttentionProblem
 from eightfold.kernels.attention.rope.op import ROPE_CACHE, RopeProblem
@@ -164,6 +165,16 @@ FUSIONS = (
     Fusion((ROPE_CACHE, ATTENTION), _rope_attention),
     Fusion((ADD_NORM, ROUTE), _norm_route),
 )
+
+
+def waits_for_routes(gate_up: Stage, device: Device) -> bool:
+    """Whether the routes are sure to be final before any kernel after this grouped GEMM starts.
+
+    Every built-in kernel sees to that, alone or fused. A registered kernel makes no such promise.
+    """
+    ops = GROUPED_LINEAR, GROUPED_GATED_LINEAR, GROUPED_GATED_LINEAR_QUANTIZE
+    registered = [kernel for op in ops for kernel in candidates(op) if kernel.third_party]
+    return gate_up.op in ops and all(kernel.objections(gate_up.problem, device) for kernel in registered)
 
 
 def bind_chain(plan: Plan, nodes: Sequence[Node], inputs: Names, output: str) -> Chain:

@@ -11,6 +11,7 @@ from eightfold.checkpoint.weight import LazyWeight
 from eightfold.dispatch import Bucket
 from eightfold.dispatch.chain import Call, Node, Stage
 from eightfold.kernels.common.fp8 import Quantized
+from eightfold.kernels.fusions import waits_for_routes
 from eightfold.kernels.gates.op import ROW_GATE, GateProblem
 from eightfold.kernels.gemm.four_bit.op import GROUPED_LINEAR_4BIT, GroupedFourBitProblem
 from eightfold.kernels.moe.op import COMBINE, GROUPED_LINEAR, CombineProblem, GroupedProblem
@@ -114,6 +115,7 @@ class ExpertsLinear:
             x_per_token=is_first,
             # The first projection is linear, so weighing its result is the same as weighing its input.
             weighted=is_first if config.weigh_input else not is_first,
+            constant_weight=True,
         )
         if weight.table:
             self._op = GROUPED_LINEAR_4BIT
@@ -125,8 +127,8 @@ class ExpertsLinear:
         self.weight = values.unflatten(0, by_expert)
         self._scale = None if scale is None else scale.unflatten(0, by_expert)
 
-    def stage(self, bucket: Bucket, source: str, result: str) -> Stage:
-        problem = replace(self._problem, tokens=bucket)
+    def stage(self, bucket: Bucket, source: str, result: str, early_routes: bool = False) -> Stage:
+        problem = replace(self._problem, tokens=bucket, early_routes=early_routes)
         return Stage(self._op, problem, (source, "routes"), (result,), self._arguments)
 
     def _arguments(self, x: Tensor | Quantized, routes: Routes) -> tuple[Any, ...]:
@@ -153,6 +155,7 @@ class MoE:
         expert_parallel: bool,
         router_input: str = "normed",
     ) -> None:
+        self._device = source.device
         self._router_input = router_input
         self.inputs = tuple(dict.fromkeys(("normed", router_input)))
         self.router = Router(source, name, names, hidden, config)
@@ -203,14 +206,15 @@ class MoE:
             gate = GateProblem(dtype=self._combine.dtype, width=self._combine.width)
             shared.append(Stage(ROW_GATE, gate, ("shared", "normed"), ("shared",), self._gate_arguments))
         combined = ("pairs", "other ranks", "shared") if self._shared else ("pairs", "other ranks")
+        gate_up = self.gate_up.stage(bucket, "normed", "gate_up")
         return [
             *self.router.nodes(bucket, self._router_input),
             Call(self._keep_own_experts, ("routes",), ("routes", "other ranks")),
-            self.gate_up.stage(bucket, "normed", "gate_up"),
+            gate_up,
             Stage(
                 SILU_MUL, self._activation, ("gate_up", "other ranks"), ("gated",), self._activation_arguments
             ),
-            self.down.stage(bucket, "gated", "pairs"),
+            self.down.stage(bucket, "gated", "pairs", early_routes=waits_for_routes(gate_up, self._device)),
             *shared,
             Stage(COMBINE, self._combine, combined, ("hidden",), self._combine_arguments),
         ]

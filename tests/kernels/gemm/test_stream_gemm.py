@@ -1,10 +1,12 @@
 """The weight-streaming GEMM, alone and with the norm and the SiLU folded in."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
+import eightfold
 from eightfold.dispatch import Draw
 from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.dispatch.trial.check import check
@@ -20,9 +22,11 @@ from eightfold.kernels.gemm.fused import (
 from eightfold.kernels.gemm.op import LINEAR, bucket_of, linear
 from eightfold.kernels.gemm.sm90.stream_tiles import Form, ranked
 from eightfold.kernels.moe.op import GROUPED_LINEAR, GroupedProblem
-from eightfold.kernels.moe.router.op import sort_pairs
+from eightfold.kernels.moe.router.fused import NORM_ROUTE, NormRouteProblem
+from eightfold.kernels.moe.router.op import Routing, sort_pairs
 from eightfold.kernels.rowwise.op import add_norm
 from tests.support.kernels import assert_agrees, inputs, kernel_named, linear_problem
+from tests.support.stored import plan_on
 
 BF16 = torch.bfloat16
 DENSE = [LINEAR, GATED_LINEAR, NORM_LINEAR, NORM_GATED_LINEAR]
@@ -134,6 +138,52 @@ def test_a_chain_of_overlapping_launches_equals_one_that_waits(m, card):
     assert same_bits(result, expected) and result[0].isfinite().all()
 
 
+@pytest.mark.parametrize("m", [1, 16])
+def test_routes_that_are_read_early_are_this_layers(m, card):
+    """Each layer's routes differ from the last one's, and take their memory."""
+    step = {"dtype": BF16, "tokens": bucket_of(m), "experts": 32}
+    router = NormRouteProblem(**step, width=2048, routing=Routing(8, normalize=True), quantizes=False)
+    shared = {**step, "top_k": 8, "block": (128, 128), "constant_weight": True}
+    first = GroupedProblem(**shared, n=1536, k=2048, x_per_token=True, weighted=False)
+    second = GroupedProblem(**shared, n=2048, k=768, x_per_token=False, weighted=True)
+    route = built(NORM_ROUTE, router, card, "cuda_sm90")
+    gate_up = built(GROUPED_GATED_LINEAR, first, card)
+    x, _, *router_arguments = inputs(NORM_ROUTE, router, m, card)
+    residuals = Draw(0, card.torch).normal(50, m, 2048).mul_(100).to(BF16)
+    first_weight = inputs(GROUPED_GATED_LINEAR, first, m, card)[1:4]
+    second_weight = inputs(GROUPED_LINEAR, second, m, card)[1:4]
+
+    def layers(down, between):
+        results = []
+        for residual in residuals:
+            normed, _, _, routes = route(x, residual, *router_arguments)
+            between()
+            gated = gate_up(normed, *first_weight, routes.order, routes.starts)
+            results.append(down(gated, *second_weight, routes.order, routes.starts, routes.weights))
+        return torch.stack(results)
+
+    expected = layers(built(GROUPED_LINEAR, second, card), torch.cuda.synchronize)
+    early = built(GROUPED_LINEAR, replace(second, early_routes=True), card)
+    assert same_bits(layers(early, torch.cuda.synchronize), expected)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = layers(early, lambda: None)
+    graph.replay()
+    assert same_bits(result, expected) and result.isfinite().all()
+
+
+def test_only_a_second_projection_after_a_built_in_kernel_reads_routes_early(real_configs, own_kernels):
+    def early_by_k():
+        plan = plan_on("h100", real_configs / "qwen3-30b-a3b", hf_overrides={"num_hidden_layers": 1})
+        grouped = [binding.problem for binding in plan if isinstance(binding.problem, GroupedProblem)]
+        return {(problem.k, problem.early_routes) for problem in grouped}
+
+    assert early_by_k() == {(2048, False), (768, True)}
+    op = "grouped_gated_linear"
+    eightfold.register_kernel(op=op, name="mine", run=eightfold.reference(op))
+    assert early_by_k() == {(2048, False), (768, False)}
+
+
 def test_a_weight_that_the_launch_before_writes_is_not_read_early(card):
     """Here that launch's output is the next one's scales, as bytes."""
     problem = linear_problem(1, 4096, 4096, BF16)
@@ -160,11 +210,13 @@ def test_every_tiling_is_one_that_the_kernel_allows(form):
     for _ in range(200):
         tokens = shapes.choice([1, 16, 32, 64, 128] if form.fp8_x else [1, 16])
         n, steps = 16 * round(2 ** shapes.uniform(0, 14)), round(2 ** shapes.uniform(0, 8))
-        for tiling in ranked(linear_problem(tokens, n, 128 * steps, BF16), device, form):
+        problem = linear_problem(tokens, n, 128 * steps, BF16)
+        for tiling in ranked(problem, device, form):
             assert tiling.tokens >= tokens and tiling.rows % (16 if form.gated else 8) == 0
             assert steps % tiling.depth == 0 and steps // tiling.depth >= tiling.splits
             assert tiling.rows * tiling.depth <= 256 and tiling.stages >= 3
             assert tiling.shared_memory(form) <= tiling.launch_shared_memory(device, form) < 116_000
+            assert tiling.pacing(problem, form).lead_bytes or not form.experts
 
 
 @pytest.mark.parametrize(

@@ -77,11 +77,20 @@ INLINE void store_matrices(u32 target, const u32 (&pairs)[4]) {
 
 // ---- TMA. What lies outside a tensor is read as zero, and is not written.
 
+// A cache hint for bytes that are read once. They must not push activations, scales and code out of L2.
+constexpr u64 EVICT_FIRST = 0x12F0000000000000;
+
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 INLINE void load_box(u32 target, const TensorMap& map, int column, int row, u32 barrier) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
                ::"r"(target), "l"(&map), "r"(column), "r"(row), "r"(barrier) : "memory");
+}
+
+INLINE void load_box_once(u32 target, const TensorMap& map, int column, int row, u32 barrier) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3}], [%4], %5;"
+               ::"r"(target), "l"(&map), "r"(column), "r"(row), "r"(barrier), "l"(EVICT_FIRST) : "memory");
 }
 
 INLINE void store_box(const TensorMap& map, int column, int row, u32 source) {

@@ -143,13 +143,19 @@ def make_inputs(problem: LinearProblem, tokens: int, takes_fp8: bool, draw: Draw
     return x, weight, scale, block, bias, dtype
 
 
+def streams_lm_head(problem: LinearProblem, device: Device) -> bool:
+    """Whether this is a 16-bit LM head on Hopper, with so few tokens that reading it takes all the time."""
+    is_16_bit = problem.block is None and problem.dtype != torch.float32
+    is_lm_head = problem.n * problem.k >= _LM_HEAD_ELEMENTS
+    return device.capability == 90 and is_16_bit and is_lm_head and problem.rows <= 64
+
+
 def _torch_objections(problem: LinearProblem, device: Device) -> list[str]:
     if problem.block is not None:
         return ["the weight is FP8"]
     if not device.is_gpu and problem.dtype != torch.float32 and problem.tokens.low > 1:
         return ["most CPUs multiply this many tokens faster in float32"]
-    streams_lm_head = problem.is_memory_bound and problem.n * problem.k >= _LM_HEAD_ELEMENTS
-    if device.capability == 90 and streams_lm_head and problem.dtype != torch.float32:
+    if streams_lm_head(problem, device):
         return ["Triton reads so large a weight faster"]
     return []
 

@@ -8,7 +8,7 @@ import torch
 
 from eightfold.dispatch import Device
 from eightfold.kernels.common.fp8 import GROUP, cdiv, next_power_of_two
-from eightfold.kernels.gemm.op import LinearProblem
+from eightfold.kernels.gemm.op import LinearProblem, streams_lm_head
 
 _MAX_SPLITS = 16
 
@@ -38,6 +38,8 @@ def choose_tiling(problem: LinearProblem, device: Device, fp8_dot: bool) -> Tili
     elif tokens <= 16 and not fp8_dot:
         # With two warps Hopper uses mma.sync, whose operand layout makes decoding a third cheaper.
         tiling = Tiling(16, 32, tile_k, swap=True, warps=2, stages=5)
+    elif streams_lm_head(problem, device):
+        tiling = Tiling(tokens, 128, tile_k, swap=True, warps=4, stages=4)
     elif tokens <= 32:
         # The matrix instruction needs 64 rows but only 16 columns, so the tokens go on its narrow side.
         tiling = Tiling(tokens, 64, tile_k, swap=True, warps=4, stages=4)

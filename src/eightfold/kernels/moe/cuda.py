@@ -10,12 +10,16 @@ from eightfold.kernels.gemm.sm90.stream_tiles import Form, Tiling, ranked
 from eightfold.kernels.moe.op import GroupedProblem, as_grouped_linear
 
 
+def _form(problem: GroupedProblem, gated: bool) -> Form:
+    return Form(gated=gated, experts=problem.experts, early_routes=problem.early_routes)
+
+
 def tilings(problem: GroupedProblem, device: Device, gated: bool = False) -> list[Tiling]:
-    return ranked(problem, device, Form(gated=gated, experts=problem.experts))
+    return ranked(problem, device, _form(problem, gated))
 
 
 def build(problem: GroupedProblem, device: Device, tiling: Tiling | None = None, gated: bool = False) -> Run:
-    stream = Stream(problem, device, Form(gated=gated, experts=problem.experts), tiling)
+    stream = Stream(problem, device, _form(problem, gated), tiling)
     return as_grouped_linear(stream.launch)
 
 

@@ -1,7 +1,7 @@
 """MoE experts: one grouped GEMM for all (token, expert) pairs, and the sum over each token's experts."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from eightfold.dispatch import Draw, Kernel, Op, Problem, Residual, Run, build_from, tilings_from
+from eightfold.dispatch.op import TUNED_AS
 from eightfold.dispatch.trial.compare import tensors_in
 from eightfold.kernels.common.contracts import rounding_tolerance, triton_objections
 from eightfold.kernels.common.fp8 import Quantized, ScaleBlock, dequantize, grid_shape, quantize
@@ -37,6 +38,9 @@ class GroupedProblem(LinearProblem):
     top_k: int
     x_per_token: bool  # x has a row for each token; otherwise one for each (token, expert) pair
     weighted: bool  # the output rows are multiplied by the routing weights
+    # True if a built-in grouped GEMM with the same routes runs before it. Those let no later kernel start
+    # until the routes are final, so this one may read `order` and `starts` before its dependent-launch wait.
+    early_routes: bool = field(default=False, metadata={TUNED_AS: lambda _: False})
 
     @property
     def rows(self) -> int:

@@ -103,7 +103,7 @@ class _Decode:
         blocks = sequences * self._kv_heads * splits
         # Thread blocks that start early pile up in pairs on the first free SMs. To spread them, the launch
         # keeps the padding in its shared memory, so that two cannot fit on one SM.
-        spread = splits > 1 and 2 * blocks > self._device.sm_count
+        spread = blocks <= self._device.sm_count < 2 * blocks
         norm_arguments = (norm.q_weight, norm.k_weight, float(norm.eps)) if norm else (None, None, 0.0)
         self._kernel.launch(
             blocks,

@@ -8,6 +8,7 @@
 //  - While the previous kernel still runs, a warp looks up its pages.
 //  - With ROPE, this kernel also makes the new token's key and value, and caches them. Then the previous kernel
 //    writes nothing to the cache, so the first pages (all of a short sequence) are fetched while it runs.
+//  - The next kernel may start when a warp has requested its last page. Its weights then follow the pages.
 //
 // Macros: WARPS; STAGES (pages that each has in flight); and those of the headers.
 
@@ -212,17 +213,18 @@ sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ Ten
   const int bits = split_bits, splits = 1 << bits, split = blockIdx.x & (splits - 1);
   const int sequence = (blockIdx.x >> bits) / KV_HEADS, kv_head = (blockIdx.x >> bits) % KV_HEADS;
 
-  let_next_kernel_start();
   const int token = read_batch(query_start + sequence), queries = read_batch(query_start + sequence + 1) - token;
   const int length = read_batch(lengths + sequence), earliest = first_visible(length - 1);
   pages += read_batch(page_start + sequence);
   if (queries != 1) {
+    let_next_kernel_start();
     if (blockIdx.x == 0) wait_for_earlier_kernels();  // this kernel must not end before they do
     return;
   }
 
   // Neighbouring pages go to different blocks, so that a short sequence is spread over every SM that it has.
   const int first = earliest / PAGE + (warp << bits) + split, stride = WARPS << bits, end = pages_for(length);
+  if (first + STAGES * stride >= end) let_next_kernel_start();
   const auto page_for = [&](int turn) {
     return first + turn * stride < end ? read_batch(pages + first + turn * stride) : NO_PAGE;
   };
@@ -245,8 +247,8 @@ sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ Ten
 
   const auto request = [&](int page, int stage) {
     arrive_expecting(full + 8 * stage, STAGE_BYTES);
-    load_page(ring + stage * STAGE_BYTES, k_map, page, kv_head, full + 8 * stage);
-    load_page(ring + stage * STAGE_BYTES + PAGE_BYTES, v_map, page, kv_head, full + 8 * stage);
+    load_page_once(ring + stage * STAGE_BYTES, k_map, page, kv_head, full + 8 * stage);
+    load_page_once(ring + stage * STAGE_BYTES + PAGE_BYTES, v_map, page, kv_head, full + 8 * stage);
   };
   if (!ROPE) wait_for_earlier_kernels();
   if (lane < STAGES && listed != NO_PAGE) request(listed, lane);
@@ -262,6 +264,7 @@ sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ Ten
 #pragma unroll 1
   for (u32 turn = 0, key = first * PAGE; key < length; ++turn, key += stride * PAGE) {
     const u32 stage = turn % STAGES, keys = ring + stage * STAGE_BYTES, ahead = turn + STAGES;
+    if (key + STAGES * stride * PAGE >= length) let_next_kernel_start();
     if (ahead % 32 == 0) listed = page_for(ahead + lane);
     wait_barrier(full + 8 * stage, turn / STAGES % 2);
     if (length - key <= PAGE) {

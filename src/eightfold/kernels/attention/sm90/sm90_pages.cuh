@@ -20,8 +20,18 @@ INLINE int first_visible(int position) {
   return CHUNK ? u32(max(position, 0)) / max(CHUNK, 1) * CHUNK : 0;
 }
 
+INLINE int first_half_of(int kv_head) { return SIZE / (FP8_CACHE ? 128 : 64) * kv_head; }
+
 INLINE void load_page(u32 target, const TensorMap& map, int page, int kv_head, u32 barrier) {
-  load_box_4d(target, map, 0, 0, SIZE / (FP8_CACHE ? 128 : 64) * kv_head, 2 * page, barrier);
+  load_box_4d(target, map, 0, 0, first_half_of(kv_head), 2 * page, barrier);
+}
+
+// For decode, which reads a page only once unless sequences share it.
+INLINE void load_page_once(u32 target, const TensorMap& map, int page, int kv_head, u32 barrier) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {0, 0, %2, %3}], [%4], %5;"
+               ::"r"(target), "l"(&map), "r"(first_half_of(kv_head)), "r"(2 * page), "r"(barrier), "l"(EVICT_FIRST)
+               : "memory");
 }
 
 // Where the 16-byte `piece` of a key lies in a run of pages.

@@ -77,8 +77,9 @@ sm90_gemm(const __grid_constant__ TensorMap x_map, const __grid_constant__ Tenso
   // Through a shuffle, the compiler knows that the whole warp agrees, and keeps descriptors in uniform registers.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
 
-  let_next_kernel_start();
+  if (!EXPERTS && !streams_weights(p)) let_next_kernel_start();
   set_up(p);
+  if (EXPERTS) let_next_kernel_start();  // only now, so that later kernels may read the routes before their wait
   if (warp < 4) {
     if (NEEDS_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     produce(p, warp, lane);

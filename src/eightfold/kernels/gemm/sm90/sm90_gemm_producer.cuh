@@ -12,6 +12,10 @@ constexpr int W_BOX_ROWS = GATED || CLUSTER > 1 ? TILE_N / 2 : TILE_N;
 
 // ---- Boxes of w and x
 
+// With so few tokens, w is read once and sets the pace. The next kernel then starts only after the last request for
+// w, so that its own weights follow these.
+INLINE bool streams_weights(const Arguments& p) { return !EXPERTS && CONSUMERS == 1 && CLUSTER == 1 && p.m <= TILE_M; }
+
 INLINE void load_box_for_pair(u32 target, const TensorMap& map, int column, int row, u32 barrier) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                " [%0], [%1, {%2, %3}], [%4], %5;"
@@ -27,9 +31,14 @@ INLINE void request_boxes(const Arguments& p, const Tile& tile, const Stage& sta
     load_box_for_pair(address_of(stage.w() + row * TILE_K), p.w_map, k, row_of_w(p, tile, row), stage.full());
   } else {
 #pragma unroll
-    for (int row = 0; row < TILE_N; row += W_BOX_ROWS)
-      load_box(address_of(stage.w() + row * TILE_K), p.w_map, k, tile.expert * p.n + row_of_w(p, tile, row),
-               stage.full());
+    for (int row = 0; row < TILE_N; row += W_BOX_ROWS) {
+      const u32 target = address_of(stage.w() + row * TILE_K);
+      const int w_row = tile.expert * p.n + row_of_w(p, tile, row);
+      if (streams_weights(p))
+        load_box_once(target, p.w_map, k, w_row, stage.full());
+      else
+        load_box(target, p.w_map, k, w_row, stage.full());
+    }
   }
   if (!EXPERTS) load_box(address_of(stage.x()), p.x_map, k, tile.row, stage.full());
 }
@@ -44,6 +53,7 @@ INLINE void produce_boxes(const Arguments& p) {
       request_boxes(p, tile, stage, k);
     }
   }
+  if (streams_weights(p)) let_next_kernel_start();
   // A block must outlive the other's last arrivals at its barriers.
   for (int i = 0; CLUSTER > 1 && i < STAGES; ++i, stage.advance()) stage.wait_until_empty();
 }

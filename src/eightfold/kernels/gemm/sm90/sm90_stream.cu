@@ -7,6 +7,8 @@
 //  - A block takes half an SM, so the next launch is resident while this one runs. It fills its ring with weights
 //    before it waits for its input, so it prefetches them while the previous kernels still run (programmatic
 //    dependent launch, PDL).
+//  - A block lets the next launch start when LEAD_BYTES of its first tile are left (or at once, if that is 0). So that
+//    launch's weights do not delay this one's, and they keep memory busy through the gap between the two.
 //  - The weight is wgmma's tall operand, and the tokens its narrow one. A tile is any multiple of 8 rows, to share
 //    N evenly; the instruction reads 64, and the rest of its result is dropped.
 //  - No thread ever touches a weight. A bfloat16 x is cut into two e4m3 terms, which hold its eight bits exactly,
@@ -17,9 +19,11 @@
 // the end. With GATED, a tile interleaves rows of the weight's two halves, and the result is silu(gate) * up.
 // With experts, `order` lists the output rows by expert, and blocks persist. `spread` is the number of output rows
 // for each row of x: top_k if x has a row for each token, else 1. Output row m takes row m / spread of x.
+// With EARLY_ROUTES, `order` and `starts` were final before this launch began, so its ring fills early too.
 //
 // Other macros: TOKENS and ROWS (of a tile); DEPTH (steps of 128 of K in a stage); STAGES; SPLITS; LOADERS (warps
-// that bring x); FP8_X; BLOCK_SCALES (else a row has one scale); CONSTANT_WEIGHT; EXPERTS (the most; or 0); BFLOAT16.
+// that bring x); FP8_X; BLOCK_SCALES (else a row has one scale); CONSTANT_WEIGHT; EXPERTS (the most; or 0); BFLOAT16;
+// PAUSE_NS (between the loads that first fill the ring).
 
 #include "sm90_stream_consumer.cuh"
 #include "sm90_stream_loaders.cuh"
@@ -38,7 +42,8 @@ sm90_stream(const __grid_constant__ TensorMap w_map, const __grid_constant__ Ten
   const u32 base = __cvta_generic_to_shared(shared);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
 
-  let_next_kernel_start();
+  static_assert(LEAD_BYTES || !EXPERTS, "the next kernel may count on final routes");
+  if (!LEAD_BYTES) let_next_kernel_start();
   if (threadIdx.x == 0) {
     prefetch_map(w_map);
     if (FP8_X) prefetch_map(x_map);
@@ -53,7 +58,7 @@ sm90_stream(const __grid_constant__ TensorMap w_map, const __grid_constant__ Ten
   __syncthreads();
 
   if (warp == 4) return bring_weights(p, w_map, base, lane);
-  wait_for_earlier_kernels();
+  if (NORM && warp == 0) prefetch_norm(p, lane);
   if (warp < 4)
     consume(p, base, warp, lane);
   else if (FP8_X)

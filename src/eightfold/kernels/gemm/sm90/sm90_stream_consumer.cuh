@@ -162,17 +162,22 @@ INLINE void consume(const Arguments& p, u32 base, int warp, int lane) {
   Stage stage;
   Tile tile;
   for (int turn = 0; find_tile(p, turn, lane, tile); ++turn) {
-    const int pair = EXPERTS ? p.order[tile.row + min(lane % 16, tile.tokens - 1)] : 0;
+    const int pair = EXPERTS ? read_route(p.order + tile.row + min(lane % 16, tile.tokens - 1), turn) : 0;
+    if (turn == 0) wait_for_earlier_kernels();
     const float row_weight = EXPERTS && p.row_weights ? p.row_weights[pair] : 1;
     Totals totals = {};
 #pragma unroll 1
-    for (int step = tile.first_step; step < tile.stop_step; step += DEPTH, stage.advance())
+    for (int step = tile.first_step; step < tile.stop_step; step += DEPTH, stage.advance()) {
+      if (LEAD_BYTES && (tile.stop_step - step) * ROWS * STEP <= LEAD_BYTES) let_next_kernel_start();
       add_stage(totals, base, stage, warp, lane);
+    }
     meet_in_block();
     share_totals(totals, warp, lane);
     SPLITS > 1 ? meet_in_cluster() : meet_in_block();
     store_tile(p, base, tile, pair, row_weight);
   }
+  // Even with no tile at all, this kernel must not end before the earlier ones do.
+  if (EARLY_ROUTES) wait_for_earlier_kernels();
   // The others may still be reading this block's sums.
   if (SPLITS > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }

@@ -36,22 +36,29 @@ struct Arguments {
 
 struct Tile {
   int expert, row, tokens, column, first_step, stop_step;
+  bool is_last;  // of this block's tiles
 };
 
+// An entry of `order` or `starts`. Before the wait for earlier kernels, L1 may hold stale lines.
+INLINE int read_route(const int* entry, int turn) { return EARLY_ROUTES && turn == 0 ? __ldcg(entry) : *entry; }
+
 // Every warp works this out for itself, with the experts shared among its lanes. False past the last tile.
+// It waits for earlier kernels where the routes need that. After turn 0, `tile` must hold the tile before.
 INLINE bool find_tile(const Arguments& p, int turn, int lane, Tile& tile) {
+  if (turn > 0 && tile.is_last) return false;
   const int columns = (p.n / HALVES + TILE_N - 1) / TILE_N, stages = p.k / (STEP * DEPTH);
   if (!EXPERTS) {
     const int split = blockIdx.x % SPLITS;
     tile = {0, 0, p.m, int(blockIdx.x / SPLITS * TILE_N), split * stages / SPLITS * DEPTH,
-            (split + 1) * stages / SPLITS * DEPTH};
-    return turn == 0;
+            (split + 1) * stages / SPLITS * DEPTH, true};
+    return true;
   }
+  if (turn == (EARLY_ROUTES ? 1 : 0)) wait_for_earlier_kernels();
   constexpr int OWN = (EXPERTS + 31) / 32;
   const int index = blockIdx.x + turn * gridDim.x;
   int starts[OWN + 1], own = 0;
 #pragma unroll
-  for (int i = 0; i <= OWN; ++i) starts[i] = p.starts[min(lane * OWN + i, p.experts)];
+  for (int i = 0; i <= OWN; ++i) starts[i] = read_route(p.starts + min(lane * OWN + i, p.experts), turn);
 #pragma unroll
   for (int i = 0; i < OWN; ++i) own += u32(starts[i + 1] - starts[i] + TOKENS - 1) / TOKENS;
   int upto = own;
@@ -67,8 +74,9 @@ INLINE bool find_tile(const Arguments& p, int turn, int lane, Tile& tile) {
     left -= u32(starts[i + 1] - starts[i] + TOKENS - 1) / TOKENS;
   }
   const int owner = __ffs(__ballot_sync(~0u, left < 0)) - 1;
+  const int all_tiles = __shfl_sync(~0u, upto, 31) * columns;
   tile = {__shfl_sync(~0u, expert, owner), __shfl_sync(~0u, row, owner), min(__shfl_sync(~0u, stop - row, owner), TOKENS),
-          index % columns * TILE_N, 0, stages * DEPTH};
+          index % columns * TILE_N, 0, stages * DEPTH, index + gridDim.x >= all_tiles};
   return owner >= 0;
 }
 

@@ -5,7 +5,6 @@
 // ---- One warp loads the weights
 
 INLINE void load_weights(u32 target, const TensorMap& map, int step, int group, u32 barrier) {
-  constexpr u64 EVICT_FIRST = 0x12F0000000000000;  // they are read once, and must not push activations out of L2
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {0, 0, %2, 0, %3}], [%4], %5;" ::"r"(target), "l"(&map), "r"(step), "r"(group), "r"(barrier),
@@ -25,7 +24,7 @@ INLINE void prefetch_weights(const Arguments& p, const TensorMap& map, int lane)
 
 INLINE void bring_weights(const Arguments& p, const TensorMap& map, u32 base, int lane) {
   if (!EXPERTS && !CONSTANT_WEIGHT) prefetch_weights(p, map, lane);
-  if (EXPERTS || !CONSTANT_WEIGHT) wait_for_earlier_kernels();
+  if (!CONSTANT_WEIGHT) wait_for_earlier_kernels();
   Stage stage;
   Tile tile;
   for (int turn = 0; find_tile(p, turn, lane, tile); ++turn) {
@@ -41,6 +40,9 @@ INLINE void bring_weights(const Arguments& p, const TensorMap& map, u32 base, in
       }
       if (BLOCK_SCALES && lane < W_SCALES) copy_float(base + stage.w_scale(0, lane), scales + step);
       arrive_when_copied(full);
+      // A whole ring requested at once would queue in memory, ahead of what the kernels before this one wait for.
+      const bool more_to_fill = turn == 0 && step < tile.first_step + (STAGES - 1) * DEPTH;
+      if (PAUSE_NS && more_to_fill) __nanosleep(PAUSE_NS);
     }
   }
   asm volatile("cp.async.wait_all;" ::: "memory");
@@ -48,11 +50,19 @@ INLINE void bring_weights(const Arguments& p, const TensorMap& map, u32 base, in
 
 // ---- The loaders bring x
 
+// The norm's weight has left L2 since the last step, and the first loads of x would have to wait for it.
+INLINE void prefetch_norm(const Arguments& p, int lane) {
+  constexpr int LINE = 64;  // values
+  for (int k = LINE * (32 * blockIdx.x + lane); k < p.k; k += LINE * 32 * gridDim.x)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(p.norm + k));
+}
+
 // The map's box has just M rows, as TMA is slower to fill in rows that do not exist than to read real ones.
 INLINE void bring_codes(const Arguments& p, const TensorMap& map, u32 base, int lane) {
   Stage stage;
   Tile tile;
   find_tile(p, 0, lane, tile);
+  wait_for_earlier_kernels();
 #pragma unroll 1
   for (int step = tile.first_step; step < tile.stop_step; step += DEPTH, stage.advance()) {
     const u32 full = base + FULL + 8 * stage.index;
@@ -148,10 +158,9 @@ INLINE float cut_in_two(const Sixteen& x, u32 (&first)[4], u32 (&second)[4]) {
   return __uint_as_float(exponent) * 0x1p-7f;
 }
 
-INLINE void place(Fetched& values, const Stage& stage, int step, int token, int lane) {
-  const float squares = NORM ? add_and_weigh(values) : 0;
+INLINE void place(const Sixteen& x, float squares, const Stage& stage, int step, int token, int lane) {
   u32 terms[2][4];
-  const float scale = cut_in_two(values.x, terms[0], terms[1]);
+  const float scale = cut_in_two(x, terms[0], terms[1]);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int term = i / 2, half = i % 2, column = 2 * token + term, k = half * STEP / 2 + 8 * (lane % 8);
@@ -163,14 +172,19 @@ INLINE void place(Fetched& values, const Stage& stage, int step, int token, int 
 
 // A warp takes one step of four tokens at a time, eight lanes to a token. With few tokens, warps take turns at steps.
 // Each warp still passes through every stage: if it fell a whole ring behind, it would misread the parity.
+//
+// Steps are fetched in batches. A warp that needs one of its loads waits for all that it has started, as they share
+// a scoreboard. So it takes a whole batch, then starts the next, and converts the first while the second is under way.
 INLINE void bring_floats(const Arguments& p, u32 base, int loader, int lane) {
   Stage stage;
   Tile tile;
   for (int turn = 0; find_tile(p, turn, lane, tile); ++turn) {
     const int spread = TOKENS > 8 && tile.tokens > 8 ? 2 : TOKENS > 4 && tile.tokens > 4;  // log2 of warps to a step
-    const int token = 4 * (loader % (1 << spread)) + lane / 8, stride = LOADERS >> spread, k = 8 * (lane % 8);
+    const int token = 4 * (loader & ((1 << spread) - 1)) + lane / 8;
+    const int stride = LOADERS >> spread, k = 8 * (lane % 8);
     const bool live = token < tile.tokens;
-    const i64 row = i64(EXPERTS && live ? u32(p.order[tile.row + token]) / u32(p.spread) : token) * p.x_stride;
+    const u32 row_of_x = EXPERTS && live ? u32(read_route(p.order + tile.row + token, turn)) / u32(p.spread) : token;
+    const i64 row = i64(row_of_x) * p.x_stride;
     int step = tile.first_step, next = step + (loader >> spread);
     const auto pass_stages_before_next = [&] {
 #pragma unroll 1
@@ -180,21 +194,34 @@ INLINE void bring_floats(const Arguments& p, u32 base, int loader, int lane) {
         if (lane == 0) arrive(base + FULL + 8 * stage.index);
       }
     };
-    constexpr int AHEAD = NORM ? 2 : 4;  // as registers allow
-    Fetched fetched[AHEAD];
+    constexpr int BATCH = 2;  // 4 is no faster
+    Fetched fetched[BATCH];
+    const auto fetch_batch = [&](int first) {
 #pragma unroll
-    for (int i = 0; i < AHEAD; ++i)
-      fetched[i] = fetch(p, row, (next + i * stride) * STEP + k, live && next + i * stride < tile.stop_step);
+      for (int i = 0; i < BATCH; ++i)
+        fetched[i] = fetch(p, row, (first + i * stride) * STEP + k, live && first + i * stride < tile.stop_step);
+    };
+
+    // Only a warp with something to fetch must wait. The test also keeps ptxas from waiting before the set-up.
+    if (turn == 0 && __any_sync(~0u, live && next < tile.stop_step)) wait_for_earlier_kernels();
+    fetch_batch(next);
     pass_stages_before_next();
 #pragma unroll 1
     while (next < tile.stop_step) {
+      Sixteen values[BATCH];
+      float squares[BATCH];
 #pragma unroll
-      for (int i = 0; i < AHEAD && next < tile.stop_step; ++i) {
+      for (int i = 0; i < BATCH; ++i) {
+        squares[i] = NORM ? add_and_weigh(fetched[i]) : 0;
+        values[i] = fetched[i].x;
+        if (const int own = next + i * stride; NORM && live && tile.column == 0 && own < tile.stop_step)
+          fetched[i].residual.store(p.new_residual + row + own * STEP + k);
+      }
+      if (const int later = next + BATCH * stride; later < tile.stop_step) fetch_batch(later);
+#pragma unroll
+      for (int i = 0; i < BATCH && next < tile.stop_step; ++i) {
         wait_barrier(base + EMPTY + 8 * stage.index, stage.parity ^ 1);
-        place(fetched[i], stage, next - step, token, lane);
-        if (NORM && live && tile.column == 0) fetched[i].residual.store(p.new_residual + row + next * STEP + k);
-        const int later = next + AHEAD * stride;
-        fetched[i] = fetch(p, row, later * STEP + k, live && later < tile.stop_step);
+        place(values[i], squares[i], stage, next - step, token, lane);
         next += stride;
         pass_stages_before_next();
       }

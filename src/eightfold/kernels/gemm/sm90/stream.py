@@ -23,12 +23,15 @@ class Stream:
     ) -> None:
         assert problem.block is not None
         self._problem = problem
-        self._sm_count = device.sm_count
         self._halves = 2 if form.gated else 1
         tiles = tiling or ranked(problem, device, form)[0]
         self._tiles = tiles
         self._block_rows = min(problem.block[0], problem.n)
         self._loaders = 1 if form.fp8_x else 4
+        # With experts. Two blocks on an SM overlap one's epilogue with the other's loads.
+        self._persistent_blocks = device.sm_count * (1 if tiles.is_spread(form) else 2)
+        pacing = tiles.pacing(problem, form)
+        self._fetch_bytes = pacing.fetch_bytes
         self._kernel = CudaKernel(
             Path(__file__).with_name("sm90_stream.cu"),
             device,
@@ -36,6 +39,8 @@ class Stream:
             overlaps=True,
             **{name.upper(): int(value) for name, value in (asdict(tiles) | form._asdict()).items()},
             LOADERS=self._loaders,
+            LEAD_BYTES=pacing.lead_bytes,
+            PAUSE_NS=pacing.pause_ns,
             BLOCK_SCALES=int(problem.block[1] == GROUP and problem.block[0] % 8 == 0),
             CONSTANT_WEIGHT=int(problem.constant_weight),
             BFLOAT16=int(problem.dtype == torch.bfloat16),
@@ -73,7 +78,7 @@ class Stream:
             x_scale_strides = x_scale.stride()
         blocks = cdiv(n, tiles.rows) * tiles.splits
         if order is not None:
-            blocks = min(blocks * most_row_tiles(m, experts, tiles.tokens), self._sm_count)
+            blocks = min(blocks * most_row_tiles(m, experts, tiles.tokens), self._persistent_blocks)
         residual, norm_weight, new_residual, eps = norm or (None, None, None, 0)
         self._kernel.launch(
             blocks,
@@ -114,7 +119,8 @@ class Stream:
             (groups, halves, self._problem.k // GROUP, 8, GROUP),
             (8 * stride, half * stride, GROUP, stride, 1),
         )
-        return tensor_map(view, (tiles.rows // 8 // halves, halves, tiles.depth, 8, GROUP))
+        box = tiles.rows // 8 // halves, halves, tiles.depth, 8, GROUP
+        return tensor_map(view, box, self._fetch_bytes)
 
 
 def tilings(problem: LinearProblem, device: Device, **form: bool) -> list[Tiling]:

@@ -17,6 +17,12 @@ _WEIGHT_SCALE_BYTES = 4 * 32  # in each pipeline stage: room for 32 float32 scal
 _BARRIER_BYTES = 2 * 8  # in each pipeline stage: its "full" and "empty" barriers
 _TALL_TILE_ROWS = 160  # of the GEMMs after a norm, only gate and up has tiles of more weight rows
 
+# How launches overlap, measured on an H100 in whole layers
+_LEAD_BYTES = 150 * 1024  # an SM reads this in about 6 us, in which the next launch starts and fills its ring
+_SHORT_TILE_BYTES = 48 * 1024  # a launch with no more than this in each tile is over too soon to give a lead
+_PAUSE_NS_PER_ROW = 3.52  # of 128 bytes; an SM's share of the memory's bandwidth reads a row in 5.2 ns
+_MOSTLY_EARLY_BYTES = 96 * 1024  # about a ring
+
 # The cost model's terms, fitted on an H100. A step is 128 along K, and a slab is 64 weight rows.
 _NS_PER_SLAB = 12  # to multiply, in each step
 _NS_PER_SLAB_COLUMN = 3.4  # more, for each of wgmma's columns
@@ -34,6 +40,15 @@ class Form(NamedTuple):
     norm: bool = False
     gated: bool = False
     experts: int = 0  # the maximum for a call, or 0 for a dense GEMM
+    early_routes: bool = False
+
+
+class Pacing(NamedTuple):
+    """How a launch shares the memory's bandwidth with the launches before and after it."""
+
+    lead_bytes: int  # the next launch starts when a tile has this many left to read, or at once if 0
+    pause_ns: int  # between the loads that first fill the ring
+    fetch_bytes: int  # what L2 fetches from memory at a time
 
 
 @dataclass(frozen=True)
@@ -60,23 +75,39 @@ class Tiling:
         return max(self.stages * stage + sums, last_slab_ends)
 
     def with_max_stages(self, device: Device, form: Form) -> "Tiling":
-        """As many stages as fit in half an SM. A grouped GEMM cannot start early, so it needs fewer."""
+        """As many stages as fit in half an SM, or fewer for a grouped GEMM that shares its SMs."""
         deeper = (replace(self, stages=stages) for stages in range(_MAX_STAGES, 0, -1))
-        room = _MOE_SHARED_MEMORY if form.experts else _half_an_sm(device) - _ALLOCATION_UNIT
+        room = _half_an_sm(device) - _ALLOCATION_UNIT
+        if form.experts and not self.is_spread(form):
+            room = _MOE_SHARED_MEMORY
         return next(tiling for tiling in deeper if tiling.shared_memory(form) <= room)
 
-    def launch_shared_memory(self, device: Device, form: Form) -> int:
-        """The shared memory to launch with.
+    def is_spread(self, form: Form) -> bool:
+        """Whether the launch must keep to one thread block on each SM.
 
         Thread blocks that start early go wherever there is room, so some SMs get two and others none. A
         layer's longest launch requests just over half an SM to prevent that, and the launches after it
         inherit its even spread.
         """
+        if form.experts:
+            return form.gated and self.tokens > 4  # with 4 tokens, two blocks on an SM are faster
         # With LoRA the gate and up GEMM is not gated, so it is recognized by its tall tiles.
-        longest = form.gated or (form.norm and self.splits == 1 and self.rows > _TALL_TILE_ROWS)
-        if longest:
+        return form.gated or (form.norm and self.splits == 1 and self.rows > _TALL_TILE_ROWS)
+
+    def launch_shared_memory(self, device: Device, form: Form) -> int:
+        if self.is_spread(form):
             return _half_an_sm(device) + _ALLOCATION_UNIT
         return self.shared_memory(form)
+
+    def pacing(self, problem: LinearProblem, form: Form) -> Pacing:
+        tile_bytes = self.rows * problem.k // self.splits
+        # Only a constant weight can be loaded early. A grouped GEMM must always give a lead, because the
+        # kernel after it may read the routes at once.
+        gives_lead = form.experts or (problem.constant_weight and tile_bytes > _SHORT_TILE_BYTES)
+        pause_ns = round(_PAUSE_NS_PER_ROW * self.rows * self.depth) if problem.constant_weight else 0
+        # Wide fetches stream faster. But they double the first stage's bytes, which undoes the pauses.
+        is_mostly_early = problem.constant_weight and self.tokens <= 4 and tile_bytes <= _MOSTLY_EARLY_BYTES
+        return Pacing(_LEAD_BYTES if gives_lead else 0, pause_ns, 128 if is_mostly_early else 256)
 
 
 def _half_an_sm(device: Device) -> int:
@@ -91,8 +122,10 @@ def ranked(problem: LinearProblem, device: Device, form: Form) -> list[Tiling]:
 
 
 def _candidates(problem: LinearProblem, device: Device, form: Form) -> Iterator[Tiling]:
-    # Real routing is uneven, and an expert with more tokens than a tile holds has its weight read again.
-    max_tokens = min(problem.tokens.high or 16, 16) if form.experts else problem.rows
+    max_tokens = problem.rows
+    if form.experts:
+        # Real routing is uneven, and an expert with more tokens than a tile holds has its weight read again.
+        max_tokens = min(problem.tokens.high or 16, 8 if problem.rows <= 4 else 16)
     tokens = max(next_power_of_two(max_tokens), 8 if form.fp8_x else 4)
     max_rows = _max_rows(tokens, form)
     largest_stage = (26 if form.experts else 28) * 1024  # so that at least three stages fit

@@ -86,6 +86,9 @@ def candidates(problem: LinearProblem, device: Device, experts: int, gated: bool
 
 def gating_pays(problem: LinearProblem, device: Device) -> bool:
     """False if gated tiles, whose width is fixed, leave so many SMs idle that two launches are faster."""
+    # With one row of tiles, memory sets the pace, and two thirds of the SMs are enough to keep it busy.
+    if 32 < problem.rows <= 64 and 2 / 3 <= problem.n / (2 * GROUP) / device.sm_count <= 1:
+        return True
 
     def best_clocks(gated: bool) -> float:
         best = ranked(problem, device, experts=0, gated=gated)[0]
