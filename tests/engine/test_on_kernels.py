@@ -79,7 +79,7 @@ def test_replay_equals_eager_bit_for_bit_in_every_shape(graphed):
         for part in (part for cache in runner.caches for part in cache[:2]):
             part.normal_()
         for shape in runner.shapes.all:
-            counts = [1] * max(shape.tokens - 1, 1) if shape.decode_only else [1, shape.tokens // 2, 1, 5]
+            counts = [1] * max(shape.tokens - 1, 1) if shape.query_len == 1 else [1, shape.tokens // 2, 1, 5]
             chunks, first_page = [], 0
             for index, count in enumerate(counts):
                 sequence = Sequence(

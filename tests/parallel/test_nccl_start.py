@@ -17,7 +17,7 @@ from eightfold.parallel.leader import Leader
 from eightfold.parallel.rendezvous import Rendezvous
 
 CUDA = torch.device("cuda:0")
-SHAPE = Shape(1, 1, True)
+SHAPE = Shape.uniform(1)
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ from eightfold.kernels.gates.op import SIGMOID_MUL, GateProblem
 from eightfold.layers.cache_kind import FULL, CacheKind
 from eightfold.layers.linear import Linear
 from eightfold.layers.lora import LoraTarget
-from eightfold.layers.step import CacheSpec, Step, StepKind
+from eightfold.layers.step import CacheSpec, Phase, Step, StepKind
 from eightfold.parallel import Group
 
 
@@ -213,14 +213,18 @@ class Attention:
     def nodes(self, kind: StepKind) -> list[Node]:
         """From "qkv" to "attended". `models/communication.py` puts the projections around them."""
         config = self._config
+        decode_only = kind.phase is not Phase.MIXED
         attention = AttentionProblem(
-            **vars(self._shape), decode_only=kind.decode_only, chunk=config.chunk, window=config.window
+            **vars(self._shape), decode_only=decode_only, chunk=config.chunk, window=config.window
         )
         gate_problem = GateProblem(dtype=self._shape.dtype, width=self._shape.heads * self._shape.head_size)
         gate = Stage(SIGMOID_MUL, gate_problem, ("attended", "gates"), ("attended",))
+        # A verified row reads its neighbours' new keys, so one kernel cannot both write and read them.
+        keep_apart = Call(lambda q: q, ("q",), ("q",))
         return [
             *(self._norm_across_heads.nodes() if self._norm_across_heads else []),
             Stage(ROPE_CACHE, self._rope, ("qkv", "step"), ("q",), self._rope_arguments),
+            *([keep_apart] if kind.phase is Phase.VERIFY else []),
             Stage(
                 ATTENTION,
                 attention,

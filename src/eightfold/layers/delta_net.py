@@ -16,7 +16,7 @@ from eightfold.kernels.gates.op import GATED_NORM, GatedNormProblem
 from eightfold.layers.cache_kind import STATE
 from eightfold.layers.linear import Linear
 from eightfold.layers.lora import LoraTarget
-from eightfold.layers.step import CacheSpec, Step, StepKind
+from eightfold.layers.step import CacheSpec, Phase, Step, StepKind
 
 
 class DeltaNetConfig(NamedTuple):
@@ -114,7 +114,7 @@ class DeltaNet:
     def nodes(self, kind: StepKind) -> list[Node]:
         """From "qkv", whose last columns are z, and "ba" to "attended"."""
         shape = self._shape
-        problem = DeltaProblem(**vars(shape), decode_only=kind.decode_only)
+        problem = DeltaProblem(**vars(shape), decode_only=kind.phase is Phase.DECODE)
         norm = GatedNormProblem(
             dtype=shape.dtype,
             heads=shape.value_heads,

@@ -33,7 +33,7 @@ from eightfold.layers.indexer import Indexer, IndexerConfig, IndexerNames
 from eightfold.layers.linear import Linear
 from eightfold.layers.lora import LoraTarget
 from eightfold.layers.mla_lora import MLALora
-from eightfold.layers.step import CacheSpec, LayerCache, Step, StepKind
+from eightfold.layers.step import CacheSpec, LayerCache, Phase, Step, StepKind
 
 _NORM_EPS = 1e-6  # of the two latents' norms, whatever the config's rms_norm_eps
 
@@ -171,7 +171,7 @@ class MLA:
         inputs = "q rope", "q latent", "step"
         indexer = self._config.indexer
         if indexer is None:
-            dense = AttentionProblem(**vars(self._shape), decode_only=kind.decode_only)
+            dense = AttentionProblem(**vars(self._shape), decode_only=kind.phase is not Phase.MIXED)
             return Stage(MLA_ATTENTION, dense, inputs, ("latents",), self._attention_arguments)
         # "chosen" may come from an earlier layer. It names cache slots, which are the same in every layer.
         sparse = SparseProblem(**vars(self._shape), top_k=indexer.top_k)

@@ -1,6 +1,7 @@
 """What layers know of an engine step, and what they ask of its caches."""
 
 from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 from torch import Tensor
@@ -23,11 +24,21 @@ class CacheSpec(NamedTuple):
     owner: int  # the mixer's own layer, or an earlier one of the same kind and shape whose cache it reads
 
 
+class Phase(Enum):
+    """How a step's rows are divided among its sequences."""
+
+    MIXED = auto()  # any number for each
+    DECODE = auto()  # one for each
+    # The same few for each, as when drafts are verified. For attention, each row is a sequence of its own, so
+    # that the decode kernels serve: the prefill kernel would leave most SMs idle.
+    VERIFY = auto()
+
+
 class StepKind(NamedTuple):
     """What is known of a step when kernels are bound. The model has one chain for each kind."""
 
     bucket: Bucket  # of its token count
-    decode_only: bool
+    phase: Phase
     piece_bucket: Bucket  # of one piece's token count, where sequence parallelism cuts the step into pieces
 
 
@@ -38,7 +49,7 @@ class Step(NamedTuple):
     # These two have an entry for each cache group that holds tokens.
     slots: Mapping[CacheKind, Tensor]  # int32 [tokens]: where each token's key and value go; -1 for padding
     batches: Mapping[CacheKind, PagedBatch]
-    decode_only: bool
+    phase: Phase
     adapters: Tensor | None = None  # int32 [tokens]: each row's LoRA slot, or -1; None without LoRA
     states: StateBatch | None = None  # None without recurrent layers
     # The decoder fills in the rest.

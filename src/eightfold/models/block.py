@@ -13,7 +13,7 @@ from eightfold.layers.mlp_beside_moe import MLPBesideMoE
 from eightfold.layers.moe import MoE
 from eightfold.layers.norm import AddNorm, OutputNorm
 from eightfold.layers.per_layer_embedding import PerLayerInput
-from eightfold.layers.step import CacheSpec, StepKind
+from eightfold.layers.step import CacheSpec, Phase, StepKind
 
 
 class Mixer(Protocol):
@@ -39,7 +39,7 @@ FFN = GatedMLP | MoE | PerLayerInput
 class Communication(Protocol):
     """Puts a parallelism's collectives around the layers. Each method gives nodes of the model's chain."""
 
-    def kind_of(self, tokens: int, decode_only: bool) -> StepKind: ...
+    def kind_of(self, tokens: int, phase: Phase) -> StepKind: ...
 
     def after_embedding(self) -> list[Node]: ...
 

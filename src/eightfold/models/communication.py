@@ -14,7 +14,7 @@ from eightfold.kernels.gemm.op import bucket_of
 from eightfold.layers.linear import Linear
 from eightfold.layers.mlp import GatedMLP
 from eightfold.layers.sequence_parallel import Layer, Rows, SequenceParallel
-from eightfold.layers.step import Step, StepKind
+from eightfold.layers.step import Phase, Step, StepKind
 from eightfold.models.block import FFN, Mixer
 from eightfold.parallel import Group
 
@@ -26,9 +26,9 @@ class AllReduce:
         all_reduce = Call(lambda hidden: group.all_reduce(hidden), ("hidden",), ("hidden",))
         self._sum: list[Node] = [all_reduce] if group.communicates else []
 
-    def kind_of(self, tokens: int, decode_only: bool) -> StepKind:
+    def kind_of(self, tokens: int, phase: Phase) -> StepKind:
         bucket = bucket_of(tokens)
-        return StepKind(bucket, decode_only, piece_bucket=bucket)
+        return StepKind(bucket, phase, piece_bucket=bucket)
 
     def after_embedding(self) -> list[Node]:
         return self._sum
@@ -65,9 +65,9 @@ class GatherScatter:
         self._group = group
         self._overlap = overlap
 
-    def kind_of(self, tokens: int, decode_only: bool) -> StepKind:
+    def kind_of(self, tokens: int, phase: Phase) -> StepKind:
         pieces = SequenceParallel(self._group, tokens, None, self._overlap)
-        return StepKind(bucket_of(tokens), decode_only, pieces.bucket)
+        return StepKind(bucket_of(tokens), phase, pieces.bucket)
 
     def after_embedding(self) -> list[Node]:
         return [Call(self._start_step, ("hidden", "step"), ("hidden", "residual", "step"))]

@@ -17,7 +17,7 @@ from eightfold.layers.cache_kind import STATE, CacheKind
 from eightfold.layers.embedding import Embedding, LMHead
 from eightfold.layers.norm import AddNorm
 from eightfold.layers.per_layer_embedding import PerLayerEmbedding
-from eightfold.layers.step import LayerCache, Step, StepKind
+from eightfold.layers.step import LayerCache, Phase, Step, StepKind
 from eightfold.models.block import Communication
 from eightfold.models.caches import cache_groups, new_caches
 from eightfold.models.communication import AllReduce, GatherScatter
@@ -104,9 +104,9 @@ class Decoder:
     def bind(self, plan: Plan, max_tokens: int, max_logit_rows: int) -> None:
         """Gives the model a chain of kernels for each kind of step."""
         kinds = dict.fromkeys(
-            self._communication.kind_of(tokens, decode_only)
+            self._communication.kind_of(tokens, phase)
             for tokens in range(1, min(max_tokens, _TOKENS_OF_LAST_KIND) + 1)
-            for decode_only in (True, False)
+            for phase in (Phase.DECODE, Phase.MIXED)
         )
         self._chains: dict[StepKind, Chain] = {
             kind: bind_chain(plan, self._nodes(kind), ("token ids", "step"), "normed") for kind in kinds
@@ -135,14 +135,14 @@ class Decoder:
 
     def __call__(self, token_ids: TokenIds, step: Step, caches: Sequence[LayerCache]) -> Tensor:
         """The normed hidden state of every row, [tokens, hidden]."""
-        chain = self._chain_for(len(step.positions), step.decode_only)
+        chain = self._chain_for(len(step.positions), step.phase)
         step = step._replace(caches=caches, cos_sin=self._cos_sin, sliding_cos_sin=self._sliding_cos_sin)
         normed: Tensor = chain(token_ids, step)
         return normed
 
-    def links(self, tokens: int, decode_only: bool) -> Iterator[Link]:
+    def links(self, tokens: int, phase: Phase) -> Iterator[Link]:
         """What such a step runs, in order."""
-        return self._chain_for(tokens, decode_only).links()
+        return self._chain_for(tokens, phase).links()
 
     def new_caches(self, pages: Mapping[CacheKind, int]) -> list[LayerCache]:
         """One for each layer."""
@@ -160,8 +160,8 @@ class Decoder:
             pending_norm = block.last_output_norm
         return [*nodes, self.norm.stage(pending_norm), *self._communication.after_last_norm()]
 
-    def _chain_for(self, tokens: int, decode_only: bool) -> Chain:
-        return self._chains[self._communication.kind_of(tokens, decode_only)]
+    def _chain_for(self, tokens: int, phase: Phase) -> Chain:
+        return self._chains[self._communication.kind_of(tokens, phase)]
 
     def _is_unused(self, tensor_name: str) -> bool:
         return self._family.is_unused(self.config, tensor_name)

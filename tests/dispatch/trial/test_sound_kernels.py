@@ -12,7 +12,7 @@ from eightfold.dispatch import Plan
 from eightfold.dispatch.trial.run import Job, run_trial
 from eightfold.engine.startup.model_spec import read_spec
 from eightfold.kernels.gemm.op import BUCKETS
-from eightfold.layers.step import StepKind
+from eightfold.layers.step import Phase, StepKind
 from tests.support.engines import on_kernels
 from tests.support.internals import graph_count
 from tests.support.tiny import MOE_FAMILIES, write_tiny
@@ -53,8 +53,8 @@ def test_by_its_trial_in_a_mixture(seed, gpu, mixtures):
 def test_by_its_trial_with_deepseeks_heads(seed, cache, gpu, real_configs):
     options = EngineOptions(model=real_configs / "deepseek-r1", tensor_parallel_size=8, kv_cache_dtype=cache)
     mla, plan = read_spec(options, gpu).with_dummy_weights().blocks[0].mixer, Plan(gpu)
-    for decode_only in (True, False):
-        for stage in mla.nodes(StepKind(BUCKETS[0], decode_only, BUCKETS[0])):
+    for phase in (Phase.DECODE, Phase.MIXED):
+        for stage in mla.nodes(StepKind(BUCKETS[0], phase, BUCKETS[0])):
             plan.bind(stage.op, stage.problem)
     assert_all_pass(plan, gpu, seed)
 

@@ -39,9 +39,9 @@ class SharedRunner(Runner):
         """The loop of every rank but 0."""
         while True:
             match self._control.receive_command():
-                case [_Command.STEP, tokens, sequences, decode_only, replay, length, *_]:
+                case [_Command.STEP, tokens, sequences, query_len, replay, length, *_]:
                     self._group.broadcast(self.buffer.start(length))
-                    super()._run(Shape(tokens, sequences, bool(decode_only)), bool(replay))
+                    super()._run(Shape(tokens, sequences, query_len), bool(replay))
                 case [_Command.HEAD, rows, argmax, logprobs, replay, *_]:
                     super()._run_head(HeadShape(rows, bool(argmax), bool(logprobs)), bool(replay))
                 case [_Command.LOGITS, first_row, rows, *_]:

@@ -12,7 +12,7 @@ from eightfold.engine.logprobs import LogprobTable
 from eightfold.engine.runner.graphs import Graphs
 from eightfold.engine.runner.limits import Limits
 from eightfold.engine.runner.sampler import PendingLogprobs, Sampler, Samples, needs_logits, send_logprobs
-from eightfold.engine.runner.shapes import HeadShape, Shape, Shapes, exact_shape
+from eightfold.engine.runner.shapes import MIXED, HeadShape, Shape, Shapes, exact_shape
 from eightfold.engine.runner.step_buffer import StepBuffer
 from eightfold.engine.sequence import Chunk, Sequence
 from eightfold.kernels.gemm.op import BUCKETS, bucket_index
@@ -82,8 +82,8 @@ class Runner:
             sizes.append(2 * BUCKETS[-1].low - 2)
         sizes = [min(size, limits.tokens) for size in sizes]
         batch_sizes = [min(size, limits.sequences) for size in sizes]
-        shapes = [Shape(batch, batch, decode_only=True) for batch in batch_sizes]
-        shapes += [Shape(size, min(size, limits.sequences), decode_only=False) for size in sizes]
+        shapes = [Shape.uniform(batch) for batch in batch_sizes]
+        shapes += [Shape(size, min(size, limits.sequences), MIXED) for size in sizes]
         for shape in dict.fromkeys(shapes):
             self.buffer.fill(shape, [])
             self.model.sampling.exercise(self.model.lm_head(self.run_eagerly(shape)[: limits.logit_rows]))

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from eightfold.engine.sequence import Chunk
 from eightfold.kernels.common.fp8 import next_power_of_two
+from eightfold.layers.step import Phase
+
+MIXED = 0
 
 _DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, *range(48, 257, 16), *range(288, 513, 32))
 _MIXED_SIZES = (16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 512)
@@ -18,7 +21,17 @@ class Shape(NamedTuple):
 
     tokens: int
     sequences: int
-    decode_only: bool
+    query_len: int  # the rows of every sequence, or MIXED
+
+    @property
+    def phase(self) -> Phase:
+        if self.query_len == MIXED:
+            return Phase.MIXED
+        return Phase.DECODE if self.query_len == 1 else Phase.VERIFY
+
+    @staticmethod
+    def uniform(sequences: int, query_len: int = 1) -> "Shape":
+        return Shape(sequences * query_len, sequences, query_len)
 
 
 class HeadShape(NamedTuple):
@@ -36,7 +49,7 @@ class Shapes:
         self._max_sequences = max_sequences
         self._decode_sizes = _sizes_up_to(_DECODE_SIZES, max_sequences)
         self._mixed_sizes = _sizes_up_to(_MIXED_SIZES, token_budget)
-        decode = [Shape(size, size, decode_only=True) for size in self._decode_sizes]
+        decode = [Shape.uniform(size) for size in self._decode_sizes]
         self.all = sorted([*decode, *map(self._mixed, self._mixed_sizes)], reverse=True)
         self.heads = [
             HeadShape(rows, argmax, logprobs)
@@ -46,22 +59,21 @@ class Shapes:
         ]
 
     def pad(self, shape: Shape) -> Shape:
-        if shape.decode_only:
-            size = self.pad_rows(shape.tokens)
-            return Shape(size, size, decode_only=True)
-        return self._mixed(_round_up(shape.tokens, self._mixed_sizes))
+        if shape.query_len == MIXED:
+            return self._mixed(_round_up(shape.tokens, self._mixed_sizes))
+        return Shape.uniform(self.pad_rows(shape.sequences), shape.query_len)
 
     def pad_rows(self, rows: int) -> int:
         return _round_up(rows, self._decode_sizes)
 
     def _mixed(self, tokens: int) -> Shape:
         """It has one extra sequence, which owns the padding rows."""
-        return Shape(tokens, min(tokens, self._max_sequences) + 1, decode_only=False)
+        return Shape(tokens, min(tokens, self._max_sequences) + 1, MIXED)
 
 
 def exact_shape(chunks: list[Chunk]) -> Shape:
     tokens = sum(chunk.stop - chunk.start for chunk in chunks)
-    return Shape(tokens, len(chunks), tokens == len(chunks))
+    return Shape(tokens, len(chunks), 1 if tokens == len(chunks) else MIXED)
 
 
 def _sizes_up_to(small_sizes: tuple[int, ...], limit: int) -> list[int]:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from eightfold.dispatch import Binding
 from eightfold.engine.runner.limits import Limits
-from eightfold.engine.runner.shapes import Shape
+from eightfold.engine.runner.shapes import MIXED, Shape
 from eightfold.engine.sequence import NULL_STATE, Chunk
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE, PagedBatch
 from eightfold.kernels.common.fp8 import cdiv
@@ -114,7 +114,7 @@ class StepBuffer:
 
         pages = zeros(len(self._kinds), limits.sequences, aligned(cdiv(limits.context, PAGE_SIZE)))
         self._sections_start = aligned(limits.slots)
-        largest = self._layout_of(Shape(limits.tokens, limits.sequences + 1, False))
+        largest = self._layout_of(Shape(limits.tokens, limits.sequences + 1, MIXED))
         self._buffer = zeros(self._sections_start + largest.entries_start + pages.numel())
         self.tables = SlotTables(zeros(limits.slots), self._buffer[: limits.slots], pages)
         self._every_row = torch.arange(limits.tokens, dtype=torch.int32, device=device)
@@ -148,8 +148,10 @@ class StepBuffer:
         _fill(sections.slots, [chunk.sequence.slot for chunk in chunks], padding=PADDING)
         queries = [chunk.stop - chunk.start for chunk in chunks]
         ends = list(accumulate(queries))
-        sections.query_start[1:] = np.arange(1, shape.sequences + 1) if shape.decode_only else shape.tokens
-        sections.query_start[1 : count + 1] = ends
+        if shape.query_len == MIXED:
+            _fill(sections.query_start[1:], ends, padding=shape.tokens)
+        else:
+            sections.query_start[:] = np.arange(0, shape.tokens + 1, shape.query_len)
         self._fill_sampled_rows(SampledRows(*sections.sampled), chunks, ends)
 
         if self._lora:
@@ -179,11 +181,11 @@ class StepBuffer:
         }
         adapters = view.adapters if self._lora else None
         states = StateBatch(view.query_start, *view.states) if self._has_states else None
-        step = Step(inputs.positions, cache_slots, batches, shape.decode_only, adapters, states)
+        step = Step(inputs.positions, cache_slots, batches, shape.phase, adapters, states)
         return TokenIds(inputs.token_ids, self._every_row[: shape.tokens]), step
 
     def sampled_rows(self, count: int) -> SampledRows[Tensor]:
-        any_shape = Shape(1, 1, decode_only=True)
+        any_shape = Shape.uniform(1)
         return SampledRows(*(column[:count] for column in self._view(any_shape).sampled))
 
     def _fill_sampled_rows(

@@ -37,7 +37,7 @@ class WiringCheck:
 
     def run(self, shape: Shape) -> None:
         """Runs the step that the buffer holds, if it has a kernel that no earlier step had."""
-        links = [link for link in self._model.links(shape.tokens, shape.decode_only) if link.binding]
+        links = [link for link in self._model.links(shape.tokens, shape.phase) if link.binding]
         checked_here = all(link.binding in self._checked for link in links)
         # A step holds collectives, so either all ranks run it or none does.
         checked_on_each_rank = self._findings.control.exchange(checked_here)
