@@ -55,6 +55,19 @@ def test_dotted_flags_and_other_spellings(serve):
     assert engine.hf_overrides == {"rope_scaling": {"rope_type": "yarn"}}
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        """--speculative-config '{"method": "ngram", "num_speculative_tokens": 3}'""",
+        "--speculative_config.method ngram -sc.num_speculative_tokens=3",
+        "--spec-method ngram --spec-tokens 3",
+    ],
+)
+def test_speculative_config(serve, flags):
+    engine, _, _ = serve(f"m {flags}")
+    assert engine.speculative_config == {"method": "ngram", "num_speculative_tokens": 3}
+
+
 def test_lists(serve, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "k")
     adapters = """--lora-modules a=x=1 '{"name": "b", "path": "y"}'"""
@@ -96,7 +109,7 @@ def test_a_config_file(serve, encoding, newline):
 @pytest.mark.parametrize(
     ("flags", "config", "cause"),
     [
-        ("--speculative-config {}", "", "--speculative-config is not supported"),
+        ("--enable-sleep-mode", "", "--enable-sleep-mode is not supported"),
         ("--enable_sleep_mode", "", "lacks sleep mode"),
         ("-pp 2", "", "--pipeline-parallel-size is supported only as 1"),
         ("--max-modle-len 3", "", "--max-model-len"),

@@ -2,13 +2,16 @@
 
 import random
 from collections import Counter
+from itertools import count
 
 import pytest
 
+from eightfold.config.speculative_config import SpeculativeConfig
 from eightfold.engine.kv_cache import groups
 from eightfold.engine.kv_cache.manager import CacheManager
 from eightfold.engine.scheduler import Scheduler
 from eightfold.engine.sequence import NULL_STATE, Sequence
+from eightfold.engine.speculative.policy import DraftPolicy
 from eightfold.layers.cache_kind import FULL, STATE, CacheKind
 
 PAGE = 4
@@ -30,9 +33,15 @@ def frequent_snapshots(monkeypatch):
     monkeypatch.setattr(groups, "_LEAST_PROMPT_GAIN", 1)
 
 
-def new_scheduler(pages, token_budget, max_sequences=4, prefix_caching=True):
+def new_scheduler(pages, token_budget, max_sequences=4, prefix_caching=True, drafts=0):
     cache = CacheManager(pages, page_size=PAGE, token_budget=token_budget, prefix_caching=prefix_caching)
-    return Scheduler(cache, max_sequences=max_sequences, token_budget=token_budget)
+    drafting = None
+    if drafts:
+        config = SpeculativeConfig(method="ngram", num_speculative_tokens=drafts)
+        largest = {length: token_budget // (1 + length) for length in config.draft_lengths}
+        drafting = DraftPolicy(config, largest, lambda batch: batch, count().__next__)
+    limits = {"max_sequences": max_sequences, "token_budget": token_budget, "context": LONGEST}
+    return Scheduler(cache, drafting=drafting, **limits)
 
 
 def next_token(context):
@@ -42,12 +51,12 @@ def next_token(context):
 class Simulation:
     """A slot holds the whole context of the token in it, so any wrongly shared or lost page shows."""
 
-    def __init__(self, seed, kinds):
+    def __init__(self, seed, kinds, drafts):
         self.random = rng = random.Random(seed)
         self.budget, self.most = rng.randint(1, 24), rng.randint(1, 6)
         self.kinds = kinds
         pages = {kind: kind.peak_pages(LONGEST, self.budget, PAGE) + rng.randint(0, 14) for kind in kinds}
-        self.scheduler = new_scheduler(pages, self.budget, self.most, prefix_caching=rng.random() < 0.8)
+        self.scheduler = new_scheduler(pages, self.budget, self.most, rng.random() < 0.8, drafts)
         self.stems = [rng.choices(range(3), k=24) for _ in range(2)]
         self.slots, self.live, self.scored, self.launched = {}, {}, {}, {}
         self.device_tables, self.slot_owners = {}, {}
@@ -72,40 +81,64 @@ class Simulation:
         assert sum(chunk.stop - chunk.start for chunk in chunks) <= self.budget and len(chunks) <= self.most
         assert chunks or self.launched or not self.live, "stalled"
         last, self.launched = self.launched, self.run(chunks)
-        for sequence, token in last.items():
-            if sequence in self.live:
-                self.scheduler.sampled(sequence, token)
-                if len(sequence.token_ids) == sequence.max_length or self.random.random() < 0.05:
-                    if sequence in self.scored:
-                        assert self.scored[sequence] == list(range(1, sequence.prompt_length))
-                    self.end(sequence)
+        for sequence, (drafts, tokens) in last.items():
+            if drafts and sequence in self.live:
+                self.scheduler.verified(sequence, drafts, drafts, len(tokens) - 1)
+            for token in tokens:
+                if sequence in self.live:
+                    self.take(sequence, token)
         for group, pool in enumerate(self.scheduler.cache.pools):
             held = Counter(page for each in self.scheduler.running for page in self.pages_of(each, group))
             del held[pool.count], held[NULL_STATE]  # the null pages
             assert pool.ref_counts == [held[page] for page in range(pool.count)]
             assert pool.free == pool.count - len(held)
 
+    def take(self, sequence, token):
+        assert token == next_token(sequence.token_ids)
+        self.scheduler.sampled(sequence, token)
+        if len(sequence.token_ids) == sequence.max_length or self.random.random() < 0.05:
+            if sequence in self.scored:
+                assert self.scored[sequence] == list(range(1, sequence.prompt_length))
+            self.end(sequence)
+
     def pages_of(self, sequence, group):
         if self.kinds[group] == STATE:
             return {sequence.state.source, sequence.state.target}
         return sequence.tables[group].pages
 
-    def run(self, chunks):
-        tokens = {}
-        for sequence, start, stop, _, scores in chunks:
-            awaited = [self.launched[sequence]] if sequence in self.launched else []
-            tokens[sequence] = sequence.token_ids + awaited
-            assert start < stop <= len(tokens[sequence]) and stop < sequence.max_length
-            assert all(start < position <= stop for position in scores)
-            self.scored.get(sequence, []).extend(scores)
-            self.send_tables(sequence, reads_its_slot=bool(awaited))
+    def run(self, scheduled):
+        """Returns each sampling sequence's count of drafts, and its new tokens."""
+        tokens, chunks, accepted, results = {}, [], [], {}
+        for chunk in scheduled:
+            sequence = chunk.sequence
+            awaited = self.launched[sequence][1] if sequence in self.launched else []
+            known = sequence.token_ids + awaited
+            if awaited:  # the device knows where the sequence stands, and the host only an upper bound
+                assert chunk.stop - chunk.start == 1 + chunk.drafts and chunk.start >= len(known) - 1
+                chunk = chunk._replace(start=len(known) - 1, stop=len(known) + chunk.drafts)
+            assert chunk.start < chunk.stop <= min(len(known) + chunk.drafts, LONGEST)
+            assert all(chunk.start < position <= chunk.stop for position in chunk.prompt_logprobs)
+            self.scored.get(sequence, []).extend(chunk.prompt_logprobs)
+            self.send_tables(sequence, reads_its_slot=bool(awaited or chunk.drafts))
+
+            right = self.random.randint(0, chunk.drafts)
+            text = list(known)
+            for _ in range(right + 1):
+                text.append(next_token(text))
+            tokens[sequence] = text[:-1] + ["rejected"] * (chunk.drafts - right)
+            chunks.append(chunk)
+            accepted.append(chunk._replace(stop=chunk.stop - chunk.drafts + right))
+            if chunk.samples:
+                results[sequence] = chunk.drafts, text[len(known) :]
+                room = len(sequence.tables[0].pages) * PAGE
+                assert not sequence.drafts or len(text) + sequence.drafts <= min(room, LONGEST)
         assert len({chunk.sequence.slot for chunk in chunks}) == len(chunks)
         for group, kind in enumerate(self.kinds):
             if kind == STATE:
-                self.recur(group, chunks, tokens)
+                self.recur(group, accepted, tokens)
             else:
                 self.attend(group, kind, chunks, tokens)
-        return {chunk.sequence: next_token(tokens[chunk.sequence]) for chunk in chunks if chunk.samples}
+        return results
 
     def send_tables(self, sequence, reads_its_slot):
         assert 0 <= sequence.slot < self.most
@@ -142,11 +175,12 @@ class Simulation:
             for position in range(first, stop):
                 assert self.slots[slot(sequence, position)] == tokens[sequence][: position + 1]
             given_up = [page == null_page for page in sequence.tables[group].pages]
-            assert given_up == [index < first // PAGE for index in range(len(given_up))]
+            kept_from = kind.first_visible(len(sequence.token_ids) - 1 if self.scheduler.drafting else start)
+            assert not any(given_up[first // PAGE :]) and all(given_up[: min(kept_from, first) // PAGE])
 
 
-def simulate(seed, kinds):
-    simulation = Simulation(seed, kinds)
+def simulate(seed, kinds, drafts):
+    simulation = Simulation(seed, kinds, drafts)
     for _ in range(120):
         if simulation.random.random() < 0.3:
             simulation.arrive()
@@ -158,13 +192,14 @@ def simulate(seed, kinds):
     return simulation
 
 
-@pytest.mark.parametrize("first_seed", [0, 50])
+@pytest.mark.parametrize(("first_seed", "drafts"), [(0, 0), (50, 0), (100, 3), (150, 6)])
 @pytest.mark.parametrize("model", MODELS)
-def test_no_page_leaks_or_is_shared_wrongly(model, first_seed):
-    runs = [simulate(seed, MODELS[model]) for seed in range(first_seed, first_seed + 50)]
+def test_no_page_leaks_or_is_shared_wrongly(model, first_seed, drafts):
+    runs = [simulate(seed, MODELS[model], drafts) for seed in range(first_seed, first_seed + 50)]
     assert all(run.scheduler.cache.usage == 0 for run in runs)
     assert sum(run.scheduler.preemptions for run in runs) > 20
     assert sum(run.reused for run in runs) > 1000
+    assert not drafts or sum(run.scheduler.drafting.counts.drafts for run in runs) > 200
 
 
 def test_a_decode_step_shares_no_page_that_it_fills():

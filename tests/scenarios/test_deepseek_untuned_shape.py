@@ -11,6 +11,7 @@ from eightfold.dispatch import Plan
 from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.dispatch.trial.check import check
 from eightfold.dispatch.trial.judge import Trials
+from eightfold.engine.runner.limits import Limits
 from eightfold.engine.runner.shapes import Shapes
 from eightfold.engine.startup.model_spec import read_spec
 from eightfold.kernels.gemm.op import LINEAR
@@ -26,7 +27,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_kernels")]
 FLAGS = "--tensor-parallel-size 8 --trust-remote-code --compilation_config.pass_config.fuse_act_quant=false"
 # (N, K) at eight ranks.
 SHAPES = [(2112, 7168), (3072, 1536), (7168, 2048), (4608, 7168), (7168, 2304), (512, 7168), (7168, 256)]
-BATCH_SIZES = sorted({shape.tokens for shape in Shapes(512, 512).all} | {72})
+BATCH_SIZES = sorted({shape.tokens for shape in Shapes(Limits(512, 512, 512)).all} | {72})
 
 
 def register_a_kernel_that_refuses(shape):

@@ -172,10 +172,7 @@ class _EngineLoop:
         self._deltas.append(Delta.failure(request_id, error))
 
     def _report(self) -> None:
-        scheduler = self._engine.scheduler
-        stats = SchedulerStats(
-            len(scheduler.running), len(scheduler.waiting), scheduler.cache.usage, scheduler.preemptions
-        )
+        stats = SchedulerStats.of(self._engine.scheduler)
         if self._deltas or stats != self._reported_stats:
             self._channel.send(Report(self._deltas, stats))
             self._deltas = []

@@ -13,6 +13,8 @@ from typing import Any, Self
 import torch
 from llguidance import LLMatcher
 
+from eightfold.api.messages import SchedulerStats
+from eightfold.api.metrics import Metric, read_metrics
 from eightfold.api.outputs import CompletionOutput, OutputBuilder, RequestOutput
 from eightfold.config.engine_options import EngineOptions
 from eightfold.config.lora_request import LoRARequest
@@ -43,6 +45,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._engine: Engine | None = Engine(EngineOptions.from_keywords(model=model, **options))
+        self._model = os.fspath(model)
         self._grammar_compiler: GrammarCompiler | None = None
         self._lock = threading.Lock()
         self._owner_pid = os.getpid()
@@ -59,6 +62,10 @@ class LLM:
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without sampling parameters uses: the model's generation_config.json."""
         return SamplingParams(**self._open().spec.sampling_defaults)
+
+    def get_metrics(self) -> list[Metric]:
+        """The scheduler's gauges and counters, and those of speculative decoding."""
+        return read_metrics(self._model, SchedulerStats.of(self._open().scheduler))
 
     def generate(
         self,

@@ -20,6 +20,8 @@ from eightfold.config.lora_request import LoRARequest
 from eightfold.config.sampling_params import SamplingParams
 from eightfold.console import log
 from eightfold.engine.delta import Delta
+from eightfold.engine.scheduler import Scheduler
+from eightfold.engine.speculative.counts import DraftCounts
 from eightfold.text.model_facts import ModelFacts
 from eightfold.text.parsers.syntax import PLAIN_TEXT, OutputSyntax
 from eightfold.text.tokenizer import Tokenizer
@@ -76,6 +78,17 @@ class SchedulerStats(NamedTuple):
     waiting: int = 0
     cache_usage: float = 0.0
     preemptions: int = 0
+    drafts: DraftCounts | None = None  # None without speculation
+
+    @staticmethod
+    def of(scheduler: Scheduler) -> "SchedulerStats":
+        return SchedulerStats(
+            len(scheduler.running),
+            len(scheduler.waiting),
+            scheduler.cache.usage,
+            scheduler.preemptions,
+            scheduler.drafting.counts.copy() if scheduler.drafting else None,
+        )
 
 
 class Report(NamedTuple):

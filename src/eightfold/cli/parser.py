@@ -17,7 +17,7 @@ from eightfold.errors import EightfoldError, did_you_mean
 HELP_FLAGS = ["-h", "--help"]
 
 _FLAG = re.compile(r"(?P<name>--?[A-Za-z][\w-]*)(?P<path>[.+][^=\s]*)?(?:=(?P<value>.*))?", re.DOTALL)
-_JSON_OPTIONS = ("compilation_config", "hf_overrides")
+_JSON_OPTIONS = ("compilation_config", "hf_overrides", "speculative_config")
 _SECRET_FLAG = "--api-key"
 
 
@@ -127,7 +127,7 @@ class Command(TyperCommand):
         elif not flag.values:
             raise EightfoldError(f"Option {flag.spelling!r} requires an argument.")
         elif name in _JSON_OPTIONS:
-            _merge(values.setdefault(name, {}), _json_setting(flag), append=flag.path.endswith("+"))
+            _merge(values.setdefault(name, {}), _json_setting(flag, name), append=flag.path.endswith("+"))
         elif option.multiple:
             values.setdefault(name, []).extend(flag.values)
         else:
@@ -153,7 +153,7 @@ def _means_compilation_config(flag: Flag) -> bool:
     return flag.name == "-O" and not is_level
 
 
-def _json_setting(flag: Flag) -> dict[str, Any]:
+def _json_setting(flag: Flag, option: str) -> dict[str, Any]:
     """The JSON object that the flag stands for: `-cc.a.b=1` is {"a": {"b": 1}}."""
     (text,) = flag.values
     keys = flag.path.removesuffix("+").replace("-", "_").split(".")[1:]
@@ -167,7 +167,7 @@ def _json_setting(flag: Flag) -> dict[str, Any]:
             if not keys:
                 raise EightfoldError(f"{flag.name} is not valid JSON: {error}") from error
             value = text  # a string needs no quotes
-    if not keys and isinstance(value, int) and flag.name != "--hf-overrides":
+    if not keys and isinstance(value, int) and option == "compilation_config":
         keys = ["mode"]
     for key in reversed(keys):
         value = {key: value}

@@ -82,7 +82,7 @@ def _run_contests(options: EngineOptions, device: "Device", again: bool) -> tupl
     spec = read_spec(options, device)
     (first_rank,) = preview_ranks(spec, options, [0])
     model = with_lora(first_rank, options)
-    limits = resolve_limits(options, spec.config, device)
+    limits = resolve_limits(options, spec.config, device, spec.draft_lengths)
     contests: list[Contest] = []
     try:
         with closing(Trials(device)) as trials:

@@ -20,6 +20,11 @@ OTHER_SPELLINGS = {
     "--kv-cache-memory": "--kv-cache-memory-bytes",
     "--rope-scaling": "--hf-overrides.rope_scaling",
     "--rope-theta": "--hf-overrides.rope_theta",
+    "--spec-method": "--speculative-config.method",
+    "--spec-model": "--speculative-config.model",
+    "--spec-tokens": "--speculative-config.num_speculative_tokens",
+    "--speculative-model": "--speculative-config.model",
+    "--num-speculative-tokens": "--speculative-config.num_speculative_tokens",
 }
 
 # These configure parts of vLLM that Eightfold does not need, or things that it always does.
@@ -57,9 +62,6 @@ ONLY_AT = {
 }
 # The flags of each feature that Eightfold lacks.
 LACKING = {
-    "speculative decoding": _names(
-        "speculative-config speculative-model num-speculative-tokens spec-method spec-model spec-tokens"
-    ),
     "data parallelism": _names(
         "data-parallel-size-local data-parallel-address data-parallel-rank data-parallel-rpc-port "
         "data-parallel-backend"

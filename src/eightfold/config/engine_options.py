@@ -23,6 +23,7 @@ from eightfold.config.rules import (
     require_fields,
     validate,
 )
+from eightfold.config.speculative_config import SpeculativeConfig
 
 DTYPES = {
     "bfloat16": "bfloat16",
@@ -164,6 +165,13 @@ class EngineOptions:
     max_cpu_loras: int | None = option(
         None, _size(1, 2**31), "Number of idle LoRA adapters kept in host memory. Default: max_loras."
     )
+    # `SpeculativeConfig.read` checks its keys.
+    speculative_config: dict[str, Any] = option(
+        None,
+        JSON_OBJECT.after(_without_arrays),
+        "Speculative decoding, as JSON or one key at a time: --speculative-config.method=mtp.",
+        "-sc",
+    )
     # `CompilationSettings.read` checks it, together with optimization_level.
     compilation_config: CompilationSettings = option(
         None,
@@ -185,6 +193,8 @@ class EngineOptions:
             self.max_model_len = None
         validate(self)
         self.compilation_config = CompilationSettings.read(self.compilation_config, self.optimization_level)
+        if self.speculative_config:
+            SpeculativeConfig.read(self.speculative_config)
         if self.max_cpu_loras is not None and self.max_cpu_loras < self.max_loras:
             raise invalid(
                 "max_cpu_loras", f"at least max_loras, which is {self.max_loras}", self.max_cpu_loras

@@ -20,9 +20,10 @@ from eightfold.engine.distributed.launch import follow, start_control_plane
 from eightfold.engine.forks import register_engine
 from eightfold.engine.kv_cache.manager import CacheManager
 from eightfold.engine.lora_cache import LoraCache
-from eightfold.engine.runner.runner import LaunchedStep
+from eightfold.engine.runner.results import LaunchedStep, Output
 from eightfold.engine.scheduler import Scheduler
 from eightfold.engine.sequence import Sequence
+from eightfold.engine.speculative.policy import DraftPolicy
 from eightfold.engine.startup.model_spec import read_spec
 from eightfold.engine.startup.start import start
 from eightfold.errors import RequestError
@@ -66,11 +67,17 @@ class Engine:
             token_budget=self.limits.tokens,
             prefix_caching=options.enable_prefix_caching,
         )
+        drafting = None
+        if spec.draft:
+            shapes = self.runner.shapes
+            drafting = DraftPolicy(spec.draft.config, shapes.largest_verified_batches, shapes.pad_batch)
         self.scheduler = Scheduler(
             cache,
             max_sequences=self.limits.sequences,
             token_budget=self.limits.tokens,
             max_adapters=options.max_loras,
+            drafting=drafting,
+            context=self.limits.context,
         )
         self._adapters = LoraCache(self.runner.model, options.max_cpu_loras or options.max_loras)
         vocabulary = spec.config.vocabulary
@@ -198,20 +205,28 @@ class Engine:
             except RequestError as error:
                 deltas += self._fail(completion.request_id, error)
 
-        for sequence, token in zip(step.sequences, results.tokens, strict=True):
-            completion = self._by_sequence.get(sequence)
-            if completion is None:  # it ended after this step was launched, so its token is dropped
+        for output in results.outputs:
+            completion = self._by_sequence.get(output.sequence)
+            if completion is None:  # it ended after this step was launched, so its tokens are dropped
                 continue
+            if step.drafts:
+                self.scheduler.verified(output.sequence, step.drafts, output.proposed, len(output.tokens) - 1)
+            deltas += self._add_tokens(completion, output)
+        return deltas
+
+    def _add_tokens(self, completion: Completion, output: Output) -> list[Delta]:
+        """A delta for each token, up to the one that ends the completion."""
+        deltas: list[Delta] = []
+        for token, logprobs in zip(output.tokens, output.logprobs, strict=True):
             try:
                 completion.check(token)
             except RequestError as error:
-                deltas += self._fail(completion.request_id, error)
-                continue
-            self.scheduler.sampled(sequence, token)
-            delta = completion.add(token, results.logprobs.get(sequence))
-            deltas.append(delta)
-            if delta.finish_reason:
+                return deltas + self._fail(completion.request_id, error)
+            self.scheduler.sampled(output.sequence, token)
+            deltas.append(completion.add(token, logprobs))
+            if deltas[-1].finish_reason:
                 self._remove(completion)
+                break
         return deltas
 
     def _fail(self, request_id: int, error: RequestError) -> list[Delta]:

@@ -2,7 +2,7 @@
 
 There are no prefill and decode phases. Each step gives every sequence, oldest first, as many of its
 uncomputed tokens as the budget allows. The scheduler runs one step ahead of the results: it counts a
-sampled token before it knows which token that is.
+sampled token before it knows which token that is, and a draft before it knows whether it is accepted.
 """
 
 import time
@@ -10,13 +10,24 @@ from collections import OrderedDict
 
 from eightfold.engine.kv_cache.manager import CacheManager
 from eightfold.engine.sequence import Chunk, Sequence
+from eightfold.engine.speculative.policy import DraftPolicy
 
 
 class Scheduler:
     def __init__(
-        self, cache: CacheManager, *, max_sequences: int, token_budget: int, max_adapters: int = 1
+        self,
+        cache: CacheManager,
+        *,
+        max_sequences: int,
+        token_budget: int,
+        max_adapters: int = 1,
+        drafting: DraftPolicy | None = None,
+        context: int = 0,
     ) -> None:
+        """`context` is the longest that a sequence may get with its drafts."""
         self.cache = cache
+        self.drafting = drafting
+        self._context = context
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: list[Sequence] = []
         self.preemptions = 0
@@ -57,7 +68,7 @@ class Scheduler:
         self.cache.trim(self.running)
         for sequence in self.running:  # preemption shortens this list from its end
             count = min(self.cache.next_stop(sequence) - sequence.computed, budget)
-            if count == 0 or sequence.length >= sequence.max_length:
+            if count == 0 or sequence.length - sequence.unconfirmed >= sequence.max_length:
                 continue
             if self._make_room(sequence, sequence.computed + count):
                 chunks.append(self._advance(sequence, count))
@@ -69,12 +80,61 @@ class Scheduler:
             count = min(self.cache.next_stop(sequence) - sequence.computed, budget)
             chunks.append(self._advance(sequence, count))
             budget -= count
-        return chunks
+        return self._speculate(chunks, self.drafting) if self.drafting else chunks
 
     @staticmethod
     def sampled(sequence: Sequence, token: int) -> None:
         sequence.pending -= 1
         sequence.token_ids.append(token)
+
+    def verified(self, sequence: Sequence, drafts: int, proposed: int, accepted: int) -> None:
+        """Call it before `sampled` gets the step's tokens. Of `drafts` rows, `proposed` held a real draft."""
+        assert self.drafting is not None
+        self.drafting.record_result(drafts, proposed, accepted)
+        rejected = drafts - accepted
+        sequence.unconfirmed -= drafts
+        sequence.pending -= rejected
+        if sequence.tables:  # a preempted sequence starts over
+            sequence.computed -= rejected
+
+    def _speculate(self, chunks: list[Chunk], policy: DraftPolicy) -> list[Chunk]:
+        """Adds the drafts that this step verifies, and settles how many it makes. Drafts never preempt."""
+        sequences = [chunk.sequence for chunk in chunks if chunk.samples]
+        if not sequences:
+            policy.record_idle()
+            return chunks
+        verified = None
+        if all(chunk.samples and chunk.stop == chunk.start + 1 for chunk in chunks):
+            held = min(sequence.drafts for sequence in sequences)
+            verified = self._longest_that_fits(sequences, policy.lengths(len(sequences), held))
+            chunks = [self._add_drafts(chunk, verified, policy) for chunk in chunks] if verified else chunks
+
+        # Only a step without prefill verifies drafts, and an unfinished prefill goes on in the next step.
+        wanted = policy.choose(len(sequences)) if len(sequences) == len(chunks) else 0
+        # A proposer also runs the newest token, which comes before its drafts.
+        drafted = self._longest_that_fits(sequences, policy.lengths(len(sequences), wanted), extra=1)
+        for sequence in sequences:
+            sequence.drafts = drafted
+        policy.record_step(len(sequences), verified, drafted)
+        return chunks
+
+    def _longest_that_fits(self, sequences: list[Sequence], lengths: list[int], extra: int = 0) -> int:
+        """The first of these draft lengths for which every sequence gets pages, with `extra` tokens more."""
+        for length in filter(None, lengths):
+            stops = {sequence: sequence.computed + length + extra for sequence in sequences}
+            if max(stops.values()) < self._context and self.cache.reserve(stops):
+                return length
+        return 0
+
+    @staticmethod
+    def _add_drafts(chunk: Chunk, drafts: int, policy: DraftPolicy) -> Chunk:
+        sequence = chunk.sequence
+        sequence.computed += drafts
+        sequence.pending += drafts
+        sequence.unconfirmed += drafts
+        # A constraint's mask is only known for the first row, since the host has not read the drafts.
+        accept_limit = 0 if sequence.constraint else policy.accept_limit(drafts)
+        return chunk._replace(stop=chunk.stop + drafts, drafts=drafts, accept_limit=accept_limit)
 
     def _release(self, sequence: Sequence) -> None:
         self.cache.release(sequence)
@@ -126,6 +186,7 @@ class Scheduler:
         del self.waiting[sequence]
         sequence.slot = self._free_slots.pop()
         sequence.settings_sent = False
+        sequence.drafts = 0
         self.running.append(sequence)
         return True
 

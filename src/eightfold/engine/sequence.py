@@ -43,10 +43,13 @@ class Sequence:
     adapter: Any = None  # a LoRA `Adapter`. Its type needs torch, which the scheduler must not import
 
     prompt_length: int = field(init=False)
+    # These two count every draft of a launched step as accepted, until its results are read.
     pending: int = 0  # tokens that launched steps will sample, whose ids only the device knows yet
+    computed: int = 0  # tokens whose keys and values are in the cache, or will be when launched steps end
+    unconfirmed: int = 0  # how many such drafts there are
+    drafts: int = 0  # that its slot holds for its next step
     slot: int = 0  # while it runs: its row in the device's tables
     settings_sent: bool = False  # whether that slot has its sampling settings
-    computed: int = 0  # tokens whose keys and values are in the cache, or will be when launched steps end
     cached_tokens: int | None = None  # prompt tokens that came from the prefix cache
     admitted: float | None = None  # when it first ran, by the monotonic clock
     arrival: int = 0  # how many sequences came before it
@@ -73,3 +76,5 @@ class Chunk(NamedTuple):
     stop: int
     samples: bool  # it reaches the sequence's end, so it yields a token
     prompt_logprobs: range = range(0)  # the positions whose logprobs it yields
+    drafts: int = 0  # how many of its last rows are drafts
+    accept_limit: int = 0  # the most of those that may be accepted

@@ -28,6 +28,7 @@ from eightfold.kernels.mla.op import MLA_ATTENTION, MLA_CACHE, MLA_OUTPUT, MLA_Q
 from eightfold.kernels.moe.op import COMBINE, COMBINE_NORM, COMBINE_NORM_QUANTIZE, GROUPED_LINEAR
 from eightfold.kernels.moe.router.fused import NORM_ROUTE
 from eightfold.kernels.moe.router.op import ROUTE
+from eightfold.kernels.ngram.op import FIND_NGRAM
 from eightfold.kernels.rowwise.op import (
     ADD_NORM,
     ADD_NORM_QUANTIZE,
@@ -85,6 +86,7 @@ OPS = {
         ARGMAX,
         SAMPLE,
         LOGPROBS,
+        FIND_NGRAM,
         NORM_LINEAR,
         NORM_GATED_LINEAR,
         GATED_LINEAR,

@@ -1,6 +1,6 @@
 """Gated DeltaNet: linear attention, which keeps a state of fixed size in place of keys and values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -9,14 +9,15 @@ from torch import Tensor
 
 from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import WeightSource
-from eightfold.dispatch.chain import Node, Stage
+from eightfold.dispatch import Plan
+from eightfold.dispatch.chain import Call, Node, Stage
 from eightfold.kernels.delta_net.op import CAUSAL_CONV, DELTA_RULE, Decay, DeltaProblem
-from eightfold.kernels.delta_net.state import DeltaShape, RecurrentState
+from eightfold.kernels.delta_net.state import DeltaShape, RecurrentState, StateBatch
 from eightfold.kernels.gates.op import GATED_NORM, GatedNormProblem
 from eightfold.layers.cache_kind import STATE
 from eightfold.layers.linear import Linear
 from eightfold.layers.lora import LoraTarget
-from eightfold.layers.step import CacheSpec, Phase, Step, StepKind
+from eightfold.layers.step import CacheSpec, LayerCache, Phase, Step, StepKind
 
 
 class DeltaNetConfig(NamedTuple):
@@ -69,6 +70,8 @@ class DeltaNet:
         self._shape = DeltaShape(dtype=source.dtype, **own._asdict())
         self.cache = CacheSpec(STATE, self._shape, layer)
         self.cache_scales: Tensor | None = None
+        self._input_widths = self._shape.channels + self._shape.value_width, 2 * self._shape.value_heads
+        self.rollback_row_bytes = sum(self._input_widths) * source.dtype.itemsize
 
         def shards(modules: dict[str, str]) -> dict[str, list[Shard]]:
             return {
@@ -122,10 +125,34 @@ class DeltaNet:
             projected_width=shape.channels + shape.value_width,
         )
         return [
+            *([Call(self._keep_inputs, ("qkv", "ba"), ())] if kind.phase is Phase.VERIFY else []),
             Stage(CAUSAL_CONV, problem, ("qkv", "step"), ("convolved",), self._conv_arguments),
             Stage(DELTA_RULE, problem, ("convolved", "ba", "step"), ("recalled",), self._rule_arguments),
             Stage(GATED_NORM, norm, ("recalled", "qkv"), ("attended",), self._norm_arguments),
         ]
+
+    def bind_rollback(self, plan: Plan) -> None:
+        problem = DeltaProblem(**vars(self._shape), decode_only=False)
+        self._rollback_ops = plan.bind(CAUSAL_CONV, problem), plan.bind(DELTA_RULE, problem)
+
+    def allocate_rollback(self, tokens: int, device: torch.device) -> None:
+        """A verify step's inputs take far less memory than a state for each of its drafts would."""
+        self._kept_inputs = [
+            torch.zeros(tokens, width, dtype=self._shape.dtype, device=device) for width in self._input_widths
+        ]
+
+    def roll_back(self, tokens: int, states: StateBatch, caches: Sequence[LayerCache]) -> None:
+        """Runs the recurrence on the last verify step's inputs, only for the states that it writes."""
+        conv, rule = self._rollback_ops
+        projected, ba = (kept[:tokens] for kept in self._kept_inputs)
+        state = self._state(caches)
+        convolved = conv.run(projected, self._conv, state.conv, states)
+        rule.run(convolved, ba, self._decay, state.matrices, states, self._shape.key_size)
+
+    def _keep_inputs(self, *inputs: Tensor) -> tuple[()]:
+        for kept, rows in zip(self._kept_inputs, inputs, strict=True):
+            kept[: len(rows)].copy_(rows)
+        return ()
 
     def _width(self, parts: str) -> int:
         return sum(self._config.widths[part] for part in parts)
@@ -144,16 +171,16 @@ class DeltaNet:
                 rows.append(range(offset * count + heads.start * size, offset * count + heads.stop * size))
         return rows
 
-    def _state(self, step: Step) -> RecurrentState:
-        state = step.caches[self.cache.owner]
+    def _state(self, caches: Sequence[LayerCache]) -> RecurrentState:
+        state = caches[self.cache.owner]
         assert isinstance(state, RecurrentState)
         return state
 
     def _conv_arguments(self, projected: Tensor, step: Step) -> tuple[Any, ...]:
-        return projected, self._conv, self._state(step).conv, step.states
+        return projected, self._conv, self._state(step.caches).conv, step.states
 
     def _rule_arguments(self, qkv: Tensor, ba: Tensor, step: Step) -> tuple[Any, ...]:
-        return qkv, ba, self._decay, self._state(step).matrices, step.states, self._shape.key_size
+        return qkv, ba, self._decay, self._state(step.caches).matrices, step.states, self._shape.key_size
 
     def _norm_arguments(self, recalled: Tensor, projected: Tensor) -> tuple[Any, ...]:
         return recalled, projected, self._norm, self._norm_eps

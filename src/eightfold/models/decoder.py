@@ -1,12 +1,15 @@
 """The decoder that every family shares."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 from eightfold.checkpoint.source import WeightSource
+from eightfold.config.speculative_config import SpeculativeConfig
 from eightfold.dispatch import Plan
 from eightfold.dispatch.chain import Chain, Link, Node
+from eightfold.kernels.delta_net.state import StateBatch
 from eightfold.kernels.fusions import bind_chain
 from eightfold.kernels.gemm.op import BUCKETS, bucket_index
 from eightfold.kernels.rowwise.op import TokenIds
@@ -14,6 +17,7 @@ from eightfold.kernels.sampling.bindings import SamplingOps
 from eightfold.kernels.sampling.op import LogitsProblem
 from eightfold.kernels.step.op import PREPARE_STEP, StepProblem
 from eightfold.layers.cache_kind import STATE, CacheKind
+from eightfold.layers.delta_net import DeltaNet
 from eightfold.layers.embedding import Embedding, LMHead
 from eightfold.layers.norm import AddNorm
 from eightfold.layers.per_layer_embedding import PerLayerEmbedding
@@ -22,6 +26,7 @@ from eightfold.models.block import Communication
 from eightfold.models.caches import cache_groups, new_caches
 from eightfold.models.communication import AllReduce, GatherScatter
 from eightfold.models.config import ModelConfig
+from eightfold.models.drafts.proposer import Proposer
 from eightfold.models.families import FAMILIES
 from eightfold.models.family import BlockParts
 from eightfold.models.lora_slots import LoraSlots
@@ -29,6 +34,13 @@ from eightfold.models.parallel_config import ParallelConfig, require_even_split
 
 _TENSOR_PARALLEL_ONLY = ParallelConfig()
 _TOKENS_OF_LAST_KIND = 4096  # all larger steps are of the same kind
+
+
+class Draft(NamedTuple):
+    """A speculative method, before its weights are declared."""
+
+    config: SpeculativeConfig  # with its method and its count of drafts filled in
+    declare: Callable[["Decoder", WeightSource], Proposer]  # from the target, and the target's weights
 
 
 class Decoder:
@@ -43,6 +55,7 @@ class Decoder:
         source: WeightSource,
         fp8_cache: bool,
         parallel: ParallelConfig = _TENSOR_PARALLEL_ONLY,
+        draft: Draft | None = None,
     ) -> None:
         require_even_split(config, source.group.size, parallel)
         self.config = config
@@ -87,10 +100,16 @@ class Decoder:
             shape = config.cache_shape(layer, self.dtype, fp8_cache)
             parts = BlockParts(source, config, f"{names.layers}.{index}", index, shape, self.parallel.experts)
             self.blocks.append(self._family.build_block(parts))
-        self.cache_groups = cache_groups([block.mixer for block in self.blocks])
         self.norm = AddNorm(source, names.norm, config.hidden, config.norm_eps, config.zero_centered_norms)
+        self.speculation = draft.config if draft else None
+        self.proposer = draft.declare(self, source) if draft else None
+        self._mixers = [block.mixer for block in self.blocks] + list(
+            self.proposer.mixers if self.proposer else ()
+        )
+        self.cache_groups = cache_groups(self._mixers)
+        self._recurrent_layers = [mixer for mixer in self._mixers if isinstance(mixer, DeltaNet)]
         source.finish(self._is_unused)
-        self.size = source.size
+        self.size = source.size + (self.proposer.size if self.proposer else 0)
         self.adapters: LoraSlots | None = None
 
     def add_lora(self, slots: int, rank: int) -> None:
@@ -108,6 +127,12 @@ class Decoder:
             for tokens in range(1, min(max_tokens, _TOKENS_OF_LAST_KIND) + 1)
             for phase in (Phase.DECODE, Phase.MIXED)
         )
+        if self.proposer:
+            verified = range(2, max_logit_rows + 1)
+            kinds |= dict.fromkeys(self._communication.kind_of(tokens, Phase.VERIFY) for tokens in verified)
+            self.proposer.bind(plan, max_tokens, max_logit_rows)
+            for layer in self._recurrent_layers:
+                layer.bind_rollback(plan)
         self._chains: dict[StepKind, Chain] = {
             kind: bind_chain(plan, self._nodes(kind), ("token ids", "step"), "normed") for kind in kinds
         }
@@ -132,6 +157,8 @@ class Decoder:
         for block in self.blocks:
             block.load()
             advance(1)
+        if self.proposer:
+            self.proposer.load(context)
 
     def __call__(self, token_ids: TokenIds, step: Step, caches: Sequence[LayerCache]) -> Tensor:
         """The normed hidden state of every row, [tokens, hidden]."""
@@ -140,13 +167,31 @@ class Decoder:
         normed: Tensor = chain(token_ids, step)
         return normed
 
+    @property
+    def is_recurrent(self) -> bool:
+        return bool(self._recurrent_layers)
+
+    def rollback_size(self, tokens: int) -> int:
+        """The bytes that `allocate_rollback` takes."""
+        return tokens * sum(layer.rollback_row_bytes for layer in self._recurrent_layers)
+
+    def allocate_rollback(self, tokens: int) -> None:
+        """Room for recurrent layers to keep their inputs in a verify step of up to `tokens` rows."""
+        for layer in self._recurrent_layers:
+            layer.allocate_rollback(tokens, self.device.torch)
+
+    def roll_back(self, tokens: int, states: StateBatch, caches: Sequence[LayerCache]) -> None:
+        """Runs the recurrences of the last verify step again, on these states."""
+        for layer in self._recurrent_layers:
+            layer.roll_back(tokens, states, caches)
+
     def links(self, tokens: int, phase: Phase) -> Iterator[Link]:
         """What such a step runs, in order."""
         return self._chain_for(tokens, phase).links()
 
     def new_caches(self, pages: Mapping[CacheKind, int]) -> list[LayerCache]:
-        """One for each layer."""
-        return new_caches([block.mixer for block in self.blocks], pages, self.device.torch)
+        """One for each layer, and then for each of a draft's."""
+        return new_caches(self._mixers, pages, self.device.torch)
 
     def _nodes(self, kind: StepKind) -> list[Node]:
         """The whole forward pass is one chain, so a fusion can reach from one block into the next."""

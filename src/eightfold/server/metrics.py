@@ -1,10 +1,12 @@
 """Prometheus metrics, under vLLM's names and labels so that its dashboards and autoscalers work."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily
 
 from eightfold.api.messages import EngineInfo, SchedulerStats, Submission
 from eightfold.engine.delta import Delta
@@ -41,6 +43,8 @@ class Metrics:
         ]
         self._preemptions = make(Counter, "num_preemptions", "Sequences preempted.")
         self._stats = SchedulerStats()
+        self._labels = labels
+        registry.register(self)
         self.prompt_tokens = make(Counter, "prompt_tokens", "Prompt tokens.")
         self.generation_tokens = make(Counter, "generation_tokens", "Tokens generated.")
         self.cache_queries = make(Counter, "prefix_cache_queries", "Tokens looked up in the prefix cache.")
@@ -74,6 +78,22 @@ class Metrics:
             gauge.set(stats.cache_usage)
         self._preemptions.inc(stats.preemptions - self._stats.preemptions)
         self._stats = stats
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        """Prometheus calls this for the counters of speculative decoding, which the engine keeps."""
+        drafts = self._stats.drafts
+        if drafts is None:
+            return
+        labels = list(self._labels.values())
+        for name, total in drafts.totals().items():
+            counter = CounterMetricFamily(name, "Speculative decoding.", labels=list(self._labels))
+            counter.add_metric(labels, total)
+            yield counter
+        for name, counts in drafts.by_position().items():
+            counter = CounterMetricFamily(name, "By draft position.", labels=[*self._labels, "position"])
+            for position, count in enumerate(counts):
+                counter.add_metric([*labels, str(position)], count)
+            yield counter
 
     def request_stats(self, submission: Submission, arrived: float) -> "RequestStats":
         self.asked_n.observe(submission.params.n)

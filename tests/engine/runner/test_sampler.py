@@ -38,7 +38,7 @@ class Steps:
         problem = LogitsProblem(dtype=torch.float32, width=vocabulary)
         plan.settle(lambda plan: SamplingOps.bind(plan, problem), None)
         self.device = where.torch
-        self.tables = SlotTables(self.column([0] * slots), self.column([0] * slots), pages=None)
+        self.tables = SlotTables(self.column([0] * slots), self.column([[0]] * slots), pages=None)
         self.sampler = Sampler(SamplingOps.bind(plan, problem), self.tables, vocabulary, seed)
 
     def column(self, values):
@@ -50,7 +50,7 @@ class Steps:
         tops = self.column([top_for_op(each.params.logprobs) for each in sequences])
         shape = self.sampler.stage(sequences, len(sequences))
         samples = self.sampler.sample(shape, torch.as_tensor(logits, device=self.device), slots, tops)
-        assert torch.equal(self.tables.last_tokens[slots], samples.tokens)
+        assert torch.equal(self.tables.next_tokens[slots, 0], samples.tokens)
         return samples
 
     def sample(self, logits, sequences):

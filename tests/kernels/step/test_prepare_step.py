@@ -19,7 +19,7 @@ def ints(values):
 
 def test_the_reference_on_a_step_worked_out_by_hand():
     """Slot 1 decodes its last token into a new page, and slot 0 starts after a cached page."""
-    tables = SlotTables(ints([99, 16]), ints([0, 77]), ints([[[0, 0, 0, 0], [5, 0, 0, 0]]]))
+    tables = SlotTables(ints([99, 16]), ints([[0], [77]]), ints([[[0, 0, 0, 0], [5, 0, 0, 0]]]))
     schedule = Schedule(
         query_start=ints([0, 1, 3, 4]),
         slots=ints([1, 0, PADDING]),

@@ -2,7 +2,7 @@
 
 Rank 0 sends the others a command of a few integers. The tensors that go with it are broadcast from device to
 device, so no host waits for a GPU. The others sample too, so that all replay the same graphs. But they know
-no sequence's settings, and the next step's broadcast replaces their tokens.
+no sequence's settings, and the next broadcast replaces their tokens.
 """
 
 from enum import IntEnum, auto
@@ -16,6 +16,7 @@ from eightfold.engine.runner.limits import Limits
 from eightfold.engine.runner.runner import Runner
 from eightfold.engine.runner.sampler import Samples
 from eightfold.engine.runner.shapes import HeadShape, Shape
+from eightfold.engine.speculative.drafter import DraftShape
 from eightfold.models.decoder import Decoder
 from eightfold.parallel.control_plane import ConnectedControlPlane
 
@@ -23,6 +24,7 @@ from eightfold.parallel.control_plane import ConnectedControlPlane
 class _Command(IntEnum):
     STEP = auto()
     HEAD = auto()
+    DRAFT = auto()
     LOGITS = auto()
     ADAPTER = auto()
 
@@ -34,6 +36,8 @@ class SharedRunner(Runner):
         self._group = control.group
         control.run_cleanups()  # frees the graphs of an earlier runner that failed the canary
         control.cleanups += [self.graphs.clear, self.head_graphs.clear]
+        if self.drafter:
+            control.cleanups.append(self.drafter.graphs.clear)
 
     def follow(self) -> NoReturn:
         """The loop of every rank but 0."""
@@ -42,8 +46,12 @@ class SharedRunner(Runner):
                 case [_Command.STEP, tokens, sequences, query_len, replay, length, *_]:
                     self._group.broadcast(self.buffer.start(length))
                     super()._run(Shape(tokens, sequences, query_len), bool(replay))
-                case [_Command.HEAD, rows, argmax, logprobs, replay, *_]:
-                    super()._run_head(HeadShape(rows, bool(argmax), bool(logprobs)), bool(replay))
+                case [_Command.HEAD, sequences, query_len, argmax, logprobs, replay, *_]:
+                    head = HeadShape(sequences, query_len, bool(argmax), bool(logprobs))
+                    super()._run_head(head, bool(replay))
+                case [_Command.DRAFT, sequences, drafts, query_len, length, *_]:
+                    self._group.broadcast(self.buffer.start(length))
+                    super()._draft(DraftShape(sequences, drafts), query_len)
                 case [_Command.LOGITS, first_row, rows, *_]:
                     super()._logits(first_row, rows)
                 case [_Command.ADAPTER, slot, *_]:
@@ -57,6 +65,11 @@ class SharedRunner(Runner):
     def _run_head(self, shape: HeadShape, replay: bool) -> Samples:
         self._control.send_command(_Command.HEAD, *shape, replay)
         return super()._run_head(shape, replay)
+
+    def _draft(self, shape: DraftShape, query_len: int) -> None:
+        self._control.send_command(_Command.DRAFT, *shape, query_len, self.buffer.length)
+        self._group.broadcast(self.buffer.start(self.buffer.length))  # what rank 0 sampled and accepted
+        super()._draft(shape, query_len)
 
     def _logits(self, first_row: int, rows: int) -> Tensor:
         self._control.send_command(_Command.LOGITS, first_row, rows)

@@ -89,7 +89,7 @@ class CacheManager:
                 self._states.trim(sequence.state)
             self._offer_full_pages(sequence, sequence.computed)
             for group, table in zip(self._groups, sequence.tables, strict=True):
-                group.trim(table, sequence.computed)
+                group.trim(table, sequence.computed - sequence.unconfirmed)
 
     def has_room(self, sequence: Sequence, stop: int) -> bool:
         pages = len(sequence.tables[0].pages)
@@ -97,6 +97,17 @@ class CacheManager:
             return True
         missing = -(-stop // self._page_size) - pages
         return missing <= min([group.pool.free for group in self._groups])
+
+    def reserve(self, stops: Mapping[Sequence, int]) -> bool:
+        """Takes pages for drafts, up to each sequence's stop: for all the sequences, or for none."""
+        wanted = {sequence: -(-stop // self._page_size) for sequence, stop in stops.items()}
+        missing = sum(max(pages - len(sequence.tables[0].pages), 0) for sequence, pages in wanted.items())
+        if missing > min(group.pool.free for group in self._groups):
+            return False
+        for sequence, pages in wanted.items():
+            for group, table in zip(self._groups, sequence.tables, strict=True):
+                group.extend(table, pages)
+        return True
 
     def extend(self, sequence: Sequence, stop: int) -> None:
         """Takes pages for the step that computes the sequence's tokens up to `stop`."""
@@ -125,14 +136,20 @@ class CacheManager:
         """Of the state that launched steps leave, if it is wanted."""
         assert self._states and sequence.state
         position = sequence.computed
-        if self._prefix_caching and self._states.wants_snapshot(
-            sequence.state, position, sequence.prompt_length
+        is_known = sequence.unconfirmed == 0
+        if (
+            is_known
+            and self._prefix_caching
+            and self._states.wants_snapshot(sequence.state, position, sequence.prompt_length)
         ):
             pages = position // self._page_size
             self._states.keep_snapshot(sequence.state, self._digests(sequence, pages)[pages - 1], position)
 
     def _offer_full_pages(self, sequence: Sequence, tokens: int) -> None:
-        """Offers the prefix cache the pages that the sequence's first `tokens` tokens fill."""
+        """Offers the prefix cache the pages that the sequence's first `tokens` tokens fill.
+
+        Only tokens that the host has read count, so no page with a rejected draft is offered.
+        """
         full = min(tokens, len(sequence.token_ids)) // self._page_size
         if self._prefix_caching and full > sequence.tables[0].offered:
             digests = self._digests(sequence, full)

@@ -57,6 +57,9 @@ class Graphs(Generic[Key, Result]):
                 self._graphs[shape] = graph, result
         torch.cuda.synchronize()
 
+    def run(self, shape: Key, eagerly: Callable[[Key], Result]) -> Result:
+        return self.replay(shape) if shape in self else eagerly(shape)
+
     def replay(self, shape: Key) -> Result:
         graph, result = self._graphs[shape]
         graph.replay()

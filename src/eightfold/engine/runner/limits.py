@@ -8,11 +8,14 @@ from eightfold.dispatch import Device
 from eightfold.errors import EightfoldError
 from eightfold.models.config import ModelConfig
 
+_MAX_VERIFY_TOKENS = 512  # a larger step is bound by arithmetic, so a rejected draft costs as much as a token
+
 
 class Limits(NamedTuple):
     context: int  # tokens in one sequence
     sequences: int  # in one step
     tokens: int  # in one step
+    draft_lengths: tuple[int, ...] = ()  # how many drafts a step may verify for each sequence, if any
 
     @property
     def spare_slot(self) -> int:
@@ -24,12 +27,25 @@ class Limits(NamedTuple):
         return self.spare_slot + 1
 
     @property
+    def most_drafts(self) -> int:
+        return max(self.draft_lengths, default=0)
+
+    @property
+    def verify_tokens(self) -> int:
+        """The maximum number of rows in a step that verifies drafts."""
+        if not self.draft_lengths:
+            return 0
+        return min(self.sequences * (1 + self.most_drafts), self.tokens, _MAX_VERIFY_TOKENS)
+
+    @property
     def logit_rows(self) -> int:
         """The maximum number of rows that the LM head takes at once."""
-        return min(max(self.sequences, 128), self.tokens)
+        return min(max(self.sequences, self.verify_tokens, 128), self.tokens)
 
 
-def resolve_limits(options: EngineOptions, config: ModelConfig, device: Device) -> Limits:
+def resolve_limits(
+    options: EngineOptions, config: ModelConfig, device: Device, draft_lengths: tuple[int, ...] = ()
+) -> Limits:
     context = options.max_model_len or config.longest_context
     missing = config.missing_feature
     if missing and not options.max_model_len:
@@ -41,4 +57,4 @@ def resolve_limits(options: EngineOptions, config: ModelConfig, device: Device) 
         )
     tokens = options.max_num_batched_tokens or (8192 if device.is_gpu else 2048)
     sequences = min(options.max_num_seqs, tokens)
-    return Limits(context, sequences, min(tokens, sequences * context))
+    return Limits(context, sequences, min(tokens, sequences * context), draft_lengths)

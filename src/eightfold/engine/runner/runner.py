@@ -1,56 +1,29 @@
 """Runs the scheduler's steps on the device: `forward`, and then `sample`. Neither waits for the device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from eightfold.checkpoint.adapter import Adapter
-from eightfold.engine.logprobs import LogprobTable
 from eightfold.engine.runner.graphs import Graphs
 from eightfold.engine.runner.limits import Limits
-from eightfold.engine.runner.sampler import PendingLogprobs, Sampler, Samples, needs_logits, send_logprobs
+from eightfold.engine.runner.results import LaunchedStep
+from eightfold.engine.runner.sampler import Sampler, Samples, needs_logits, send_logprobs
 from eightfold.engine.runner.shapes import MIXED, HeadShape, Shape, Shapes, exact_shape
 from eightfold.engine.runner.step_buffer import StepBuffer
-from eightfold.engine.sequence import Chunk, Sequence
+from eightfold.engine.sequence import Chunk
+from eightfold.engine.speculative.drafter import Drafter, DraftShape
+from eightfold.engine.speculative.verifier import Verifier
 from eightfold.kernels.gemm.op import BUCKETS, bucket_index
 from eightfold.models.decoder import Decoder
 
 
-class StepResults(NamedTuple):
-    tokens: list[int]  # one for each of `LaunchedStep.sequences`; -1 if its logits are not finite
-    logprobs: dict[Sequence, LogprobTable]
-    prompt_logprobs: list[tuple[Sequence, LogprobTable]]
-
-
-@dataclass
-class LaunchedStep:
-    """A step whose results are being copied to the host."""
-
-    sequences: list[Sequence]  # those that sample a token
-    tokens: Tensor | None = None  # theirs, and then those of padding
-    logprobs: list[PendingLogprobs] = field(default_factory=list)
-    prompt_logprobs: list[tuple[Sequence, PendingLogprobs]] = field(default_factory=list)
-    done: torch.cuda.Event | None = None
-
-    def read(self) -> StepResults:
-        """Waits for the device to finish the step."""
-        if self.done is not None:
-            self.done.synchronize()
-        tokens = [] if self.tokens is None else self.tokens.tolist()[: len(self.sequences)]
-        logprobs = {}
-        for pending in self.logprobs:
-            table = pending.to_table()
-            for index, row in enumerate(pending.rows):
-                logprobs[self.sequences[row]] = table.row(index)
-        prompt_logprobs = [(sequence, pending.to_table()) for sequence, pending in self.prompt_logprobs]
-        return StepResults(tokens, logprobs, prompt_logprobs)
-
-
 class Runner:
-    """A step is two graphs: the forward pass, and the head. A constraint's mask is sent between them."""
+    """A step is two graphs: the forward pass, and the head. A constraint's mask is sent between them.
+
+    With speculation, the drafter's graphs follow.
+    """
 
     def __init__(self, model: Decoder, limits: Limits, seed: int) -> None:
         self.model = model
@@ -58,7 +31,7 @@ class Runner:
         self.head_graphs: Graphs[HeadShape, Samples] = Graphs()
         self._limits = limits
         self._device = model.device.torch
-        self.shapes = Shapes(limits.sequences, limits.tokens)
+        self.shapes = Shapes(limits)
         # Steps are padded with graphs or without, so that both give the same bits.
         self._pads = model.device.runs_triton
         self._kinds = [group.kind for group in model.cache_groups]
@@ -66,12 +39,17 @@ class Runner:
         self.sampler = Sampler(model.sampling, self.buffer.tables, model.config.vocabulary, seed)
         # Every forward pass leaves its result here, where the head's graphs find it.
         self._hidden = torch.zeros(limits.tokens, model.config.hidden, dtype=model.dtype, device=self._device)
+        self.drafter = Drafter(model, self.buffer, limits) if model.proposer else None
+        forced = model.speculation is not None and model.speculation.forced_rates is not None
+        self._verifier = Verifier(self.sampler, self.buffer.tables, limits.spare_slot, forced)
         self.allocate_cache([1 for _ in self._kinds])  # enough for steps of nothing but padding
 
     def allocate_cache(self, pages: list[int]) -> None:
         """`pages` has a count for each of the model's cache groups."""
         self.pages = dict(zip(self._kinds, pages, strict=True))
         self.caches = self.model.new_caches(self.pages)
+        if self.drafter:
+            self.drafter.caches = self.caches
 
     def warm_up(self) -> None:
         """Runs every bound kernel once, and the largest step, so that nothing is left to compile."""
@@ -84,31 +62,46 @@ class Runner:
         batch_sizes = [min(size, limits.sequences) for size in sizes]
         shapes = [Shape.uniform(batch) for batch in batch_sizes]
         shapes += [Shape(size, min(size, limits.sequences), MIXED) for size in sizes]
+        shapes += self.shapes.verifying
         for shape in dict.fromkeys(shapes):
             self.buffer.fill(shape, [])
             self.model.sampling.exercise(self.model.lm_head(self.run_eagerly(shape)[: limits.logit_rows]))
+            if self.drafter and shape.query_len != MIXED:
+                self.run_head_eagerly(
+                    HeadShape(shape.sequences, shape.query_len, argmax=True, logprobs=False)
+                )
+                self.drafter.finish_step(DraftShape(shape.sequences, shape.query_len - 1), shape.query_len)
 
     def capture_graphs(self, most_tokens: int) -> None:
         """Steps of more than `most_tokens` run without."""
         shapes = [shape for shape in self.shapes.all if shape.tokens <= most_tokens]
         self.buffer.fill(shapes[0], [])
         self.graphs.capture(shapes, self.run_eagerly)
-        heads = [shape for shape in self.shapes.heads if shape.rows <= most_tokens]
+        heads = [shape for shape in self.shapes.heads if shape.sequences * shape.query_len <= most_tokens]
         self.head_graphs.capture(
             list(filter(self.sampler.can_capture, heads)),
             lambda shape: self.run_head_eagerly(shape)._replace(logits=None),
         )
+        if self.drafter:
+            self.drafter.capture_graphs(self.shapes, most_tokens)
 
     def run_eagerly(self, shape: Shape) -> Tensor:
         """Runs the model, without a graph, on what the step buffer holds."""
-        hidden = self.model(*self.buffer.inputs(shape, self.model.prepare_step), self.caches)
+        token_ids, step = self.buffer.inputs(shape, self.model.prepare_step)
+        hidden = self.model(token_ids, step, self.caches)
+        if self.drafter:
+            self.drafter.observe(shape, token_ids, step, hidden)
         return self._hidden[: shape.tokens].copy_(hidden)
 
     def run_head_eagerly(self, shape: HeadShape) -> Samples:
         """Runs the LM head and the sampler, without a graph, on the last forward pass."""
-        rows, slots, tops = self.buffer.sampled_rows(shape.rows)
-        logits = self.model.lm_head(self._hidden.index_select(0, rows))
-        return self.sampler.sample(shape, logits, slots, tops)
+        sampled = self.buffer.sampled_rows(shape.sequences)
+        if shape.query_len == 1:
+            logits = self.model.lm_head(self._hidden.index_select(0, sampled.rows))
+            return self.sampler.sample(shape, logits, sampled.slots, sampled.tops)
+        by_sequence = self._hidden[: shape.sequences * shape.query_len].unflatten(0, (shape.sequences, -1))
+        logits = self.model.lm_head(by_sequence.transpose(0, 1).contiguous().flatten(0, 1))
+        return self._verifier.sample(shape, logits, sampled)
 
     def fill(self, chunks: list[Chunk], write: Callable[[int, Adapter], None] | None = None) -> Shape:
         """Fills the step buffer and the LoRA slots. By default `write` fills only this rank's slot."""
@@ -135,7 +128,7 @@ class Runner:
 
         Each sequence's constraint must have accepted the previous step's token.
         """
-        step = LaunchedStep([chunk.sequence for chunk in chunks if chunk.samples])
+        step = LaunchedStep([chunk.sequence for chunk in chunks if chunk.samples], chunks[0].drafts)
         if step.sequences:
             self._sample_tokens(step)
         first_row = 0
@@ -145,15 +138,22 @@ class Runner:
             first_row += chunk.stop - chunk.start
         if self.model.device.is_gpu:
             step.done = torch.cuda.current_stream().record_event()
+        if self.drafter and step.sequences:  # after the event, so that the host need not wait for it
+            self.drafter.admit(chunks)
+            self._draft(DraftShape(self._padded_batch(step), step.sequences[0].drafts), 1 + step.drafts)
         return step
 
-    # These four methods use weights, so under tensor parallelism `SharedRunner` runs them on every rank.
+    # These five methods use weights, so under tensor parallelism `SharedRunner` runs them on every rank.
 
     def _run(self, shape: Shape, replay: bool) -> Tensor:
         return self.graphs.replay(shape) if replay else self.run_eagerly(shape)
 
     def _run_head(self, shape: HeadShape, replay: bool) -> Samples:
         return self.head_graphs.replay(shape) if replay else self.run_head_eagerly(shape)
+
+    def _draft(self, shape: DraftShape, query_len: int) -> None:
+        assert self.drafter is not None
+        self.drafter.finish_step(shape, query_len)
 
     def _logits(self, first_row: int, rows: int) -> Tensor:
         """Of rows of the last forward pass. They are copied, so that they are aligned as in the trial."""
@@ -163,13 +163,18 @@ class Runner:
         assert self.model.adapters is not None
         self.model.adapters.write(slot, adapter)
 
+    def _padded_batch(self, step: LaunchedStep) -> int:
+        return self.shapes.pad_batch(len(step.sequences)) if self._pads else len(step.sequences)
+
     def _sample_tokens(self, step: LaunchedStep) -> None:
-        count = len(step.sequences)
-        shape = self.sampler.stage(step.sequences, self.shapes.pad_rows(count) if self._pads else count)
+        shape = self.sampler.stage(step.sequences, self._padded_batch(step), 1 + step.drafts)
         tops = [sequence.params.logprobs for sequence in step.sequences]
         samples = self._run_head(shape, replay=shape in self.head_graphs and not needs_logits(tops))
         step.tokens = samples.tokens.to("cpu", non_blocking=True)
-        step.logprobs = send_logprobs(samples, tops)
+        if samples.draft_counts is not None:
+            step.draft_counts = samples.draft_counts.to("cpu", non_blocking=True)
+        padding = [None] * (shape.sequences - len(tops))
+        step.logprobs = send_logprobs(samples, [*tops, *padding] * shape.query_len)
 
     def _score_prompt(self, step: LaunchedStep, chunk: Chunk, first_row: int) -> None:
         """`first_row` is the chunk's. Logits are large, so a few rows are scored at a time."""

@@ -6,7 +6,7 @@ Nothing here waits for the device.
 import math
 import random
 from array import array
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -63,6 +63,7 @@ class Samples(NamedTuple):
     tokens: Tensor  # int32; -1 where the logits are not finite
     logprobs: Logprobs | None
     logits: Tensor | None  # a graph does not keep them
+    draft_counts: Tensor | None = None  # int32 [2, sequences]: how many drafts each had, and accepted
 
 
 class Sampler:
@@ -76,29 +77,36 @@ class Sampler:
         self._state = SamplingState.allocate(len(tables.lengths), vocabulary, self._device)
         self._seeds = random.Random(seed)  # for sequences that have none of their own
 
-    def stage(self, sequences: list[Sequence], rows: int) -> HeadShape:
+    def stage(self, sequences: list[Sequence], padded_batch: int, query_len: int = 1) -> HeadShape:
         """Sends the settings and masks that these sequences need, and says what `sample` must do for them."""
         logprobs = any(top_for_op(sequence.params.logprobs) != NO_TOP for sequence in sequences)
         if all(map(_takes_the_argmax, sequences)):
-            return HeadShape(rows, argmax=True, logprobs=logprobs)
+            return HeadShape(padded_batch, query_len, argmax=True, logprobs=logprobs)
         if new := [sequence for sequence in sequences if not sequence.settings_sent]:
             self._send_settings(new)
         constraints = {sequence.slot: sequence.constraint for sequence in sequences if sequence.constraint}
         if constraints:
             masks = np.stack([constraint.next_mask() for constraint in constraints.values()])
             self._write_rows(self._state.masks, list(constraints), masks)
-        return HeadShape(rows, argmax=False, logprobs=logprobs)
+        return HeadShape(padded_batch, query_len, argmax=False, logprobs=logprobs)
 
     def sample(self, shape: HeadShape, logits: Tensor, slots: Tensor, tops: Tensor) -> Samples:
-        """Each token also becomes its slot's last token. A CUDA graph can capture this."""
+        """Each token also becomes its slot's next token. A CUDA graph can capture this."""
         if shape.argmax:
-            tokens = self._ops.argmax.run(logits)
+            tokens = self.argmax(logits)
         else:
-            positions = self._tables.lengths.index_select(0, slots)
-            tokens = self._ops.sample.run(logits, slots, positions, self._state)
-        self._tables.last_tokens.scatter_(0, slots, tokens)
-        logprobs = self._ops.logprobs.run(logits, tokens.clamp(min=0), tops) if shape.logprobs else None
-        return Samples(tokens, logprobs, logits)
+            tokens = self.draw(logits, slots, self._tables.lengths.index_select(0, slots))
+        self._tables.next_tokens[:, 0].scatter_(0, slots, tokens)
+        return Samples(tokens, self.logprobs(logits, tokens, tops) if shape.logprobs else None, logits)
+
+    def argmax(self, logits: Tensor) -> Tensor:
+        return cast(Tensor, self._ops.argmax.run(logits))
+
+    def draw(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        return cast(Tensor, self._ops.sample.run(logits, slots, positions, self._state))
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, tops: Tensor) -> Logprobs:
+        return cast(Logprobs, self._ops.logprobs.run(logits, tokens.clamp(min=0), tops))
 
     def can_capture(self, shape: HeadShape) -> bool:
         choice = self._ops.argmax if shape.argmax else self._ops.sample
@@ -109,7 +117,7 @@ class Sampler:
         targets = upload(np.array(tokens, dtype=np.int32), self._device)
         logprobs = None
         if top <= MAX_TOP:
-            logprobs = self._ops.logprobs.run(logits, targets, torch.full_like(targets, top))
+            logprobs = self.logprobs(logits, targets, torch.full_like(targets, top))
         (pending,) = send_logprobs(Samples(targets, logprobs, logits), [top] * len(tokens))
         return pending
 
@@ -188,13 +196,9 @@ def send_logprobs(samples: Samples, tops: list[int | None]) -> list[PendingLogpr
     return pending
 
 
-def _position(sequence: Sequence) -> int:
-    """Of the token that is being sampled, which `length` counts already."""
-    return sequence.length - 1
-
-
 def _bans_stops(sequence: Sequence) -> bool:
-    return _position(sequence) < sequence.prompt_length + sequence.params.min_tokens
+    """Whether it may still do so. The host may be a few tokens behind, and the device decides."""
+    return len(sequence.token_ids) < sequence.prompt_length + sequence.params.min_tokens
 
 
 def _takes_the_argmax(sequence: Sequence) -> bool:

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from typing import NamedTuple
 
+from eightfold.engine.runner.limits import Limits
 from eightfold.engine.sequence import Chunk
 from eightfold.kernels.common.fp8 import next_power_of_two
 from eightfold.layers.step import Phase
@@ -35,36 +36,48 @@ class Shape(NamedTuple):
 
 
 class HeadShape(NamedTuple):
-    """What follows the forward pass: the LM head on `rows` rows, padding included, and then sampling."""
+    """What follows the forward pass: the LM head, and then sampling."""
 
-    rows: int
-    argmax: bool  # every row is plain greedy
+    sequences: int  # that sample, padding included
+    query_len: int  # the rows that each samples
+    argmax: bool  # every sequence is plain greedy
     logprobs: bool
 
 
 class Shapes:
-    """`all` and `heads` list the largest first."""
+    """Its lists of shapes have the largest first."""
 
-    def __init__(self, max_sequences: int, token_budget: int) -> None:
-        self._max_sequences = max_sequences
-        self._decode_sizes = _sizes_up_to(_DECODE_SIZES, max_sequences)
-        self._mixed_sizes = _sizes_up_to(_MIXED_SIZES, token_budget)
-        decode = [Shape.uniform(size) for size in self._decode_sizes]
-        self.all = sorted([*decode, *map(self._mixed, self._mixed_sizes)], reverse=True)
+    def __init__(self, limits: Limits) -> None:
+        self._max_sequences = limits.sequences
+        self.decode_sizes = _sizes_up_to(_DECODE_SIZES, limits.sequences)
+        self._mixed_sizes = _sizes_up_to(_MIXED_SIZES, limits.tokens)
+        verifying = [
+            Shape.uniform(size, 1 + drafts) for size in self.decode_sizes for drafts in limits.draft_lengths
+        ]
+        self.verifying = sorted(
+            (each for each in verifying if each.tokens <= limits.verify_tokens), reverse=True
+        )
+        uniform = sorted([*map(Shape.uniform, self.decode_sizes), *self.verifying], reverse=True)
+        self.all = sorted([*uniform, *map(self._mixed, self._mixed_sizes)], reverse=True)
         self.heads = [
-            HeadShape(rows, argmax, logprobs)
-            for rows in reversed(self._decode_sizes)
+            HeadShape(shape.sequences, shape.query_len, argmax, logprobs)
+            for shape in uniform
             for argmax in (False, True)
             for logprobs in (True, False)
         ]
 
+    @property
+    def largest_verified_batches(self) -> dict[int, int]:
+        """By the number of drafts."""
+        return {shape.query_len - 1: shape.sequences for shape in reversed(self.verifying)}
+
     def pad(self, shape: Shape) -> Shape:
         if shape.query_len == MIXED:
             return self._mixed(_round_up(shape.tokens, self._mixed_sizes))
-        return Shape.uniform(self.pad_rows(shape.sequences), shape.query_len)
+        return Shape.uniform(self.pad_batch(shape.sequences), shape.query_len)
 
-    def pad_rows(self, rows: int) -> int:
-        return _round_up(rows, self._decode_sizes)
+    def pad_batch(self, sequences: int) -> int:
+        return _round_up(sequences, self.decode_sizes)
 
     def _mixed(self, tokens: int) -> Shape:
         """It has one extra sequence, which owns the padding rows."""
@@ -73,7 +86,9 @@ class Shapes:
 
 def exact_shape(chunks: list[Chunk]) -> Shape:
     tokens = sum(chunk.stop - chunk.start for chunk in chunks)
-    return Shape(tokens, len(chunks), 1 if tokens == len(chunks) else MIXED)
+    query_len = 1 + chunks[0].drafts  # if one chunk has drafts, all have as many
+    is_uniform = tokens == query_len * len(chunks) and all(chunk.samples for chunk in chunks)
+    return Shape(tokens, len(chunks), query_len if is_uniform else MIXED)
 
 
 def _sizes_up_to(small_sizes: tuple[int, ...], limit: int) -> list[int]:

@@ -1,6 +1,6 @@
 """All that the host says of a step, in one fixed device buffer that one copy fills.
 
-Lengths, last tokens and page tables stay on the device, so a decode step sends a few integers a sequence.
+Lengths, next tokens and page tables stay on the device, so a decode step sends a few integers a sequence.
 """
 
 from array import array
@@ -24,7 +24,7 @@ from eightfold.kernels.rowwise.op import TokenIds
 from eightfold.kernels.sampling.logprobs.op import NO_TOP, top_for_op
 from eightfold.kernels.step.op import FROM_DEVICE, PADDING, Schedule, SlotTables, StepInputs, aligned
 from eightfold.layers.cache_kind import STATE, CacheKind
-from eightfold.layers.step import Step
+from eightfold.layers.step import Phase, Step
 
 Column = TypeVar("Column")
 
@@ -35,6 +35,7 @@ class SampledRows(NamedTuple, Generic[Column]):
     rows: Column  # of the forward pass's result
     slots: Column
     tops: Column  # for the `logprobs` op
+    accept_limits: Column  # the most drafts that it may accept
 
 
 class _Sections(NamedTuple, Generic[Column]):
@@ -45,6 +46,7 @@ class _Sections(NamedTuple, Generic[Column]):
     slots: Column
     starts: Column
     token_ids: Column
+    following: Column  # where a prefill stops short, the token after its last row; else -1. Only for drafts
     adapters: Column  # each token's LoRA slot. Empty without LoRA
     states: list[Column]  # each sequence's source and its target. Neither without recurrent layers
     first_entries: Column
@@ -55,16 +57,17 @@ class _Sections(NamedTuple, Generic[Column]):
 class _Layout:
     """Where the sections lie for one shape."""
 
-    def __init__(self, shape: Shape, max_sequences: int, groups: int, lora: bool, states: bool) -> None:
+    def __init__(self, shape: Shape, limits: Limits, groups: int, lora: bool, states: bool) -> None:
         self.entries_start = 0
         tokens = shape.tokens
         sequences = shape.sequences
         self._slices = _Sections(
-            sampled=[self._take(max_sequences) for _ in SampledRows._fields],
+            sampled=[self._take(limits.sequences) for _ in SampledRows._fields],
             query_start=self._take(sequences + 1),
             slots=self._take(sequences),
             starts=self._take(sequences),
             token_ids=self._take(tokens),
+            following=self._take(tokens if limits.draft_lengths else 0),
             adapters=self._take(tokens if lora else 0),
             states=[self._take(sequences) for _ in range(2 if states else 0)],
             first_entries=self._take(sequences * groups),
@@ -99,7 +102,7 @@ def _staged(values: NDArray[Any], device: torch.device) -> Tensor:
 
 
 class StepBuffer:
-    """The slots' last tokens lie just before the sections, so one broadcast takes both to the other ranks."""
+    """The slots' lengths and next tokens come before the sections, so one broadcast sends them all."""
 
     def __init__(
         self, limits: Limits, kinds: list[CacheKind], device: torch.device, lora: bool = False
@@ -113,11 +116,14 @@ class StepBuffer:
             return torch.zeros(shape, dtype=torch.int32, device=device)
 
         pages = zeros(len(self._kinds), limits.sequences, aligned(cdiv(limits.context, PAGE_SIZE)))
-        self._sections_start = aligned(limits.slots)
+        next_tokens_start = aligned(limits.slots)
+        next_tokens_size = limits.slots * (1 + limits.most_drafts)
+        self._sections_start = next_tokens_start + aligned(next_tokens_size)
         largest = self._layout_of(Shape(limits.tokens, limits.sequences + 1, MIXED))
         self._buffer = zeros(self._sections_start + largest.entries_start + pages.numel())
-        self.tables = SlotTables(zeros(limits.slots), self._buffer[: limits.slots], pages)
-        self._every_row = torch.arange(limits.tokens, dtype=torch.int32, device=device)
+        next_tokens = self._buffer.narrow(0, next_tokens_start, next_tokens_size).view(limits.slots, -1)
+        self.tables = SlotTables(self._buffer[: limits.slots], next_tokens, pages)
+        self._every_row = torch.arange(limits.tokens + 1, dtype=torch.int32, device=device)
         self.length = 0  # of the part that the last step uses
 
     def fill(self, shape: Shape, chunks: list[Chunk]) -> None:
@@ -136,9 +142,9 @@ class StepBuffer:
         token_ids = array("i")
         starts = []
         for sequence, start, stop, *_ in chunks:
-            if stop > len(sequence.token_ids):  # a decode of the token that the last step samples
+            if stop > len(sequence.token_ids):  # the last step's sample, or drafts
                 starts.append(FROM_DEVICE)
-                token_ids.append(0)
+                token_ids.extend([0] * (stop - start))
             else:
                 starts.append(start)
                 token_ids.extend(sequence.token_ids[start:stop])
@@ -154,6 +160,11 @@ class StepBuffer:
             sections.query_start[:] = np.arange(0, shape.tokens + 1, shape.query_len)
         self._fill_sampled_rows(SampledRows(*sections.sampled), chunks, ends)
 
+        if self._limits.draft_lengths:
+            sections.following[:] = -1
+            for chunk, end in zip(chunks, ends, strict=True):
+                if chunk.stop < len(chunk.sequence.token_ids):
+                    sections.following[end - 1] = chunk.sequence.token_ids[chunk.stop]
         if self._lora:
             adapters = np.repeat([chunk.sequence.adapter_slot for chunk in chunks], queries)
             _fill(sections.adapters, adapters, padding=-1)
@@ -173,16 +184,38 @@ class StepBuffer:
         """Queues the step's first op. Returns the token ids and the step that the model takes."""
         view = self._view(shape)
         schedule = Schedule._make(getattr(view, name) for name in Schedule._fields)
-        inputs: StepInputs = prepare_step.run(schedule, self.tables)
-        cache_slots = dict(zip(self._kinds, inputs.cache_slots, strict=True))
+        token_ids, step = self.model_inputs(shape, view.query_start, prepare_step.run(schedule, self.tables))
+        states = self.states(shape) if self._has_states else None
+        if states and shape.phase is Phase.VERIFY:  # no state is written until the accepted rows are known
+            states = states._replace(targets=torch.full_like(states.targets, NULL_STATE))
+        return token_ids, step._replace(adapters=view.adapters if self._lora else None, states=states)
+
+    def model_inputs(
+        self, shape: Shape, query_start: Tensor, inputs: StepInputs, causal: bool = True
+    ) -> tuple[TokenIds, Step]:
+        """From what `prepare_step` returned. Unless a verify step is `causal`, its rows see each other."""
+        lengths = inputs.lengths
+        page_start = inputs.page_start
+        if shape.phase is Phase.VERIFY:  # each row becomes a sequence of its own
+            query_start = self._every_row[: shape.tokens + 1]
+            lengths = _repeat_each(lengths, shape.query_len)
+            page_start = _repeat_each(page_start, shape.query_len)
+            if causal:
+                lengths = lengths.minimum(inputs.positions + 1)
         batches = {
-            kind: PagedBatch(view.query_start, inputs.lengths, inputs.page_start, pages.flatten())
+            kind: PagedBatch(query_start, lengths, page_start, pages.flatten())
             for kind, pages in zip(self._kinds, self.tables.pages, strict=True)
         }
-        adapters = view.adapters if self._lora else None
-        states = StateBatch(view.query_start, *view.states) if self._has_states else None
-        step = Step(inputs.positions, cache_slots, batches, shape.phase, adapters, states)
+        cache_slots = dict(zip(self._kinds, inputs.cache_slots, strict=True))
+        step = Step(inputs.positions, cache_slots, batches, shape.phase)
         return TokenIds(inputs.token_ids, self._every_row[: shape.tokens]), step
+
+    def states(self, shape: Shape) -> StateBatch:
+        view = self._view(shape)
+        return StateBatch(view.query_start, *view.states)
+
+    def following_tokens(self, shape: Shape) -> Tensor:
+        return self._view(shape).following
 
     def sampled_rows(self, count: int) -> SampledRows[Tensor]:
         any_shape = Shape.uniform(1)
@@ -194,6 +227,8 @@ class StepBuffer:
         last_rows = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.samples]
         sequences = [chunk.sequence for chunk in chunks if chunk.samples]
         sampled.rows[: len(last_rows)] = last_rows
+        if chunks and chunks[0].drafts:
+            sampled.accept_limits[: len(chunks)] = [chunk.accept_limit for chunk in chunks]
         _fill(sampled.slots, [sequence.slot for sequence in sequences], padding=self._limits.spare_slot)
         _fill(sampled.tops, [top_for_op(sequence.params.logprobs) for sequence in sequences], padding=NO_TOP)
 
@@ -201,7 +236,7 @@ class StepBuffer:
         return self._layout_of(shape).split(self._buffer[self._sections_start :])
 
     def _layout_of(self, shape: Shape) -> _Layout:
-        return _layout(shape, self._limits.sequences, len(self._kinds), self._lora, self._has_states)
+        return _layout(shape, self._limits, len(self._kinds), self._lora, self._has_states)
 
 
 def _take_unsent_entries(chunks: list[Chunk]) -> tuple[list[int], list[int], "array[int]"]:
@@ -217,6 +252,10 @@ def _take_unsent_entries(chunks: list[Chunk]) -> tuple[list[int], list[int], "ar
                 entries.extend(table.pages[table.sent :])
                 table.sent = len(table.pages)
     return first_entries, entry_start, entries
+
+
+def _repeat_each(values: Tensor, times: int) -> Tensor:
+    return values[:, None].expand(-1, times).contiguous().flatten()
 
 
 def _fill(section: NDArray[np.int32], values: list[int] | NDArray[Any], padding: int) -> None:

@@ -119,7 +119,7 @@ def examine(options: EngineOptions, device: Device) -> list[Share]:
     """Reads no weights. On a GPU that is here the trials are real, and the engine will reuse them."""
     plan = new_plan(options, device, tuned=options.nnodes == 1)
     spec = read_spec(options, device)
-    limits = resolve_limits(options, spec.config, device)
+    limits = resolve_limits(options, spec.config, device, spec.draft_lengths)
     size = options.tensor_parallel_size
     budget = MemoryBudget(options, device, 1 if device.is_gpu else size // options.nnodes)
     models = [with_lora(model, options) for model in preview_ranks(spec, options, range(size))]

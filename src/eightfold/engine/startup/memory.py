@@ -124,6 +124,7 @@ class MemoryBudget:
         if self._device.is_gpu:
             left -= sampler.state_bytes(limits, model.config.vocabulary)
             left -= limits.tokens * model.config.hidden * model.dtype.itemsize  # the runner's hidden states
+            left -= model.rollback_size(limits.verify_tokens)
         return self._pages_in(left, model, limits, step_bytes)
 
     def _pages_in(self, left: int, model: Decoder, limits: Limits, step_bytes: int) -> list[int]:

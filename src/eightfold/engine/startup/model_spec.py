@@ -16,13 +16,15 @@ from eightfold.checkpoint.stored import StoredLayout, StoredWeights
 from eightfold.checkpoint.tensors import TensorFiles
 from eightfold.config.engine_options import EngineOptions
 from eightfold.config.sampling_params import SamplingParams
+from eightfold.config.speculative_config import SpeculativeConfig
 from eightfold.console import notice
 from eightfold.dispatch import Device
 from eightfold.errors import EightfoldError, RequestError
 from eightfold.layers.cache_kind import STATE
 from eightfold.layers.moe import MoEConfig
 from eightfold.models.config import ModelConfig
-from eightfold.models.decoder import Decoder
+from eightfold.models.decoder import Decoder, Draft
+from eightfold.models.drafts.catalog import read_draft
 from eightfold.models.hf_config import read_config, with_overrides
 from eightfold.models.parallel_config import ParallelConfig, require_even_split
 from eightfold.parallel import Group
@@ -51,6 +53,11 @@ class ModelSpec:
     sampling_defaults: dict[str, Any]
     parallel: ParallelConfig
     group: Group  # with no processes behind it, until an engine has started them
+    draft: Draft | None = None
+
+    @property
+    def draft_lengths(self) -> tuple[int, ...]:
+        return self.draft.config.draft_lengths if self.draft else ()
 
     @property
     def could_be_quantized(self) -> bool:
@@ -58,7 +65,7 @@ class ModelSpec:
 
     def with_dummy_weights(self, seed: int = 0) -> Decoder:
         source = DummyWeights(self.scheme, self.device, self.dtype, self.quantize_at_load, seed, self.group)
-        return Decoder(self.config, source, self.fp8_cache, self.parallel)
+        return Decoder(self.config, source, self.fp8_cache, self.parallel, self.draft)
 
     def local_weight_files(self) -> list[Path]:
         """The weight files if all are on this machine, or else none. Nothing is downloaded."""
@@ -72,14 +79,14 @@ class ModelSpec:
         source = StoredLayout(
             tensors, self.scheme, self.device, self.dtype, self.quantize_at_load, self.group
         )
-        return Decoder(self.config, source, self.fp8_cache, self.parallel)
+        return Decoder(self.config, source, self.fp8_cache, self.parallel, self.draft)
 
     def with_stored_weights(self) -> Decoder:
         tensors = TensorFiles(self.files.weight_files())
         source = StoredWeights(
             tensors, self.scheme, self.device, self.dtype, self.quantize_at_load, self.group
         )
-        model = Decoder(self.config, source, self.fp8_cache, self.parallel)
+        model = Decoder(self.config, source, self.fp8_cache, self.parallel, self.draft)
         owners = {block.mixer.cache.owner for block in model.blocks if block.mixer.cache.kind != STATE}
         unscaled = sum(model.blocks[owner].mixer.cache_scales is None for owner in owners)
         if self.fp8_cache and unscaled:
@@ -118,7 +125,17 @@ def read_spec(options: EngineOptions, device: Device, rank: int = 0) -> ModelSpe
         sampling_defaults=_sampling_defaults(generation) if options.generation_config == "auto" else {},
         parallel=_parallel_config(options, config),
         group=Group(rank, options.tensor_parallel_size),
+        draft=_read_draft(options.speculative_config) if options.speculative_config else None,
     )
+
+
+def _read_draft(given: dict[str, Any]) -> Draft:
+    config = SpeculativeConfig.read(given)
+    if ignored := SpeculativeConfig.keys_without_effect(given):
+        notice(f"These keys of speculative_config have no effect in Eightfold: {', '.join(ignored)}.")
+    if config.rejection_sample_method == "synthetic":
+        notice("Acceptance is synthetic, so the text is not the model's. Use this only for benchmarks.")
+    return read_draft(config)
 
 
 def preview_ranks(spec: ModelSpec, options: EngineOptions, ranks: Sequence[int]) -> list[Decoder]:

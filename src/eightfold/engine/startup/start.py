@@ -42,7 +42,7 @@ def start(spec: ModelSpec, options: EngineOptions, control: ControlPlane) -> Sta
     spec = replace(spec, group=control.group)
     # Tuned winners differ between machines, and would make their ranks bind different kernels.
     plan = new_plan(options, spec.device, tuned=options.nnodes == 1)
-    limits = resolve_limits(options, spec.config, spec.device)
+    limits = resolve_limits(options, spec.config, spec.device, spec.draft_lengths)
     budget = MemoryBudget(options, spec.device, control.ranks_on_device)
     model = _declare(spec, options, limits, budget)
     # Before the weights load, while the trials have the memory to themselves.

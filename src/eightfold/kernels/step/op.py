@@ -22,6 +22,7 @@ FROM_DEVICE = -1  # in place of a start
 
 _TRIAL_SEQUENCES = 40
 _TRIAL_START = 9000
+_TRIAL_DRAFTS = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +37,7 @@ class SlotTables(NamedTuple):
     """What the device knows of each running sequence, in the sequence's slot. All are int32."""
 
     lengths: Tensor  # [slots]: its tokens in the cache
-    last_tokens: Tensor  # [slots]: its latest sample; -1 if that failed
+    next_tokens: Tensor  # [slots, 1 + most drafts]: its latest sample, then its drafts; -1 where it has none
     pages: Tensor  # [groups, slots, most pages]: its page tables
 
 
@@ -49,8 +50,8 @@ class Schedule(NamedTuple):
 
     query_start: Tensor  # [S + 1]: sequence s owns rows query_start[s] up to query_start[s + 1]
     slots: Tensor  # [S], or PADDING
-    # [S]: the position of its first row. With FROM_DEVICE that is its slot's length, and the row's token is
-    # the slot's last token, which the host has not read yet.
+    # [S]: the position of its first row. With FROM_DEVICE that is its slot's length, and its rows take the
+    # slot's next tokens, which the host has not read.
     starts: Tensor
     token_ids: Tensor  # [tokens]
     first_entries: Tensor  # [S * groups]
@@ -109,7 +110,7 @@ def prepare_step(schedule: Schedule, tables: SlotTables) -> StepInputs:
         if start == FROM_DEVICE:
             start = int(tables.lengths[slot])
             # A sequence whose sample failed still runs in the step that was launched meanwhile.
-            inputs.token_ids[first_row] = tables.last_tokens[slot].clamp(min=0)
+            inputs.token_ids[rows] = tables.next_tokens[slot, : stop_row - first_row].clamp(min=0)
         length = start + stop_row - first_row
         positions = torch.arange(start, length, device=pages.device)
         inputs.positions[rows] = positions
@@ -121,17 +122,22 @@ def prepare_step(schedule: Schedule, tables: SlotTables) -> StepInputs:
 
 
 def make_inputs(problem: StepProblem, tokens: int, _: bool, draw: Draw) -> tuple[Schedule, SlotTables]:
-    """Decodes, one long prefill and, given enough tokens, padding with rows and without."""
+    """Decodes, drafts, one long prefill and, given enough tokens, padding with rows and without."""
     choose = random.Random(tokens)
     count = min(cdiv(tokens, 2), _TRIAL_SEQUENCES)
     queries = [1] * count
-    queries[count // 2] += tokens - count
+    drafts = min(tokens - count, _TRIAL_DRAFTS)
+    queries[0] += drafts
+    queries[count // 2] += tokens - count - drafts
     slots = choose.sample(range(count + 2), count)
     if count > 2:
         slots[-1] = PADDING
     queries.append(0)
     slots.append(PADDING)
     starts = [choose.choice([FROM_DEVICE, 0, choose.randrange(_TRIAL_START)]) for _ in slots]
+    starts[0] = FROM_DEVICE
+    if queries[count // 2] > 1 + _TRIAL_DRAFTS:
+        starts[count // 2] = choose.randrange(_TRIAL_START)
 
     most_pages = aligned(cdiv(_TRIAL_START + tokens, PAGE_SIZE))
     first_entries = []
@@ -148,8 +154,8 @@ def make_inputs(problem: StepProblem, tokens: int, _: bool, draw: Draw) -> tuple
     def below(limit: int, *shape: int) -> Tensor:
         return draw.uniform(0, limit - 1, *shape).int()
 
-    last_tokens = below(50_000, count + 2)
-    last_tokens[::3] = -1
+    next_tokens = below(50_000, count + 2, 1 + _TRIAL_DRAFTS)
+    next_tokens[::3, ::2] = -1
     schedule = Schedule(
         query_start=tensor([0, *accumulate(queries)]),
         slots=tensor(slots),
@@ -160,7 +166,7 @@ def make_inputs(problem: StepProblem, tokens: int, _: bool, draw: Draw) -> tuple
         entries=below(2**20, sum(entry_counts) + 1),
     )
     pages = below(2**20, problem.groups, count + 2, most_pages)
-    return schedule, SlotTables(below(_TRIAL_START, count + 2), last_tokens, pages)
+    return schedule, SlotTables(below(_TRIAL_START, count + 2), next_tokens, pages)
 
 
 PREPARE_STEP = Op(

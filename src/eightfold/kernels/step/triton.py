@@ -16,7 +16,7 @@ _BLOCK = tl.constexpr(512)
 
 
 @for_any_tensor_size
-@triton.jit(do_not_specialize=["slot_count", "most_pages", "cache_slots_stride"])
+@triton.jit(do_not_specialize=["slot_count", "next_tokens_stride", "most_pages", "cache_slots_stride"])
 def _prepare_step(
     QueryStart: tl.tensor,
     Slots: tl.tensor,
@@ -26,7 +26,7 @@ def _prepare_step(
     EntryStart: tl.tensor,
     Entries: tl.tensor,
     SlotLengths: tl.tensor,
-    LastTokens: tl.tensor,
+    NextTokens: tl.tensor,
     Pages: tl.tensor,
     TokenIds: tl.tensor,
     Positions: tl.tensor,
@@ -34,6 +34,7 @@ def _prepare_step(
     Lengths: tl.tensor,
     PageStart: tl.tensor,
     slot_count: tl.tensor,
+    next_tokens_stride: tl.tensor,
     most_pages: tl.tensor,
     cache_slots_stride: tl.tensor,
     GROUPS: tl.constexpr,
@@ -47,7 +48,6 @@ def _prepare_step(
     start = tl.load(Starts + sequence)
     from_device = is_real & (start == _FROM_DEVICE)
     start = tl.where(from_device, tl.load(SlotLengths + slot), start)
-    last_token = tl.maximum(tl.load(LastTokens + slot), 0)
 
     for group in tl.static_range(GROUPS):
         index = sequence * GROUPS + group
@@ -67,8 +67,11 @@ def _prepare_step(
         rows = first_row + offsets
         is_row = offsets < queries
         is_token = is_row & is_real
-        token_ids = tl.load(HostTokens + rows, mask=is_token, other=0)
-        tl.store(TokenIds + rows, tl.where(from_device & (offsets == 0), last_token, token_ids), mask=is_row)
+        host_ids = tl.load(HostTokens + rows, mask=is_token, other=0)
+        device_ids = tl.load(
+            NextTokens + slot * next_tokens_stride + offsets, mask=is_row & from_device, other=0
+        )
+        tl.store(TokenIds + rows, tl.where(from_device, tl.maximum(device_ids, 0), host_ids), mask=is_row)
         positions = tl.where(is_token, start + offsets, 0)
         tl.store(Positions + rows, positions, mask=is_row)
         for group in tl.static_range(GROUPS):
@@ -92,6 +95,7 @@ def build(problem: StepProblem, device: Device) -> Run:
             *tables,
             *inputs,
             slot_count,
+            tables.next_tokens.stride(0),
             most_pages,
             inputs.cache_slots.stride(0),
             problem.groups,

@@ -59,6 +59,7 @@ class CanaryBatch:
             decodes = [_decode(sequence, sequence.length - remaining) for sequence in sequences]
             yield CanaryStep(decodes, every_layer=remaining == 1)
         yield from self._far_steps(full_page=sequences[0].tables[0].pages[0])
+        yield from self._verify_steps()
         yield from self._prefill_in_each_bucket()
 
     def _short_sequences(self) -> list[Sequence]:
@@ -91,6 +92,18 @@ class CanaryBatch:
             yield from map(CanaryStep, _within_budget([tail], self._limits.tokens))
             for position in range(border - 1, length):
                 yield CanaryStep([_decode(sequence, position)])
+
+    def _verify_steps(self) -> Iterator[CanaryStep]:
+        """With speculation: a short prompt, and then drafts that cross a page border."""
+        limits = self._limits
+        prompt = PAGE_SIZE - 1
+        for drafts in limits.draft_lengths:
+            length = prompt + 1 + drafts
+            if drafts >= limits.verify_tokens or length > min(limits.context, self._pages * PAGE_SIZE):
+                continue
+            sequence = self._sequence(length, list(range(self._pages)))
+            yield from map(CanaryStep, _within_budget([Chunk(sequence, 0, prompt, False)], limits.tokens))
+            yield CanaryStep([Chunk(sequence, prompt, length, True, drafts=drafts, accept_limit=drafts)])
 
     def _prefill_in_each_bucket(self) -> Iterator[CanaryStep]:
         """So that every GEMM kernel runs."""

@@ -15,11 +15,11 @@ import torch
 
 from eightfold.dispatch import Binding, Plan, Run
 from eightfold.dispatch.trial.check import disagreement
-from eightfold.dispatch.trial.compare import map_tensors, same_bits
+from eightfold.dispatch.trial.compare import map_tensors, same_bits, tensors_in
 from eightfold.engine.runner.limits import Limits
 from eightfold.engine.runner.runner import Runner
 from eightfold.engine.runner.shapes import Shape
-from eightfold.engine.sequence import Sequence
+from eightfold.engine.sequence import Chunk
 from eightfold.engine.startup.canary.batch import CanaryBatch
 from eightfold.engine.startup.canary.findings import Findings
 from eightfold.engine.startup.canary.repeat import RepeatCheck
@@ -71,21 +71,43 @@ class Canary:
                 self._compare_ranks(eager[:tokens])
             wiring.run(shape)
             if replayed is not None:
-                self._check_head_graphs([chunk.sequence for chunk in chunks if chunk.samples])
+                self._check_head_graphs(shape, chunks)
+                self._check_rollback_graph(shape)
             self._findings.raise_if_any()
 
-    def _check_head_graphs(self, sequences: list[Sequence]) -> None:
+    def _check_head_graphs(self, shape: Shape, chunks: list[Chunk]) -> None:
         """On the forward pass that a graph just replayed."""
+        runner = self._runner
+        sequences = [chunk.sequence for chunk in chunks if chunk.samples]
         if not sequences:
             return
-        runner = self._runner
-        rows = runner.shapes.pad_rows(len(sequences))
-        runner.sampler.stage(sequences, rows)
-        for shape in runner.shapes.heads:
-            if shape.rows == rows and shape in runner.head_graphs:
-                eager = runner.run_head_eagerly(shape)._replace(logits=None)
-                if not same_bits(runner.head_graphs.replay(shape), eager):
+        runner.sampler.stage(sequences, shape.sequences, shape.query_len)
+        step = runner.buffer.start(runner.buffer.length)
+        unsampled = step.clone()  # verifying moves the lengths back
+        for head in runner.shapes.heads:
+            if (head.sequences, head.query_len) != (shape.sequences, shape.query_len):
+                continue
+            if head in runner.head_graphs:
+                step.copy_(unsampled)
+                eager = runner.run_head_eagerly(head)._replace(logits=None)
+                step.copy_(unsampled)
+                if not same_bits(runner.head_graphs.replay(head), eager):
                     self._findings.report(None, "samples other tokens in a CUDA graph than outside it")
+
+    def _check_rollback_graph(self, shape: Shape) -> None:
+        """Drafts cannot change the output, so their graphs go unchecked. A recurrent state can."""
+        drafter = self._runner.drafter
+        if drafter is None or shape not in drafter.rollback_graphs:
+            return
+        states = tuple(cache for cache in self._caches if isinstance(cache, RecurrentState))
+        before = map_tensors(torch.clone, states)
+        drafter.roll_back(shape)
+        eager = map_tensors(torch.clone, states)
+        for state, earlier in zip(tensors_in(states), tensors_in(before), strict=True):
+            state.copy_(earlier)
+        drafter.rollback_graphs.replay(shape)
+        if not same_bits(states, eager):
+            self._findings.report(None, "rolls back to other states in a CUDA graph than outside it")
 
     def _first_pages(self, cache: LayerCache) -> LayerCache:
         if isinstance(cache, RecurrentState):

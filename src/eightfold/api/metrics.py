@@ -1,0 +1,42 @@
+"""What `LLM.get_metrics` returns. The classes and the names are vLLM's."""
+
+from dataclasses import dataclass
+
+from eightfold.api.messages import SchedulerStats
+
+
+@dataclass
+class Metric:
+    name: str
+    labels: dict[str, str]
+
+
+@dataclass
+class Counter(Metric):
+    value: int
+
+
+@dataclass
+class Gauge(Metric):
+    value: float
+
+
+@dataclass
+class Vector(Metric):
+    """A counter for each draft position."""
+
+    values: list[int]
+
+
+def read_metrics(model: str, stats: SchedulerStats) -> list[Metric]:
+    labels = {"model_name": model, "engine": "0"}
+    metrics = [
+        Gauge("vllm:num_requests_running", labels, stats.running),
+        Gauge("vllm:num_requests_waiting", labels, stats.waiting),
+        Gauge("vllm:kv_cache_usage_perc", labels, stats.cache_usage),
+        Counter("vllm:num_preemptions", labels, stats.preemptions),
+    ]
+    if stats.drafts:
+        metrics += [Counter(name, labels, total) for name, total in stats.drafts.totals().items()]
+        metrics += [Vector(name, labels, counts) for name, counts in stats.drafts.by_position().items()]
+    return metrics

@@ -1,0 +1,1 @@
+"""Speculative decoding: how many tokens to draft, drafting them, and verifying them."""

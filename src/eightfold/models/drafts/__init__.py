@@ -1,0 +1,1 @@
+"""Whatever proposes tokens for speculative decoding. `proposer.py` is the interface."""

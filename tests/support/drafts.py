@@ -1,0 +1,41 @@
+"""Speculation in tests."""
+
+from unittest import mock
+
+import torch
+
+from eightfold.models.drafts.ngram import NgramProposer
+
+
+def always(drafts, method="ngram", **rest):
+    """A speculative_config whose draft length is fixed."""
+    lengths = {"num_speculative_tokens": drafts, "num_speculative_tokens_per_batch_size": [(1, 999, drafts)]}
+    return {"method": method} | lengths | rest
+
+
+def draft_counts(llm):
+    """By the metrics' names, without their common start."""
+    return {
+        metric.name.removeprefix("vllm:spec_decode_num_"): getattr(metric, "value", None)
+        or getattr(metric, "values", 0)
+        for metric in llm.get_metrics()
+        if "spec_decode" in metric.name
+    }
+
+
+def oracle(texts):
+    """Inside, the method "ngram" drafts from these texts, and errs at three positions in eleven."""
+
+    class Oracle(NgramProposer):
+        def admit(self, slot, token_ids):
+            start = token_ids.tolist()
+            text = next((text for text in texts if text[: len(start)] == start), start)
+            super().admit(slot, token_ids.new_tensor(text))
+
+        def propose(self, sequences, count):
+            positions = sequences.lengths[:, None] + torch.arange(1, 1 + count, device=self._device)
+            right = self._history[sequences.slots[:, None], positions]
+            errs = (positions % 11 < 2) | (positions % 11 == 8)
+            return right ^ errs
+
+    return mock.patch("eightfold.models.drafts.catalog.NgramProposer", Oracle)
