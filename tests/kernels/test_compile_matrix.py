@@ -69,6 +69,7 @@ from eightfold.kernels.moe.op import (
 )
 from eightfold.kernels.moe.router.fused import NORM_ROUTE, NormRouteProblem
 from eightfold.kernels.moe.router.op import ROUTE, RouteProblem, Routing
+from eightfold.kernels.ngram.op import FIND_NGRAM, NgramProblem
 from eightfold.kernels.rowwise.op import (
     ADD_NORM,
     ADD_NORM_QUANTIZE,
@@ -88,6 +89,7 @@ from eightfold.kernels.rowwise.op import (
 from eightfold.kernels.sampling.logprobs.op import LOGPROBS
 from eightfold.kernels.sampling.op import ARGMAX, LogitsProblem
 from eightfold.kernels.sampling.sample.op import SAMPLE
+from eightfold.kernels.step.op import PREPARE_STEP, StepProblem
 from tests.support.kernels import ANY_GPU, WRITTEN_FOR
 
 pytestmark = pytest.mark.slow
@@ -169,6 +171,8 @@ def problems(dtype):
         yield op, replace(lora, tokens=MANY, rank=64)
     combine = CombineProblem(dtype=dtype, width=7168, top_k=8, shared=True)
     yield from ((op, combine) for op in (COMBINE, COMBINE_NORM, COMBINE_NORM_QUANTIZE))
+    yield PREPARE_STEP, StepProblem(dtype=dtype, groups=2)
+    yield FIND_NGRAM, NgramProblem(dtype=dtype, shortest=2, longest=5)
     yield EMBED, EmbedProblem(dtype=dtype, width=4096)
     yield from ((op, LogitsProblem(dtype=dtype, width=151_936)) for op in (ARGMAX, SAMPLE, LOGPROBS))
     yield QUANTIZE, QuantizeProblem(dtype=dtype, width=4096)
