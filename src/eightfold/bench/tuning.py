@@ -12,6 +12,7 @@ from itertools import groupby, islice
 from statistics import geometric_mean, median
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from eightfold.bench.timing import cold_copies, microseconds
@@ -32,6 +33,7 @@ _MARGIN = 1.04  # a winner must be this much faster than the rule's choice
 _NOISE = 1.01  # and at most this much slower at any token count
 _PROMISING = 1.25  # a kernel's other tilings are only compiled if it is within this factor of the fastest
 _MAX_TILINGS = 8
+_COUNTS_AGAINST_SEVERAL_TILINGS = 8
 _CONFIRMATIONS = 3  # how many more times a winner and the rule's choice are each timed
 
 Times = tuple[float, ...]  # microseconds, at each token count
@@ -159,6 +161,9 @@ class Tuner:
         low = problem.tokens.low
         high = max(min(problem.tokens.high or max_tokens, max_tokens), low)
         between = [math.isqrt(low * high)] if high > 4 * low else []
+        if binding.kernel.variants(problem, self._device):
+            # One tiling must beat a choice that changes with the token count, so sample that count densely.
+            between = np.geomspace(low, high, _COUNTS_AGAINST_SEVERAL_TILINGS).round().astype(int).tolist()
         return Contest(binding, sorted({low, *between, high}), kernels, tilings)
 
     def _job(self, contest: Contest, kernel: Kernel) -> Job:

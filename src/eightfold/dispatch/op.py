@@ -17,7 +17,7 @@ Run = Callable[..., Any]
 
 
 class Bucket(NamedTuple):
-    """The token counts that one kernel binary serves. `high` is None where there is no limit."""
+    """The token counts that one bound kernel serves. `high` is None where there is no limit."""
 
     low: int
     high: int | None
@@ -57,6 +57,9 @@ class Kernel:
 
     For `eightfold tune`, `tilings` may offer other values for `build`'s keyword `tiling`: dataclasses of
     plain values. The default tiling comes first, and then the most promising.
+
+    A kernel whose `run` picks a binary by the token count lists their tilings in `served_tilings`. Each
+    then has a trial of its own, and the kernel serves only if all pass.
     """
 
     name: str
@@ -66,6 +69,7 @@ class Kernel:
     capturable: bool = True  # it may run inside a CUDA graph
     third_party: bool = False
     tilings: Callable[[Any, Device], Iterable[Any]] | None = None
+    served_tilings: Callable[[Any, Device], Iterable[Any]] | None = None
     tiling: str = ""  # the tiling that it is fixed to, spelt out; empty if its rule chooses
 
     @property
@@ -77,7 +81,15 @@ class Kernel:
         """This kernel, fixed to one of its `tilings`."""
         values = tiling._asdict() if isinstance(tiling, tuple) else asdict(tiling)  # type: ignore[attr-defined]
         spelt = ",".join(f"{name}={value}" for name, value in values.items())
-        return replace(self, build=partial(self.build, tiling=tiling), tiling=spelt)
+        return replace(self, build=partial(self.build, tiling=tiling), tiling=spelt, served_tilings=None)
+
+    def variants(self, problem: Problem, device: Device) -> list["Kernel"]:
+        """The fixed kernels among which this one picks at each call. Empty if it has only one binary."""
+        try:
+            tilings = list(self.served_tilings(problem, device)) if self.served_tilings else []
+        except Exception:  # such as an import error, which the kernel's own trial will report
+            return []
+        return [self.tiled(tiling) for tiling in tilings] if len(tilings) > 1 else []
 
 
 class Residual(NamedTuple):

@@ -28,6 +28,8 @@ def choices(kernel: Kernel, problem: Problem, device: Device) -> dict[str, Kerne
         tiled = []
     if not tiled:
         return {kernel.name: kernel}
+    if kernel.variants(problem, device):  # its default is no single tiling
+        return {kernel.name: kernel} | {other.label: other for other in tiled}
     # The default tiling maps to the untiled kernel, whose verdict the engine already has.
     return {other.label: other for other in tiled} | {tiled[0].label: kernel}
 
@@ -56,11 +58,15 @@ class TunedTable:
         return self._store.clear()
 
     def winner(self, device: Device, op: Op, problem: Problem, rule: Kernel) -> Kernel | None:
-        """The kernel that beat the default, `rule`. A win over an earlier release's default is ignored."""
+        """The kernel that beat the default, `rule`. A win over an earlier release's default is ignored.
+
+        But a kernel that picks its tiling at each call has no one default. A win over any of its own counts.
+        """
         outcome = self.read(device, op, problem)
         if not outcome or outcome.winner == outcome.rule:
             return None
-        if outcome.rule != own_choice(rule, problem, device):
+        beat_a_tiling = rule.served_tilings and outcome.rule.partition(" ")[0] == rule.name
+        if not beat_a_tiling and outcome.rule != own_choice(rule, problem, device):
             return None
         for kernel in op.kernels:
             if kernel.name == outcome.winner.partition(" ")[0] and not kernel.objections(problem, device):

@@ -44,8 +44,28 @@ class Trials:
         return not self.device.absent if kernel.third_party else self.device.is_gpu
 
     def judge(self, jobs: list[Job], source_of: Callable[[Kernel], str] = fingerprint) -> list[Verdict]:
+        """A kernel that picks among several binaries passes only if each of them does too."""
         sources = {kernel: source_of(kernel) for kernel in {job.kernel for job in jobs}}
+        variants: dict[Job, list[Job]] = {job: [] for job in jobs}
+        for job in variants:
+            for kernel in job.kernel.variants(job.problem, self.device):
+                variants[job].append(job._replace(kernel=kernel))
+                sources[kernel] = sources[job.kernel]
+        verdicts = self._judge_each([each for job in variants for each in (job, *variants[job])], sources)
 
+        def overall(job: Job) -> Verdict:
+            if not verdicts[job].fault:
+                for variant in variants[job]:
+                    verdict = verdicts[variant]
+                    if verdict.fault:
+                        return replace(
+                            verdict, fault=f"with the tiling {variant.kernel.tiling}, {verdict.fault}"
+                        )
+            return verdicts[job]
+
+        return [overall(job) for job in jobs]
+
+    def _judge_each(self, jobs: list[Job], sources: dict[Kernel, str]) -> dict[Job, Verdict]:
         def key(job: Job, whole_op: bool) -> str:
             problem = None if whole_op else job.problem
             return verdict_key(self.device, job.op, job.kernel.label, sources[job.kernel], problem)
@@ -64,7 +84,7 @@ class Trials:
 
         if untried := [job for job, verdict in verdicts.items() if verdict is None]:
             self._try(untried, record)
-        return [verdicts[job] or Verdict() for job in jobs]
+        return {job: verdict or Verdict() for job, verdict in verdicts.items()}
 
     def time(self, job: Job, stopwatch: Callable[[Job], Sequence[float]]) -> Verdict:
         """Runs `stopwatch` in the trial process, for a job that has passed. Returns `Timed`, or the fault."""
