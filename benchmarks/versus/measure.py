@@ -71,7 +71,7 @@ def _quietly(task: Callable[[], object]) -> None:
 
 def _compile_deepgemm(selection: Selection, lane: int, lanes: int) -> None:
     device, rows = selection.resolve()
-    for row in [row for row in rows if row.suite in ("gemm", "between") and device.fp8][lane::lanes]:
+    for row in [row for row in rows if row.suite in ("gemm", "unseen") and device.fp8][lane::lanes]:
         call, cold = deepgemm(row.operands(device, row.m), quantizes=False)
         call(*cold)
     torch.cuda.synchronize()

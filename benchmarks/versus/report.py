@@ -51,7 +51,8 @@ def summary(results: Results) -> Iterator[str]:
             yield from line(
                 f"{measure}, M >= 512, against {peer}", measure, [peer], "gemm", lambda m: m >= 512
             )
-        yield from line(f"{measure}, M = 1100, against DeepGEMM", measure, ["DeepGEMM"], "between", bool)
+        for peer in ("DeepGEMM", _PDL):
+            yield from line(f"{measure}, unseen shapes, against {peer}", measure, [peer], "unseen", bool)
         for odd in (1, 33, 4095, 4097):
             yield from line(f"{measure}, M = {odd}, against the {NEXT}", measure, [NEXT], "odd", odd.__eq__)
     for suite in ("prefill", "decode"):

@@ -20,11 +20,24 @@ from eightfold.kernels.gemm.op import LINEAR, LinearProblem, bucket_of, draw_wei
 from eightfold.kernels.rowwise.op import QUANTIZE, QuantizeProblem
 
 _BLOCK = 128, 128
+_ACTIVATIONS = {"scaled_mm": "fp8", "fp8_linear": "either"}
 # (N, K): DeepSeek-R1's at eight ranks, and Qwen3-8B's.
 _DEEPSEEK = [(2112, 7168), (3072, 1536), (7168, 2048), (4608, 7168), (7168, 2304), (512, 7168), (7168, 256)]
 _QWEN = [(6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288)]
 # (M, N, K) on which other engines' Hopper kernels have failed.
 _ODD = [(1, 256, 128), (1, 16384, 1024), (33, 1024, 1024), (33, 8192, 128)]
+# (N, K) of models that no tile rule was fitted to.
+_UNSEEN = [
+    (10240, 5120),  # Qwen3-32B
+    (5120, 8192),
+    (5376, 4096),  # Gemma 3 27B
+    (3584, 18944),  # Qwen2.5-7B
+    (2560, 4096),  # Qwen3-4B
+    (19456, 2560),
+    (1280, 8192),  # Llama 3 70B at eight ranks
+    (8192, 1024),
+]
+_UNSEEN_TOKENS = (129, 200, 300, 420, 600, 1000, 1100, 1500, 2500, 5000, 8193)
 
 
 class Entrant(NamedTuple):
@@ -53,9 +66,9 @@ class GemmRow:
         dtype, bindings = _half(plan.device), []
         for m in self._heights():
             shape = {"dtype": dtype, "tokens": bucket_of(m), "n": self.n, "k": self.k, "block": _BLOCK}
-            forms = ("either", "fp8") if plan.device.fp8 else ("either",)
+            forms = [_ACTIVATIONS[measure] for measure in self._measures(plan.device)]
             bindings += [plan.bind(LINEAR, LinearProblem(**shape, activations=form)) for form in forms]
-            if bindings[-len(forms)].kernel.takes_fp8:
+            if "either" in forms and bindings[-1].kernel.takes_fp8:
                 plan.bind(QUANTIZE, QuantizeProblem(dtype=dtype, width=self.k))
         return bindings
 
@@ -68,15 +81,22 @@ class GemmRow:
     def entrants(self, plan: Plan) -> Iterator[Entrant]:
         device = plan.device
         peers = GEMM_PEERS if device.fp8 else {"Marlin": GEMM_PEERS["Marlin"]}
+        if self.suite == "unseen":
+            peers = {name: peer for name, peer in peers.items() if name.startswith("DeepGEMM")}
         for name, m in zip((OURS, NEXT), self._heights(), strict=False):
             gemm = self.operands(device, m)
             answers = _product(gemm, gemm.quantized), _product(gemm, gemm.x)
-            for measure in ("scaled_mm", "fp8_linear") if device.fp8 else ("fp8_linear",):
+            for measure in self._measures(device):
                 quantizes = measure == "fp8_linear"
                 yield Entrant(measure, name, partial(_ours, gemm, quantizes), answers)
                 for who, peer in peers.items() if self.suite != "odd" else ():
                     right = chain(answers, _with_their_rounding(gemm) if quantizes else ())
                     yield Entrant(measure, who, partial(peer, gemm, quantizes), right)
+
+    def _measures(self, device: Device) -> list[str]:
+        if not device.fp8:
+            return ["fp8_linear"]
+        return ["scaled_mm"] if self.suite == "unseen" else ["scaled_mm", "fp8_linear"]
 
     def _heights(self) -> list[int]:
         return [self.m, self.m + -self.m % 4] if self.suite == "odd" else [self.m]
@@ -149,7 +169,7 @@ def all_rows(device: Device) -> list[Row]:
     return [
         *gemms,
         *(GemmRow(*problem, "odd") for problem in odd),
-        *(GemmRow(1100, *shape, "between") for shape in _QWEN),  # far from the M that its tiles are for
+        *(GemmRow(m, *shape, "unseen") for shape in _UNSEEN for m in _UNSEEN_TOKENS),
         *(AttentionRow(*shape, "prefill") for shape in prefill),
         *(AttentionRow(*shape, "decode") for shape in decode),
     ]

@@ -26,7 +26,7 @@ from eightfold.dispatch.trial.verdicts import Timed, Verdict
 from eightfold.dispatch.tuned import Outcome, TunedTable, _key, choices
 from eightfold.errors import EightfoldError
 from eightfold.kernels.catalog import OPS
-from eightfold.kernels.gemm.op import LINEAR, linear
+from eightfold.kernels.gemm.op import BUCKETS, LINEAR, linear
 from eightfold.kernels.moe.op import GROUPED_LINEAR, GroupedProblem
 from tests.support.kernels import linear_problem
 
@@ -250,6 +250,35 @@ def test_a_crash_while_being_timed_costs_only_that_candidate(forked_trials):
     assert serving(op, CPU) == "first width=4"
 
 
+SWITCHING = op_with(toy("first", 1, 2, 3, served_tilings=lambda *_: map(Tiling, (1, 2))), toy("second", 1))
+
+
+def test_a_kernel_that_picks_a_tiling_for_each_call_serves_only_if_each_passes(card):
+    card.verdicts = {"first width=2": Verdict("wrong"), "first width=3": Verdict("never served")}
+    binding = bound(SWITCHING)[1]
+    assert binding.kernel.name == "second"
+    assert binding.set_aside == {"first": ["with the tiling width=2, wrong"]}
+
+
+def test_one_tiling_must_beat_that_kernel_at_many_token_counts(card):
+    problem = replace(PROBLEM, tokens=BUCKETS[-1])
+    card.times = dict.fromkeys(("first", "first width=2", "second"), (10.0,) * 8)
+    card.times |= {"first width=1": (9.0,) * 8, "first width=3": (5.0, 11.0, *(5.0,) * 6)}
+    (contest,) = tune(SWITCHING, problem=problem)
+    assert contest.token_counts == [513, 762, 1132, 1682, 2499, 3712, 5514, 8192]
+    assert (contest.outcome.rule, contest.outcome.winner) == ("first", "first width=1")
+    assert serving(SWITCHING, problem=problem) == "first width=1"
+
+
+def test_a_winner_over_the_one_tiling_that_hopper_s_gemm_had_in_the_first_release_still_serves(card):
+    problem = linear_problem(513, 4096, 4096, torch.bfloat16)
+    rule = "cuda_sm90 consumers=2,width=128,panels=2,cluster=1,stages=3"
+    winner = "cuda_sm90 consumers=2,width=160,panels=1,cluster=2,stages=5"
+    assert serving(LINEAR, problem=problem) == "cuda_sm90"
+    TunedTable().write(GPU, LINEAR, problem, Outcome(rule, winner, 2.0, 1.0, ""))
+    assert serving(LINEAR, problem=problem) == winner
+
+
 @pytest.mark.parametrize("name", [name for name, op in OPS.items() if any(k.tilings for k in op.kernels)])
 def test_the_first_tiling_on_offer_is_the_rule_s_own(name):
     op, device, launches = OPS[name], absent_device("h100"), []
@@ -269,7 +298,10 @@ def test_the_first_tiling_on_offer_is_the_rule_s_own(name):
             for kernel in op.kernels:
                 if kernel.tilings and not kernel.objections(problem, device):
                     own, *others = map(kernel.tiled, kernel.tilings(problem, device))
-                    assert len(choices(kernel, problem, device)) == len({k.label for k in (own, *others)})
+                    labels = {each.label for each in (own, *others)}
+                    if kernel.variants(problem, device):
+                        labels.add(kernel.name)
+                    assert set(choices(kernel, problem, device)) == labels
                     launches.clear()
                     for variant in (kernel, own, *others[-1:]):
                         compile_only(Job(op, variant, problem, device))

@@ -1,17 +1,20 @@
 """Every way in which Hopper's GEMM can be laid out, on shapes with short edges on every axis."""
 
+from operator import itemgetter
+from unittest import mock
+
 import pytest
 import torch
 
 from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.dispatch.trial.check import check
-from eightfold.dispatch.trial.compare import mismatch, same_bits
-from eightfold.kernels.common.fp8 import SMALLEST_SCALE, Quantized
+from eightfold.dispatch.trial.compare import map_tensors, mismatch, same_bits
+from eightfold.kernels.common.fp8 import SMALLEST_SCALE, Quantized, cdiv
 from eightfold.kernels.gemm import cublaslt
 from eightfold.kernels.gemm.op import BUCKETS, LINEAR, LinearProblem
 from eightfold.kernels.gemm.sm90 import launch as sm90
 from eightfold.kernels.gemm.sm90.launch import Sm90Gemm
-from eightfold.kernels.gemm.sm90.tiles import Tiling, candidates
+from eightfold.kernels.gemm.sm90.tiles import Tiling, candidates, choose_tilings
 from eightfold.kernels.moe.op import GROUPED_LINEAR, GroupedProblem, as_grouped_linear
 from eightfold.kernels.rowwise.op import silu_mul_quantize
 from tests.support.kernels import inputs, kernel_named
@@ -42,14 +45,55 @@ def assert_right(op, problem, run, arguments):
         (Tiling(2, 112, panels=2), {"block": (64, 1040)}),
         (Tiling(2, 128, panels=2), {"k": 48}),
         (Tiling(2, 128, panels=2, cluster=2), {"k": 2000}),
+        (Tiling(3, 128), {"bias": True}),
+        (Tiling(3, 96, cluster=2), {"block": (32, 128)}),
+        (Tiling(3, 48), {"block": (1, 1040), "n": 40}),
     ],
 )
 def test_one_weight(tiling, changes, card):
     problem = LinearProblem(**SHAPE | changes)
     require_hopper(problem, card)
     run = sm90.build(problem, card, tiling.with_max_stages(card, 0))
-    for tokens in (1, 33, 4097):
+    for tokens in (1, 33, 200, 4097):
         assert_right(LINEAR, problem, run, inputs(LINEAR, problem, tokens, card))
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_the_first_call_loads_every_tiling_and_all_give_the_same_bits(gated, card):
+    problem = LinearProblem(**SHAPE | GATED_SHAPE, tokens=BUCKETS[-1])
+    require_hopper(problem, card)
+    run = sm90.build(problem, card, gated=gated)
+    x, *rest = inputs(LINEAR, problem, 20_000, card)
+    expected = run(x, *rest)
+    with mock.patch("eightfold.kernels.common.nvrtc._compile", side_effect=AssertionError):
+        for tokens in range(513, 5000, 63):
+            result = run(Quantized(x.codes[:tokens], x.scale[:tokens]), *rest)
+            assert same_bits(result, map_tensors(itemgetter(slice(tokens)), expected))
+
+
+def test_a_few_tilings_keep_most_sms_busy_at_every_token_count():
+    device = absent_device("h100")
+    for n, k in [(2560, 4096), (4096, 4096), (5120, 8192), (19456, 2560)]:
+        problem = LinearProblem(**SHAPE | {"n": n, "k": k}, tokens=BUCKETS[-1])
+        assert 1 < len(sm90.served_tilings(problem, device)) <= 10
+        for tokens in range(640, 8193, 128):
+            tiling = choose_tilings(problem, device)[tokens // 64 - 1]
+            tiles = cdiv(tokens, tiling.m * tiling.cluster) * tiling.cluster * cdiv(n, tiling.n)
+            computed = cdiv(tiles, device.sm_count) * device.sm_count * tiling.m * tiling.n
+            assert tokens * n > 0.72 * computed, (n, k, tokens)
+
+
+@pytest.mark.parametrize("block", [(128, 128), (48, 128), (1, 1040), (4096, 1040)])
+@pytest.mark.parametrize("n", [8, 40, 2112, 2120])
+def test_the_last_tile_covers_the_edge_and_no_segment_straddles_two_scales(n, block):
+    problem = LinearProblem(**SHAPE | {"n": n, "block": block})
+    for tiling in candidates(problem, absent_device("h100"), experts=0):
+        last = tiling.last_column(problem)
+        assert n - tiling.n <= last <= (cdiv(n, tiling.n) - 1) * tiling.n and last % 16 == 0
+        if 1 < block[0] < n:
+            segment = tiling.segment(problem)
+            starts = range(last, last + tiling.n, segment)
+            assert all(start // block[0] == (start + segment - 1) // block[0] for start in starts)
 
 
 def grouped(x_per_token, **changes):

@@ -74,6 +74,13 @@ class CudaKernel:
             _allow_large_clusters(int(function), self._index)
         _checked(driver.cuLaunchKernelEx(config, function, (values, types), 0))
 
+    def load(self) -> None:
+        """Puts the binary on the GPU now. Otherwise its first launch does, and may have to compile it."""
+        if compiled.get() is None:
+            _ensure_context()
+            kernel = int(_load(*self._recipe, self._shared_memory, self._index))
+            _checked(driver.cuKernelGetFunction(driver.CUkernel(kernel)))
+
     def largest_cluster(self, threads: int) -> int:
         """The maximum number of this kernel's thread blocks that the driver can place in one cluster.
 

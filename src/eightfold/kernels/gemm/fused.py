@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eightfold.dispatch import Device, Draw, Kernel, Op, Run, build_from
+from eightfold.dispatch import Device, Draw, Kernel, Op, Run, build_from, tilings_from
 from eightfold.kernels.common.fp8 import GROUP, Quantized
 from eightfold.kernels.gemm.op import (
+    DENSE_SM90,
     DENSE_STREAM,
     LINEAR,
     LinearProblem,
@@ -117,7 +118,10 @@ GROUPED_GATED_LINEAR = _gated(
 )
 
 GATED_LINEAR_QUANTIZE = _gated(
-    gated_linear_quantize, LINEAR, _sm90_gated_kernel("eightfold.kernels.gemm.sm90.launch"), quantizes=True
+    gated_linear_quantize,
+    LINEAR,
+    replace(_sm90_gated_kernel(DENSE_SM90), served_tilings=tilings_from(DENSE_SM90, "served_gated_tilings")),
+    quantizes=True,
 )
 
 GROUPED_GATED_LINEAR_QUANTIZE = _gated(

@@ -29,6 +29,7 @@ _EDGES = (4, 16, 32, 64, 128, 256, 512)
 BUCKETS = tuple(Bucket(low + 1, high) for low, high in zip((0, *_EDGES), (*_EDGES, None), strict=True))
 
 DENSE_STREAM = "eightfold.kernels.gemm.sm90.stream"
+DENSE_SM90 = "eightfold.kernels.gemm.sm90.launch"
 
 _SM75_TOKENS = 128
 _FP8_DOT_DEPTH = 32  # the K of one FP8 matrix instruction
@@ -331,9 +332,10 @@ LINEAR = Op(
         Kernel(
             "cuda_sm90",
             sm90_objections,
-            build_from("eightfold.kernels.gemm.sm90.launch"),
+            build_from(DENSE_SM90),
             takes_fp8=True,
-            tilings=tilings_from("eightfold.kernels.gemm.sm90.launch"),
+            tilings=tilings_from(DENSE_SM90),
+            served_tilings=tilings_from(DENSE_SM90, "served_tilings"),
         ),
         Kernel(
             "cublaslt", _cublaslt_objections, build_from("eightfold.kernels.gemm.cublaslt"), takes_fp8=True

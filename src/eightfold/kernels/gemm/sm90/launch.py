@@ -13,7 +13,14 @@ from eightfold.kernels.common.fp8 import GROUP, Quantized, cdiv
 from eightfold.kernels.common.nvrtc import CudaKernel, tensor_map
 from eightfold.kernels.gemm.op import LinearProblem, as_linear, rows_and_experts
 from eightfold.kernels.gemm.sm90.common import wgmma_macros, with_aligned_rows
-from eightfold.kernels.gemm.sm90.tiles import STAGES_PER_TURN, Tiling, ranked
+from eightfold.kernels.gemm.sm90.tiles import (
+    CONSUMER_ROWS,
+    MAX_BAND_ROWS,
+    STAGES_PER_TURN,
+    Tiling,
+    choose_tilings,
+    ranked,
+)
 from eightfold.kernels.gemm.tiles import most_row_tiles
 
 
@@ -38,7 +45,7 @@ class Sm90Gemm:
         tiles = tiling or ranked(problem, device, experts, gated)[0]
         self._tiles = tiles
         self._block = min(problem.block[0], problem.n), min(problem.block[1], problem.k)
-        self._store_width = math.gcd(tiles.n, 64)
+        self._last_column = tiles.last_column(problem)
         self._kernel = CudaKernel(
             Path(__file__).with_name("sm90_gemm.cu"),
             device,
@@ -48,11 +55,14 @@ class Sm90Gemm:
             SEGMENT=tiles.segment(problem),
             EXPERTS=experts,
             GATED=int(gated),
-            STORE_WIDTH=self._store_width,
+            STORE_WIDTH=tiles.store_width,
             BIAS=int(problem.bias),
             BFLOAT16=int(problem.dtype == torch.bfloat16),
             **wgmma_macros(tiles.width),
         )
+
+    def load(self) -> None:
+        self._kernel.load()
 
     def launch(
         self,
@@ -87,9 +97,12 @@ class Sm90Gemm:
             if scales_per_copy == STAGES_PER_TURN:
                 x_scale_map = tensor_map(x.scale, (min(m, tiles.m), STAGES_PER_TURN))
             if not self._gated:
-                out_map = tensor_map(out, (64, self._store_width))
+                out_map = tensor_map(out, (CONSUMER_ROWS, tiles.store_width))
 
-        tile_count = most_row_tiles(m, experts, tiles.m * tiles.cluster) * cdiv(n, tiles.n)
+        height = tiles.m * tiles.cluster
+        tile_count = most_row_tiles(m, experts, height) * cdiv(n, tiles.n)
+        # Bands are equal, because a short last band would read the whole weight again for a few rows.
+        band = cdiv(cdiv(m, height), cdiv(m, MAX_BAND_ROWS)) * height
         self._kernel.launch(
             min(tile_count, self._sm_count // tiles.cluster) * tiles.cluster,
             128 * (tiles.consumers + 1),
@@ -115,8 +128,28 @@ class Sm90Gemm:
             *self._block,
             experts,
             m // len(codes),
+            band,
+            self._last_column,
         )
         return out if out_scale is None else Quantized(out, out_scale)
+
+
+class DenseGemm:
+    """Launches the binary whose tiles fit a call's token count. All of them give the same bits."""
+
+    def __init__(self, problem: LinearProblem, device: Device, gated: bool) -> None:
+        tilings = choose_tilings(problem, device, gated)
+        gemms = {tiling: Sm90Gemm(problem, device, tiling=tiling, gated=gated) for tiling in set(tilings)}
+        self._by_height = [gemms[tiling] for tiling in tilings]
+        self._unloaded = list(gemms.values())
+
+    def launch(self, x: Quantized, weight: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor | Quantized:
+        # The first call loads every binary, so that no later call waits for the disk or the compiler.
+        for gemm in self._unloaded:
+            gemm.load()
+        self._unloaded = []
+        height = min(cdiv(len(x.codes), CONSUMER_ROWS), len(self._by_height))
+        return self._by_height[height - 1].launch(x, weight, scale, bias)
 
 
 def _scales_per_copy(scale: Tensor) -> int:
@@ -126,12 +159,19 @@ def _scales_per_copy(scale: Tensor) -> int:
     return math.gcd(STAGES_PER_TURN, scale.shape[1], scale.stride(0), scale.data_ptr() // scale.itemsize)
 
 
+def served_tilings(problem: LinearProblem, device: Device, gated: bool = False) -> list[Tiling]:
+    return list(dict.fromkeys(choose_tilings(problem, device, gated)))
+
+
 def tilings(problem: LinearProblem, device: Device) -> list[Tiling]:
-    return ranked(problem, device, experts=0)
+    return list(dict.fromkeys(served_tilings(problem, device) + ranked(problem, device, experts=0)))
 
 
 def build(problem: LinearProblem, device: Device, tiling: Tiling | None = None, gated: bool = False) -> Run:
+    if tiling is None:
+        return as_linear(DenseGemm(problem, device, gated).launch)
     return as_linear(Sm90Gemm(problem, device, tiling=tiling, gated=gated).launch)
 
 
 build_gated = partial(build, gated=True)
+served_gated_tilings = partial(served_tilings, gated=True)

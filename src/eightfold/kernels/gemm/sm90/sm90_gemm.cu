@@ -3,7 +3,7 @@
 // out[M, N] = (x[M, K] * x_scales) @ (w[N, K] * w_scales).T + bias
 //
 // Blocks are persistent. In each, a producer warpgroup fills a ring of stages, each holding 128 of K for one tile,
-// and runs ahead into the next tile. One or two consumer warpgroups take 64 of the tile's rows each.
+// and runs ahead into the next tile. One to three consumer warpgroups take 64 of the tile's rows each.
 //
 // With experts, `order` lists the output rows by expert, and output row m takes row m / spread of x.
 // With GATED, w's first half is the gate and the rest the up part, and the result is silu(gate) * up in FP8.
@@ -15,7 +15,9 @@
 #include "sm90_gemm_consumer.cuh"
 #include "sm90_gemm_producer.cuh"
 
-constexpr bool NEEDS_REGISTERS = CONSUMERS == 2 && (TILE_N + PRODUCTS * WIDTH) / 2 > 112;
+// Every warp starts with an equal share of the registers. With wide tiles, the producer gives most of its share away.
+constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 40 : 32, CONSUMER_REGISTERS = CONSUMERS == 2 ? 232 : 160;
+constexpr bool NEEDS_REGISTERS = CONSUMERS > 1 && (TILE_N + PRODUCTS * WIDTH) / 2 > (CONSUMERS == 2 ? 112 : 72);
 
 // True in one lane of a warp. Unlike `lane == 0`, this tells the compiler that TMA's operands need no loop.
 INLINE bool is_elected() {
@@ -70,10 +72,11 @@ sm90_gemm(const __grid_constant__ TensorMap x_map, const __grid_constant__ Tenso
           const __grid_constant__ TensorMap x_scale_map, const __grid_constant__ TensorMap out_map, const u8* x,
           const float* x_scales, const float* w_scales, const u16* bias, const int* order, const int* starts,
           const float* row_weights, u8* out, float* out_scales, i64 x_stride, i64 x_scale_row, i64 x_scale_column,
-          i64 x_scale_run, i64 m, i64 n, i64 k, i64 block_n, i64 block_k, i64 experts, i64 spread) {
+          i64 x_scale_run, i64 m, i64 n, i64 k, i64 block_n, i64 block_k, i64 experts, i64 spread, i64 band,
+          i64 last_column) {
   const Arguments p{x_map, w_map, x_scale_map, out_map, x, x_scales, w_scales, bias, order, starts, row_weights, out,
                     out_scales, x_stride, x_scale_row, x_scale_column, int(x_scale_run), int(m), int(n), int(k),
-                    int(block_n), int(block_k), int(experts), int(spread)};
+                    int(block_n), int(block_k), int(experts), int(spread), int(band), int(last_column)};
   // Through a shuffle, the compiler knows that the whole warp agrees, and keeps descriptors in uniform registers.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
 
@@ -81,10 +84,10 @@ sm90_gemm(const __grid_constant__ TensorMap x_map, const __grid_constant__ Tenso
   set_up(p);
   if (EXPERTS) let_next_kernel_start();  // only now, so that later kernels may read the routes before their wait
   if (warp < 4) {
-    if (NEEDS_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (NEEDS_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
     produce(p, warp, lane);
   } else {
-    if (NEEDS_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    if (NEEDS_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
     wait_for_earlier_kernels();
     Consumer(warp / 4 - 1, warp % 4, lane).run(p);
   }

@@ -9,7 +9,7 @@
 
 constexpr int SPAN = SEGMENT && SEGMENT < WIDTH ? SEGMENT : WIDTH;  // a panel's columns that share a scale
 // Where the registers allow, the next product starts before the last is added.
-constexpr int PRODUCTS = PANELS == 1 && 3 * WIDTH / 2 + 5 * WIDTH / SPAN <= 204 ? 2 : 1;
+constexpr int PRODUCTS = PANELS == 1 && 3 * WIDTH / 2 + 5 * WIDTH / SPAN <= (CONSUMERS < 3 ? 204 : 132) ? 2 : 1;
 
 struct Scales {
   float x[2], w[SEGMENTS ? SEGMENTS : 1];
@@ -136,7 +136,7 @@ class Consumer {
     if (depth) end_turn();
   }
 
-  // A consumer with no rows leaves the tensor cores to the other consumer.
+  // A consumer with no rows leaves the tensor cores to the others.
   INLINE void skip_tile(int depth) {
 #pragma unroll 1
     for (int step = 0; step < depth; ++step, stage.advance()) {

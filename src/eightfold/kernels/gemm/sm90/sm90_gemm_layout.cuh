@@ -40,6 +40,8 @@ struct Arguments {
   i64 x_stride, x_scale_row, x_scale_column;
   int x_scale_run;  // how many neighbours in a row of x's scales one aligned copy can take: 1, 2 or 4
   int m, n, k, block_n, block_k, experts, spread;
+  int band;         // the rows in one band of tiles, which is a multiple of a cluster's rows
+  int last_column;  // where the rightmost tiles start
 
   INLINE int depth() const { return u32(k + TILE_K - 1) / TILE_K; }  // the stages of a tile
 };
@@ -90,33 +92,35 @@ struct Outbox : Place<CONSUMERS, OUT_BARRIERS> {
 
 struct Tile {
   int expert, row, stop, column;
+  int repeated;  // how many of its first rows belong to the tile above it
 
-  INLINE bool has_rows_for(int consumer) const { return row + 64 * consumer < stop; }
+  INLINE bool has_rows_for(int consumer) const {
+    return row + max(64 * consumer, repeated) < min(row + 64 * (consumer + 1), stop);
+  }
 };
 
 // A block's tiles in turn. Rows fall into groups (experts, or bands), and a group's tiles go column by column.
 // The blocks of a cluster take tiles one under the other, of which the second may lie past the last row.
 class Tiles {
-  static constexpr int BAND = 2048;  // makes the tiles in flight a square, which reads the least through L2
   static constexpr u32 HEIGHT = CLUSTER * TILE_M;
   u32 index = blockIdx.x / CLUSTER;
   int group = 0;
 
   static INLINE int first_row(const Arguments& p, int group) {
-    return EXPERTS ? shared_at<int>(STARTS)[group] : min(group * BAND, p.m);
+    return EXPERTS ? shared_at<int>(STARTS)[group] : min(group * p.band, p.m);
   }
 
  public:
   INLINE bool next(const Arguments& p, Tile& tile) {
     const u32 columns = u32(p.n + TILE_N - 1) / TILE_N;
-    for (; EXPERTS ? group < p.experts : group * BAND < p.m; ++group) {
+    for (; EXPERTS ? group < p.experts : group * p.band < p.m; ++group) {
       const int start = first_row(p, group), stop = first_row(p, group + 1);
       const u32 rows = (stop - start + HEIGHT - 1) / HEIGHT;
       if (index < rows * columns) {
-        int row = start + index % rows * HEIGHT + blockIdx.x % CLUSTER * TILE_M;
-        // TMA is slow past the tensor's edge. So a short last tile is moved up, and some rows are stored twice.
-        if (!EXPERTS && CONSUMERS == 1) row = min(row, max(p.m - TILE_M, 0));
-        tile = {EXPERTS ? group : 0, row, stop, int(index / rows * TILE_N)};
+        const int row = start + index % rows * HEIGHT + blockIdx.x % CLUSTER * TILE_M;
+        // TMA is slow past a tensor's edge. So the last tiles are moved up and left, and some results are stored twice.
+        const int top = EXPERTS ? row : min(row, max(p.m - TILE_M, 0));
+        tile = {EXPERTS ? group : 0, top, stop, min(int(index / rows * TILE_N), p.last_column), row - top};
         index += gridDim.x / CLUSTER;
         return true;
       }
