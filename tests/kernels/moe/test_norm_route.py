@@ -14,7 +14,8 @@ from eightfold.kernels.moe.router.fused import NORM_ROUTE, NormRouteProblem
 from eightfold.kernels.moe.router.op import ROUTE, Routing
 from tests.support.kernels import assert_agrees, assert_takes, inputs, kernel_named
 
-H100, (KERNEL,) = absent_device("h100"), NORM_ROUTE.kernels
+H100 = absent_device("h100")
+KERNEL = NORM_ROUTE.kernels[0]
 DEEPSEEK = Routing(8, sigmoid=True, normalize=True, factor=2.5, groups=8, kept_groups=4)
 ROUTERS = {
     "qwen3": {"experts": 128, "width": 2048, "routing": Routing(8, normalize=True)},
@@ -82,6 +83,12 @@ def test_a_nan_row_gets_distinct_experts_and_spoils_no_other(router, count, card
     routes = routed(problem, arguments, card).routes
     assert len(set(routes.experts[-1].tolist())) == problem.routing.top_k
     assert routes.weights[:-1].isfinite().all() and routes.weights[-1].isnan().all()
+
+
+def test_a_large_step_is_quantized_by_its_norm_in_triton(device, half):
+    problem = problem_for("two blocks", 513, dtype=half, width=328)
+    result = assert_agrees(NORM_ROUTE, problem, device, tokens=2200 if device.is_gpu else 9)
+    assert same_bits(result.quantized, quantize(result.normed))
 
 
 def test_equal_experts_are_chosen_in_order(card):

@@ -83,10 +83,10 @@ def store_sum_and_norm(
     weight: tl.tensor,
     eps: float,
     WIDTH: tl.constexpr,
-) -> None:
+) -> tl.tensor:
     """Stores x + residual in `Sum`, and its RMSNorm in `Out`, which is quantized unless `Scale` is None.
 
-    `column` is [groups, 128]. Values past WIDTH must be zero.
+    `column` is [groups, 128]. Values past WIDTH must be zero. Returns the norm's unquantized result.
     """
     total = (x.to(tl.float32) + residual.to(tl.float32)).to(x.dtype)
     tl.store(Sum + row * WIDTH + column, total, mask=column < WIDTH)
@@ -94,6 +94,7 @@ def store_sum_and_norm(
     normed = total * tl.rsqrt(tl.sum(tl.sum(total * total, axis=1), axis=0) / WIDTH + eps)
     normed = (normed * weight.to(tl.float32)).to(x.dtype)
     store_row(Out, Scale, row, tl.arange(0, column.shape[0]), normed, WIDTH)
+    return normed
 
 
 @triton.jit
@@ -126,14 +127,14 @@ def _norm(
     tl.store(Out + row * WIDTH + column, out, mask=inside)
 
 
-def _groups_and_warps(width: int) -> tuple[int, int]:
+def groups_and_warps(width: int) -> tuple[int, int]:
     """For a program that holds a whole row."""
     groups = next_power_of_two(cdiv(width, GROUP.value))
     return groups, min(max(groups // 4, 1), 16)
 
 
 def build_plain_norm(problem: PlainNormProblem, device: Device) -> Run:
-    groups, warps = _groups_and_warps(problem.width)
+    groups, warps = groups_and_warps(problem.width)
 
     def run(x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None) -> Tensor:
         out = torch.empty_like(x)
@@ -181,7 +182,7 @@ def _add_norm(
 
 
 def build_norm(problem: NormProblem, device: Device, quantized: bool = False) -> Run:
-    groups, warps = _groups_and_warps(problem.width)
+    groups, warps = groups_and_warps(problem.width)
 
     def run(
         x: Tensor,

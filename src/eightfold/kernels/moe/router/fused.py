@@ -9,7 +9,14 @@ from torch import Tensor
 from eightfold.dispatch import Device, Draw, Kernel, Op, Residual, build_from
 from eightfold.kernels.common.contracts import rounding_tolerance
 from eightfold.kernels.common.fp8 import GROUP, Quantized, cdiv, quantize
-from eightfold.kernels.moe.router.op import ROUTE, RouteProblem, Routes, Routing, route_given_result
+from eightfold.kernels.moe.router.op import (
+    ROUTE,
+    RouteProblem,
+    Routes,
+    Routing,
+    route_given_result,
+    route_objections,
+)
 from eightfold.kernels.moe.router.sm90.layout import Layout
 from eightfold.kernels.rowwise.op import ADD_NORM, NormProblem, add_norm
 
@@ -95,12 +102,26 @@ def _sm90_objections(problem: NormRouteProblem, device: Device) -> list[str]:
     return objections
 
 
+def _triton_objections(problem: NormRouteProblem, device: Device) -> list[str]:
+    objections = route_objections(problem, device)
+    if not problem.quantizes or problem.tokens.high is not None:
+        objections.append("saves only a large step's pass that quantizes")
+    return objections
+
+
 NORM_ROUTE = Op(
     name="norm_route",
     reference=norm_route,
     make_inputs=make_inputs,
     tolerance=rounding_tolerance(2),
-    kernels=(Kernel("cuda_sm90", _sm90_objections, build_from("eightfold.kernels.moe.router.sm90.launch")),),
+    kernels=(
+        Kernel("cuda_sm90", _sm90_objections, build_from("eightfold.kernels.moe.router.sm90.launch")),
+        Kernel(
+            "triton",
+            _triton_objections,
+            build_from("eightfold.kernels.moe.router.triton", "build_norm_route"),
+        ),
+    ),
     reference_given_result=_norm_route_given_result,
     residual=Residual(argument=1, result=2),
 )

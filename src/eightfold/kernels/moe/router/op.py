@@ -132,7 +132,7 @@ def make_inputs(problem: RouteProblem, tokens: int, _: bool, draw: Draw) -> tupl
     )
 
 
-def _objections(problem: RouteProblem, device: Device) -> list[str]:
+def route_objections(problem: RouteProblem, device: Device) -> list[str]:
     objections = triton_objections(problem, device)
     groups = problem.routing.groups
     if next_power_of_two(groups) * next_power_of_two(problem.experts // groups) > _MAX_EXPERTS:
@@ -145,6 +145,6 @@ ROUTE = Op(
     reference=route,
     make_inputs=make_inputs,
     tolerance=lambda *_: 1e-3,  # the weights' relative error equals the logits' absolute error
-    kernels=(Kernel("triton", _objections, build_from("eightfold.kernels.moe.router.triton")),),
+    kernels=(Kernel("triton", route_objections, build_from("eightfold.kernels.moe.router.triton")),),
     reference_given_result=route_given_result,
 )

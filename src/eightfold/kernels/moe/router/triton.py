@@ -1,4 +1,8 @@
-"""MoE routing in two Triton launches: the logits and top-k, then a counting sort by expert."""
+"""MoE routing in Triton: the logits, the top-k, and a counting sort by expert.
+
+With few tokens, one launch does the first two. With many, the logits get a launch of their own: their GEMM
+wants tall tiles, and the top-k wants many short ones.
+"""
 
 import torch
 import triton
@@ -7,22 +11,42 @@ from torch import Tensor
 
 from eightfold.dispatch import Device, Run
 from eightfold.kernels.common.arrivals import arrival_counters
-from eightfold.kernels.common.fp8 import cdiv, next_power_of_two
-from eightfold.kernels.common.triton import arrived_last, for_any_tensor_size, overlapping, pdl_wait
+from eightfold.kernels.common.fp8 import Quantized, cdiv, next_power_of_two
+from eightfold.kernels.common.triton import (
+    GROUP,
+    RowOutput,
+    arrived_last,
+    for_any_tensor_size,
+    overlapping,
+    pdl_wait,
+    store_row,
+)
 from eightfold.kernels.moe.router import op
+from eightfold.kernels.moe.router.fused import NormRouteProblem, Routed
 from eightfold.kernels.moe.router.op import RouteProblem, Routes, Routing
+from eightfold.kernels.rowwise.triton import groups_and_warps, store_sum_and_norm
 
 LOWEST_SCORE = tl.constexpr(op.LOWEST_SCORE)
+_TAKEN = tl.constexpr(-(2**31) + 1)  # below the integer of any float
 _FEW_TOKENS = 512
-_SORTED_BY_A_WARP = 256  # the tokens that one warp of the sort handles at a time
+_SORTED_BY_A_WARP = 256  # tokens
 
 
 @triton.jit
 def _take_best(scores: tl.tensor) -> tl.tuple:
     """Along the last axis: the best score, and a mask that is true at its first occurrence."""
     LAST: tl.constexpr = len(scores.shape) - 1
-    best, place = tl.max(scores, axis=LAST, return_indices=True, return_indices_tie_break_left=True)
-    return best, tl.arange(0, scores.shape[LAST]) == tl.expand_dims(place, LAST)
+    place = tl.arange(0, scores.shape[LAST])
+    best = tl.max(scores, axis=LAST)
+    first = tl.min(tl.where(scores == tl.expand_dims(best, LAST), place, scores.shape[LAST]), axis=LAST)
+    return best, place == tl.expand_dims(first, LAST)
+
+
+@triton.jit
+def _as_ordered_integers(scores: tl.tensor) -> tl.tensor:
+    """Integers in the same order as the floats. A warp finds the largest of them in one instruction."""
+    bits = scores.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
 
 
 @triton.jit
@@ -39,8 +63,49 @@ def _within_best_groups(
     return tl.reshape(tl.where(kept[:, :, None], grouped, -float("inf")), scores.shape)
 
 
+@triton.jit
+def _experts_by_column(
+    GROUPS: tl.constexpr, GROUP_EXPERTS: tl.constexpr, GROUP_COLUMNS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
+    """Each column's expert, and whether it has one. A group is padded from GROUP_EXPERTS to GROUP_COLUMNS."""
+    column = tl.arange(0, COLUMNS)
+    is_expert = (column % GROUP_COLUMNS < GROUP_EXPERTS) & (column // GROUP_COLUMNS < GROUPS)
+    return column // GROUP_COLUMNS * GROUP_EXPERTS + column % GROUP_COLUMNS, is_expert
+
+
 @for_any_tensor_size
 @triton.jit(do_not_specialize=["M"])
+def _partial_logits(
+    X: tl.tensor,
+    W: tl.tensor,
+    Parts: tl.tensor,
+    M: int,
+    K: tl.constexpr,
+    GROUPS: tl.constexpr,
+    GROUP_EXPERTS: tl.constexpr,
+    GROUP_COLUMNS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_K: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Fills `Parts[token, split, column]`. Programs split K, as one SM is slow to read the whole weight."""
+    pdl_wait(OVERLAP)
+    split = tl.program_id(1)
+    splits = tl.num_programs(1)
+    m = (tl.program_id(0) * TILE_M + tl.arange(0, TILE_M)).to(tl.int64)[:, None]
+    expert, is_expert = _experts_by_column(GROUPS, GROUP_EXPERTS, GROUP_COLUMNS, COLUMNS)
+    part = tl.zeros((TILE_M, COLUMNS), tl.float32)
+    for first in range(split * TILE_K, K, splits * TILE_K):
+        k = tl.multiple_of(first, TILE_K) + tl.arange(0, TILE_K)[None, :]
+        x = tl.load(X + m * K + k, mask=(m < M) & (k < K), other=0.0)
+        w = tl.load(W + expert[:, None] * K + k, mask=is_expert[:, None] & (k < K), other=0.0)
+        part = tl.dot(x, tl.trans(w), part, input_precision="ieee")
+    tl.store(Parts + (m * splits + split) * COLUMNS + tl.arange(0, COLUMNS)[None, :], part, mask=m < M)
+
+
+@for_any_tensor_size
+@triton.jit(do_not_specialize=["M", "splits"])
 def _choose(
     X: tl.tensor,
     W: tl.tensor,
@@ -52,6 +117,7 @@ def _choose(
     Parts: tl.tensor,
     Arrivals: tl.tensor,
     M: int,
+    splits: int,
     K: tl.constexpr,
     TOP_K: tl.constexpr,
     SIGMOID: tl.constexpr,
@@ -67,33 +133,26 @@ def _choose(
     MAX_SPLITS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Programs split K, as one SM would be slow to read the whole weight. The last to finish takes the top-k.
+    """The top-k. Given `X`, it first fills `Parts`, and the last split of a tile to finish goes on.
 
-    Each expert group is padded from GROUP_EXPERTS to GROUP_COLUMNS columns. Two outputs serve the sort:
+    Two outputs serve the sort:
     `Choices[expert, token]` is the expert's position in the token's top-k, or TOP_K if it was not chosen.
     `PairsBefore[expert, tile]` counts the tile's (token, expert) pairs that have a lower expert.
     """
-    pdl_wait(OVERLAP)
     tile = tl.program_id(0)
-    split = tl.program_id(1)
-    splits = tl.num_programs(1)
+    if X is None:
+        pdl_wait(OVERLAP)
+    else:
+        _partial_logits(
+            X, W, Parts, M, K, GROUPS, GROUP_EXPERTS, GROUP_COLUMNS, COLUMNS, TILE_M, TILE_K, OVERLAP
+        )
+        if splits == 1:
+            tl.debug_barrier()
+        elif not arrived_last(Arrivals + tile, splits):
+            return
     m = (tile * TILE_M + tl.arange(0, TILE_M)).to(tl.int64)[:, None]
-    column = tl.arange(0, COLUMNS)
-    is_expert = (column % GROUP_COLUMNS < GROUP_EXPERTS) & (column // GROUP_COLUMNS < GROUPS)
-    expert = column // GROUP_COLUMNS * GROUP_EXPERTS + column % GROUP_COLUMNS
-
-    part = tl.zeros((TILE_M, COLUMNS), tl.float32)
-    for first in range(split * TILE_K, K, splits * TILE_K):
-        k = tl.multiple_of(first, TILE_K) + tl.arange(0, TILE_K)[None, :]
-        x = tl.load(X + m * K + k, mask=(m < M) & (k < K), other=0.0)
-        w = tl.load(W + expert[:, None] * K + k, mask=is_expert[:, None] & (k < K), other=0.0)
-        part = tl.dot(x, tl.trans(w), part, input_precision="ieee")
-    Parts += m * splits * COLUMNS + column[None, :]
-    tl.store(Parts + split * COLUMNS, part, mask=m < M)
-    if splits == 1:
-        tl.debug_barrier()
-    elif not arrived_last(Arrivals + tile, splits):
-        return
+    expert, is_expert = _experts_by_column(GROUPS, GROUP_EXPERTS, GROUP_COLUMNS, COLUMNS)
+    Parts += m * splits * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     # The trip through memory also puts each token in a single warp, which speeds up the reductions below.
     logits = tl.zeros((TILE_M, COLUMNS), tl.float32)
     for other in tl.static_range(MAX_SPLITS):
@@ -115,8 +174,11 @@ def _choose(
         scores = _within_best_groups(scores, GROUP_COLUMNS, KEPT_GROUPS)
 
     choice = tl.full((TILE_M, COLUMNS), TOP_K, tl.int32)
+    keys = _as_ordered_integers(scores)
     for place in tl.static_range(TOP_K):
-        choice = tl.where(_take_best(tl.where(choice == TOP_K, scores, -float("inf")))[1], place, choice)
+        _, at_best = _take_best(keys)
+        choice = tl.where(at_best, place, choice)
+        keys = tl.where(at_best, _TAKEN, keys)
     if NORMALIZE:
         activated /= tl.sum(tl.where(choice < TOP_K, activated, 0.0), axis=1)[:, None] + 1e-20
     chosen = (m < M) & (choice < TOP_K)
@@ -146,24 +208,29 @@ def _sort(
     AT_ONCE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One program per expert counts the pairs of all lower experts, and then lists its own pairs in order."""
+    """A program lists, in order, one expert's pairs among AT_ONCE tokens."""
     pdl_wait(OVERLAP)
     expert = tl.program_id(0)
+    experts = tl.num_programs(0)
+    first_token = tl.program_id(1) * AT_ONCE
     tiles = tl.cdiv(M, TILE_M)
+    token = first_token + tl.arange(0, AT_ONCE)
+    Choices += expert.to(tl.int64) * tiles * TILE_M
+    choice = tl.load(Choices + token, mask=token < tiles * TILE_M, other=TOP_K)
+
+    # Before them come all the pairs of lower experts, and this expert's own in earlier tiles.
     before = tl.zeros((AT_ONCE,), tl.int32)
     for first in range(0, tiles, AT_ONCE):
         tile = first + tl.arange(0, AT_ONCE)
-        before += tl.load(PairsBefore + expert * tiles + tile, mask=tile < tiles, other=0)
+        row = expert + (tile * TILE_M < first_token).to(tl.int32)
+        counts = tl.load(PairsBefore + row * tiles + tile, mask=(tile < tiles) & (row < experts), other=0)
+        before += tl.where(row < experts, counts, TILE_M * TOP_K)  # an earlier tile is full
     place = tl.sum(before, axis=0)
-    tl.store(Starts + expert, place)
-    tl.store(Starts + tl.num_programs(0), M * TOP_K, mask=expert == 0)
-    Choices += expert.to(tl.int64) * tiles * TILE_M
-    for first in range(0, M, AT_ONCE):
-        token = first + tl.arange(0, AT_ONCE)
-        choice = tl.load(Choices + token, mask=token < tiles * TILE_M, other=TOP_K)
-        own = (choice < TOP_K).to(tl.int32)
-        tl.store(Order + place + tl.cumsum(own, axis=0) - 1, token * TOP_K + choice, mask=own == 1)
-        place += tl.sum(own, axis=0)
+    if first_token == 0:
+        tl.store(Starts + expert, place)
+        tl.store(Starts + experts, M * TOP_K, mask=expert == 0)
+    own = (choice < TOP_K).to(tl.int32)
+    tl.store(Order + place + tl.cumsum(own, axis=0) - 1, token * TOP_K + choice, mask=own == 1)
 
 
 def build(problem: RouteProblem, device: Device) -> Run:
@@ -177,38 +244,40 @@ def build(problem: RouteProblem, device: Device) -> Run:
     # Every tile of tokens reads the whole weight, so many tokens get tiles as tall as registers allow.
     tall = tensor_cores and problem.tokens.low > _FEW_TOKENS
     height = min(max(8192 // columns, 16), 64) if tall else 16
-    max_splits = 256 // height
-    sort_warps = 8 if tall else 1
+    top_k_height = 8 if tall else height
+    max_splits = 8 if tall else 16
+    sort_warps = 4 if tall else 1
+    sorted_at_once = sort_warps * _SORTED_BY_A_WARP
     staged_rows = columns + height if tall else columns
     bytes_per_k = 4 * staged_rows * problem.dtype.itemsize
     depth = max(min(128 if tensor_cores else 32, device.shared_memory // bytes_per_k), 16)
     depth = next_power_of_two(depth + 1) // 2  # rounds down to a power of two
-    constants = {
+    stages = 4 if tall else 3
+    shared = {
         "K": k,
-        "TOP_K": routing.top_k,
-        "SIGMOID": routing.sigmoid,
-        "NORMALIZE": routing.normalize,
-        "FACTOR": routing.factor,
         "GROUPS": routing.groups,
-        "KEPT_GROUPS": routing.kept_groups,
         "GROUP_EXPERTS": group_experts,
         "GROUP_COLUMNS": group_columns,
         "COLUMNS": columns,
-        "TILE_M": height,
         "TILE_K": depth,
-        "MAX_SPLITS": max_splits,
+        "num_stages": stages if columns <= 256 else 1,
+        **overlapping(device),
     }
 
     def run(x: Tensor, weight: Tensor, bias: Tensor | None, _: Routing) -> Routes:
         m = len(x)
-        tiles = cdiv(len(x), height)
-        splits = min(max(device.sm_count // tiles, 1), cdiv(k, depth), max_splits)
+        tiles = cdiv(m, top_k_height)
+        splits = min(max(device.sm_count // cdiv(m, height), 1), cdiv(k, depth), max_splits)
         routes = Routes.empty(x, problem)
-        choices = x.new_empty((problem.experts, tiles * height), dtype=torch.int16)
+        choices = x.new_empty((problem.experts, tiles * top_k_height), dtype=torch.int16)
         before = x.new_empty((problem.experts, tiles), dtype=torch.int32)
         parts = x.new_empty((m, splits, columns), dtype=torch.float32)
-        _choose[tiles, splits](
-            x,
+        if tall:
+            _partial_logits[cdiv(m, height), splits](
+                x, weight, parts, m, TILE_M=height, num_warps=8, **shared
+            )
+        _choose[tiles, 1 if tall else splits](
+            None if tall else x,
             weight,
             bias,
             routes.experts,
@@ -218,23 +287,88 @@ def build(problem: RouteProblem, device: Device) -> Run:
             parts,
             arrival_counters(x.device),
             m,
-            **constants,
-            num_warps=8,
-            num_stages=3 if columns <= 256 else 1,
-            **overlapping(device),
+            splits,
+            TOP_K=routing.top_k,
+            SIGMOID=routing.sigmoid,
+            NORMALIZE=routing.normalize,
+            FACTOR=routing.factor,
+            KEPT_GROUPS=routing.kept_groups,
+            TILE_M=top_k_height,
+            MAX_SPLITS=max_splits,
+            num_warps=top_k_height // 2,
+            **shared,
         )
-        _sort[(problem.experts,)](
+        _sort[problem.experts, cdiv(m, sorted_at_once)](
             choices,
             before,
             routes.order,
             routes.starts,
             m,
             TOP_K=routing.top_k,
-            TILE_M=height,
-            AT_ONCE=sort_warps * _SORTED_BY_A_WARP,
+            TILE_M=top_k_height,
+            AT_ONCE=sorted_at_once,
             num_warps=sort_warps,
             **overlapping(device),
         )
         return routes
+
+    return run
+
+
+@for_any_tensor_size
+@triton.jit
+def _add_norm_in_both_types(
+    X: tl.tensor,
+    Residual: tl.tensor,
+    Weight: tl.tensor,
+    Sum: tl.tensor,
+    Normed: tl.tensor,
+    Codes: tl.tensor,
+    Scale: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """The router reads the norm's result in 16 bits, and the experts read it in FP8."""
+    row = tl.program_id(0).to(tl.int64)
+    group = tl.arange(0, GROUPS)
+    column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    inside = column < WIDTH
+    weight = tl.load(Weight + column, mask=inside, other=0.0)
+    pdl_wait(OVERLAP)
+    x = tl.load(X + row * WIDTH + column, mask=inside, other=0.0)
+    residual = tl.load(Residual + row * WIDTH + column, mask=inside, other=0.0)
+    normed = store_sum_and_norm(Sum, Normed, None, row, column, x, residual, weight, eps, WIDTH)
+    store_row(Codes, Scale, row, group, normed, WIDTH)
+
+
+def build_norm_route(problem: NormRouteProblem, device: Device) -> Run:
+    route = build(problem, device)
+    width = problem.width
+    groups, warps = groups_and_warps(width)
+
+    def run(
+        x: Tensor, residual: Tensor, norm: Tensor, eps: float, router: Tensor, bias: Tensor | None, *_: object
+    ) -> Routed:
+        new_residual = torch.empty_like(x)
+        normed = torch.empty_like(x)
+        out = RowOutput.like(x, width, quantized=True, device=device)
+        assert isinstance(out.result, Quantized)
+        _add_norm_in_both_types[(len(x),)](
+            x,
+            residual,
+            norm,
+            new_residual,
+            normed,
+            out.values,
+            out.scale,
+            eps,
+            WIDTH=width,
+            GROUPS=groups,
+            num_warps=warps,
+            **overlapping(device),
+        )
+        return Routed(normed, out.result, new_residual, route(normed, router, bias, problem.routing))
 
     return run
