@@ -150,6 +150,7 @@ def problems(dtype):
     route = RouteProblem(dtype=dtype, experts=256, width=7168, routing=routing, bias=True)
     yield ROUTE, replace(route, tokens=BUCKETS[-1])
     yield NORM_ROUTE, NormRouteProblem(**vars(replace(route, tokens=BUCKETS[1])))
+    yield NORM_ROUTE, NormRouteProblem(**vars(replace(route, tokens=BUCKETS[-1])), quantizes=True)
     grouped = GroupedProblem(**vars(block), experts=128, top_k=8, x_per_token=True, weighted=True)
     early = replace(grouped, constant_weight=True, early_routes=True)
     yield from ((GROUPED_LINEAR, replace(early, tokens=BUCKETS[index])) for index in (1, 7))
@@ -292,6 +293,18 @@ def test_on_amd_tensors_above_2_gib_get_the_binary_that_was_tried(forked_trials,
     assert faults_at_both_sizes([*jobs, users]) == {
         ("linear", "plain"): "does not compile: ValueError: large tensors get another binary"
     }
+
+
+@pytest.mark.parametrize("card", ["rtx4090", "rtx5090"])
+def test_the_largest_fp8_tile_has_two_buffers_where_shared_memory_is_small(card, forked_trials):
+    device = absent_device(card)
+    problem = LinearProblem(dtype=torch.bfloat16, tokens=BUCKETS[-1], n=4096, k=4096, block=(128, 128))
+    (kernel,) = (kernel for kernel in LINEAR.kernels if kernel.name == "triton_w8a8")
+    # A limit that nothing meets makes the verdict say what the binary needs.
+    measuring = replace(kernel, build=lambda problem, _: kernel.build(problem, device))
+    (verdict,) = judge([Job(LINEAR, measuring, problem, replace(device, shared_memory=0))])
+    needed = int(re.search(r"needs ([\d,]+) bytes", verdict.fault)[1].replace(",", ""))
+    assert 2 * 128 * (128 + 128) <= needed <= device.shared_memory
 
 
 def build_broken(problem, device):

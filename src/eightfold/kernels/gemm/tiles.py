@@ -11,6 +11,7 @@ from eightfold.kernels.common.fp8 import GROUP, cdiv, next_power_of_two
 from eightfold.kernels.gemm.op import LinearProblem, streams_lm_head
 
 _MAX_SPLITS = 16
+_MMA_SYNC_CAPABILITIES = (80, 86, 89, 120)
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,10 @@ def choose_tiling(problem: LinearProblem, device: Device, fp8_dot: bool) -> Tili
     else:
         tiling = Tiling(128, 128, tile_k, swap=False, warps=8, stages=4)
     tiling = _shrunk_to_fit(tiling, problem, device, fp8_dot)
+    if tiling.warps == 8 and tiling.stages == 2 and device.capability in _MMA_SYNC_CAPABILITIES:
+        # The largest tile takes all of an SM's registers, so no other program hides its loads. Two buffers
+        # fit, and for mma.sync Triton allocates one buffer fewer than there are stages.
+        tiling = replace(tiling, stages=3)
     return replace(tiling, splits=_count_splits(tiling, problem, device))
 
 
