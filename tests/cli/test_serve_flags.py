@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from eightfold.cli import main, vllm_flags
+from eightfold.cli import main
+from eightfold.config import vllm_flags
 from eightfold.config.compilation_config import ACTIVATION_FUSIONS, ATTENTION_FUSIONS, NORM_FUSIONS
 from eightfold.config.engine_options import EngineOptions
 

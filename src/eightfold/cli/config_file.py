@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from eightfold.cli import vllm_flags
 from eightfold.cli.parser import Flag
+from eightfold.config import vllm_flags
 from eightfold.errors import EightfoldError, one_line
 
 if TYPE_CHECKING:

@@ -4,10 +4,10 @@ import os
 import re
 from typing import Any
 
-from eightfold.cli import vllm_flags
 from eightfold.cli.config_file import read_config_file
 from eightfold.cli.flags import with_engine_flags, with_server_flags
 from eightfold.cli.parser import Command, Flag, Positional, looks_like_flag
+from eightfold.config import vllm_flags
 from eightfold.config.engine_options import EngineOptions
 from eightfold.errors import EightfoldError
 from eightfold.server.options import ServerOptions
