@@ -28,7 +28,7 @@ HOPPER_FUSIONS = {
     "norm_linear",
     "norm_gated_linear",
     "rope_attention",
-    "attention_quantize",
+    "add_norm_quantize",
     "gated_linear_quantize",
 }
 
