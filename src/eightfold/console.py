@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -9,6 +10,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rich.progress import Progress
+
+COLUMNS = 100  # the width of a report
 
 log = logging.getLogger("eightfold")
 _active_bars: ContextVar["Progress | None"] = ContextVar("active_bars", default=None)
@@ -34,6 +37,12 @@ def show_notices() -> None:
 
 def gib(size: float) -> str:
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+def wrap(text: str, prefix: str = "", width: int = COLUMNS) -> str:
+    """Breaks lines at spaces only, so that flags and paths can be copied. Later lines hang under `prefix`."""
+    lines = textwrap.wrap(text, width - len(prefix), break_long_words=False, break_on_hyphens=False)
+    return prefix + f"\n{' ' * len(prefix)}".join(lines)
 
 
 @contextmanager

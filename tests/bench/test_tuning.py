@@ -98,7 +98,9 @@ def test_the_winner_serves_and_the_plan_says_so(card):
     assert (contest.outcome.rule, contest.outcome.winner) == ("first width=1", "second width=2")
     plan, binding = bound()
     assert binding.kernel.label == "second width=2" and binding.verdict is not None
-    assert "second (tuned)" in str(plan) and "first: slower when tuned" in str(plan)
+    assert "second (tuned)" in plan.table(verbose=True) and "first: slower when tuned" in plan.table(
+        verbose=True
+    )
     assert serving(tuned=False) == "first"
 
 

@@ -18,7 +18,7 @@ from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.dispatch.trial.child import TrialProcess
 from eightfold.dispatch.trial.verdicts import Timed, Verdict
 from eightfold.engine.engine import Engine
-from tests.support.engines import greedy
+from tests.support.engines import greedy, unwrapped
 from tests.support.tiny import write_tiny
 
 pytestmark = pytest.mark.slow
@@ -184,14 +184,25 @@ def test_doctor_reports_a_gpu_that_will_not_start(run, monkeypatch):
 def test_doctor_needs_no_weights(run, tmp_path):
     write_tiny(tmp_path, fmt="block")
     (tmp_path / "model.safetensors").unlink()
-    status, out, _ = run("doctor", tmp_path, *FLOAT32)
+    status, out, _ = run("doctor", tmp_path, *FLOAT32, "--verbose")
     assert status == 0 and "triton: needs a GPU" in out and "Fits: 2.6 MiB of weights" in out
+
+
+def test_doctor_leads_with_its_verdict_and_fits_100_columns(run, tiny):
+    out = run("doctor", tiny.folder, *FLOAT32)[1]
+    assert out.startswith("Fits: ") and "Kernels: none failed." in out and "needs a GPU" not in out
+    assert max(len(line) for line in out.splitlines() if str(tiny.folder) not in line) <= 100
+    assert run("doctor", "--device", "cpu")[1].startswith("Models will run on the CPU.")
+    row = json.loads(run("doctor", tiny.folder, *FLOAT32, "--json")[1])["plan"][0]
+    assert row.keys() >= {"op", "problem", "tokens", "kernel", "check", "set_aside", "tuned"}
+    assert row["set_aside"]["triton"] == ["needs a GPU"]
 
 
 def test_doctor_answers_for_a_card_that_is_not_here(run, tmp_path, forked_trials):
     write_tiny(tmp_path).edit_config(num_hidden_layers=80, hidden_size=8192, intermediate_size=8192)
     flags = ["--gpu", "RTX 3090", "--max-num-batched-tokens", 16]
     status, out, _ = run("doctor", tmp_path, *flags)
+    out = unwrapped(out)
     assert status == 0 and "Compiled only: nothing was run on rtx3090 (sm_86)" in out
     assert (
         "Does not fit. The model needs 30.6 GiB" in out and "--quantization fp8 (weights of 15.3 GiB)" in out

@@ -67,7 +67,7 @@ def test_the_plan_says_why():
         EngineOptions(model="", compilation_config={"enable_fusion": False}), absent_device("h100")
     )
     plan.bind(ADD_NORM_QUANTIZE, NormProblem(dtype=torch.bfloat16, width=128))
-    assert "triton: turned off in compilation_config" in str(plan)
+    assert "triton: turned off in compilation_config" in plan.table(verbose=True)
 
 
 def test_keys_for_vllms_compiler_get_one_line(tiny, caplog):

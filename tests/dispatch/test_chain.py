@@ -94,12 +94,12 @@ def test_a_forced_quantize_is_bound_on_an_h100(real_configs):
     plan = plan_on("h100", real_configs / "qwen3-8b", kernel="quantize=reference")
     quantizing = {(b.op.name, b.kernel.name) for b in plan if "quantize" in b.op.name}
     assert {pair for pair in quantizing if pair[1] != "unfused"} == {("quantize", "reference")}
-    assert "would bypass your quantize kernel" in str(plan)
+    assert "would bypass your quantize kernel" in plan.table(verbose=True)
 
 
 def test_a_fusion_that_is_not_used_does_not_cost_the_graphs(real_configs):
     plan = plan_on("h100", real_configs / "qwen3-8b", compilation_config={"fuse_attn_quant": False})
-    assert "unfused" in str(plan) and all(binding.capturable for binding in plan)
+    assert "unfused" in plan.table(verbose=True) and all(binding.capturable for binding in plan)
 
 
 def test_the_order_in_which_chains_are_bound_means_nothing():

@@ -1,11 +1,14 @@
 from dataclasses import replace
 
+import pytest
 import torch
 
 from eightfold.dispatch import Plan
 from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.dispatch.hardware.device import CPU
 from eightfold.kernels.gemm.op import BUCKETS, LINEAR, LinearProblem, bucket_index
+from tests.support.engines import unwrapped
+from tests.support.stored import plan_on
 
 H100, A100, T4 = map(absent_device, ("h100", "a100", "t4"))
 PROBLEM = LinearProblem(dtype=torch.float16, n=512, k=256, block=(128, 128))
@@ -25,11 +28,13 @@ def test_the_first_kernel_without_objections_serves():
 
 
 def test_the_table_gives_every_reason_and_merges_like_buckets():
-    lines = [" ".join(line.split()) for line in str(plan_for(H100)[0]).splitlines()]
+    lines = [" ".join(line.split()) for line in plan_for(H100)[0].table(verbose=True).splitlines()]
     assert lines == [
-        "Kernels on h100 (sm_90)",
-        "op problem tokens kernel check set aside",
-        "linear 512x256 FP8 128x128, float16 1-16 triton_w8a16 - torch: the weight is FP8",
+        "Kernels on h100 (sm_90): none failed.",
+        "op and problem tokens kernel check",
+        "linear",
+        "512x256 FP8 128x128, float16 1-16 triton_w8a16 -",
+        "torch: the weight is FP8",
         "stream_w8a16: takes bfloat16 activations only",
         "stream_w8a8: so few tokens keep 16-bit activations",
         "cuda_sm90: so few tokens keep 16-bit activations",
@@ -37,12 +42,37 @@ def test_the_table_gives_every_reason_and_merges_like_buckets():
         "triton_w8a8: so few tokens keep 16-bit activations",
         "cuda_sm75: for sm_75 only",
         "decode_blas: too few tokens to pay for decoding",
-        "linear 512x256 FP8 128x128, float16 17-128 stream_w8a8 - torch: the weight is FP8",
+        "17-128 stream_w8a8 -",
+        "torch: the weight is FP8",
         "stream_w8a16: for few tokens only",
-        "linear 512x256 FP8 128x128, float16 129+ cuda_sm90 - torch: the weight is FP8",
+        "129+ cuda_sm90 -",
+        "torch: the weight is FP8",
         "stream_w8a16: for few tokens only",
         "stream_w8a8: for few tokens only",
     ]
+
+
+def test_by_default_the_table_has_only_what_serves_and_what_failed():
+    plan = Plan(A100)
+    plan.ban(Plan(A100).bind(LINEAR, replace(PROBLEM, tokens=BUCKETS[-1])), "canary: gave NaN")
+    for bucket in BUCKETS:
+        plan.bind(LINEAR, replace(PROBLEM, tokens=bucket))
+    assert str(plan).splitlines() == [
+        "Kernels on a100 (sm_80): 1 failed (decode_blas for linear).",
+        "op and problem                  tokens  kernel        check",
+        "linear",
+        "  512x256 FP8 128x128, float16  1-512   triton_w8a16  -",
+        "                                513+    triton_w8a16  -",
+        "      FAILED decode_blas: canary: gave NaN",
+    ]
+
+
+@pytest.mark.parametrize(("card", "model"), [("h100", "deepseek-v3.2"), ("t4", "gemma-4-26b-a4b")])
+def test_the_table_fits_100_columns(card, model, real_configs):
+    plan = plan_on(card, real_configs / model, hf_overrides={"num_hidden_layers": 6})
+    for text in (str(plan), plan.table(verbose=True)):
+        assert max(map(len, text.splitlines())) <= 100
+        assert all(row.problem in unwrapped(text) for row in plan.rows())
 
 
 def test_every_token_count_has_its_bucket():

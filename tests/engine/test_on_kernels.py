@@ -60,7 +60,7 @@ def test_a_weight_only_checkpoint_keeps_its_activations(device, half, tmp_path):
     write_tiny(tmp_path, fmt="ct-channel-weight-only", num_hidden_layers=1)
     plan = on_kernels(tmp_path, device, dtype=half, max_num_batched_tokens=32).plan
     assert not any(binding.kernel.takes_fp8 for binding in plan)
-    assert "the checkpoint is weight-only" in str(plan)
+    assert "the checkpoint is weight-only" in plan.table(verbose=True)
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import transformers
 import eightfold
 from eightfold import EightfoldError
 from tests.support.adapters import write_adapter
-from tests.support.engines import generate, greedy, logprob_errors, on_cpu, typical
+from tests.support.engines import generate, greedy, logprob_errors, on_cpu, typical, unwrapped
 from tests.support.families import PROMPTS, YARN, FP8Cache, assert_matches, drop_from_config
 from tests.support.internals import context_length, preemptions, windows
 from tests.support.previews import of_the_engine, of_the_preview, without_weights
@@ -222,4 +222,4 @@ def test_a_registered_kernel_is_not_offered_what_it_cannot_know(family, reason, 
         eightfold.register_kernel(op, "mine", eightfold.reference(op))
     plan = plan_on("h100", tmp_path)
     assert [(row.op, row.kernel) for row in plan.rows() if "rope" in row.op] == [("rope_cache", "triton")]
-    assert f"mine: only built-in kernels are offered {reason}" in str(plan)
+    assert f"mine: only built-in kernels are offered {reason}" in unwrapped(plan)

@@ -88,3 +88,8 @@ def assert_expected(llm, folder):
     expected = load_file(folder.parent / "expected" / f"{folder.name}.safetensors")
     table = prompt_table(llm, expected["input_ids"].flatten().tolist())
     torch.testing.assert_close(table, expected["logits"].view(table.shape).log_softmax(-1), atol=1e-3, rtol=0)
+
+
+def unwrapped(report):
+    """A plan or a command's output on one line, so that a sentence is found wherever it was broken."""
+    return " ".join(str(report).split())

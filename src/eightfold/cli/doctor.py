@@ -10,10 +10,11 @@ import typer
 
 from eightfold.cli.flags import with_engine_flags
 from eightfold.config.engine_options import EngineOptions
-from eightfold.console import gib
+from eightfold.console import gib, wrap
 from eightfold.errors import EightfoldError
 
 if TYPE_CHECKING:
+    from eightfold.dispatch import Device
     from eightfold.engine.startup.diagnosis import Share
 
 _SAMPLE_MODEL = Path(__file__).with_name("sample_model")
@@ -26,6 +27,9 @@ def doctor(
         str | None, typer.Option(help="Report on a GPU that need not be present, such as rtx3090.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Also say why each kernel that does not serve was set aside.")
+    ] = False,
 ) -> None:
     """Describe this machine and, for a model, its kernels and whether it fits. Reads no weights.
 
@@ -45,8 +49,7 @@ def doctor(
     if not machine["gpus"]:
         machine["gpu_error"] = why_gpu_is_unused() or machine["gpu_error"]
     report: dict[str, Any] = {"environment": machine}
-    if not as_json:
-        _print_environment(machine)
+    shares = []
     if options.model or device.absent:
         shares = examine(replace(options, model=options.model or str(_SAMPLE_MODEL)), device)
         ranks = [
@@ -66,40 +69,53 @@ def doctor(
             "memory": max(shares, key=lambda share: share.fit.weight_bytes).fit._asdict(),
             "ranks": ranks,
         }
-        if not as_json:
-            print(f"\nModel: {report['model']}")
-            if device.absent:
-                print(f"Compiled only: nothing was run on {device}, so results there are unchecked.")
-            _print_shares(shares)
     if as_json:
         print(json.dumps(report, indent=2))
+        return
+    if shares:
+        _print_verdict(shares, device)
+        print(wrap(report["model"], "Model: "))
+        _print_shares(shares, verbose)
+    else:
+        print(
+            wrap(f"Models will run on {device if device.is_gpu else 'the CPU'}. Give a MODEL to check one.")
+        )
+    print()
+    _print_environment(machine, verbose)
 
 
-def _print_shares(shares: list["Share"]) -> None:
+def _print_verdict(shares: list["Share"], device: "Device") -> None:
+    from eightfold.dispatch.plan import describe_failures
+
+    tightest = max((share.fit for share in shares), key=lambda fit: (not fit.fits, fit.weight_bytes))
+    print(wrap(tightest.describe()))
+    failures = sorted({failure for share in shares for failure in share.plan.failures()})
+    print(wrap(f"Kernels: {describe_failures(failures)}."))
+    if device.absent:
+        print(wrap(f"Compiled only: nothing was run on {device}, so results there are unchecked."))
+
+
+def _print_shares(shares: list["Share"], verbose: bool) -> None:
     """Ranks with identical reports are shown together."""
     ranks_by_text: dict[str, list[str]] = {}
     for rank, (shapes, plan, fit) in enumerate(shares):
-        listed = "".join(f"  {shape}\n" for shape in shapes) if len(shares) > 1 else ""
-        verdict = (
-            f"Does not fit. {fit.problem}"
-            if fit.problem
-            else f"Fits: {gib(fit.weight_bytes)} of weights in {gib(fit.available_bytes)}, with room for "
-            f"about {fit.kv_tokens:,} tokens of KV cache and a context of {fit.context:,}."
-        )
+        lines = []
+        if len(shares) > 1:
+            lines += [f"  {gib(fit.weight_bytes)} of weights", *(wrap(shape, "  ") for shape in shapes)]
         if fit.fits and len(fit.cache_groups) > 1:
             for group in fit.cache_groups:
                 size = f"{group['pages']:,} pages in {gib(group['bytes'])}"
-                verdict += f"\n  Cache group '{group['kind']}': {group['layers']} layers, {size}"
-        ranks_by_text.setdefault(f"{listed}\n{plan}\n\n{verdict}", []).append(str(rank))
+                lines.append(f"  Cache group '{group['kind']}': {group['layers']} layers, {size}")
+        text = "\n".join([*lines, "", plan.table(verbose=verbose)])
+        ranks_by_text.setdefault(text, []).append(str(rank))
     for text, ranks in ranks_by_text.items():
         if len(shares) > 1:
-            print(
-                f"\nOn {'each of ranks' if len(ranks) > 1 else 'rank'} {', '.join(ranks)} of {len(shares)}:"
-            )
+            which = "each of ranks" if len(ranks) > 1 else "rank"
+            print("\n" + wrap(f"On {which} {', '.join(ranks)} of {len(shares)}:"))
         print(text)
 
 
-def _print_environment(found: dict[str, Any]) -> None:
+def _print_environment(found: dict[str, Any], verbose: bool) -> None:
     facts = {
         "platform": found["platform"],
         "python": found["python"],
@@ -115,6 +131,7 @@ def _print_environment(found: dict[str, Any]) -> None:
         facts["GPU"] = "none that PyTorch can use" + (f": {found['gpu_error']}" if found["gpu_error"] else "")
     width = max(map(len, facts))
     for name, value in (facts | {"cache": found["cache"]}).items():
-        print(f"{name:<{width}}  {value}")
+        print(wrap(str(value), f"{name:<{width}}  "))
     if found["topology"]:
-        print(f"\n{found['topology']}")
+        # The driver's table is as wide as the machine has GPUs and network cards.
+        print(f"\n{found['topology']}" if verbose else "\n--verbose adds how the GPUs are connected.")

@@ -7,7 +7,7 @@ from functools import cache, partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from eightfold.console import notice
+from eightfold.console import COLUMNS, notice, wrap
 from eightfold.dispatch.hardware.device import Device
 from eightfold.dispatch.op import Bucket, Kernel, Op, Problem, Run, no_objections
 from eightfold.dispatch.registry import any_registered, candidates
@@ -32,6 +32,7 @@ class Binding:
     set_aside: dict[str, list[str]]  # kernel name -> reasons
     verdict: Verdict | None = None  # None if it has had no trial
     tuned: bool = False  # `eightfold tune` found it faster than the rule's choice
+    failed: list[str] = field(default_factory=list)  # those of `set_aside` that failed a trial or the canary
     run: Run = field(init=False)
 
     @property
@@ -53,10 +54,11 @@ class Row(NamedTuple):
     check: str  # "tried", "compiled" or "-"
     set_aside: dict[str, list[str]]
     tuned: str | None  # the winner with its tiling, where `eightfold tune` chose it
+    failed: list[str]
 
 
 class Plan:
-    """`str(plan)` is a table of the choices.
+    """`str(plan)` is a table of the choices, and `plan.table(verbose=True)` adds every reason.
 
     `forced` maps an op's name to the kernel that must serve it. `unfused` names fusions that are turned off.
     Without `tuned`, the winners of `eightfold tune` are left out.
@@ -147,7 +149,7 @@ class Plan:
             return
         set_aside = fusion.set_aside | ({fusion.kernel.name: [reason]} if reason else {})
         never_run = replace(_reference_of(op), name=UNFUSED, capturable=True)
-        self._unfused[key] = Binding(op, problem, never_run, set_aside)
+        self._unfused[key] = Binding(op, problem, never_run, set_aside, failed=fusion.failed)
 
     def ban(self, binding: Binding, reason: str) -> None:
         """Sets a kernel aside for its whole op. It takes effect when the plan is settled again."""
@@ -181,16 +183,20 @@ class Plan:
             return Binding(op, problem, _reference_of(op), {})
         is_turned_off = op.name in self._turned_off
         set_aside: dict[str, list[str]] = {}
+        failed = []
         for kernel in sorted(candidates(op), key=lambda kernel: kernel.name != forced):
             verdict, fault = self._record_of(op, kernel, problem)
-            if not fault and is_turned_off and kernel.name != forced:
-                fault = "turned off in compilation_config"
-            reasons = kernel.objections(problem, self.device) or ([fault] if fault else [])
-            if not reasons:
-                binding = Binding(op, problem, kernel, set_aside, verdict)
+            if objections := kernel.objections(problem, self.device):
+                set_aside[kernel.name] = objections
+            elif fault:
+                set_aside[kernel.name] = [fault]
+                failed.append(kernel.name)
+            elif is_turned_off and kernel.name != forced:
+                set_aside[kernel.name] = ["turned off in compilation_config"]
+            else:
+                binding = Binding(op, problem, kernel, set_aside, verdict, failed=failed)
                 return binding if forced or kernel.third_party else self._retuned(binding)
-            set_aside[kernel.name] = reasons
-        return Binding(op, problem, _reference_of(op), set_aside)
+        return Binding(op, problem, _reference_of(op), set_aside, failed=failed)
 
     def _record_of(self, op: Op, kernel: Kernel, problem: Problem) -> tuple[Verdict | None, str | None]:
         """The kernel's verdict, and the fault or ban that rules it out, if any."""
@@ -208,9 +214,11 @@ class Plan:
         verdict, fault = self._record_of(op, winner, problem)
         if fault or (verdict and not verdict.capturable):
             rule.set_aside[winner.label] = [fault or "cannot be captured in a CUDA graph"]
+            if fault:
+                rule.failed.append(winner.label)
             return rule
         beaten = {} if winner.name == rule.kernel.name else {rule.kernel.name: ["slower when tuned"]}
-        return Binding(op, problem, winner, rule.set_aside | beaten, verdict, tuned=True)
+        return Binding(op, problem, winner, rule.set_aside | beaten, verdict, tuned=True, failed=rule.failed)
 
     def _record(self, results: list[tuple[Binding, Verdict]]) -> None:
         """Keeps the verdicts, and gives one notice for each kernel that failed."""
@@ -248,8 +256,11 @@ class Plan:
                 served = len(bindings) - len(declined)
                 notice(f"The forced {op} kernel {name!r} serves {served} of {len(bindings)} problems.")
 
-    def rows(self) -> Iterator[Row]:
-        """Neighbouring buckets with the same outcome share a row."""
+    def rows(self, *, verbose: bool = True) -> Iterator[Row]:
+        """Neighbouring buckets with the same outcome share a row.
+
+        Without `verbose`, `set_aside` has only the kernels that failed, and the user's own.
+        """
 
         def outcome(binding: Binding) -> Row:
             problem = binding.problem
@@ -258,32 +269,67 @@ class Plan:
             if binding.verdict:
                 check = "compiled" if self.device.absent else "tried"
             tuned = binding.kernel.label if binding.tuned else None
-            return Row(binding.op.name, shape, "", binding.kernel.name, check, binding.set_aside, tuned)
+            set_aside = binding.set_aside if verbose else self._unexpected_reasons(binding)
+            return Row(
+                binding.op.name, shape, "", binding.kernel.name, check, set_aside, tuned, binding.failed
+            )
 
         ordered = sorted(self, key=lambda binding: (*outcome(binding)[:2], binding.problem.tokens.low))
         for row, alike in groupby(ordered, outcome):
             buckets = [binding.problem.tokens for binding in alike]
             yield row._replace(tokens=str(Bucket(buckets[0].low, buckets[-1].high)))
 
+    def _unexpected_reasons(self, binding: Binding) -> dict[str, list[str]]:
+        registered = [kernel.name for kernel in candidates(binding.op) if kernel.third_party]
+        shown = {*binding.failed, *registered, self.forced.get(binding.op.name)}
+        return {name: reasons for name, reasons in binding.set_aside.items() if name in shown}
+
+    def failures(self) -> list[str]:
+        """The kernels that failed a trial or the canary, each as "KERNEL for OP"."""
+        return sorted({f"{name} for {binding.op.name}" for binding in self for name in binding.failed})
+
+    def table(self, *, verbose: bool = False) -> str:
+        """What serves and what failed. With `verbose`, also why each other kernel was set aside."""
+        headline = f"Kernels on {self.device}: {describe_failures(self.failures())}."
+        return "\n".join([wrap(headline), *_table_lines(list(self.rows(verbose=verbose)))])
+
     def __str__(self) -> str:
-        table = [["op", "problem", "tokens", "kernel", "check", "set aside"]]
-        for row in self.rows():
-            cells = [
-                row.op,
-                row.problem,
-                row.tokens,
-                f"{row.kernel} (tuned)" if row.tuned else row.kernel,
-                row.check,
-            ]
-            reasons = [f"{name}: {'; '.join(why)}" for name, why in row.set_aside.items()]
-            for reason in reasons or [""]:  # each reason has a line, and only the first repeats the cells
-                table.append([*cells, reason])
-                cells = [""] * len(cells)
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
-        return "\n".join([f"Kernels on {self.device}", *lines])
+        return self.table()
 
     __repr__ = __str__
+
+
+def describe_failures(failures: Collection[str]) -> str:
+    return f"{len(failures)} failed ({', '.join(failures)})" if failures else "none failed"
+
+
+def _table_lines(rows: list[Row]) -> Iterator[str]:
+    """An op is a heading over its problems. A reason goes under the row that it explains."""
+    titles = ("tokens", "kernel", "check")
+
+    def cells(row: Row) -> tuple[str, ...]:
+        return row.tokens, f"{row.kernel} (tuned)" if row.tuned else row.kernel, row.check
+
+    widths = [max(map(len, column)) for column in zip(titles, *map(cells, rows), strict=True)]
+    left_over = max(COLUMNS - sum(width + 2 for width in widths), COLUMNS // 3)
+    title = "op and problem"
+    problem_width = min(max([len(title), *(len(row.problem) + 2 for row in rows)]), left_over)
+
+    def line(first: str, others: tuple[str, ...]) -> str:
+        return "  ".join([first.ljust(problem_width), *map(str.ljust, others, widths)]).rstrip()
+
+    yield line(title, titles)
+    for op, of_op in groupby(rows, lambda row: row.op):
+        yield op
+        for problem, of_problem in groupby(of_op, lambda row: row.problem):
+            *above, label = wrap(problem, "  ", problem_width).splitlines()
+            yield from above
+            for row in of_problem:
+                yield line(label, cells(row))
+                label = ""
+                for name, reasons in row.set_aside.items():
+                    prefix = "      FAILED " if name in row.failed else "      "
+                    yield wrap(f"{name}: {'; '.join(reasons)}", prefix)
 
 
 def _reference_of(op: Op) -> Kernel:

@@ -14,7 +14,7 @@ from eightfold.dispatch.trial.child import TrialProcess
 from eightfold.engine.runner.step_buffer import StepBuffer
 from eightfold.kernels.attention.op import ATTENTION, AttentionProblem
 from tests.support import faults
-from tests.support.engines import generate, greedy, on_cpu, on_kernels, random_tokens
+from tests.support.engines import generate, greedy, on_cpu, on_kernels, random_tokens, unwrapped
 from tests.support.internals import graph_count, runner_of
 from tests.support.kernels import kernel_named
 
@@ -72,7 +72,7 @@ def assert_survives(start, op, reason, tiny, caplog):
     assert all(binding.kernel.name != "planted" for binding in bindings)
     for binding in bindings:
         assert reason.format(fewest=binding.problem.tokens.low) in binding.set_aside["planted"][0], llm.plan
-    assert f"planted: {bindings[0].set_aside['planted'][0]}" in str(llm.plan)
+    assert f"planted: {bindings[0].set_aside['planted'][0]}" in unwrapped(llm.plan)
     (line,) = [message for message in caplog.messages if "'planted'" in message]
     assert "\n" not in line
     assert_right(llm, tiny)
@@ -210,7 +210,7 @@ def test_trouble_with_the_machine_is_no_verdict(error, reason, tiny, tmp_path):
 
     eightfold.register_kernel("attention", "hungry", run)
     flag.touch()
-    assert f"hungry: {reason}" in str(on_cpu(tiny.folder, **SMALL).plan)
+    assert f"hungry: {reason}" in unwrapped(on_cpu(tiny.folder, **SMALL).plan)
     flag.unlink()
     assert "hungry" in {binding.kernel.name for binding in on_cpu(tiny.folder, **SMALL).plan}
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from eightfold.config.engine_options import EngineOptions
+from eightfold.console import gib
 from eightfold.dispatch import Device, Plan
 from eightfold.dispatch.hardware.cards import find_device
 from eightfold.dispatch.hardware.versions import library_versions
@@ -105,6 +106,14 @@ class Fit(NamedTuple):
     context: int
     problem: str | None
     cache_groups: list[dict[str, Any]]  # each one's kind, layers, pages and bytes
+
+    def describe(self) -> str:
+        if self.problem:
+            return f"Does not fit. {self.problem}"
+        return (
+            f"Fits: {gib(self.weight_bytes)} of weights in {gib(self.available_bytes)}, with room for "
+            f"about {self.kv_tokens:,} tokens of KV cache and a context of {self.context:,}."
+        )
 
 
 class Share(NamedTuple):
