@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
@@ -18,7 +18,7 @@ from eightfold.server.anthropic.messages import count_tokens, read_messages
 from eightfold.server.anthropic.messages_body import CountTokensBody, MessagesBody
 from eightfold.server.errors import APIError
 from eightfold.server.json_reply import Sender, error_response, json_response
-from eightfold.server.metrics import Metrics
+from eightfold.server.metrics import Metrics, scrape
 from eightfold.server.middleware import RequestGuard
 from eightfold.server.openai.chat import read_chat
 from eightfold.server.openai.completions import read_completion
@@ -114,7 +114,7 @@ def make_app(model: ServedModel, llm: AsyncLLM, metrics: Metrics) -> FastAPI:
 
     @app.get("/metrics")
     async def prometheus() -> Response:
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(scrape(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/plan")
     async def plan() -> Response:

@@ -2,22 +2,77 @@
 
 import time
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client import Metric as Family
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from eightfold.api.messages import EngineInfo, SchedulerStats, Submission
 from eightfold.engine.delta import Delta
 
 Metric = TypeVar("Metric", Counter, Gauge, Histogram)
 
+# The buckets are vLLM's, so that a query can add up the histograms of both kinds of server.
+# fmt: off
+_FIRST_TOKEN_BUCKETS = (
+    0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160,
+    640, 2560,
+)
+_TOKEN_BUCKETS = (
+    0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80,
+)
+_REQUEST_BUCKETS = (
+    0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680,
+)
+# fmt: on
 
-def _buckets(low: float, high: float) -> list[float]:
-    """Histogram buckets in the series 1, 2, 5, 10, 20 and so on."""
-    steps = (float(f"{digit}e{power}") for power in range(-3, 9) for digit in (1, 2, 5))
-    return [step for step in steps if low <= step <= high]
+# vLLM has renamed these. Older dashboards and production-stack's router still read the older names.
+_OLDER_NAMES = {
+    "vllm:kv_cache_usage_perc": "vllm:gpu_cache_usage_perc",
+    "vllm:prefix_cache_queries": "vllm:gpu_prefix_cache_queries",
+    "vllm:prefix_cache_hits": "vllm:gpu_prefix_cache_hits",
+    "vllm:inter_token_latency_seconds": "vllm:time_per_output_token_seconds",
+}
+
+
+def _count_buckets(highest: int) -> list[int]:
+    """The series 1, 2, 5, 10, 20 and so on."""
+    steps = (digit * 10**power for power in range(10) for digit in (1, 2, 5))
+    return [step for step in steps if step <= highest]
+
+
+def scrape(registry: CollectorRegistry) -> bytes:
+    """The text of `/metrics`."""
+    return generate_latest(_WithOlderNames(registry))
+
+
+class _WithOlderNames(Collector):
+    """Derives the older metrics at each scrape, so that no token is counted twice."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._registry = registry
+
+    def collect(self) -> Iterator[Family]:
+        families = {family.name: family for family in self._registry.collect()}
+        yield from families.values()
+        for name, older_name in _OLDER_NAMES.items():
+            older = copy(families[name])
+            older.name = older_name
+            older.samples = [
+                each._replace(name=each.name.replace(name, older_name)) for each in older.samples
+            ]
+            yield older
+        hit_rate = GaugeMetricFamily("vllm:gpu_prefix_cache_hit_rate", "Hits over queries, since the start.")
+        all_hits = families["vllm:prefix_cache_hits"].samples
+        all_queries = families["vllm:prefix_cache_queries"].samples
+        for hits, queries in zip(all_hits, all_queries, strict=True):
+            if hits.name.endswith("_total"):
+                hit_rate.add_sample(hit_rate.name, hits.labels, hits.value / max(queries.value, 1))
+        yield hit_rate
 
 
 class Metrics:
@@ -30,17 +85,15 @@ class Metrics:
         def make(kind: type[Metric], name: str, meaning: str, **rest: Any) -> Metric:
             return kind(f"vllm:{name}", meaning, list(labels), registry=registry, **rest).labels(**labels)
 
-        def seconds(name: str, meaning: str) -> Histogram:
-            return make(Histogram, f"{name}_seconds", meaning, buckets=_buckets(0.001, 5000))
+        def seconds(name: str, meaning: str, buckets: tuple[float, ...] = _REQUEST_BUCKETS) -> Histogram:
+            return make(Histogram, f"{name}_seconds", meaning, buckets=buckets)
 
-        def counts(name: str, meaning: str) -> Histogram:
-            return make(Histogram, name, meaning, buckets=_buckets(1, 2.5 * engine_info.context))
+        def counts(name: str, meaning: str, highest: int = engine_info.context) -> Histogram:
+            return make(Histogram, name, meaning, buckets=_count_buckets(highest))
 
         self._running = make(Gauge, "num_requests_running", "Sequences that are running.")
         self._waiting = make(Gauge, "num_requests_waiting", "Sequences that wait for room.")
-        self._usage = [  # the second is the name in older dashboards
-            make(Gauge, f"{name}_cache_usage_perc", "Share of the KV cache in use.") for name in ("kv", "gpu")
-        ]
+        self._usage = make(Gauge, "kv_cache_usage_perc", "Share of the KV cache in use.")
         self._preemptions = make(Counter, "num_preemptions", "Sequences preempted.")
         self._stats = SchedulerStats()
         self._labels = labels
@@ -49,9 +102,13 @@ class Metrics:
         self.generation_tokens = make(Counter, "generation_tokens", "Tokens generated.")
         self.cache_queries = make(Counter, "prefix_cache_queries", "Tokens looked up in the prefix cache.")
         self.cache_hits = make(Counter, "prefix_cache_hits", "Tokens found in the prefix cache.")
-        self.first_token = seconds("time_to_first_token", "From arrival to the first token.")
-        self.between_tokens = seconds("inter_token_latency", "From one token to the next.")
-        self.per_token = seconds("request_time_per_output_token", "A completion's mean time between tokens.")
+        self.first_token = seconds(
+            "time_to_first_token", "From arrival to the first token.", _FIRST_TOKEN_BUCKETS
+        )
+        self.between_tokens = seconds("inter_token_latency", "From one token to the next.", _TOKEN_BUCKETS)
+        self.per_token = seconds(
+            "request_time_per_output_token", "A completion's mean time between tokens.", _TOKEN_BUCKETS
+        )
         self.end_to_end = seconds("e2e_request_latency", "From arrival to the last token.")
         self.queue_time = seconds("request_queue_time", "From arrival to the first step.")
         self.prefill = seconds("request_prefill_time", "From the first step to the first token.")
@@ -59,7 +116,8 @@ class Metrics:
         self.inference = seconds("request_inference_time", "From the first step to the last token.")
         self.prompt_length = counts("request_prompt_tokens", "A completion's prompt tokens.")
         self.output_length = counts("request_generation_tokens", "A completion's generated tokens.")
-        self.asked_n = counts("request_params_n", "A request's n.")
+        self.longest_output = counts("request_max_num_generation_tokens", "The longest of a prompt's n.")
+        self.asked_n = counts("request_params_n", "A request's n.", highest=20)
         self.asked_tokens = counts("request_params_max_tokens", "A request's max_tokens.")
         ended = Counter(
             "vllm:request_success", "Completions that ended.", [*labels, "finished_reason"], registry=registry
@@ -74,8 +132,7 @@ class Metrics:
     def set_stats(self, stats: SchedulerStats) -> None:
         self._running.set(stats.running)
         self._waiting.set(stats.waiting)
-        for gauge in self._usage:
-            gauge.set(stats.cache_usage)
+        self._usage.set(stats.cache_usage)
         self._preemptions.inc(stats.preemptions - self._stats.preemptions)
         self._stats = stats
 
@@ -119,6 +176,7 @@ class RequestStats:
         self._submission = submission
         self._arrived = arrived
         self._times: dict[int, _Times] = {}  # by choice
+        self._finished_lengths: dict[int, list[int]] = {}  # by prompt
 
     def add(self, delta: Delta) -> None:
         if delta.error:
@@ -152,6 +210,11 @@ class RequestStats:
             metrics.inference.observe(now - times.admitted)
             if times.tokens > 1:
                 metrics.per_token.observe((now - times.first) / (times.tokens - 1))
+            n = self._submission.params.n
+            lengths = self._finished_lengths.setdefault(delta.choice // n, [])
+            lengths.append(times.tokens)
+            if len(lengths) == n:
+                metrics.longest_output.observe(max(lengths))
 
     def close(self, reason: str) -> None:
         """Counts the unfinished choices as having ended for this reason."""

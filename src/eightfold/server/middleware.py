@@ -25,7 +25,8 @@ class RequestGuard:
         self._app = app
         self._options = options
         self._keys = [_digest(key.encode(errors="surrogateescape")) for key in options.api_key or ()]
-        self._open_paths = ("/health", f"{options.root_path}/health")
+        open_routes = ["/health", "/metrics"] if options.public_metrics else ["/health"]
+        self._open_paths = {prefix + route for prefix in ("", options.root_path) for route in open_routes}
         self._body_quotas = body_quotas()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -37,6 +37,7 @@ class ServerOptions:
     host: str = option("127.0.0.1", TEXT, "The address to listen on; 0.0.0.0 for all addresses.")
     port: int = option(8000, integer(0, 65535), "The port to listen on; 0 for any free port.")
     api_key: list[str] = option(None, TEXTS, "Clients must send one of these keys. Default: $VLLM_API_KEY.")
+    public_metrics: bool = option(False, BOOLEAN, "Serve /metrics without the API key.")
     served_model_name: list[str] = option(
         None, TEXTS, "Names that clients use for the model. Default: MODEL."
     )
