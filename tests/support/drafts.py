@@ -5,6 +5,7 @@ from unittest import mock
 import torch
 
 from eightfold.models.drafts.ngram import NgramProposer
+from tests.support.internals import model_of
 
 
 def always(drafts, method="ngram", **rest):
@@ -21,6 +22,22 @@ def draft_counts(llm):
         for metric in llm.get_metrics()
         if "spec_decode" in metric.name
     }
+
+
+def recorded_drafts(llm):
+    """From now on, the list gets (position of the newest token, drafts) for each sequence that drafts."""
+    proposer, seen = model_of(llm).proposer, []
+    propose = proposer.propose
+
+    def recording(sequences, count):
+        drafts = propose(sequences, count)
+        seen.extend(
+            each for each in zip(sequences.lengths.tolist(), drafts.tolist(), strict=True) if all(each)
+        )
+        return drafts
+
+    proposer.propose = recording
+    return seen
 
 
 def oracle(texts):

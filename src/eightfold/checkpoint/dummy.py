@@ -39,6 +39,9 @@ class DummyWeights(WeightSource):
     def has(self, name: str) -> bool:
         return False
 
+    def integers(self, name: str, count: int) -> Callable[[], Tensor]:
+        return lambda: torch.zeros(count, dtype=torch.int64)
+
     def cache_scales(self, modules: AttentionModules, kv_heads: int) -> Callable[[], Tensor]:
         key_scale = 0.017
         value_scale = key_scale if modules.latent_norm else 0.013

@@ -26,13 +26,19 @@ _OTHER_TOKENIZER_FILES = [
     "merges.txt",
     "added_tokens.json",
 ]
+_CONVERT = (
+    "import torch, safetensors.torch as st; "
+    "weights = torch.load('pytorch_model.bin', map_location='cpu', weights_only=True); "
+    "st.save_file({name: each.contiguous().clone() for name, each in weights.items()}, 'model.safetensors')"
+)
 
 
 class ModelFiles:
     """A hub model's small files are downloaded immediately, and its weights only by `weight_files`."""
 
-    def __init__(self, model: str, revision: str | None = None) -> None:
+    def __init__(self, model: str, revision: str | None = None, subfolder: str | None = None) -> None:
         self.name = model
+        self._subfolder = Path(subfolder or "")
         self._revision = revision
         self._hub_error: Exception | None = None  # set if the hub failed and cached files were used
         try:
@@ -47,7 +53,7 @@ class ModelFiles:
         looks_like_path = model.startswith((".", "/", "~")) or model.count("/") > 1 or not model
         if self._on_hub and looks_like_path:
             raise EightfoldError(f"There is no folder {model!r}.")
-        self.folder = self._download(_SMALL_FILES) if self._on_hub else path
+        self.folder = (self._download(_SMALL_FILES) if self._on_hub else path) / self._subfolder
         if self._on_hub and not (self.folder / "tokenizer.json").exists():
             self._download(_OTHER_TOKENIZER_FILES)
 
@@ -83,7 +89,8 @@ class ModelFiles:
         if not found:
             raise EightfoldError(
                 f"{self.name!r} has no .safetensors file. Pickled weights (.bin, .pt) and GGUF are not read; "
-                "convert them, or use --load-format dummy for random weights."
+                "convert them, or use --load-format dummy for random weights. "
+                f'To convert a pickle that you trust, run this in its folder: python -c "{_CONVERT}"'
             )
         return found
 
@@ -105,6 +112,7 @@ class ModelFiles:
     def _download(self, patterns: list[str]) -> Path:
         from huggingface_hub import constants, snapshot_download
 
+        patterns = [(self._subfolder / pattern).as_posix() for pattern in patterns]
         try:
             folder = Path(snapshot_download(self.name, revision=self._revision, allow_patterns=patterns))
         except Exception as error:  # the hub client raises its HTTP library's errors, with no common base

@@ -177,6 +177,10 @@ class WeightSource(ABC):
         """Whether an optional tensor is stored."""
 
     @abstractmethod
+    def integers(self, name: str, count: int) -> Callable[[], Tensor]:
+        """Declares a vector of integers. Calling the result reads it, as int64 on the host."""
+
+    @abstractmethod
     def cache_scales(self, modules: AttentionModules, kv_heads: int) -> Callable[[], Tensor | None]:
         """Declares an attention module. Calling the result reads its scales, [2, KV heads], if it has any."""
 

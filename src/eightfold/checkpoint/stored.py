@@ -58,6 +58,10 @@ class StoredWeights(WeightSource):
     def has(self, name: str) -> bool:
         return name in self._files.headers
 
+    def integers(self, name: str, count: int) -> Callable[[], Tensor]:
+        self._files.claim(name, ("I64", "I32"), (count,))
+        return lambda: self._files.read(name).to(torch.int64, copy=True)
+
     def cache_scales(self, modules: AttentionModules, kv_heads: int) -> Callable[[], Tensor | None]:
         self._attention_names.add(modules.attention)
         return partial(self._read_cache_scales, modules, kv_heads)

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from eightfold.checkpoint.shard import Shard
-from eightfold.kernels.common.fp8 import ScaleBlock, cdiv, grid_shape
+from eightfold.kernels.common.fp8 import FP8, GROUP, ScaleBlock, cdiv, grid_shape, quantize
 from eightfold.kernels.gemm.four_bit.coding import Coding, Table
+
+_ROWS_QUANTIZED_AT_ONCE = 16 * GROUP
 
 
 class Weight(NamedTuple):
@@ -40,6 +42,23 @@ class LazyWeight(NamedTuple):
         row_bytes = cdiv(self.k, 2) if self.table else self.k
         scale_bytes = 4 * math.prod(grid_shape(self.n, self.k, self.block))
         return self.n * row_bytes + scale_bytes
+
+
+def in_fp8(weight: LazyWeight) -> LazyWeight:
+    """A block-scaled copy of an unquantized weight, which may be too large to hold in float32."""
+    block = min(GROUP, weight.n), min(GROUP, weight.k)
+
+    def read() -> Weight:
+        values = weight.read().values
+        codes = torch.empty_like(values, dtype=FP8)
+        grids = []
+        for top in range(0, weight.n, _ROWS_QUANTIZED_AT_ONCE):
+            band = slice(top, top + _ROWS_QUANTIZED_AT_ONCE)
+            codes[band], grid = quantize(values[band], block)
+            grids.append(grid)
+        return Weight(codes, torch.cat(grids))
+
+    return weight._replace(block=block, read=read)
 
 
 def alike(parts: list[LazyWeight]) -> bool:

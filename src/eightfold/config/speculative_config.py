@@ -71,9 +71,8 @@ class SpeculativeConfig:
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> Self:
         values = {key: value for key, value in given.items() if value is not None and key not in _NO_EFFECT}
-        values["method"] = _method(
-            values.get("method"), values.get("model")
-        )  # first, as it explains the keys
+        # The method comes first, as it explains the keys.
+        values["method"] = _method(values.get("method"), values.get("model", values.get("subfolder")))
         require_fields("key of speculative_config", values, cls)
         return cls(**values)
 

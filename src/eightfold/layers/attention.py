@@ -9,6 +9,7 @@ from torch import Tensor
 
 from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import AttentionModules, WeightSource
+from eightfold.dispatch import Bucket
 from eightfold.dispatch.chain import Call, Node, Stage
 from eightfold.kernels.attention.kv_cache import AttentionShape
 from eightfold.kernels.attention.op import ATTENTION, AttentionProblem
@@ -135,7 +136,7 @@ class Attention:
     """Each rank has some of the heads.
 
     `shape` is the whole model's, and `layer` picks the KV cache.
-    Rope turns the first `rotary_size` values of a head.
+    Rope turns the first `rotary_size` values of a head. The input is `hidden` wide, or else `input_width`.
     """
 
     def __init__(
@@ -149,6 +150,7 @@ class Attention:
         config: AttentionConfig,
         qk_norm_eps: float,
         rotary_size: int,
+        input_width: int | None = None,
     ) -> None:
         self._layer = layer
         self._config = config
@@ -170,9 +172,9 @@ class Attention:
         head_size = shape.head_size
         q_width = shape.heads * head_size
         kv_heads = local_kv_heads(shape, source.group)
-        q = Shard.of(q_width, hidden, rows=source.group.share(q_width))
+        q = Shard.of(q_width, input_width or hidden, rows=source.group.share(q_width))
         kv_rows = range(kv_heads.start * head_size, kv_heads.stop * head_size)
-        kv = Shard.of(shape.kv_heads * head_size, hidden, rows=kv_rows)
+        kv = Shard.of(shape.kv_heads * head_size, q.k, rows=kv_rows)
         modules = [(names.q, q), (names.k, kv), (names.v, kv)][: len(config.projections)]
         qkv: dict[str, Shard | list[Shard]] = {f"{name}.{module}": shard for module, shard in modules}
         self.side_projections: dict[str, Linear] = {}
@@ -222,8 +224,7 @@ class Attention:
         # A verified row reads its neighbours' new keys, so one kernel cannot both write and read them.
         keep_apart = Call(lambda q: q, ("q",), ("q",))
         return [
-            *(self._norm_across_heads.nodes() if self._norm_across_heads else []),
-            Stage(ROPE_CACHE, self._rope, ("qkv", "step"), ("q",), self._rope_arguments),
+            *self._rope_nodes(),
             *([keep_apart] if kind.phase is Phase.VERIFY else []),
             Stage(
                 ATTENTION,
@@ -233,6 +234,16 @@ class Attention:
                 partial(self._attention_arguments, attention),
             ),
             *([gate] if config.output_gate else []),
+        ]
+
+    def cache_nodes(self, bucket: Bucket) -> list[Node]:
+        """From "normed", only as far as the write to the cache."""
+        return [*self.qkv_proj.nodes(bucket, "normed", "qkv"), *self._rope_nodes()]
+
+    def _rope_nodes(self) -> list[Node]:
+        return [
+            *(self._norm_across_heads.nodes() if self._norm_across_heads else []),
+            Stage(ROPE_CACHE, self._rope, ("qkv", "step"), ("q",), self._rope_arguments),
         ]
 
     def _rope_arguments(self, qkv: Tensor, step: Step) -> tuple[Any, ...]:

@@ -1,13 +1,14 @@
 """The token embedding and the LM head, which may share one table. Each rank has some of their rows."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from eightfold.checkpoint.source import WeightSource
-from eightfold.checkpoint.weight import LazyWeight, Weight
+from eightfold.checkpoint.weight import LazyWeight, Weight, in_fp8
 from eightfold.dispatch import Bucket, Plan
 from eightfold.dispatch.chain import Call, Node, Stage
 from eightfold.kernels.common.fp8 import GROUP, cdiv
@@ -51,13 +52,13 @@ class Embedding:
     def load(self) -> None:
         self.table = self._read_table()
 
-    def nodes(self, result: str = "hidden", zeros: str = "residual") -> list[Node]:
+    def nodes(self, result: str = "hidden", zeros: str = "residual", scaled: bool = True) -> list[Node]:
         """Also makes `zeros` of the result's shape, with which the residual stream starts."""
         token_ids = "local ids" if self._is_sharded else "token ids"
         nodes: list[Node] = [
             Stage(EMBED, self._problem, (token_ids,), (result, zeros), lambda ids: (self.table, ids))
         ]
-        if self._scale != 1:
+        if scaled and self._scale != 1:
             nodes.append(Call(lambda rows: rows.mul_(self._scale), (result,), (result,)))
         if not self._is_sharded:
             return nodes
@@ -98,11 +99,29 @@ class LMHead:
         else:
             self.is_embedding = False
             weight = source.lm_head(name, vocabulary, hidden, rows)
+        self._weight = weight
+        self._dtype = source.dtype
         self._linear = Linear([weight], source.dtype)
         self._capping: list[Node] = []
         if cap:
             problem = SoftCapProblem(dtype=source.dtype, width=len(rows))
             self._capping = [Stage(SOFT_CAP, problem, ("logits",), ("logits",), lambda logits: (logits, cap))]
+
+    def for_draft(self, fp8: bool) -> tuple["LMHead", int]:
+        """A head with these weights that is loaded after this one, and the bytes that it adds.
+
+        With `fp8`, it has an FP8 copy of unquantized weights.
+        """
+        weight = self._weight._replace(read=lambda: self._linear.weights[0])
+        size = 0
+        if fp8 and weight.block is None:
+            weight = in_fp8(weight)
+            size = weight.size(self._dtype)
+        head = copy(self)
+        head._linear = Linear([weight], self._dtype)
+        head._tied_to = None
+        head._capping = []  # it keeps the logits' order
+        return head, size
 
     def bind(self, plan: Plan, buckets: Sequence[Bucket]) -> None:
         """It has chains of its own, since it runs only on the rows that sample."""

@@ -78,15 +78,16 @@ class Indexer:
 
     def nodes(self, bucket: Bucket, q_latent: str, result: str) -> list[Node]:
         """From the value named `q_latent`, and its side projections' results, to the chosen tokens."""
-        problem = self._problem
+        inputs = "index q", "index weights", "step"
+        top_k = Stage(INDEX_TOP_K, self._problem, inputs, (result,), self._top_k_arguments)
+        return [*self.cache_nodes(bucket, q_latent), top_k]
+
+    def cache_nodes(self, bucket: Bucket, q_latent: str) -> list[Node]:
+        """Those of its nodes that end with the write to the cache. They read "index key"."""
+        inputs = "index q", "index key", "step"
         return [
             *self._q_proj.nodes(bucket, q_latent, "index q"),
-            Stage(
-                INDEX_CACHE, problem, ("index q", "index key", "step"), ("index q",), self._cache_arguments
-            ),
-            Stage(
-                INDEX_TOP_K, problem, ("index q", "index weights", "step"), (result,), self._top_k_arguments
-            ),
+            Stage(INDEX_CACHE, self._problem, inputs, ("index q",), self._cache_arguments),
         ]
 
     def _keys(self, step: Step) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import AttentionModules, WeightSource
+from eightfold.dispatch import Bucket
 from eightfold.dispatch.chain import Node, Stage
 from eightfold.kernels.attention.kv_cache import AttentionShape, PagedBatch
 from eightfold.kernels.attention.op import AttentionProblem
@@ -166,6 +167,15 @@ class MLA:
             Stage(MLA_OUTPUT, self._problem, ("latents",), ("attended",), lambda x: (x, self._value_weight)),
             *(self._lora.on_result("latents", "attended") if self._lora else []),
         ]
+
+    def cache_nodes(self, bucket: Bucket) -> list[Node]:
+        """From "normed", only as far as the writes to the cache."""
+        nodes = self.qkv_proj.nodes(bucket, "normed", "qkv")
+        nodes.append(Stage(MLA_CACHE, self._problem, ("qkv", "step"), ("q",), self._cache_arguments))
+        if self._indexer:
+            nodes += self.side_projections["index key"].nodes(bucket, "normed", "index key")
+            nodes += self._indexer.cache_nodes(bucket, "q")
+        return nodes
 
     def _attention(self, kind: StepKind) -> Stage:
         inputs = "q rope", "q latent", "step"

@@ -1,5 +1,6 @@
 """A decoder block: a mixer and an FFN, each after its norm, and in some families before another."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -86,11 +87,23 @@ class Block:
             if layer:
                 layer.load()
 
-    def nodes(self, kind: StepKind, communication: Communication, pending: OutputNorm | None) -> list[Node]:
-        """`pending` is the `last_output_norm` of the block before."""
+    def nodes(
+        self,
+        kind: StepKind,
+        communication: Communication,
+        pending: OutputNorm | None = None,
+        before_mixer: Sequence[Node] = (),
+        after_mixer: Sequence[Node] = (),
+    ) -> list[Node]:
+        """`pending` is the `last_output_norm` of the block before.
+
+        Nodes `after_mixer` part no fusion, and for them "residual" is still the block's input.
+        """
         nodes = [
             self.mixer_norm.stage(pending),
+            *before_mixer,
             *communication.mixer(self.mixer, kind),
+            *after_mixer,
             self.ffn_norm.stage(self.mixer_output_norm),
         ]
         if isinstance(self.ffn, MLPBesideMoE):

@@ -22,11 +22,12 @@ class CacheGroup(NamedTuple):
     page_bytes: int  # of one page in all of them
 
 
-def cache_groups(mixers: Sequence[Mixer]) -> list[CacheGroup]:
-    """A group that keeps every token comes first, and recurrent states come last."""
+def cache_groups(*models: Sequence[Mixer]) -> list[CacheGroup]:
+    """Of a model and its draft. A group that keeps every token comes first, and recurrent states last."""
     page_bytes: dict[CacheKind, list[int]] = defaultdict(list)
-    for (kind, shape), layers in _owners(mixers).items():
-        page_bytes[kind] += [shape.page_bytes] * len(layers)
+    for mixers in models:
+        for (kind, shape), layers in _owners(mixers).items():
+            page_bytes[kind] += [shape.page_bytes] * len(layers)
     if list(page_bytes) == [STATE]:  # page tables also count a sequence's tokens, so every model has some
         page_bytes[FULL] = []
     groups = [CacheGroup(kind, len(sizes), sum(sizes)) for kind, sizes in page_bytes.items()]

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from eightfold.kernels.attention.kv_cache import AttentionShape
 from eightfold.layers.attention import AttentionConfig
@@ -12,6 +13,7 @@ from eightfold.layers.mla import MLAConfig
 from eightfold.layers.mlp import MLPConfig
 from eightfold.layers.moe import MoEConfig
 from eightfold.layers.per_layer_embedding import PerLayerConfig
+from eightfold.layers.step import Step
 from eightfold.models.rope import Rope
 
 
@@ -31,6 +33,14 @@ class EmbeddingConfig(NamedTuple):
     scale: float = 1  # multiplies the embedding's rows
     logit_cap: float | None = None
     per_layer: PerLayerConfig | None = None
+
+
+class RopeTables(NamedTuple):
+    cos_sin: Tensor
+    sliding_cos_sin: Tensor | None
+
+    def added_to(self, step: Step) -> Step:
+        return step._replace(cos_sin=self.cos_sin, sliding_cos_sin=self.sliding_cos_sin)
 
 
 @dataclass(frozen=True)
@@ -77,6 +87,10 @@ class ModelConfig:
             window = layer.attention.window if isinstance(layer.attention, AttentionConfig) else None
             layers.append(layer.with_window(None) if window and window >= tokens else layer)
         return replace(self, layers=tuple(layers))
+
+    def rope_tables(self, context: int, device: torch.device) -> RopeTables:
+        sliding = self.sliding_rope.table(context).to(device) if self.sliding_rope else None
+        return RopeTables(self.rope.table(context).to(device), sliding)
 
     def heads_of(self, layer: LayerConfig) -> tuple[int, int]:
         """The layer's count of KV heads, and their size."""

@@ -1,17 +1,20 @@
 """The decoder that every family shares."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
+from eightfold.checkpoint.files import ModelFiles
+from eightfold.checkpoint.formats import Scheme
 from eightfold.checkpoint.source import WeightSource
 from eightfold.config.speculative_config import SpeculativeConfig
 from eightfold.dispatch import Plan
-from eightfold.dispatch.chain import Chain, Link, Node
+from eightfold.dispatch.chain import Call, Chain, Link, Node
 from eightfold.kernels.delta_net.state import StateBatch
 from eightfold.kernels.fusions import bind_chain
-from eightfold.kernels.gemm.op import BUCKETS, bucket_index
+from eightfold.kernels.gemm.op import buckets_up_to
 from eightfold.kernels.rowwise.op import TokenIds
 from eightfold.kernels.sampling.bindings import SamplingOps
 from eightfold.kernels.sampling.op import LogitsProblem
@@ -36,11 +39,18 @@ _TENSOR_PARALLEL_ONLY = ParallelConfig()
 _TOKENS_OF_LAST_KIND = 4096  # all larger steps are of the same kind
 
 
+class DraftCheckpoint(NamedTuple):
+    files: ModelFiles  # the target's own, for MTP
+    scheme: Scheme
+    config: ModelConfig
+
+
 class Draft(NamedTuple):
     """A speculative method, before its weights are declared."""
 
     config: SpeculativeConfig  # with its method and its count of drafts filled in
-    declare: Callable[["Decoder", WeightSource], Proposer]  # from the target, and the target's weights
+    declare: Callable[["Decoder", WeightSource], Proposer]  # from the target, and the draft's weights
+    checkpoint: DraftCheckpoint | None = None  # if it has weights
 
 
 class Decoder:
@@ -56,6 +66,7 @@ class Decoder:
         fp8_cache: bool,
         parallel: ParallelConfig = _TENSOR_PARALLEL_ONLY,
         draft: Draft | None = None,
+        draft_source: WeightSource | None = None,
     ) -> None:
         require_even_split(config, source.group.size, parallel)
         self.config = config
@@ -102,11 +113,10 @@ class Decoder:
             self.blocks.append(self._family.build_block(parts))
         self.norm = AddNorm(source, names.norm, config.hidden, config.norm_eps, config.zero_centered_norms)
         self.speculation = draft.config if draft else None
-        self.proposer = draft.declare(self, source) if draft else None
-        self._mixers = [block.mixer for block in self.blocks] + list(
-            self.proposer.mixers if self.proposer else ()
-        )
-        self.cache_groups = cache_groups(self._mixers)
+        self.proposer = draft.declare(self, draft_source or source) if draft else None
+        self._mixers = [block.mixer for block in self.blocks]
+        self._draft_mixers = self.proposer.mixers if self.proposer else ()
+        self.cache_groups = cache_groups(self._mixers, self._draft_mixers)
         self._recurrent_layers = [mixer for mixer in self._mixers if isinstance(mixer, DeltaNet)]
         source.finish(self._is_unused)
         self.size = source.size + (self.proposer.size if self.proposer else 0)
@@ -121,25 +131,28 @@ class Decoder:
         self.size += self.adapters.size
 
     def bind(self, plan: Plan, max_tokens: int, max_logit_rows: int) -> None:
+        self.bind_passes(plan, max_tokens, max_logit_rows if self.proposer else 0)
+        if self.proposer:
+            self.proposer.bind(plan, max_tokens, max_logit_rows)
+            for layer in self._recurrent_layers:
+                layer.bind_rollback(plan)
+        groups = sum(group.kind != STATE for group in self.cache_groups)
+        self.prepare_step = plan.bind(PREPARE_STEP, StepProblem(dtype=self.dtype, groups=groups))
+        self.lm_head.bind(plan, buckets_up_to(max_logit_rows))
+        self.sampling = SamplingOps.bind(plan, LogitsProblem(dtype=self.dtype, width=self.config.vocabulary))
+
+    def bind_passes(self, plan: Plan, max_tokens: int, max_verified_rows: int) -> None:
         """Gives the model a chain of kernels for each kind of step."""
         kinds = dict.fromkeys(
             self._communication.kind_of(tokens, phase)
             for tokens in range(1, min(max_tokens, _TOKENS_OF_LAST_KIND) + 1)
             for phase in (Phase.DECODE, Phase.MIXED)
         )
-        if self.proposer:
-            verified = range(2, max_logit_rows + 1)
-            kinds |= dict.fromkeys(self._communication.kind_of(tokens, Phase.VERIFY) for tokens in verified)
-            self.proposer.bind(plan, max_tokens, max_logit_rows)
-            for layer in self._recurrent_layers:
-                layer.bind_rollback(plan)
+        verified = range(2, max_verified_rows + 1)
+        kinds |= dict.fromkeys(self._communication.kind_of(tokens, Phase.VERIFY) for tokens in verified)
         self._chains: dict[StepKind, Chain] = {
             kind: bind_chain(plan, self._nodes(kind), ("token ids", "step"), "normed") for kind in kinds
         }
-        groups = sum(group.kind != STATE for group in self.cache_groups)
-        self.prepare_step = plan.bind(PREPARE_STEP, StepProblem(dtype=self.dtype, groups=groups))
-        self.lm_head.bind(plan, BUCKETS[: bucket_index(max_logit_rows) + 1])
-        self.sampling = SamplingOps.bind(plan, LogitsProblem(dtype=self.dtype, width=self.config.vocabulary))
 
     def load(self, context: int, advance: Callable[[int], None]) -> None:
         """Reads the weights a block at a time, calling `advance(1)` after each and once for the rest."""
@@ -150,9 +163,7 @@ class Decoder:
             self.per_layer_embedding.load()
         if self.adapters:
             self.adapters.load(self.device.torch)
-        self._cos_sin = self.config.rope.table(context).to(self.device.torch)
-        sliding_rope = self.config.sliding_rope
-        self._sliding_cos_sin = sliding_rope.table(context).to(self.device.torch) if sliding_rope else None
+        self.rope_tables = self.config.rope_tables(context, self.device.torch)
         advance(1)
         for block in self.blocks:
             block.load()
@@ -163,8 +174,7 @@ class Decoder:
     def __call__(self, token_ids: TokenIds, step: Step, caches: Sequence[LayerCache]) -> Tensor:
         """The normed hidden state of every row, [tokens, hidden]."""
         chain = self._chain_for(len(step.positions), step.phase)
-        step = step._replace(caches=caches, cos_sin=self._cos_sin, sliding_cos_sin=self._sliding_cos_sin)
-        normed: Tensor = chain(token_ids, step)
+        normed: Tensor = chain(token_ids, self.rope_tables.added_to(step._replace(caches=caches)))
         return normed
 
     @property
@@ -191,7 +201,8 @@ class Decoder:
 
     def new_caches(self, pages: Mapping[CacheKind, int]) -> list[LayerCache]:
         """One for each layer, and then for each of a draft's."""
-        return new_caches(self._mixers, pages, self.device.torch)
+        device = self.device.torch
+        return new_caches(self._mixers, pages, device) + new_caches(self._draft_mixers, pages, device)
 
     def _nodes(self, kind: StepKind) -> list[Node]:
         """The whole forward pass is one chain, so a fusion can reach from one block into the next."""
@@ -200,10 +211,19 @@ class Decoder:
             nodes += self._communication.all_tokens("hidden", "embedded")
             nodes += self.per_layer_embedding.nodes(kind.bucket)
         pending_norm = None
-        for block in self.blocks:
-            nodes += block.nodes(kind, self._communication, pending_norm)
+        for index, block in enumerate(self.blocks):
+            nodes += block.nodes(kind, self._communication, pending_norm, after_mixer=self._tap(index))
             pending_norm = block.last_output_norm
-        return [*nodes, self.norm.stage(pending_norm), *self._communication.after_last_norm()]
+        nodes += [self.norm.stage(pending_norm), *self._tap(len(self.blocks))]
+        return [*nodes, *self._communication.after_last_norm()]
+
+    def _tap(self, layer: int) -> list[Node]:
+        """Gives the draft the residual stream as this layer gets it, if the draft reads that."""
+        taps = self.proposer.taps if self.proposer else None
+        if taps is None or layer not in taps.layers:
+            return []
+        keep = Call(partial(taps.keep, layer), ("tapped",), ("tapped",))
+        return [*self._communication.all_tokens("residual", "tapped"), keep]
 
     def _chain_for(self, tokens: int, phase: Phase) -> Chain:
         return self._chains[self._communication.kind_of(tokens, phase)]

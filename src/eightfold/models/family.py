@@ -38,6 +38,23 @@ class ModelNames(NamedTuple):
         return nested if source.has(f"{nested.norm}.weight") else self
 
 
+class MTPLayout(NamedTuple):
+    """Where a checkpoint keeps its multi-token prediction (MTP) layer."""
+
+    count_key: str  # of config.json
+    # With these in config.json, the layer after the last has the shape of the MTP layer.
+    settings: Mapping[str, Any]
+    prefix: str  # of the names below. "{layers}" stands for the model's count of layers
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    block: str  # empty if the block lies at the prefix itself
+    norm: str
+    unused: tuple[
+        str, ...
+    ]  # how the names of other tensors under the prefix may begin, as regular expressions
+
+
 @dataclass(frozen=True)
 class BlockParts:
     """Makes the layers of one block. A name that a method takes is relative to the block's."""
@@ -66,7 +83,7 @@ class BlockParts:
             self.source, f"{self.name}.{name}", config.hidden, config.zero_centered_norms, scale
         )
 
-    def attention(self, name: str, names: AttentionNames) -> Attention:
+    def attention(self, name: str, names: AttentionNames, input_width: int | None = None) -> Attention:
         attention = self.config.layers[self.index].attention
         assert isinstance(attention, AttentionConfig)
         rope = self.config.sliding_rope if attention.sliding_rope else self.config.rope
@@ -81,6 +98,7 @@ class BlockParts:
             attention,
             self.config.qk_norm_eps,
             rope.size,
+            input_width,
         )
 
     def mla(self, name: str, names: MLANames) -> MLA:
@@ -180,6 +198,7 @@ class Family:
     zero_centered_norms: bool = False
     # Besides its name in `FAMILIES`, for a config.json that lists no architecture.
     other_model_types: tuple[str, ...] = ()
+    mtp: MTPLayout | None = None
 
 
 def read_top_k(config: Fields, candidates: int, key: str = "num_experts_per_tok") -> int:

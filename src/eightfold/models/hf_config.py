@@ -42,13 +42,17 @@ def with_overrides(values: dict[str, Any], overrides: dict[str, Any]) -> dict[st
     return merged
 
 
-def read_config(values: dict[str, Any]) -> ModelConfig:
-    name = _family(Fields(values, "config.json"))
-    family = FAMILIES[name]
+def with_defaults(values: dict[str, Any], family: Family) -> Fields:
     defaults = {key: value for key, value in family.defaults.items() if values.get(key) is None}
     if "num_key_value_heads" in values:
         defaults.pop("num_key_value_heads", None)  # a null means one for each query head
-    config = Fields(values | defaults, "config.json")
+    return Fields(values | defaults, "config.json")
+
+
+def read_config(values: dict[str, Any]) -> ModelConfig:
+    name = _family(Fields(values, "config.json"))
+    family = FAMILIES[name]
+    config = with_defaults(values, family)
     hidden = config.count("hidden_size")
     heads = config.count("num_attention_heads")
     count = config.count("num_hidden_layers")

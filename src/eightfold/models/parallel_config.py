@@ -18,6 +18,10 @@ class ParallelConfig(NamedTuple):
     )
 
 
+def splits_evenly(config: ModelConfig, ranks: int, parallel: ParallelConfig) -> bool:
+    return _obstacle(config, ranks, parallel.experts) is None
+
+
 def require_even_split(config: ModelConfig, ranks: int, parallel: ParallelConfig) -> None:
     obstacle = _obstacle(config, ranks, parallel.experts)
     if obstacle is None:

@@ -69,7 +69,7 @@ class Drafter:
         """The end of a forward pass."""
         known = self._buffer.following_tokens(shape)
         following = torch.where(known >= 0, known, token_ids.pool.roll(-1))
-        step = step._replace(caches=self.caches, adapters=None)
+        step = step._replace(caches=self._draft_caches, adapters=None)
         self._proposer.observe(TargetPass(token_ids, token_ids._replace(pool=following), hidden, step))
 
     def finish_step(self, shape: DraftShape, query_len: int) -> None:
@@ -92,6 +92,10 @@ class Drafter:
             targets=_interleave(states.targets, null),
         )
         self._model.roll_back(shape.tokens, batch, self.caches)
+
+    @property
+    def _draft_caches(self) -> list[LayerCache]:
+        return self.caches[len(self._model.blocks) :]
 
     def _propose(self, shape: DraftShape) -> None:
         sampled = self._buffer.sampled_rows(shape.sequences)
@@ -123,7 +127,7 @@ class Drafter:
         )
         inputs = self._model.prepare_step.run(schedule, self._tables)
         ids, step = self._buffer.model_inputs(shape, schedule.query_start, inputs, causal)
-        return ids, step._replace(caches=self.caches)
+        return ids, step._replace(caches=self._draft_caches)
 
 
 def _interleave(first: Tensor, second: Tensor) -> Tensor:

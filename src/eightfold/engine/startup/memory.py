@@ -125,6 +125,7 @@ class MemoryBudget:
             left -= sampler.state_bytes(limits, model.config.vocabulary)
             left -= limits.tokens * model.config.hidden * model.dtype.itemsize  # the runner's hidden states
             left -= model.rollback_size(limits.verify_tokens)
+            left -= limits.tokens * model.proposer.bytes_per_token if model.proposer else 0
         return self._pages_in(left, model, limits, step_bytes)
 
     def _pages_in(self, left: int, model: Decoder, limits: Limits, step_bytes: int) -> list[int]:

@@ -11,7 +11,7 @@ from eightfold.checkpoint.dummy import DummyWeights
 from eightfold.checkpoint.files import ModelFiles
 from eightfold.checkpoint.formats import READERS, Scheme, read_scheme
 from eightfold.checkpoint.formats.bitsandbytes import METHOD as BITSANDBYTES
-from eightfold.checkpoint.source import MULTIMODAL_PREFIX
+from eightfold.checkpoint.source import MULTIMODAL_PREFIX, WeightSource
 from eightfold.checkpoint.stored import StoredLayout, StoredWeights
 from eightfold.checkpoint.tensors import TensorFiles
 from eightfold.config.engine_options import EngineOptions
@@ -24,10 +24,10 @@ from eightfold.layers.cache_kind import STATE
 from eightfold.layers.moe import MoEConfig
 from eightfold.models.config import ModelConfig
 from eightfold.models.decoder import Decoder, Draft
-from eightfold.models.drafts.catalog import read_draft
+from eightfold.models.drafts.catalog import Target, read_draft
 from eightfold.models.hf_config import read_config, with_overrides
-from eightfold.models.parallel_config import ParallelConfig, require_even_split
-from eightfold.parallel import Group
+from eightfold.models.parallel_config import ParallelConfig, require_even_split, splits_evenly
+from eightfold.parallel import ALONE, Group
 
 _OVERFLOW_FLOAT16 = {"deepseek_v3": "DeepSeek", "deepseek_v32": "DeepSeek", "gemma3": "Gemma 3"}
 _SAMPLING_DEFAULTS = {
@@ -65,28 +65,31 @@ class ModelSpec:
 
     def with_dummy_weights(self, seed: int = 0) -> Decoder:
         source = DummyWeights(self.scheme, self.device, self.dtype, self.quantize_at_load, seed, self.group)
-        return Decoder(self.config, source, self.fp8_cache, self.parallel, self.draft)
+        return self._decoder(source, self._draft_source(None, seed=seed))
 
     def local_weight_files(self) -> list[Path]:
-        """The weight files if all are on this machine, or else none. Nothing is downloaded."""
-        try:
-            return ModelFiles(str(self.files.folder)).weight_files()
-        except EightfoldError:
-            return []
+        return _local_weight_files(self.files)
 
     def with_stored_layout(self, tensors: TensorFiles) -> Decoder:
         """Has the sizes and problems of `with_stored_weights`, and must not be loaded."""
         source = StoredLayout(
             tensors, self.scheme, self.device, self.dtype, self.quantize_at_load, self.group
         )
-        return Decoder(self.config, source, self.fp8_cache, self.parallel, self.draft)
+        draft_tensors: TensorFiles | None = tensors
+        if files := self._separate_draft_files:
+            paths = _local_weight_files(files)
+            draft_tensors = TensorFiles(paths) if paths else None
+        return self._decoder(source, self._draft_source(draft_tensors, StoredLayout))
 
     def with_stored_weights(self) -> Decoder:
+        draft_tensors = None
+        if files := self._separate_draft_files:  # first, so that a pickle is refused before a long download
+            draft_tensors = TensorFiles(files.weight_files())
         tensors = TensorFiles(self.files.weight_files())
         source = StoredWeights(
             tensors, self.scheme, self.device, self.dtype, self.quantize_at_load, self.group
         )
-        model = Decoder(self.config, source, self.fp8_cache, self.parallel, self.draft)
+        model = self._decoder(source, self._draft_source(draft_tensors or tensors))
         owners = {block.mixer.cache.owner for block in model.blocks if block.mixer.cache.kind != STATE}
         unscaled = sum(model.blocks[owner].mixer.cache_scales is None for owner in owners)
         if self.fp8_cache and unscaled:
@@ -96,6 +99,36 @@ class ModelSpec:
                 "That may cost accuracy."
             )
         return model
+
+    def _decoder(self, source: WeightSource, draft_source: WeightSource | None) -> Decoder:
+        return Decoder(self.config, source, self.fp8_cache, self.parallel, self.draft, draft_source)
+
+    @property
+    def _separate_draft_files(self) -> ModelFiles | None:
+        checkpoint = self.draft.checkpoint if self.draft else None
+        return checkpoint.files if checkpoint and checkpoint.files is not self.files else None
+
+    def _draft_source(
+        self, tensors: TensorFiles | None, stored: type[StoredWeights] = StoredWeights, seed: int = 0
+    ) -> WeightSource | None:
+        """Without `tensors`, the weights are dummies."""
+        if self.draft is None or self.draft.checkpoint is None:
+            return None
+        files, scheme, config = self.draft.checkpoint
+        quantize = self.draft.config.quantization == "fp8" or (files is self.files and self.quantize_at_load)
+        # Every rank has all of a draft that the ranks cannot split.
+        group = self.group if splits_evenly(config, self.group.size, self.parallel) else ALONE
+        if tensors is None:
+            return DummyWeights(scheme, self.device, self.dtype, quantize, seed, group)
+        return stored(tensors, scheme, self.device, self.dtype, quantize, group)
+
+
+def _local_weight_files(files: ModelFiles) -> list[Path]:
+    """The weight files if all are on this machine, or else none. Nothing is downloaded."""
+    try:
+        return ModelFiles(str(files.folder)).weight_files()
+    except EightfoldError:
+        return []
 
 
 def read_spec(options: EngineOptions, device: Device, rank: int = 0) -> ModelSpec:
@@ -113,6 +146,8 @@ def read_spec(options: EngineOptions, device: Device, rank: int = 0) -> ModelSpe
         scheme = replace(scheme, prefix=MULTIMODAL_PREFIX)
     generation = files.json("generation_config.json") or {}
     dtype = _dtype(options.dtype, config, device)
+    context = options.max_model_len or config.longest_context
+    target = Target(files, options.revision, values, config, scheme, context)
     return ModelSpec(
         files=files,
         config=config,
@@ -125,17 +160,17 @@ def read_spec(options: EngineOptions, device: Device, rank: int = 0) -> ModelSpe
         sampling_defaults=_sampling_defaults(generation) if options.generation_config == "auto" else {},
         parallel=_parallel_config(options, config),
         group=Group(rank, options.tensor_parallel_size),
-        draft=_read_draft(options.speculative_config) if options.speculative_config else None,
+        draft=_read_draft(options.speculative_config, target) if options.speculative_config else None,
     )
 
 
-def _read_draft(given: dict[str, Any]) -> Draft:
+def _read_draft(given: dict[str, Any], target: Target) -> Draft:
     config = SpeculativeConfig.read(given)
     if ignored := SpeculativeConfig.keys_without_effect(given):
         notice(f"These keys of speculative_config have no effect in Eightfold: {', '.join(ignored)}.")
     if config.rejection_sample_method == "synthetic":
         notice("Acceptance is synthetic, so the text is not the model's. Use this only for benchmarks.")
-    return read_draft(config)
+    return read_draft(config, target)
 
 
 def preview_ranks(spec: ModelSpec, options: EngineOptions, ranks: Sequence[int]) -> list[Decoder]:

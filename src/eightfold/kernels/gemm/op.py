@@ -46,6 +46,10 @@ def bucket_of(tokens: int) -> Bucket:
     return BUCKETS[bucket_index(tokens)]
 
 
+def buckets_up_to(tokens: int) -> tuple[Bucket, ...]:
+    return BUCKETS[: bucket_index(tokens) + 1]
+
+
 @dataclass(frozen=True, kw_only=True)
 class LinearProblem(Problem):
     n: int

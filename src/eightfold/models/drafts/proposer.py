@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from eightfold.dispatch import Plan
@@ -28,7 +29,7 @@ class TargetPass(NamedTuple):
     token_ids: TokenIds
     next_token_ids: TokenIds  # each row's successor. For a row that samples, it is an arbitrary token
     hidden: Tensor  # the target's result, after its last norm
-    step: Step  # with all layers' caches, and no adapters
+    step: Step  # with the draft's caches, and no adapters
 
 
 class MakeStep(Protocol):
@@ -50,11 +51,36 @@ class Drafting(NamedTuple):
     step: MakeStep
 
 
+class Taps:
+    """The target's residual stream at the inputs of some `layers`. One past the last is the last's output."""
+
+    def __init__(self, layers: Sequence[int], hidden: int) -> None:
+        self.layers = layers
+        self.width = len(layers) * hidden
+
+    def allocate(self, max_tokens: int, dtype: torch.dtype, device: torch.device) -> None:
+        self._joined = torch.zeros((max_tokens, self.width), dtype=dtype, device=device)
+
+    def keep(self, layer: int, stream: Tensor) -> Tensor:
+        """The target calls this during its forward pass."""
+        columns = self.joined(len(stream)).chunk(len(self.layers), dim=1)
+        for tapped, own_columns in zip(self.layers, columns, strict=True):
+            if tapped == layer:
+                own_columns.copy_(stream)
+        return stream
+
+    def joined(self, tokens: int) -> Tensor:
+        """The streams of the last forward pass, side by side."""
+        return self._joined[:tokens]
+
+
 class Proposer(ABC):
     """Making one declares its weights, and reads none."""
 
     size = 0  # of its own weights, in bytes
-    mixers: Sequence[Mixer] = ()  # their caches are numbered on from the target's, and share its page tables
+    bytes_per_token = 0  # of the buffers that have a row for each token of a step
+    mixers: Sequence[Mixer] = ()  # their caches share the target's page tables
+    taps: Taps | None = None
 
     @abstractmethod
     def bind(self, plan: Plan, max_tokens: int, max_rows: int) -> None:

@@ -11,7 +11,7 @@ from eightfold.layers.moe import MoEConfig, MoENames
 from eightfold.models.block import Block
 from eightfold.models.config import LayerConfig, ModelConfig
 from eightfold.models.families import llama
-from eightfold.models.family import BlockParts, Family, no_window, read_top_k
+from eightfold.models.family import BlockParts, Family, MTPLayout, no_window, read_top_k
 from eightfold.models.fields import Fields
 from eightfold.models.rope import softmax_gain
 
@@ -33,6 +33,20 @@ MOE_NAMES = MoENames(
     experts="experts",
     router_bias="gate.e_score_correction_bias",
     shared_experts="shared_experts",
+)
+MTP = MTPLayout(
+    count_key="num_nextn_predict_layers",
+    # The lists that have an entry for each layer leave this one out. It never shares an indexer.
+    settings=dict.fromkeys(
+        ("layer_types", "mlp_layer_types", "indexer_types", "index_topk_pattern", "index_topk_freq")
+    ),
+    prefix="model.layers.{layers}",
+    embedding_norm="enorm",
+    hidden_norm="hnorm",
+    projection="eh_proj",
+    block="",
+    norm="shared_head.norm",
+    unused=(r"embed_tokens\.", r"shared_head\.head\."),  # copies of the model's own
 )
 
 
@@ -113,4 +127,5 @@ FAMILY = Family(
     read_window=no_window,
     rope_keys=("qk_rope_head_dim", "rope_interleave"),
     other_model_types=("kimi_k2",),
+    mtp=MTP,
 )

@@ -35,4 +35,5 @@ FAMILY = Family(
     is_unused=deepseek_v3.is_unused,
     read_window=no_window,
     rope_keys=("partial_rotary_factor",),
+    mtp=deepseek_v3.MTP,
 )

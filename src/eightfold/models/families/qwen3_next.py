@@ -9,7 +9,7 @@ from eightfold.layers.moe import MoEConfig
 from eightfold.models.block import Block, Mixer
 from eightfold.models.config import LayerConfig, ModelConfig
 from eightfold.models.families import llama, qwen3, qwen3_moe
-from eightfold.models.family import BlockParts, Family, no_window
+from eightfold.models.family import BlockParts, Family, MTPLayout, no_window
 from eightfold.models.fields import Fields
 from eightfold.models.rope import FULL_LAYER
 
@@ -24,6 +24,17 @@ DELTA_NET_NAMES = DeltaNetNames(
     decay_bias="dt_bias",
     norm="norm",
     o="out_proj",
+)
+_MTP = MTPLayout(
+    count_key="mtp_num_hidden_layers",
+    settings={"layer_types": None, "full_attention_interval": 1, "decoder_sparse_step": 1},
+    prefix="mtp",
+    embedding_norm="pre_fc_norm_embedding",
+    hidden_norm="pre_fc_norm_hidden",
+    projection="fc",
+    block="layers.0",
+    norm="norm",
+    unused=(r"layers\.[1-9]", r"layers\.0\.mlp\.shared_expert_gate\."),
 )
 
 
@@ -102,4 +113,5 @@ FAMILY = Family(
     read_window=no_window,
     rope_keys=("partial_rotary_factor",),
     zero_centered_norms=True,
+    mtp=_MTP,
 )

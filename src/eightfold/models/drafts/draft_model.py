@@ -1,0 +1,63 @@
+"""A smaller model with the same vocabulary, which decodes ahead of the target."""
+
+import torch
+from torch import Tensor
+
+from eightfold.checkpoint.source import WeightSource
+from eightfold.dispatch import Plan
+from eightfold.kernels.rowwise.op import TokenIds
+from eightfold.layers.step import Phase, Step
+from eightfold.models.config import ModelConfig
+from eightfold.models.decoder import Decoder
+from eightfold.models.drafts.proposer import Drafting, Proposer, TargetPass
+from eightfold.models.drafts.vocabulary import DraftHead, within
+from eightfold.models.parallel_config import ParallelConfig
+
+
+class ModelProposer(Proposer):
+    """Outside prefill, it makes one pass for each draft and none to observe.
+
+    After a verify step, its cache has every accepted token but perhaps the last draft, which it never ran.
+    After a decode step it may likewise lack the one token. So `propose` starts one position early.
+    """
+
+    def __init__(self, config: ModelConfig, target: Decoder, source: WeightSource) -> None:
+        self._model = Decoder(config, source, target.fp8_cache, ParallelConfig(target.parallel.experts))
+        self._head = DraftHead(target, self._model.lm_head, config.vocabulary)
+        self._has_fewer_tokens = config.vocabulary < target.config.vocabulary
+        self.mixers = [block.mixer for block in self._model.blocks]
+        self.size = self._model.size
+
+    def bind(self, plan: Plan, max_tokens: int, max_rows: int) -> None:
+        self._model.bind_passes(plan, max_tokens, max_rows)
+        self._head.bind(plan, max_rows)
+
+    def load(self, context: int) -> None:
+        self._model.load(context, advance=lambda _: None)
+        self._head.load_token_map()
+
+    def allocate(self, slots: int, max_tokens: int, context: int) -> None:
+        self._observed = torch.zeros(max_tokens, dtype=torch.int32, device=self._model.device.torch)
+
+    def observe(self, target: TargetPass) -> None:
+        pool, places = target.token_ids
+        torch.index_select(pool, 0, places, out=self._observed[: len(places)])
+        if target.step.phase is Phase.MIXED:
+            self._run(target.token_ids, target.step)
+
+    def propose(self, sequences: Drafting, count: int) -> Tensor:
+        previous = self._observed.index_select(0, sequences.rows)[:, None]
+        if count == 0:
+            self._run(*sequences.step(previous, -1))
+            return previous[:, :0]
+        normed = self._run(*sequences.step(torch.cat([previous, sequences.token_ids[:, None]], dim=1), -1))
+        # A copy, so that the rows are contiguous and aligned.
+        drafts = [self._head(normed[1::2].clone(memory_format=torch.contiguous_format))[:, None]]
+        for offset in range(1, count):
+            drafts.append(self._head(self._run(*sequences.step(drafts[-1], offset)))[:, None])
+        return torch.cat(drafts, dim=1)
+
+    def _run(self, token_ids: TokenIds, step: Step) -> Tensor:
+        if self._has_fewer_tokens:
+            token_ids = within(self._model.config.vocabulary, token_ids)
+        return self._model(token_ids, step, step.caches)
