@@ -89,6 +89,29 @@ def test_ragged_experts(op, tokens, x_per_token, card):
     assert_agrees(op, problem, card, arguments=arguments, kernel="stream_w8a16")
 
 
+@pytest.mark.parametrize("block", [(1, 2112), (128, 128)], ids=str)
+@pytest.mark.parametrize(
+    ("op", "m", "kernel"),
+    [
+        (LINEAR, 1, "stream_w8a16"),
+        (LINEAR, 16, "stream_w8a16"),
+        (GATED_LINEAR, 3, "stream_w8a16"),
+        (LINEAR, 61, "stream_w8a8"),
+    ],
+    ids=name_of,
+)
+def test_half_a_last_step(op, m, kernel, block, card):
+    """Gemma 4 26B-A4B's dense down projection. NaN follows the last rows of x and of the weight."""
+    assert_agrees(op, linear_problem(m, 2816, 2112, BF16, block=block), card, tokens=m, kernel=kernel)
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 64])
+def test_half_a_last_step_in_experts(tokens, card):
+    shape = {"n": 2816, "k": 704, "block": (1, 704), "experts": 128, "top_k": 8}
+    problem = GroupedProblem(dtype=BF16, tokens=bucket_of(tokens), x_per_token=False, weighted=True, **shape)
+    assert_agrees(GROUPED_LINEAR, problem, card, tokens=tokens, kernel="stream_w8a16")
+
+
 def test_experts_past_two_to_the_31(card):
     shape = {"n": 2048, "k": 4096, "block": (128, 128), "experts": 258, "top_k": 2}
     problem = GroupedProblem(dtype=BF16, tokens=bucket_of(1), x_per_token=True, weighted=False, **shape)

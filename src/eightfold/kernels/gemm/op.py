@@ -240,8 +240,8 @@ def _streaming_objections(problem: LinearProblem, device: Device, max_rows: int)
     objections = []
     if problem.block[1] < problem.k and (problem.block[0] % 8 or problem.block[1] != GROUP):
         objections.append(f"needs a scale for whole rows, or for blocks of 8n rows by {GROUP} columns")
-    if problem.k % GROUP or problem.n % 16:
-        objections.append(f"needs a weight of whole 16x{GROUP} pieces")
+    if problem.k % 64 or problem.k < GROUP or problem.n % 16:
+        objections.append(f"needs a weight of whole 16x64 pieces, at least {GROUP} wide")
     return objections
 
 
@@ -252,6 +252,13 @@ def _stream_w8a16_objections(problem: LinearProblem, device: Device) -> list[str
     if problem.dtype != torch.bfloat16 or problem.activations == "fp8":
         return ["takes bfloat16 activations only"]
     return []
+
+
+def _norm_stream_objections(problem: LinearProblem, device: Device) -> list[str]:
+    objections = _stream_w8a16_objections(problem, device)
+    if not objections and problem.k % GROUP:
+        return [f"norms whole groups of {GROUP} only"]
+    return objections
 
 
 def _stream_w8a8_objections(problem: LinearProblem, device: Device) -> list[str]:
@@ -273,9 +280,10 @@ def _stream_w8a8_objections(problem: LinearProblem, device: Device) -> list[str]
 def streaming_kernel(module: str, **form: bool) -> Kernel:
     """A variant of the weight-streaming kernel. `module` launches it, as a dense or a grouped GEMM."""
     fp8_x = form.get("fp8_x", False)
+    w8a16_objections = _norm_stream_objections if form.get("norm") else _stream_w8a16_objections
     return Kernel(
         "stream_w8a8" if fp8_x else "stream_w8a16",
-        _stream_w8a8_objections if fp8_x else _stream_w8a16_objections,
+        _stream_w8a8_objections if fp8_x else w8a16_objections,
         partial(build_from(module), **form),
         takes_fp8=fp8_x,
         tilings=partial(tilings_from(module), **form),

@@ -2,12 +2,23 @@
 
 #include "sm90_stream_layout.cuh"
 
+// With HALF_STEP, rows end in the middle of their last step, though `p.k` counts all of it. DEPTH is then 1, and the
+// map's first axis is the whole row, so that TMA fills the rest with zeros. x gets zeros there too.
+#if HALF_STEP
+#define AT_STEP(operand) operand ", 0, 0"
+#else
+#define AT_STEP(operand) "0, 0, " operand
+#endif
+constexpr int STEP_UNIT = HALF_STEP ? STEP : 1;
+static_assert(!HALF_STEP || (DEPTH == 1 && !NORM));
+
 // ---- One warp loads the weights
 
 INLINE void load_weights(u32 target, const TensorMap& map, int step, int group, u32 barrier) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {0, 0, %2, 0, %3}], [%4], %5;" ::"r"(target), "l"(&map), "r"(step), "r"(group), "r"(barrier),
+      " [%0], [%1, {" AT_STEP("%2") ", 0, %3}], [%4], %5;"
+      ::"r"(target), "l"(&map), "r"(step * STEP_UNIT), "r"(group), "r"(barrier),
       "l"(EVICT_FIRST) : "memory");
 }
 
@@ -18,8 +29,8 @@ INLINE void prefetch_weights(const Arguments& p, const TensorMap& map, int lane)
   find_tile(p, 0, lane, tile);
   const int step = tile.first_step + lane * DEPTH;
   if (lane < 2 && step < tile.stop_step)
-    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, 0, %1, 0, %2}];" ::"l"(&map), "r"(step),
-                 "r"(tile.column / 8));
+    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {" AT_STEP("%1") ", 0, %2}];" ::"l"(&map),
+                 "r"(step * STEP_UNIT), "r"(tile.column / 8));
 }
 
 INLINE void bring_weights(const Arguments& p, const TensorMap& map, u32 base, int lane) {
@@ -87,8 +98,9 @@ INLINE void bring_codes(const Arguments& p, const TensorMap& map, u32 base, int 
 struct Sixteen {
   u32 pairs[8];
 
-  static INLINE Sixteen load(const u16* source) {
-    const uint4 a = *reinterpret_cast<const uint4*>(source), b = *reinterpret_cast<const uint4*>(source + STEP / 2);
+  static INLINE Sixteen load(const u16* source, bool has_second_half = true) {
+    const uint4 a = *reinterpret_cast<const uint4*>(source);
+    const uint4 b = has_second_half ? *reinterpret_cast<const uint4*>(source + STEP / 2) : uint4{};
     return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
   }
   INLINE void store(u16* target) const {
@@ -103,7 +115,7 @@ struct Fetched {
 
 INLINE Fetched fetch(const Arguments& p, i64 row, int k, bool exists) {
   Fetched values = {};
-  if (exists) values.x = Sixteen::load(p.x + row + k);
+  if (exists) values.x = Sixteen::load(p.x + row + k, !HALF_STEP || k < p.k - STEP);
   if (exists && NORM) values.residual = Sixteen::load(p.residual + row + k), values.norm = Sixteen::load(p.norm + k);
   return values;
 }

@@ -44,6 +44,7 @@ class Stream:
             BLOCK_SCALES=int(problem.block[1] == GROUP and problem.block[0] % 8 == 0),
             CONSTANT_WEIGHT=int(problem.constant_weight),
             BFLOAT16=int(problem.dtype == torch.bfloat16),
+            HALF_STEP=int(problem.k % GROUP != 0),
             **wgmma_macros(tiles.columns(form)),
         )
 
@@ -61,7 +62,7 @@ class Stream:
         """`norm` is (residual, RMSNorm weight, output tensor for the new residual, epsilon)."""
         tiles = self._tiles
         n = self._problem.n
-        k = self._problem.k
+        k = cdiv(self._problem.k, GROUP) * GROUP
         x_scale = None
         if isinstance(x, Quantized):
             x, x_scale = x
@@ -115,8 +116,10 @@ class Stream:
         stride = weight.stride(0)
         half = self._problem.n // halves
         groups = (len(weight) - (halves - 1) * half) // 8
+        k = self._problem.k
+        run = k if k % GROUP else GROUP  # TMA fills in zeros only past the end of an axis
         view = weight.as_strided(
-            (groups, halves, self._problem.k // GROUP, 8, GROUP),
+            (groups, halves, k // run, 8, run),
             (8 * stride, half * stride, GROUP, stride, 1),
         )
         box = tiles.rows // 8 // halves, halves, tiles.depth, 8, GROUP

@@ -129,7 +129,7 @@ def _candidates(problem: LinearProblem, device: Device, form: Form) -> Iterator[
     tokens = max(next_power_of_two(max_tokens), 8 if form.fp8_x else 4)
     max_rows = _max_rows(tokens, form)
     largest_stage = (26 if form.experts else 28) * 1024  # so that at least three stages fit
-    steps = problem.k // GROUP
+    steps = cdiv(problem.k, GROUP)
     row_multiple = 16 if form.gated else 8
     split_counts = (1,) if form.experts else (1, 2, 4, 8)
     extra_waves = (0,) if form.gated else (0, 1)
@@ -147,7 +147,7 @@ def _candidates(problem: LinearProblem, device: Device, form: Form) -> Iterator[
             depths = [
                 depth
                 for depth in (2, 4)
-                if depth * step_bytes <= largest_stage and steps % (depth * splits) == 0
+                if depth * step_bytes <= largest_stage and problem.k % (GROUP * depth * splits) == 0
             ]
             yield replace(tiling, depth=max(depths, default=1))
 
@@ -165,7 +165,7 @@ def _nanoseconds(tiling: Tiling, problem: LinearProblem, device: Device, form: F
     """A cost model fitted on an H100. It only ranks tilings, so it omits the costs that they all share."""
     blocks = problem.matrices * cdiv(problem.n, tiling.rows) * tiling.splits
     waves = cdiv(blocks, device.sm_count)
-    steps = cdiv(problem.k // GROUP, tiling.splits)
+    steps = cdiv(problem.k, GROUP * tiling.splits)
     per_slab = _NS_PER_SLAB + _NS_PER_SLAB_COLUMN * tiling.columns(form)
     multiplying = cdiv(tiling.rows, 64) * per_slab + _NS_PER_STAGE / tiling.depth
     converting = 0 if form.fp8_x else _NS_TO_CONVERT + _NS_TO_CONVERT_PER_TOKEN * tiling.tokens
