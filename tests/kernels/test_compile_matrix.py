@@ -23,7 +23,15 @@ from eightfold.kernels.attention.qk_norm.op import QK_MEAN_SQUARES, QK_NORM, QKN
 from eightfold.kernels.attention.rope.op import ROPE_CACHE, RopeProblem
 from eightfold.kernels.catalog import OPS
 from eightfold.kernels.delta_net.op import CAUSAL_CONV, DELTA_RULE, DeltaProblem
-from eightfold.kernels.gates.op import GATED_NORM, ROW_GATE, SIGMOID_MUL, GatedNormProblem, GateProblem
+from eightfold.kernels.gates.op import (
+    GATED_NORM,
+    GATED_NORM_QUANTIZE,
+    ROW_GATE,
+    SIGMOID_MUL,
+    SIGMOID_MUL_QUANTIZE,
+    GatedNormProblem,
+    GateProblem,
+)
 from eightfold.kernels.gemm.four_bit.coding import TABLES
 from eightfold.kernels.gemm.four_bit.op import (
     GROUPED_LINEAR_4BIT,
@@ -144,8 +152,11 @@ def problems(dtype):
     yield from (
         (op, DeltaProblem(dtype=dtype, **delta, decode_only=False)) for op in (CAUSAL_CONV, DELTA_RULE)
     )
-    yield GATED_NORM, GatedNormProblem(dtype=dtype, heads=48, head_size=128, projected_width=16384)
-    yield from ((op, GateProblem(dtype=dtype, width=2048)) for op in (SIGMOID_MUL, ROW_GATE))
+    gated_norm = GatedNormProblem(dtype=dtype, heads=48, head_size=128, projected_width=16384)
+    yield from ((op, gated_norm) for op in (GATED_NORM, GATED_NORM_QUANTIZE))
+    yield from (
+        (op, GateProblem(dtype=dtype, width=2048)) for op in (SIGMOID_MUL, SIGMOID_MUL_QUANTIZE, ROW_GATE)
+    )
     routing = Routing(8, sigmoid=True, normalize=True, groups=8, kept_groups=4)
     route = RouteProblem(dtype=dtype, experts=256, width=7168, routing=routing, bias=True)
     yield ROUTE, replace(route, tokens=BUCKETS[-1])

@@ -11,7 +11,13 @@ from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE
 from eightfold.kernels.attention.qk_norm.op import QK_MEAN_SQUARES, QK_NORM
 from eightfold.kernels.attention.rope.op import ROPE_CACHE
 from eightfold.kernels.delta_net.op import CAUSAL_CONV, DELTA_RULE
-from eightfold.kernels.gates.op import GATED_NORM, ROW_GATE, SIGMOID_MUL
+from eightfold.kernels.gates.op import (
+    GATED_NORM,
+    GATED_NORM_QUANTIZE,
+    ROW_GATE,
+    SIGMOID_MUL,
+    SIGMOID_MUL_QUANTIZE,
+)
 from eightfold.kernels.gemm.four_bit.op import GROUPED_LINEAR_4BIT, LINEAR_4BIT
 from eightfold.kernels.gemm.fused import (
     GATED_LINEAR,
@@ -71,7 +77,9 @@ OPS = {
         CAUSAL_CONV,
         DELTA_RULE,
         GATED_NORM,
+        GATED_NORM_QUANTIZE,
         SIGMOID_MUL,
+        SIGMOID_MUL_QUANTIZE,
         ROW_GATE,
         ROUTE,
         NORM_ROUTE,

@@ -15,6 +15,7 @@ from eightfold.kernels.attention.fused import ROPE_ATTENTION, RopeAttentionProbl
 from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE, AttentionProblem
 from eightfold.kernels.attention.rope.op import ROPE_CACHE, RopeProblem
 from eightfold.kernels.common.fp8 import GROUP
+from eightfold.kernels.gates.op import GATED_NORM, GATED_NORM_QUANTIZE, SIGMOID_MUL, SIGMOID_MUL_QUANTIZE
 from eightfold.kernels.gemm.fused import (
     GATED_LINEAR,
     GATED_LINEAR_QUANTIZE,
@@ -161,6 +162,8 @@ FUSIONS = (
     _plain(COMBINE_NORM, COMBINE, ADD_NORM),
     _plain(ADD_NORM_QUANTIZE, ADD_NORM, QUANTIZE),
     _plain(SILU_MUL_QUANTIZE, SILU_MUL, QUANTIZE),
+    _plain(GATED_NORM_QUANTIZE, GATED_NORM, QUANTIZE),
+    _plain(SIGMOID_MUL_QUANTIZE, SIGMOID_MUL, QUANTIZE),
     _plain(ATTENTION_QUANTIZE, ATTENTION, QUANTIZE),
     Fusion((ROPE_CACHE, ATTENTION), _rope_attention),
     Fusion((ADD_NORM, ROUTE), _norm_route),

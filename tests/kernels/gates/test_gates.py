@@ -3,7 +3,15 @@
 import pytest
 import torch
 
-from eightfold.kernels.gates.op import GATED_NORM, ROW_GATE, SIGMOID_MUL, GatedNormProblem, GateProblem
+from eightfold.kernels.gates.op import (
+    GATED_NORM,
+    GATED_NORM_QUANTIZE,
+    ROW_GATE,
+    SIGMOID_MUL,
+    SIGMOID_MUL_QUANTIZE,
+    GatedNormProblem,
+    GateProblem,
+)
 from tests.support.kernels import assert_agrees
 
 pytestmark = pytest.mark.slow
@@ -20,3 +28,11 @@ def test_gated_norm(device, half):
     odd = GatedNormProblem(dtype=torch.float32, heads=19, head_size=35, projected_width=701)
     for problem in (usual, odd):
         assert_agrees(GATED_NORM, problem, device, tokens=4)
+
+
+def test_gates_that_quantize(device, half):
+    for width in (6144, 1030):
+        assert_agrees(SIGMOID_MUL_QUANTIZE, GateProblem(dtype=half, width=width), device, tokens=5)
+    for heads in (48, 3):
+        problem = GatedNormProblem(dtype=half, heads=heads, head_size=128, projected_width=16384)
+        assert_agrees(GATED_NORM_QUANTIZE, problem, device, tokens=5)

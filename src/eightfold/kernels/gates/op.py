@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eightfold.dispatch import Draw, Kernel, Op, Problem, build_from
+from eightfold.dispatch import Device, Draw, Kernel, Op, Problem, build_from
 from eightfold.kernels.common.contracts import rounding_tolerance, triton_objections
+from eightfold.kernels.common.fp8 import GROUP, Quantized, quantize
+from eightfold.kernels.rowwise.op import then_quantize
 
 _TRITON = "eightfold.kernels.gates.triton"
 
@@ -52,6 +54,21 @@ def gated_norm(x: Tensor, projected: Tensor, weight: Tensor, eps: float) -> Tens
     return (normed.flatten(1) * F.silu(projected[:, -x.shape[1] :].float())).to(x.dtype)
 
 
+def sigmoid_mul_quantize(x: Tensor, gates: Tensor) -> Quantized:
+    return quantize(sigmoid_mul(x, gates))
+
+
+def gated_norm_quantize(x: Tensor, projected: Tensor, weight: Tensor, eps: float) -> Quantized:
+    return quantize(gated_norm(x, projected, weight, eps))
+
+
+def _quantizing_norm_objections(problem: GatedNormProblem, device: Device) -> list[str]:
+    objections = triton_objections(problem, device)
+    if problem.head_size != GROUP:
+        objections.append(f"for heads of {GROUP} only")
+    return objections
+
+
 def _sigmoid_mul_inputs(problem: GateProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
     gates = (3 * draw.normal(tokens, problem.width)).to(problem.dtype)
     return draw.activations(tokens, problem.width, problem.dtype), gates
@@ -92,4 +109,16 @@ GATED_NORM = Op(
     make_inputs=_gated_norm_inputs,
     tolerance=rounding_tolerance(2),
     kernels=(Kernel("triton", triton_objections, build_from(_TRITON, "build_gated_norm")),),
+)
+
+SIGMOID_MUL_QUANTIZE = then_quantize(
+    SIGMOID_MUL,
+    sigmoid_mul_quantize,
+    Kernel("triton", triton_objections, build_from(_TRITON, "build_sigmoid_mul_quantizing")),
+)
+
+GATED_NORM_QUANTIZE = then_quantize(
+    GATED_NORM,
+    gated_norm_quantize,
+    Kernel("triton", _quantizing_norm_objections, build_from(_TRITON, "build_gated_norm_quantizing")),
 )

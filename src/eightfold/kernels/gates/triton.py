@@ -1,13 +1,22 @@
 """The output gates in Triton."""
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from eightfold.dispatch import Device, Run
-from eightfold.kernels.common.fp8 import cdiv, next_power_of_two
-from eightfold.kernels.common.triton import for_any_tensor_size, overlapping, pdl_wait
+from eightfold.kernels.common.fp8 import Quantized, cdiv, next_power_of_two
+from eightfold.kernels.common.triton import (
+    GROUP,
+    RowOutput,
+    for_any_tensor_size,
+    overlapping,
+    pdl_wait,
+    store_row,
+)
 from eightfold.kernels.gates.op import GatedNormProblem, GateProblem
 
 _COLUMNS_PER_PROGRAM = 1024
@@ -19,29 +28,36 @@ def _sigmoid_mul(
     X: tl.tensor,
     Gates: tl.tensor,
     Out: tl.tensor,
+    Scale: tl.tensor,
     WIDTH: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    GROUPS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     pdl_wait(OVERLAP)
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    place = tl.program_id(0).to(tl.int64) * WIDTH + column
+    row = tl.program_id(0).to(tl.int64)
+    group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
+    column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    place = row * WIDTH + column
     x = tl.load(X + place, mask=column < WIDTH, other=0.0).to(tl.float32)
     gates = tl.load(Gates + place, mask=column < WIDTH, other=0.0).to(tl.float32)
-    tl.store(Out + place, x * tl.sigmoid(gates), mask=column < WIDTH)
+    store_row(Out, Scale, row, group, (x * tl.sigmoid(gates)).to(X.dtype.element_ty), WIDTH)
 
 
-def build_sigmoid_mul(problem: GateProblem, device: Device) -> Run:
+def build_sigmoid_mul(problem: GateProblem, device: Device, quantized: bool = False) -> Run:
+    groups = _COLUMNS_PER_PROGRAM // GROUP.value
     programs = cdiv(problem.width, _COLUMNS_PER_PROGRAM)
 
-    def run(x: Tensor, gates: Tensor) -> Tensor:
-        out = torch.empty_like(x)
+    def run(x: Tensor, gates: Tensor) -> Tensor | Quantized:
+        out = RowOutput.like(x, problem.width, quantized, device)
         _sigmoid_mul[len(x), programs](
-            x, gates, out, problem.width, _COLUMNS_PER_PROGRAM, **overlapping(device)
+            x, gates, out.values, out.scale, problem.width, groups, **overlapping(device)
         )
-        return out
+        return out.result
 
     return run
+
+
+build_sigmoid_mul_quantizing = partial(build_sigmoid_mul, quantized=True)
 
 
 @for_any_tensor_size
@@ -84,6 +100,7 @@ def _gated_norm(
     Projected: tl.tensor,
     Weight: tl.tensor,
     Out: tl.tensor,
+    Scale: tl.tensor,
     eps: float,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -95,7 +112,8 @@ def _gated_norm(
     pdl_wait(OVERLAP)
     WIDTH: tl.constexpr = HEADS * SIZE
     row = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * HEADS_AT_ONCE + tl.arange(0, HEADS_AT_ONCE)[:, None]
+    heads = tl.program_id(1) * HEADS_AT_ONCE + tl.arange(0, HEADS_AT_ONCE)
+    head = heads[:, None]
     dim = tl.arange(0, DIMS)[None, :]
     column = head * SIZE + dim
     live = (head < HEADS) & (dim < SIZE)
@@ -104,18 +122,25 @@ def _gated_norm(
     gates = tl.load(Gates + column, mask=live, other=0.0).to(tl.float32)
     weight = tl.load(Weight + dim, mask=dim < SIZE, other=0.0)
     normed = x * tl.rsqrt(tl.sum(x * x, axis=1) / SIZE + eps)[:, None] * weight
-    tl.store(Out + row * WIDTH + column, normed * (gates * tl.sigmoid(gates)), mask=live)
+    gated = (normed * (gates * tl.sigmoid(gates))).to(X.dtype.element_ty)
+    if Scale is None:
+        tl.store(Out + row * WIDTH + column, gated, mask=live)
+    else:  # each head is one group
+        store_row(Out, Scale, row, heads, gated, WIDTH)
 
 
-def build_gated_norm(problem: GatedNormProblem, device: Device) -> Run:
+def build_gated_norm(problem: GatedNormProblem, device: Device, quantized: bool = False) -> Run:
     dims = next_power_of_two(problem.head_size)
     heads_at_once = cdiv(_COLUMNS_PER_PROGRAM, dims)
     sizes = problem.heads, problem.head_size, problem.projected_width, heads_at_once, dims
 
-    def run(x: Tensor, projected: Tensor, weight: Tensor, eps: float) -> Tensor:
-        out = torch.empty_like(x)
+    def run(x: Tensor, projected: Tensor, weight: Tensor, eps: float) -> Tensor | Quantized:
+        out = RowOutput.like(x, x.shape[1], quantized, device)
         grid = len(x), cdiv(problem.heads, heads_at_once)
-        _gated_norm[grid](x, projected, weight, out, eps, *sizes, **overlapping(device))
-        return out
+        _gated_norm[grid](x, projected, weight, out.values, out.scale, eps, *sizes, **overlapping(device))
+        return out.result
 
     return run
+
+
+build_gated_norm_quantizing = partial(build_gated_norm, quantized=True)
