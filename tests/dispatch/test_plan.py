@@ -42,6 +42,7 @@ def test_the_table_gives_every_reason_and_merges_like_buckets():
         "triton_w8a8: so few tokens keep 16-bit activations",
         "cuda_sm75: for sm_75 only",
         "decode_blas: too few tokens to pay for decoding",
+        "triton_narrow: the weight is FP8",
         "17-128 stream_w8a8 -",
         "torch: the weight is FP8",
         "stream_w8a16: for few tokens only",

@@ -124,6 +124,7 @@ def problems(dtype):
     yield from ((LINEAR, replace(block, tokens=BUCKETS[index])) for index in (1, 2, 4, 5, 7))
     yield LINEAR, replace(block, tokens=BUCKETS[3], n=2112, k=1368, block=(1, 1368), bias=True)
     yield LINEAR, replace(block, tokens=BUCKETS[7], block=None)
+    yield LINEAR, replace(block, tokens=BUCKETS[1], n=96, k=5120, block=None, constant_weight=True)
     heads = {"dtype": dtype, "heads": 32, "kv_heads": 8, "head_size": 128}
     yield ATTENTION, AttentionProblem(**heads, decode_only=False)
     yield ATTENTION_QUANTIZE, AttentionProblem(**heads, decode_only=False, fp8_cache=True, chunk=8192)

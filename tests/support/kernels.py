@@ -35,6 +35,7 @@ WRITTEN_FOR = {
     "cublaslt": HOPPER,
     "stream_w8a16": HOPPER,
     "stream_w8a8": HOPPER,
+    "triton_narrow": HOPPER,
     "cuda_sm75": TURING,
     "cuda_w4a16": NVIDIA,
     "triton_w8a8": FP8_GPU,

@@ -35,6 +35,8 @@ _SM75_TOKENS = 128
 _FP8_DOT_DEPTH = 32  # the K of one FP8 matrix instruction
 _LARGE_STEP = 4096  # the token count that represents the last bucket, which has no upper limit
 _LM_HEAD_ELEMENTS = 2**28  # only an LM head has a weight this large
+_NARROW_ROWS = 128
+_NARROW_WIDTHS = range(1024, 8192 + 1)  # a row fills a thread block, and fits in its registers
 _DECODED_AT_ONCE = 2**25  # elements; a whole LM head would take gigabytes in float32
 
 
@@ -156,12 +158,26 @@ def streams_lm_head(problem: LinearProblem, device: Device) -> bool:
 
 
 def _torch_objections(problem: LinearProblem, device: Device) -> list[str]:
+    if not _narrow_objections(problem, device):
+        return ["it would not overlap the launches around so short a GEMM"]
     if problem.block is not None:
         return ["the weight is FP8"]
     if not device.is_gpu and problem.dtype != torch.float32 and problem.tokens.low > 1:
         return ["most CPUs multiply this many tokens faster in float32"]
     if streams_lm_head(problem, device):
         return ["Triton reads so large a weight faster"]
+    return []
+
+
+def _narrow_objections(problem: LinearProblem, device: Device) -> list[str]:
+    if problem.block is not None:
+        return ["the weight is FP8"]
+    if device.capability != 90:
+        return ["for sm_90 only"]
+    is_narrow = problem.n <= _NARROW_ROWS and problem.k in _NARROW_WIDTHS
+    is_plain = problem.constant_weight and problem.dtype != torch.float32 and not problem.bias
+    if not (is_narrow and is_plain and problem.is_memory_bound):
+        return ["for few tokens, and a model's narrow 16-bit weight without a bias"]
     return []
 
 
@@ -361,6 +377,7 @@ LINEAR = Op(
         ),
         Kernel("cuda_sm75", _dense_sm75_objections, build_from("eightfold.kernels.gemm.sm75.launch")),
         Kernel("decode_blas", _decode_blas_objections, build_from("eightfold.kernels.gemm.decode_blas")),
+        Kernel("triton_narrow", _narrow_objections, build_from("eightfold.kernels.gemm.narrow")),
         Kernel(
             "triton_w8a16",
             weight_only_objections,
