@@ -136,6 +136,8 @@ def problems(dtype):
     yield from ((op, across_heads) for op in (QK_MEAN_SQUARES, QK_NORM))
     yield ROPE_ATTENTION, RopeAttentionProblem(**heads, qk_norm=True, quantizes=True)
     yield ATTENTION_QUANTIZE, AttentionProblem(**heads | {"head_size": 256}, decode_only=False, window=1024)
+    wide = heads | {"head_size": 256, "rotary_size": 64, "value_norm": True, "window": 1024}
+    yield ROPE_ATTENTION, RopeAttentionProblem(**wide, qk_norm=True)
     widest = heads | {"kv_heads": 4, "head_size": 512, "fp8_cache": True}
     yield ATTENTION_QUANTIZE, AttentionProblem(**widest, decode_only=False)
     yield ROPE_CACHE, RopeProblem(**widest, qk_norm=True, value_norm=True, projections="qk")

@@ -87,6 +87,16 @@ def test_layers_wire_each_fusion_to_mean_its_parts(fusions, tmp_path):
     assert logprob_errors(llm, tiny, [random_tokens(19), random_tokens(3, 1)], 4).abs().max() < 1e-3
 
 
+@pytest.mark.parametrize("family", ["gemma3_text", "gemma4_text", "qwen3_5_text"])
+def test_rope_attention_is_wired_for_windows_normed_values_and_partial_rope(family, tmp_path):
+    tiny = write_tiny(tmp_path, family, "block")
+    llm = on_cpu(tmp_path, kernel={"rope_attention": "reference"})
+    assert any(
+        binding.op.name == "rope_attention" and binding.problem.private_features() for binding in llm.plan
+    )
+    assert logprob_errors(llm, tiny, [random_tokens(45), random_tokens(3, 1)], 4).abs().max() < 1e-3
+
+
 @pytest.fixture
 def fused_on_an_h100(real_configs):
     def fused(**keywords):

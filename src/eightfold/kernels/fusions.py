@@ -104,15 +104,30 @@ def _plain(op: Op, *ops: Op, problem_of: int = 0, not_after: Op | None = None) -
 def _rope_attention(rope: Stage, attention: Stage, *quantize: Stage) -> list[Stage]:
     assert isinstance(attention.problem, AttentionProblem)
     assert isinstance(rope.problem, RopeProblem)
-    if not attention.problem.decode_only or attention.problem.window or rope.problem.value_arguments:
+    if not attention.problem.decode_only or rope.problem.projections != "qkv":
         return []
     quantizes = bool(quantize)
-    problem = RopeAttentionProblem(**vars(rope.problem), chunk=attention.problem.chunk, quantizes=quantizes)
+    chunk = attention.problem.chunk
+    problem = RopeAttentionProblem(
+        **vars(rope.problem), chunk=chunk, window=attention.problem.window, quantizes=quantizes
+    )
 
     def rearrange(arguments: Arguments) -> Arguments:
         # In decode, positions and slots follow from the batch.
-        qkv, rotation, _positions, _slots, cache, norm, temperature, _cache, batch, scale, chunk = arguments
-        return qkv, rotation, norm, cache, batch, scale, temperature, chunk, quantizes
+        qkv, rotation, _positions, _slots, cache, norm, temperature, *rest = arguments
+        _cache, batch, scale, *_mask = rest[len(problem.value_arguments) :]
+        return (
+            qkv,
+            rotation,
+            norm,
+            cache,
+            batch,
+            scale,
+            temperature,
+            chunk,
+            quantizes,
+            *problem.private_arguments,
+        )
 
     return [_fuse(ROPE_ATTENTION, problem, (rope, attention, *quantize), rearrange=rearrange)]
 

@@ -217,6 +217,22 @@ def test_decoding_with_rope(problem, card):
         assert_agrees(ROPE_ATTENTION, problem, card, arguments=arguments, kernel=KERNEL)
 
 
+@pytest.mark.parametrize(
+    "problem",
+    [
+        rope_problem(24, 4, 256, rotary_size=64),  # Qwen3.5-27B
+        rope_problem(16, 2, 256, rotary_size=64),  # Qwen3.5-35B-A3B
+        rope_problem(32, 2, 256, rotary_size=96, rope="interleaved", dtype=torch.float16),
+        rope_problem(16, 8, 256, window=1024, value_norm=True, quantizes=True),  # Gemma 4 26B-A4B
+        rope_problem(32, 16, window=1024),  # Gemma 3 27B
+        rope_problem(4, 1, 256, window=5),
+    ],
+    ids=RopeAttentionProblem.describe,
+)
+def test_rope_with_wide_heads_and_windows(problem, card):
+    test_decoding_with_rope(problem, card)
+
+
 def test_the_trial_with_rope(card):
     problem = rope_problem(32, 8)
     verdict = run_trial(

@@ -31,10 +31,20 @@ from eightfold.kernels.common.fp8 import Quantized, quantize
 class RopeAttentionProblem(RopeProblem):
     chunk: int | None = None
     quantizes: bool = False
+    window: int | None = None
 
     def describe(self) -> str:
         chunks = f", chunks of {self.chunk}" if self.chunk else ""
-        return super().describe() + chunks + (", quantizing" if self.quantizes else "")
+        window = f", window of {self.window}" if self.window else ""
+        return super().describe() + chunks + window + (", quantizing" if self.quantizes else "")
+
+    def private_features(self) -> list[str]:
+        return super().private_features() + self.attention.private_features()
+
+    @property
+    def private_arguments(self) -> tuple[Any, ...]:
+        """The op's last arguments. A registered kernel does not take them, so defaults are not passed."""
+        return (self.window, self.value_norm) if self.window or self.value_norm else ()
 
     @property
     def attention(self) -> AttentionProblem:
@@ -46,6 +56,7 @@ class RopeAttentionProblem(RopeProblem):
             fp8_cache=self.fp8_cache,
             decode_only=True,
             chunk=self.chunk,
+            window=self.window,
         )
 
 
@@ -59,6 +70,8 @@ def rope_attention(
     temperature: Temperature | None,
     chunk: int | None,
     quantizes: bool,
+    window: int | None = None,
+    value_norm: bool = False,
 ) -> Tensor | Quantized:
     """`rope_cache`, then `attention`, where row s is the last token of sequence s.
 
@@ -66,8 +79,8 @@ def rope_attention(
     before earlier kernels have finished.
     """
     positions, slots = _last_tokens(batch)
-    q = rope_cache(qkv, rotation, positions, slots, cache, norm, temperature)
-    out = attention(q, cache, batch, scale, chunk)
+    q = rope_cache(qkv, rotation, positions, slots, cache, norm, temperature, "qkv", value_norm)
+    out = attention(q, cache, batch, scale, chunk, window)
     return quantize(out) if quantizes else out
 
 
@@ -86,7 +99,7 @@ def make_inputs(problem: RopeAttentionProblem, tokens: int, _: bool, draw: Draw)
 
 def rope_inputs_for(problem: RopeAttentionProblem, lengths: list[int], draw: Draw) -> tuple[Any, ...]:
     """Arguments for sequences of these lengths, whose last slots still hold NaN."""
-    _, cache, batch, scale, _ = inputs_for(problem.attention, [(1, length) for length in lengths], draw)
+    _, cache, batch, scale, *_ = inputs_for(problem.attention, [(1, length) for length in lengths], draw)
     rows = len(lengths)
     size = problem.head_size
     if draw.device.type != "meta":
@@ -108,6 +121,7 @@ def rope_inputs_for(problem: RopeAttentionProblem, lengths: list[int], draw: Dra
         problem.trial_temperature(),
         problem.chunk,
         problem.quantizes,
+        *problem.private_arguments,
     )
 
 
@@ -118,12 +132,10 @@ def _sm90_objections(problem: RopeAttentionProblem, device: Device) -> list[str]
         objections = sm90_objections(problem.attention, device)
     if problem.rope == "none" or problem.temperature:
         objections.append("for layers with rope and no temperature only")
-    if problem.head_size > 128:
-        objections.append("caches heads of up to 128 only")
-    if problem.rotary_size:
-        objections.append("rotates whole heads only")
-    if problem.value_arguments:
-        objections.append("needs v_proj's result, and does not norm it")
+    if problem.rotary_size and (problem.head_size != 256 or problem.rotary_size % 32):
+        objections.append("rotates whole heads, or a multiple of 32 values in heads of 256")
+    if problem.projections != "qkv":
+        objections.append("needs v_proj's result")
     if problem.fp8_cache:
         objections.append("writes 16-bit caches only")
     return objections

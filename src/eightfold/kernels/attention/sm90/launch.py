@@ -58,10 +58,14 @@ class _Decode:
         self._device = device
         size = problem.head_size
         rope = 0
+        rotary_size = size
         qk_norm = False
+        value_norm = False
         if isinstance(problem, RopeAttentionProblem):
             rope = 1 if problem.rope == "halves" else 2
+            rotary_size = problem.rotary_size or size
             qk_norm = problem.qk_norm
+            value_norm = problem.value_norm
         stage_bytes = 2 * PAGE_SIZE * size * problem.cache_dtype.itemsize
         stages = min(_WARP_RING_BYTES // stage_bytes, 4 if problem.fp8_cache else 2)
         rings = _WARPS * (stages * (stage_bytes + 8) + 128)  # including barriers and softmax state
@@ -78,7 +82,9 @@ class _Decode:
             needed + self._padding,
             overlaps=True,
             ROPE=rope,
+            ROTARY=rotary_size,
             QK_NORM=int(qk_norm),
+            VALUE_NORM=int(value_norm),
             WARPS=_WARPS,
             STAGES=stages,
             VALUE_BYTES=problem.cache_dtype.itemsize,
@@ -209,7 +215,7 @@ def _macros(problem: AttentionProblem | RopeAttentionProblem, quantized: bool) -
         "SHARE": problem.heads // problem.kv_heads,
         "SIZE": problem.head_size,
         "CHUNK": problem.chunk or 0,
-        "WINDOW": (problem.window or 0) if isinstance(problem, AttentionProblem) else 0,
+        "WINDOW": problem.window or 0,
         "QUANTIZED": int(quantized),
         "BFLOAT16": int(problem.dtype == torch.bfloat16),
         "FP8_CACHE": int(problem.fp8_cache),

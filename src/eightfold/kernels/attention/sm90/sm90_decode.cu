@@ -139,9 +139,9 @@ class Sums {
   }
 };
 
-// A warp copies the new key and value to place `key` of their page, in the ring and in the cache.
-INLINE void add_new_token(u32 stage, u16* k_cache, u16* v_cache, int page, int key, int kv_head, int lane) {
-  const int part = lane / (SIZE / 8), piece = lane % (SIZE / 8);
+// Copies 16 bytes of the new key and value to place `key` of their page, in the ring and in the cache.
+INLINE void add_new_piece(u32 stage, u16* k_cache, u16* v_cache, int page, int key, int kv_head, int index) {
+  const int part = index / (SIZE / 8), piece = index % (SIZE / 8);
   if (part >= 2) return;
   const uint4 values = shared_at<uint4>(HEADS + (SHARE + part) * HEAD_ROW_BYTES + 16 * piece);
   shared_at<uint4>(stage + part * PAGE_BYTES + piece_offset(key, piece)) = values;
@@ -268,7 +268,9 @@ sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ Ten
     if (ahead % 32 == 0) listed = page_for(ahead + lane);
     wait_barrier(full + 8 * stage, turn / STAGES % 2);
     if (length - key <= PAGE) {
-      if (ROPE) add_new_token(keys - base, k_cache, v_cache, last_page, length - key - 1, kv_head, lane);
+      if (ROPE) add_new_piece(keys - base, k_cache, v_cache, last_page, length - key - 1, kv_head, lane);
+      if (ROPE && SIZE > 128)
+        add_new_piece(keys - base, k_cache, v_cache, last_page, length - key - 1, kv_head, 32 + lane);
       clear_rest_of_page(keys + PAGE_BYTES, length - key, lane);
       __syncwarp();
     }

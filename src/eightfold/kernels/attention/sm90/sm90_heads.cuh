@@ -1,7 +1,8 @@
 // Brings the heads of a decoding token into shared memory, a row each: the queries that share one KV head, and
 // if they come straight from the projection, that head's key and value, with qk-norm and rope applied on the way.
 //
-// Macros: ROPE (0 if the queries are ready; 1 to rotate the two halves; 2 to rotate adjacent pairs); QK_NORM; WARPS.
+// Macros: ROPE (0 if the queries are ready; 1 to rotate the two halves; 2 to rotate adjacent pairs); ROTARY (how many
+// of a head's first values it rotates); QK_NORM; VALUE_NORM (without a weight); WARPS.
 
 namespace attention {
 
@@ -16,7 +17,8 @@ struct Projection {
 // A thread's part of a row: two pieces, which hold PAIRS pairs that rope rotates.
 class HeadPart {
   static constexpr int LANES = 16 * HEAD_ROWS <= 32 * WARPS ? 16 : 8, PAIRS = SIZE / 2 / LANES;
-  static_assert(LANES * HEAD_ROWS <= 32 * WARPS);
+  static_assert(LANES * HEAD_ROWS <= 32 * WARPS && ROTARY % (2 * PAIRS) == 0);
+  static constexpr int ROTATING_LANES = ROTARY / 2 / PAIRS;
 
   template <class T, int COUNT>
   struct alignas(sizeof(T) * COUNT > 16 ? 16 : sizeof(T) * COUNT) Vector {
@@ -30,8 +32,11 @@ class HeadPart {
   Piece weights[2];
   Angles cos, sin;
 
+  INLINE bool is_rotary() const { return ROTARY == SIZE || member < ROTATING_LANES; }
+  INLINE bool is_normed_value() const { return VALUE_NORM && row > SHARE; }
+
   INLINE int start_of(int piece) const {
-    return ROPE == 1 ? piece * SIZE / 2 + member * PAIRS : (2 * member + piece) * PAIRS;
+    return ROPE == 1 && is_rotary() ? piece * ROTARY / 2 + member * PAIRS : (2 * member + piece) * PAIRS;
   }
 
   static INLINE float value_in(const Piece (&pieces)[2], int i) {
@@ -45,16 +50,17 @@ class HeadPart {
     if (QK_NORM) {
       const float shrink = rsqrtf(sum_across<1, LANES / 2>(squares) / SIZE + eps);
 #pragma unroll
-      for (int i = 0; i < 2 * PAIRS; ++i) values[i] *= shrink * value_in(weights, i);
+      for (int i = 0; i < 2 * PAIRS; ++i) values[i] *= shrink * (is_normed_value() ? 1 : value_in(weights, i));
     }
 #pragma unroll
     for (int i = 0; i < PAIRS; ++i) {
+      if (!is_rotary() || is_normed_value()) continue;
       float &low = values[ROPE == 1 ? i : 2 * i], &high = values[ROPE == 1 ? PAIRS + i : 2 * i + 1];
       // No fused multiply-adds. Some models' keys are so large that rounding one the other way would move its score.
       const float turned = __fmul_rn(low, cos.at[i]) - __fmul_rn(high, sin.at[i]);
       high = __fmul_rn(high, cos.at[i]) + __fmul_rn(low, sin.at[i]), low = turned;
     }
-    if (row > SHARE) return;  // the value stays as it is
+    if (!VALUE_NORM && row > SHARE) return;  // the value stays as it is
 #pragma unroll
     for (int i = 0; i < PAIRS; ++i)
       pieces[2 * i / PAIRS].at[i % (PAIRS / 2)] = round_pair(values[2 * i], values[2 * i + 1]);
@@ -67,8 +73,9 @@ class HeadPart {
     const int head = row < SHARE ? kv_head * SHARE + row : HEADS + (row - SHARE) * KV_HEADS + kv_head;
     source = p.heads + (i64(token) * KV_HEADS * HEAD_ROWS + head) * SIZE;
     if (ROPE) {
-      const Angles* angles = reinterpret_cast<const Angles*>(p.cos_sin + i64(position) * SIZE) + member;
-      cos = angles[0], sin = angles[LANES];
+      const int own = is_rotary() ? member : 0;
+      const Angles* angles = reinterpret_cast<const Angles*>(p.cos_sin + i64(position) * ROTARY) + own;
+      cos = angles[0], sin = angles[ROTATING_LANES];
     }
 #pragma unroll
     for (int i = 0; QK_NORM && i < 2; ++i)
