@@ -61,7 +61,16 @@ def test_only_the_wrong_device_is_a_skip():
 
 @pytest.mark.parametrize("arch", SHARED_MEMORY)
 @pytest.mark.parametrize(
-    "model", ["qwen3-8b", "qwen3-30b-a3b", "llama-4-scout", "deepseek-r1", "glm-5", "gemma-4-26b-a4b"]
+    "model",
+    [
+        "qwen3-8b",
+        "qwen3-30b-a3b",
+        "llama-4-scout",
+        "deepseek-r1",
+        "glm-5",
+        "gemma-4-26b-a4b",
+        "qwen3.5-35b-a3b",
+    ],
 )
 def test_no_op_of_a_real_model_is_left_to_its_reference(model, arch, real_configs):
     """Tests of a whole model would still pass on the reference."""
