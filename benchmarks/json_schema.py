@@ -53,6 +53,7 @@ def main() -> None:
     llm = LLM(
         flags.model,
         tokenizer=flags.tokenizer,
+        hf_overrides={"eos_token_id": None},  # the tokenizer may be another model's, so its own counts
         load_format="dummy",
         enable_prefix_caching=False,
         max_num_seqs=flags.batch,
