@@ -6,6 +6,7 @@ import pytest
 
 from eightfold import SamplingParams, StructuredOutputsParams
 from eightfold.errors import RequestError
+from tests.support.engines import on_cpu
 
 FLAG = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
 CLOSED_FLAG = FLAG | {"additionalProperties": False}
@@ -77,3 +78,12 @@ def test_a_format_that_was_changed_later_is_checked(llm):
 def test_the_parameters_can_be_pickled():
     params = demanding(json=FLAG)
     assert pickle.loads(pickle.dumps(params)) == params
+
+
+def test_a_batch_of_grammars_with_a_tokenizer_that_is_larger_than_the_model(tiny):
+    llm = on_cpu(tiny.folder, load_format="dummy", hf_overrides={"vocab_size": 200, "eos_token_id": None})
+    choices = [["yes", "no"], ["left", "right"], ["up"]] * 3
+    params = [SamplingParams(structured_outputs=StructuredOutputsParams(choice=each)) for each in choices]
+    outputs = llm.generate([[1, 2]] * 10, [*params, SamplingParams(allowed_token_ids=[7], max_tokens=2)])
+    assert all(output.outputs[0].text in each for output, each in zip(outputs, choices, strict=False))
+    assert outputs[-1].outputs[0].token_ids == [7, 7]

@@ -47,7 +47,7 @@ def perplexity_in_one_prefill(llm, tokens):
 def perplexity_token_by_token(llm, tokens):
     """Real decode steps, in which only the passage's next token is allowed. Logprobs ignore that mask."""
     masks = (mask_of([token], model_of(llm).config.vocabulary) for token in tokens[1:])
-    passage = mock.Mock(complete=False, next_mask=lambda: next(masks))
+    passage = mock.Mock(complete=False, open_grammar=None, mask_bytes=1, next_mask=lambda _: next(masks))
     params = SamplingParams(max_tokens=len(tokens) - 1, logprobs=0, allowed_token_ids=[0], ignore_eos=True)
     with mock.patch("eightfold.engine.completion.Constraint", return_value=passage):
         (output,) = llm.generate(tokens[:1], params)

@@ -4,7 +4,7 @@ import math
 from typing import TYPE_CHECKING
 
 from eightfold.engine.checked_params import CheckedParams
-from eightfold.engine.constraint import Constraint
+from eightfold.engine.constraint import Constraint, Grammar
 from eightfold.engine.delta import Delta, Prefill
 from eightfold.engine.logprobs import LogprobTable
 from eightfold.engine.sequence import Sequence
@@ -132,6 +132,7 @@ def make_completions(
     _check_prompt(prompt, facts)
     params = checked.params
     prompt_logprobs = PromptLogprobs(params.prompt_logprobs)
+    own_grammar = None if grammar is None else Grammar(grammar, facts.grammar_vocabulary)
     completions = []
     for index in range(params.n):
         sequence = Sequence(
@@ -142,7 +143,7 @@ def make_completions(
             stop_ids=facts.eos_ids.union(params.stop_token_ids or ()),
         )
         if grammar is not None or params.allowed_token_ids or params.bad_words:
-            sequence.constraint = Constraint(checked.allowed, checked.bad_words, grammar)
+            sequence.constraint = Constraint(checked.allowed, checked.bad_words, own_grammar)
         if index == 0 and params.prompt_logprobs is not None:
             sequence.prompt_logprobs_left = range(1, len(prompt))
         choice = first_choice + index

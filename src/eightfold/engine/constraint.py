@@ -1,15 +1,16 @@
 """Which tokens a sequence may take next, according to its grammar, `allowed_token_ids` and `bad_words`."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+import os
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
+from llguidance import LLExecutor, LLMatcher
+from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
 from eightfold.errors import RequestError, one_line
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
 
 Mask = NDArray[np.uint8]  # a bit for each token, lowest first
 
@@ -21,24 +22,33 @@ def mask_of(tokens: Iterable[int] | None, vocabulary: int) -> Mask:
     return np.packbits(allowed, bitorder="little")
 
 
+class Grammar(NamedTuple):
+    matcher: LLMatcher
+    vocabulary: int  # that its masks cover: the model's, or the tokenizer's if that is larger
+
+
 class Constraint:
-    def __init__(self, allowed: Mask, bad_words: list[list[int]], grammar: "LLMatcher | None") -> None:
+    def __init__(self, allowed: Mask, bad_words: list[list[int]], grammar: Grammar | None) -> None:
         self._allowed = allowed
         self._last_mask = allowed
         self._bad_words = bad_words
         self._output: list[int] = []
-        self._matcher = None if grammar is None else grammar.deep_copy()
+        self._matcher = None if grammar is None else grammar.matcher.deep_copy()
+        self.mask_bytes = len(allowed) if grammar is None else -(-grammar.vocabulary // 8)
 
     @property
     def complete(self) -> bool:
         """Whether the grammar allows no more tokens."""
         return self._matcher is not None and self._matcher.is_stopped()
 
-    def next_mask(self) -> Mask:
-        """Every earlier token must have been passed to `accept`."""
-        mask = self._allowed.copy()
-        if self._matcher is not None and not self.complete:
-            mask &= np.frombuffer(self._matcher.compute_bitmask(), np.uint8, len(mask))
+    @property
+    def open_grammar(self) -> LLMatcher | None:
+        """Its grammar, if it has one that is not complete."""
+        return None if self.complete else self._matcher
+
+    def next_mask(self, grammar_mask: Mask) -> Mask:
+        """`grammar_mask` has the tokens that its grammar allows."""
+        mask = self._allowed & grammar_mask[: len(self._allowed)]
         for *prefix, last_token in self._bad_words:
             if not prefix or self._output[-len(prefix) :] == prefix:
                 byte, bit = divmod(last_token, 8)
@@ -61,3 +71,21 @@ class Constraint:
                 "The output's format, allowed_token_ids, bad_words and min_tokens leave no token to sample."
             )
         self._output.append(token)
+
+
+def next_masks(constraints: Sequence[Constraint]) -> Mask:
+    """A row for each. Every earlier token must have been passed to `accept`."""
+    mask_bytes = max(each.mask_bytes for each in constraints)
+    words = np.full((len(constraints), -(-mask_bytes // 4)), -1, dtype=np.int32)
+    grammars = [(each.open_grammar, row) for row, each in enumerate(constraints) if each.open_grammar]
+    if grammars:
+        # A mask takes about a tenth of a millisecond, so on one thread a batch's would outlast the step.
+        fill_next_token_bitmask_par(_threads(os.getpid()), grammars, words)
+    grammar_masks = words.view(np.uint8)
+    return np.stack([each.next_mask(mask) for each, mask in zip(constraints, grammar_masks, strict=True)])
+
+
+@cache
+def _threads(process_id: int) -> LLExecutor:
+    """A forked process has none of its parent's threads, so each process has its own."""
+    return LLExecutor()

@@ -43,13 +43,18 @@ class ModelFacts:
                 )
                 raise RequestError(message, param)
 
+    @cached_property
+    def grammar_vocabulary(self) -> int:
+        """A tokenizer may have tokens that the model lacks, and llguidance must know them all."""
+        return max(self.vocabulary, len(self.require_tokenizer().backend))
+
     def load_grammar_tokenizer(self) -> "LLTokenizer":
         """llguidance's view of the tokenizer, which knows each token's bytes. It takes up to a second."""
         from llguidance.hf import from_tokenizer
 
         backend = self.require_tokenizer().backend
         try:
-            return from_tokenizer(backend, max(self.vocabulary, len(backend)), sorted(self.eos_ids) or None)
+            return from_tokenizer(backend, self.grammar_vocabulary, sorted(self.eos_ids) or None)
         except ValueError as error:
             raise RequestError(f"No format can be enforced with this tokenizer: {one_line(error)}") from error
 

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from eightfold.engine.constraint import next_masks
 from eightfold.engine.logprobs import LogprobTable
 from eightfold.engine.runner.limits import Limits
 from eightfold.engine.runner.shapes import HeadShape
@@ -86,7 +87,7 @@ class Sampler:
             self._send_settings(new)
         constraints = {sequence.slot: sequence.constraint for sequence in sequences if sequence.constraint}
         if constraints:
-            masks = np.stack([constraint.next_mask() for constraint in constraints.values()])
+            masks = next_masks(list(constraints.values()))
             self._write_rows(self._state.masks, list(constraints), masks)
         return HeadShape(padded_batch, query_len, argmax=False, logprobs=logprobs)
 
