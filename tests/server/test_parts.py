@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 
 from eightfold import SamplingParams
-from eightfold.api.async_llm import DeltaStream
+from eightfold.api.engine_client import DeltaStream
 from eightfold.api.messages import EngineInfo, Submission
 from eightfold.config.engine_options import EngineOptions
 from eightfold.engine.delta import Delta

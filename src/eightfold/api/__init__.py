@@ -1,1 +1,1 @@
-"""The ways to use the engine from Python: `LLM` in this process, and `AsyncLLM` in a process of its own."""
+"""The ways to use the engine from Python: `LLM` in this process, and `EngineClient` in another."""

@@ -1,4 +1,4 @@
-"""The process in which `AsyncLLM` runs its engine. It exits when the channel to its parent closes."""
+"""The process in which `EngineClient` runs its engine. It exits when the channel to its parent closes."""
 
 import gc
 import os

@@ -1,4 +1,4 @@
-"""The messages between `AsyncLLM` and the engine's process, and the channel that carries them.
+"""The messages between `EngineClient` and the engine's process, and the channel that carries them.
 
 The process first sends `EngineInfo`. It then takes `Command`s and sends `Report`s. If it cannot start or
 cannot go on, its last message is the EightfoldError that says why.

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 import eightfold
-from eightfold.api.async_llm import AsyncLLM, EngineStoppedError
+from eightfold.api.engine_client import EngineClient, EngineStoppedError
 from eightfold.errors import RequestError
 from eightfold.server.admission import EngineQuotas, TokenizerThreads
 from eightfold.server.anthropic.messages import count_tokens, read_messages
@@ -33,7 +33,7 @@ BodyT = TypeVar("BodyT", bound=Body)
 Result = TypeVar("Result")
 
 
-def make_app(model: ServedModel, llm: AsyncLLM, metrics: Metrics) -> FastAPI:
+def make_app(model: ServedModel, llm: EngineClient, metrics: Metrics) -> FastAPI:
     options = model.options
     state = ServerState(llm, metrics, EngineQuotas(options.max_num_queued_reqs), Sender())
     tokenizer_threads = TokenizerThreads()

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from eightfold.api.async_llm import EngineStoppedError
+from eightfold.api.engine_client import EngineStoppedError
 from eightfold.console import log
 from eightfold.errors import ModelError, RequestError
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from eightfold.api.async_llm import AsyncLLM, DeltaStream
+from eightfold.api.engine_client import DeltaStream, EngineClient
 from eightfold.engine.delta import Delta
 from eightfold.server import limits
 from eightfold.server.admission import EngineQuotas
@@ -21,7 +21,7 @@ _STREAM_HEADERS = [(name.encode(), value.encode()) for name, value in STREAM_HEA
 class ServerState(NamedTuple):
     """What all responses share."""
 
-    llm: AsyncLLM
+    llm: EngineClient
     metrics: Metrics
     quotas: EngineQuotas
     sender: Sender

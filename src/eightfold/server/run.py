@@ -13,7 +13,7 @@ from typing import cast
 
 import uvicorn
 
-from eightfold.api.async_llm import AsyncLLM
+from eightfold.api.engine_client import EngineClient
 from eightfold.api.messages import EngineInfo
 from eightfold.config.engine_options import EngineOptions
 from eightfold.errors import EightfoldError, one_line
@@ -42,7 +42,7 @@ def run(engine_options: EngineOptions, options: ServerOptions) -> None:
     _check_certificate(options)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once requests are done
     adapters = list(options.adapters.values())
-    with listen(options) as listener, closing(AsyncLLM(engine_options, adapters)) as llm:
+    with listen(options) as listener, closing(EngineClient(engine_options, adapters)) as llm:
         if not engine_options.skip_tokenizer_init:
             _check_template(options.chat_template)
         engine_info = llm.wait_until_ready()
@@ -81,7 +81,11 @@ def _check_template(template: str | None) -> None:
 
 
 async def _serve(
-    model_path: str, options: ServerOptions, listener: socket.socket, llm: AsyncLLM, engine_info: EngineInfo
+    model_path: str,
+    options: ServerOptions,
+    listener: socket.socket,
+    llm: EngineClient,
+    engine_info: EngineInfo,
 ) -> None:
     from eightfold.server.app import make_app
     from eightfold.server.served_model import ServedModel
@@ -113,7 +117,7 @@ class _Server(uvicorn.Server):
     """Uvicorn's server, with a timeout for TLS handshakes, and a forced stop that prints no tracebacks."""
 
     def __init__(
-        self, config: uvicorn.Config, options: ServerOptions, listener: socket.socket, llm: AsyncLLM
+        self, config: uvicorn.Config, options: ServerOptions, listener: socket.socket, llm: EngineClient
     ) -> None:
         super().__init__(config)
         self._options = options

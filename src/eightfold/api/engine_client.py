@@ -1,4 +1,4 @@
-"""The engine for asyncio. It runs in a second process, so that the caller's work never delays a step."""
+"""Drives the engine from asyncio. It runs in a second process, so the caller's work never delays a step."""
 
 import asyncio
 import signal
@@ -121,7 +121,7 @@ class DeltaStream:
         )
 
 
-class AsyncLLM:
+class EngineClient:
     """The constructor starts the engine's process, which gets the registered kernels and loads `adapters`.
 
     Call `wait_until_ready`, then `attach` inside the event loop, and then `submit` from that loop.
@@ -140,6 +140,7 @@ class AsyncLLM:
         self._request_ids = count()
         self._streams: dict[int, DeltaStream] = {}
         self._stop_message: str | None = None
+        self._fatal_error: EightfoldError | None = None
         self._closing = False
         self.cause_of_death: str | None = None
 
@@ -154,31 +155,17 @@ class AsyncLLM:
         return message
 
     def attach(self, on_stats: Callable[[SchedulerStats], None], on_death: Callable[[], None]) -> None:
-        """Starts delivering deltas to the running event loop, in which the callbacks also run."""
-        loop = asyncio.get_running_loop()
+        """Starts delivering deltas to the running event loop, in which the callbacks also run.
 
-        def handle(message: Report | EightfoldError) -> None:
-            if self.cause_of_death or self._closing:
-                return
-            if isinstance(message, EightfoldError):
-                self.cause_of_death = str(message)
-                self.fail_all(f"The engine has stopped. {self.cause_of_death}")
-                on_death()
-                return
-            on_stats(message.stats)
-            for delta in message.deltas:
-                if delta.request_id in self._streams:
-                    self._streams[delta.request_id].put(delta)
-
-        def pass_to_loop(message: Report | EightfoldError) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(handle, message)
-
-        def on_close() -> None:
-            if not self._closing:
-                pass_to_loop(EightfoldError(self._describe_exit()))
-
-        self._listener = self._channel.listen(pass_to_loop, on_close)
+        Once that loop has closed, another may be attached.
+        """
+        self._loop = asyncio.get_running_loop()
+        self._on_stats = on_stats
+        self._on_death = on_death
+        if self._listener is None:
+            self._listener = self._channel.listen(self._pass_to_loop, self._on_channel_close)
+        elif self._fatal_error:  # the engine died while no loop ran
+            self._handle(self._fatal_error)
 
     @contextmanager
     def submit(
@@ -217,6 +204,30 @@ class AsyncLLM:
             self._listener.join()
             self._process.wait(CLOSING_SECONDS)
         self._process.stop()
+
+    def _pass_to_loop(self, message: Report | EightfoldError) -> None:
+        """Runs in the channel's thread."""
+        if isinstance(message, EightfoldError):
+            self._fatal_error = self._fatal_error or message
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._handle, message)
+
+    def _on_channel_close(self) -> None:
+        if not self._closing:
+            self._pass_to_loop(EightfoldError(self._describe_exit()))
+
+    def _handle(self, message: Report | EightfoldError) -> None:
+        if self.cause_of_death or self._closing:
+            return
+        if isinstance(message, EightfoldError):
+            self.cause_of_death = str(message)
+            self.fail_all(f"The engine has stopped. {self.cause_of_death}")
+            self._on_death()
+            return
+        self._on_stats(message.stats)
+        for delta in message.deltas:
+            if delta.request_id in self._streams:
+                self._streams[delta.request_id].put(delta)
 
     def _describe_exit(self) -> str:
         status = self._process.wait(0.5)

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from eightfold.api import engine_process
-from eightfold.api.async_llm import AsyncLLM, EngineStoppedError
+from eightfold.api.engine_client import EngineClient, EngineStoppedError
 from eightfold.api.messages import Command, EngineInfo, Submission
 from eightfold.config.engine_options import EngineOptions
 from eightfold.errors import RequestError
@@ -28,7 +28,7 @@ PROMPTS = [[5, 9, 3], [7, 1]]
 
 def start(tiny):
     options = EngineOptions(model=tiny.folder, device="cpu", dtype="float32", skip_tokenizer_init=True)
-    return closing(AsyncLLM(options))
+    return closing(EngineClient(options))
 
 
 def submission(prompts, params):
