@@ -88,7 +88,7 @@ LACKING = {
     "files from a second place": _names("hf-config-path tokenizer-revision"),
 }
 _FEATURE_OF = {flag: feature for feature, flags in LACKING.items() for flag in flags}
-_ALL = {*_FEATURE_OF, *ONLY_AT, *NO_EFFECT_SWITCHES, *NO_EFFECT_SETTINGS, *NO_EFFECT_LISTS}
+ALL = {*_FEATURE_OF, *ONLY_AT, *NO_EFFECT_SWITCHES, *NO_EFFECT_SETTINGS, *NO_EFFECT_LISTS}
 
 
 def standard_spelling(name: str) -> str:
@@ -97,7 +97,7 @@ def standard_spelling(name: str) -> str:
 
 
 def is_vllm_only(flag: str) -> bool:
-    return _base_name(flag) in _ALL
+    return _base_name(flag) in ALL
 
 
 def warn_or_reject(flag: str, values: list[str]) -> None:
