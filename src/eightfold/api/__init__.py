@@ -1,1 +1,1 @@
-"""The ways to use the engine from Python: `LLM` in this process, and `EngineClient` in another."""
+"""The Python API: `LLM` and `LLMEngine` in this process, and `AsyncLLM` in another."""

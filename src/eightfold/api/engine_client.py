@@ -30,6 +30,9 @@ class EngineStoppedError(EightfoldError):
     """The engine takes no more requests."""
 
 
+EngineDeadError = EngineStoppedError  # vLLM's name
+
+
 class DeltaStream:
     """Holds one request's deltas until they are taken. Deltas of the same choice are merged meanwhile.
 

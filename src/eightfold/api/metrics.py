@@ -28,6 +28,15 @@ class Vector(Metric):
     values: list[int]
 
 
+@dataclass
+class Histogram(Metric):
+    """Programs test each metric for this type. `get_metrics` returns none of it."""
+
+    count: int
+    sum: float
+    buckets: dict[str, int]
+
+
 def read_metrics(model: str, stats: SchedulerStats) -> list[Metric]:
     labels = {"model_name": model, "engine": "0"}
     metrics = [

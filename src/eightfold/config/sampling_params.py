@@ -1,7 +1,9 @@
 """How one request samples and when it stops. Names and meanings are vLLM's."""
 
 import math
+from copy import deepcopy
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, Self
 
 from pydantic import InstanceOf, StrictFloat, StrictInt, StrictStr
@@ -84,7 +86,16 @@ class StructuredOutputsParams:
             raise RequestError(f"structured_outputs needs one of {wanted}, but has {given}.")
 
 
+class RequestOutputKind(Enum):
+    """What each output of `AsyncLLM.generate` and `LLMEngine.step` holds."""
+
+    CUMULATIVE = 0  # everything so far
+    DELTA = 1  # what is new since the request's last output
+    FINAL_ONLY = 2  # everything, once the request has finished
+
+
 _STRUCTURED_OUTPUTS = Rule("a StructuredOutputsParams", InstanceOf[StructuredOutputsParams])
+_OUTPUT_KIND = Rule("a RequestOutputKind", RequestOutputKind)
 
 
 @dataclass(kw_only=True)
@@ -122,6 +133,7 @@ class SamplingParams:
     detokenize: bool = option(True, BOOLEAN)
     skip_special_tokens: bool = option(True, BOOLEAN)
     structured_outputs: StructuredOutputsParams | None = option(None, _STRUCTURED_OUTPUTS.or_none())
+    output_kind: RequestOutputKind = option(RequestOutputKind.CUMULATIVE, _OUTPUT_KIND)
 
     def __new__(cls, **keywords: Any) -> Self:
         require_fields("sampling parameter", keywords, cls, RequestError)
@@ -135,6 +147,9 @@ class SamplingParams:
             raise RequestError("Stop strings need detokenize=True.")
         if self.allowed_token_ids == []:
             raise RequestError("allowed_token_ids is empty, so no token could be sampled.")
+
+    def clone(self) -> Self:
+        return deepcopy(self)
 
     @property
     def greedy(self) -> bool:

@@ -4,9 +4,9 @@ import json
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from eightfold.api.frontend_options import FrontendOptions
 from eightfold.config.lora_request import LoRARequest
 from eightfold.config.rules import (
     BOOLEAN,
@@ -20,12 +20,9 @@ from eightfold.config.rules import (
     number,
     option,
     parse_json,
-    validate,
 )
-from eightfold.config.sampling_params import SamplingParams
-from eightfold.errors import EightfoldError, one_line
-from eightfold.text.parsers.formats import REASONING_FORMATS, TOOL_FORMATS
-from eightfold.text.tokenizer import read_text
+from eightfold.errors import EightfoldError
+from eightfold.text.parsers.formats import TOOL_FORMATS
 
 _PLACEHOLDER = re.compile(r"\$\{.*\}|\$\(.*\)|\{\{.*\}\}|\$[A-Z_]*(KEY|TOKEN|SECRET)[A-Z_]*")
 
@@ -33,30 +30,16 @@ _OPTIONAL_TEXT = TEXT.or_none()
 
 
 @dataclass(kw_only=True, repr=False)  # it holds secrets
-class ServerOptions:
+class ServerOptions(FrontendOptions):
     host: str = option("127.0.0.1", TEXT, "The address to listen on; 0.0.0.0 for all addresses.")
     port: int = option(8000, integer(0, 65535), "The port to listen on; 0 for any free port.")
     api_key: list[str] = option(None, TEXTS, "Clients must send one of these keys. Default: $VLLM_API_KEY.")
     public_metrics: bool = option(False, BOOLEAN, "Serve /metrics without the API key.")
-    served_model_name: list[str] = option(
-        None, TEXTS, "Names that clients use for the model. Default: MODEL."
-    )
     lora_modules: list[str] = option(None, TEXTS, "LoRA adapters to serve, each as NAME=PATH.")
-    chat_template: str | None = option(
-        None, _OPTIONAL_TEXT, "A Jinja file, or its text, to use instead of the model's template."
-    )
     default_chat_template_kwargs: dict[str, Any] = option(
         None, JSON_OBJECT, "JSON object of variables for the chat template."
     )
     trust_request_chat_template: bool = option(False, BOOLEAN, "Let a request supply its own chat template.")
-    override_generation_config: dict[str, Any] = option(
-        None, JSON_OBJECT, "JSON object of sampling defaults."
-    )
-    reasoning_parser: str | None = option(
-        None,
-        choice("auto", *REASONING_FORMATS).or_none(),
-        f"Separate the reasoning from the answer: auto, {', '.join(REASONING_FORMATS)}.",
-    )
     enable_auto_tool_choice: bool = option(False, BOOLEAN, "Let the model decide whether to call a tool.")
     tool_call_parser: str | None = option(
         None,
@@ -66,9 +49,6 @@ class ServerOptions:
     enable_prompt_tokens_details: bool = option(False, BOOLEAN, "Report cached tokens in usage.")
     enable_force_include_usage: bool = option(False, BOOLEAN, "End every stream with its usage.")
     return_tokens_as_token_ids: bool = option(False, BOOLEAN, "Write the tokens in logprobs as token_id:N.")
-    max_logprobs: int = option(
-        20, integer(-1), "Maximum logprobs that a request may ask for at one position; -1 for all."
-    )
     max_num_queued_reqs: int = option(
         4096, integer(1), "Maximum completions running or waiting. Further requests get 429."
     )
@@ -95,14 +75,10 @@ class ServerOptions:
         "critical, error, warning, info, debug or trace.",
     )
     disable_uvicorn_access_log: bool = option(False, BOOLEAN, "Do not log a line for each request.")
-    download_dir: str | None = option(None, _OPTIONAL_TEXT, "The folder in which hub models are cached.")
-    hf_token: str | None = option(None, _OPTIONAL_TEXT, "The access token for a private hub model.")
 
     def __post_init__(self) -> None:
-        # As in vLLM, an empty name means no parser.
-        self.reasoning_parser = self.reasoning_parser or None
-        self.tool_call_parser = self.tool_call_parser or None
-        validate(self)
+        self.tool_call_parser = self.tool_call_parser or None  # as in vLLM, an empty name means no parser
+        super().__post_init__()
         if self.enable_auto_tool_choice and not self.tool_call_parser:
             raise EightfoldError("--enable-auto-tool-choice needs --tool-call-parser, which may be auto.")
         # An unset shell variable leaves these empty. That would mean every address, or no encryption.
@@ -113,12 +89,6 @@ class ServerOptions:
         if self.ssl_keyfile and not self.ssl_certfile:
             raise EightfoldError("--ssl-keyfile needs --ssl-certfile.")
         self.api_key = _api_keys(self.api_key)
-        given = dict(self.override_generation_config)
-        # Guides to Llama 4 put this key of the model's config in --override-generation-config.
-        self.hf_overrides = {key: given.pop(key) for key in ["attn_temperature_tuning"] if key in given}
-        self.override_generation_config = _sampling_defaults(given)
-        if self.chat_template:
-            self.chat_template = _read_template(self.chat_template)
         self.adapters = _adapters(self.lora_modules)
 
 
@@ -136,30 +106,6 @@ def _api_keys(given: list[str]) -> list[str]:
         if "\n" in key:
             raise EightfoldError(f"A key in {source} has several lines, so no client could send it.")
     return keys
-
-
-def _sampling_defaults(given: dict[str, Any]) -> dict[str, Any]:
-    defaults = {"max_tokens" if key == "max_new_tokens" else key: value for key, value in given.items()}
-    try:
-        params = SamplingParams(**defaults)
-        for name in ("n", "logprobs", "prompt_logprobs", "detokenize"):  # they change the response's shape
-            if getattr(params, name) != getattr(SamplingParams, name):
-                raise EightfoldError(f"{name} cannot have a default.")
-    except EightfoldError as error:
-        raise EightfoldError(f"In --override-generation-config: {error}") from error
-    return defaults
-
-
-def _read_template(given: str) -> str:
-    if "{{" in given or "{%" in given:
-        return given
-    try:
-        text = read_text(Path(given).expanduser())
-    except (OSError, ValueError, RuntimeError) as error:
-        raise EightfoldError(f"Cannot read the chat template {given!r}: {one_line(error)}") from error
-    if not text.strip():
-        raise EightfoldError(f"The chat template {given!r} is empty.")
-    return text
 
 
 def _adapters(entries: list[str]) -> dict[str, LoRARequest]:

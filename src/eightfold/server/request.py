@@ -77,10 +77,7 @@ def read_sampling_params(model: ServedModel, body: GenerationBody, **overrides: 
     given = {name: value for name, value in (given | overrides).items() if value is not None}
     keywords: dict[str, Any] = {"max_tokens": None} | model.sampling_defaults | given
     params = SamplingParams(**keywords)
-    max_logprobs = model.options.max_logprobs
-    for name in ("logprobs", "prompt_logprobs"):
-        if max_logprobs >= 0 and not 0 <= (getattr(params, name) or 0) <= max_logprobs:
-            raise RequestError(f"This server gives 0 to {max_logprobs} logprobs (--max-logprobs).", name)
+    model.options.check_logprobs(params)
     return params
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import os
 import signal
 import socket
 import ssl
@@ -30,7 +29,7 @@ _SWITCH_SECONDS = 0.0005
 
 def run(engine_options: EngineOptions, options: ServerOptions) -> None:
     never_block_on_output()
-    _configure_hub(options)
+    options.configure_hub()
     if engine_options.node_rank > 0:  # the first machine takes the requests
         from eightfold.engine.distributed.launch import follow
 
@@ -51,13 +50,6 @@ def run(engine_options: EngineOptions, options: ServerOptions) -> None:
         print(f"error: The engine has stopped. {llm.cause_of_death}", file=sys.stderr)
         sys.exit(1)
     return None
-
-
-def _configure_hub(options: ServerOptions) -> None:
-    """Sets environment variables, which the engine's process and every rank inherit."""
-    for name, value in (("HF_HUB_CACHE", options.download_dir), ("HF_TOKEN", options.hf_token)):
-        if value:
-            os.environ[name] = value
 
 
 def _check_certificate(options: ServerOptions) -> None:

@@ -47,7 +47,7 @@ def prepare(
     """
     if add_special_tokens is None:
         add_special_tokens = not isinstance(source, Conversation)
-    chat = RenderedChat("")
+    chat = RenderedChat(source if isinstance(source, str) else "")  # a text may also open a thought
     if isinstance(source, Conversation):
         chat = render_chat(facts, source)
         source = chat.text
