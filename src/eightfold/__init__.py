@@ -13,6 +13,7 @@ from eightfold.errors import EightfoldError
 if TYPE_CHECKING:
     from eightfold.api.async_llm import AsyncLLM, AsyncLLMEngine
     from eightfold.api.engine_args import AsyncEngineArgs, EngineArgs
+    from eightfold.api.engine_client import ReplicaLostError
     from eightfold.api.inputs import PromptType, TextPrompt, TokensPrompt
     from eightfold.api.llm import LLM
     from eightfold.api.llm_engine import LLMEngine
@@ -37,6 +38,7 @@ __all__ = [
     "Logprob",
     "PassConfig",
     "PromptType",
+    "ReplicaLostError",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",

@@ -14,7 +14,7 @@ from typing import Any
 _HOMES = {
     "eightfold.api.async_llm": "AsyncLLM AsyncLLMEngine random_uuid",
     "eightfold.api.engine_args": "AsyncEngineArgs EngineArgs FlexibleArgumentParser",
-    "eightfold.api.engine_client": "EngineDeadError",
+    "eightfold.api.engine_client": "EngineDeadError ReplicaLostError",
     "eightfold.api.inputs": "PromptType TextPrompt TokensPrompt",
     "eightfold.api.llm": "LLM",
     "eightfold.api.llm_engine": "LLMEngine",

@@ -14,9 +14,10 @@ import torch
 
 from eightfold.api import engine_process
 from eightfold.api.engine_client import EngineClient, EngineStoppedError
-from eightfold.api.messages import Command, EngineInfo, Submission
+from eightfold.api.messages import Command, EngineInfo, Start, Submission, TrialsDone
 from eightfold.config.engine_options import EngineOptions
 from eightfold.errors import RequestError
+from eightfold.process import Child
 from tests.support.engines import greedy, on_cpu
 from tests.support.internals import engine_of
 from tests.support.tiny import VOCABULARY
@@ -26,9 +27,8 @@ pytestmark = pytest.mark.slow
 PROMPTS = [[5, 9, 3], [7, 1]]
 
 
-def start(tiny):
-    options = EngineOptions(model=tiny.folder, device="cpu", dtype="float32", skip_tokenizer_init=True)
-    return closing(EngineClient(options))
+def options_for(tiny):
+    return EngineOptions(model=tiny.folder, device="cpu", dtype="float32", skip_tokenizer_init=True)
 
 
 def submission(prompts, params):
@@ -44,7 +44,7 @@ async def generate(llm, prompts, params):
 def test_requests_fail_alone_until_the_engine_dies(tiny):
     async def scenario(llm):
         died = asyncio.Event()
-        llm.attach(on_stats=lambda _: None, on_death=died.set)
+        llm.attach(on_stats=lambda *_: None, on_death=died.set)
         good, bad = await asyncio.gather(
             generate(llm, PROMPTS, greedy(4, n=2)),
             generate(llm, [[1], [VOCABULARY]], greedy(4)),
@@ -54,7 +54,7 @@ def test_requests_fail_alone_until_the_engine_dies(tiny):
         assert isinstance(bad, RequestError) and bad.param == "prompt"
 
         # The stopped process reads nothing, so a blocking send of these megabytes would never return.
-        process = psutil.Process(llm._process.pid)
+        process = psutil.Process(llm.replicas[0].process.pid)
         process.suspend()
         with llm.submit(submission([[1] * 2**22], greedy(1))) as stream:
             process.kill()
@@ -64,7 +64,7 @@ def test_requests_fail_alone_until_the_engine_dies(tiny):
         with pytest.raises(EngineStoppedError):
             await generate(llm, PROMPTS, greedy(1))
 
-    with start(tiny) as llm:
+    with closing(EngineClient(options_for(tiny))) as llm:
         llm.wait_until_ready()
         asyncio.run(scenario(llm))
 
@@ -103,8 +103,9 @@ def framed(body):
     ids=["torn body", "torn header", "no pickle"],
 )
 def test_the_engine_leaves_when_its_parent_stops_inside_a_message(tiny, last_bytes):
-    with start(tiny) as llm:
-        assert isinstance(llm.wait_until_ready(), EngineInfo)
-        os.write(llm._process.connection.fileno(), last_bytes)
-        llm._process.connection.close()
-        assert llm._process.wait(60) == 0
+    process = Child(engine_process.__name__, options_for(tiny), [], b"")
+    process.connection.send(Start(0, 0, 0))
+    assert [type(process.connection.recv()) for _ in range(2)] == [TrialsDone, EngineInfo]
+    os.write(process.connection.fileno(), last_bytes)
+    process.connection.close()
+    assert process.wait(60) == 0

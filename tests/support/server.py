@@ -44,7 +44,9 @@ class Server:
     def __enter__(self):
         found = wait_for(lambda: re.search(r"at (https?://\S+)", self.log) or self.process.poll() is not None)
         assert found is not True, self.log
-        self.url, (self.engine,) = found[1], psutil.Process(self.process.pid).children()
+        self.url = found[1]
+        self.engines = sorted(psutil.Process(self.process.pid).children(), key=psutil.Process.create_time)
+        self.engine = self.engines[0]
         self.headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         settings = {"timeout": 60, "trust_env": False, "verify": self._tls or True}
         self.http = httpx.Client(base_url=self.url, headers=self.headers, **settings)

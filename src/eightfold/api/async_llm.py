@@ -108,7 +108,7 @@ class AsyncLLM:
             if self._loop and self._loop.is_running():
                 raise EightfoldError("This AsyncLLM is in use by another thread's event loop.")
             self._loop = loop
-            self._client.attach(on_stats=lambda _: None, on_death=lambda: None)
+            self._client.attach(on_stats=lambda *_: None, on_death=lambda: None)
         self._client.require_alive()
 
     @property

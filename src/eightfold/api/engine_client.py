@@ -1,29 +1,23 @@
-"""Drives the engine from asyncio. It runs in a second process, so the caller's work never delays a step."""
+"""Drives engines from asyncio. Each runs in its own process, so the caller's work never delays a step."""
 
 import asyncio
-import signal
 import sys
-import threading
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
+from queue import SimpleQueue
+from typing import NamedTuple
 
-from eightfold.api.messages import (
-    CLOSING_SECONDS,
-    Channel,
-    Command,
-    EngineInfo,
-    Report,
-    SchedulerStats,
-    Submission,
-)
+from eightfold.api.messages import Command, EngineInfo, Report, SchedulerStats, Submission, TrialsDone
+from eightfold.api.replica import Event, Exited, Replica
+from eightfold.api.router import Route, Router
 from eightfold.config.engine_options import EngineOptions
 from eightfold.config.lora_request import LoRARequest
+from eightfold.console import log, notice
 from eightfold.engine.delta import Delta
 from eightfold.engine.logprobs import LogprobTable
 from eightfold.errors import EightfoldError, RequestError
-from eightfold.process import Child
 
 
 class EngineStoppedError(EightfoldError):
@@ -31,6 +25,10 @@ class EngineStoppedError(EightfoldError):
 
 
 EngineDeadError = EngineStoppedError  # vLLM's name
+
+
+class ReplicaLostError(EightfoldError):
+    """The replica that ran this request has died. Others still serve."""
 
 
 class DeltaStream:
@@ -45,7 +43,9 @@ class DeltaStream:
         submission: Submission,
         max_unread: int = sys.maxsize,
         on_delta: Callable[[Delta], None] | None = None,
+        replica: int = 0,
     ) -> None:
+        self.replica = replica  # the index of the one that runs the request
         self.generating = submission.choices  # choices whose last delta has not arrived
         self._n = submission.params.n
         self._max_unread = max_unread
@@ -124,51 +124,67 @@ class DeltaStream:
         )
 
 
+class _Request(NamedTuple):
+    stream: DeltaStream
+    route: Route
+
+
 class EngineClient:
-    """The constructor starts the engine's process, which gets the registered kernels and loads `adapters`.
+    """Runs `data_parallel_size` replicas, each in a process that gets the registered kernels and `adapters`.
 
     Call `wait_until_ready`, then `attach` inside the event loop, and then `submit` from that loop.
+    A replica that dies is started again as long as another serves. When none serves, the client has died.
     """
 
     def __init__(self, options: EngineOptions, adapters: Sequence[LoRARequest] = ()) -> None:
-        self._process = Child(
-            "eightfold.api.engine_process",
-            options,
-            list(adapters),
-            _registered_kernels(),
-            grace_seconds=CLOSING_SECONDS,
-        )
-        self._channel = Channel(self._process.connection)
-        self._listener: threading.Thread | None = None
+        self._adapters = list(adapters)
+        self._router = Router(by_prefix=options.enable_prefix_caching and options.data_parallel_size > 1)
+        self._events: SimpleQueue[tuple[Replica, Event]] = SimpleQueue()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._on_stats: Callable[[int, SchedulerStats], None] = lambda replica, stats: None
         self._request_ids = count()
-        self._streams: dict[int, DeltaStream] = {}
+        self._requests: dict[int, _Request] = {}
         self._stop_message: str | None = None
-        self._fatal_error: EightfoldError | None = None
         self._closing = False
         self.cause_of_death: str | None = None
+        self.replicas: list[Replica] = []
+        kernels = _registered_kernels()
+        try:
+            for index in range(options.data_parallel_size):
+                replica = Replica(index, options, kernels, self._post)
+                replica.launch(self._adapters)
+                self.replicas.append(replica)
+        except BaseException:
+            self.close()
+            raise
+        self.replicas[0].start()  # the others wait for its trials, and find the verdicts in the cache
 
     def wait_until_ready(self) -> EngineInfo:
-        """Blocks while the model loads. Raises the engine's error if it cannot start."""
-        try:
-            message: EngineInfo | EightfoldError = self._process.connection.recv()
-        except (EOFError, OSError):
-            raise EightfoldError(f"The engine did not start. {self._describe_exit()}") from None
-        if isinstance(message, EightfoldError):
-            raise message
-        return message
+        """Blocks while the replicas load. If one cannot start, it raises that one's error.
 
-    def attach(self, on_stats: Callable[[SchedulerStats], None], on_death: Callable[[], None]) -> None:
+        Returns the description of the replica with the shortest context, which is what all can serve.
+        """
+        while any(replica.state != "serving" for replica in self.replicas):
+            replica, event = self._events.get()
+            if isinstance(event, Exited):
+                raise self._start_error(replica, event)
+            if isinstance(event, TrialsDone) and replica.index == 0:
+                for other in self.replicas[1:]:
+                    other.start()
+            elif isinstance(event, EngineInfo):
+                self._start_serving(replica, event)
+        self._info = min((replica.info for replica in self.replicas), key=lambda info: info.context)
+        return self._info
+
+    def attach(self, on_stats: Callable[[int, SchedulerStats], None], on_death: Callable[[], None]) -> None:
         """Starts delivering deltas to the running event loop, in which the callbacks also run.
 
-        Once that loop has closed, another may be attached.
+        `on_stats` gets a replica's index and its stats. Once the loop has closed, another may be attached.
         """
-        self._loop = asyncio.get_running_loop()
         self._on_stats = on_stats
         self._on_death = on_death
-        if self._listener is None:
-            self._listener = self._channel.listen(self._pass_to_loop, self._on_channel_close)
-        elif self._fatal_error:  # the engine died while no loop ran
-            self._handle(self._fatal_error)
+        self._loop = asyncio.get_running_loop()
+        self._handle_events()  # those that came while no loop ran
 
     @contextmanager
     def submit(
@@ -180,15 +196,18 @@ class EngineClient:
         """Starts a request. If it is still running when the block ends, it is aborted."""
         self.require_alive()
         request_id = next(self._request_ids)
-        self._channel.send(Command(request_id, submission))
-        stream = DeltaStream(submission, max_unread, on_delta)
-        self._streams[request_id] = stream
+        route = self._router.route(submission)
+        replica = self.replicas[route.replica]
+        stream = DeltaStream(submission, max_unread, on_delta, route.replica)
+        self._requests[request_id] = _Request(stream, route)
         try:
+            replica.send(Command(request_id, submission))
             yield stream
         finally:
-            del self._streams[request_id]
-            if stream.generating:
-                self._channel.send(Command(request_id, None))
+            del self._requests[request_id]
+            if route.unfinished:
+                replica.send(Command(request_id, None))
+            route.release()
 
     def require_alive(self) -> None:
         if self._stop_message:
@@ -197,47 +216,76 @@ class EngineClient:
     def fail_all(self, message: str) -> None:
         """Fails the running requests, and all later ones, with an EngineStoppedError."""
         self._stop_message = message
-        for request_id, stream in self._streams.items():
-            stream.put(Delta.failure(request_id, EngineStoppedError(message)))
+        for request_id, request in self._requests.items():
+            request.stream.put(Delta.failure(request_id, EngineStoppedError(message)))
 
     def close(self) -> None:
         self._closing = True
-        self._channel.shut_down()
-        if self._listener:  # an engine that has started gets time to tell the other machines
-            self._listener.join()
-            self._process.wait(CLOSING_SECONDS)
-        self._process.stop()
+        for replica in self.replicas:
+            replica.ask_to_exit()
+        for replica in self.replicas:
+            replica.wait_for_exit()
 
-    def _pass_to_loop(self, message: Report | EightfoldError) -> None:
-        """Runs in the channel's thread."""
-        if isinstance(message, EightfoldError):
-            self._fatal_error = self._fatal_error or message
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._handle, message)
+    def _start_error(self, replica: Replica, exited: Exited) -> EightfoldError:
+        if replica.index > 0:  # the first got past the options and the config, so the cause is particular
+            return EightfoldError(f"Replica {replica.index} did not start. {exited.cause}")
+        return exited.error or EightfoldError(f"The engine did not start. {exited.how}")
 
-    def _on_channel_close(self) -> None:
-        if not self._closing:
-            self._pass_to_loop(EightfoldError(self._describe_exit()))
+    def _start_serving(self, replica: Replica, info: EngineInfo) -> None:
+        replica.mark_serving(info)
+        self._router.add(replica.index, info.pages, info.page_size)
 
-    def _handle(self, message: Report | EightfoldError) -> None:
-        if self.cause_of_death or self._closing:
-            return
-        if isinstance(message, EightfoldError):
-            self.cause_of_death = str(message)
-            self.fail_all(f"The engine has stopped. {self.cause_of_death}")
+    def _post(self, replica: Replica, event: Event) -> None:
+        """Runs in the replica's thread."""
+        self._events.put((replica, event))
+        if self._loop:
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._handle_events)
+
+    def _handle_events(self) -> None:
+        while not self._events.empty() and not self.cause_of_death and not self._closing:
+            replica, event = self._events.get()
+            if isinstance(event, Report):
+                self._deliver(replica, event)
+            elif isinstance(event, Exited):
+                self._handle_exit(replica, event.cause)
+            elif isinstance(event, EngineInfo):
+                self._handle_restart(replica, event)
+
+    def _deliver(self, replica: Replica, report: Report) -> None:
+        self._on_stats(replica.index, replica.update_stats(report.stats))
+        for delta in report.deltas:
+            if request := self._requests.get(delta.request_id):
+                request.route.record(delta)
+                request.stream.put(delta)
+
+    def _handle_exit(self, replica: Replica, cause: str) -> None:
+        replica.mark_stopped()
+        self._router.remove(replica.index)
+        self._on_stats(replica.index, replica.update_stats(SchedulerStats()))
+        if not any(other.state == "serving" for other in self.replicas):
+            self.cause_of_death = cause
+            self.fail_all(f"The engine has stopped. {cause}")
+            for other in self.replicas:  # one that is still starting would only take a GPU
+                other.ask_to_exit()
             self._on_death()
             return
-        self._on_stats(message.stats)
-        for delta in message.deltas:
-            if delta.request_id in self._streams:
-                self._streams[delta.request_id].put(delta)
+        message = f"Replica {replica.index} has stopped. {cause}"
+        for request_id, (stream, route) in self._requests.items():
+            if route.replica == replica.index and route.unfinished:
+                route.release()
+                error = ReplicaLostError(f"{message} Send the request again: another replica will serve it.")
+                stream.put(Delta.failure(request_id, error))
+        log.error("%s %s", message, replica.restart(self._adapters))
 
-    def _describe_exit(self) -> str:
-        status = self._process.wait(0.5)
-        if status is not None and status < 0:
-            hint = ", perhaps because memory ran out" if -status == signal.SIGKILL else ""
-            return f"Its process ended by signal {-status} ({signal.strsignal(-status)}){hint}."
-        return "The log has the cause."
+    def _handle_restart(self, replica: Replica, info: EngineInfo) -> None:
+        if info.context < self._info.context:  # something else has taken its memory
+            replica.reject(
+                f"Its KV cache holds only {info.context} of {self._info.context} tokens of context."
+            )
+            return
+        self._start_serving(replica, info)
+        notice(f"Replica {replica.index} serves again.")
 
 
 def _registered_kernels() -> bytes:

@@ -1,6 +1,7 @@
 """The process in which `EngineClient` runs its engine. It exits when the channel to its parent closes."""
 
 import gc
+import logging
 import os
 import queue
 import signal
@@ -21,7 +22,9 @@ from eightfold.api.messages import (
     EngineInfo,
     Report,
     SchedulerStats,
+    Start,
     Submission,
+    TrialsDone,
 )
 from eightfold.config.engine_options import EngineOptions
 from eightfold.config.lora_request import LoRARequest
@@ -29,6 +32,7 @@ from eightfold.console import log, show_notices
 from eightfold.dispatch.trial.pickling import register_packed_kernels
 from eightfold.engine.checked_params import CheckedParams
 from eightfold.engine.delta import Delta
+from eightfold.engine.distributed.launch import replica_options
 from eightfold.engine.engine import Engine
 from eightfold.errors import EightfoldError, RequestError, one_line
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE
@@ -179,6 +183,19 @@ class _EngineLoop:
             self._reported_stats = stats
 
 
+def _start_engine(options: EngineOptions, start: Start, channel: Channel) -> Engine:
+    def name_replica(record: logging.LogRecord) -> bool:
+        record.msg = f"Replica {start.replica}: {record.msg}"
+        return True
+
+    if options.data_parallel_size > 1:
+        log.addFilter(name_replica)
+    time.sleep(start.delay_seconds)
+    torch.set_num_threads(max(torch.get_num_threads() // options.data_parallel_size, 1))
+    own_options = replica_options(options, start.replica)
+    return Engine(own_options, start.random_stream, on_trials_done=lambda: channel.send(TrialsDone()))
+
+
 def _describe(engine: Engine) -> EngineInfo:
     facts = engine.facts
     return EngineInfo(
@@ -206,12 +223,16 @@ def main(
         signal.signal(number, signal.SIG_IGN)
     show_notices()
     never_block_on_output()
+    try:
+        start: Start = connection.recv()
+    except (EOFError, OSError):
+        _exit(0)
     channel = Channel(connection)
     inbox = _Inbox()
     channel.listen(on_message=inbox.put, on_close=inbox.close_and_exit)
     try:
         register_packed_kernels(kernels)
-        engine = Engine(options)
+        engine = _start_engine(options, start, channel)
         for adapter in adapters:
             engine.load_adapter(adapter)
         loop = _EngineLoop(engine, channel, inbox)

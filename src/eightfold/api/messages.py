@@ -1,7 +1,7 @@
 """The messages between `EngineClient` and the engine's process, and the channel that carries them.
 
-The process first sends `EngineInfo`. It then takes `Command`s and sends `Report`s. If it cannot start or
-cannot go on, its last message is the EightfoldError that says why.
+The process waits for `Start`, and sends `TrialsDone` and `EngineInfo`. It then takes `Command`s and sends
+`Report`s. If it cannot start or cannot go on, its last message is the EightfoldError that says why.
 """
 
 import os
@@ -27,6 +27,16 @@ from eightfold.text.parsers.syntax import PLAIN_TEXT, OutputSyntax
 from eightfold.text.tokenizer import Tokenizer
 
 CLOSING_SECONDS = 5  # how long the engine's process may take to exit after the channel closes
+
+
+class Start(NamedTuple):
+    replica: int
+    random_stream: int  # no two processes of one client have the same
+    delay_seconds: float
+
+
+class TrialsDone:
+    """The verdicts on the kernels are in the cache, for the other replicas to find."""
 
 
 class EngineInfo(NamedTuple):
@@ -122,6 +132,11 @@ class Channel:
         thread = threading.Thread(target=read, daemon=True)
         thread.start()
         return thread
+
+    def close(self) -> None:
+        """Frees the descriptor and the writing thread, once the listener has ended."""
+        self._writer.submit(self._connection.close)  # after any write, which must not hit a reused descriptor
+        self._writer.shutdown(wait=False)
 
     def shut_down(self) -> None:
         """Ends the listeners on both sides. Closing the descriptor would not wake a thread that reads it."""

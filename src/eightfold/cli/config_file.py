@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # Any other flag may be left blank, which means its default. For these, the default turns protection off.
 _SECURITY_FLAGS = ("--api-key", "--ssl-certfile", "--ssl-keyfile")
-_SHORT_FLAGS = ("-tp", "-cc", *vllm_flags.OTHER_SPELLINGS)
+_SHORT_FLAGS = ("-tp", "-dp", "-cc", *vllm_flags.OTHER_SPELLINGS)
 
 
 def read_config_file(

@@ -24,6 +24,7 @@ from eightfold.config.rules import (
     validate,
 )
 from eightfold.config.speculative_config import SpeculativeConfig
+from eightfold.console import notice
 
 DTYPES = {
     "bfloat16": "bfloat16",
@@ -147,6 +148,9 @@ class EngineOptions:
         "auto", _KV_CACHE_DTYPE, "auto (the model's dtype), or fp8 to halve the KV cache's memory."
     )
     tensor_parallel_size: int = option(1, integer(1, 256), "Number of GPUs to split the model over.", "-tp")
+    data_parallel_size: int = option(
+        1, integer(1, 64), "Number of replicas: engines on this machine, each on its own GPUs.", "-dp"
+    )
     enable_expert_parallel: bool = option(
         False, BOOLEAN, "Give each GPU whole experts instead of a slice of every expert."
     )
@@ -199,13 +203,34 @@ class EngineOptions:
             raise invalid(
                 "max_cpu_loras", f"at least max_loras, which is {self.max_loras}", self.max_cpu_loras
             )
+        self._merge_replicas_that_share_experts()
         self._check_ranks()
 
     @property
     def first_device(self) -> str:
         return self.device.partition(",")[0]
 
+    def for_one_replica(self, devices: list[str]) -> Self:
+        return replace(self, data_parallel_size=1, device=",".join(devices))
+
+    def _merge_replicas_that_share_experts(self) -> None:
+        """vLLM spreads the experts over the replicas, so such a model may fit only on all of their GPUs."""
+        if not self.enable_expert_parallel or self.data_parallel_size == 1:
+            return
+        ranks = self.data_parallel_size * self.tensor_parallel_size
+        notice(
+            f"With enable_expert_parallel, data_parallel_size={self.data_parallel_size} runs as one engine "
+            f"on all {ranks} GPUs, as with tensor_parallel_size={ranks}. For replicas that each hold the "
+            "whole model, leave out enable_expert_parallel."
+        )
+        self.tensor_parallel_size = ranks
+        self.data_parallel_size = 1
+        validate(self)
+
     def _check_ranks(self) -> None:
+        if self.data_parallel_size > 1 and self.nnodes > 1:
+            wanted = "1 with several machines (for replicas on each, start a server on each)"
+            raise invalid("data_parallel_size", wanted, self.data_parallel_size)
         if self.node_rank >= self.nnodes:
             raise invalid("node_rank", f"an integer from 0 to {self.nnodes - 1}", self.node_rank)
         if self.nnodes > 1 and self.master_addr in ("0.0.0.0", "::"):
@@ -217,6 +242,8 @@ class EngineOptions:
         devices = self.device.split(",")
         if len(devices) > 1:
             are_gpus = all(re.fullmatch(r"cuda:\d+", device) for device in devices)
-            if not are_gpus or len(devices) != local_ranks:
+            if not are_gpus or len(devices) != local_ranks * self.data_parallel_size:
                 wanted = f"one device, or a cuda:N for each of {local_ranks} rank(s)"
+                if self.data_parallel_size > 1:
+                    wanted += f" of each of {self.data_parallel_size} replicas"
                 raise invalid("device", wanted, self.device)

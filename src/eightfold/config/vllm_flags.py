@@ -14,7 +14,12 @@ OTHER_SPELLINGS = {
     "-n": "--nnodes",
     "-r": "--node-rank",
     "-pp": "--pipeline-parallel-size",
-    "-dp": "--data-parallel-size",
+    "-dpl": "--data-parallel-size-local",
+    "-dpa": "--data-parallel-address",
+    "-dpp": "--data-parallel-rpc-port",
+    "-dpb": "--data-parallel-backend",
+    "-dpn": "--data-parallel-rank",
+    "-dpr": "--data-parallel-start-rank",
     "-asc": "--api-server-count",
     "--device-memory-utilization": "--gpu-memory-utilization",
     "--kv-cache-memory": "--kv-cache-memory-bytes",
@@ -48,7 +53,8 @@ NO_EFFECT_LISTS = _names("cudagraph-capture-sizes cuda-graph-sizes ignore-patter
 
 # Other values of these ask for a feature that Eightfold lacks.
 ONLY_AT = {
-    **dict.fromkeys(_names("pipeline-parallel-size data-parallel-size"), ("1",)),
+    "--pipeline-parallel-size": ("1",),
+    "--data-parallel-backend": ("mp",),
     **dict.fromkeys(_names("decode-context-parallel-size prefill-context-parallel-size"), ("1",)),
     "--distributed-executor-backend": ("mp", "uni"),
     "--cpu-offload-gb": ("0", "0.0"),
@@ -62,9 +68,9 @@ ONLY_AT = {
 }
 # The flags of each feature that Eightfold lacks.
 LACKING = {
-    "data parallelism": _names(
+    "replicas across machines": _names(
         "data-parallel-size-local data-parallel-address data-parallel-rank data-parallel-rpc-port "
-        "data-parallel-backend"
+        "data-parallel-start-rank data-parallel-hybrid-lb data-parallel-external-lb"
     ),
     "expert load balancing": _names("enable-eplb eplb-config"),
     "moving the KV cache elsewhere": _names(

@@ -2,7 +2,7 @@
 
 import hashlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ from eightfold.checkpoint.adapter import Adapter
 from eightfold.config.engine_options import EngineOptions
 from eightfold.config.lora_request import LoRARequest
 from eightfold.config.sampling_params import SamplingParams
+from eightfold.console import notice
 from eightfold.dispatch.hardware.cards import announce_device, find_device
 from eightfold.engine.checked_params import CheckedParams
 from eightfold.engine.completion import Completion, make_completions
@@ -40,9 +41,19 @@ class Engine:
 
     A machine whose node_rank is above 0 takes no requests. There, the constructor runs that machine's ranks
     until the first machine's engine closes, and then exits the program.
+
+    Replicas differ in `random_stream`, or they would all draw the same samples for requests without a seed.
+    `on_trials_done` is called once the verdicts are in the cache, before the weights load.
     """
 
-    def __init__(self, options: EngineOptions) -> None:
+    def __init__(
+        self,
+        options: EngineOptions,
+        random_stream: int = 0,
+        on_trials_done: Callable[[], object] | None = None,
+    ) -> None:
+        if options.data_parallel_size > 1:
+            options = _first_replica_only(options)
         if options.node_rank > 0:
             follow(options)
             raise SystemExit(0)
@@ -57,7 +68,9 @@ class Engine:
             self._control = start_control_plane(spec, options)
             weakref.finalize(self, self._control.close)
             try:
-                self.runner, self.plan, self.limits = start(spec, options, self._control)
+                self.runner, self.plan, self.limits = start(
+                    spec, options, self._control, random_stream, on_trials_done
+                )
             except BaseException as error:
                 self._control.abort(error)
                 raise
@@ -241,3 +254,12 @@ class Engine:
         unfinished.remove(completion)
         if not unfinished:
             del self._by_request[completion.request_id]
+
+
+def _first_replica_only(options: EngineOptions) -> EngineOptions:
+    notice(
+        f"data_parallel_size={options.data_parallel_size} has no effect here: one engine runs, on the first "
+        "replica's devices. `eightfold serve` and AsyncLLM run replicas. To put this engine on more GPUs, "
+        "use tensor_parallel_size."
+    )
+    return options.for_one_replica(options.device.split(",")[: options.tensor_parallel_size])

@@ -11,14 +11,14 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 import eightfold
-from eightfold.api.engine_client import EngineClient, EngineStoppedError
+from eightfold.api.engine_client import EngineClient, EngineStoppedError, ReplicaLostError
 from eightfold.errors import RequestError
 from eightfold.server.admission import EngineQuotas, TokenizerThreads
 from eightfold.server.anthropic.messages import count_tokens, read_messages
 from eightfold.server.anthropic.messages_body import CountTokensBody, MessagesBody
 from eightfold.server.errors import APIError
 from eightfold.server.json_reply import Sender, error_response, json_response
-from eightfold.server.metrics import Metrics, scrape
+from eightfold.server.metrics import ServerMetrics, scrape
 from eightfold.server.middleware import RequestGuard
 from eightfold.server.openai.chat import read_chat
 from eightfold.server.openai.completions import read_completion
@@ -33,7 +33,7 @@ BodyT = TypeVar("BodyT", bound=Body)
 Result = TypeVar("Result")
 
 
-def make_app(model: ServedModel, llm: EngineClient, metrics: Metrics) -> FastAPI:
+def make_app(model: ServedModel, llm: EngineClient, metrics: ServerMetrics) -> FastAPI:
     options = model.options
     state = ServerState(llm, metrics, EngineQuotas(options.max_num_queued_reqs), Sender())
     tokenizer_threads = TokenizerThreads()
@@ -42,7 +42,7 @@ def make_app(model: ServedModel, llm: EngineClient, metrics: Metrics) -> FastAPI
     if options.allowed_origins:  # outside the guard, because a browser's preflight request has no key
         origins = options.allowed_origins
         app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
-    for kind in (APIError, RequestError, EngineStoppedError, HTTPException, Exception):
+    for kind in (APIError, RequestError, EngineStoppedError, ReplicaLostError, HTTPException, Exception):
         app.add_exception_handler(kind, _handle_error)
 
     async def read(
@@ -106,7 +106,9 @@ def make_app(model: ServedModel, llm: EngineClient, metrics: Metrics) -> FastAPI
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         llm.require_alive()
-        return Response()
+        replicas = [{"state": replica.state, "restarts": replica.restarts} for replica in llm.replicas]
+        all_serve = all(replica.state == "serving" for replica in llm.replicas)
+        return json_response({"status": "ok" if all_serve else "degraded", "replicas": replicas})
 
     @app.get("/version")
     async def version() -> Response:

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from eightfold.api.engine_client import EngineStoppedError
+from eightfold.api.engine_client import EngineStoppedError, ReplicaLostError
 from eightfold.console import log
 from eightfold.errors import ModelError, RequestError
 
@@ -50,7 +50,7 @@ class APIError(Exception):
             return APIError(500, str(error))
         if isinstance(error, RequestError):
             return APIError(400, str(error), error.param)
-        if isinstance(error, EngineStoppedError):
+        if isinstance(error, EngineStoppedError | ReplicaLostError):
             return APIError(503, str(error))
         log.error("A request failed.", exc_info=error)
         return APIError(500, "The server failed on this request. Its log has the cause.")

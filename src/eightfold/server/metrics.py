@@ -76,11 +76,12 @@ class _WithOlderNames(Collector):
 
 
 class Metrics:
-    def __init__(self, model: str, engine_info: EngineInfo) -> None:
+    """One replica's metrics, which has its index as their `engine` label."""
+
+    def __init__(self, model: str, engine_info: EngineInfo, replica: int = 0) -> None:
         registry = CollectorRegistry()
         self.registry = registry
-        ProcessCollector(registry=registry)
-        labels = {"model_name": model, "engine": "0"}
+        labels = {"model_name": model, "engine": str(replica)}
 
         def make(kind: type[Metric], name: str, meaning: str, **rest: Any) -> Metric:
             return kind(f"vllm:{name}", meaning, list(labels), registry=registry, **rest).labels(**labels)
@@ -125,7 +126,7 @@ class Metrics:
         self.ended = {
             reason: ended.labels(*labels.values(), reason) for reason in ("stop", "length", "abort", "error")
         }
-        cache = {"block_size": engine_info.page_size, "num_gpu_blocks": engine_info.pages, "engine": 0}
+        cache = {"block_size": engine_info.page_size, "num_gpu_blocks": engine_info.pages, "engine": replica}
         cache_info = Gauge("vllm:cache_config_info", "The KV cache.", list(cache), registry=registry)
         cache_info.labels(**cache).set(1)
 
@@ -157,6 +158,30 @@ class Metrics:
         if submission.params.max_tokens:
             self.asked_tokens.observe(submission.params.max_tokens)
         return RequestStats(self, submission, arrived)
+
+
+class ServerMetrics:
+    """Every replica's metrics, and those of the server's process, in one registry."""
+
+    def __init__(self, model: str, engine_infos: list[EngineInfo]) -> None:
+        self.replicas = [Metrics(model, info, replica) for replica, info in enumerate(engine_infos)]
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.registry.register(self)
+
+    def set_stats(self, replica: int, stats: SchedulerStats) -> None:
+        self.replicas[replica].set_stats(stats)
+
+    def collect(self) -> Iterator[Family]:
+        """Prometheus takes each name only once, so the replicas' samples are joined under it."""
+        families: dict[str, Family] = {}
+        for metrics in self.replicas:
+            for family in metrics.registry.collect():
+                if family.name in families:
+                    families[family.name].samples += family.samples
+                else:
+                    families[family.name] = family
+        yield from families.values()
 
 
 @dataclass

@@ -12,7 +12,7 @@ from eightfold.server import limits
 from eightfold.server.admission import EngineQuotas
 from eightfold.server.errors import APIError
 from eightfold.server.json_reply import Sender
-from eightfold.server.metrics import Metrics
+from eightfold.server.metrics import ServerMetrics
 from eightfold.server.writer import STREAM_HEADERS, Writer
 
 _STREAM_HEADERS = [(name.encode(), value.encode()) for name, value in STREAM_HEADERS.items()]
@@ -22,7 +22,7 @@ class ServerState(NamedTuple):
     """What all responses share."""
 
     llm: EngineClient
-    metrics: Metrics
+    metrics: ServerMetrics
     quotas: EngineQuotas
     sender: Sender
 
@@ -41,9 +41,6 @@ class GenerationResponse(Response):
         submission = self._writer.submission
         with ExitStack() as while_generating:
             while_generating.enter_context(quotas.hold(submission))
-            llm.require_alive()  # a request that cannot start is not counted in the metrics
-            stats = metrics.request_stats(submission, self._arrived)
-            while_generating.callback(stats.close, "abort")
 
             def on_delta(delta: Delta) -> None:
                 stats.add(delta)
@@ -51,6 +48,8 @@ class GenerationResponse(Response):
                     while_generating.close()
 
             with llm.submit(submission, limits.MAX_UNSENT_ENTRIES, on_delta) as stream:
+                stats = metrics.replicas[stream.replica].request_stats(submission, self._arrived)
+                while_generating.callback(stats.close, "abort")
                 if self._writer.stream:
                     await self._send_events(stream, send)
                 else:

@@ -19,7 +19,7 @@ from eightfold.errors import EightfoldError, one_line
 from eightfold.log_streams import never_block_on_output
 from eightfold.server.connections import BACKLOG, Connection, listen
 from eightfold.server.limits import KEEP_ALIVE_SECONDS
-from eightfold.server.metrics import Metrics
+from eightfold.server.metrics import ServerMetrics
 from eightfold.server.options import ServerOptions
 
 _LINGER_SECONDS = 2  # for clients and health checks to see the 503, once the engine stops taking requests
@@ -83,7 +83,7 @@ async def _serve(
     from eightfold.server.served_model import ServedModel
 
     model = ServedModel(model_path, options, engine_info)
-    metrics = Metrics(model.names[0], engine_info)
+    metrics = ServerMetrics(model.names[0], [replica.info for replica in llm.replicas])
     config = uvicorn.Config(
         make_app(model, llm, metrics),
         lifespan="off",

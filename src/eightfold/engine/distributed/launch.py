@@ -111,19 +111,39 @@ def _rendezvous(options: EngineOptions) -> Rendezvous:
 
 
 def local_devices(options: EngineOptions, first: Device) -> list[str]:
-    """The name of the device for each of this machine's ranks."""
-    count = options.tensor_parallel_size // options.nnodes
+    """The name of the device for each of this machine's ranks, replica by replica."""
+    count = options.data_parallel_size * options.tensor_parallel_size // options.nnodes
     if "," in options.device:
         return [str(find_device(name).torch) for name in options.device.split(",")]
     if first.index is None:
         return [first.arch] * count
     present = torch.cuda.device_count()
     if first.index + count > present:
+        sizes = f"tensor_parallel_size={options.tensor_parallel_size}"
+        remedy = "Lower it, or add machines with --nnodes."
+        if options.data_parallel_size > 1:
+            sizes = f"data_parallel_size={options.data_parallel_size} with {sizes}"
+            remedy = "Lower it, or let replicas share a GPU, as in --device cuda:0,cuda:0."
         raise EightfoldError(
-            f"tensor_parallel_size={options.tensor_parallel_size} needs {count} GPUs on this machine, from "
-            f"cuda:{first.index} on, but PyTorch sees {present}. Lower it, or add machines with --nnodes."
+            f"{sizes} needs {count} GPUs on this machine, from cuda:{first.index} on, but PyTorch sees "
+            f"{present}. {remedy}"
         )
     return [f"cuda:{first.index + offset}" for offset in range(count)]
+
+
+def replica_options(options: EngineOptions, replica: int) -> EngineOptions:
+    """One replica's options: its own devices, and its share of the memory of a GPU that others use too."""
+    if options.data_parallel_size == 1:
+        return options
+    first = find_device(options.first_device)
+    devices = local_devices(options, first)
+    if not first.is_gpu:
+        return options.for_one_replica(devices[:1])
+    ranks = options.tensor_parallel_size
+    own = devices[replica * ranks : (replica + 1) * ranks]
+    share = min(own.count(device) / devices.count(device) for device in own)
+    utilization = options.gpu_memory_utilization * share
+    return replace(options.for_one_replica(own), gpu_memory_utilization=utilization)
 
 
 def _start_ranks(

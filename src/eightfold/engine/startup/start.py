@@ -7,6 +7,7 @@
    sets a kernel aside, settle the plan and do this step again.
 """
 
+from collections.abc import Callable
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -38,7 +39,14 @@ class Started(NamedTuple):
     limits: Limits
 
 
-def start(spec: ModelSpec, options: EngineOptions, control: ControlPlane) -> Started:
+def start(
+    spec: ModelSpec,
+    options: EngineOptions,
+    control: ControlPlane,
+    random_stream: int = 0,
+    on_trials_done: Callable[[], object] | None = None,
+) -> Started:
+    sampling_seed = options.seed + random_stream * 2**64
     spec = replace(spec, group=control.group)
     # Tuned winners differ between machines, and would make their ranks bind different kernels.
     plan = new_plan(options, spec.device, tuned=options.nnodes == 1)
@@ -47,6 +55,8 @@ def start(spec: ModelSpec, options: EngineOptions, control: ControlPlane) -> Sta
     model = _declare(spec, options, limits, budget)
     # Before the weights load, while the trials have the memory to themselves.
     _settle_on_all_ranks(plan, model, limits, control)
+    if on_trials_done:
+        on_trials_done()
     budget.count_free()
     budget.require_fit(model, limits, spec.could_be_quantized)
     contexts = control.exchange(budget.largest_possible_context(model, limits))
@@ -62,7 +72,7 @@ def start(spec: ModelSpec, options: EngineOptions, control: ControlPlane) -> Sta
         with progress(title, len(model.blocks) + 1, show=control.group.rank == 0) as advance:
             model.load(limits.context, advance)
         control.exchange("loaded")  # waits for the slowest rank
-        return _build_runner_until_canary_passes(model, plan, limits, budget, options.seed, graphs, control)
+        return _build_runner_until_canary_passes(model, plan, limits, budget, sampling_seed, graphs, control)
     except torch.OutOfMemoryError as error:
         raise EightfoldError(
             f"{spec.device.name} ran out of memory at start-up, with {gib(model.size)} of weights. Try a "
