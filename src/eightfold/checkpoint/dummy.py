@@ -36,11 +36,11 @@ class DummyWeights(WeightSource):
         super().__init__(scheme, device, dtype, quantize_at_load, group)
         self._seed = seed
 
-    def has(self, name: str) -> bool:
-        return False
+    def has(self, name: str, usually: bool = False) -> bool:
+        return usually
 
-    def integers(self, name: str, count: int) -> Callable[[], Tensor]:
-        return lambda: torch.zeros(count, dtype=torch.int64)
+    def integers(self, name: str, count: int) -> Tensor:
+        return torch.zeros(count, dtype=torch.int64)
 
     def cache_scales(self, modules: AttentionModules, kv_heads: int) -> Callable[[], Tensor]:
         key_scale = 0.017

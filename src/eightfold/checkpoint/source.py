@@ -173,12 +173,12 @@ class WeightSource(ABC):
         return weight
 
     @abstractmethod
-    def has(self, name: str) -> bool:
-        """Whether an optional tensor is stored."""
+    def has(self, name: str, usually: bool = False) -> bool:
+        """Whether an optional tensor is stored. Dummy weights have it if such checkpoints `usually` do."""
 
     @abstractmethod
-    def integers(self, name: str, count: int) -> Callable[[], Tensor]:
-        """Declares a vector of integers. Calling the result reads it, as int64 on the host."""
+    def integers(self, name: str, count: int) -> Tensor:
+        """Reads a small vector of integers at once, as int64 on the host."""
 
     @abstractmethod
     def cache_scales(self, modules: AttentionModules, kv_heads: int) -> Callable[[], Tensor | None]:

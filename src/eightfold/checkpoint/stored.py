@@ -55,12 +55,12 @@ class StoredWeights(WeightSource):
         self._files = files
         self._attention_names: set[str] = set()
 
-    def has(self, name: str) -> bool:
+    def has(self, name: str, usually: bool = False) -> bool:
         return name in self._files.headers
 
-    def integers(self, name: str, count: int) -> Callable[[], Tensor]:
+    def integers(self, name: str, count: int) -> Tensor:
         self._files.claim(name, ("I64", "I32"), (count,))
-        return lambda: self._files.read(name).to(torch.int64, copy=True)
+        return self._files.read(name).to(torch.int64, copy=True)
 
     def cache_scales(self, modules: AttentionModules, kv_heads: int) -> Callable[[], Tensor | None]:
         self._attention_names.add(modules.attention)
@@ -300,7 +300,7 @@ class StoredLayout(StoredWeights):
     """A checkpoint's sizes and formats, for a model that is planned but never loaded.
 
     It reads only the headers, and skips the checks that read scales. A 4-bit weight's block size and
-    table are in no header, so those few bytes are read.
+    table are in no header, so those few bytes are read. So is a draft's map of tokens.
     """
 
     def _require_zero(self, name: str) -> None:

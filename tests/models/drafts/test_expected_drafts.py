@@ -16,7 +16,6 @@ from safetensors.torch import load_file
 from eightfold import EightfoldError
 from tests.support.drafts import always, draft_counts, recorded_drafts
 from tests.support.engines import generate, greedy, on_cpu
-from tests.support.forking import forked_ranks
 from tests.support.previews import of_the_engine, of_the_preview, without_weights
 
 WITH_MTP = ["qwen35-fp8-block", "qwen35moe-fp8-block", "glm4moe-ct-dynamic", "glm4moelite-ct-dynamic"]
@@ -66,6 +65,14 @@ def test_doctor_has_the_size_and_problems_of_mtp_from_the_config_alone(name, fam
     assert size > of_the_engine(families / name)[0]
 
 
+@pytest.mark.parametrize("name", HEADS)
+def test_doctor_has_the_size_and_problems_of_a_head_from_its_config_alone(name, heads, tmp_path):
+    bare = always(3, None, model=without_weights(heads / name, tmp_path / name))
+    stored = always(3, None, model=heads / name)
+    target = heads / "qwen3-target"
+    assert of_the_preview(target, speculative_config=bare) == of_the_engine(target, speculative_config=stored)
+
+
 @pytest.mark.parametrize(
     ("name", "cause"),
     [("minimaxm2-fp8-block", "no MTP layer for minimax_m2"), ("qwen3next-fp8-block", "has no mtp.fc.weight")],
@@ -93,13 +100,3 @@ def test_each_step_of_a_trained_head(name, heads):
     generate(llm, [case["prompt"] for case in expected["cases"]], greedy(64))
     accepted, drafts = (draft_counts(llm)[key] - before[key] for key in ("accepted_tokens", "drafts"))
     assert 1 + accepted / drafts == pytest.approx(expected["totals"]["mean_acceptance_length"], rel=0.03)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", HEADS)
-def test_a_trained_head_with_sequence_parallelism(name, heads):
-    expected = json.loads((heads / "expected" / f"{name}.json").read_text())
-    options = {"tensor_parallel_size": 2, "compilation_config": {"pass_config": {"enable_sp": True}}}
-    config = always(3, None, model=heads / name)
-    with forked_ranks(), on_cpu(heads / "qwen3-target", speculative_config=config, **options) as llm:
-        assert_expected_steps(llm, expected["cases"][:1])

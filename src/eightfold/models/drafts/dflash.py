@@ -44,7 +44,6 @@ class DFlashConfig(NamedTuple):
     mask_token: int
     causal: tuple[bool, ...]  # for each layer: a row of the block does not see the rows after it
     sample_from_anchor: bool  # a row predicts the next position, and not its own
-    scaled_embedding: bool  # a borrowed embedding keeps the target's scale, if it has one
 
 
 def read_dflash_config(config: Fields, target: ModelConfig, context: int) -> DFlashConfig:
@@ -72,7 +71,7 @@ def read_dflash_config(config: Fields, target: ModelConfig, context: int) -> DFl
         block = options.count("block_size")
         head = head._replace(default_drafts=block if sample_from_anchor else block - 1)
     taps = checked_taps(taps, target)
-    return DFlashConfig(head, taps, mask_token, causal, sample_from_anchor, not is_speculators(config))
+    return DFlashConfig(head, taps, mask_token, causal, sample_from_anchor)
 
 
 def _spread_over(target_layers: int, count: int) -> list[int]:
@@ -102,8 +101,8 @@ class DFlashProposer(Proposer):
             self._blocks.append(llama.build_block(parts))
         self._norm = AddNorm(source, "norm", hidden, model.norm_eps)
         self._embedding = DraftEmbedding(target)
-        self._embedding.declare_own(source, model.vocabulary, hidden)
-        self._head = DraftHead.declare(target, source, config.head.head_width, model.vocabulary, hidden)
+        self._embedding.declare_own(source, config.head, usually_stored=False)
+        self._head = DraftHead.declare(target, source, config.head, usually_stored=False)
         source.finish(is_unused)
         self.mixers = [block.mixer for block in self._blocks]
         self.size = source.size + self._head.size
@@ -162,7 +161,8 @@ class DFlashProposer(Proposer):
 
     def _pass_nodes(self, bucket: Bucket) -> list[Node]:
         """The value "steps" has a step with a causal mask under True, and one without under False."""
-        nodes = self._embedding.nodes(scaled=self._config.scaled_embedding)
+        # `speculators` trains on the embedding's rows, without the scale that Gemma gives them.
+        nodes = self._embedding.nodes(scaled=not self._config.head.is_speculators)
         for block, causal in zip(self._blocks, self._config.causal, strict=True):
             nodes.append(Call(itemgetter(causal), ("steps",), ("step",)))
             nodes += block.nodes(StepKind(bucket, Phase.VERIFY, bucket), self._communication)

@@ -23,7 +23,8 @@ class ModelProposer(Proposer):
 
     def __init__(self, config: ModelConfig, target: Decoder, source: WeightSource) -> None:
         self._model = Decoder(config, source, target.fp8_cache, ParallelConfig(target.parallel.experts))
-        self._head = DraftHead(target, self._model.lm_head, config.vocabulary)
+        head, _ = self._model.lm_head.for_draft(fp8=False)
+        self._head = DraftHead(target, head, torch.arange(config.vocabulary))
         self._has_fewer_tokens = config.vocabulary < target.config.vocabulary
         self.mixers = [block.mixer for block in self._model.blocks]
         self.size = self._model.size
@@ -34,7 +35,7 @@ class ModelProposer(Proposer):
 
     def load(self, context: int) -> None:
         self._model.load(context, advance=lambda _: None)
-        self._head.load_token_map()
+        self._head.load()
 
     def allocate(self, slots: int, max_tokens: int, context: int) -> None:
         self._observed = torch.zeros(max_tokens, dtype=torch.int32, device=self._model.device.torch)

@@ -99,8 +99,8 @@ class Eagle3Proposer(ShiftedProposer):
         ]
         norm = AddNorm(source, "norm", hidden, model.norm_eps)
         embedding = DraftEmbedding(target)
-        embedding.declare_own(source, model.vocabulary, hidden)
-        head = DraftHead.declare(target, source, config.head.head_width, model.vocabulary, hidden)
+        embedding.declare_own(source, config.head, usually_stored=config.head.is_speculators)
+        head = DraftHead.declare(target, source, config.head, usually_stored=True)
         source.finish(is_unused)
         fed_back = "normed" if config.norm_output else "residual"
         super().__init__(source, hidden, embedding, blocks, norm, head, fed_back)

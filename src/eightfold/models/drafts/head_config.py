@@ -20,6 +20,7 @@ class HeadConfig(NamedTuple):
     head_width: int  # the tokens that it can draft
     sliding: tuple[bool, ...]  # for each layer, even if the context is too short to fill its window
     default_drafts: int | None
+    is_speculators: bool
 
 
 def is_speculators(config: Fields) -> bool:
@@ -55,7 +56,7 @@ def read_head_config(config: Fields, target: ModelConfig, context: int, qk_norm:
     if head_width > model.vocabulary:
         raise EightfoldError(f"draft_vocab_size ({head_width}) exceeds vocab_size ({model.vocabulary}).")
     model = replace(model, layers=windowed).for_context(context)
-    return HeadConfig(model, head_width, sliding, _default_drafts(config))
+    return HeadConfig(model, head_width, sliding, _default_drafts(config), is_speculators(config))
 
 
 def checked_taps(taps: list[int], target: ModelConfig) -> list[int]:

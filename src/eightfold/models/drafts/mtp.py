@@ -77,7 +77,8 @@ class MTPProposer(ShiftedProposer):
         norm = AddNorm(source, f"{prefix}.{layout.norm}", hidden, config.norm_eps, config.zero_centered_norms)
         needed = re.compile(rf"{re.escape(prefix)}\.(?!{'|'.join(layout.unused)})")
         source.finish(lambda name: not needed.match(name))
-        super().__init__(source, hidden, DraftEmbedding(target), [block], norm, DraftHead(target), "normed")
+        head = DraftHead.borrowed(target)
+        super().__init__(source, hidden, DraftEmbedding(target), [block], norm, head, "normed")
 
     def load(self, context: int) -> None:
         super().load(context)

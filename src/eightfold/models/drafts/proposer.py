@@ -3,6 +3,9 @@
 In every step, `observe` follows the target's forward pass, and `propose` follows sampling. Both are captured
 in CUDA graphs and run on every rank, so neither may read a tensor on the host. Whatever the first leaves for
 the second must be in a buffer from `allocate`.
+
+Kernels may start early, and read a step's inputs before they wait. So a pass over a step that `propose` has
+made must begin with the embedding, which does not start early.
 """
 
 from abc import ABC, abstractmethod

@@ -1,6 +1,6 @@
 """A draft's two ends: from the target's token ids to embeddings, and from hidden states back to such ids."""
 
-from collections.abc import Callable
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from eightfold.kernels.sampling.op import ARGMAX, LogitsProblem
 from eightfold.layers.embedding import Embedding, LMHead
 from eightfold.models.communication import AllReduce
 from eightfold.models.decoder import Decoder
+from eightfold.models.drafts.head_config import HeadConfig
 from eightfold.models.drafts.proposer import NO_DRAFT
 
 _EMBEDDING = "embed_tokens"
@@ -36,9 +37,11 @@ class DraftEmbedding:
         self._group = target.group
         self._narrowing: list[Node] = []
 
-    def declare_own(self, source: WeightSource, vocabulary: int, hidden: int) -> None:
+    def declare_own(self, source: WeightSource, config: HeadConfig, usually_stored: bool) -> None:
         """If the draft stores one, or must since the target's has another width."""
-        if not source.has(f"{_EMBEDDING}.weight") and hidden == self._target.config.hidden:
+        vocabulary = config.model.vocabulary
+        hidden = config.model.hidden
+        if hidden == self._target.config.hidden and not source.has(f"{_EMBEDDING}.weight", usually_stored):
             return
         self._own = Embedding(source, _EMBEDDING, vocabulary, hidden)
         self._group = source.group
@@ -56,31 +59,45 @@ class DraftEmbedding:
 
 
 class DraftHead:
-    """Makes greedy drafts. It has the target's LM head, unless it is given a `head` of `width` tokens."""
+    """Makes greedy drafts. `size` is that of weights which no source has counted."""
 
-    def __init__(self, target: Decoder, head: LMHead | None = None, width: int | None = None) -> None:
-        self.size = 0  # of weights that no source has counted
-        if head is None:
-            # Reading the head is most of a pass, and rounding it only changes a few drafts.
-            head, self.size = target.lm_head.for_draft(fp8=target.device.runs_triton)
+    def __init__(self, target: Decoder, head: LMHead, token_ids: Tensor, size: int = 0) -> None:
+        """`token_ids`, on the host, has the token that each of the head's logits stands for."""
+        self.size = size
         self._head = head
-        self._target = target
-        self._problem = LogitsProblem(dtype=target.dtype, width=width or target.config.vocabulary)
-        self._read_offsets: Callable[[], Tensor] | None = None
-        self._target_ids: Tensor | None = None
+        self._device = target.device.torch
+        self._problem = LogitsProblem(dtype=target.dtype, width=len(token_ids))
+        in_target = token_ids.masked_fill(token_ids >= target.config.vocabulary, NO_DRAFT)
+        self._token_map = None
+        if not torch.equal(in_target, torch.arange(len(token_ids))):
+            # A failed argmax is -1, and so takes the last entry.
+            self._token_map = torch.cat([in_target, torch.tensor([NO_DRAFT])]).int()
 
-    @staticmethod
-    def declare(
-        target: Decoder, source: WeightSource, width: int, vocabulary: int, hidden: int
-    ) -> "DraftHead":
-        """A head that may be stored with the draft. One of less than the `vocabulary` has a map to it."""
-        fits = width == vocabulary and hidden == target.config.hidden
-        if fits and not source.has(f"{_HEAD}.weight"):
-            return DraftHead(target)
-        head = DraftHead(target, LMHead(source, _HEAD, width, hidden, tied_to=None), width)
-        if width != vocabulary or source.has(_OFFSETS):
-            head._read_offsets = source.integers(_OFFSETS, width)
-        return head
+    @classmethod
+    def borrowed(cls, target: Decoder) -> Self:
+        """Reading the head is most of a pass, so on a GPU it gets an FP8 copy. That changes few drafts."""
+        head, size = target.lm_head.for_draft(fp8=target.device.runs_triton)
+        return cls(target, head, torch.arange(target.config.vocabulary), size)
+
+    @classmethod
+    def declare(cls, target: Decoder, source: WeightSource, config: HeadConfig, usually_stored: bool) -> Self:
+        """The draft's own if it stores one, or must since the target's has another shape."""
+        width = config.head_width
+        vocabulary = config.model.vocabulary
+        hidden = config.model.hidden
+        could_borrow = width == vocabulary and hidden == target.config.hidden
+        if could_borrow and not source.has(f"{_HEAD}.weight", usually_stored):
+            return cls.borrowed(target)
+        head = LMHead(source, _HEAD, width, hidden, tied_to=None)
+        token_ids = torch.arange(width)
+        if width < vocabulary or source.has(_OFFSETS):
+            token_ids += source.integers(_OFFSETS, width)
+        if token_ids.min() < 0 or token_ids.max() >= vocabulary:
+            raise EightfoldError(
+                f"{_OFFSETS!r} gives tokens from {token_ids.min()} to {token_ids.max()}, but the vocabulary "
+                f"has {vocabulary}. It should hold offsets: token = index + {_OFFSETS}[index]."
+            )
+        return cls(target, head, token_ids)
 
     def bind(self, plan: Plan, max_rows: int) -> None:
         self._head.bind(plan, buckets_up_to(max_rows))
@@ -88,27 +105,10 @@ class DraftHead:
 
     def load(self) -> None:
         self._head.load()
-        self.load_token_map()
-
-    def load_token_map(self) -> None:
-        """All that is left to do if the LM head is loaded already."""
-        width = self._problem.width
-        vocabulary = self._target.config.vocabulary
-        if self._read_offsets is None and width <= vocabulary:
-            return
-        ids = torch.arange(width)
-        if self._read_offsets:
-            ids += self._read_offsets()
-            if ids.min() < 0 or ids.max() >= max(vocabulary, width):
-                raise EightfoldError(
-                    f"The draft's {_OFFSETS!r} gives tokens from {ids.min()} to {ids.max()}, but the model's "
-                    f"vocabulary has {vocabulary}. It should hold offsets: token = index + {_OFFSETS}[index]."
-                )
-        ids[ids >= vocabulary] = NO_DRAFT  # the draft's padding
-        # A failed argmax is -1, and so takes the last entry.
-        self._target_ids = torch.cat([ids, torch.tensor([NO_DRAFT])]).int().to(self._target.device.torch)
+        if self._token_map is not None:
+            self._token_map = self._token_map.to(self._device)
 
     def __call__(self, normed: Tensor) -> Tensor:
         """int32 [rows]: each row's likeliest token, in the target's vocabulary."""
         best: Tensor = self._argmax.run(self._head(normed))
-        return best if self._target_ids is None else self._target_ids[best]
+        return best if self._token_map is None else self._token_map[best]
