@@ -121,8 +121,8 @@ def test_a_bad_request_raises_and_harms_no_other(engine, tiny, arguments, messag
 def test_a_death_between_two_event_loops_is_noticed(tiny):
     with start(tiny, skip_tokenizer_init=True) as engine:
         asyncio.run(engine.check_health())
-        psutil.Process(engine._client._process.pid).kill()
-        wait_for(lambda: not engine._client._listener.is_alive())
+        psutil.Process(engine._client.replicas[0].process.pid).kill()
+        wait_for(lambda: not engine._client.replicas[0]._listener.is_alive())
         with pytest.raises(EngineDeadError, match="signal 9"):
             asyncio.run(collect(engine.generate(PROMPT, greedy(1), "a")))
         assert engine.errored and not engine.is_running
@@ -134,7 +134,7 @@ def test_shutdown_fails_running_requests_and_ends_the_process(tiny):
         outputs = engine.generate(PROMPT, ENDLESS, "a")
         await anext(outputs)
         engine.shutdown()
-        assert not psutil.pid_exists(engine._client._process.pid)
+        assert not psutil.pid_exists(engine._client.replicas[0].process.pid)
         for request in (outputs, engine.generate(PROMPT, greedy(1), "b")):
             with pytest.raises(EightfoldError, match="shut down"):
                 await collect(request)
