@@ -45,6 +45,7 @@ def test_ngram_sizes_default_as_in_vllm(given, sizes):
         ({"prompt_lookup_min": 4, "prompt_lookup_max": 3}, "at most prompt_lookup_max"),
         ({"num_speculative_tokens_per_batch_size": [[1, 8, 3], [8, 9, 1]]}, "do not overlap"),
         ({"num_speculative_tokens_per_batch_size": [1, 8, 3]}, "first batch size"),
+        ({"num_speculative_tokens_per_batch_size": [[1, 256, 0]]}, "no drafts at any batch size"),
         ({"rejection_sample_method": "fly"}, "one of standard, block, synthetic"),
         (SYNTHETIC, "exactly one of"),
         ({"synthetic_acceptance_length": 2}, "exactly one of"),

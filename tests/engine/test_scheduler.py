@@ -131,7 +131,7 @@ class Simulation:
             if chunk.samples:
                 results[sequence] = chunk.drafts, text[len(known) :]
                 room = len(sequence.tables[0].pages) * PAGE
-                assert not sequence.drafts or len(text) + sequence.drafts <= min(room, LONGEST)
+                assert not sequence.held_drafts or len(text) + sequence.held_drafts <= min(room, LONGEST)
         assert len({chunk.sequence.slot for chunk in chunks}) == len(chunks)
         for group, kind in enumerate(self.kinds):
             if kind == STATE:

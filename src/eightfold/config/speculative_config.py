@@ -126,8 +126,14 @@ class SpeculativeConfig:
         return [min(max(accepted - index, 0), 1) for index in range(self.most_drafts)]
 
     def _check_batch_ranges(self) -> None:
+        ranges = self.num_speculative_tokens_per_batch_size or []
+        if ranges and not any(length for _, _, length in ranges):
+            raise EightfoldError(
+                "num_speculative_tokens_per_batch_size has no drafts at any batch size. "
+                "To turn speculation off, leave out speculative_config."
+            )
         last_so_far = 0
-        for first, last, _ in sorted(self.num_speculative_tokens_per_batch_size or ()):
+        for first, last, _ in sorted(ranges):
             if not last_so_far < first <= last:
                 raise invalid(
                     "num_speculative_tokens_per_batch_size",

@@ -103,19 +103,22 @@ class Scheduler:
         if not sequences:
             policy.record_idle()
             return chunks
-        verified = None
-        if all(chunk.samples and chunk.stop == chunk.start + 1 for chunk in chunks):
-            held = min(sequence.drafts for sequence in sequences)
-            verified = self._longest_that_fits(sequences, policy.lengths(len(sequences), held))
-            chunks = [self._add_drafts(chunk, verified, policy) for chunk in chunks] if verified else chunks
+        batch = len(sequences)
+        only_decodes = all(chunk.samples and chunk.stop == chunk.start + 1 for chunk in chunks)
+        drafts_to_verify = 0
+        if only_decodes:
+            most = min(sequence.held_drafts for sequence in sequences)
+            drafts_to_verify = self._longest_that_fits(sequences, policy.draft_lengths(batch, most))
+        if drafts_to_verify:
+            chunks = [self._add_drafts(chunk, drafts_to_verify, policy) for chunk in chunks]
 
-        # Only a step without prefill verifies drafts, and an unfinished prefill goes on in the next step.
-        wanted = policy.choose(len(sequences)) if len(sequences) == len(chunks) else 0
+        # An unfinished prefill goes on in the next step, which then cannot verify drafts.
+        most = policy.choose(batch) if batch == len(chunks) else 0
         # A proposer also runs the newest token, which comes before its drafts.
-        drafted = self._longest_that_fits(sequences, policy.lengths(len(sequences), wanted), extra=1)
+        drafts_to_make = self._longest_that_fits(sequences, policy.draft_lengths(batch, most), extra=1)
         for sequence in sequences:
-            sequence.drafts = drafted
-        policy.record_step(len(sequences), verified, drafted)
+            sequence.held_drafts = drafts_to_make
+        policy.record_step(batch, drafts_to_verify if only_decodes else None, drafts_to_make)
         return chunks
 
     def _longest_that_fits(self, sequences: list[Sequence], lengths: list[int], extra: int = 0) -> int:
@@ -186,7 +189,8 @@ class Scheduler:
         del self.waiting[sequence]
         sequence.slot = self._free_slots.pop()
         sequence.settings_sent = False
-        sequence.drafts = 0
+        sequence.tokens_sent = False
+        sequence.held_drafts = 0
         self.running.append(sequence)
         return True
 

@@ -47,9 +47,10 @@ class Sequence:
     pending: int = 0  # tokens that launched steps will sample, whose ids only the device knows yet
     computed: int = 0  # tokens whose keys and values are in the cache, or will be when launched steps end
     unconfirmed: int = 0  # how many such drafts there are
-    drafts: int = 0  # that its slot holds for its next step
+    held_drafts: int = 0  # that its slot holds for its next step
     slot: int = 0  # while it runs: its row in the device's tables
     settings_sent: bool = False  # whether that slot has its sampling settings
+    tokens_sent: bool = False  # whether the proposer of drafts has its tokens, for that slot
     cached_tokens: int | None = None  # prompt tokens that came from the prefix cache
     admitted: float | None = None  # when it first ran, by the monotonic clock
     arrival: int = 0  # how many sequences came before it

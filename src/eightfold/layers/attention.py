@@ -221,7 +221,8 @@ class Attention:
         )
         gate_problem = GateProblem(dtype=self._shape.dtype, width=self._shape.heads * self._shape.head_size)
         gate = Stage(SIGMOID_MUL, gate_problem, ("attended", "gates"), ("attended",))
-        # A verified row reads its neighbours' new keys, so one kernel cannot both write and read them.
+        # This blocks the `rope_attention` fusion. A verified row reads its neighbours' new keys, so they must
+        # all be in the cache before attention starts.
         keep_apart = Call(lambda q: q, ("q",), ("q",))
         return [
             *self._rope_nodes(),

@@ -1,5 +1,7 @@
 """With drafts of which many are accepted and many rejected, the output is still the target's."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ from tests.support.adapters import write_adapter
 from tests.support.drafts import always, draft_counts, oracle
 from tests.support.engines import generate, greedy, on_cpu, on_kernels, random_tokens
 from tests.support.forking import forked_ranks
-from tests.support.internals import graph_count, kv_caches, pages_in_use, preemptions
+from tests.support.internals import graph_count, kv_caches, model_of, pages_in_use, preemptions
 from tests.support.tiny import EOS, write_tiny
 
 STEM = random_tokens(60)
@@ -89,6 +91,14 @@ def test_with_stops_and_a_schema(tiny, llm):
         drafting = on_cpu(tiny.folder, speculative_config=always(5))
     assert_same(answers(drafting, params), expected)
     assert_some_accepted_and_some_not(drafting)
+
+
+def test_a_proposer_gets_each_sequence_once_even_beside_a_constraint(tiny):
+    config = always(2) | {"num_speculative_tokens_per_batch_size": [[1, 1, 2], [2, 9, 0]]}
+    llm = on_cpu(tiny.folder, speculative_config=config)
+    with mock.patch.object(model_of(llm).proposer, "admit") as admit:
+        generate(llm, PROMPTS[:2], [greedy(9), greedy(9, allowed_token_ids=[1, 2])])
+    assert [call.args[1].tolist() for call in admit.call_args_list] == PROMPTS[:2]
 
 
 def test_with_adapters_and_an_fp8_cache(tiny, tmp_path):

@@ -44,13 +44,13 @@ class SharedRunner(Runner):
         while True:
             match self._control.receive_command():
                 case [_Command.STEP, tokens, sequences, query_len, replay, length, *_]:
-                    self._group.broadcast(self.buffer.start(length))
+                    self._group.broadcast(self.buffer.first_words(length))
                     super()._run(Shape(tokens, sequences, query_len), bool(replay))
                 case [_Command.HEAD, sequences, query_len, argmax, logprobs, replay, *_]:
                     head = HeadShape(sequences, query_len, bool(argmax), bool(logprobs))
                     super()._run_head(head, bool(replay))
                 case [_Command.DRAFT, sequences, drafts, query_len, length, *_]:
-                    self._group.broadcast(self.buffer.start(length))
+                    self._group.broadcast(self.buffer.first_words(length))
                     super()._draft(DraftShape(sequences, drafts), query_len)
                 case [_Command.LOGITS, first_row, rows, *_]:
                     super()._logits(first_row, rows)
@@ -59,7 +59,7 @@ class SharedRunner(Runner):
 
     def _run(self, shape: Shape, replay: bool) -> Tensor:
         self._control.send_command(_Command.STEP, *shape, replay, self.buffer.length)
-        self._group.broadcast(self.buffer.start(self.buffer.length))
+        self._group.broadcast(self.buffer.first_words(self.buffer.length))
         return super()._run(shape, replay)
 
     def _run_head(self, shape: HeadShape, replay: bool) -> Samples:
@@ -68,7 +68,7 @@ class SharedRunner(Runner):
 
     def _draft(self, shape: DraftShape, query_len: int) -> None:
         self._control.send_command(_Command.DRAFT, *shape, query_len, self.buffer.length)
-        self._group.broadcast(self.buffer.start(self.buffer.length))  # what rank 0 sampled and accepted
+        self._group.broadcast(self.buffer.first_words(self.buffer.length))  # what rank 0 sampled and accepted
         super()._draft(shape, query_len)
 
     def _logits(self, first_row: int, rows: int) -> Tensor:

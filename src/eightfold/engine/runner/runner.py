@@ -139,8 +139,9 @@ class Runner:
         if self.model.device.is_gpu:
             step.done = torch.cuda.current_stream().record_event()
         if self.drafter and step.sequences:  # after the event, so that the host need not wait for it
-            self.drafter.admit(chunks)
-            self._draft(DraftShape(self._padded_batch(step), step.sequences[0].drafts), 1 + step.drafts)
+            self.drafter.admit(step.sequences)
+            drafts_to_make = step.sequences[0].held_drafts
+            self._draft(DraftShape(self._padded_batch(step), drafts_to_make), query_len=1 + step.drafts)
         return step
 
     # These five methods use weights, so under tensor parallelism `SharedRunner` runs them on every rank.

@@ -24,7 +24,7 @@ from eightfold.kernels.sampling.logprobs.op import MAX_TOP, NO_TOP, Logprobs, to
 from eightfold.kernels.sampling.sample.state import IN_PROMPT, IS_STOP, SamplingState, Settings
 from eightfold.kernels.step.op import SlotTables
 
-# In float32 copies of a step's logits. The kernels need 1, and the whole vocabulary's logprobs most.
+# Peak memory, in float32 copies of the logits. Logprobs of the whole vocabulary need the most.
 _WORKING_COPIES = 10
 
 

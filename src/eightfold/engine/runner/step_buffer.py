@@ -32,7 +32,7 @@ Column = TypeVar("Column")
 class SampledRows(NamedTuple, Generic[Column]):
     """An entry for each sequence that samples, and then padding, which has the spare slot."""
 
-    rows: Column  # of the forward pass's result
+    rows: Column  # of the forward pass's result. A verify step's head changes it to the last accepted row
     slots: Column
     tops: Column  # for the `logprobs` op
     accept_limits: Column  # the most drafts that it may accept
@@ -41,7 +41,7 @@ class SampledRows(NamedTuple, Generic[Column]):
 class _Sections(NamedTuple, Generic[Column]):
     """The parts of the buffer, in order. `Schedule` describes those that have no comment here."""
 
-    sampled: list[Column]  # those of `SampledRows`. They come first, where they lie alike for every shape
+    sampled: list[Column]  # those of `SampledRows`. They come first, so their offsets never change
     query_start: Column
     slots: Column
     starts: Column
@@ -177,7 +177,8 @@ class StepBuffer:
         target = self._buffer[self._sections_start : self.length]
         target.copy_(_staged(host, target.device), non_blocking=True)
 
-    def start(self, length: int) -> Tensor:
+    def first_words(self, length: int) -> Tensor:
+        """The first `self.length` are all that another rank needs for the step."""
         return self._buffer[:length]
 
     def inputs(self, shape: Shape, prepare_step: Binding) -> tuple[TokenIds, Step]:

@@ -11,7 +11,7 @@ from eightfold.engine.runner.graphs import Graphs
 from eightfold.engine.runner.limits import Limits
 from eightfold.engine.runner.shapes import Shape, Shapes
 from eightfold.engine.runner.step_buffer import StepBuffer, upload
-from eightfold.engine.sequence import NULL_STATE, Chunk
+from eightfold.engine.sequence import NULL_STATE, Sequence
 from eightfold.kernels.delta_net.state import StateBatch
 from eightfold.kernels.rowwise.op import TokenIds
 from eightfold.kernels.step.op import PADDING, Schedule
@@ -58,10 +58,11 @@ class Drafter:
             self._buffer.fill(verifying[0], [])
             self.rollback_graphs.capture(verifying, self.roll_back)
 
-    def admit(self, chunks: list[Chunk]) -> None:
+    def admit(self, sequences: list[Sequence]) -> None:
         """Gives the proposer the tokens of each sequence that samples for the first time in its slot."""
-        for sequence, _, stop, samples, *_ in chunks:
-            if samples and stop == len(sequence.token_ids):
+        for sequence in sequences:
+            if not sequence.tokens_sent:
+                sequence.tokens_sent = True
                 token_ids = upload(np.array(sequence.token_ids, dtype=np.int32), self._no_entries.device)
                 self._proposer.admit(sequence.slot, token_ids)
 

@@ -80,7 +80,7 @@ class DraftPolicy:
         self._forced_rates = config.forced_rates
         self._random = random.Random(0)
 
-    def lengths(self, batch: int, most: int) -> list[int]:
+    def draft_lengths(self, batch: int, most: int) -> list[int]:
         """Those up to `most` that a step of this batch can verify, longest first. The last is 0."""
         fitting = [length for length, largest in self._largest_batches.items() if batch <= largest]
         return [*sorted((length for length in fitting if length <= most), reverse=True), 0]
@@ -89,11 +89,11 @@ class DraftPolicy:
         """How many tokens the next step drafts for each of its sequences."""
         fixed = self._config.fixed_length(batch)
         if fixed is not None:
-            return self.lengths(batch, fixed)[0]
+            return self.draft_lengths(batch, fixed)[0]
         known = self._batches[self._pad_batch(batch)]
         known.steps += 1
         if known.steps >= known.probe_ends:
-            self._choose_anew(known, self.lengths(batch, self._config.most_drafts))
+            self._choose_anew(known, self.draft_lengths(batch, self._config.most_drafts))
         known.last_used[known.length] = known.steps
         return known.length
 

@@ -31,7 +31,8 @@ class Verifier:
         slots = sampled.slots
         most = shape.query_len - 1
         drafts = self._tables.next_tokens.index_select(0, slots)[:, 1 : 1 + most].T
-        first_positions = self._tables.lengths.index_select(0, slots) - most
+        lengths = self._tables.lengths.index_select(0, slots)
+        first_positions = (lengths - most).clamp(min=0)  # padding has a length of 0
         may_accept = torch.arange(most, device=slots.device)[:, None] < sampled.accept_limits
         if shape.argmax:
             tokens = self._sampler.argmax(logits).view(shape.query_len, -1)

@@ -13,6 +13,7 @@ from eightfold.console import gib, notice
 from eightfold.dispatch import Device
 from eightfold.engine.runner import sampler
 from eightfold.engine.runner.limits import Limits
+from eightfold.engine.runner.shapes import Shapes
 from eightfold.engine.startup.cache_sizes import CacheSizes
 from eightfold.errors import EightfoldError
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE
@@ -20,7 +21,8 @@ from eightfold.models.decoder import Decoder
 
 _NUMA_NODES = Path("/sys/devices/system/node")
 _CPU_CACHE = 2 * 2**30  # the default size of the KV cache on a CPU
-_GRAPH_RESERVE = 512 * 2**20  # the graphs themselves, and libraries' workspaces
+_WORKSPACES = 256 * 2**20  # of libraries, and of the head's small graphs
+_GRAPH_BYTES_PER_LAYER = 128 * 2**10  # that the driver takes for each graph
 _FRAGMENTATION = 1.5  # the allocator's need over the bytes in use, as steps of many sizes come and go
 
 
@@ -135,7 +137,8 @@ class MemoryBudget:
             return self._requested_pages(sizes)
         if self._device.is_gpu:
             sampling = sampler.working_bytes(limits, model.config.vocabulary)
-            room = left - int(_FRAGMENTATION * step_bytes) - sampling - _GRAPH_RESERVE
+            graphs = len(Shapes(limits).all) * len(model.blocks) * _GRAPH_BYTES_PER_LAYER
+            room = left - int(_FRAGMENTATION * step_bytes) - sampling - graphs - _WORKSPACES
         else:
             asked = sizes.bytes_of(sizes.one_sequence(self._options.max_model_len or 1))
             room = max(min(_CPU_CACHE, left), asked)

@@ -1,7 +1,7 @@
 """`prepare_step` turns the scheduler's choices into the model's inputs, from tables that stay on the device.
 
-It is the barrier of dependent launch: no later kernel starts before it has ended. So a kernel may read
-lengths, positions and page tables before its own wait.
+It is the barrier of dependent launch: the embedding, which follows it, is launched without overlap. So no
+later kernel starts before it has ended, and each may read lengths and page tables before its own wait.
 """
 
 import random

@@ -82,7 +82,7 @@ class Canary:
         if not sequences:
             return
         runner.sampler.stage(sequences, shape.sequences, shape.query_len)
-        step = runner.buffer.start(runner.buffer.length)
+        step = runner.buffer.first_words(runner.buffer.length)
         unsampled = step.clone()  # verifying moves the lengths back
         for head in runner.shapes.heads:
             if (head.sequences, head.query_len) != (shape.sequences, shape.query_len):
