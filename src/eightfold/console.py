@@ -15,11 +15,23 @@ COLUMNS = 100  # the width of a report
 
 log = logging.getLogger("eightfold")
 _active_bars: ContextVar["Progress | None"] = ContextVar("active_bars", default=None)
+_muted: ContextVar[bool] = ContextVar("muted", default=False)
 
 
 def notice(message: str) -> None:
     """Tells the user of a choice made for them. It is a warning, so it shows without any logging set-up."""
-    log.warning("%s", message)
+    if not _muted.get():
+        log.warning("%s", message)
+
+
+@contextmanager
+def muted_notices() -> Iterator[None]:
+    """For work that only tries something out, or that will be done again."""
+    token = _muted.set(True)
+    try:
+        yield
+    finally:
+        _muted.reset(token)
 
 
 def status(message: str) -> None:

@@ -75,11 +75,22 @@ class AdapterFiles(ModelFiles):
         return None
 
 
-def read_adapter(files: AdapterFiles, targets: Targets, pinned: bool) -> Adapter:
+class AdapterConfigFiles(ModelFiles):
+    """Of an adapter on the hub, only the config is downloaded."""
+
+    def _download(self, patterns: list[str]) -> Path:
+        return super()._download([CONFIG])
+
+
+def read_adapter_config(files: ModelFiles) -> AdapterConfig:
     values = files.json(CONFIG)
     if values is None:
         raise EightfoldError(f"{files.name!r} has no {CONFIG}, so it is not a PEFT adapter.")
-    config = AdapterConfig(values)
+    return AdapterConfig(values)
+
+
+def read_adapter(files: AdapterFiles, targets: Targets, pinned: bool) -> Adapter:
+    config = read_adapter_config(files)
     if not (files.folder / _WEIGHTS).exists():
         raise EightfoldError(
             f"{files.name!r} has no {_WEIGHTS}. Pickled weights (.bin) are not read; save it as safetensors."

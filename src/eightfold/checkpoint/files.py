@@ -43,7 +43,7 @@ class ModelFiles:
         self._hub_error: Exception | None = None  # set if the hub failed and cached files were used
         try:
             path = Path(model).expanduser()
-            self._on_hub = not path.exists()
+            self.on_hub = not path.exists()
         except (OSError, RuntimeError) as error:
             raise EightfoldError(
                 f"{model[:60]!r} is no folder or hub name: {one_line(error)[:60]}"
@@ -51,10 +51,10 @@ class ModelFiles:
         if path.is_file():
             raise EightfoldError(f"{model!r} is a file. Give the folder that holds config.json.")
         looks_like_path = model.startswith((".", "/", "~")) or model.count("/") > 1 or not model
-        if self._on_hub and looks_like_path:
+        if self.on_hub and looks_like_path:
             raise EightfoldError(f"There is no folder {model!r}.")
-        self.folder = (self._download(_SMALL_FILES) if self._on_hub else path) / self._subfolder
-        if self._on_hub and not (self.folder / "tokenizer.json").exists():
+        self.folder = (self._download(_SMALL_FILES) if self.on_hub else path) / self._subfolder
+        if self.on_hub and not (self.folder / "tokenizer.json").exists():
             self._download(_OTHER_TOKENIZER_FILES)
 
     def json(self, name: str) -> dict[str, Any] | None:
@@ -73,7 +73,7 @@ class ModelFiles:
     def weight_files(self) -> list[Path]:
         # As in Transformers, a single file wins over an index, which may be left over from a merge.
         file_names = [_SINGLE] if (self.folder / _SINGLE).exists() else self._indexed_files()
-        if self._on_hub:
+        if self.on_hub:
             self._download(file_names or ["model*.safetensors"])
         if file_names:
             missing = [name for name in file_names if not (self.folder / name).is_file()]

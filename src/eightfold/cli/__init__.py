@@ -3,9 +3,11 @@
 import io
 import os
 import sys
+from typing import Annotated, Any, NoReturn
 
 import typer
 
+import eightfold
 from eightfold.cli.bench import bench
 from eightfold.cli.chat import chat
 from eightfold.cli.doctor import doctor
@@ -18,7 +20,6 @@ from eightfold.errors import EightfoldError
 
 app = typer.Typer(
     help="An LLM inference engine for FP8 checkpoints.",
-    no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -27,6 +28,30 @@ app = typer.Typer(
 app.command(cls=ServeCommand)(serve)
 for command in (generate, chat, doctor, tune, bench):
     app.command(cls=Command)(command)
+
+
+# Click's UsageError, which Typer does not export, and which some versions of Typer have their own copy of.
+_UsageError: Any = typer.BadParameter.__base__
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"eightfold {eightfold.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top_level_flags(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(2)
 
 
 def _open_closed_streams() -> None:
@@ -48,7 +73,11 @@ def main() -> None:
             stream.reconfigure(errors=errors)
     show_notices()
     try:
-        app(prog_name="eightfold")
+        # Typer would print its own errors in another form.
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="eightfold", standalone_mode=False) or 0)
     except EightfoldError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+        _fail(str(error))
+    except _UsageError as error:
+        _fail(f"{error.format_message()} See --help.")
+    except typer.Abort:
+        sys.exit(1)

@@ -15,8 +15,13 @@ from eightfold.server.options import ServerOptions
 Command = Callable[..., None]
 
 
-def with_engine_flags(**defaults: Any) -> Callable[[Command], Command]:
-    """Turns a command's `options` parameter into the MODEL argument and a flag for each engine option."""
+def with_engine_flags(
+    combine: Callable[..., Any] = EngineOptions, /, **defaults: Any
+) -> Callable[[Command], Command]:
+    """Turns a command's `options` parameter into the MODEL argument and a flag for each engine option.
+
+    The command receives the result of calling `combine` with their values.
+    """
 
     def decorate(command: Command) -> Command:
         argument = typer.Argument(
@@ -24,14 +29,14 @@ def with_engine_flags(**defaults: Any) -> Callable[[Command], Command]:
         )
         model = _parameter("model", str, defaults.get("model", inspect.Parameter.empty), argument)
         flags = _flags(EngineOptions, defaults)
-        return _expand(command, "options", [model], flags, EngineOptions)
+        return _expand(command, "options", [model], flags, combine)
 
     return decorate
 
 
 def with_server_flags(command: Command) -> Command:
-    """Turns a command's `server` parameter into a flag for each server option."""
-    return _expand(command, "server", [], _flags(ServerOptions, {}), ServerOptions)
+    """Turns a command's `server` parameter into a flag for each server option. It receives a dict."""
+    return _expand(command, "server", [], _flags(ServerOptions, {}), dict)
 
 
 def with_sampling_flags(command: Command) -> Command:

@@ -6,13 +6,15 @@ A flag may be spelt with `-` or `_`. A dotted flag sets one key of a JSON option
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from typer.core import TyperCommand, TyperOption
 
-from eightfold.errors import EightfoldError, did_you_mean
+from eightfold.config.rules import invalid
+from eightfold.errors import Blockers, EightfoldError, did_you_mean
 
 HELP_FLAGS = ["-h", "--help"]
 
@@ -47,7 +49,10 @@ class Command(TyperCommand):
         flags, positionals = self._tokenize(args)
         if any(flag.spelling in HELP_FLAGS for flag in flags):
             return super().parse_args(ctx, ["--help"])
-        ctx.default_map = self.bind(flags, positionals)
+        blockers = ctx.obj = Blockers()
+        ctx.default_map = self.bind(flags, positionals, blockers)
+        if not self.goes_on_with_blockers(ctx.default_map):
+            blockers.raise_if_any()
         return super().parse_args(ctx, [])
 
     @cached_property
@@ -68,18 +73,30 @@ class Command(TyperCommand):
         """Whether `argument` is a value of `flag`, which takes values. It may itself look like a flag."""
         return not flag.values
 
-    def bind(self, flags: list[Flag], positionals: list[Positional]) -> dict[str, Any]:
-        """The value of each parameter that was given, by the parameter's name."""
+    def known_flags(self) -> Iterable[str]:
+        return self.options
+
+    def goes_on_with_blockers(self, values: dict[str, Any]) -> bool:
+        """Whether the command still runs, to find more of them. It gets the blockers as `ctx.obj`."""
+        return False
+
+    def bind(self, flags: list[Flag], positionals: list[Positional], blockers: Blockers) -> dict[str, Any]:
+        """The value of each parameter that was given, by the parameter's name. A wrong flag is left out."""
         values: dict[str, Any] = {}
         for flag in flags:
-            self._bind_flag(flag, values)
+            if flag.follows_key and self._option_of(flag) is None:
+                # What comes after it may be keys as well, so nothing more is reported.
+                blockers.add("flags", EightfoldError(self._describe_unknown(flag)))
+                blockers.raise_if_any()
+            blockers.attempt("flags", self._bind_flag, flag, values)
         for name in _JSON_OPTIONS:
             if name in values:
                 values[name] = json.dumps(values[name])
 
         names = [str(param.name) for param in self.params if not isinstance(param, TyperOption)]
         if len(positionals) > len(names):
-            raise EightfoldError(f"Got an unexpected extra argument: {positionals[len(names)].value!r}.")
+            extra = positionals[len(names)].value
+            blockers.add("flags", EightfoldError(f"Got an unexpected extra argument: {extra!r}."))
         for name, positional in zip(names, positionals, strict=False):
             values[name] = positional.value
         return values
@@ -115,9 +132,13 @@ class Command(TyperCommand):
         values = [] if match["value"] is None else [match["value"]]
         return Flag(self.spell(match["name"]) + (match["path"] or ""), values)
 
-    def _bind_flag(self, flag: Flag, values: dict[str, Any]) -> None:
+    def _option_of(self, flag: Flag) -> TyperOption | None:
         option = self.options.get("-cc" if _means_compilation_config(flag) else flag.name)
-        if option is None or (flag.path and option.name not in _JSON_OPTIONS):
+        return None if option and flag.path and option.name not in _JSON_OPTIONS else option
+
+    def _bind_flag(self, flag: Flag, values: dict[str, Any]) -> None:
+        option = self._option_of(flag)
+        if option is None:
             raise EightfoldError(self._describe_unknown(flag))
         name = str(option.name)
         if option.is_flag:
@@ -131,16 +152,27 @@ class Command(TyperCommand):
         elif option.multiple:
             values.setdefault(name, []).extend(flag.values)
         else:
+            self._require_number(flag, name)
             values[name] = flag.values[0]
 
+    def _require_number(self, flag: Flag, parameter: str) -> None:
+        """If the parameter is a number. Typer converts it later, but would stop at the first mistake."""
+        declared = get_args(self.callback.__annotations__[parameter])[0]
+        for kind, wanted in ((int, "an integer"), (float, "a number")):
+            if declared in (kind, kind | None):
+                try:
+                    kind(flag.values[0])
+                except ValueError:
+                    raise invalid(flag.name, wanted, flag.values[0]) from None
+
     def _describe_unknown(self, flag: Flag) -> str:
-        suggestion = did_you_mean(flag.name, self.options)
+        suggestion = did_you_mean(flag.name, self.known_flags())
         if flag.follows_key:
             return (
                 f"The flag after {_SECRET_FLAG} is unknown. It is not shown, because it may be a key. "
                 f"Write a key that starts with a dash as {_SECRET_FLAG}=KEY.{suggestion}"
             )
-        return f"No such option: {flag.spelling}.{suggestion}"
+        return f"No such option: {flag.spelling}.{suggestion or ' Leave it out, or see --help.'}"
 
 
 def looks_like_flag(argument: str) -> bool:

@@ -2,15 +2,21 @@
 
 import os
 import re
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, TypeVar
+
+import typer
 
 from eightfold.cli.config_file import read_config_file
 from eightfold.cli.flags import with_engine_flags, with_server_flags
 from eightfold.cli.parser import Command, Flag, Positional, looks_like_flag
 from eightfold.config import vllm_flags
 from eightfold.config.engine_options import EngineOptions
-from eightfold.errors import EightfoldError
+from eightfold.console import muted_notices, wrap
+from eightfold.errors import Blockers, EightfoldError
 from eightfold.server.options import ServerOptions
+
+_Options = TypeVar("_Options")
 
 # These take every value up to the next flag.
 _LIST_FLAGS = ("--api-key", "--served-model-name", "--lora-modules", *vllm_flags.NO_EFFECT_LISTS)
@@ -26,17 +32,101 @@ _MISTYPED_FLAG = re.compile(
 )
 
 
-@with_engine_flags()
+@with_engine_flags(dict)
 @with_server_flags
-def serve(options: EngineOptions, server: ServerOptions) -> None:
+def serve(
+    ctx: typer.Context,
+    options: dict[str, Any],
+    server: dict[str, Any],
+    check: Annotated[
+        bool, typer.Option("--check", help="List all that would stop this start, and exit with 0 or 2.")
+    ] = False,
+    gpu: Annotated[
+        str | None, typer.Option(help="With --check, a GPU that need not be present, such as h100.")
+    ] = None,
+) -> None:
     """Serve a model over HTTP with OpenAI's API, in place of `vllm serve`.
 
     --config FILE reads flags from a YAML file. Flags on the command line override the file.
     """
-    from eightfold.server.run import run
+    blockers: Blockers = ctx.obj
+    if gpu is not None and not (check and gpu):
+        blockers.add(
+            "flags", EightfoldError("--gpu takes a name, and needs --check. To start, use --device.")
+        )
+    engine_options = _without_refused(EngineOptions, options, blockers, required=["model"])
+    server_options = _without_refused(ServerOptions, server, blockers)
+    if engine_options and server_options:
+        engine_options.hf_overrides = server_options.hf_overrides | engine_options.hf_overrides
+        if not check and not blockers:
+            from eightfold.server.run import run
 
-    options.hf_overrides = server.hf_overrides | options.hf_overrides
-    run(options, server)
+            return run(engine_options, server_options)
+        if not blockers or _is_surely_model(engine_options.model, ctx.meta["arguments"]):
+            return _check(engine_options, server_options, gpu, blockers)
+    return blockers.raise_if_any()
+
+
+def _check(engine: EngineOptions, server: ServerOptions, gpu: str | None, blockers: Blockers) -> None:
+    from eightfold.server import preflight
+
+    server.configure_hub()
+    preflight.check_settings(engine, server, blockers)
+    if not gpu:  # otherwise the question is about another machine
+        preflight.check_port(engine, server, blockers)
+    spec, _, fit = preflight.check_model(engine, server, blockers, gpu)
+    blockers.raise_if_any()
+    assert spec is not None and fit is not None
+    ranks = engine.tensor_parallel_size * engine.data_parallel_size
+    print(wrap(f"Nothing stops this start on {f'{ranks} x ' if ranks > 1 else ''}{spec.device}."))
+    print(wrap(fit.describe()))
+    print(wrap("The KV cache is an estimate, and no kernel was tried; `eightfold doctor` does that."))
+
+
+def _without_refused(
+    make: Callable[..., _Options], given: dict[str, Any], blockers: Blockers, required: Iterable[str] = ()
+) -> _Options | None:
+    """Options from the values that `make` accepts. The others go to `blockers`. None if none are accepted.
+
+    Values are added one by one until no more can be, since one may be valid only beside another.
+    """
+
+    def refusal(values: dict[str, Any]) -> str | None:
+        try:
+            with muted_notices():
+                make(**values)
+        except EightfoldError as error:
+            return str(error)
+        return None
+
+    if refusal(given) is None:
+        return make(**given)
+    kept = {name: given[name] for name in required}
+    refused: dict[str, str] = {}
+    count = -1
+    while len(kept) > count:
+        count = len(kept)
+        refused = {}
+        for name in [name for name in given if name not in kept]:
+            if message := refusal(kept | {name: given[name]}):
+                refused[name] = message
+            else:
+                kept[name] = given[name]
+
+    def follows_from_another(name: str) -> bool:
+        """As "--ssl-keyfile needs --ssl-certfile" does, if the latter was refused."""
+        words = re.findall(r"--[\w-]+|\w+_\w+", refused[name])
+        return any(word.lstrip("-").replace("-", "_") in refused.keys() - {name} for word in words)
+
+    for name in [name for name in refused if not follows_from_another(name)] or refused:
+        message = re.sub(rf"^{name}\b", f"--{name.replace('_', '-')}", refused[name])
+        blockers.add("parsers" if name.endswith("_parser") else "flags", EightfoldError(message))
+    return None if refusal(kept) else make(**kept)
+
+
+def _is_surely_model(value: str, arguments: list[str]) -> bool:
+    """On a line with mistakes, MODEL may be a stray key, which must be neither shown nor sent to the hub."""
+    return _looks_like_model(value) or (arguments[:1] == [value] and "/" in value)
 
 
 class ServeCommand(Command):
@@ -51,6 +141,7 @@ class ServeCommand(Command):
                     "it may hold a key. Look for a space after a backslash, a long dash in place of --, or "
                     "quotes around a flag and its value. If it is a value, write it as --FLAG=VALUE."
                 )
+        ctx.meta["arguments"] = list(args)
         return super().parse_args(ctx, args)
 
     def spell(self, name: str) -> str:
@@ -65,18 +156,24 @@ class ServeCommand(Command):
             return False
         return not flag.values or flag.name in _LIST_FLAGS
 
-    def bind(self, flags: list[Flag], positionals: list[Positional]) -> dict[str, Any]:
+    def known_flags(self) -> Iterable[str]:
+        return [*self.options, "--config", "--model", *sorted(vllm_flags.ALL)]
+
+    def goes_on_with_blockers(self, values: dict[str, Any]) -> bool:
+        return "model" in values
+
+    def bind(self, flags: list[Flag], positionals: list[Positional], blockers: Blockers) -> dict[str, Any]:
         from_files = self._read_config_files(flags, has_model=bool(positionals))
-        model = _find_model(flags, from_files, positionals)
+        model = blockers.attempt("flags", _find_model, flags, from_files, positionals)
         own_flags = []
         for flag in from_files + flags:
             if flag.spelling in ("--config", "--model"):
                 continue
             if vllm_flags.is_vllm_only(flag.name):
-                vllm_flags.warn_or_reject(flag.spelling, flag.values)
+                blockers.attempt("flags", vllm_flags.warn_or_reject, flag.spelling, flag.values)
             else:
                 own_flags.append(flag)
-        return super().bind(own_flags, [] if model is None else [Positional(model)])
+        return super().bind(own_flags, [] if model is None else [Positional(model)], blockers)
 
     def _read_config_files(self, flags: list[Flag], has_model: bool) -> list[Flag]:
         """The flags of each --config file that neither the command line nor an earlier file has."""

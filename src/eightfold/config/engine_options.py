@@ -24,6 +24,7 @@ from eightfold.config.rules import (
     validate,
 )
 from eightfold.config.speculative_config import SpeculativeConfig
+from eightfold.config.vllm_flags import OTHER_LOADERS
 from eightfold.console import notice
 
 DTYPES = {
@@ -58,6 +59,15 @@ def _read_forced_kernels(given: Any) -> Any:
     return dict(str(entry).split("=", 1) for entry in entries)  # without "=", a ValueError rejects it
 
 
+def _without_other_loaders(load_format: Any) -> Any:
+    if load_format not in OTHER_LOADERS:
+        return load_format
+    notice(
+        f"--load-format {load_format} has no effect: Eightfold reads the model's safetensors files itself."
+    )
+    return "auto"
+
+
 def _without_arrays(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_arrays(item) for key, item in value.items()}
@@ -74,6 +84,7 @@ _DTYPE = (
 _KV_CACHE_DTYPE = choice("auto", "fp8", "fp8_e4m3", "bfloat16", "float16").after(
     lambda name: name.removesuffix("_e4m3")
 )
+_LOAD_FORMAT = choice("auto", "safetensors", "bitsandbytes", "dummy").before(_without_other_loaders)
 _FORCED_KERNELS = dict_of("OP=NAME, such as linear=reference", TEXT, TEXT)
 _HOST = TEXT.where("a host name or an address", re.compile(r"[\w:%-]{1,63}(\.[\w-]{1,63})*").fullmatch)
 
@@ -91,7 +102,7 @@ class EngineOptions:
     quantization: str | None = option(None, TEXT.or_none(), "fp8 quantizes a 16-bit checkpoint as it loads.")
     load_format: str = option(
         "auto",
-        choice("auto", "safetensors", "bitsandbytes", "dummy"),
+        _LOAD_FORMAT,
         "auto, safetensors, or dummy for random weights from the config alone.",
     )
     device: str = option(

@@ -21,6 +21,7 @@ OTHER_SPELLINGS = {
     "-dpn": "--data-parallel-rank",
     "-dpr": "--data-parallel-start-rank",
     "-asc": "--api-server-count",
+    "--tensor-parallel": "--tensor-parallel-size",
     "--device-memory-utilization": "--gpu-memory-utilization",
     "--kv-cache-memory": "--kv-cache-memory-bytes",
     "--rope-scaling": "--hf-overrides.rope_scaling",
@@ -39,6 +40,7 @@ NO_EFFECT_SWITCHES = _names("""
     disable-frontend-multiprocessing enable-flashinfer-autotune fully-sharded-loras specialize-active-lora
     disable-log-requests disable-log-stats disable-fastapi-docs log-error-stack use-tqdm-on-load
     allow-deprecated-quantization language-model-only skip-mm-profiling disable-mm-preprocessor-cache headless
+    interleave-mm-strings enable-mm-embeds disable-chunked-mm-input enable-dbo enable-layerwise-nvtx-tracing
 """)
 NO_EFFECT_SETTINGS = _names("""
     max-seq-len-to-capture max-cudagraph-capture-size block-size swap-space num-scheduler-steps
@@ -47,21 +49,26 @@ NO_EFFECT_SETTINGS = _names("""
     linear-backend all2all-backend kernel-config guided-decoding-backend structured-outputs-config model-impl
     code-revision safetensors-load-strategy max-parallel-loading-workers model-loader-extra-config lora-dtype
     lora-extra-vocab-size chat-template-content-format api-server-count renderer-num-workers max-log-len
-    log-level limit-mm-per-prompt mm-processor-kwargs mm-processor-cache-gb
+    log-level limit-mm-per-prompt mm-processor-kwargs mm-processor-cache-gb mm-processor-cache-type
+    mm-encoder-tp-mode mm-encoder-attn-backend mm-shm-cache-max-object-size-mb media-io-kwargs
+    video-pruning-rate allowed-local-media-path mamba-ssm-cache-dtype mamba-cache-dtype mamba-cache-mode
+    mamba-block-size mamba-backend gdn-prefill-backend
 """)
-NO_EFFECT_LISTS = _names("cudagraph-capture-sizes cuda-graph-sizes ignore-patterns")
+NO_EFFECT_LISTS = _names("cudagraph-capture-sizes cuda-graph-sizes ignore-patterns allowed-media-domains")
+# Values of --load-format that name another reader of the same weights.
+OTHER_LOADERS = ("fastsafetensors", "runai_streamer", "instanttensor", "hf", "mistral")
 
 # Other values of these ask for a feature that Eightfold lacks.
 ONLY_AT = {
     "--pipeline-parallel-size": ("1",),
     "--data-parallel-backend": ("mp",),
     **dict.fromkeys(_names("decode-context-parallel-size prefill-context-parallel-size"), ("1",)),
-    "--distributed-executor-backend": ("mp", "uni"),
+    "--distributed-executor-backend": ("mp", "uni", "ray"),
     "--cpu-offload-gb": ("0", "0.0"),
     "--scheduling-policy": ("fcfs",),
     "--logprobs-mode": ("raw_logprobs",),
-    "--tokenizer-mode": ("auto", "hf", "slow"),
-    "--config-format": ("auto", "hf"),
+    "--tokenizer-mode": ("auto", "hf", "slow", "mistral", "deepseek_v32"),
+    "--config-format": ("auto", "hf", "mistral"),
     **dict.fromkeys(_names("task runner"), ("auto", "generate")),
     "--convert": ("auto", "none"),
     "--response-role": ("assistant",),
@@ -78,7 +85,7 @@ LACKING = {
     ),
     "calibrating KV scales": _names("calculate-kv-scales"),
     "sleep mode": _names("enable-sleep-mode"),
-    "input other than text": _names("enable-prompt-embeds allowed-local-media-path allowed-media-domains"),
+    "input other than text": _names("enable-prompt-embeds"),
     "pooling": _names("pooler-config"),
     "vLLM's plug-ins": _names(
         "middleware logits-processors tool-parser-plugin reasoning-parser-plugin tool-server worker-cls "
@@ -92,6 +99,15 @@ LACKING = {
     "client certificates and TLS tuning": _names("ssl-ca-certs ssl-cert-reqs ssl-ciphers enable-ssl-refresh"),
     "CORS settings other than origins": _names("allow-credentials allowed-methods allowed-headers"),
     "files from a second place": _names("hf-config-path tokenizer-revision"),
+}
+# What to do about a refused flag, where there is more to say than to leave it out.
+_REMEDIES = {
+    "--pipeline-parallel-size": "Multiply --tensor-parallel-size by it instead",
+    "--cpu-offload-gb": "Use more GPUs (--tensor-parallel-size) instead",
+    "--reasoning-parser-plugin": "Leave it out, and try --reasoning-parser auto",
+    "--tool-parser-plugin": "Leave it out, and try --tool-call-parser auto",
+    "--hf-config-path": "Use --hf-overrides instead",
+    "--uds": "Use --host and --port instead",
 }
 _FEATURE_OF = {flag: feature for feature, flags in LACKING.items() for flag in flags}
 ALL = {*_FEATURE_OF, *ONLY_AT, *NO_EFFECT_SWITCHES, *NO_EFFECT_SETTINGS, *NO_EFFECT_LISTS}
@@ -109,11 +125,15 @@ def is_vllm_only(flag: str) -> bool:
 def warn_or_reject(flag: str, values: list[str]) -> None:
     """For a flag that only vLLM has. It is rejected if it asks for a feature that Eightfold lacks."""
     name = _base_name(flag)
+    remedy = _REMEDIES.get(name, "Leave it out")
     if name in _FEATURE_OF and not flag.startswith("--no-"):
-        raise EightfoldError(f"{name} is not supported: Eightfold lacks {_FEATURE_OF[name]}.")
+        raise EightfoldError(f"{name} is not supported: Eightfold lacks {_FEATURE_OF[name]}. {remedy}.")
     if name in ONLY_AT and (len(values) != 1 or values[0] not in ONLY_AT[name]):
-        raise EightfoldError(f"{name} is supported only as {' or '.join(ONLY_AT[name])}.")
-    notice(f"{flag} has no effect in Eightfold.")
+        raise EightfoldError(f"{name} is supported only as {' or '.join(ONLY_AT[name])}. {remedy}.")
+    if name in ONLY_AT and values == ["mistral"]:
+        notice(f"{flag} mistral has no effect: Eightfold reads config.json and tokenizer.json instead.")
+    else:
+        notice(f"{flag} has no effect in Eightfold.")
 
 
 def _base_name(flag: str) -> str:

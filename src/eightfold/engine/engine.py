@@ -25,12 +25,11 @@ from eightfold.engine.runner.results import LaunchedStep, Output
 from eightfold.engine.scheduler import Scheduler
 from eightfold.engine.sequence import Sequence
 from eightfold.engine.speculative.policy import DraftPolicy
-from eightfold.engine.startup.model_spec import read_spec
+from eightfold.engine.startup.preflight import require_no_blockers
 from eightfold.engine.startup.start import start
 from eightfold.errors import RequestError
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE
 from eightfold.text.model_facts import ModelFacts
-from eightfold.text.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -59,11 +58,9 @@ class Engine:
             raise SystemExit(0)
         register_engine(self)
         self.device = find_device(options.first_device, options.arch)
-        self.spec = spec = read_spec(options, self.device)
+        spec, tokenizer = require_no_blockers(options, self.device)
+        self.spec = spec
         announce_device(self.device)
-        tokenizer = None
-        if not options.skip_tokenizer_init:
-            tokenizer = load_tokenizer(spec.files, spec.config.family, options.tokenizer)
         with self.on_device():
             self._control = start_control_plane(spec, options)
             weakref.finalize(self, self._control.close)

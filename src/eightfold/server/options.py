@@ -91,6 +91,13 @@ class ServerOptions(FrontendOptions):
         self.api_key = _api_keys(self.api_key)
         self.adapters = _adapters(self.lora_modules)
 
+    def names_of(self, model: str) -> list[str]:
+        """The names under which `model` is served."""
+        names = self.served_model_name or [model]
+        if clashes := self.adapters.keys() & names:
+            raise EightfoldError(f"An adapter has the model's own name, {clashes.pop()!r}. Rename it.")
+        return names
+
 
 def _api_keys(given: list[str]) -> list[str]:
     source = "--api-key"

@@ -2,11 +2,11 @@
 
 import asyncio
 import gc
+import importlib
 import signal
 import socket
-import ssl
 import sys
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from typing import cast
 
@@ -15,12 +15,13 @@ import uvicorn
 from eightfold.api.engine_client import EngineClient
 from eightfold.api.messages import EngineInfo
 from eightfold.config.engine_options import EngineOptions
-from eightfold.errors import EightfoldError, one_line
+from eightfold.errors import Blockers
 from eightfold.log_streams import never_block_on_output
 from eightfold.server.connections import BACKLOG, Connection, listen
 from eightfold.server.limits import KEEP_ALIVE_SECONDS
 from eightfold.server.metrics import ServerMetrics
 from eightfold.server.options import ServerOptions
+from eightfold.server.preflight import check_model, check_settings
 
 _LINGER_SECONDS = 2  # for clients and health checks to see the 503, once the engine stops taking requests
 # While another thread runs Python, the event loop waits this long after each of its system calls.
@@ -34,16 +35,21 @@ def run(engine_options: EngineOptions, options: ServerOptions) -> None:
         from eightfold.engine.distributed.launch import follow
 
         return follow(engine_options)
-    if options.adapters and not engine_options.enable_lora:
-        raise EightfoldError("--lora-modules needs --enable-lora.")
+    blockers = Blockers()
+    check_settings(engine_options, options, blockers)
+    listener = blockers.attempt("port", listen, options)
+    if blockers:  # otherwise the engine's process checks the model
+        with listener or nullcontext():
+            check_model(engine_options, options, blockers)
+        blockers.raise_if_any()
+    assert listener is not None
     if engine_options.max_cpu_loras is None:  # reading an adapter again would hold up every request
         engine_options.max_cpu_loras = max(len(options.adapters), engine_options.max_loras)
-    _check_certificate(options)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once requests are done
     adapters = list(options.adapters.values())
-    with listen(options) as listener, closing(EngineClient(engine_options, adapters)) as llm:
+    with listener, closing(EngineClient(engine_options, adapters)) as llm:
         if not engine_options.skip_tokenizer_init:
-            _check_template(options.chat_template)
+            _import_template_engine()
         engine_info = llm.wait_until_ready()
         asyncio.run(_serve(engine_options.model, options, listener, llm, engine_info))
     if llm.cause_of_death:
@@ -52,24 +58,9 @@ def run(engine_options: EngineOptions, options: ServerOptions) -> None:
     return None
 
 
-def _check_certificate(options: ServerOptions) -> None:
-    try:
-        if options.ssl_certfile:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(options.ssl_certfile, options.ssl_keyfile)
-    except OSError as error:
-        raise EightfoldError(f"Cannot use --ssl-certfile and --ssl-keyfile: {one_line(error)}") from error
-
-
-def _check_template(template: str | None) -> None:
-    """The tokenizer needs these slow imports too. Done here, they overlap the engine's start."""
-    from jinja2 import TemplateSyntaxError
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    try:
-        if template:
-            render_jinja_template([], chat_template=template)
-    except TemplateSyntaxError as error:
-        raise EightfoldError(f"In line {error.lineno} of the chat template: {error.message}") from error
+def _import_template_engine() -> None:
+    """The tokenizer needs this slow import. Done here, it overlaps the engine's start."""
+    importlib.import_module("transformers.utils.chat_template_utils")
 
 
 async def _serve(

@@ -4,7 +4,6 @@ import time
 
 from eightfold.api.messages import EngineInfo
 from eightfold.config.lora_request import LoRARequest
-from eightfold.errors import EightfoldError
 from eightfold.server.errors import APIError
 from eightfold.server.json_reply import Json
 from eightfold.server.model_formats import choose_formats
@@ -15,10 +14,7 @@ class ServedModel:
     def __init__(self, path: str, options: ServerOptions, engine_info: EngineInfo) -> None:
         """`path` is the folder or hub name that the server was started with."""
         self.options = options
-        self.names = options.served_model_name or [path]
-        clashes = options.adapters.keys() & self.names
-        if clashes:
-            raise EightfoldError(f"An adapter has the model's own name, {clashes.pop()!r}.")
+        self.names = options.names_of(path)
         self.sampling_defaults = engine_info.sampling_defaults | options.override_generation_config
         self.plan = engine_info.plan
         self.facts = engine_info.load_facts()

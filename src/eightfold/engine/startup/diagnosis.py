@@ -11,18 +11,16 @@ from typing import Any, NamedTuple
 import torch
 
 from eightfold.config.engine_options import EngineOptions
-from eightfold.console import gib
 from eightfold.dispatch import Device, Plan
 from eightfold.dispatch.hardware.cards import find_device
 from eightfold.dispatch.hardware.versions import library_versions
 from eightfold.dispatch.store import cache_folder
 from eightfold.engine.distributed.launch import local_devices
 from eightfold.engine.runner.limits import resolve_limits
-from eightfold.engine.startup.memory import MemoryBudget
 from eightfold.engine.startup.model_spec import preview_ranks, read_spec
+from eightfold.engine.startup.preflight import Fit, estimate_fit, new_budget
 from eightfold.engine.startup.start import new_plan, settle_plan, with_lora
 from eightfold.errors import EightfoldError, one_line
-from eightfold.kernels.attention.kv_cache import PAGE_SIZE
 from eightfold.kernels.attention.op import AttentionProblem
 from eightfold.kernels.gemm.op import LinearProblem
 from eightfold.models.decoder import Decoder
@@ -96,26 +94,6 @@ def _topology() -> str | None:
         return None
 
 
-class Fit(NamedTuple):
-    """Whether a rank's share of a model fits in memory."""
-
-    fits: bool
-    weight_bytes: int
-    available_bytes: int
-    kv_tokens: int  # an estimate, as no step has been measured
-    context: int
-    problem: str | None
-    cache_groups: list[dict[str, Any]]  # each one's kind, layers, pages and bytes
-
-    def describe(self) -> str:
-        if self.problem:
-            return f"Does not fit. {self.problem}"
-        return (
-            f"Fits: {gib(self.weight_bytes)} of weights in {gib(self.available_bytes)}, with room for "
-            f"about {self.kv_tokens:,} tokens of KV cache and a context of {self.context:,}."
-        )
-
-
 class Share(NamedTuple):
     """What becomes of one rank's share of a model."""
 
@@ -130,7 +108,7 @@ def examine(options: EngineOptions, device: Device) -> list[Share]:
     spec = read_spec(options, device)
     limits = resolve_limits(options, spec.config, device, spec.draft_lengths)
     size = options.tensor_parallel_size
-    budget = MemoryBudget(options, device, 1 if device.is_gpu else size // options.nnodes)
+    budget = new_budget(options, device)
     models = [with_lora(model, options) for model in preview_ranks(spec, options, range(size))]
     plans = [copy(plan) for _ in models]  # they share their verdicts
     for rank_plan, model in zip(plans, models, strict=True):
@@ -138,24 +116,13 @@ def examine(options: EngineOptions, device: Device) -> list[Share]:
     budget.count_free()
 
     def fit(model: Decoder) -> Fit:
-        problem = None
-        pages = [0 for _ in model.cache_groups]
-        context = 0
+        estimate = estimate_fit(model, spec, options, limits, budget)
         try:
             if not device.absent:
                 local_devices(options, device)  # raises if there are too few GPUs
-            budget.require_fit(model, limits, spec.could_be_quantized)
-            pages = budget.estimate_pages(model, limits)
-            context = budget.fit_context(model, limits, pages)
         except EightfoldError as error:
-            problem = str(error)
-        groups = [
-            {"kind": str(kind), "layers": layers, "pages": count, "bytes": count * page_bytes}
-            for (kind, layers, page_bytes), count in zip(model.cache_groups, pages, strict=True)
-        ]
-        return Fit(
-            problem is None, model.size, budget.allowed, pages[0] * PAGE_SIZE, context, problem, groups
-        )
+            return estimate._replace(fits=False, problem=str(error))
+        return estimate
 
     one_of_each_size = {model.size: model for model in models}
     fits = {weight_bytes: fit(model) for weight_bytes, model in one_of_each_size.items()}

@@ -54,13 +54,19 @@ class MemoryBudget:
         gc.collect()  # an engine that was dropped may still hold its cache
         torch.cuda.empty_cache()
 
-    def require_fit(self, model: Decoder, limits: Limits, can_quantize: bool) -> None:
-        """Refuses a model that cannot fit, from its declared tensors alone."""
+    def could_hold(self, model: Decoder, limits: Limits) -> bool:
+        """From its declared tensors alone. A step needs more."""
+        return self._least_bytes(model, limits) <= self.allowed
+
+    def _least_bytes(self, model: Decoder, limits: Limits) -> int:
         sizes = CacheSizes(model.cache_groups, limits)
         one_sequence = sizes.one_sequence(self._options.max_model_len or 1)
-        needed = model.size + max(sizes.bytes_of(one_sequence), sizes.bytes_of(self._requested_pages(sizes)))
-        if needed <= self.allowed:
+        return model.size + max(sizes.bytes_of(one_sequence), sizes.bytes_of(self._requested_pages(sizes)))
+
+    def require_fit(self, model: Decoder, limits: Limits, can_quantize: bool) -> None:
+        if self.could_hold(model, limits):
             return
+        needed = self._least_bytes(model, limits)
         who = "Each rank" if self._options.tensor_parallel_size > 1 else "The model"
         raise EightfoldError(
             f"{who} needs {gib(needed)} ({gib(model.size)} of weights, and a KV cache), but only "

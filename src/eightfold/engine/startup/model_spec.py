@@ -19,7 +19,7 @@ from eightfold.config.sampling_params import SamplingParams
 from eightfold.config.speculative_config import SpeculativeConfig
 from eightfold.console import notice
 from eightfold.dispatch import Device
-from eightfold.errors import EightfoldError, RequestError
+from eightfold.errors import Blockers, EightfoldError, RequestError
 from eightfold.layers.cache_kind import STATE
 from eightfold.layers.moe import MoEConfig
 from eightfold.models.config import ModelConfig
@@ -132,35 +132,62 @@ def _local_weight_files(files: ModelFiles) -> list[Path]:
 
 
 def read_spec(options: EngineOptions, device: Device, rank: int = 0) -> ModelSpec:
-    files = ModelFiles(options.model, options.revision)
+    blockers = Blockers()
+    spec = check_spec(ModelFiles(options.model, options.revision), options, device, blockers, rank)
+    blockers.raise_if_any()
+    assert spec is not None
+    return spec
+
+
+def _config_values(files: ModelFiles) -> dict[str, Any]:
     values = files.json("config.json")
     if values is None:
-        raise EightfoldError(
-            f"{options.model!r} has no config.json, so it is not a model in the hub's layout."
-        )
+        raise EightfoldError(f"{files.name!r} has no config.json, so it is not a model in the hub's layout.")
+    return values
+
+
+def check_spec(
+    files: ModelFiles, options: EngineOptions, device: Device, blockers: Blockers, rank: int = 0
+) -> ModelSpec | None:
+    """A part that is refused goes to `blockers`, and is left out. None if the architecture is refused."""
+    attempt = blockers.attempt
+    values = attempt("model", _config_values, files)
+    if values is None:
+        return None
     multimodal = "text_config" in values
-    values = with_overrides(values, options.hf_overrides)
-    config = read_config(values).for_context(options.max_model_len)
-    scheme = read_scheme(values, files.json("hf_quant_config.json"))
+    values = attempt("architecture", with_overrides, values, options.hf_overrides)
+    if values is None:
+        return None
+    config = attempt("architecture", lambda: read_config(values).for_context(options.max_model_len))
+    scheme = attempt("format", lambda: read_scheme(values, files.json("hf_quant_config.json")))
+    quantize_at_load = scheme and attempt("flags", _quantizes_at_load, options, scheme)
+    scheme = scheme or Scheme()
     if multimodal:
         scheme = replace(scheme, prefix=MULTIMODAL_PREFIX)
-    generation = files.json("generation_config.json") or {}
+    generation = attempt("model", files.json, "generation_config.json") or {}
+    eos_ids = attempt(
+        "model", lambda: _eos_ids(generation, "generation_config.json") or _eos_ids(values, "config.json")
+    )
+    defaults = attempt("model", _sampling_defaults, generation) if options.generation_config == "auto" else {}
+    if config is None:
+        return None
     dtype = _dtype(options.dtype, config, device)
     context = options.max_model_len or config.longest_context
     target = Target(files, options.revision, values, config, scheme, context)
+    speculative = options.speculative_config
     return ModelSpec(
         files=files,
         config=config,
         scheme=scheme,
         device=device,
         dtype=dtype,
-        quantize_at_load=_quantizes_at_load(options, scheme),
-        fp8_cache=_has_fp8_cache(options.kv_cache_dtype, dtype),
-        eos_ids=_eos_ids(generation, "generation_config.json") or _eos_ids(values, "config.json"),
-        sampling_defaults=_sampling_defaults(generation) if options.generation_config == "auto" else {},
+        quantize_at_load=bool(quantize_at_load),
+        fp8_cache=bool(attempt("flags", _has_fp8_cache, options.kv_cache_dtype, dtype)),
+        eos_ids=eos_ids or frozenset(),
+        sampling_defaults=defaults or {},
         parallel=_parallel_config(options, config),
         group=Group(rank, options.tensor_parallel_size),
-        draft=_read_draft(options.speculative_config, target) if options.speculative_config else None,
+        draft=attempt("draft", _read_draft, speculative, target) if speculative else None,
     )
 
 

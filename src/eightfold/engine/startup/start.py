@@ -116,12 +116,12 @@ def _settle_on_all_ranks(plan: Plan, model: Decoder, limits: Limits, control: Co
 
 
 def _declare(spec: ModelSpec, options: EngineOptions, limits: Limits, budget: MemoryBudget) -> Decoder:
-    # First by the config alone, so that a model which cannot fit is not even downloaded.
-    model = with_lora(spec.with_dummy_weights(options.seed), options)
+    """The preflight has checked the fit by the config, so a model that cannot fit is not even downloaded."""
+    is_dummy = options.load_format == "dummy"
+    model = with_lora(
+        spec.with_dummy_weights(options.seed) if is_dummy else spec.with_stored_weights(), options
+    )
     budget.require_fit(model, limits, spec.could_be_quantized)
-    if options.load_format != "dummy":
-        model = with_lora(spec.with_stored_weights(), options)
-        budget.require_fit(model, limits, spec.could_be_quantized)
     return model
 
 

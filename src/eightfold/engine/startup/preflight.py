@@ -1,0 +1,202 @@
+"""Finds all that would stop a model from starting. It compiles nothing, and reads or downloads no weights."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from eightfold.checkpoint.files import ModelFiles
+from eightfold.checkpoint.tensors import TensorFiles
+from eightfold.config.engine_options import EngineOptions
+from eightfold.console import gib, muted_notices, notice
+from eightfold.dispatch import Device
+from eightfold.engine.distributed.launch import local_devices
+from eightfold.engine.runner.limits import Limits, resolve_limits
+from eightfold.engine.startup.memory import MemoryBudget
+from eightfold.engine.startup.model_spec import ModelSpec, check_spec
+from eightfold.engine.startup.start import with_lora
+from eightfold.errors import Blockers, EightfoldError
+from eightfold.kernels.attention.kv_cache import PAGE_SIZE
+from eightfold.kernels.catalog import require_kernels
+from eightfold.models.decoder import Decoder
+from eightfold.models.parallel_config import require_even_split
+from eightfold.parallel import Group
+from eightfold.text.tokenizer import Tokenizer, load_tokenizer
+
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+_MOST_GPUS_IN_A_MACHINE = 8
+
+
+class Fit(NamedTuple):
+    """Whether a rank's share of a model fits in memory."""
+
+    fits: bool
+    weight_bytes: int
+    available_bytes: int
+    kv_tokens: int  # an estimate, as no step has been measured
+    context: int
+    problem: str | None
+    cache_groups: list[dict[str, Any]]  # each one's kind, layers, pages and bytes
+
+    def describe(self) -> str:
+        if self.problem:
+            return f"Does not fit. {self.problem}"
+        return (
+            f"Fits: {gib(self.weight_bytes)} of weights in {gib(self.available_bytes)}, with room for "
+            f"about {self.kv_tokens:,} tokens of KV cache and a context of {self.context:,}."
+        )
+
+
+class Preview(NamedTuple):
+    """A part is None if a blocker kept it from being found."""
+
+    spec: ModelSpec | None = None
+    tokenizer: Tokenizer | None = None  # also None if the model has none
+    fit: Fit | None = None
+
+
+def require_no_blockers(options: EngineOptions, device: Device) -> tuple[ModelSpec, Tokenizer | None]:
+    """The first step of a start. It raises one error that lists every blocker."""
+    blockers = Blockers()
+    spec, tokenizer, _ = find_blockers(options, device, blockers, starting=True)
+    blockers.raise_if_any()
+    assert spec is not None
+    return spec, tokenizer
+
+
+def find_blockers(
+    options: EngineOptions, device: Device, blockers: Blockers, *, starting: bool = False, sized: bool = True
+) -> Preview:
+    """With `starting`, the fit is estimated only if the start is refused anyway. A start measures it.
+
+    Without `sized`, the checks of the model's size are left out.
+    """
+    blockers.attempt("flags", require_kernels, options.kernel)
+    if not device.absent:
+        blockers.attempt("device", local_devices, options, device)
+    files = blockers.attempt("model", ModelFiles, options.model, options.revision)
+    if files is None:
+        return Preview()
+    spec = check_spec(files, options, device, blockers)
+    tokenizer = None
+    if not options.skip_tokenizer_init and "model" not in blockers:
+        # Without tokenizer.json, only the family tells how to read the vocabulary.
+        family = spec.config.family if spec else None
+        if family or options.tokenizer or (files.folder / "tokenizer.json").exists():
+            tokenizer = blockers.attempt(
+                "tokenizer", load_tokenizer, files, family or "llama", options.tokenizer
+            )
+    if spec is None or not sized:
+        return Preview(spec, tokenizer)
+    with muted_notices() if starting else nullcontext():  # the start gives these notices itself
+        fit = _check_size(spec, options, blockers, starting)
+    return Preview(spec, tokenizer, fit)
+
+
+def _check_size(spec: ModelSpec, options: EngineOptions, blockers: Blockers, starting: bool) -> Fit | None:
+    limits = blockers.attempt("flags", resolve_limits, options, spec.config, spec.device, spec.draft_lengths)
+    if limits is None:
+        options = replace(options, max_model_len=None)
+        limits = resolve_limits(options, spec.config, spec.device, spec.draft_lengths)
+    budget = new_budget(options, spec.device)
+    has_size = "format" not in blockers
+    try:
+        require_even_split(spec.config, options.tensor_parallel_size, spec.parallel)
+    except EightfoldError as error:
+        remedy = _size_that_fits(spec, options, limits, budget, 1) if has_size else ""
+        blockers.add("flags", EightfoldError(f"{error}{remedy}"))
+        return None
+    model = blockers.attempt("architecture", _declare, spec, options) if has_size else None
+    if model is None:
+        return None
+    could_hold = budget.could_hold(model, limits)
+    if starting and could_hold and not blockers:
+        return None  # the start reads the headers and measures a step itself
+
+    # A start never opens the weights of a model that cannot fit.
+    if options.load_format != "dummy" and (could_hold or not starting):
+        draft = spec.draft.checkpoint if spec.draft else None
+        if draft and draft.files is not spec.files:
+            blockers.attempt("draft", _required_weight_files, draft.files, spec.device)
+        model = blockers.attempt("weights", _declare_by_headers, spec, options) or model
+    budget.count_free()
+    fit = estimate_fit(model, spec, options, limits, budget)
+    if fit.problem:
+        blockers.add("fit", EightfoldError(fit.problem))
+    return fit
+
+
+def _declare(spec: ModelSpec, options: EngineOptions) -> Decoder:
+    return with_lora(spec.with_dummy_weights(), options)
+
+
+def _declare_by_headers(spec: ModelSpec, options: EngineOptions) -> Decoder | None:
+    """None if the weights are yet to come."""
+    paths = _required_weight_files(spec.files, spec.device) or spec.local_weight_files()
+    return with_lora(spec.with_stored_layout(TensorFiles(paths)), options) if paths else None
+
+
+def _required_weight_files(files: ModelFiles, device: Device) -> list[Path]:
+    """None need be here if they come from the hub, or may be on the machine that has the absent GPU."""
+    if files.on_hub:
+        return []
+    if device.absent and not any(path.suffix in _WEIGHT_SUFFIXES for path in files.folder.iterdir()):
+        notice(f"{files.name!r} has no weights, so this goes by its config. A start needs them.")
+        return []
+    return files.weight_files()
+
+
+def new_budget(options: EngineOptions, device: Device) -> MemoryBudget:
+    """Each rank has a GPU to itself. On a CPU, a machine's ranks share its memory."""
+    ranks_on_device = 1 if device.is_gpu else options.tensor_parallel_size // options.nnodes
+    return MemoryBudget(options, device, ranks_on_device)
+
+
+def estimate_fit(
+    model: Decoder, spec: ModelSpec, options: EngineOptions, limits: Limits, budget: MemoryBudget
+) -> Fit:
+    """If `model` does not fit, the problem names the number of GPUs on which it would."""
+    fit = _estimate(model, spec, limits, budget)
+    if fit.fits:
+        return fit
+    ranks = options.tensor_parallel_size
+    # More ranks divide the weights at best evenly.
+    fewest = max(ranks + 1, model.size * ranks // max(budget.allowed, 1))
+    return fit._replace(problem=f"{fit.problem}{_size_that_fits(spec, options, limits, budget, fewest)}")
+
+
+def _estimate(model: Decoder, spec: ModelSpec, limits: Limits, budget: MemoryBudget) -> Fit:
+    problem = None
+    pages = [0 for _ in model.cache_groups]
+    context = 0
+    try:
+        budget.require_fit(model, limits, spec.could_be_quantized)
+        pages = budget.estimate_pages(model, limits)
+        context = budget.fit_context(model, limits, pages)
+    except EightfoldError as error:
+        problem = str(error)
+    groups = [
+        {"kind": str(kind), "layers": layers, "pages": count, "bytes": count * page_bytes}
+        for (kind, layers, page_bytes), count in zip(model.cache_groups, pages, strict=True)
+    ]
+    return Fit(problem is None, model.size, budget.allowed, pages[0] * PAGE_SIZE, context, problem, groups)
+
+
+def _size_that_fits(
+    spec: ModelSpec, options: EngineOptions, limits: Limits, budget: MemoryBudget, fewest: int
+) -> str:
+    """A sentence to append to an error, with the smallest tensor_parallel_size from `fewest` that fits."""
+    if not spec.device.is_gpu:
+        return ""
+    for ranks in range(fewest, spec.config.heads + 1):
+        try:
+            require_even_split(spec.config, ranks, spec.parallel)
+            with muted_notices():
+                model = _declare(replace(spec, group=Group(0, ranks)), options)
+                fit = _estimate(model, spec, limits, budget)
+        except EightfoldError:
+            continue
+        if fit.fits:
+            machines = ", over several machines (--nnodes)" if ranks > _MOST_GPUS_IN_A_MACHINE else ""
+            return f" It fits with -tp {ranks}{machines}, at a context of {fit.context:,}."
+    return " With these flags, no -tp fits on this kind of GPU."
