@@ -13,6 +13,7 @@ from eightfold.cli.chat import chat
 from eightfold.cli.doctor import doctor
 from eightfold.cli.generate import generate
 from eightfold.cli.parser import HELP_FLAGS, Command
+from eightfold.cli.run_batch import RunBatchCommand, run_batch
 from eightfold.cli.serve import ServeCommand, serve
 from eightfold.cli.tune import tune
 from eightfold.console import show_notices
@@ -26,6 +27,7 @@ app = typer.Typer(
     context_settings={"help_option_names": HELP_FLAGS},
 )
 app.command(cls=ServeCommand)(serve)
+app.command(cls=RunBatchCommand)(run_batch)
 for command in (generate, chat, doctor, tune, bench):
     app.command(cls=Command)(command)
 

@@ -10,7 +10,7 @@ import typer
 
 from eightfold.config.engine_options import EngineOptions
 from eightfold.config.sampling_params import SamplingParams
-from eightfold.server.options import ServerOptions
+from eightfold.server.options import REQUEST_OPTIONS, ServerOptions
 
 Command = Callable[..., None]
 
@@ -37,6 +37,12 @@ def with_engine_flags(
 def with_server_flags(command: Command) -> Command:
     """Turns a command's `server` parameter into a flag for each server option. It receives a dict."""
     return _expand(command, "server", [], _flags(ServerOptions, {}), dict)
+
+
+def with_request_flags(command: Command) -> Command:
+    """Turns a command's `server` parameter into the server's flags that matter without a socket."""
+    flags = [flag for flag in _flags(ServerOptions, {}) if flag.name in REQUEST_OPTIONS]
+    return _expand(command, "server", [], flags, ServerOptions)
 
 
 def with_sampling_flags(command: Command) -> Command:

@@ -28,6 +28,21 @@ _PLACEHOLDER = re.compile(r"\$\{.*\}|\$\(.*\)|\{\{.*\}\}|\$[A-Z_]*(KEY|TOKEN|SEC
 
 _OPTIONAL_TEXT = TEXT.or_none()
 
+# The options that are not about connections, and so also apply to a batch file.
+REQUEST_OPTIONS = {
+    *FrontendOptions.__dataclass_fields__,
+    "lora_modules",
+    "default_chat_template_kwargs",
+    "trust_request_chat_template",
+    "enable_auto_tool_choice",
+    "tool_call_parser",
+    "enable_prompt_tokens_details",
+    "enable_force_include_usage",
+    "return_tokens_as_token_ids",
+    "max_num_queued_reqs",
+    "max_request_bytes",
+}
+
 
 @dataclass(kw_only=True, repr=False)  # it holds secrets
 class ServerOptions(FrontendOptions):

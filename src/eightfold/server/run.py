@@ -43,11 +43,8 @@ def run(engine_options: EngineOptions, options: ServerOptions) -> None:
             check_model(engine_options, options, blockers)
         blockers.raise_if_any()
     assert listener is not None
-    if engine_options.max_cpu_loras is None:  # reading an adapter again would hold up every request
-        engine_options.max_cpu_loras = max(len(options.adapters), engine_options.max_loras)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once requests are done
-    adapters = list(options.adapters.values())
-    with listener, closing(EngineClient(engine_options, adapters)) as llm:
+    with listener, closing(start_engine(engine_options, options)) as llm:
         if not engine_options.skip_tokenizer_init:
             _import_template_engine()
         engine_info = llm.wait_until_ready()
@@ -61,6 +58,13 @@ def run(engine_options: EngineOptions, options: ServerOptions) -> None:
 def _import_template_engine() -> None:
     """The tokenizer needs this slow import. Done here, it overlaps the engine's start."""
     importlib.import_module("transformers.utils.chat_template_utils")
+
+
+def start_engine(engine_options: EngineOptions, options: ServerOptions) -> EngineClient:
+    """Returns while the model and the adapters still load."""
+    if engine_options.max_cpu_loras is None:  # reading an adapter again would hold up every request
+        engine_options.max_cpu_loras = max(len(options.adapters), engine_options.max_loras)
+    return EngineClient(engine_options, list(options.adapters.values()))
 
 
 async def _serve(
