@@ -3,7 +3,7 @@
 import math
 from copy import deepcopy
 from dataclasses import dataclass
-from enum import Enum
+from enum import IntEnum
 from typing import Any, Self
 
 from pydantic import InstanceOf, StrictFloat, StrictInt, StrictStr
@@ -86,8 +86,8 @@ class StructuredOutputsParams:
             raise RequestError(f"structured_outputs needs one of {wanted}, but has {given}.")
 
 
-class RequestOutputKind(Enum):
-    """What each output of `AsyncLLM.generate` and `LLMEngine.step` holds."""
+class RequestOutputKind(IntEnum):
+    """What each output of `AsyncLLM` and `LLMEngine` holds. An integer, so that JSON can write it."""
 
     CUMULATIVE = 0  # everything so far
     DELTA = 1  # what is new since the request's last output
