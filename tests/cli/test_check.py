@@ -92,6 +92,13 @@ def test_a_hybrid_model_is_answered_from_its_config(run, tmp_path):
     assert status == 2 and "It fits with -tp 2," in err
 
 
+def test_replicas_on_one_gpu_must_fit_together(run, real_configs):
+    line = f"serve {real_configs / 'qwen3-30b-a3b'} --check --gpu h100"
+    status, out, _ = run(f"{line} -dp 3 --device cuda:0,cuda:1,cuda:1")
+    assert status == 0 and "on 2 x h100" in out and "29.0 GiB of weights in 35.5 GiB" in out
+    assert run(f"{line} -dp 4 --device cuda:0,cuda:1,cuda:1,cuda:1")[0] == 2
+
+
 def test_an_uneven_split_names_the_smallest_size_that_fits(run, real_configs):
     line = f"serve {real_configs / 'qwen3-8b'} --max-model-len 32k --check --gpu rtx2080ti"
     err = run(f"{line} -tp 3")[2]

@@ -77,8 +77,8 @@ def _check(engine: EngineOptions, server: ServerOptions, gpu: str | None, blocke
     spec, _, fit = preflight.check_model(engine, server, blockers, gpu)
     blockers.raise_if_any()
     assert spec is not None and fit is not None
-    ranks = engine.tensor_parallel_size * engine.data_parallel_size
-    print(wrap(f"Nothing stops this start on {f'{ranks} x ' if ranks > 1 else ''}{spec.device}."))
+    gpus = engine.gpu_count
+    print(wrap(f"Nothing stops this start on {f'{gpus} x ' if gpus > 1 else ''}{spec.device}."))
     print(wrap(fit.describe()))
     print(wrap("The KV cache is an estimate, and no kernel was tried; `eightfold doctor` does that."))
 

@@ -221,6 +221,22 @@ class EngineOptions:
     def first_device(self) -> str:
         return self.device.partition(",")[0]
 
+    @property
+    def gpu_count(self) -> int:
+        """Over all replicas and machines."""
+        if "," in self.device:
+            return len(set(self.device.split(","))) * self.nnodes
+        return self.tensor_parallel_size * self.data_parallel_size
+
+    def utilization_of(self, replica: int) -> float:
+        """Its part of gpu_memory_utilization. Replicas on one GPU divide that by their ranks on it."""
+        devices = self.device.split(",")
+        if len(devices) == 1:
+            return self.gpu_memory_utilization
+        ranks = self.tensor_parallel_size
+        own = devices[replica * ranks : (replica + 1) * ranks]
+        return self.gpu_memory_utilization * min(own.count(each) / devices.count(each) for each in own)
+
     def for_one_replica(self, devices: list[str]) -> Self:
         return replace(self, data_parallel_size=1, device=",".join(devices))
 

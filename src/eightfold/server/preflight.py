@@ -35,7 +35,6 @@ def check_model(
 ) -> "Preview":
     """What the engine's process would find, and what the server would once it has the tokenizer."""
     from eightfold.dispatch.hardware.cards import absent_device, find_device
-    from eightfold.engine.distributed.launch import replica_options
     from eightfold.engine.startup.preflight import find_blockers
     from eightfold.server.model_formats import choose_formats
     from eightfold.text.model_facts import ModelFacts
@@ -44,8 +43,6 @@ def check_model(
         device = blockers.attempt("device", absent_device, gpu, engine.arch)
     else:
         device = blockers.attempt("device", find_device, engine.first_device, engine.arch)
-        if device:  # replicas that share a GPU divide its memory
-            engine = blockers.attempt("device", replica_options, engine, 0) or engine
     # Without the device, a large GPU stands in, so that the model's own blockers are still found.
     preview = find_blockers(engine, device or absent_device("b200"), blockers, sized=device is not None)
     spec, tokenizer, _ = preview

@@ -141,9 +141,7 @@ def replica_options(options: EngineOptions, replica: int) -> EngineOptions:
         return options.for_one_replica(devices[:1])
     ranks = options.tensor_parallel_size
     own = devices[replica * ranks : (replica + 1) * ranks]
-    share = min(own.count(device) / devices.count(device) for device in own)
-    utilization = options.gpu_memory_utilization * share
-    return replace(options.for_one_replica(own), gpu_memory_utilization=utilization)
+    return replace(options.for_one_replica(own), gpu_memory_utilization=options.utilization_of(replica))
 
 
 def _start_ranks(

@@ -147,9 +147,11 @@ def _required_weight_files(files: ModelFiles, device: Device) -> list[Path]:
 
 
 def new_budget(options: EngineOptions, device: Device) -> MemoryBudget:
-    """Each rank has a GPU to itself. On a CPU, a machine's ranks share its memory."""
-    ranks_on_device = 1 if device.is_gpu else options.tensor_parallel_size // options.nnodes
-    return MemoryBudget(options, device, ranks_on_device)
+    """That of a rank in the replica with the least memory. On a CPU, a machine's ranks share its memory."""
+    local_ranks = options.data_parallel_size * options.tensor_parallel_size // options.nnodes
+    utilization = min(map(options.utilization_of, range(options.data_parallel_size)))
+    options = replace(options, gpu_memory_utilization=utilization)
+    return MemoryBudget(options, device, 1 if device.is_gpu else local_ranks)
 
 
 def estimate_fit(
