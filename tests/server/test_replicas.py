@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -26,9 +27,15 @@ def adapter(tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(tiny, adapter):
+def spare_adapter(tiny, tmp_path_factory):
+    """A folder that a test deletes."""
+    return write_adapter(tmp_path_factory.mktemp("spare"), tiny).request.lora_path
+
+
+@pytest.fixture(scope="module")
+def server(tiny, adapter, spare_adapter):
     flags = ["--device", "cpu", "--dtype", "float32", "-dp", 2, "--disable-uvicorn-access-log"]
-    lora = ["--enable-lora", "--lora-modules", f"tuned={adapter.request.lora_path}"]
+    lora = ["--enable-lora", "--lora-modules", f"tuned={adapter.request.lora_path}", f"spare={spare_adapter}"]
     with Server(tiny.folder, *flags, *lora, "--enable-prompt-tokens-details") as server:
         yield server
         processes = psutil.Process(server.process.pid).children(recursive=True)
@@ -105,10 +112,11 @@ def test_a_chats_later_turns_hit_the_cache(server):
     assert all(now > before for now, before in zip(hits, hits_before, strict=True))
 
 
-def test_killing_a_replica_loses_only_its_requests(server, tiny, adapter):
+def test_killing_a_replica_loses_only_its_requests(server, adapter, spare_adapter):
     prompts = [random_tokens(5, seed) for seed in range(16)]
     expected = [adapter.greedy(prompt, 8) for prompt in prompts]
     survivor, victim = server.engines
+    shutil.rmtree(spare_adapter)
 
     def ask(prompt):
         try:
@@ -144,4 +152,5 @@ def test_killing_a_replica_loses_only_its_requests(server, tiny, adapter):
     before = received()
     assert list(map(ask, prompts)) == expected and received()[1] > before[1]
     assert "Replica 1 has stopped. Its process ended by signal 9" in server.log
+    assert "Replica 1: Starting without the adapter 'spare'" in server.log
     assert not victim.is_running()  # not even as a zombie

@@ -25,6 +25,10 @@ def wait_for(condition, seconds=300):
     return result
 
 
+def _age_order(process):
+    return process.create_time(), process.pid  # two replicas may start in one tick of that clock
+
+
 class Server:
     def __init__(
         self, *arguments, key=None, certificate=None, program=("-m", "eightfold"), **process_options
@@ -45,7 +49,7 @@ class Server:
         found = wait_for(lambda: re.search(r"at (https?://\S+)", self.log) or self.process.poll() is not None)
         assert found is not True, self.log
         self.url = found[1]
-        self.engines = sorted(psutil.Process(self.process.pid).children(), key=psutil.Process.create_time)
+        self.engines = sorted(psutil.Process(self.process.pid).children(), key=_age_order)
         self.engine = self.engines[0]
         self.headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         settings = {"timeout": 60, "trust_env": False, "verify": self._tls or True}

@@ -193,7 +193,19 @@ def _start_engine(options: EngineOptions, start: Start, channel: Channel) -> Eng
     time.sleep(start.delay_seconds)
     torch.set_num_threads(max(torch.get_num_threads() // options.data_parallel_size, 1))
     own_options = replica_options(options, start.replica)
-    return Engine(own_options, start.random_stream, on_trials_done=lambda: channel.send(TrialsDone()))
+    random_stream = start.restarts * options.data_parallel_size + start.replica
+    return Engine(own_options, random_stream, on_trials_done=lambda: channel.send(TrialsDone()))
+
+
+def _load_adapters(engine: Engine, adapters: list[LoRARequest], required: bool) -> None:
+    """By the time of a restart an adapter's files may be gone, which must not cost the whole replica."""
+    for adapter in adapters:
+        try:
+            engine.load_adapter(adapter)
+        except RequestError as error:
+            if required:
+                raise
+            log.warning("Starting without the adapter %r: %s", adapter.lora_name, error)
 
 
 def _describe(engine: Engine) -> EngineInfo:
@@ -233,8 +245,7 @@ def main(
     try:
         register_packed_kernels(kernels)
         engine = _start_engine(options, start, channel)
-        for adapter in adapters:
-            engine.load_adapter(adapter)
+        _load_adapters(engine, adapters, required=not start.restarts)
         loop = _EngineLoop(engine, channel, inbox)
         gc.freeze()  # otherwise each full collection walks all of torch's objects, in mid-step
         channel.send(_describe(engine)).exception()  # waits until it is sent: the warm-up holds the GIL

@@ -31,7 +31,7 @@ CLOSING_SECONDS = 5  # how long the engine's process may take to exit after the 
 
 class Start(NamedTuple):
     replica: int
-    random_stream: int  # no two processes of one client have the same
+    restarts: int  # how many processes of this replica came before
     delay_seconds: float
 
 

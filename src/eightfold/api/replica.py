@@ -90,8 +90,7 @@ class Replica:
         self._listener = self._channel.listen(on_message, on_close)
 
     def start(self, delay_seconds: float = 0) -> None:
-        random_stream = self.restarts * self._options.data_parallel_size + self.index
-        self._channel.send(Start(self.index, random_stream, delay_seconds))
+        self._channel.send(Start(self.index, self.restarts, delay_seconds))
 
     def send(self, message: object) -> None:
         if self.state == "serving":
