@@ -37,8 +37,8 @@ def assert_right(llm, tiny):
     assert generate(llm, PROMPTS, greedy(6)) == [tiny.greedy(prompt, 6) for prompt in PROMPTS]
 
 
-def block_with_a_stale_residual(self, *arguments, right=Block.nodes):
-    norm, *rest = right(self, *arguments)
+def block_with_a_stale_residual(self, *arguments, right=Block.nodes, **keywords):
+    norm, *rest = right(self, *arguments, **keywords)
     return [replace(norm, outputs=("normed", "dropped")), *rest]
 
 

@@ -198,7 +198,7 @@ def test_offsets_past_two_to_the_31(kernel, card, half):
 
 
 def test_fine_blocks_are_left_to_the_weight_only_kernel(device, half):
-    w8a8, w8a16 = (kernel for kernel in LINEAR.kernels if kernel.name.startswith("triton"))
+    w8a8, w8a16 = (kernel for kernel in LINEAR.kernels if kernel.name.startswith("triton_w8"))
     problem = linear_problem(64, 128, 400, half, (128, 16))
     assert any("too fine" in reason for reason in w8a8.objections(problem, device))
     assert w8a16.objections(problem, device) == []
