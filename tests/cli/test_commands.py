@@ -18,6 +18,7 @@ from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.dispatch.trial.child import TrialProcess
 from eightfold.dispatch.trial.verdicts import Timed, Verdict
 from eightfold.engine.engine import Engine
+from tests.support.drafts import always
 from tests.support.engines import greedy, unwrapped
 from tests.support.tiny import write_tiny
 
@@ -125,6 +126,21 @@ def test_bench_compares_each_way_of_sampling_with_greedy(run, tiny, clock_of_ste
         (1, 1, 0, 0, 1, None),
         (0, 1, 0, 0, None, 5),
     }
+
+
+def test_bench_gives_drafts_their_acceptance_and_no_limit(run, tiny, clock_of_steps, caplog):
+    config = always(2, "draft_model", model=str(tiny.folder))  # its own draft is always right
+    flags = ["--batch-size", 2, "--num-prompts", 2, "--input-len", 7, "--output-len", 12, "--repeats", 1]
+    command = ["bench", tiny.folder, *FLOAT32, *flags, "--speculative-config", json.dumps(config)]
+    _, out, err = run(*command, "--json")
+    decode, prefill, offline = json.loads(out)["results"]
+    assert (decode["drafts"], offline["drafts"], prefill["drafts"]) == (8, 4, None)
+    for row in (decode, offline):
+        assert row["acceptance_length"] == 3
+        assert row["gigabytes_per_second"] is row["limit_tokens_per_second"] is row["share_of_limit"] is None
+    assert "The prompts are random tokens" in caplog.text + err
+    row = run(*command, "--workload", "decode")[1].splitlines()[2]
+    assert " ".join(row.split()).endswith("- - - (acceptance length 3.00 over 8 drafts)")
 
 
 def test_bench_times_the_first_token_of_the_prompts_that_fit(run, tiny, clock_of_steps, caplog):

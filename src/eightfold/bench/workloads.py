@@ -1,6 +1,6 @@
 """Workloads on random token prompts, with `ignore_eos` and no detokenizing, timed by the wall clock.
 
-All but `sampling` are greedy.
+All but `sampling` are greedy. The roofline counts one token a step, so it does not bound decode with drafts.
 """
 
 import random
@@ -33,12 +33,20 @@ SAMPLED: dict[str, Mapping[str, Any]] = {
 class Result(NamedTuple):
     workload: str
     tokens_per_second: float
-    gigabytes_per_second: float  # of the bytes that the workload must move
+    gigabytes_per_second: float | None  # of the bytes that the workload must move
     limit_tokens_per_second: float | None
     share_of_limit: float | None
     experts_per_layer: float | None = None  # distinct experts that a decode step reads
     share_of_greedy: float | None = None  # a sampled decode's rate over the greedy one's
     first_token_milliseconds: float | None = None
+    drafts: int | None = None  # that the timed runs verified
+    acceptance_length: float | None = None
+
+
+class Timed(NamedTuple):
+    seconds: float
+    drafts: int
+    accepted_tokens: int
 
 
 class Workloads:
@@ -65,9 +73,10 @@ class Workloads:
         if batch > self._engine.limits.sequences:
             raise EightfoldError(f"A batch of {batch} needs --max-num-seqs of at least that.")
         prompts = [prompt] * batch
-        seconds = self._time(prompts, [new + 1] * batch, settings) - self._time(
-            prompts, [1] * batch, settings
-        )
+        timed = self._time(prompts, [new + 1] * batch, settings)
+        seconds = timed.seconds - self._time(prompts, [1] * batch, settings).seconds
+        if self._engine.spec.draft:
+            return _result_with_drafts(name, batch * new, timed._replace(seconds=seconds))
         experts = None
         if self._roofline.moe_layers:
             experts = self._count_experts(batch, prompt, min(new, 16), settings)
@@ -97,7 +106,7 @@ class Workloads:
         return statistics.mean(map(int, counts[min(counts)]))  # larger steps have prefill in them
 
     def prefill(self, count: int, prompt: int) -> Result:
-        seconds = self._time([prompt] * count, [1] * count)
+        seconds = self._time([prompt] * count, [1] * count).seconds
         work = self._roofline.prefill([prompt] * count, self._engine.limits.tokens)
         least = self._roofline.least_seconds(work)
         return _result(f"prefill, {count} x {prompt}", count * prompt, seconds, work.bytes, least)
@@ -113,7 +122,10 @@ class Workloads:
         lengths = random.Random(0)
         prompts = [lengths.randint(shortest, longest) for _ in range(count)]
         outputs = [lengths.randint(shortest, longest) for _ in range(count)]
-        seconds = self._time(prompts, outputs)
+        name = f"offline, {count} requests"
+        timed = self._time(prompts, outputs)
+        if self._engine.spec.draft:
+            return _result_with_drafts(name, sum(outputs), timed)
         limits = self._engine.limits
         steps = max(max(outputs), sum(outputs) / limits.sequences)
         cached = sum(new * (prompt + new / 2) for prompt, new in zip(prompts, outputs, strict=True))
@@ -123,10 +135,10 @@ class Workloads:
         decode_seconds = self._roofline.least_seconds(decode)
         least = prefill_seconds + decode_seconds if prefill_seconds and decode_seconds else None
         moved = prefill.bytes + decode.bytes
-        return _result(f"offline, {count} requests", sum(outputs), seconds, moved, least)
+        return _result(name, sum(outputs), timed.seconds, moved, least)
 
-    def _time(self, prompts: list[int], outputs: list[int], settings: Mapping[str, Any] = GREEDY) -> float:
-        """The median of the repeats, after one run to warm up."""
+    def _time(self, prompts: list[int], outputs: list[int], settings: Mapping[str, Any] = GREEDY) -> Timed:
+        """The median time of the repeats and the sum of their drafts, after one run to warm up."""
         needed = max(prompt + new for prompt, new in zip(prompts, outputs, strict=True))
         if needed > self._engine.limits.context:
             raise EightfoldError(
@@ -134,7 +146,14 @@ class Workloads:
                 f"{self._engine.limits.context}. Lower --input-len and --output-len."
             )
         self._run(prompts, outputs, settings)
-        return statistics.median(self._run(prompts, outputs, settings) for _ in range(self._repeats))
+        drafts_before, accepted_before = self._drafts_and_accepted_tokens()
+        seconds = statistics.median(self._run(prompts, outputs, settings) for _ in range(self._repeats))
+        drafts, accepted = self._drafts_and_accepted_tokens()
+        return Timed(seconds, drafts - drafts_before, accepted - accepted_before)
+
+    def _drafts_and_accepted_tokens(self) -> tuple[int, int]:
+        policy = self._engine.scheduler.drafting
+        return (policy.counts.drafts, sum(policy.counts.accepted_by_position)) if policy else (0, 0)
 
     def _run(self, prompts: list[int], outputs: list[int], settings: Mapping[str, Any]) -> float:
         engine = self._engine
@@ -153,9 +172,15 @@ class Workloads:
         return seconds
 
 
-def _result(name: str, tokens: int, seconds: float, moved: float, least: float | None) -> Result:
+def _result(name: str, tokens: int, seconds: float, moved: float | None, least: float | None) -> Result:
     if seconds <= 0:
         raise EightfoldError(f"The workload ({name}) is too short to time. Raise --output-len.")
     limit = tokens / least if least else None
     share = least / seconds if least else None
-    return Result(name, tokens / seconds, moved / seconds / 1e9, limit, share)
+    return Result(name, tokens / seconds, moved / seconds / 1e9 if moved else None, limit, share)
+
+
+def _result_with_drafts(name: str, tokens: int, timed: Timed) -> Result:
+    length = 1 + timed.accepted_tokens / timed.drafts if timed.drafts else None
+    result = _result(name, tokens, timed.seconds, moved=None, least=None)
+    return result._replace(drafts=timed.drafts, acceptance_length=length)

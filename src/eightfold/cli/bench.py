@@ -60,6 +60,11 @@ def bench(
     from eightfold.bench.workloads import Workloads
 
     engine = start_engine(options, show_plan)
+    if engine.spec.draft and engine.spec.draft.config.forced_rates is None:
+        notice(
+            "The prompts are random tokens, so the draft's acceptance here says little about real text. "
+            'rejection_sample_method "synthetic" sets the acceptance.'
+        )
     peaks = find_peaks(engine.device)
     workloads = Workloads(engine, peaks, repeats)
 
@@ -106,9 +111,8 @@ def _prompts_that_fit(context: int) -> list[int]:
 def _format(result: "Result") -> str:
     limit = result.limit_tokens_per_second
     bound = (f"{limit:,.0f}", f"{result.share_of_limit:.0%}") if limit else ("-", "-")
-    row = _ROW.format(
-        result.workload, f"{result.tokens_per_second:,.1f}", f"{result.gigabytes_per_second:,.0f}", *bound
-    )
+    bandwidth = f"{result.gigabytes_per_second:,.0f}" if result.gigabytes_per_second else "-"
+    row = _ROW.format(result.workload, f"{result.tokens_per_second:,.1f}", bandwidth, *bound)
     notes = []
     if result.share_of_greedy:
         notes.append(f"{result.share_of_greedy:.1%} of greedy")
@@ -116,4 +120,8 @@ def _format(result: "Result") -> str:
         notes.append(f"{result.first_token_milliseconds:,.1f} ms")
     if result.experts_per_layer:
         notes.append(f"{result.experts_per_layer:.0f} experts a layer")
+    if result.drafts:
+        notes.append(f"acceptance length {result.acceptance_length:.2f} over {result.drafts:,} drafts")
+    elif result.drafts == 0:
+        notes.append("no drafts")
     return f"{row}  ({', '.join(notes)})" if notes else row
