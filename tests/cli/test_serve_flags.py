@@ -69,6 +69,13 @@ def test_speculative_config(serve, flags):
     assert engine.speculative_config == {"method": "ngram", "num_speculative_tokens": 3}
 
 
+def test_the_older_flags_for_ngram(serve):
+    engine, _, _ = serve(
+        "m --speculative-model ngram --ngram-prompt-lookup-min 2 --ngram-prompt-lookup-max 4"
+    )
+    assert engine.speculative_config == {"model": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 4}
+
+
 def test_lists(serve, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "k")
     adapters = """--lora-modules a=x=1 '{"name": "b", "path": "y"}'"""

@@ -29,6 +29,7 @@ _DEFAULT_NGRAM = 5
 # These tune how vLLM runs a draft. None of them can change the output.
 _NO_EFFECT = (
     "attention_backend",
+    "disable_by_batch_size",
     "disable_padded_drafter_batch",
     "draft_lm_head_quantization",
     "draft_sample_method",
@@ -41,6 +42,9 @@ _NO_EFFECT = (
     "parallel_drafting",
     "use_local_argmax_reduction",
 )
+_NGRAM_NAMES = ("ngram", "[ngram]")  # vLLM takes these as a model
+_KEYS_OF_NGRAM = ("prompt_lookup_min", "prompt_lookup_max")
+_KEYS_OF_WEIGHTS = ("model", "subfolder", "revision", "quantization")
 
 _Count = Annotated[StrictInt, Field(ge=0)]
 _BATCH_RANGES = Rule(
@@ -79,6 +83,12 @@ class SpeculativeConfig:
     @staticmethod
     def keys_without_effect(given: Mapping[str, Any]) -> list[str]:
         return [key for key in given if key in _NO_EFFECT]
+
+    @property
+    def keys_of_other_methods(self) -> list[str]:
+        """Those that are set, and that this method does not read."""
+        keys = _KEYS_OF_WEIGHTS if self.method == "ngram" else _KEYS_OF_NGRAM
+        return [key for key in keys if getattr(self, key) not in (None, *_NGRAM_NAMES)]
 
     def __post_init__(self) -> None:
         validate(self)
@@ -163,7 +173,7 @@ def _method(method: object, model: object) -> str | None:
     if method is None:
         if model is None:
             raise EightfoldError(f"speculative_config needs a model, or a method: {', '.join(METHODS)}.")
-        return "ngram" if model in ("ngram", "[ngram]") else None
+        return "ngram" if model in _NGRAM_NAMES else None
     name = str(TEXT.check("speculative_config's method", method))
     if name.endswith("_mtp"):
         return "mtp"

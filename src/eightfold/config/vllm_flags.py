@@ -31,6 +31,8 @@ OTHER_SPELLINGS = {
     "--spec-tokens": "--speculative-config.num_speculative_tokens",
     "--speculative-model": "--speculative-config.model",
     "--num-speculative-tokens": "--speculative-config.num_speculative_tokens",
+    "--ngram-prompt-lookup-min": "--speculative-config.prompt_lookup_min",
+    "--ngram-prompt-lookup-max": "--speculative-config.prompt_lookup_max",
 }
 
 # These configure parts of vLLM that Eightfold does not need, or things that it always does.

@@ -114,6 +114,25 @@ def test_a_subfolder_of_the_model_or_of_a_revision_on_the_hub(root, tmp_path, mo
         assert spec.with_stored_weights().speculation.method == method
 
 
+@pytest.mark.parametrize("name", ["eagle3", "speculators", "dflash"])
+def test_a_draft_in_the_place_of_the_model_is_refused(name, root):
+    with pytest.raises(EightfoldError, match=r"is a draft \(\w+\), which cannot run alone"):
+        read_spec(EngineOptions(model=root / name), H100)
+
+
+@pytest.mark.parametrize(
+    ("config", "ignored"),
+    [
+        ({"method": "ngram", "model": "some/draft", "quantization": "fp8"}, ["model, quantization"]),
+        ({"method": "mtp", "prompt_lookup_max": 4}, ["prompt_lookup_max"]),
+        ({"model": "[ngram]", "prompt_lookup_max": 4, "disable_by_batch_size": 8}, []),
+    ],
+)
+def test_keys_of_another_method_get_a_notice(config, ignored, root, caplog):
+    spec_of(root, num_speculative_tokens=2, **config)
+    assert re.findall(r"ignores these keys of speculative_config: (.*)\.", caplog.text) == ignored
+
+
 @pytest.fixture
 def no_weight_is_read(monkeypatch):
     monkeypatch.setattr(StoredWeights, "_on_device", lambda *_: pytest.fail("a weight was read"))

@@ -24,7 +24,7 @@ from eightfold.layers.cache_kind import STATE
 from eightfold.layers.moe import MoEConfig
 from eightfold.models.config import ModelConfig
 from eightfold.models.decoder import Decoder, Draft
-from eightfold.models.drafts.catalog import Target, read_draft
+from eightfold.models.drafts.catalog import Target, read_draft, refuse_draft_as_model
 from eightfold.models.hf_config import read_config, with_overrides
 from eightfold.models.parallel_config import ParallelConfig, require_even_split, splits_evenly
 from eightfold.parallel import ALONE, Group
@@ -158,7 +158,7 @@ def check_spec(
     values = attempt("architecture", with_overrides, values, options.hf_overrides)
     if values is None:
         return None
-    config = attempt("architecture", lambda: read_config(values).for_context(options.max_model_len))
+    config = attempt("architecture", _read_model_config, values, files, options)
     scheme = attempt("format", lambda: read_scheme(values, files.json("hf_quant_config.json")))
     quantize_at_load = scheme and attempt("flags", _quantizes_at_load, options, scheme)
     scheme = scheme or Scheme()
@@ -191,13 +191,23 @@ def check_spec(
     )
 
 
+def _read_model_config(values: dict[str, Any], files: ModelFiles, options: EngineOptions) -> ModelConfig:
+    refuse_draft_as_model(values, files.name)
+    return read_config(values).for_context(options.max_model_len)
+
+
 def _read_draft(given: dict[str, Any], target: Target) -> Draft:
     config = SpeculativeConfig.read(given)
     if ignored := SpeculativeConfig.keys_without_effect(given):
         notice(f"These keys of speculative_config have no effect in Eightfold: {', '.join(ignored)}.")
     if config.rejection_sample_method == "synthetic":
         notice("Acceptance is synthetic, so the text is not the model's. Use this only for benchmarks.")
-    return read_draft(config, target)
+    draft = read_draft(config, target)
+    if unread := draft.config.keys_of_other_methods:
+        notice(
+            f"The method {draft.config.method} ignores these keys of speculative_config: {', '.join(unread)}."
+        )
+    return draft
 
 
 def preview_ranks(spec: ModelSpec, options: EngineOptions, ranks: Sequence[int]) -> list[Decoder]:

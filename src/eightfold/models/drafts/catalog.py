@@ -57,6 +57,16 @@ def read_draft(config: SpeculativeConfig, target: Target) -> Draft:
     return _read_separate_draft(config, target)
 
 
+def refuse_draft_as_model(values: dict[str, Any], name: str) -> None:
+    """vLLM takes a `speculators` draft as the model, and then loads the one that the draft's config names."""
+    method = _stated_method(Fields(values, "config.json"))
+    if method in ("eagle3", "dflash"):
+        raise EightfoldError(
+            f"{name!r} is a draft ({method}), which cannot run alone. Name the model that it was made for, "
+            "and give the draft as the model in speculative_config."
+        )
+
+
 def _read_ngram(config: SpeculativeConfig) -> Draft:
     shortest, longest = config.ngram_sizes
 
