@@ -9,6 +9,7 @@ import typer
 
 import eightfold
 from eightfold.cli.bench import bench
+from eightfold.cli.bench_serve import BENCH_SERVE, BenchServeCommand, bench_serve, join_command_name
 from eightfold.cli.chat import chat
 from eightfold.cli.doctor import doctor
 from eightfold.cli.generate import generate
@@ -30,6 +31,7 @@ app.command(cls=ServeCommand)(serve)
 app.command(cls=RunBatchCommand)(run_batch)
 for command in (generate, chat, doctor, tune, bench):
     app.command(cls=Command)(command)
+app.command(BENCH_SERVE, cls=BenchServeCommand)(bench_serve)
 
 
 # Click's UsageError, which Typer does not export, and which some versions of Typer have their own copy of.
@@ -75,8 +77,9 @@ def main() -> None:
             stream.reconfigure(errors=errors)
     show_notices()
     try:
+        arguments = join_command_name(sys.argv[1:]) or ["--help"]
         # Typer would print its own errors in another form.
-        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="eightfold", standalone_mode=False) or 0)
+        sys.exit(app(arguments, prog_name="eightfold", standalone_mode=False) or 0)
     except EightfoldError as error:
         _fail(str(error))
     except _UsageError as error:

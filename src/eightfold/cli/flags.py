@@ -45,6 +45,11 @@ def with_request_flags(command: Command) -> Command:
     return _expand(command, "server", [], flags, ServerOptions)
 
 
+def with_flags(name: str, options_class: Any) -> Callable[[Command], Command]:
+    """Turns a command's parameter `name` into a flag for each option of the dataclass."""
+    return lambda command: _expand(command, name, [], _flags(options_class, {}), options_class)
+
+
 def with_sampling_flags(command: Command) -> Command:
     """Turns a command's `sampling` parameter into flags. It receives a dict of the ones that were given."""
 

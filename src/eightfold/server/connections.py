@@ -47,11 +47,11 @@ def listen(options: ServerOptions) -> socket.socket:
     with suppress(OSError):  # some sandboxes lack it
         plain.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
     wanted = max(limits.MAX_CONNECTIONS, 2 * options.max_num_queued_reqs)
-    max_connections = _allow_open_files(wanted + _SPARE_FILES) - _SPARE_FILES
+    max_connections = allow_open_files(wanted + _SPARE_FILES) - _SPARE_FILES
     return _Listener(plain, max_connections, speaks_tls=bool(options.ssl_certfile))
 
 
-def _allow_open_files(wanted: int) -> int:
+def allow_open_files(wanted: int) -> int:
     """Raises the soft limit, which is often 1,024. Returns how many of the `wanted` files may be open."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)

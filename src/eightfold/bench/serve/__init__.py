@@ -1,0 +1,1 @@
+"""`eightfold bench serve`: a load generator for any OpenAI-style server."""
