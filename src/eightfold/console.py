@@ -3,6 +3,7 @@
 import logging
 import sys
 import textwrap
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -35,7 +36,10 @@ def muted_notices() -> Iterator[None]:
 
 
 def status(message: str) -> None:
-    """Says what a start-up is doing. It is not a warning, so it is printed instead of logged."""
+    """Says what a start-up is doing. It is not a warning, so only a server logs it. Others print it."""
+    if any(isinstance(handler.formatter, TimestampFormatter) for handler in log.handlers):
+        log.info("%s", message)
+        return
     with suppress(OSError):  # nobody reads standard error any more
         print(message, file=sys.stderr, flush=True)
 
@@ -45,6 +49,25 @@ def show_notices() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("note: %(message)s"))
     log.addHandler(handler)
+
+
+class TimestampFormatter(logging.Formatter):
+    """Such as `2026-01-31T09:30:00.123Z INFO Started in 8.0 s.`"""
+
+    default_time_format = "%Y-%m-%dT%H:%M:%S"
+    default_msec_format = "%s.%03dZ"
+
+    def __init__(self) -> None:
+        super().__init__("%(asctime)s %(levelname)s %(message)s")
+        self.converter = time.gmtime
+
+
+def log_with_timestamps() -> None:
+    """Sets up logging for a server's processes, in place of `show_notices`."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(TimestampFormatter())
+    log.handlers = [handler]
+    log.setLevel(logging.INFO)
 
 
 def gib(size: float) -> str:

@@ -94,3 +94,21 @@ def test_ctrl_c_in_mid_step_leaves_a_sound_engine(tiny, expected):
 def test_threads_may_share_an_llm(llm, expected):
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(lambda prompt: generate(llm, [prompt], greedy(40))[0], PROMPTS)) == expected
+
+
+def test_priority_changes_the_order_and_no_output(tiny, expected):
+    llm = on_cpu(tiny.folder, scheduling_policy="priority", **CRAMPED)
+    scheduler = scheduler_of(llm)
+    with mock.patch.object(scheduler, "remove", wraps=scheduler.remove) as remove:
+        outputs = llm.generate(PROMPTS, greedy(40), priority=[3, 2, 0, 1, -1])
+    assert [output.outputs[0].token_ids for output in outputs] == expected
+    ended = [call.args[0] for call in remove.call_args_list]
+    assert [sequence.priority for sequence in sorted(ended, key=lambda each: each.admitted)] == [
+        -1,
+        0,
+        1,
+        2,
+        3,
+    ]
+    with pytest.raises(ValueError, match="priority must be an integer"):
+        llm.generate(PROMPTS[0], greedy(1), priority=[0.5])

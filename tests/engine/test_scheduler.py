@@ -51,7 +51,8 @@ def next_token(context):
 class Simulation:
     """A slot holds the whole context of the token in it, so any wrongly shared or lost page shows."""
 
-    def __init__(self, seed, kinds, drafts):
+    def __init__(self, seed, kinds, drafts, priorities):
+        self.priorities = priorities
         self.random = rng = random.Random(seed)
         self.budget, self.most = rng.randint(1, 24), rng.randint(1, 6)
         self.kinds = kinds
@@ -61,6 +62,7 @@ class Simulation:
         self.slots, self.live, self.scored, self.launched = {}, {}, {}, {}
         self.device_tables, self.slot_owners = {}, {}
         self.reused = 0
+        self.overtakes = 0
 
     def arrive(self):
         rng = self.random
@@ -68,6 +70,8 @@ class Simulation:
         sequence = Sequence(prompt, max_length=len(prompt) + rng.randint(1, 12))
         if rng.random() < 0.2:
             sequence.prompt_logprobs_left, self.scored[sequence] = range(1, len(prompt)), []
+        if self.priorities:
+            sequence.priority = rng.choice(self.priorities)
         self.live[sequence] = None
         self.scheduler.add(sequence)
 
@@ -77,7 +81,7 @@ class Simulation:
         self.reused += sequence.cached_tokens or 0
 
     def step(self):
-        chunks = self.scheduler.schedule()
+        chunks = self.schedule_in_order()
         assert sum(chunk.stop - chunk.start for chunk in chunks) <= self.budget and len(chunks) <= self.most
         assert chunks or self.launched or not self.live, "stalled"
         last, self.launched = self.launched, self.run(chunks)
@@ -92,6 +96,28 @@ class Simulation:
             del held[pool.count], held[NULL_STATE]  # the null pages
             assert pool.ref_counts == [held[page] for page in range(pool.count)]
             assert pool.free == pool.count - len(held)
+
+    def schedule_in_order(self):
+        def rank(sequence):
+            return sequence.priority, sequence.arrival
+
+        scheduler = self.scheduler
+        before = set(scheduler.running)
+        chunks = scheduler.schedule()
+        after = set(scheduler.running)
+        waiting = list(scheduler.waiting)
+        assert waiting == sorted(self.live.keys() - after, key=rank) and len(waiting) == len(
+            scheduler.waiting
+        )
+        assert scheduler.running == sorted(after, key=rank)
+        assert all(rank(admitted) < rank(other) for admitted in after - before for other in waiting)
+        assert all(rank(victim) > rank(other) for victim in before - after for other in after)
+        served = [chunk.sequence for chunk in chunks if chunk.sequence in before]
+        assert served == sorted(served, key=rank) and {chunk.sequence for chunk in chunks} <= after
+        self.overtakes += sum(
+            other.arrival < admitted.arrival for admitted in after - before for other in waiting
+        )
+        return chunks
 
     def take(self, sequence, token):
         assert token == next_token(sequence.token_ids)
@@ -179,8 +205,8 @@ class Simulation:
             assert not any(given_up[first // PAGE :]) and all(given_up[: min(kept_from, first) // PAGE])
 
 
-def simulate(seed, kinds, drafts):
-    simulation = Simulation(seed, kinds, drafts)
+def simulate(seed, kinds, drafts, priorities=()):
+    simulation = Simulation(seed, kinds, drafts, priorities)
     for _ in range(120):
         if simulation.random.random() < 0.3:
             simulation.arrive()
@@ -200,6 +226,15 @@ def test_no_page_leaks_or_is_shared_wrongly(model, first_seed, drafts):
     assert sum(run.scheduler.preemptions for run in runs) > 20
     assert sum(run.reused for run in runs) > 1000
     assert not drafts or sum(run.scheduler.drafting.counts.drafts for run in runs) > 200
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+@pytest.mark.parametrize("model", MODELS)
+def test_priority_orders_admission_and_preemption(model, drafts):
+    runs = [simulate(seed, MODELS[model], drafts, priorities=(-5, 0, 0, 1, 7)) for seed in range(25)]
+    assert all(run.scheduler.cache.usage == 0 for run in runs)
+    assert sum(run.scheduler.preemptions for run in runs) > 10
+    assert sum(run.overtakes for run in runs) > 100
 
 
 def test_a_decode_step_shares_no_page_that_it_fills():

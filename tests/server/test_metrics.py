@@ -10,15 +10,18 @@ from starlette.testclient import TestClient
 from eightfold import SamplingParams
 from eightfold.api.messages import EngineInfo, SchedulerStats, Submission
 from eightfold.engine.delta import Delta, Prefill
+from eightfold.server.logs import LoadLog, log_ready
 from eightfold.server.metrics import Metrics, scrape
 from eightfold.server.middleware import RequestGuard
 from eightfold.server.options import ServerOptions
+
+ENGINE_INFO = EngineInfo(100, 4096, frozenset(), None, 64, 16, {}, {})
 
 
 @pytest.fixture(scope="module")
 def samples():
     """After two prompts of 40 tokens with n = 2, whose outputs have 1, 3, 4 and 2 tokens."""
-    metrics = Metrics("m", EngineInfo(100, 4096, frozenset(), None, 64, 16, {}, {}))
+    metrics = Metrics("m", ENGINE_INFO)
     metrics.set_stats(SchedulerStats(running=3, waiting=2, cache_usage=0.5))
     stats = metrics.request_stats(Submission([array("i", [1] * 40)] * 2, SamplingParams(n=2)), arrived=0)
     for choice, length in enumerate([1, 3, 4, 2]):
@@ -88,3 +91,27 @@ def test_only_the_flag_opens_the_metrics(public):
         assert client.get(path).status_code == (200 if public else 401)
     for path in ("/metrics/", "/v1/models/metrics", "/plan"):
         assert client.get(path).status_code == 401
+
+
+def test_the_line_of_the_load_covers_the_time_since_the_last():
+    metrics = Metrics("m", ENGINE_INFO)
+    load_log = LoadLog(metrics.registry)
+    assert load_log.next_line(10) is None
+    for cached in (0, 30):
+        stats = metrics.request_stats(Submission([array("i", [1] * 40)], SamplingParams()), arrived=0)
+        stats.add(Delta(0, 0, "", [1, 2], prefill=Prefill(0, cached, None)))
+        metrics.set_stats(SchedulerStats(running=3, waiting=2, cache_usage=0.5))
+        line = load_log.next_line(10)
+    assert line == (
+        "Avg prompt throughput: 4.0 tokens/s, Avg generation throughput: 0.2 tokens/s, Running: 3 reqs, "
+        "Waiting: 2 reqs, Preemptions: 0, GPU KV cache usage: 50.0%, Prefix cache hit rate: 75.0%"
+    )
+    metrics.set_stats(SchedulerStats())
+    assert load_log.next_line(10) is None
+
+
+def test_the_start_names_the_kernels_that_failed(caplog):
+    rows = [{"op": "linear", "failed": ["mine"]}] * 2 + [{"op": "attention", "failed": []}]
+    with caplog.at_level("INFO", "eightfold"):
+        log_ready(ENGINE_INFO._replace(plan={"device": "CPU", "plan": rows}), seconds=1)
+    assert "Kernels set aside: mine for linear. GET /plan says why." in caplog.messages

@@ -104,6 +104,7 @@ def test_tokens_that_wait_for_one_client_are_bounded():
 def test_another_machine_uses_the_download_dir_and_the_token(monkeypatch):
     seen = {}
     monkeypatch.setattr(run, "never_block_on_output", lambda: None)
+    monkeypatch.setattr(run, "log_with_timestamps", lambda: None)
     monkeypatch.setattr("eightfold.engine.distributed.launch.follow", lambda _: seen.update(os.environ))
     with mock.patch.dict(os.environ):
         options = EngineOptions(model="m", tensor_parallel_size=2, nnodes=2, node_rank=1)

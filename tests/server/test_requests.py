@@ -77,6 +77,13 @@ def test_only_named_origins_may_call_from_a_browser(server):
     assert allowed("http://localhost") and not allowed("http://localhost:1")
 
 
+def test_adapter_updates_and_priorities_are_off_by_default(server):
+    for route in ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"):
+        assert server.http.post(route, json={}).status_code == 404
+    reply = server.http.post("/v1/completions", json={"prompt": "a", "priority": 1})
+    assert reply.status_code == 400 and "--scheduling-policy priority" in reply.text
+
+
 def test_the_small_routes(server):
     assert server.url.startswith("http://127.0.0.1:")
     assert [model.id for model in server.client.models.list()] == ["tiny", "other/name"]

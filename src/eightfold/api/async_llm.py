@@ -71,14 +71,14 @@ class AsyncLLM:
         aborts the request. `trace_headers` has no effect.
         """
         await self.check_health()
-        check_request(request_id, self._requests, priority)
+        check_request(request_id, self._requests)
         request = _Request()
         self._requests[request_id] = request  # before any wait, so that `abort` can find it
         try:
             submission, builder = await asyncio.get_running_loop().run_in_executor(
                 self._tokenizer_thread, self._prepare, request_id, prompt, sampling_params, lora_request
             )
-            stream = request.start(self._client, submission)
+            stream = request.start(self._client, submission._replace(priority=priority))
             while not builder.finished:
                 for delta in await stream.take():
                     builder.add(delta)

@@ -9,7 +9,16 @@ from itertools import count
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from eightfold.api.messages import Command, EngineInfo, Report, SchedulerStats, Submission, TrialsDone
+from eightfold.api.messages import (
+    AdapterCommand,
+    AdapterLoaded,
+    Command,
+    EngineInfo,
+    Report,
+    SchedulerStats,
+    Submission,
+    TrialsDone,
+)
 from eightfold.api.replica import Event, Exited, Replica
 from eightfold.api.router import Route, Router
 from eightfold.config.engine_options import EngineOptions
@@ -138,6 +147,8 @@ class EngineClient:
 
     def __init__(self, options: EngineOptions, adapters: Sequence[LoRARequest] = ()) -> None:
         self._adapters = list(adapters)
+        self._later_adapters: list[LoRARequest] = []  # from `load_adapter`
+        self._loads: dict[tuple[int, LoRARequest], asyncio.Future[Exception | None]] = {}  # by replica
         self._router = Router(by_prefix=options.enable_prefix_caching and options.data_parallel_size > 1)
         self._events: SimpleQueue[tuple[Replica, Event]] = SimpleQueue()
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -209,6 +220,40 @@ class EngineClient:
                 replica.send(Command(request_id, None))
             route.release()
 
+    async def load_adapter(self, lora: LoRARequest) -> None:
+        """Every replica reads it beside its steps, and keeps it. If one cannot, none keeps it."""
+        self.require_alive()
+        loop = asyncio.get_running_loop()
+        serving = [replica for replica in self.replicas if replica.state == "serving"]
+        loads = {(replica.index, lora): loop.create_future() for replica in serving}
+        self._loads |= loads
+        self._later_adapters.append(lora)
+        try:
+            for replica in serving:
+                replica.send(AdapterCommand(lora, load=True))
+            for load in loads.values():
+                if error := await load:
+                    raise error
+        except BaseException:
+            self.unload_adapter(lora)
+            raise
+        finally:
+            for key in loads:
+                del self._loads[key]
+
+    def unload_adapter(self, lora: LoRARequest) -> None:
+        """Requests that have the adapter finish with it."""
+        for adapters in (self._adapters, self._later_adapters):
+            if lora in adapters:
+                adapters.remove(lora)
+        for replica in self.replicas:
+            replica.send(AdapterCommand(lora, load=False))
+
+    def _end_loads(self, keys: list[tuple[int, LoRARequest]], error: Exception | None) -> None:
+        for key in keys:
+            if key in self._loads and not self._loads[key].done():
+                self._loads[key].set_result(error)
+
     def require_alive(self) -> None:
         if self._stop_message:
             raise EngineStoppedError(self._stop_message)
@@ -216,6 +261,7 @@ class EngineClient:
     def fail_all(self, message: str) -> None:
         """Fails the running requests, and all later ones, with an EngineStoppedError."""
         self._stop_message = message
+        self._end_loads(list(self._loads), EngineStoppedError(message))
         for request_id, request in self._requests.items():
             request.stream.put(Delta.failure(request_id, EngineStoppedError(message)))
 
@@ -247,6 +293,8 @@ class EngineClient:
             replica, event = self._events.get()
             if isinstance(event, Report):
                 self._deliver(replica, event)
+            elif isinstance(event, AdapterLoaded):
+                self._end_loads([(replica.index, event.lora)], event.error)
             elif isinstance(event, Exited):
                 self._handle_exit(replica, event.cause)
             elif isinstance(event, EngineInfo):
@@ -276,6 +324,7 @@ class EngineClient:
                 route.release()
                 error = ReplicaLostError(f"{message} Send the request again: another replica will serve it.")
                 stream.put(Delta.failure(request_id, error))
+        self._end_loads([key for key in self._loads if key[0] == replica.index], ReplicaLostError(message))
         log.error("%s %s", message, replica.restart(self._adapters))
 
     def _handle_restart(self, replica: Replica, info: EngineInfo) -> None:
@@ -285,6 +334,8 @@ class EngineClient:
             )
             return
         self._start_serving(replica, info)
+        for lora in self._later_adapters:
+            replica.send(AdapterCommand(lora, load=True))
         notice(f"Replica {replica.index} serves again.")
 
 

@@ -7,7 +7,7 @@ import queue
 import signal
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NamedTuple, NoReturn
@@ -17,6 +17,8 @@ from llguidance import LLMatcher
 
 from eightfold.api.messages import (
     CLOSING_SECONDS,
+    AdapterCommand,
+    AdapterLoaded,
     Channel,
     Command,
     EngineInfo,
@@ -26,9 +28,10 @@ from eightfold.api.messages import (
     Submission,
     TrialsDone,
 )
+from eightfold.checkpoint.adapter import Adapter
 from eightfold.config.engine_options import EngineOptions
 from eightfold.config.lora_request import LoRARequest
-from eightfold.console import log, show_notices
+from eightfold.console import log, log_with_timestamps
 from eightfold.dispatch.trial.pickling import register_packed_kernels
 from eightfold.engine.checked_params import CheckedParams
 from eightfold.engine.delta import Delta
@@ -49,16 +52,24 @@ class _GrammarReady(NamedTuple):
     submission: Submission
 
 
+class _AdapterRead(NamedTuple):
+    lora: LoRARequest
+    result: Adapter | Exception
+
+
+_Item = Command | _GrammarReady | AdapterCommand | _AdapterRead
+
+
 class _Inbox:
-    """What other threads hand to the main thread: the parent's commands, and grammars that have compiled."""
+    """What other threads hand to the main thread: the parent's commands, grammars and adapters."""
 
     def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[Command | _GrammarReady | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[_Item | None] = queue.SimpleQueue()
         self.put = self._queue.put
         self.serving = False
         self.closed = False
 
-    def take(self, wait_seconds: float) -> list[Command | _GrammarReady]:
+    def take(self, wait_seconds: float) -> list[_Item]:
         """Returns all that has arrived. If that is nothing, it first waits up to `wait_seconds`."""
         items = []
         if wait_seconds:
@@ -86,6 +97,8 @@ class _EngineLoop:
         self._grammar_compiler = GrammarCompiler(engine.facts)
         self._compiling: dict[int, Future[LLMatcher]] = {}
         self._admitting: dict[int, Iterator[bool]] = {}
+        self._adapter_reader = ThreadPoolExecutor(1)
+        self._reading: set[LoRARequest] = set()
         self._deltas: list[Delta] = []  # not yet reported
         self._reported_stats = SchedulerStats()
 
@@ -97,11 +110,45 @@ class _EngineLoop:
             if idle:
                 self._engine.check_health()
             for item in self._inbox.take(wait_seconds=_IDLE_CHECK_SECONDS if idle else 0):
-                self._handle(item)
+                if isinstance(item, AdapterCommand | _AdapterRead):
+                    self._update_adapter(item)
+                else:
+                    self._handle(item)
             self._admit()
             if self._engine.busy:
                 self._step()
             self._report()
+
+    def _update_adapter(self, item: AdapterCommand | _AdapterRead) -> None:
+        lora = item.lora
+        if isinstance(item, AdapterCommand) and item.load:
+            self._reading.add(lora)
+            self._adapter_reader.submit(self._read_adapter, lora)
+        elif isinstance(item, AdapterCommand):
+            self._reading.discard(lora)
+            self._engine.adapters.drop(lora)
+        elif lora in self._reading:  # otherwise it was unloaded meanwhile
+            self._reading.remove(lora)
+            if isinstance(item.result, Exception):
+                self._channel.send(AdapterLoaded(lora, item.result))
+            else:
+                self._engine.adapters.keep(lora, item.result)
+                self._channel.send(AdapterLoaded(lora, None))
+
+    def _read_adapter(self, lora: LoRARequest) -> None:
+        """Runs in its own thread, because reading and downloading take longer than many steps."""
+        if lora not in self._reading:  # its client has left
+            return
+        result: Adapter | Exception
+        try:
+            with self._engine.on_device():
+                result = self._engine.adapters.read(lora)
+        except RequestError as error:
+            result = error
+        except Exception as error:
+            log.exception("An adapter could not be read.")
+            result = RuntimeError(one_line(error))
+        self._inbox.put(_AdapterRead(lora, result))
 
     def _handle(self, item: Command | _GrammarReady) -> None:
         request_id, submission = item
@@ -133,6 +180,7 @@ class _EngineLoop:
                 grammar=matcher,
                 cache_salt=submission.cache_salt,
                 first_choice=index * submission.params.n,
+                priority=submission.priority,
             )
             yield True
 
@@ -233,7 +281,7 @@ def main(
     # A supervisor may signal every process. Only the parent decides when the requests are done.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    show_notices()
+    log_with_timestamps()
     never_block_on_output()
     try:
         start: Start = connection.recv()

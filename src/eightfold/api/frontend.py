@@ -53,14 +53,12 @@ class Frontend:
         return prompt._replace(text=text), cache_salt
 
 
-def check_request(request_id: object, unfinished: Container[str], priority: int) -> None:
+def check_request(request_id: object, unfinished: Container[str]) -> None:
     """For the classes whose callers name their own requests."""
     if not isinstance(request_id, str):
         raise RequestError(f"request_id must be a string, not {type(request_id).__name__}.")
     if request_id in unfinished:
         raise RequestError(f"A request with the id {request_id!r} has not finished yet. Use another id.")
-    if priority != 0:
-        raise RequestError("priority is not supported.", "priority")
 
 
 def one_or_many(request_ids: str | Iterable[str]) -> Iterable[str]:

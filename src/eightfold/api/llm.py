@@ -37,6 +37,7 @@ class LLM(LocalEngine):
         *,
         use_tqdm: bool = True,
         lora_request: Loras = None,
+        priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Completes one prompt or a list of them: text, or {"prompt_token_ids": [...]}.
 
@@ -48,7 +49,7 @@ class LLM(LocalEngine):
         prompts = list(prompts)
         if prompts and all(isinstance(token, int) for token in prompts):
             prompts = [prompts]
-        return self._run(prompts, sampling_params, lora_request, use_tqdm)
+        return self._run(prompts, sampling_params, lora_request, use_tqdm, priority)
 
     def chat(
         self,
@@ -81,24 +82,34 @@ class LLM(LocalEngine):
         return self._run(conversations, sampling_params, lora_request, use_tqdm)
 
     def _run(
-        self, inputs: list[Any], params: Params, loras: Loras, show_progress: bool
+        self,
+        inputs: list[Any],
+        params: Params,
+        loras: Loras,
+        show_progress: bool,
+        priorities: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         if params is None:
             params = self.get_default_sampling_params()
         all_params = _one_for_each(params, inputs, "sampling parameters")
         all_loras = _one_for_each(loras, inputs, "LoRA requests")
+        all_priorities = _one_for_each(0 if priorities is None else priorities, inputs, "priorities")
 
         results: list[OutputBuilder | RequestOutput] = []
         builders: dict[int, OutputBuilder] = {}
         checked: dict[int, CheckedSettings] = {}  # prompts often share their parameters
         with self._locked() as engine:
             try:
-                for given, own_params, lora in zip(inputs, all_params, all_loras, strict=True):
+                for given, own_params, lora, priority in zip(
+                    inputs, all_params, all_loras, all_priorities, strict=True
+                ):
                     request_id = next(self._request_ids)
                     try:
                         if id(own_params) not in checked:
                             checked[id(own_params)] = self._frontend.check(own_params)
-                        builder = self._add(request_id, str(request_id), given, checked[id(own_params)], lora)
+                        builder = self._add(
+                            request_id, str(request_id), given, checked[id(own_params)], lora, priority
+                        )
                     except RequestError as error:
                         results.append(_failed_output(request_id, given, error))
                         continue

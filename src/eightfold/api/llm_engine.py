@@ -39,10 +39,12 @@ class LLMEngine(LocalEngine):
     ) -> str:
         """Returns `request_id`, or raises RequestError. `arrival_time` and `trace_headers` have no effect."""
         with self._locked():
-            check_request(request_id, self._engine_ids, priority)
+            check_request(request_id, self._engine_ids)
             engine_id = next(self._request_ids)
             settings = self._frontend.check(params)
-            self._builders[engine_id] = self._add(engine_id, request_id, prompt, settings, lora_request)
+            self._builders[engine_id] = self._add(
+                engine_id, request_id, prompt, settings, lora_request, priority
+            )
             self._engine_ids[request_id] = engine_id
         return request_id
 

@@ -94,6 +94,7 @@ class LocalEngine:
         given: object,
         settings: CheckedSettings,
         lora: LoRARequest | None,
+        priority: int,
     ) -> OutputBuilder:
         """Call it with the lock held. Deltas carry `engine_id`, and outputs carry `request_id`."""
         engine = self._open()
@@ -102,7 +103,15 @@ class LocalEngine:
         if prompt.syntax != checked.syntax:  # it depends on whether the prompt opens a thought
             checked = CheckedParams(checked.params, engine.facts, prompt.syntax)
         grammar = self._compile(prompt.grammar) if prompt.grammar else None
-        engine.add(engine_id, prompt.token_ids, checked, lora=lora, grammar=grammar, cache_salt=cache_salt)
+        engine.add(
+            engine_id,
+            prompt.token_ids,
+            checked,
+            lora=lora,
+            grammar=grammar,
+            cache_salt=cache_salt,
+            priority=priority,
+        )
         return OutputBuilder(request_id, prompt, checked.params, lora, engine.facts.tokenizer)
 
     def _compile(self, grammar: str) -> LLMatcher:

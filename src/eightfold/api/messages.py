@@ -64,6 +64,7 @@ class Submission(NamedTuple):
     grammar: str | None = None
     cache_salt: str = ""
     syntax: OutputSyntax = PLAIN_TEXT
+    priority: int = 0
 
     @property
     def choices(self) -> int:
@@ -81,6 +82,16 @@ class Submission(NamedTuple):
 class Command(NamedTuple):
     request_id: int
     submission: Submission | None  # None aborts the request
+
+
+class AdapterCommand(NamedTuple):
+    lora: LoRARequest
+    load: bool  # False unloads it, and has no answer
+
+
+class AdapterLoaded(NamedTuple):
+    lora: LoRARequest
+    error: Exception | None
 
 
 class SchedulerStats(NamedTuple):

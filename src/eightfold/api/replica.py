@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from eightfold.api.messages import (
     CLOSING_SECONDS,
+    AdapterLoaded,
     Channel,
     EngineInfo,
     Report,
@@ -36,7 +37,7 @@ class Exited(NamedTuple):
         return str(self.error or self.how)
 
 
-Event = TrialsDone | EngineInfo | Report | Exited
+Event = TrialsDone | EngineInfo | Report | AdapterLoaded | Exited
 
 
 class Replica:
@@ -73,7 +74,7 @@ class Replica:
         self._channel = Channel(process.connection)
         self._last_error: EightfoldError | None = None
 
-        def on_message(message: TrialsDone | EngineInfo | Report | EightfoldError) -> None:
+        def on_message(message: TrialsDone | EngineInfo | Report | AdapterLoaded | EightfoldError) -> None:
             if isinstance(message, EightfoldError):
                 self._last_error = message
             else:

@@ -128,6 +128,9 @@ class EngineOptions:
     max_num_batched_tokens: int | None = option(
         None, _size(1, 2**20), "Maximum tokens in one step. Default: 8192, or 2048 on a CPU."
     )
+    scheduling_policy: str = option(
+        "fcfs", choice("fcfs", "priority"), "fcfs serves in order of arrival; priority by requests' priority."
+    )
     gpu_memory_utilization: float = option(
         0.9, positive_number(1), "Fraction of the GPU's memory that the engine may use."
     )
@@ -142,6 +145,7 @@ class EngineOptions:
         BOOLEAN.before(lambda enable: True if enable is None else enable),
         "Reuse the KV cache between prompts that share a prefix.",
     )
+    disable_log_stats: bool = option(False, BOOLEAN, "A server does not log its load every ten seconds.")
     enforce_eager: bool = option(False, BOOLEAN, "Do not use CUDA graphs.")
     skip_tokenizer_init: bool = option(
         False, BOOLEAN, "Do not load a tokenizer. Prompts and outputs are token ids."

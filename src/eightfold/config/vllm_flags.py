@@ -40,7 +40,7 @@ NO_EFFECT_SWITCHES = _names("""
     enable-chunked-prefill async-scheduling enable-reasoning disable-custom-all-reduce disable-cascade-attn
     disable-hybrid-kv-cache-manager disable-sliding-window disable-async-output-proc use-v2-block-manager
     disable-frontend-multiprocessing enable-flashinfer-autotune fully-sharded-loras specialize-active-lora
-    disable-log-requests disable-log-stats disable-fastapi-docs log-error-stack use-tqdm-on-load
+    disable-log-requests enable-request-id-headers disable-fastapi-docs log-error-stack use-tqdm-on-load
     allow-deprecated-quantization language-model-only skip-mm-profiling disable-mm-preprocessor-cache headless
     interleave-mm-strings enable-mm-embeds disable-chunked-mm-input enable-dbo enable-layerwise-nvtx-tracing
 """)
@@ -67,7 +67,6 @@ ONLY_AT = {
     **dict.fromkeys(_names("decode-context-parallel-size prefill-context-parallel-size"), ("1",)),
     "--distributed-executor-backend": ("mp", "uni", "ray"),
     "--cpu-offload-gb": ("0", "0.0"),
-    "--scheduling-policy": ("fcfs",),
     "--logprobs-mode": ("raw_logprobs",),
     "--tokenizer-mode": ("auto", "hf", "slow", "mistral", "deepseek_v32"),
     "--config-format": ("auto", "hf", "mistral"),
@@ -94,8 +93,7 @@ LACKING = {
         "worker-extension-cls scheduler-cls"
     ),
     "tracing and request logs": _names(
-        "otlp-traces-endpoint collect-detailed-traces enable-log-requests enable-log-outputs "
-        "enable-request-id-headers"
+        "otlp-traces-endpoint collect-detailed-traces enable-log-requests enable-log-outputs"
     ),
     "other transports": _names("uds grpc-port"),
     "client certificates and TLS tuning": _names("ssl-ca-certs ssl-cert-reqs ssl-ciphers enable-ssl-refresh"),

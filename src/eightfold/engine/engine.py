@@ -11,6 +11,7 @@ import torch
 from eightfold.checkpoint.adapter import Adapter
 from eightfold.config.engine_options import EngineOptions
 from eightfold.config.lora_request import LoRARequest
+from eightfold.config.rules import integer
 from eightfold.config.sampling_params import SamplingParams
 from eightfold.console import notice
 from eightfold.dispatch.hardware.cards import announce_device, find_device
@@ -33,6 +34,8 @@ from eightfold.text.model_facts import ModelFacts
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
+
+_PRIORITY = integer(-(2**63), 2**63 - 1)
 
 
 class Engine:
@@ -89,7 +92,8 @@ class Engine:
             drafting=drafting,
             context=self.limits.context,
         )
-        self._adapters = LoraCache(self.runner.model, options.max_cpu_loras or options.max_loras)
+        self._scheduling_policy = options.scheduling_policy
+        self.adapters = LoraCache(self.runner.model, options.max_cpu_loras or options.max_loras)
         vocabulary = spec.config.vocabulary
         named_eos_ids = {*spec.eos_ids, tokenizer.eos_id if tokenizer else None}
         eos_ids = frozenset(token for token in named_eos_ids if token is not None and 0 <= token < vocabulary)
@@ -124,7 +128,7 @@ class Engine:
     def load_adapter(self, lora: LoRARequest) -> Adapter:
         """Reads and checks the adapter, unless it is cached. Raises RequestError if it cannot be served."""
         with self.on_device():
-            return self._adapters.get(lora)
+            return self.adapters.get(lora)
 
     def add(
         self,
@@ -136,12 +140,19 @@ class Engine:
         grammar: "LLMatcher | None" = None,
         cache_salt: str = "",
         first_choice: int = 0,
+        priority: int = 0,
     ) -> None:
         """Queues a prompt's `n` completions. Raises RequestError if they cannot be served.
 
         Several prompts may be added under one id, and then fail or are aborted together. `first_choice` is
         the index that this prompt's first completion has in the deltas.
         """
+        priority = _PRIORITY.check("priority", priority, RequestError)
+        if priority and self._scheduling_policy != "priority":
+            message = (
+                'A priority other than 0 needs --scheduling-policy priority (scheduling_policy="priority").'
+            )
+            raise RequestError(message, "priority")
         if not isinstance(params, CheckedParams):
             params = CheckedParams(params, self.facts)
         completions = make_completions(request_id, first_choice, prompt, params, grammar, self.facts)
@@ -154,6 +165,7 @@ class Engine:
             sequence = completion.sequence
             sequence.salt = salt
             sequence.adapter = adapter
+            sequence.priority = priority
             self._by_sequence[sequence] = completion
             self._by_request.setdefault(request_id, []).append(completion)
             self.scheduler.add(sequence)

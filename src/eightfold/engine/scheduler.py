@@ -1,16 +1,56 @@
 """Continuous batching under one token budget.
 
-There are no prefill and decode phases. Each step gives every sequence, oldest first, as many of its
-uncomputed tokens as the budget allows. The scheduler runs one step ahead of the results: it counts a
-sampled token before it knows which token that is, and a draft before it knows whether it is accepted.
+There are no prefill and decode phases. Each step gives every sequence as many of its uncomputed tokens as the
+budget allows: the lowest `priority` first, and among equals the oldest. The scheduler runs one step ahead of
+the results: it counts a sampled token before it knows which token that is, and a draft before it knows
+whether it is accepted.
 """
 
 import time
+from bisect import bisect_left, insort
 from collections import OrderedDict
+from collections.abc import Iterator
+from operator import attrgetter
 
 from eightfold.engine.kv_cache.manager import CacheManager
 from eightfold.engine.sequence import Chunk, Sequence
 from eightfold.engine.speculative.policy import DraftPolicy
+
+
+class WaitingQueue:
+    """One line for each priority. It iterates in the order of admission."""
+
+    def __init__(self) -> None:
+        self._lines: dict[int, OrderedDict[Sequence, None]] = {}
+        self._priorities: list[int] = []  # the keys of `_lines`, sorted
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Sequence]:
+        for priority in self._priorities:
+            yield from self._lines[priority]
+
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self._lines.get(sequence.priority, ())
+
+    def add(self, sequence: Sequence, first_in_line: bool = False) -> None:
+        if sequence.priority not in self._lines:
+            self._lines[sequence.priority] = OrderedDict()
+            insort(self._priorities, sequence.priority)
+        line = self._lines[sequence.priority]
+        line[sequence] = None
+        line.move_to_end(sequence, last=not first_in_line)
+        self._count += 1
+
+    def remove(self, sequence: Sequence) -> None:
+        line = self._lines[sequence.priority]
+        del line[sequence]
+        self._count -= 1
+        if not line:
+            del self._lines[sequence.priority]
+            del self._priorities[bisect_left(self._priorities, sequence.priority)]
 
 
 class Scheduler:
@@ -28,8 +68,8 @@ class Scheduler:
         self.cache = cache
         self.drafting = drafting
         self._context = context
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self.running: list[Sequence] = []
+        self.waiting = WaitingQueue()
+        self.running: list[Sequence] = []  # by priority, and then in the order of admission
         self.preemptions = 0
         self._max_sequences = max_sequences
         self._free_slots = list(range(max_sequences))
@@ -40,7 +80,7 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = self._arrivals
         self._arrivals += 1
-        self.waiting[sequence] = None
+        self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Frees a finished or aborted sequence's slot and pages.
@@ -48,7 +88,7 @@ class Scheduler:
         A launched step may still use them. That is safe, as their next owner's step runs after it.
         """
         if sequence in self.waiting:
-            del self.waiting[sequence]
+            self.waiting.remove(sequence)
         else:
             self.running.remove(sequence)
             self._release(sequence)
@@ -56,7 +96,7 @@ class Scheduler:
     def clear(self) -> None:
         """Drops every sequence, and forgets what the pages hold."""
         self.cache.clear()
-        self.waiting.clear()
+        self.waiting = WaitingQueue()
         self.running.clear()
         self._free_slots = list(range(self._max_sequences))
 
@@ -75,10 +115,12 @@ class Scheduler:
                 budget -= count
 
         # After a preemption, admitting a sequence would only cause another preemption.
-        while self.waiting and budget and self.preemptions == preemptions and self._admit_next():
-            sequence = self.running[-1]
-            count = min(self.cache.next_stop(sequence) - sequence.computed, budget)
-            chunks.append(self._advance(sequence, count))
+        while self.waiting and budget and self.preemptions == preemptions:
+            admitted = self._admit_next()
+            if admitted is None:
+                break
+            count = min(self.cache.next_stop(admitted) - admitted.computed, budget)
+            chunks.append(self._advance(admitted, count))
             budget -= count
         return self._speculate(chunks, self.drafting) if self.drafting else chunks
 
@@ -144,22 +186,21 @@ class Scheduler:
         self._free_slots.append(sequence.slot)
 
     def _make_room(self, sequence: Sequence, tokens: int) -> bool:
-        """Preempts the youngest sequences until `tokens` fit. False if `sequence` itself was preempted."""
+        """Preempts the last in `running` until `tokens` fit. False if `sequence` itself was preempted."""
         while not self.cache.has_room(sequence, tokens):
             victim = self.running.pop()
             self._release(victim)
-            self.waiting[victim] = None
-            self.waiting.move_to_end(victim, last=False)
+            self.waiting.add(victim, first_in_line=True)
             self.preemptions += 1
             if victim is sequence:
                 return False
         return True
 
     def _next_in_line(self) -> Sequence | None:
-        """The oldest waiting sequence that needs no adapter, or whose adapter can have a slot.
+        """The first waiting sequence that needs no adapter, or whose adapter can have a slot.
 
         If a sequence's adapter has no free slot, sequences already queued may overtake it. Later LoRA
-        sequences may not, so it cannot starve.
+        sequences may not, so only a more urgent priority can starve it.
         """
         adapters_in_use = None
         last_overtaker = self._arrivals
@@ -176,23 +217,23 @@ class Scheduler:
             last_overtaker = min(last_overtaker, sequence.last_overtaker)
         return None
 
-    def _admit_next(self) -> bool:
+    def _admit_next(self) -> Sequence | None:
         """Starts the next waiting sequence, if all of its tokens so far would fit in the KV cache."""
         if not self._free_slots:
-            return False
+            return None
         sequence = self._next_in_line()
         if sequence is None or not self.cache.admit(sequence):
-            return False
+            return None
         if sequence.cached_tokens is None:  # it is admitted for the first time
             sequence.cached_tokens = sequence.computed
             sequence.admitted = time.monotonic()
-        del self.waiting[sequence]
+        self.waiting.remove(sequence)
         sequence.slot = self._free_slots.pop()
         sequence.settings_sent = False
         sequence.tokens_sent = False
         sequence.held_drafts = 0
-        self.running.append(sequence)
-        return True
+        insort(self.running, sequence, key=attrgetter("priority"))
+        return sequence
 
     def _advance(self, sequence: Sequence, count: int) -> Chunk:
         start = sequence.computed

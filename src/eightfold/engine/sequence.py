@@ -41,6 +41,7 @@ class Sequence:
     constraint: Constraint | None = None
     salt: bytes = b""  # only sequences with the same salt share cached pages
     adapter: Any = None  # a LoRA `Adapter`. Its type needs torch, which the scheduler must not import
+    priority: int = 0  # as in vLLM, a lower value is more urgent
 
     prompt_length: int = field(init=False)
     # These two count every draft of a launched step as accepted, until its results are read.

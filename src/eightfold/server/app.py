@@ -13,6 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 import eightfold
 from eightfold.api.engine_client import EngineClient, EngineStoppedError, ReplicaLostError
 from eightfold.errors import RequestError
+from eightfold.server.adapters import AdapterUpdates, LoadAdapterBody, UnloadAdapterBody
 from eightfold.server.admission import EngineQuotas, TokenizerThreads
 from eightfold.server.anthropic.messages import count_tokens, read_messages
 from eightfold.server.anthropic.messages_body import CountTokensBody, MessagesBody
@@ -25,6 +26,7 @@ from eightfold.server.openai.completions import read_completion
 from eightfold.server.openai.responses import read_responses
 from eightfold.server.openai.responses_body import ResponsesBody
 from eightfold.server.protocol import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from eightfold.server.request_id import current_request_id
 from eightfold.server.response import GenerationResponse, ServerState
 from eightfold.server.served_model import ServedModel
 from eightfold.server.tokenize import TokenizerResponse, detokenize, tokenize
@@ -49,9 +51,13 @@ def make_app(model: ServedModel, llm: EngineClient, metrics: ServerMetrics) -> F
         request: Request, body_type: type[BodyT], reader: Callable[[ServedModel, BodyT], Result]
     ) -> Result:
         """Parses the body and calls `reader` in a thread, because that work grows with the body's size."""
+        request_id = current_request_id.get()
 
         def work(raw: bytes) -> Result:
             body = body_type.parse(raw)
+            if request_id:
+                request_id.offer(body.request_id)
+                body.request_id = request_id.text
             model.check_name(body.model)
             try:
                 return reader(model, body)
@@ -93,6 +99,21 @@ def make_app(model: ServedModel, llm: EngineClient, metrics: ServerMetrics) -> F
     @app.post("/detokenize")
     async def detokenize_route(request: Request) -> Response:
         return TokenizerResponse(state, await read(request, DetokenizeBody, detokenize))
+
+    if options.allow_adapter_updates:
+        updates = AdapterUpdates(model, llm)
+
+        @app.post("/v1/load_lora_adapter")
+        async def load_adapter(request: Request) -> Response:
+            body = await read(request, LoadAdapterBody, lambda _, body: body)
+            with state.quotas.completions.hold(1):
+                return Response(await updates.load(body), media_type="text/plain")
+
+        @app.post("/v1/unload_lora_adapter")
+        async def unload_adapter(request: Request) -> Response:
+            body = await read(request, UnloadAdapterBody, lambda _, body: body)
+            with state.quotas.completions.hold(1):
+                return Response(await updates.unload(body), media_type="text/plain")
 
     @app.get("/v1/models")
     async def list_models() -> Response:

@@ -21,6 +21,7 @@ MAX_JSON_VALUES = 2**21
 MAX_JSON_STRINGS_AND_CONTAINERS = 2**18
 
 # Requests
+MAX_REQUEST_ID_CHARACTERS = 256  # a longer id is cut
 MAX_MESSAGES = 16_384
 MAX_TOOL_NAME_CHARACTERS = 256  # in Responses and Messages. A namespace's name is repeated for each tool
 MAX_N = 128
@@ -34,6 +35,11 @@ MAX_BAD_WORDS = 256
 MAX_WORD_CHARACTERS = 256  # in a stop string or a bad word
 MAX_LISTED_TOKENS = 1024  # in logit_bias or stop_token_ids
 MAX_ALLOWED_TOKENS = 2**18  # in allowed_token_ids
+
+# Adapters that are loaded while serving
+MAX_ADAPTERS = 256  # with those of --lora-modules
+MAX_ADAPTER_NAME_CHARACTERS = 256
+MAX_ADAPTER_PATH_CHARACTERS = 4096
 
 # Replies
 MAX_REPEATED_CHARACTERS = 64 * KIB  # of the request's fields that /v1/responses repeats

@@ -104,6 +104,8 @@ class ServerOptions(FrontendOptions):
         if self.ssl_keyfile and not self.ssl_certfile:
             raise EightfoldError("--ssl-keyfile needs --ssl-certfile.")
         self.api_key = _api_keys(self.api_key)
+        switch = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "")
+        self.allow_adapter_updates = switch.strip().lower() in ("1", "true")
         self.adapters = _adapters(self.lora_modules)
 
     def names_of(self, model: str) -> list[str]:

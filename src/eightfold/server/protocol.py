@@ -1,9 +1,10 @@
 """Request bodies. Types are checked here, and the ranges of sampling fields by `SamplingParams`."""
 
 import json
+import uuid
 from typing import Annotated, Any, Literal, NoReturn, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, StrictInt, ValidationError
 
 from eightfold.errors import one_line
 from eightfold.server import limits
@@ -14,7 +15,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "use_beam_search": (False,),
     "suffix": ("",),
-    "priority": (0,),
     "modalities": (["text"],),
     "functions": ([],),
     "logits_processors": ([],),
@@ -31,11 +31,22 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 
+def _read_request_id(given: object) -> str:
+    """An id only labels a request, so no id is refused."""
+    return str(given)[: limits.MAX_REQUEST_ID_CHARACTERS] if type(given) in (str, int) else ""
+
+
 class Body(BaseModel):
     """As in vLLM, an unknown field is ignored."""
 
     model_config = ConfigDict(extra="ignore")
     model: str | None = None
+    request_id: Annotated[str, PlainValidator(_read_request_id)] = ""
+
+    @property
+    def reply_id(self) -> str:
+        """What follows the API's prefix in the reply's `id`."""
+        return self.request_id or uuid.uuid4().hex
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
@@ -143,6 +154,7 @@ class GenerationBody(Body):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None
     cache_salt: str = Field("", max_length=1024)
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
     response_format: ResponseFormat | None = None
     structured_outputs: dict[str, Any] = {}
     guided_json: Any = None

@@ -110,7 +110,8 @@ def make_submission(
         if top is not None and tokens * (top + 1) > limits.MAX_PROMPT_LOGPROBS:
             message = f"The response would hold over {limits.MAX_PROMPT_LOGPROBS} logprobs of prompts."
             raise RequestError(message, "prompt_logprobs")
-    return Submission(packed, params, model.adapter(body.model), grammar, body.cache_salt)
+    adapter = model.adapter(body.model)
+    return Submission(packed, params, adapter, grammar, body.cache_salt, priority=body.priority)
 
 
 def _check_stops_and_bad_words(body: GenerationBody) -> None:

@@ -6,22 +6,27 @@ import importlib
 import signal
 import socket
 import sys
+import time
 from contextlib import closing, nullcontext
 from functools import partial
 from typing import cast
 
 import uvicorn
 
+import eightfold
 from eightfold.api.engine_client import EngineClient
 from eightfold.api.messages import EngineInfo
 from eightfold.config.engine_options import EngineOptions
+from eightfold.console import log, log_with_timestamps
 from eightfold.errors import Blockers
 from eightfold.log_streams import never_block_on_output
 from eightfold.server.connections import BACKLOG, Connection, listen
 from eightfold.server.limits import KEEP_ALIVE_SECONDS
+from eightfold.server.logs import LoadLog, format_request_logs, log_ready
 from eightfold.server.metrics import ServerMetrics
 from eightfold.server.options import ServerOptions
 from eightfold.server.preflight import check_model, check_settings
+from eightfold.server.request_id import WithRequestIds
 
 _LINGER_SECONDS = 2  # for clients and health checks to see the 503, once the engine stops taking requests
 # While another thread runs Python, the event loop waits this long after each of its system calls.
@@ -29,7 +34,10 @@ _SWITCH_SECONDS = 0.0005
 
 
 def run(engine_options: EngineOptions, options: ServerOptions) -> None:
+    started = time.monotonic()
+    log_with_timestamps()
     never_block_on_output()
+    log.info("Eightfold %s is starting %s.", eightfold.__version__, engine_options.model)
     options.configure_hub()
     if engine_options.node_rank > 0:  # the first machine takes the requests
         from eightfold.engine.distributed.launch import follow
@@ -48,7 +56,7 @@ def run(engine_options: EngineOptions, options: ServerOptions) -> None:
         if not engine_options.skip_tokenizer_init:
             _import_template_engine()
         engine_info = llm.wait_until_ready()
-        asyncio.run(_serve(engine_options.model, options, listener, llm, engine_info))
+        asyncio.run(_serve(engine_options, options, listener, llm, engine_info, started))
     if llm.cause_of_death:
         print(f"error: The engine has stopped. {llm.cause_of_death}", file=sys.stderr)
         sys.exit(1)
@@ -68,19 +76,22 @@ def start_engine(engine_options: EngineOptions, options: ServerOptions) -> Engin
 
 
 async def _serve(
-    model_path: str,
+    engine_options: EngineOptions,
     options: ServerOptions,
     listener: socket.socket,
     llm: EngineClient,
     engine_info: EngineInfo,
+    started: float,
 ) -> None:
     from eightfold.server.app import make_app
     from eightfold.server.served_model import ServedModel
 
-    model = ServedModel(model_path, options, engine_info)
+    model = ServedModel(engine_options.model, options, engine_info)
     metrics = ServerMetrics(model.names[0], [replica.info for replica in llm.replicas])
+    format_request_logs()
     config = uvicorn.Config(
-        make_app(model, llm, metrics),
+        WithRequestIds(make_app(model, llm, metrics)),
+        log_config=None,
         lifespan="off",
         ws="none",
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
@@ -96,7 +107,12 @@ async def _serve(
     host, port = listener.getsockname()[:2]
     scheme = "https" if options.ssl_certfile else "http"
     address = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+    log_ready(engine_info, time.monotonic() - started)
+    # Scripts wait for a line that starts with this word, so it has no timestamp.
     print(f"Serving {model.names[0]} at {address}", file=sys.stderr, flush=True)
+    load_log = asyncio.create_task(LoadLog(metrics.registry).log_for_ever())
+    if engine_options.disable_log_stats:
+        load_log.cancel()
     await server.serve()
 
 

@@ -15,6 +15,7 @@ class ServedModel:
         """`path` is the folder or hub name that the server was started with."""
         self.options = options
         self.names = options.names_of(path)
+        self.adapters = options.adapters  # replaced and never changed, because other threads read it
         self.sampling_defaults = engine_info.sampling_defaults | options.override_generation_config
         self.plan = engine_info.plan
         self.facts = engine_info.load_facts()
@@ -25,13 +26,16 @@ class ServedModel:
 
     def check_name(self, name: str | None) -> None:
         """A request may name the model, name an adapter, or give no name."""
-        known = [*self.names, *self.options.adapters]
+        self.adapter(name)
+
+    def adapter(self, name: str | None) -> LoRARequest | None:
+        """Checks the name again, as the base model must not answer for an adapter that was just unloaded."""
+        adapters = self.adapters
+        known = [*self.names, *adapters]
         if name and name not in known:
             message = f"The model {name[:200]!r} does not exist. This server has {', '.join(known)}."
             raise APIError(404, message, "model")
-
-    def adapter(self, name: str | None) -> LoRARequest | None:
-        return self.options.adapters.get(name or "")
+        return adapters.get(name or "")
 
     def cards(self) -> dict[str, Json]:
         """The entries of `/v1/models`, by name."""
@@ -42,6 +46,6 @@ class ServedModel:
             "max_model_len": self.facts.context,
         }
         cards = {name: {"id": name, **common, "root": self._path, "parent": None} for name in self.names}
-        for name, adapter in self.options.adapters.items():
+        for name, adapter in self.adapters.items():
             cards[name] = {"id": name, **common, "root": str(adapter.lora_path), "parent": self.names[0]}
         return cards

@@ -38,6 +38,7 @@ _AS_IN_CHAT = (
     "stop",
     "ignore_eos",
     "cache_salt",
+    "priority",
 )
 
 

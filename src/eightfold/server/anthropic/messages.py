@@ -1,6 +1,5 @@
 """`/v1/messages` and `/v1/messages/count_tokens`."""
 
-import uuid
 from collections.abc import Iterator
 
 from eightfold.errors import RequestError
@@ -52,7 +51,7 @@ class MessagesWriter(BlockWriter):
         # Some models think although they are told not to. A client that told them so expects no thought.
         super().__init__(request, body.stream, include_reasoning=body.enable_thinking is not False)
         self._header = {
-            "id": f"msg_{uuid.uuid4().hex}",
+            "id": f"msg_{body.reply_id}",
             "type": "message",
             "role": "assistant",
             "model": body.model or model.names[0],

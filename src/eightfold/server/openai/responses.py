@@ -61,7 +61,7 @@ class _Envelope:
         self._events_sent = 0
         extra = body.model_extra or {}
         self._header: Json = {
-            "id": f"resp_{self.unique}",
+            "id": "resp_" + body.reply_id.removeprefix("resp_"),
             "object": "response",
             "created_at": int(time.time()),
             "model": body.model or model.names[0],

@@ -1,7 +1,6 @@
 """What the writers of chat and completions share. Each adds its own way of writing a choice."""
 
 import time
-import uuid
 from abc import abstractmethod
 from collections.abc import Iterator
 from itertools import chain
@@ -33,7 +32,7 @@ class ChoicesWriter(Writer):
         if self._tokens_as_ids is None:
             self._tokens_as_ids = model.options.return_tokens_as_token_ids
         self._header = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{self.id_prefix}-{body.reply_id}",
             "object": self.chunk_object if body.stream else self.response_object,
             "created": int(time.time()),
             "model": body.model or model.names[0],
