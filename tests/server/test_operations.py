@@ -50,9 +50,8 @@ def server(model):
 
 def test_the_start_is_summed_up_with_timestamps(server):
     for line in (
-        f"Eightfold {eightfold.__version__} is starting",
+        f"Eightfold {eightfold.__version__} on .*CPU",
         "Running on ",
-        "Device: ",
         "Context: 32,768 tokens. KV cache: 65,536 tokens, or 2.0 full contexts.",
         "Kernels set aside: none.",
         r"Started in \d+\.\d s.",

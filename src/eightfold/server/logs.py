@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from prometheus_client import CollectorRegistry
 
+import eightfold
 from eightfold.api.messages import EngineInfo
 from eightfold.console import TimestampFormatter, log
 from eightfold.server.request_id import current_request_id
@@ -39,7 +40,7 @@ def format_request_logs() -> None:
 
 
 def log_ready(info: EngineInfo, seconds: float) -> None:
-    log.info("Device: %s", info.plan["device"])
+    log.info("Eightfold %s on %s.", eightfold.__version__, info.plan["device"])
     cache_tokens = info.pages * info.page_size
     log.info(
         "Context: %s tokens. KV cache: %s tokens, or %.1f full contexts.",

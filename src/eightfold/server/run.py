@@ -13,11 +13,10 @@ from typing import cast
 
 import uvicorn
 
-import eightfold
 from eightfold.api.engine_client import EngineClient
 from eightfold.api.messages import EngineInfo
 from eightfold.config.engine_options import EngineOptions
-from eightfold.console import log, log_with_timestamps
+from eightfold.console import log_with_timestamps
 from eightfold.errors import Blockers
 from eightfold.log_streams import never_block_on_output
 from eightfold.server.connections import BACKLOG, Connection, listen
@@ -37,7 +36,6 @@ def run(engine_options: EngineOptions, options: ServerOptions) -> None:
     started = time.monotonic()
     log_with_timestamps()
     never_block_on_output()
-    log.info("Eightfold %s is starting %s.", eightfold.__version__, engine_options.model)
     options.configure_hub()
     if engine_options.node_rank > 0:  # the first machine takes the requests
         from eightfold.engine.distributed.launch import follow
