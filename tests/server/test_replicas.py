@@ -1,10 +1,12 @@
 """Several replicas behind one address."""
 
 import json
+import os
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from unittest import mock
 
 import openai
 import psutil
@@ -36,7 +38,9 @@ def spare_adapter(tiny, tmp_path_factory):
 def server(tiny, adapter, spare_adapter):
     flags = ["--device", "cpu", "--dtype", "float32", "-dp", 2, "--disable-uvicorn-access-log"]
     lora = ["--enable-lora", "--lora-modules", f"tuned={adapter.request.lora_path}", f"spare={spare_adapter}"]
-    with Server(tiny.folder, *flags, *lora, "--enable-prompt-tokens-details") as server:
+    with mock.patch.dict(os.environ, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1"):
+        starting = Server(tiny.folder, *flags, *lora, "--enable-prompt-tokens-details")
+    with starting as server:
         yield server
         processes = psutil.Process(server.process.pid).children(recursive=True)
         server.process.terminate()
@@ -112,7 +116,7 @@ def test_a_chats_later_turns_hit_the_cache(server):
     assert all(now > before for now, before in zip(hits, hits_before, strict=True))
 
 
-def test_killing_a_replica_loses_only_its_requests(server, adapter, spare_adapter):
+def test_killing_a_replica_loses_only_its_requests(server, adapter, spare_adapter, tiny, tmp_path):
     prompts = [random_tokens(5, seed) for seed in range(16)]
     expected = [adapter.greedy(prompt, 8) for prompt in prompts]
     survivor, victim = server.engines
@@ -124,6 +128,10 @@ def test_killing_a_replica_loses_only_its_requests(server, adapter, spare_adapte
         except openai.InternalServerError as error:
             assert error.status_code == 503 and "Replica 1 has stopped" in error.message
             return None
+
+    def load(name, folder):
+        body = {"lora_name": name, "lora_path": str(folder)}
+        assert server.http.post("/v1/load_lora_adapter", json=body).status_code == 200
 
     def received():
         return on_each(server, "request_params_n_count")
@@ -145,6 +153,8 @@ def test_killing_a_replica_loses_only_its_requests(server, adapter, spare_adapte
     successor.suspend()
     assert states(server) == ("degraded", ["serving", "starting"])
     assert list(map(ask, prompts)) == expected
+    later = write_adapter(tmp_path / "later", tiny, seed=1)
+    load("later", later.folder)
     successor.resume()
 
     wait_for(lambda: states(server) == ("ok", ["serving", "serving"]))
@@ -154,3 +164,12 @@ def test_killing_a_replica_loses_only_its_requests(server, adapter, spare_adapte
     assert "Replica 1 has stopped. Its process ended by signal 9" in server.log
     assert "Replica 1: Starting without the adapter 'spare'" in server.log
     assert not victim.is_running()  # not even as a zombie
+
+    # The new process gets the adapter that was loaded without it. It reads adapters in order.
+    load("last", adapter.folder)
+    shutil.rmtree(later.folder)
+    before = received()
+    for prompt in prompts:
+        reply = server.complete(prompt, TOKENS, model="later", max_tokens=2)
+        assert reply.choices[0].token_ids == later.greedy(prompt, 2)
+    assert all(now > earlier for now, earlier in zip(received(), before, strict=True))
