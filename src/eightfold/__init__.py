@@ -4,8 +4,7 @@ The names in `__all__`, in `eightfold.ops` and at vLLM's import paths (see `alia
 Everything else is private and may change.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from eightfold import aliases
 from eightfold.errors import EightfoldError
@@ -23,6 +22,8 @@ if TYPE_CHECKING:
     from eightfold.config.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
     from eightfold.engine.logprobs import Logprob
     from eightfold.plugins import reference, register_kernel
+
+__version__ = "0.1.0"
 
 __all__ = [
     "LLM",
@@ -50,10 +51,4 @@ __all__ = [
 ]
 
 aliases.install()
-_find_public_name = aliases.lazy_getattr(__name__, __all__)
-
-
-def __getattr__(name: str) -> Any:
-    if name == "__version__":
-        return importlib.import_module("importlib.metadata").version("eightfold")
-    return _find_public_name(name)
+__getattr__ = aliases.lazy_getattr(__name__, __all__)

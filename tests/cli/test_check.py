@@ -5,11 +5,14 @@ import re
 import shlex
 import shutil
 import socket
+import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
+import eightfold
 from eightfold import LLM, EightfoldError, __version__
 from eightfold.checkpoint.tensors import TensorFiles
 from eightfold.cli import main
@@ -272,6 +275,14 @@ def test_an_empty_name_is_close_to_nothing():
 
 def test_version(run):
     assert run("--version") == (0, f"eightfold {__version__}\n", "")
+
+
+def test_the_version_is_known_in_a_source_tree_that_is_not_installed():
+    # Without site-packages there is no metadata to read the version from.
+    program = "import eightfold; print(eightfold.__version__)"
+    source = Path(eightfold.__file__).parents[1]
+    printed = subprocess.check_output([sys.executable, "-S", "-c", program], cwd=source, text=True)
+    assert printed == f"{__version__}\n"
 
 
 @pytest.mark.parametrize("line", ["launch", "--verison", "serve", "chat m --seed x", "serve m --gpu h100"])
