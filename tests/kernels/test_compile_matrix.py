@@ -138,6 +138,9 @@ def problems(dtype):
     yield ATTENTION_QUANTIZE, AttentionProblem(**heads | {"head_size": 256}, decode_only=False, window=1024)
     wide = heads | {"head_size": 256, "rotary_size": 64, "value_norm": True, "window": 1024}
     yield ROPE_ATTENTION, RopeAttentionProblem(**wide, qk_norm=True)
+    with_sinks = heads | {"heads": 64, "head_size": 64, "window": 128, "sinks": True}
+    yield ATTENTION, AttentionProblem(**with_sinks, decode_only=False)
+    yield ROPE_ATTENTION, RopeAttentionProblem(**with_sinks, qk_norm=False)
     widest = heads | {"kv_heads": 4, "head_size": 512, "fp8_cache": True}
     yield ATTENTION_QUANTIZE, AttentionProblem(**widest, decode_only=False)
     yield ROPE_CACHE, RopeProblem(**widest, qk_norm=True, value_norm=True, projections="qk")

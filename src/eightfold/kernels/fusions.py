@@ -109,13 +109,18 @@ def _rope_attention(rope: Stage, attention: Stage, *quantize: Stage) -> list[Sta
     quantizes = bool(quantize)
     chunk = attention.problem.chunk
     problem = RopeAttentionProblem(
-        **vars(rope.problem), chunk=chunk, window=attention.problem.window, quantizes=quantizes
+        **vars(rope.problem),
+        chunk=chunk,
+        window=attention.problem.window,
+        sinks=attention.problem.sinks,
+        quantizes=quantizes,
     )
 
     def rearrange(arguments: Arguments) -> Arguments:
         # In decode, positions and slots follow from the batch.
         qkv, rotation, _positions, _slots, cache, norm, temperature, *rest = arguments
-        _cache, batch, scale, *_mask = rest[len(problem.value_arguments) :]
+        _cache, batch, scale, *last = rest[len(problem.value_arguments) :]
+        sinks = last[-1] if problem.sinks else None
         return (
             qkv,
             rotation,
@@ -126,7 +131,7 @@ def _rope_attention(rope: Stage, attention: Stage, *quantize: Stage) -> list[Sta
             temperature,
             chunk,
             quantizes,
-            *problem.private_arguments,
+            *problem.private_arguments(sinks),
         )
 
     return [_fuse(ROPE_ATTENTION, problem, (rope, attention, *quantize), rearrange=rearrange)]

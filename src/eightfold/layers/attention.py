@@ -47,6 +47,7 @@ class AttentionConfig(NamedTuple):
     keys_as_values: bool = False  # it has no v_proj, and k_proj's result serves as both
     cache_owner: int | None = None  # it has neither k_proj nor v_proj, and reads this earlier layer's cache
     output_gate: bool = False  # each head of q_proj is followed by gates, whose sigmoid multiplies its output
+    sinks: bool = False  # each head's softmax has one more logit, which is learned and has no value
     # Where these differ from layer to layer.
     kv_heads: int | None = None
     head_size: int | None = None
@@ -73,6 +74,7 @@ class AttentionNames(NamedTuple):
     o: str
     q_norm: str
     k_norm: str
+    sinks: str = "sinks"  # a tensor, and not a module
 
 
 def local_kv_heads(shape: AttentionShape, group: Group) -> range:
@@ -202,6 +204,12 @@ class Attention:
         else:
             self._read_q_norm = lambda: torch.ones(head_size, dtype=source.dtype, device=source.device.torch)
             self._read_k_norm = self._read_q_norm
+        self._sinks: Tensor | None = None
+        if config.sinks:
+            own_heads = source.group.share(shape.heads)
+            self._read_sinks = source.tensor(
+                f"{name}.{names.sinks}", shape.heads, dtype=torch.float32, rows=own_heads
+            )
         self.cache_scales = declare_cache_scales(source, AttentionModules(name, names.k, names.v), shape)
 
     def load(self) -> None:
@@ -211,13 +219,19 @@ class Attention:
             self._norm_across_heads.load()
         if self._rope.qk_norm:
             self._qk_norm = QKNorm(self._read_q_norm(), self._read_k_norm(), self._qk_norm_eps)
+        if self._config.sinks:
+            self._sinks = self._read_sinks()
 
     def nodes(self, kind: StepKind) -> list[Node]:
         """From "qkv" to "attended". `models/communication.py` puts the projections around them."""
         config = self._config
         decode_only = kind.phase is not Phase.MIXED
         attention = AttentionProblem(
-            **vars(self._shape), decode_only=decode_only, chunk=config.chunk, window=config.window
+            **vars(self._shape),
+            decode_only=decode_only,
+            chunk=config.chunk,
+            window=config.window,
+            sinks=config.sinks,
         )
         gate_problem = GateProblem(dtype=self._shape.dtype, width=self._shape.heads * self._shape.head_size)
         gate = Stage(SIGMOID_MUL, gate_problem, ("attended", "gates"), ("attended",))
@@ -260,4 +274,5 @@ class Attention:
 
     def _attention_arguments(self, problem: AttentionProblem, q: Tensor, step: Step) -> tuple[Any, ...]:
         scale = self._config.scale or self._shape.head_size**-0.5
-        return q, step.caches[self._layer], step.batches[self.cache.kind], scale, *problem.mask_arguments
+        batch = step.batches[self.cache.kind]
+        return q, step.caches[self._layer], batch, scale, *problem.last_arguments(self._sinks)

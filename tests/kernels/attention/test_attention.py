@@ -104,6 +104,31 @@ def test_windows(window, device, half):
         assert assert_agrees(ATTENTION, problem, device, arguments=arguments).isfinite().all()
 
 
+@pytest.mark.parametrize(
+    ("op", "shape", "features"),
+    [
+        (ATTENTION, (6, 2, 46), {}),
+        (ATTENTION, (66, 1, 16), {"window": 24}),  # two groups of heads share the KV head
+        (ATTENTION_QUANTIZE, (4, 2, 64), {"window": 24, "fp8_cache": True}),
+    ],
+    ids=["odd heads", "head groups", "quantizing"],
+)
+def test_sinks(op, shape, features, device, half):
+    """The first sequence is split, and must count its sink once. Padding stays zero."""
+    problem = problem_for(half, False, *shape, sinks=True, **features)
+    arguments = inputs_for(problem, [(1, 300), (1, 1), (1, 0), (5, 70), (2, 0)], Draw(0, device.torch))
+    assert_agrees(op, problem, device, arguments=arguments)
+
+
+@pytest.mark.parametrize("kernel", ["triton", "cuda_sm90"])
+def test_sinks_far_from_every_score(kernel, device, half):
+    problem = problem_for(half, False, 2, 1, sinks=True)
+    *usual, sinks = inputs_for(problem, [(1, 150), (3, 40)], Draw(0, device.torch))
+    far = sinks.new_tensor([-500, 500])
+    out = assert_agrees(ATTENTION, problem, device, arguments=(*usual, far), kernel=kernel)
+    assert out[:, :64].any(1).all() and not out[:, 64:].any()
+
+
 @pytest.mark.parametrize(("size", "window", "fp8_cache"), [(256, 40, True), (512, None, False)])
 def test_wide_heads_on_the_trials_inputs(size, window, fp8_cache, device, half):
     problem = problem_for(half, False, 2, 1, size, window=window, fp8_cache=fp8_cache)
@@ -151,8 +176,9 @@ def test_pages_past_two_to_the_31(card, half):
     torch.testing.assert_close([part[shift:] for part in far[:2]], cache[:2], rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("sinks", [None, torch.tensor([3.0, -1, 6, 8])], ids=["no sinks", "sinks"])
 @pytest.mark.parametrize("window", [None, 50])
-def test_the_reference_is_plain_causal_attention(window):
+def test_the_reference_is_plain_causal_attention(window, sinks):
     problem = problem_for(torch.float32, False)
     q, cache, batch, scale, _ = inputs_for(problem, [(600, 620)], Draw(0, torch.device("cpu")))
     keys, values = (
@@ -161,5 +187,6 @@ def test_the_reference_is_plain_causal_attention(window):
     scores = torch.einsum("qhd,khd->hqk", q, keys) * scale
     distance = torch.arange(20, 620)[:, None] - torch.arange(620)[None]
     scores.masked_fill_((distance < 0) | (distance >= (window or 620)), -torch.inf)
-    expected = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1)
-    torch.testing.assert_close(ATTENTION.reference(q, cache, batch, scale, None, window), expected)
+    totals = scores.exp().sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+    expected = torch.einsum("hqk,khd->qhd", scores.exp() / totals, values).flatten(1)
+    torch.testing.assert_close(ATTENTION.reference(q, cache, batch, scale, None, window, sinks), expected)

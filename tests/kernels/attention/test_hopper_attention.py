@@ -125,6 +125,20 @@ def test_sliding_windows(problem, card):
     assert_right_in_every_step(problem, card)
 
 
+@pytest.mark.parametrize(
+    "problem",
+    [
+        problem_for(64, 8, 64, sinks=True),  # gpt-oss
+        problem_for(64, 8, 64, sinks=True, window=128),
+        problem_for(28, 4, dtype=torch.float16, sinks=True, fp8_cache=True),
+        problem_for(6, 2, 256, sinks=True),
+    ],
+    ids=AttentionProblem.describe,
+)
+def test_sinks(problem, card):
+    assert_right_in_every_step(problem, card)
+
+
 @pytest.mark.parametrize("fp8_cache", [False, True], ids=["16-bit", "fp8"])
 @pytest.mark.parametrize(
     "problem",
@@ -205,6 +219,8 @@ def rope_problem(heads, kv_heads, size=128, dtype=torch.bfloat16, qk_norm=True, 
         rope_problem(32, 2, quantizes=True),
         rope_problem(10, 2, rope="interleaved", chunk=200),
         rope_problem(9, 3, 64, qk_norm=False),
+        rope_problem(9, 3, 64, qk_norm=False, sinks=True),
+        rope_problem(64, 8, 64, qk_norm=False, window=128, sinks=True),  # gpt-oss
     ],
     ids=RopeAttentionProblem.describe,
 )

@@ -32,19 +32,20 @@ class RopeAttentionProblem(RopeProblem):
     chunk: int | None = None
     quantizes: bool = False
     window: int | None = None
+    sinks: bool = False
 
     def describe(self) -> str:
         chunks = f", chunks of {self.chunk}" if self.chunk else ""
         window = f", window of {self.window}" if self.window else ""
-        return super().describe() + chunks + window + (", quantizing" if self.quantizes else "")
+        sinks = ", sinks" if self.sinks else ""
+        return super().describe() + chunks + window + sinks + (", quantizing" if self.quantizes else "")
 
     def private_features(self) -> list[str]:
         return super().private_features() + self.attention.private_features()
 
-    @property
-    def private_arguments(self) -> tuple[Any, ...]:
+    def private_arguments(self, sinks: Tensor | None) -> tuple[Any, ...]:
         """The op's last arguments. A registered kernel does not take them, so defaults are not passed."""
-        return (self.window, self.value_norm) if self.window or self.value_norm else ()
+        return (self.window, self.value_norm, sinks) if self.private_features() else ()
 
     @property
     def attention(self) -> AttentionProblem:
@@ -57,6 +58,7 @@ class RopeAttentionProblem(RopeProblem):
             decode_only=True,
             chunk=self.chunk,
             window=self.window,
+            sinks=self.sinks,
         )
 
 
@@ -72,6 +74,7 @@ def rope_attention(
     quantizes: bool,
     window: int | None = None,
     value_norm: bool = False,
+    sinks: Tensor | None = None,
 ) -> Tensor | Quantized:
     """`rope_cache`, then `attention`, where row s is the last token of sequence s.
 
@@ -80,7 +83,7 @@ def rope_attention(
     """
     positions, slots = _last_tokens(batch)
     q = rope_cache(qkv, rotation, positions, slots, cache, norm, temperature, "qkv", value_norm)
-    out = attention(q, cache, batch, scale, chunk, window)
+    out = attention(q, cache, batch, scale, chunk, window, sinks)
     return quantize(out) if quantizes else out
 
 
@@ -99,7 +102,8 @@ def make_inputs(problem: RopeAttentionProblem, tokens: int, _: bool, draw: Draw)
 
 def rope_inputs_for(problem: RopeAttentionProblem, lengths: list[int], draw: Draw) -> tuple[Any, ...]:
     """Arguments for sequences of these lengths, whose last slots still hold NaN."""
-    _, cache, batch, scale, *_ = inputs_for(problem.attention, [(1, length) for length in lengths], draw)
+    _, cache, batch, scale, *last = inputs_for(problem.attention, [(1, length) for length in lengths], draw)
+    sinks = last[-1] if problem.sinks else None
     rows = len(lengths)
     size = problem.head_size
     if draw.device.type != "meta":
@@ -121,7 +125,7 @@ def rope_inputs_for(problem: RopeAttentionProblem, lengths: list[int], draw: Dra
         problem.trial_temperature(),
         problem.chunk,
         problem.quantizes,
-        *problem.private_arguments,
+        *problem.private_arguments(sinks),
     )
 
 

@@ -3,6 +3,8 @@
 Its state is `(out, best, total)`: the weighted sum of values, the maximum score, and the sum of weights.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -10,6 +12,7 @@ from eightfold.kernels.attention import kv_cache
 from eightfold.kernels.common.triton import FP8_MAX, GROUP, decode, quantize_groups
 
 PAGE_SIZE = tl.constexpr(kv_cache.PAGE_SIZE)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def _widen_ptx(selector: int) -> tl.constexpr:
@@ -135,6 +138,15 @@ def attend(
             odd = tl.dot(weights.to(v.dtype), v_odd, odd * decay[:, None])
         best = new_best
     return tl.interleave(out, odd) if PAIRED else out, best, total
+
+
+@triton.jit
+def add_sinks(out: tl.tensor, best: tl.tensor, total: tl.tensor, sinks: tl.tensor) -> tl.tuple:
+    """Adds a key to each row. Its logit is the sink, in base e, and its value is zero."""
+    scores = sinks * _LOG2_E
+    new_best = tl.maximum(best, scores)
+    decay = tl.exp2(best - new_best)
+    return out * decay[:, None], new_best, total * decay + tl.exp2(scores - new_best)
 
 
 @triton.jit

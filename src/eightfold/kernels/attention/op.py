@@ -28,19 +28,21 @@ class AttentionProblem(AttentionShape):
     decode_only: bool  # every sequence, padding too, owns exactly one row
     chunk: int | None = None
     window: int | None = None  # never together with `chunk`
+    sinks: bool = False
 
     def describe(self) -> str:
         chunks = f", chunks of {self.chunk}" if self.chunk else ""
         window = f", window of {self.window}" if self.window else ""
-        return super().describe() + chunks + window + (", decode" if self.decode_only else ", mixed")
+        sinks = ", sinks" if self.sinks else ""
+        return super().describe() + chunks + window + sinks + (", decode" if self.decode_only else ", mixed")
 
     def private_features(self) -> list[str]:
-        return ["a sliding window"] if self.window else []
+        features = {"a sliding window": self.window, "attention sinks": self.sinks}
+        return [name for name, present in features.items() if present]
 
-    @property
-    def mask_arguments(self) -> tuple[int | None, ...]:
-        """The op's last arguments. A registered kernel takes no `window`, so it is passed only if set."""
-        return (self.chunk, self.window) if self.window else (self.chunk,)
+    def last_arguments(self, sinks: Tensor | None) -> tuple[Any, ...]:
+        """Those after `scale`. A registered kernel takes only `chunk`, so unused others are not passed."""
+        return (self.chunk, self.window, sinks) if self.private_features() else (self.chunk,)
 
 
 def first_visible(position: int, chunk: int | None, window: int | None) -> int:
@@ -57,13 +59,15 @@ def attention(
     scale: float,
     chunk: int | None = None,
     window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`q` is contiguous [M, heads, head size]. Returns [M, heads * head size], zero in padding rows.
 
     With a `chunk`, a query sees only keys whose `position // chunk` equals its own. With a `window`, it sees
     that many keys, its own included. Pages that no query sees are not read, and neither are their numbers.
+    `sinks`, float32 [heads], gives each head's softmax one more logit. It is not scaled, and has no value.
     """
-    return attend_each_sequence(q, cache.read, cache.values.shape[-1], batch, scale, chunk, window)
+    return attend_each_sequence(q, cache.read, cache.values.shape[-1], batch, scale, chunk, window, sinks)
 
 
 def attention_quantize(
@@ -73,8 +77,9 @@ def attention_quantize(
     scale: float,
     chunk: int | None = None,
     window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Quantized:
-    return quantize(attention(q, cache, batch, scale, chunk, window))
+    return quantize(attention(q, cache, batch, scale, chunk, window, sinks))
 
 
 def attend_each_sequence(
@@ -85,6 +90,7 @@ def attend_each_sequence(
     scale: float,
     chunk: int | None,
     window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attention, one sequence at a time. `read` returns the keys and values of a list of pages."""
     out = q.new_zeros((*q.shape[:2], value_size))
@@ -103,12 +109,14 @@ def attend_each_sequence(
             count = min(stop - row, cdiv(_ROWS_AT_ONCE, q.shape[1]), span - position % span)
             rows = slice(row, row + count)
             seen = slice(first_visible(position, chunk, window) - unseen, position + count - unseen)
-            out[rows] = _attend(q[rows].float(), keys[seen], values[seen], scale, window)
+            out[rows] = _attend(q[rows].float(), keys[seen], values[seen], scale, window, sinks)
             row += count
     return out.flatten(1)
 
 
-def _attend(q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
+def _attend(
+    q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, sinks: Tensor | None
+) -> Tensor:
     """All three are [tokens, heads, size]; the queries are the last of the keys' tokens."""
     tokens = len(q)
     kv_heads = keys.shape[1]
@@ -123,9 +131,15 @@ def _attend(q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int |
     def by_kv_head(heads: Tensor) -> Tensor:
         return heads.transpose(0, 1).reshape(1, kv_heads, -1, heads.shape[2])
 
-    out = F.scaled_dot_product_attention(
-        by_kv_head(q), by_kv_head(keys), by_kv_head(values), visible, scale=scale
-    )
+    q, keys, values = map(by_kv_head, (q, keys, values))
+    if sinks is None:
+        out = F.scaled_dot_product_attention(q, keys, values, visible, scale=scale)
+    else:
+        scores = q @ keys.mT * scale
+        if visible is not None:
+            scores.masked_fill_(~visible, -torch.inf)
+        row_sinks = by_kv_head(sinks[None, :, None].expand(tokens, -1, 1))
+        out = torch.cat([scores, row_sinks], dim=-1).softmax(-1)[..., :-1] @ values
     return out.reshape(-1, tokens, out.shape[3]).transpose(0, 1)
 
 
@@ -188,7 +202,9 @@ def inputs_for(problem: AttentionProblem, sequences: list[tuple[int, int]], draw
     if problem.latent:
         q_latent = draw.normal(query_start[-1], problem.heads, problem.latent).to(problem.dtype)
         return q, q_latent, cache, batch, scale
-    return q, cache, batch, scale, *problem.mask_arguments
+    # Sinks this large take a noticeable share even from hundreds of keys.
+    sinks = draw.uniform(1, 7, problem.heads) if problem.sinks else None
+    return q, cache, batch, scale, *problem.last_arguments(sinks)
 
 
 def triton_attention_objections(problem: AttentionProblem, device: Device) -> list[str]:

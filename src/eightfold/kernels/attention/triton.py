@@ -16,6 +16,7 @@ from torch import Tensor
 from eightfold.dispatch import Device, Run
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE, KVCache, PagedBatch
 from eightfold.kernels.attention.online_softmax import (
+    add_sinks,
     attend,
     initial_state,
     load_queries,
@@ -47,6 +48,7 @@ def _prefill(
     Keys: tl.tensor,
     Values: tl.tensor,
     Scales: tl.tensor,
+    Sinks: tl.tensor,
     Out: tl.tensor,
     OutScale: tl.tensor,
     QueryStart: tl.tensor,
@@ -159,7 +161,7 @@ def _prefill(
         PTX,
         PAIRED=False,
     )
-    out, _, total = attend(
+    out, best, total = attend(
         state,
         q,
         q_latent,
@@ -179,6 +181,9 @@ def _prefill(
         PTX,
         PAIRED=False,
     )
+    if Sinks is not None:
+        sinks = tl.load(Sinks + kv_head * QUERIES_PER_KV + row % QUERIES_PER_KV)
+        out, best, total = add_sinks(out, best, total, sinks)
     out = normalize(out, total)
     if Scales is not None:
         out *= tl.load(Scales + KV_HEADS + kv_head)
@@ -193,6 +198,7 @@ def _decode(
     Keys: tl.tensor,
     Values: tl.tensor,
     Scales: tl.tensor,
+    Sinks: tl.tensor,
     Out: tl.tensor,
     OutScale: tl.tensor,
     QueryStart: tl.tensor,
@@ -280,6 +286,10 @@ def _decode(
         PAIRED,
         PAGE,
     )
+    if Sinks is not None:
+        # Only the first split takes the sink, so that the merge counts it once.
+        sinks = tl.load(Sinks + head_group * GROUP_HEADS + row, mask=live & (split == 0), other=-float("inf"))
+        out, best, total = add_sinks(out, best, total, sinks)
     out = normalize(out, total)
     if Scales is not None:
         out *= tl.load(Scales + KV_HEADS + kv_head)
@@ -347,7 +357,12 @@ def build(
     paired = hardware_widens and not problem.latent and size >= 32
 
     def launch(
-        q: Tensor, q_latent: Tensor | None, cache: KVCache, batch: PagedBatch, scale: float
+        q: Tensor,
+        q_latent: Tensor | None,
+        cache: KVCache,
+        batch: PagedBatch,
+        scale: float,
+        sinks: Tensor | None = None,
     ) -> Tensor | Quantized:
         out = RowOutput.like(q, problem.heads * v_size, quantized, device)
         sequences = len(batch.lengths)
@@ -355,6 +370,7 @@ def build(
             q,
             q_latent,
             *cache_arguments(cache, device, writing=False),
+            sinks,
             out.values,
             out.scale,
             *batch,
@@ -397,7 +413,9 @@ def build(
 
     if problem.latent:
         return launch
-    return lambda q, cache, batch, scale, chunk=None, window=None: launch(q, None, cache, batch, scale)
+    return lambda q, cache, batch, scale, chunk=None, window=None, sinks=None: launch(
+        q, None, cache, batch, scale, sinks
+    )
 
 
 build_quantizing = partial(build, quantized=True)

@@ -12,7 +12,7 @@ from eightfold.dispatch import Device, Run
 from eightfold.kernels.attention.fused import RopeAttentionProblem
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE, AttentionShape, KVCache, PagedBatch
 from eightfold.kernels.attention.op import AttentionProblem
-from eightfold.kernels.attention.rope.op import QKNorm, Rotation
+from eightfold.kernels.attention.rope.op import QKNorm, Rotation, Temperature
 from eightfold.kernels.common.arrivals import arrival_counters
 from eightfold.kernels.common.fp8 import FP8, GROUP, Quantized, cdiv
 from eightfold.kernels.common.nvrtc import CudaKernel, TensorMap, tensor_map
@@ -34,10 +34,17 @@ class _Operands(NamedTuple):
     maps: tuple[TensorMap, TensorMap]  # for the keys and the values
     pointers: tuple[Tensor | None, ...]
     scale: float  # for exponentials in base 2
+    sinks: tuple[Tensor, ...]  # empty without sinks, as the kernels then lack that last parameter
 
     @staticmethod
     def of(
-        problem: AttentionShape, quantized: bool, x: Tensor, cache: KVCache, batch: PagedBatch, scale: float
+        problem: AttentionShape,
+        quantized: bool,
+        x: Tensor,
+        cache: KVCache,
+        batch: PagedBatch,
+        scale: float,
+        sinks: Tensor | None,
     ) -> "_Operands":
         width = problem.heads * problem.head_size
         out = x.new_empty((len(x), width), dtype=FP8 if quantized else x.dtype)
@@ -47,6 +54,7 @@ class _Operands(NamedTuple):
             (page_map(cache.keys), page_map(cache.values)),
             (out, out_scale, *batch),
             scale * math.log2(math.e),
+            () if sinks is None else (sinks,),
         )
 
 
@@ -122,6 +130,7 @@ class _Decode:
             *cache,
             cos_sin,
             *norm_arguments,
+            *operands.sinks,
             cluster=splits,
             unused_shared_memory=0 if spread else self._padding,
         )
@@ -163,6 +172,7 @@ class _Prefill:
             sequences,
             operands.scale,
             cache.scales,
+            *operands.sinks,
         )
 
 
@@ -177,8 +187,9 @@ def build(problem: AttentionProblem, device: Device, quantized: bool = False) ->
         scale: float,
         chunk: int | None = None,
         window: int | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor | Quantized:
-        operands = _Operands.of(problem, quantized, q, cache, batch, scale)
+        operands = _Operands.of(problem, quantized, q, cache, batch, scale, sinks)
         decode.launch(q, operands, cache, len(batch.lengths))
         if not problem.decode_only:
             prefill.launch(q, operands, cache, len(batch.lengths))
@@ -200,9 +211,14 @@ def build_with_rope(problem: RopeAttentionProblem, device: Device) -> Run:
         cache: KVCache,
         batch: PagedBatch,
         scale: float,
-        *_: object,
+        temperature: Temperature | None,
+        chunk: int | None,
+        quantizes: bool,
+        window: int | None = None,
+        value_norm: bool = False,
+        sinks: Tensor | None = None,
     ) -> Tensor | Quantized:
-        operands = _Operands.of(problem, problem.quantizes, qkv, cache, batch, scale)
+        operands = _Operands.of(problem, problem.quantizes, qkv, cache, batch, scale, sinks)
         decode.launch(qkv, operands, cache, len(qkv), rotation.cos_sin, norm)
         return operands.result
 
@@ -216,6 +232,7 @@ def _macros(problem: AttentionProblem | RopeAttentionProblem, quantized: bool) -
         "SIZE": problem.head_size,
         "CHUNK": problem.chunk or 0,
         "WINDOW": problem.window or 0,
+        "SINKS": int(problem.sinks),
         "QUANTIZED": int(quantized),
         "BFLOAT16": int(problem.dtype == torch.bfloat16),
         "FP8_CACHE": int(problem.fp8_cache),

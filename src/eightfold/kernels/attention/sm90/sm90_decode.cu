@@ -184,8 +184,12 @@ INLINE Part merge_letters(u32 letters, int splits, int lane) {
   return merge<SPLITS>(letters + 16 * lane, LETTER_BYTES, letters + 512 + lane / 16 * 8, LETTER_BYTES);
 }
 
-INLINE void store_group(const Part& part, u8* out, float* out_scales, i64 first_value, int group, int lane) {
-  const float inverse = inverse_or_zero(part.softmax.total);
+// `own_sinks` are those of this KV head's query heads.
+INLINE void store_group(const Part& part, const float* own_sinks, u8* out, float* out_scales, i64 first_value,
+                        int group, int lane) {
+  float total = part.softmax.total;
+  if (SINKS) total += sink_weight(own_sinks + min((128 * group + 4 * lane) / SIZE, SHARE - 1), part.softmax.best);
+  const float inverse = inverse_or_zero(total);
   const u32 pairs[2] = {round_pair(part.sums.x * inverse, part.sums.y * inverse),
                         round_pair(part.sums.z * inverse, part.sums.w * inverse)};
   const int own = 128 * group + 4 * lane;
@@ -207,7 +211,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM)
 sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map, const u16* heads, u8* out,
             float* out_scales, const int* query_start, const int* lengths, const int* page_start, const int* pages,
             i64 split_bits, float scale, u16* k_cache, u16* v_cache, const float* cache_scales, const float* cos_sin,
-            const u16* q_weight, const u16* k_weight, float eps) {
+            const u16* q_weight, const u16* k_weight, float eps SINKS_PARAMETER) {
   const u32 base = __cvta_generic_to_shared(shared);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const int bits = split_bits, splits = 1 << bits, split = blockIdx.x & (splits - 1);
@@ -231,6 +235,8 @@ sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ Ten
   int listed = page_for(lane);
   const int last_page = ROPE && length ? read_batch(pages + end - 1) : NO_PAGE;
   const HeadPart head_part({heads, q_weight, k_weight, cos_sin, eps}, token, kv_head, max(length - 1, 0));
+  const float* own_sinks = SINKS_FROM(kv_head * SHARE);
+  if (SINKS && threadIdx.x < SHARE) asm volatile("prefetch.global.L2 [%0];" ::"l"(own_sinks + threadIdx.x));
 
   const u32 ring = base + RINGS + warp * RING_BYTES, full = base + FULL + 8 * STAGES * warp;
   if (lane < STAGES) init_barrier(full + 8 * lane, 1);
@@ -287,7 +293,7 @@ sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ Ten
     const u32 own = 128 * group + 4 * lane, head = own / SIZE;
     const Part part = merge<WARPS>(RINGS + sum_offset(head, own % SIZE), RING_BYTES, SOFTMAXES + 8 * head, 16 * 8);
     if (splits == 1) {
-      store_group(part, out, out_scales, first_value, group, lane);
+      store_group(part, own_sinks, out, out_scales, first_value, group, lane);
     } else {
       const int owner = group & (splits - 1);
       const u32 letter = in_block(base + INBOX + (group - owner + split) * LETTER_BYTES, owner);
@@ -300,7 +306,7 @@ sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ Ten
   for (int group = split + (warp << bits); group < GROUPS; group += stride) {
     wait_for_letters(base + DELIVERED);
     const Part part = merge_letters(INBOX + (group - split) * LETTER_BYTES, splits, lane);
-    store_group(part, out, out_scales, first_value, group, lane);
+    store_group(part, own_sinks, out, out_scales, first_value, group, lane);
   }
 }
 

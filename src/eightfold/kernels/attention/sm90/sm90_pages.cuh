@@ -4,7 +4,7 @@
 // 128-byte swizzle. So in a run of pages, groups of eight keys lie evenly apart, which wgmma needs.
 //
 // Macros: KV_HEADS; SHARE (query heads for each); SIZE (of a head); VALUE_BYTES (in shared memory);
-// CHUNK and WINDOW (one or both are 0); QUANTIZED; and those of sm90_attention.cuh.
+// CHUNK and WINDOW (one or both are 0); SINKS; QUANTIZED; and those of sm90_attention.cuh.
 
 #include "sm90_attention.cuh"
 
@@ -19,6 +19,18 @@ INLINE int first_visible(int position) {
   if (WINDOW) return max(position + 1 - WINDOW, 0);
   return CHUNK ? u32(max(position, 0)) / max(CHUNK, 1) * CHUNK : 0;
 }
+
+// A sink is one more logit in a head's softmax, with no value. Only a kernel with sinks has the parameter.
+#if SINKS
+#define SINKS_PARAMETER , const float* sinks
+#define SINKS_FROM(head) (sinks + (head))
+#else
+#define SINKS_PARAMETER
+#define SINKS_FROM(head) nullptr
+#endif
+
+// What a sink adds to a softmax total whose scaled reference is `best`. If this overflows, the output is rightly zero.
+INLINE float sink_weight(const float* sink, float best) { return power_of_two(__ldg(sink) * 1.44269504f - best); }
 
 INLINE int first_half_of(int kv_head) { return SIZE / (FP8_CACHE ? 128 : 64) * kv_head; }
 

@@ -387,6 +387,15 @@ class Consumer {
     }
   }
 
+  // After a tile's last scores, while `best` and `scale` are still its own. Four lanes share a row's total.
+  INLINE void add_sinks(const Tile& tile, const float* sinks) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int head = tile.kv_head * SHARE + u32(16 * warp + 8 * row + lane / 4) % SHARE;
+      total[row] += sink_weight(sinks + head, best[row] * scale) / 4;
+    }
+  }
+
   INLINE void clear_out() {
 #pragma unroll
     for (int i = 0; i < SIZE / 2; ++i) out[i / (COLUMNS / 2)][i % (COLUMNS / 2)] = 0;
@@ -454,7 +463,7 @@ class Consumer {
   INLINE Consumer(u32 base, int warp, int lane, float softmax_scale, const float* cache_scales)
       : base(base), warp(warp), lane(lane), softmax_scale(softmax_scale), cache_scales(cache_scales) {}
 
-  INLINE void run(u8* target, float* target_scales) {
+  INLINE void run(u8* target, float* target_scales, const float* sinks) {
     Tile tile = take_tile();
     if (!tile.runs) return;
     if (warp >= 4) end_turn();
@@ -478,6 +487,7 @@ class Consumer {
       for (int run = 1; run < tile.runs; ++run, first_key -= KEYS)
         step<false>(tile, first_key - KEYS, tile.length - first_key, 0);
 
+      if (SINKS) add_sinks(tile, sinks);
       const Tile next = take_tile();
       const float totals[2] = {total[0], total[1]};
       const int unseen = WINDOW ? first_visible(tile.position) - first_key : 0;
@@ -498,7 +508,7 @@ extern "C" __global__ void __launch_bounds__(384, 1)
 sm90_prefill(const __grid_constant__ TensorMap q_map, const __grid_constant__ TensorMap k_map,
              const __grid_constant__ TensorMap v_map, u8* out, float* out_scales, const int* query_start,
              const int* lengths, const int* page_start, const int* pages, u32* counter, i64 sequences, float scale,
-             const float* cache_scales) {
+             const float* cache_scales SINKS_PARAMETER) {
   const u32 base = __cvta_generic_to_shared(shared);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
 
@@ -524,7 +534,7 @@ sm90_prefill(const __grid_constant__ TensorMap q_map, const __grid_constant__ Te
     else if (FP8_CACHE) widen_slots(base, warp - 1, lane);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    Consumer(base, warp - 4, lane, scale, cache_scales).run(out, out_scales);
+    Consumer(base, warp - 4, lane, scale, cache_scales).run(out, out_scales, SINKS_FROM(0));
   }
 }
 
