@@ -197,6 +197,7 @@ def problems(dtype):
     yield from ((op, NormProblem(dtype=dtype, width=4096)) for op in (ADD_NORM, ADD_NORM_QUANTIZE))
     yield from ((op, SiluProblem(dtype=dtype, width=12288)) for op in (SILU_MUL, SILU_MUL_QUANTIZE))
     yield SILU_MUL_QUANTIZE, SiluProblem(dtype=dtype, width=704, activation="gelu_tanh")
+    yield SILU_MUL_QUANTIZE, SiluProblem(dtype=dtype, width=2880, activation="clamped_swiglu")
     yield ADD_NORM_QUANTIZE, NormProblem(dtype=dtype, width=5376, output_norm=True, scaled=True)
     yield NORM, PlainNormProblem(dtype=dtype, width=2816, adds=True)
     yield SOFT_CAP, SoftCapProblem(dtype=dtype, width=262_144)

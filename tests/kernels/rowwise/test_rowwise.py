@@ -45,6 +45,8 @@ BY_WIDTH = pytest.mark.parametrize(
         (NORM, partial(PlainNormProblem, adds=True)),
         (SILU_MUL, partial(SiluProblem, activation="gelu_tanh")),
         (SILU_MUL_QUANTIZE, partial(SiluProblem, activation="gelu_tanh")),
+        (SILU_MUL, partial(SiluProblem, activation="clamped_swiglu")),
+        (SILU_MUL_QUANTIZE, partial(SiluProblem, activation="clamped_swiglu")),
         (SOFT_CAP, SoftCapProblem),
     ],
     ids=lambda value: getattr(value, "name", ""),
@@ -66,6 +68,15 @@ def test_any_width(op, problem_type, width, device, half):
 @BY_WIDTH
 def test_float32(op, problem_type, device):
     assert_agrees(op, problem_type(dtype=torch.float32, width=200), device, tokens=3)
+
+
+def test_clamped_swiglu_at_its_limits(device):
+    """The gate has no lower limit, and NaN is not clamped away."""
+    problem = SiluProblem(dtype=torch.float32, width=5, activation="clamped_swiglu")
+    gate_up = torch.tensor([[9, 9, -9, torch.nan, 1, 9, -9, 0, 1, torch.nan]], device=device.torch)
+    out = assert_agrees(SILU_MUL, problem, device, arguments=problem.arguments(gate_up))
+    expected = out.new_tensor([[55.99963, -41.99972, -2.003e-6, torch.nan, torch.nan]])
+    torch.testing.assert_close(out, expected, rtol=1e-3, atol=0, equal_nan=True)
 
 
 @BY_WIDTH

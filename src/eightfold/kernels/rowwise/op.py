@@ -14,9 +14,12 @@ from eightfold.kernels.common.fp8 import GROUP, Quantized, ScaleBlock, quantize
 
 _TRIAL_VOCABULARY = 300
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
 GELU_LINEAR = math.sqrt(8 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
+# Of "clamped_swiglu", which is gpt-oss's.
+SWIGLU_LIMIT = 7.0
+SWIGLU_ALPHA = 1.702
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,10 +141,17 @@ def add_norm_quantize(
 
 
 def silu_mul(gate_up: Tensor, activation: Activation = "silu") -> Tensor:
-    """`gate_up` is contiguous [M, 2 * width], the gate first. Returns activation(gate) * up."""
+    """`gate_up` is contiguous [M, 2 * width], the gate first. Returns activation(gate) * up.
+
+    "clamped_swiglu" first clamps both, and multiplies by up + 1.
+    """
     gate, up = gate_up.float().chunk(2, dim=-1)
     if activation == "silu":
         return (F.silu(gate) * up).to(gate_up.dtype)
+    if activation == "clamped_swiglu":
+        gate = gate.clamp(max=SWIGLU_LIMIT)
+        up = up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
+        return (gate * torch.sigmoid(SWIGLU_ALPHA * gate) * (up + 1)).to(gate_up.dtype)
     # The same as GELU's tanh form, whose 1 + tanh cancels for a negative gate.
     return (gate * torch.sigmoid(gate * (GELU_LINEAR + GELU_CUBIC * gate.square())) * up).to(gate_up.dtype)
 
@@ -188,8 +198,11 @@ def _soft_cap_inputs(problem: SoftCapProblem, tokens: int, _: bool, draw: Draw) 
 
 
 def _silu_inputs(problem: SiluProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
+    gate_up = draw.activations(tokens, 2 * problem.width, problem.dtype)
+    if problem.activation == "clamped_swiglu":
+        gate_up[:, ::3] *= 8  # so that many values pass each limit
     # The clamp keeps the product of two outliers inside float16.
-    return problem.arguments(draw.activations(tokens, 2 * problem.width, problem.dtype).clamp(-200, 200))
+    return problem.arguments(gate_up.clamp(-200, 200))
 
 
 def _embed_inputs(problem: EmbedProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:

@@ -20,6 +20,8 @@ from eightfold.kernels.common.triton import (
 from eightfold.kernels.rowwise.op import (
     GELU_CUBIC,
     GELU_LINEAR,
+    SWIGLU_ALPHA,
+    SWIGLU_LIMIT,
     Activation,
     EmbedProblem,
     NormProblem,
@@ -36,6 +38,8 @@ _EMBED_COLUMNS = 2048
 _SOFT_CAP_COLUMNS = 2048
 _GELU_LINEAR = tl.constexpr(GELU_LINEAR)
 _GELU_CUBIC = tl.constexpr(GELU_CUBIC)
+_SWIGLU_LIMIT = tl.constexpr(SWIGLU_LIMIT)
+_SWIGLU_ALPHA = tl.constexpr(SWIGLU_ALPHA)
 
 
 @for_any_tensor_size
@@ -225,7 +229,7 @@ def _silu_mul(
     Scale: tl.tensor,
     WIDTH: tl.constexpr,
     GROUPS: tl.constexpr,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     pdl_wait(OVERLAP)
@@ -235,13 +239,20 @@ def _silu_mul(
     Gate = GateUp + row * (2 * WIDTH) + column
     gate = tl.load(Gate, mask=column < WIDTH, other=0.0).to(tl.float32)
     up = tl.load(Gate + WIDTH, mask=column < WIDTH, other=0.0).to(tl.float32)
-    logit = gate * (_GELU_LINEAR + _GELU_CUBIC * gate * gate) if GELU else gate
+    if ACTIVATION == "clamped_swiglu":
+        # A NaN must pass through, so that it reaches the logits.
+        gate = tl.minimum(gate, _SWIGLU_LIMIT, propagate_nan=tl.PropagateNan.ALL)
+        up = tl.clamp(up, -_SWIGLU_LIMIT, _SWIGLU_LIMIT, propagate_nan=tl.PropagateNan.ALL) + 1
+        logit = _SWIGLU_ALPHA * gate
+    elif ACTIVATION == "gelu_tanh":
+        logit = gate * (_GELU_LINEAR + _GELU_CUBIC * gate * gate)
+    else:
+        logit = gate
     store_row(Out, Scale, row, group, (gate * tl.sigmoid(logit) * up).to(GateUp.dtype.element_ty), WIDTH)
 
 
 def build_silu(problem: SiluProblem, device: Device, quantized: bool = False) -> Run:
     programs = cdiv(problem.width, _SILU_GROUPS_PER_PROGRAM * GROUP.value)
-    is_gelu = problem.activation == "gelu_tanh"
 
     def run(gate_up: Tensor, activation: Activation = "silu") -> Tensor | Quantized:
         out = RowOutput.like(gate_up, problem.width, quantized, device)
@@ -251,7 +262,7 @@ def build_silu(problem: SiluProblem, device: Device, quantized: bool = False) ->
             out.scale,
             problem.width,
             _SILU_GROUPS_PER_PROGRAM,
-            is_gelu,
+            problem.activation,
             **overlapping(device),
         )
         return out.result
