@@ -166,6 +166,7 @@ def problems(dtype):
     routing = Routing(8, sigmoid=True, normalize=True, groups=8, kept_groups=4)
     route = RouteProblem(dtype=dtype, experts=256, width=7168, routing=routing, bias=True)
     yield ROUTE, replace(route, tokens=BUCKETS[-1])
+    yield ROUTE, RouteProblem(dtype=dtype, experts=32, width=2880, routing=Routing(4), logit_bias=True)
     yield NORM_ROUTE, NormRouteProblem(**vars(replace(route, tokens=BUCKETS[1])))
     yield NORM_ROUTE, NormRouteProblem(**vars(replace(route, tokens=BUCKETS[-1])), quantizes=True)
     grouped = GroupedProblem(**vars(block), experts=128, top_k=8, x_per_token=True, weighted=True)

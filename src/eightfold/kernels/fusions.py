@@ -146,7 +146,12 @@ def _norm_route(*parts: Stage) -> list[Stage]:
     normed, residual = norm.outputs
     normed_in_fp8 = quantize[0].outputs[0] if quantizes else "unused"
     outputs = normed, normed_in_fp8, residual, *route.outputs
-    return [_fuse(NORM_ROUTE, problem, parts, outputs=outputs, rearrange=lambda rest: (*rest, quantizes))]
+
+    def rearrange(arguments: Arguments) -> Arguments:
+        x, old_residual, weight, eps, router, bias, routing, *private = arguments
+        return x, old_residual, weight, eps, router, bias, routing, quantizes, *private
+
+    return [_fuse(NORM_ROUTE, problem, parts, outputs=outputs, rearrange=rearrange)]
 
 
 def _norm_with_lora(norm: Stage, shrink: Stage, gemm: Stage, expand: Stage) -> list[Stage]:

@@ -55,6 +55,7 @@ def test_it_compiles(router, count):
         ({"width": 328}, "whole groups"),
         ({"experts": 384}, "256 experts"),
         ({"experts": 96, "routing": DEEPSEEK._replace(groups=3)}, "power of two"),
+        ({"logit_bias": True}, "no bias"),
         ({"width": 128}, "does not split"),
         ({"width": 72 * 128}, "too large"),
     ],
@@ -85,8 +86,9 @@ def test_a_nan_row_gets_distinct_experts_and_spoils_no_other(router, count, card
     assert routes.weights[:-1].isfinite().all() and routes.weights[-1].isnan().all()
 
 
-def test_a_large_step_is_quantized_by_its_norm_in_triton(device, half):
-    problem = problem_for("two blocks", 513, dtype=half, width=328)
+@pytest.mark.parametrize("logit_bias", [False, True])
+def test_a_large_step_is_quantized_by_its_norm_in_triton(logit_bias, device, half):
+    problem = problem_for("two blocks", 513, dtype=half, width=328, logit_bias=logit_bias)
     result = assert_agrees(NORM_ROUTE, problem, device, tokens=2200 if device.is_gpu else 9)
     assert same_bits(result.quantized, quantize(result.normed))
 

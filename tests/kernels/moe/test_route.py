@@ -48,6 +48,20 @@ def test_a_nan_row_gets_distinct_experts_and_spoils_no_other(router, device, hal
     assert routes.weights[0].isfinite().all() and routes.weights[1].isnan().all()
 
 
+@pytest.mark.parametrize("router", ["qwen3", "odd groups"])
+@pytest.mark.parametrize("bucket", [BUCKETS[2], BUCKETS[-1]], ids=str)
+def test_a_bias_on_the_logits(router, bucket, device, half):
+    problem = replace(problem_for(router, half), tokens=bucket, logit_bias=True)
+    assert_agrees(ROUTE, problem, device, tokens=17)
+
+
+def test_a_bias_on_the_logits_changes_the_choice_and_the_weights():
+    logits, logit_bias = torch.tensor([[1.0, 2, 3]]), torch.tensor([4.0, 0, 0])
+    routes = ROUTE.reference(logits, torch.eye(3), None, Routing(2, normalize=True), logit_bias)
+    assert routes.experts.tolist() == [[0, 2]]
+    torch.testing.assert_close(routes.weights, torch.tensor([[5.0, 3]]).softmax(1))
+
+
 def test_sigmoids_that_all_underflow_give_zero_weights(device, half):
     problem = problem_for("deepseek", half)
     x, weight, bias, routing = inputs(ROUTE, problem, 1, device)

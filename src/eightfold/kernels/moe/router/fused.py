@@ -47,9 +47,12 @@ def norm_route(
     bias: Tensor | None,
     routing: Routing,
     quantizes: bool,
+    logit_bias: Tensor | None = None,
 ) -> Routed:
     """`add_norm`, then `route` on its rounded result, which is also quantized if asked."""
-    return _norm_route_given_result(None, x, residual, norm, eps, router, bias, routing, quantizes)
+    return _norm_route_given_result(
+        None, x, residual, norm, eps, router, bias, routing, quantizes, logit_bias
+    )
 
 
 def _norm_route_given_result(
@@ -62,21 +65,22 @@ def _norm_route_given_result(
     bias: Tensor | None,
     routing: Routing,
     quantizes: bool,
+    logit_bias: Tensor | None = None,
 ) -> Routed:
     """Checks a kernel's routes against its own normed x, as one different rounding can change them."""
     normed, residual = add_norm(x, residual, norm, eps)
     if isinstance(result, Routed) and result.normed.shape == normed.shape:
-        routes = route_given_result(result.routes, result.normed, router, bias, routing)
+        routes = route_given_result(result.routes, result.normed, router, bias, routing, logit_bias)
     else:
-        routes = route_given_result(None, normed, router, bias, routing)
+        routes = route_given_result(None, normed, router, bias, routing, logit_bias)
     return Routed(normed, quantize(normed) if quantizes else None, residual, routes)
 
 
 def make_inputs(problem: NormRouteProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
     norm_problem = NormProblem(dtype=problem.dtype, width=problem.width)
     norm_inputs = ADD_NORM.make_inputs(norm_problem, tokens, False, draw)
-    _x, router, bias, routing = ROUTE.make_inputs(problem, tokens, False, draw)
-    return *norm_inputs, router, bias, routing, problem.quantizes
+    _x, router, bias, routing, *private = ROUTE.make_inputs(problem, tokens, False, draw)
+    return *norm_inputs, router, bias, routing, problem.quantizes, *private
 
 
 def _sm90_objections(problem: NormRouteProblem, device: Device) -> list[str]:
@@ -88,7 +92,7 @@ def _sm90_objections(problem: NormRouteProblem, device: Device) -> list[str]:
         return [f"needs 16-bit rows of whole groups of {GROUP}"]
     if problem.experts > 256 or problem.routing.top_k > 32:
         return ["one warp chooses, which limits it to 32 of 256 experts"]
-    objections = []
+    objections = ["adds no bias to the logits"] if problem.logit_bias else []
     layout = Layout.of(problem)
     groups = problem.routing.groups
     lanes, remainder = divmod(problem.experts // groups, cdiv(problem.experts, 32))

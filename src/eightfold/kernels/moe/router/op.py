@@ -56,30 +56,47 @@ class RouteProblem(Problem):
     width: int
     routing: Routing
     bias: bool = False
+    logit_bias: bool = False
 
     def describe(self) -> str:
         routing = self.routing
         groups = f" in {routing.kept_groups} of {routing.groups} groups" if routing.groups > 1 else ""
         activation = "sigmoid" if routing.sigmoid else "softmax"
-        return f"{routing.top_k} of {self.experts} by {activation}{groups}"
+        logit_bias = ", biased logits" if self.logit_bias else ""
+        return f"{routing.top_k} of {self.experts} by {activation}{groups}{logit_bias}"
+
+    def private_features(self) -> list[str]:
+        return ["a bias on the router's logits"] if self.logit_bias else []
+
+    def private_arguments(self, logit_bias: Tensor | None) -> tuple[Tensor | None, ...]:
+        """The op's last arguments. A registered kernel does not take them, so defaults are not passed."""
+        return (logit_bias,) if self.logit_bias else ()
 
 
-def route(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> Routes:
+def route(
+    x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing, logit_bias: Tensor | None = None
+) -> Routes:
     """`x` is contiguous [M, K], `weight` is [experts, K] and `bias` is float32 [experts]. Logits are float32.
 
+    `logit_bias`, also float32 [experts], is part of the logits. So unlike `bias`, it changes the weights too.
     A token's experts are distinct, even if its row is NaN.
     """
-    return route_given_result(None, x, weight, bias, routing)
+    return route_given_result(None, x, weight, bias, routing, logit_bias)
 
 
 def route_given_result(
-    chosen: object, x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing
+    chosen: object,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    routing: Routing,
+    logit_bias: Tensor | None = None,
 ) -> Routes:
     """`route`, with near ties broken as in `chosen`, if that is a kernel's result.
 
     Otherwise an exact tie goes to the expert with the lower index.
     """
-    logits = F.linear(x.float(), weight.float())
+    logits = F.linear(x.float(), weight.float(), logit_bias)
     activated = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
     scores = logits if bias is None else activated + bias
     scores = scores.nan_to_num(nan=LOWEST_SCORE, posinf=1e38, neginf=LOWEST_SCORE)
@@ -129,6 +146,7 @@ def make_inputs(problem: RouteProblem, tokens: int, _: bool, draw: Draw) -> tupl
         # A negative bias exposes a kernel that gives the masked experts a score of 0.
         draw.uniform(-1.2, -0.8, problem.experts) if problem.bias else None,
         problem.routing,
+        *([draw.normal(problem.experts)] if problem.logit_bias else []),
     )
 
 

@@ -110,6 +110,7 @@ def _choose(
     X: tl.tensor,
     W: tl.tensor,
     Bias: tl.tensor,
+    LogitBias: tl.tensor,
     Experts: tl.tensor,
     Weights: tl.tensor,
     Choices: tl.tensor,
@@ -159,6 +160,8 @@ def _choose(
         logits += tl.load(
             Parts + other * COLUMNS, mask=(m < M) & (other < splits), other=0.0, cache_modifier=".cg"
         )
+    if LogitBias is not None:
+        logits += tl.load(LogitBias + expert, mask=is_expert, other=0.0)[None, :]
 
     if SIGMOID:
         activated = tl.sigmoid(logits)
@@ -264,7 +267,9 @@ def build(problem: RouteProblem, device: Device) -> Run:
         **overlapping(device),
     }
 
-    def run(x: Tensor, weight: Tensor, bias: Tensor | None, _: Routing) -> Routes:
+    def run(
+        x: Tensor, weight: Tensor, bias: Tensor | None, _: Routing, logit_bias: Tensor | None = None
+    ) -> Routes:
         m = len(x)
         tiles = cdiv(m, top_k_height)
         splits = min(max(device.sm_count // cdiv(m, height), 1), cdiv(k, depth), max_splits)
@@ -280,6 +285,7 @@ def build(problem: RouteProblem, device: Device) -> Run:
             None if tall else x,
             weight,
             bias,
+            logit_bias,
             routes.experts,
             routes.weights,
             choices,
@@ -349,7 +355,15 @@ def build_norm_route(problem: NormRouteProblem, device: Device) -> Run:
     groups, warps = groups_and_warps(width)
 
     def run(
-        x: Tensor, residual: Tensor, norm: Tensor, eps: float, router: Tensor, bias: Tensor | None, *_: object
+        x: Tensor,
+        residual: Tensor,
+        norm: Tensor,
+        eps: float,
+        router: Tensor,
+        bias: Tensor | None,
+        routing: Routing,
+        quantizes: bool,
+        logit_bias: Tensor | None = None,
     ) -> Routed:
         new_residual = torch.empty_like(x)
         normed = torch.empty_like(x)
@@ -369,6 +383,6 @@ def build_norm_route(problem: NormRouteProblem, device: Device) -> Run:
             num_warps=warps,
             **overlapping(device),
         )
-        return Routed(normed, out.result, new_residual, route(normed, router, bias, problem.routing))
+        return Routed(normed, out.result, new_residual, route(normed, router, bias, routing, logit_bias))
 
     return run
