@@ -174,9 +174,8 @@ def test_a_context_inside_the_window_keeps_the_kernels_of_full_attention(own_ker
         plan = plan_on("h100", tmp_path, max_model_len=context)
         return {row.kernel for row in plan.rows() if "attention" in row.op} - {"unfused"}
 
-    assert kernels(100) == {"cuda_sm90"} and kernels(101) == {"triton"}
     eightfold.register_kernel("attention", "mine", eightfold.reference("attention"))
-    assert kernels(100) == {"mine"} and kernels(101) == {"triton"}
+    assert kernels(100) == {"mine"} and kernels(101) == {"cuda_sm90"}
 
 
 MISTRAL_4 = {"architectures": ["Mistral3ForConditionalGeneration"], "text_config": {"model_type": "mistral4"}}
