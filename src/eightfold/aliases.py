@@ -10,8 +10,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# The names that each module defines.
-_HOMES = {
+# The names that each module defines, separated by spaces.
+_NAMES_BY_MODULE = {
     "eightfold.api.async_llm": "AsyncLLM AsyncLLMEngine random_uuid",
     "eightfold.api.engine_args": "AsyncEngineArgs EngineArgs FlexibleArgumentParser",
     "eightfold.api.engine_client": "EngineDeadError ReplicaLostError",
@@ -26,9 +26,9 @@ _HOMES = {
     "eightfold.engine.logprobs": "Logprob",
     "eightfold.plugins": "reference register_kernel",
 }
-_HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
+_MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 
-# The names that each path below `eightfold` offers.
+# The names that each path below `eightfold` offers. A path with none is only a parent of others.
 PATHS = {
     # vLLM's paths.
     "config": "CompilationConfig PassConfig",
@@ -67,7 +67,7 @@ def lazy_getattr(module: str, names: list[str]) -> Callable[[str], Any]:
     def find(name: str) -> Any:
         if name not in names:
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(_HOME_OF[name]), name)
+        return getattr(importlib.import_module(_MODULE_OF[name]), name)
 
     return find
 
@@ -83,7 +83,7 @@ class _AliasImporter:
         return ModuleSpec(module, self, is_package=is_package)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
-        """Leaves that to Python."""
+        """Returns None, which makes Python create an ordinary empty module."""
 
     def exec_module(self, module: ModuleType) -> None:
         names = PATHS[module.__name__.removeprefix("eightfold.")].split()

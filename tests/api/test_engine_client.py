@@ -14,7 +14,7 @@ import torch
 
 from eightfold.api import engine_process
 from eightfold.api.engine_client import EngineClient, EngineStoppedError
-from eightfold.api.messages import Command, EngineInfo, Start, Submission, TrialsDone
+from eightfold.api.messages import AbortRequest, AddRequest, EngineInfo, Start, Submission, TrialsDone
 from eightfold.config.engine_options import EngineOptions
 from eightfold.errors import RequestError
 from eightfold.process import Child
@@ -44,7 +44,7 @@ async def generate(llm, prompts, params):
 def test_requests_fail_alone_until_the_engine_dies(tiny):
     async def scenario(llm):
         died = asyncio.Event()
-        llm.attach(on_stats=lambda *_: None, on_death=died.set)
+        llm.attach(on_death=died.set)
         good, bad = await asyncio.gather(
             generate(llm, PROMPTS, greedy(4, n=2)),
             generate(llm, [[1], [VOCABULARY]], greedy(4)),
@@ -81,7 +81,7 @@ def test_a_step_that_runs_out_of_memory_fails_its_requests_and_no_later_one(tiny
     def run(request_id):
         deltas.clear()
         inbox.closed = False
-        inbox.put(Command(request_id, submission(PROMPTS[:1], greedy(4))))
+        inbox.put(AddRequest(request_id, submission(PROMPTS[:1], greedy(4))))
         loop.run()
 
     loop = engine_process._EngineLoop(engine, mock.Mock(send=on_report), inbox)
@@ -99,7 +99,7 @@ def framed(body):
 
 @pytest.mark.parametrize(
     "last_bytes",
-    [framed(pickle.dumps(Command(0, None)))[:-2], b"\0\0\0", framed(b"bad")],
+    [framed(pickle.dumps(AbortRequest(0)))[:-2], b"\0\0\0", framed(b"bad")],
     ids=["torn body", "torn header", "no pickle"],
 )
 def test_the_engine_leaves_when_its_parent_stops_inside_a_message(tiny, last_bytes):

@@ -112,7 +112,7 @@ def test_two_replicas_of_two_ranks_from_their_trials_to_their_end(
 
     async def scenario(client):
         died = asyncio.Event()
-        client.attach(on_stats=lambda *_: None, on_death=died.set)
+        client.attach(on_death=died.set)
         assert await ask_both(client, greedy(4)) == [tiny.greedy(PROMPT, 4)] * 2
         sampled = {"max_tokens": 16, "temperature": 2, "ignore_eos": True}
         first, second = await ask_both(client, SamplingParams(**sampled))
@@ -172,7 +172,7 @@ def test_two_replicas_share_a_gpu(gpu, tiny):
     )
 
     async def scenario(client):
-        client.attach(on_stats=lambda *_: None, on_death=lambda: None)
+        client.attach()
         first, second = await ask_both(client, greedy(8))
         assert first == second and len(first) == 8
         # Rounding may swap two tokens that are almost equally likely.

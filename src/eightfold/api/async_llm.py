@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from eightfold.api.engine_args import EngineArgs, options_of
 from eightfold.api.engine_client import DeltaStream, EngineClient
-from eightfold.api.frontend import Frontend, check_request, one_or_many
+from eightfold.api.frontend import Frontend, one_or_many, require_new_request_id
 from eightfold.api.inputs import PromptType
 from eightfold.api.messages import Submission
 from eightfold.api.outputs import OutputBuilder, RequestOutput
@@ -37,12 +37,12 @@ class AsyncLLM:
             follow(engine_options)
             raise SystemExit(0)
         self._client = EngineClient(engine_options)
-        self._close = weakref.finalize(self, _close_client, self._client, os.getpid())
+        self._finalizer = weakref.finalize(self, _close_client, self._client, os.getpid())
         try:
             engine_info = self._client.wait_until_ready()
             self._frontend = Frontend(options, engine_info.load_facts(), engine_info.sampling_defaults)
         except BaseException:
-            self._close()
+            self._finalizer()
             raise
         self._tokenizer_thread = ThreadPoolExecutor(1)  # one, so that requests keep their order
         self._requests: dict[str, _Request] = {}
@@ -70,8 +70,9 @@ class AsyncLLM:
         Raises RequestError if the request cannot be served. Closing the generator, or cancelling its task,
         aborts the request. `trace_headers` has no effect.
         """
-        await self.check_health()
-        check_request(request_id, self._requests)
+        self._attach_to_running_loop()
+        self._client.require_alive()
+        require_new_request_id(request_id, self._requests)
         request = _Request()
         self._requests[request_id] = request  # before any wait, so that `abort` can find it
         try:
@@ -103,12 +104,7 @@ class AsyncLLM:
 
     async def check_health(self) -> None:
         """Raises EightfoldError if the engine has died or was shut down."""
-        loop = asyncio.get_running_loop()
-        if loop is not self._loop and self._close.alive:
-            if self._loop and self._loop.is_running():
-                raise EightfoldError("This AsyncLLM is in use by another thread's event loop.")
-            self._loop = loop
-            self._client.attach(on_stats=lambda *_: None, on_death=lambda: None)
+        self._attach_to_running_loop()
         self._client.require_alive()
 
     @property
@@ -117,17 +113,27 @@ class AsyncLLM:
 
     @property
     def is_running(self) -> bool:
-        return self._close.alive and not self.errored
+        return self._finalizer.alive and not self.errored
 
     def shutdown(self) -> None:
         """Fails the running requests, and ends the engine's process."""
-        self._close()
+        self._finalizer()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
+
+    def _attach_to_running_loop(self) -> None:
+        """A program may call `asyncio.run` several times, and each call has a new loop."""
+        loop = asyncio.get_running_loop()
+        if loop is self._loop or not self._finalizer.alive:
+            return
+        if self._loop and self._loop.is_running():
+            raise EightfoldError("This AsyncLLM is in use by another thread's event loop.")
+        self._loop = loop
+        self._client.attach()
 
     def _prepare(
         self, request_id: str, given: object, params: SamplingParams, lora: LoRARequest | None
@@ -171,11 +177,13 @@ class _Request:
         self._submitted.close()
 
     def abort(self) -> None:
+        """The engine sends nothing after an abort, so each choice's last delta is made here."""
         self._aborted = True
         self.withdraw()
         if self._stream:
             for choice in sorted(self._unfinished_choices):
-                self._stream.put(Delta(-1, choice, "", [], finish_reason="abort"))
+                last = Delta(request_id=-1, choice=choice, text="", token_ids=[], finish_reason="abort")
+                self._stream.put(last)
 
     def _on_delta(self, delta: Delta) -> None:
         if delta.finish_reason:

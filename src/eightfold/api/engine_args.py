@@ -43,6 +43,7 @@ def _keyword_of(flag: str) -> str:
     return flag.removeprefix("--").replace("-", "_")
 
 
+# Eightfold's own options, and then the keywords that only vLLM has, which get a notice or an error.
 _OWN_FIELDS = {declared.name: declared for declared in (*fields(EngineOptions), *fields(FrontendOptions))}
 _VLLM_KEYWORDS = [
     _keyword_of(flag)
@@ -77,11 +78,12 @@ class EngineArgs(_Fields):  # type: ignore[misc]
         """Adds a flag for each field. `vars` of the parsed flags can be passed to `LLM`."""
         group = parser.add_argument_group("engine options")
         for name, default in _DEFAULTS.items():
+            if name == "chat_template":  # vLLM's programs declare that one themselves
+                continue
             spellings = dict.fromkeys([_flag_of(name), f"--{name}", *_short_flags(name)])
             own = _OWN_FIELDS.get(name)
             settings = _own_flag_settings(own) if own else _vllm_flag_settings(_flag_of(name))
-            if name != "chat_template":  # vLLM's programs declare that one themselves
-                group.add_argument(*spellings, dest=name, default=default, **settings)
+            group.add_argument(*spellings, dest=name, default=default, **settings)
         return parser
 
     @classmethod
@@ -107,25 +109,26 @@ def options_of(engine_args: EngineArgs) -> tuple[EngineOptions, FrontendOptions]
 def read_options(keywords: Mapping[str, Any]) -> tuple[EngineOptions, FrontendOptions]:
     """None takes an option's default. One that only vLLM has gets the notice or the error of its flag."""
     values: dict[str, Any] = {"model": None, **_PYTHON_DEFAULTS}
-    json_keys = []
+    nested = []  # keywords that set one key of a JSON option, as rope_theta does in hf_overrides
     for keyword, value in keywords.items():
-        # Such as rope_theta, which is a key of hf_overrides.
         flag, _, json_key = vllm_flags.standard_spelling(_flag_of(keyword)).partition(".")
         name = _keyword_of(flag)
         if name not in _OWN_FIELDS and vllm_flags.is_vllm_only(flag):
             _warn_or_reject(flag, from_array(value))
             continue
         require_fields("engine option", [name], EngineArgs)
-        if value is not None and json_key:
-            json_keys.append((name, json_key, value))
-        elif value is not None:
+        if value is None:
+            continue
+        if json_key:
+            nested.append((name, json_key, value))
+        else:
             values[name] = value
-    for name, json_key, value in json_keys:
+    for name, json_key, value in nested:
         values[name] = JSON_OBJECT.check(name, values.get(name)) | {json_key: value}
 
     engine = EngineOptions(**_values_for(EngineOptions, values))
     frontend = FrontendOptions(**_values_for(FrontendOptions, values))
-    engine.hf_overrides = frontend.hf_overrides | engine.hf_overrides
+    frontend.pass_hf_overrides_to(engine)
     return engine, frontend
 
 
@@ -151,6 +154,7 @@ def _short_flags(name: str) -> Iterable[str]:
 
 
 def _own_flag_settings(own: Field[Any]) -> dict[str, Any]:
+    """Keywords for `add_argument`. Only `model` has no help text of its own."""
     flag_type = own.metadata["rule"].flag_type
     settings = {"help": (own.metadata["help"] or "A folder or a hub name.").replace("%", "%%")}
     if flag_type is bool:
@@ -161,6 +165,7 @@ def _own_flag_settings(own: Field[Any]) -> dict[str, Any]:
 
 
 def _vllm_flag_settings(flag: str) -> dict[str, Any]:
+    """Keywords for `add_argument` that only parse the flag. `read_options` judges it later."""
     settings = {"help": argparse.SUPPRESS}
     if flag in vllm_flags.NO_EFFECT_SWITCHES:
         return settings | {"action": argparse.BooleanOptionalAction}

@@ -10,14 +10,16 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 from eightfold.api.messages import (
-    AdapterCommand,
+    AbortRequest,
     AdapterLoaded,
-    Command,
+    AddRequest,
     EngineInfo,
+    LoadAdapter,
     Report,
     SchedulerStats,
     Submission,
     TrialsDone,
+    UnloadAdapter,
 )
 from eightfold.api.replica import Event, Exited, Replica
 from eightfold.api.router import Route, Router
@@ -138,6 +140,10 @@ class _Request(NamedTuple):
     route: Route
 
 
+def _ignore(*_: object) -> None:
+    """The default callback."""
+
+
 class EngineClient:
     """Runs `data_parallel_size` replicas, each in a process that gets the registered kernels and `adapters`.
 
@@ -146,16 +152,20 @@ class EngineClient:
     """
 
     def __init__(self, options: EngineOptions, adapters: Sequence[LoRARequest] = ()) -> None:
-        self._adapters = list(adapters)
-        self._later_adapters: list[LoRARequest] = []  # from `load_adapter`
-        self._loads: dict[tuple[int, LoRARequest], asyncio.Future[Exception | None]] = {}  # by replica
+        # A restarted replica gets both lists again: the first as it starts, and the second once it serves.
+        self._startup_adapters = list(adapters)
+        self._runtime_adapters: list[LoRARequest] = []
+        # For each replica's index and adapter, the outcome that `load_adapter` waits for: None, or an error.
+        self._loads: dict[tuple[int, LoRARequest], asyncio.Future[Exception | None]] = {}
         self._router = Router(by_prefix=options.enable_prefix_caching and options.data_parallel_size > 1)
         self._events: SimpleQueue[tuple[Replica, Event]] = SimpleQueue()
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._on_stats: Callable[[int, SchedulerStats], None] = lambda replica, stats: None
+        self._on_stats: Callable[[int, SchedulerStats], None] = _ignore
+        self._on_death: Callable[[], None] = _ignore
         self._request_ids = count()
         self._requests: dict[int, _Request] = {}
-        self._stop_message: str | None = None
+        self._stop_message: str | None = None  # why requests are refused: a death, or a shutdown
+        self._context = 0  # what every replica must hold, from `wait_until_ready` on
         self._closing = False
         self.cause_of_death: str | None = None
         self.replicas: list[Replica] = []
@@ -163,7 +173,7 @@ class EngineClient:
         try:
             for index in range(options.data_parallel_size):
                 replica = Replica(index, options, kernels, self._post)
-                replica.launch(self._adapters)
+                replica.launch(self._startup_adapters)
                 self.replicas.append(replica)
         except BaseException:
             self.close()
@@ -184,10 +194,15 @@ class EngineClient:
                     other.start()
             elif isinstance(event, EngineInfo):
                 self._start_serving(replica, event)
-        self._info = min((replica.info for replica in self.replicas), key=lambda info: info.context)
-        return self._info
+        shortest = min((replica.info for replica in self.replicas), key=lambda info: info.context)
+        self._context = shortest.context
+        return shortest
 
-    def attach(self, on_stats: Callable[[int, SchedulerStats], None], on_death: Callable[[], None]) -> None:
+    def attach(
+        self,
+        on_stats: Callable[[int, SchedulerStats], None] = _ignore,
+        on_death: Callable[[], None] = _ignore,
+    ) -> None:
         """Starts delivering deltas to the running event loop, in which the callbacks also run.
 
         `on_stats` gets a replica's index and its stats. Once the loop has closed, another may be attached.
@@ -212,25 +227,25 @@ class EngineClient:
         stream = DeltaStream(submission, max_unread, on_delta, route.replica)
         self._requests[request_id] = _Request(stream, route)
         try:
-            replica.send(Command(request_id, submission))
+            replica.send(AddRequest(request_id, submission))
             yield stream
         finally:
             del self._requests[request_id]
             if route.unfinished:
-                replica.send(Command(request_id, None))
+                replica.send(AbortRequest(request_id))
             route.release()
 
     async def load_adapter(self, lora: LoRARequest) -> None:
-        """Every replica reads it beside its steps, and keeps it. If one cannot, none keeps it."""
+        """Every replica reads the adapter in a thread, and keeps it. If one cannot, none keeps it."""
         self.require_alive()
         loop = asyncio.get_running_loop()
         serving = [replica for replica in self.replicas if replica.state == "serving"]
         loads = {(replica.index, lora): loop.create_future() for replica in serving}
         self._loads |= loads
-        self._later_adapters.append(lora)
+        self._runtime_adapters.append(lora)
         try:
             for replica in serving:
-                replica.send(AdapterCommand(lora, load=True))
+                replica.send(LoadAdapter(lora))
             for load in loads.values():
                 if error := await load:
                     raise error
@@ -242,17 +257,12 @@ class EngineClient:
                 del self._loads[key]
 
     def unload_adapter(self, lora: LoRARequest) -> None:
-        """Requests that have the adapter finish with it."""
-        for adapters in (self._adapters, self._later_adapters):
+        """Running requests keep the adapter until they finish."""
+        for adapters in (self._startup_adapters, self._runtime_adapters):
             if lora in adapters:
                 adapters.remove(lora)
         for replica in self.replicas:
-            replica.send(AdapterCommand(lora, load=False))
-
-    def _end_loads(self, keys: list[tuple[int, LoRARequest]], error: Exception | None) -> None:
-        for key in keys:
-            if key in self._loads and not self._loads[key].done():
-                self._loads[key].set_result(error)
+            replica.send(UnloadAdapter(lora))
 
     def require_alive(self) -> None:
         if self._stop_message:
@@ -272,17 +282,22 @@ class EngineClient:
         for replica in self.replicas:
             replica.wait_for_exit()
 
+    def _end_loads(self, keys: list[tuple[int, LoRARequest]], error: Exception | None) -> None:
+        for key in keys:
+            if key in self._loads and not self._loads[key].done():
+                self._loads[key].set_result(error)
+
     def _start_error(self, replica: Replica, exited: Exited) -> EightfoldError:
-        if replica.index > 0:  # the first got past the options and the config, so the cause is particular
+        if replica.index > 0:  # replica 0 accepted the same options, so the cause lies with this replica
             return EightfoldError(f"Replica {replica.index} did not start. {exited.cause}")
-        return exited.error or EightfoldError(f"The engine did not start. {exited.how}")
+        return exited.error or EightfoldError(f"The engine did not start. {exited.exit_description}")
 
     def _start_serving(self, replica: Replica, info: EngineInfo) -> None:
         replica.mark_serving(info)
         self._router.add(replica.index, info.pages, info.page_size)
 
     def _post(self, replica: Replica, event: Event) -> None:
-        """Runs in the replica's thread."""
+        """Hands an event from a replica's listening thread to the event loop, or to `wait_until_ready`."""
         self._events.put((replica, event))
         if self._loop:
             with suppress(RuntimeError):  # the loop has closed
@@ -301,7 +316,7 @@ class EngineClient:
                 self._handle_restart(replica, event)
 
     def _deliver(self, replica: Replica, report: Report) -> None:
-        self._on_stats(replica.index, replica.update_stats(report.stats))
+        self._on_stats(replica.index, replica.with_total_preemptions(report.stats))
         for delta in report.deltas:
             if request := self._requests.get(delta.request_id):
                 request.route.record(delta)
@@ -310,32 +325,39 @@ class EngineClient:
     def _handle_exit(self, replica: Replica, cause: str) -> None:
         replica.mark_stopped()
         self._router.remove(replica.index)
-        self._on_stats(replica.index, replica.update_stats(SchedulerStats()))
+        self._on_stats(replica.index, replica.with_total_preemptions(SchedulerStats()))
         if not any(other.state == "serving" for other in self.replicas):
-            self.cause_of_death = cause
-            self.fail_all(f"The engine has stopped. {cause}")
-            for other in self.replicas:  # one that is still starting would only take a GPU
-                other.ask_to_exit()
-            self._on_death()
+            self._die(cause)
             return
         message = f"Replica {replica.index} has stopped. {cause}"
+        self._fail_work_on(replica, message)
+        restart_message = replica.restart(self._startup_adapters)
+        log.error("%s %s", message, restart_message)
+
+    def _die(self, cause: str) -> None:
+        self.cause_of_death = cause
+        self.fail_all(f"The engine has stopped. {cause}")
+        for replica in self.replicas:  # one that is still starting would only take a GPU
+            replica.ask_to_exit()
+        self._on_death()
+
+    def _fail_work_on(self, replica: Replica, message: str) -> None:
+        """Fails the requests and the adapter loads that a dead replica had."""
         for request_id, (stream, route) in self._requests.items():
             if route.replica == replica.index and route.unfinished:
                 route.release()
                 error = ReplicaLostError(f"{message} Send the request again: another replica will serve it.")
                 stream.put(Delta.failure(request_id, error))
-        self._end_loads([key for key in self._loads if key[0] == replica.index], ReplicaLostError(message))
-        log.error("%s %s", message, replica.restart(self._adapters))
+        its_loads = [(index, lora) for index, lora in self._loads if index == replica.index]
+        self._end_loads(its_loads, ReplicaLostError(message))
 
     def _handle_restart(self, replica: Replica, info: EngineInfo) -> None:
-        if info.context < self._info.context:  # something else has taken its memory
-            replica.reject(
-                f"Its KV cache holds only {info.context} of {self._info.context} tokens of context."
-            )
+        if info.context < self._context:  # something else has taken its memory
+            replica.reject(f"Its KV cache holds only {info.context} of {self._context} tokens of context.")
             return
         self._start_serving(replica, info)
-        for lora in self._later_adapters:
-            replica.send(AdapterCommand(lora, load=True))
+        for lora in self._runtime_adapters:
+            replica.send(LoadAdapter(lora))
         notice(f"Replica {replica.index} serves again.")
 
 

@@ -7,7 +7,7 @@ import queue
 import signal
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NamedTuple, NoReturn
@@ -17,16 +17,19 @@ from llguidance import LLMatcher
 
 from eightfold.api.messages import (
     CLOSING_SECONDS,
-    AdapterCommand,
+    AbortRequest,
     AdapterLoaded,
+    AddRequest,
     Channel,
     Command,
     EngineInfo,
+    LoadAdapter,
     Report,
     SchedulerStats,
     Start,
     Submission,
     TrialsDone,
+    UnloadAdapter,
 )
 from eightfold.checkpoint.adapter import Adapter
 from eightfold.config.engine_options import EngineOptions
@@ -57,7 +60,7 @@ class _AdapterRead(NamedTuple):
     result: Adapter | Exception
 
 
-_Item = Command | _GrammarReady | AdapterCommand | _AdapterRead
+_Item = Command | _GrammarReady | _AdapterRead
 
 
 class _Inbox:
@@ -95,10 +98,11 @@ class _EngineLoop:
         self._channel = channel
         self._inbox = inbox
         self._grammar_compiler = GrammarCompiler(engine.facts)
+        # By request id: the grammars that are being compiled, and the prompts that are still to be added.
         self._compiling: dict[int, Future[LLMatcher]] = {}
         self._admitting: dict[int, Iterator[bool]] = {}
         self._adapter_reader = ThreadPoolExecutor(1)
-        self._reading: set[LoRARequest] = set()
+        self._loading: set[LoRARequest] = set()
         self._deltas: list[Delta] = []  # not yet reported
         self._reported_stats = SchedulerStats()
 
@@ -110,34 +114,35 @@ class _EngineLoop:
             if idle:
                 self._engine.check_health()
             for item in self._inbox.take(wait_seconds=_IDLE_CHECK_SECONDS if idle else 0):
-                if isinstance(item, AdapterCommand | _AdapterRead):
-                    self._update_adapter(item)
-                else:
-                    self._handle(item)
+                self._handle(item)
             self._admit()
             if self._engine.busy:
                 self._step()
             self._report()
 
-    def _update_adapter(self, item: AdapterCommand | _AdapterRead) -> None:
-        lora = item.lora
-        if isinstance(item, AdapterCommand) and item.load:
-            self._reading.add(lora)
-            self._adapter_reader.submit(self._read_adapter, lora)
-        elif isinstance(item, AdapterCommand):
-            self._reading.discard(lora)
-            self._engine.adapters.drop(lora)
-        elif lora in self._reading:  # otherwise it was unloaded meanwhile
-            self._reading.remove(lora)
-            if isinstance(item.result, Exception):
-                self._channel.send(AdapterLoaded(lora, item.result))
-            else:
-                self._engine.adapters.keep(lora, item.result)
-                self._channel.send(AdapterLoaded(lora, None))
+    def _handle(self, item: _Item) -> None:
+        match item:
+            case AddRequest(request_id, submission):
+                self._add_request(request_id, submission)
+            case _GrammarReady(request_id, submission):
+                if request_id in self._compiling:  # otherwise it was aborted meanwhile
+                    grammar = self._compiling.pop(request_id)
+                    self._admitting[request_id] = self._add_prompts(request_id, submission, grammar)
+            case AbortRequest(request_id):
+                self._abort(request_id)
+            case LoadAdapter(lora):
+                self._loading.add(lora)
+                self._adapter_reader.submit(self._read_adapter, lora)
+            case _AdapterRead(lora, result):
+                if lora in self._loading:  # otherwise it was unloaded meanwhile
+                    self._finish_load(lora, result)
+            case UnloadAdapter(lora):
+                self._loading.discard(lora)
+                self._engine.adapters.drop(lora)
 
     def _read_adapter(self, lora: LoRARequest) -> None:
         """Runs in its own thread, because reading and downloading take longer than many steps."""
-        if lora not in self._reading:  # its client has left
+        if lora not in self._loading:  # it was unloaded while it waited for this thread
             return
         result: Adapter | Exception
         try:
@@ -150,20 +155,22 @@ class _EngineLoop:
             result = RuntimeError(one_line(error))
         self._inbox.put(_AdapterRead(lora, result))
 
-    def _handle(self, item: Command | _GrammarReady) -> None:
-        request_id, submission = item
-        if submission is None:
-            self._abort(request_id)
-        elif isinstance(item, _GrammarReady):
-            if request_id in self._compiling:  # otherwise it was aborted meanwhile
-                grammar = self._compiling.pop(request_id)
-                self._admitting[request_id] = self._add_prompts(request_id, submission, grammar)
-        elif submission.grammar is None:
+    def _finish_load(self, lora: LoRARequest, result: Adapter | Exception) -> None:
+        self._loading.remove(lora)
+        if isinstance(result, Exception):
+            self._channel.send(AdapterLoaded(lora, error=result))
+        else:
+            self._engine.adapters.keep(lora, result)
+            self._channel.send(AdapterLoaded(lora, error=None))
+
+    def _add_request(self, request_id: int, submission: Submission) -> None:
+        if submission.grammar is None:
             self._admitting[request_id] = self._add_prompts(request_id, submission, None)
-        else:  # in the background, because a large schema takes longer than many steps
-            grammar = self._grammar_compiler.compile(submission.grammar)
-            self._compiling[request_id] = grammar
-            grammar.add_done_callback(lambda _: self._inbox.put(_GrammarReady(request_id, submission)))
+            return
+        # In the background, because a large schema takes longer than many steps.
+        grammar = self._grammar_compiler.compile(submission.grammar)
+        self._compiling[request_id] = grammar
+        grammar.add_done_callback(lambda _: self._inbox.put(_GrammarReady(request_id, submission)))
 
     def _add_prompts(
         self, request_id: int, submission: Submission, grammar: Future[LLMatcher] | None
@@ -241,6 +248,7 @@ def _start_engine(options: EngineOptions, start: Start, channel: Channel) -> Eng
     time.sleep(start.delay_seconds)
     torch.set_num_threads(max(torch.get_num_threads() // options.data_parallel_size, 1))
     own_options = replica_options(options, start.replica)
+    # Each process gets its own, so that neither another replica nor a restart repeats its samples.
     random_stream = start.restarts * options.data_parallel_size + start.replica
     return Engine(own_options, random_stream, on_trials_done=lambda: channel.send(TrialsDone()))
 
@@ -296,7 +304,8 @@ def main(
         _load_adapters(engine, adapters, required=not start.restarts)
         loop = _EngineLoop(engine, channel, inbox)
         gc.freeze()  # otherwise each full collection walks all of torch's objects, in mid-step
-        channel.send(_describe(engine)).exception()  # waits until it is sent: the warm-up holds the GIL
+        # The grammar compiler's warm-up holds the GIL, and would delay the thread that sends this.
+        wait([channel.send(_describe(engine))])
         loop.run()
         engine.close()
         _exit(0)

@@ -53,8 +53,7 @@ class Frontend:
         return prompt._replace(text=text), cache_salt
 
 
-def check_request(request_id: object, unfinished: Container[str]) -> None:
-    """For the classes whose callers name their own requests."""
+def require_new_request_id(request_id: object, unfinished: Container[str]) -> None:
     if not isinstance(request_id, str):
         raise RequestError(f"request_id must be a string, not {type(request_id).__name__}.")
     if request_id in unfinished:

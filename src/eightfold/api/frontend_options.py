@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from eightfold.config.engine_options import EngineOptions
 from eightfold.config.rules import JSON_OBJECT, PATH, TEXT, TEXTS, choice, integer, option, validate
 from eightfold.config.sampling_params import SamplingParams
 from eightfold.errors import EightfoldError, RequestError, one_line
@@ -42,10 +43,14 @@ class FrontendOptions:
         validate(self)
         given = dict(self.override_generation_config)
         # Guides to Llama 4 put this key of the model's config in --override-generation-config.
-        self.hf_overrides = {key: given.pop(key) for key in ["attn_temperature_tuning"] if key in given}
+        self._hf_overrides = {key: given.pop(key) for key in ["attn_temperature_tuning"] if key in given}
         self.override_generation_config = _sampling_defaults(given)
         if self.chat_template:
             self.chat_template = _read_template(self.chat_template)
+
+    def pass_hf_overrides_to(self, engine: EngineOptions) -> None:
+        """Adds the keys of override_generation_config that belong to the model's config."""
+        engine.hf_overrides = self._hf_overrides | engine.hf_overrides
 
     def configure_hub(self) -> None:
         """Sets environment variables, which the engine's process and every rank inherit."""

@@ -22,8 +22,8 @@ PromptType = str | list[int] | TextPrompt | TokensPrompt
 
 
 class GivenPrompt(NamedTuple):
-    source: str | list[int]
-    text: str | None = None
+    source: str | list[int]  # what the model gets
+    text: str | None = None  # what the output shows as its prompt
     cache_salt: str = ""
 
 

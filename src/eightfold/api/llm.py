@@ -47,7 +47,7 @@ class LLM(LocalEngine):
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             prompts = [prompts]
         prompts = list(prompts)
-        if prompts and all(isinstance(token, int) for token in prompts):
+        if prompts and all(isinstance(token, int) for token in prompts):  # one prompt's token ids
             prompts = [prompts]
         return self._run(prompts, sampling_params, lora_request, use_tqdm, priority)
 
@@ -97,7 +97,7 @@ class LLM(LocalEngine):
 
         results: list[OutputBuilder | RequestOutput] = []
         builders: dict[int, OutputBuilder] = {}
-        checked: dict[int, CheckedSettings] = {}  # prompts often share their parameters
+        checked: dict[int, CheckedSettings] = {}  # by the `id` of the parameters, which prompts often share
         with self._locked() as engine:
             try:
                 for given, own_params, lora, priority in zip(
@@ -121,7 +121,9 @@ class LLM(LocalEngine):
                     engine.abort(request_id)
                 raise
 
-        outputs = [result.everything() if isinstance(result, OutputBuilder) else result for result in results]
+        outputs = [
+            result.cumulative_output() if isinstance(result, OutputBuilder) else result for result in results
+        ]
         errors = {index: output.error for index, output in enumerate(outputs) if output.error}
         if errors and len(errors) == len(outputs):
             raise errors[0]

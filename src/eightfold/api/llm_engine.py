@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Self
 
 from eightfold.api.engine_args import EngineArgs, options_of
-from eightfold.api.frontend import check_request, one_or_many
+from eightfold.api.frontend import one_or_many, require_new_request_id
 from eightfold.api.inputs import PromptType
 from eightfold.api.local_engine import LocalEngine
 from eightfold.api.outputs import OutputBuilder, RequestOutput
@@ -39,7 +39,7 @@ class LLMEngine(LocalEngine):
     ) -> str:
         """Returns `request_id`, or raises RequestError. `arrival_time` and `trace_headers` have no effect."""
         with self._locked():
-            check_request(request_id, self._engine_ids)
+            require_new_request_id(request_id, self._engine_ids)
             engine_id = next(self._request_ids)
             settings = self._frontend.check(params)
             self._builders[engine_id] = self._add(

@@ -43,19 +43,19 @@ class LocalEngine:
     @property
     def plan(self) -> Plan:
         """Print it for a table of the kernel in use for each problem, and why others were set aside."""
-        return self._open().plan
+        return self._require_engine().plan
 
     def get_tokenizer(self) -> Any:
-        return self._open().facts.require_tokenizer().backend
+        return self._require_engine().facts.require_tokenizer().backend
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without sampling parameters uses: the model's generation_config.json."""
-        self._open()
+        self._require_engine()
         return SamplingParams(**self._frontend.sampling_defaults)
 
     def get_metrics(self) -> list[Metric]:
         """The scheduler's gauges and counters, and those of speculative decoding."""
-        return read_metrics(self._model_name, SchedulerStats.of(self._open().scheduler))
+        return read_metrics(self._model_name, SchedulerStats.of(self._require_engine().scheduler))
 
     def close(self) -> None:
         if os.getpid() != self._owner_pid:  # a forked child leaves the engine to its parent
@@ -75,7 +75,7 @@ class LocalEngine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _open(self) -> Engine:
+    def _require_engine(self) -> Engine:
         require_owner(self._owner_pid)
         if self._engine is None:
             raise EightfoldError(f"This {type(self).__name__} is closed. Make a new one.")
@@ -85,7 +85,7 @@ class LocalEngine:
     def _locked(self) -> Iterator[Engine]:
         require_owner(self._owner_pid)  # before the lock, which a fork may have copied while it was held
         with self._lock:
-            yield self._open()
+            yield self._require_engine()
 
     def _add(
         self,
@@ -97,7 +97,7 @@ class LocalEngine:
         priority: int,
     ) -> OutputBuilder:
         """Call it with the lock held. Deltas carry `engine_id`, and outputs carry `request_id`."""
-        engine = self._open()
+        engine = self._require_engine()
         prompt, cache_salt = self._frontend.prepare(given, settings)
         checked = settings.checked
         if prompt.syntax != checked.syntax:  # it depends on whether the prompt opens a thought
@@ -116,5 +116,5 @@ class LocalEngine:
 
     def _compile(self, grammar: str) -> LLMatcher:
         if self._grammar_compiler is None:
-            self._grammar_compiler = GrammarCompiler(self._open().facts)
+            self._grammar_compiler = GrammarCompiler(self._require_engine().facts)
         return self._grammar_compiler.compile(grammar).result()

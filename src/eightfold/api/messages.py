@@ -1,7 +1,7 @@
 """The messages between `EngineClient` and the engine's process, and the channel that carries them.
 
-The process waits for `Start`, and sends `TrialsDone` and `EngineInfo`. It then takes `Command`s and sends
-`Report`s. If it cannot start or cannot go on, its last message is the EightfoldError that says why.
+The process waits for `Start`, and sends `TrialsDone` and `EngineInfo`. It then takes `Command`s, and sends
+`Report`s and `AdapterLoaded`. If it cannot start or go on, its last message is an EightfoldError.
 """
 
 import os
@@ -47,7 +47,7 @@ class EngineInfo(NamedTuple):
     pages: int
     page_size: int
     sampling_defaults: dict[str, Any]
-    plan: dict[str, Any]
+    plan: dict[str, Any]  # the body of GET /plan
 
     def load_facts(self) -> ModelFacts:
         """Loads the engine's tokenizer in this process."""
@@ -79,17 +79,29 @@ class Submission(NamedTuple):
         return self.prompts[choice // self.params.n]
 
 
-class Command(NamedTuple):
+class AddRequest(NamedTuple):
     request_id: int
-    submission: Submission | None  # None aborts the request
+    submission: Submission
 
 
-class AdapterCommand(NamedTuple):
+class AbortRequest(NamedTuple):
+    request_id: int
+
+
+class LoadAdapter(NamedTuple):
     lora: LoRARequest
-    load: bool  # False unloads it, and has no answer
+
+
+class UnloadAdapter(NamedTuple):
+    lora: LoRARequest
+
+
+Command = AddRequest | AbortRequest | LoadAdapter | UnloadAdapter
 
 
 class AdapterLoaded(NamedTuple):
+    """The answer to `LoadAdapter`."""
+
     lora: LoRARequest
     error: Exception | None
 

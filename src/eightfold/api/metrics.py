@@ -30,7 +30,7 @@ class Vector(Metric):
 
 @dataclass
 class Histogram(Metric):
-    """Programs test each metric for this type. `get_metrics` returns none of it."""
+    """Never returned. It exists because vLLM's examples import it for an `isinstance` test."""
 
     count: int
     sum: float

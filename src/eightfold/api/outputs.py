@@ -79,7 +79,7 @@ class OutputBuilder:
             self._unfinished -= 1
             self._error = delta.error
 
-    def everything(self) -> RequestOutput:
+    def cumulative_output(self) -> RequestOutput:
         """All that has been added so far."""
         self._unpack_prompt_logprobs()
         outputs = [self._completion(choice) for choice in self._choices]
@@ -89,12 +89,12 @@ class OutputBuilder:
         """What the request's `output_kind` asks for, after some deltas have been added."""
         kind = self._params.output_kind
         if kind is RequestOutputKind.DELTA:
-            return self._news()
+            return self._delta_output()
         if kind is RequestOutputKind.FINAL_ONLY and not self.finished:
             return None
-        return self.everything()
+        return self.cumulative_output()
 
-    def _news(self) -> RequestOutput:
+    def _delta_output(self) -> RequestOutput:
         """Lists only the choices that have changed. The prompt's logprobs are given once."""
         has_new_prompt_logprobs = self._unpack_prompt_logprobs()
         outputs = []

@@ -10,6 +10,7 @@ from eightfold.api.messages import (
     CLOSING_SECONDS,
     AdapterLoaded,
     Channel,
+    Command,
     EngineInfo,
     Report,
     SchedulerStats,
@@ -29,19 +30,19 @@ _STABLE_SECONDS = 600  # once a process has served for this long, earlier crashe
 class Exited(NamedTuple):
     """The last event of a process."""
 
-    error: EightfoldError | None  # what it said, if it could
-    how: str
+    error: EightfoldError | None  # the process's own account, if it sent one
+    exit_description: str  # a sentence about its exit status
 
     @property
     def cause(self) -> str:
-        return str(self.error or self.how)
+        return str(self.error or self.exit_description)
 
 
 Event = TrialsDone | EngineInfo | Report | AdapterLoaded | Exited
 
 
 class Replica:
-    """`on_event` is called in a thread of the replica's own. All methods belong to the caller's thread."""
+    """`on_event` runs in the thread that listens to the process. Call all methods from one other thread."""
 
     def __init__(
         self, index: int, options: EngineOptions, kernels: bytes, on_event: Callable[["Replica", Event], None]
@@ -63,7 +64,7 @@ class Replica:
         self.state = "starting"
         # Progress bars from several processes would overwrite each other on a terminal.
         environment = os.environ | {"TERM": "dumb"} if self.index else None
-        process = self.process = Child(
+        process = Child(
             "eightfold.api.engine_process",
             self._options,
             list(adapters),
@@ -71,6 +72,7 @@ class Replica:
             environment=environment,
             grace_seconds=CLOSING_SECONDS,
         )
+        self.process = process
         self._channel = Channel(process.connection)
         self._last_error: EightfoldError | None = None
 
@@ -83,9 +85,9 @@ class Replica:
         def on_close() -> None:
             if self._closing:
                 return
-            how = _describe_exit(process.wait(0.5))
+            description = _describe_exit(process.wait(0.5))
             process.kill()
-            self._on_event(self, Exited(self._last_error, how))
+            self._on_event(self, Exited(self._last_error, description))
             process.wait()
 
         self._listener = self._channel.listen(on_message, on_close)
@@ -93,12 +95,13 @@ class Replica:
     def start(self, delay_seconds: float = 0) -> None:
         self._channel.send(Start(self.index, self.restarts, delay_seconds))
 
-    def send(self, message: object) -> None:
+    def send(self, command: Command) -> None:
+        """Drops the command unless the replica serves."""
         if self.state == "serving":
-            self._channel.send(message)
+            self._channel.send(command)
 
-    def update_stats(self, stats: SchedulerStats) -> SchedulerStats:
-        """Returns them with a count of preemptions that a restart does not reset."""
+    def with_total_preemptions(self, stats: SchedulerStats) -> SchedulerStats:
+        """Adds the preemptions of this replica's dead processes, because a counter must never fall."""
         self._preemptions = self._earlier_preemptions + stats.preemptions
         return stats._replace(preemptions=self._preemptions)
 

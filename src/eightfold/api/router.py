@@ -11,10 +11,10 @@ from itertools import count, takewhile
 from eightfold.api.messages import Submission
 from eightfold.engine.delta import Delta
 
-# A replica is much busier if its sequences exceed this factor times the least busy one's, plus this margin.
+# A replica is passed over if its sequences exceed this factor times the least busy one's, plus this margin.
 _BUSY_FACTOR = 1.5
 _BUSY_MARGIN = 4
-# A prefix counts from this share of the prompt. Otherwise a chat template's header would attract everything.
+# A cached prefix below this share of the prompt is ignored, or a template's header would attract everything.
 _MIN_CACHED_SHARE = 0.1
 _MAX_HASHED_TOKENS = 2**16  # hashing runs in the event loop
 
@@ -25,12 +25,13 @@ class _ReplicaView:
     def __init__(self, index: int, capacity: int, page_size: int) -> None:
         self.index = index
         self.sequences = 0  # running or waiting
-        self.last_turn = -1
+        self.last_chosen = -1  # the number of the last request that it got; ties go round-robin
         self.page_size = page_size
         self._capacity = capacity
         self._pages: OrderedDict[int, None] = OrderedDict()  # hashes, the least recently used first
 
     def cached_pages(self, hashes: list[int]) -> int:
+        """How many of these pages, from the first on, it has cached."""
         return len(list(takewhile(self._pages.__contains__, hashes)))
 
     def remember(self, hashes: list[int]) -> None:
@@ -53,8 +54,9 @@ class Route:
         view.remember(prefix.hashes)
 
     def record(self, delta: Delta) -> None:
-        if delta.error or not self.unfinished:
+        if delta.error:
             self.release()
+        if not self.unfinished:
             return
         if delta.choice == 0:  # a chat's next turn repeats this output, which is cached too
             self._prefix.extend(array("i", delta.token_ids))
@@ -70,7 +72,7 @@ class Route:
 
 
 class _Prefix:
-    """A hash for each full page of a sequence. It covers the pages before it, the adapter and the salt."""
+    """A hash for each full page of a sequence. Each covers earlier pages, the adapter and the salt."""
 
     def __init__(self, submission: Submission, page_size: int, max_tokens: int) -> None:
         self.hashes: list[int] = []
@@ -98,7 +100,7 @@ class Router:
     def __init__(self, by_prefix: bool) -> None:
         self._max_hashed_tokens = _MAX_HASHED_TOKENS if by_prefix else 0
         self._views: dict[int, _ReplicaView] = {}
-        self._turns = count()
+        self._request_numbers = count()
 
     def add(self, replica: int, pages: int, page_size: int) -> None:
         """Starts routing to a replica, whose cache is empty."""
@@ -117,8 +119,8 @@ class Router:
             cached = view.cached_pages(prefix.hashes)
             if cached < _MIN_CACHED_SHARE * len(prefix.hashes):
                 cached = 0
-            return -cached, view.sequences, view.last_turn
+            return -cached, view.sequences, view.last_chosen
 
         chosen = min((view for view in views if view.sequences <= too_busy), key=cost)
-        chosen.last_turn = next(self._turns)
+        chosen.last_chosen = next(self._request_numbers)
         return Route(chosen, submission, prefix)

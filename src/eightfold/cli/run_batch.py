@@ -28,7 +28,7 @@ def run_batch(
 
     source = _local_path("--input-file", input_file)
     target = _local_path("--output-file", output_file)
-    options.hf_overrides = server.hf_overrides | options.hf_overrides
+    server.pass_hf_overrides_to(options)
     raise typer.Exit(batch.run_batch(options, server, source, target, resume))
 
 

@@ -57,7 +57,7 @@ def serve(
     engine_options = _without_refused(EngineOptions, options, blockers, required=["model"])
     server_options = _without_refused(ServerOptions, server, blockers)
     if engine_options and server_options:
-        engine_options.hf_overrides = server_options.hf_overrides | engine_options.hf_overrides
+        server_options.pass_hf_overrides_to(engine_options)
         if not check and not blockers:
             from eightfold.server.run import run
 

@@ -90,7 +90,7 @@ class _Batch:
 
     async def run(self, requests: list[BatchRequest], advance: Callable[[int], None]) -> None:
         """Returns when every request has its result, or the engine has died."""
-        self._llm.attach(on_stats=lambda *_: None, on_death=lambda: None)
+        self._llm.attach()
         waiting = iter(requests)
 
         async def work() -> None:
