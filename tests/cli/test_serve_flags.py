@@ -1,5 +1,6 @@
 """Launch commands as people have them for vLLM."""
 
+import os
 import shlex
 import sys
 from dataclasses import fields
@@ -332,3 +333,13 @@ def test_llama_4s_published_command(serve):
 @pytest.mark.parametrize("name", [field.name for field in fields(EngineOptions) if field.type == int | None])
 def test_every_optional_number_can_be_typed(serve, name):
     assert getattr(serve(f"m --{name} 2")[0], name) == 2
+
+
+def test_a_chat_template_may_come_through_a_pipe(serve):
+    """As with `--chat-template <(curl ...)`, which can be read only once."""
+    reader, writer = os.pipe()
+    os.write(writer, b"{{ messages }}")
+    os.close(writer)
+    with os.fdopen(reader):
+        _, server, _ = serve(f"m --chat-template /dev/fd/{reader}")
+    assert server.chat_template == "{{ messages }}"

@@ -2,21 +2,19 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
-from typing import Annotated, Any, TypeVar
+from collections.abc import Iterable
+from typing import Annotated, Any
 
 import typer
 
 from eightfold.cli.config_file import read_config_file
 from eightfold.cli.flags import with_engine_flags, with_server_flags
 from eightfold.cli.parser import Command, Flag, Positional, looks_like_flag
+from eightfold.cli.serve_check import check_start, options_from_valid_values
 from eightfold.config import vllm_flags
 from eightfold.config.engine_options import EngineOptions
-from eightfold.console import muted_notices, wrap
 from eightfold.errors import Blockers, EightfoldError
 from eightfold.server.options import ServerOptions
-
-_Options = TypeVar("_Options")
 
 # These take every value up to the next flag.
 _LIST_FLAGS = ("--api-key", "--served-model-name", "--lora-modules", *vllm_flags.NO_EFFECT_LISTS)
@@ -54,74 +52,18 @@ def serve(
         blockers.add(
             "flags", EightfoldError("--gpu takes a name, and needs --check. To start, use --device.")
         )
-    engine_options = _without_refused(EngineOptions, options, blockers, required=["model"])
-    server_options = _without_refused(ServerOptions, server, blockers)
+    engine_options = options_from_valid_values(EngineOptions, options, blockers, required=["model"])
+    server_options = options_from_valid_values(ServerOptions, server, blockers)
     if engine_options and server_options:
         server_options.pass_hf_overrides_to(engine_options)
         if not check and not blockers:
             from eightfold.server.run import run
 
-            return run(engine_options, server_options)
-        if not blockers or _is_surely_model(engine_options.model, ctx.meta["arguments"]):
-            return _check(engine_options, server_options, gpu, blockers)
-    return blockers.raise_if_any()
-
-
-def _check(engine: EngineOptions, server: ServerOptions, gpu: str | None, blockers: Blockers) -> None:
-    from eightfold.server import preflight
-
-    server.configure_hub()
-    preflight.check_settings(engine, server, blockers)
-    if not gpu:  # otherwise the question is about another machine
-        preflight.check_port(engine, server, blockers)
-    spec, _, fit = preflight.check_model(engine, server, blockers, gpu)
+            run(engine_options, server_options)
+        # A start that is refused anyway is checked too, so that its error lists the model's blockers.
+        elif not blockers or _is_surely_model(engine_options.model, ctx.meta["arguments"]):
+            check_start(engine_options, server_options, gpu, blockers)
     blockers.raise_if_any()
-    assert spec is not None and fit is not None
-    gpus = engine.gpu_count
-    print(wrap(f"Nothing stops this start on {f'{gpus} x ' if gpus > 1 else ''}{spec.device}."))
-    print(wrap(fit.describe()))
-    print(wrap("The KV cache is an estimate, and no kernel was tried; `eightfold doctor` does that."))
-
-
-def _without_refused(
-    make: Callable[..., _Options], given: dict[str, Any], blockers: Blockers, required: Iterable[str] = ()
-) -> _Options | None:
-    """Options from the values that `make` accepts. The others go to `blockers`. None if none are accepted.
-
-    Values are added one by one until no more can be, since one may be valid only beside another.
-    """
-
-    def refusal(values: dict[str, Any]) -> str | None:
-        try:
-            with muted_notices():
-                make(**values)
-        except EightfoldError as error:
-            return str(error)
-        return None
-
-    if refusal(given) is None:
-        return make(**given)
-    kept = {name: given[name] for name in required}
-    refused: dict[str, str] = {}
-    count = -1
-    while len(kept) > count:
-        count = len(kept)
-        refused = {}
-        for name in [name for name in given if name not in kept]:
-            if message := refusal(kept | {name: given[name]}):
-                refused[name] = message
-            else:
-                kept[name] = given[name]
-
-    def follows_from_another(name: str) -> bool:
-        """As "--ssl-keyfile needs --ssl-certfile" does, if the latter was refused."""
-        words = re.findall(r"--[\w-]+|\w+_\w+", refused[name])
-        return any(word.lstrip("-").replace("-", "_") in refused.keys() - {name} for word in words)
-
-    for name in [name for name in refused if not follows_from_another(name)] or refused:
-        message = re.sub(rf"^{name}\b", f"--{name.replace('_', '-')}", refused[name])
-        blockers.add("parsers" if name.endswith("_parser") else "flags", EightfoldError(message))
-    return None if refusal(kept) else make(**kept)
 
 
 def _is_surely_model(value: str, arguments: list[str]) -> bool:
