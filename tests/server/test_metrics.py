@@ -11,7 +11,7 @@ from eightfold import SamplingParams
 from eightfold.api.messages import EngineInfo, SchedulerStats, Submission
 from eightfold.engine.delta import Delta, Prefill
 from eightfold.server.logs import LoadLog, log_ready
-from eightfold.server.metrics import Metrics, scrape
+from eightfold.server.metrics import ReplicaMetrics, scrape
 from eightfold.server.middleware import RequestGuard
 from eightfold.server.options import ServerOptions
 
@@ -21,7 +21,7 @@ ENGINE_INFO = EngineInfo(100, 4096, frozenset(), None, 64, 16, {}, {})
 @pytest.fixture(scope="module")
 def samples():
     """After two prompts of 40 tokens with n = 2, whose outputs have 1, 3, 4 and 2 tokens."""
-    metrics = Metrics("m", ENGINE_INFO)
+    metrics = ReplicaMetrics("m", ENGINE_INFO)
     metrics.set_stats(SchedulerStats(running=3, waiting=2, cache_usage=0.5))
     stats = metrics.request_stats(Submission([array("i", [1] * 40)] * 2, SamplingParams(n=2)), arrived=0)
     for choice, length in enumerate([1, 3, 4, 2]):
@@ -94,7 +94,7 @@ def test_only_the_flag_opens_the_metrics(public):
 
 
 def test_the_line_of_the_load_covers_the_time_since_the_last():
-    metrics = Metrics("m", ENGINE_INFO)
+    metrics = ReplicaMetrics("m", ENGINE_INFO)
     load_log = LoadLog(metrics.registry)
     assert load_log.next_line(10) is None
     for cached in (0, 30):

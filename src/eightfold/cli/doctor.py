@@ -15,7 +15,7 @@ from eightfold.errors import EightfoldError
 
 if TYPE_CHECKING:
     from eightfold.dispatch import Device
-    from eightfold.engine.startup.diagnosis import Share
+    from eightfold.engine.startup.diagnosis import RankReport
 
 _SAMPLE_MODEL = Path(__file__).with_name("sample_model")
 
@@ -37,7 +37,7 @@ def doctor(
     """
     from eightfold.dispatch.hardware.cards import absent_device, find_device
     from eightfold.dispatch.hardware.unused_gpu import why_gpu_is_unused
-    from eightfold.engine.startup.diagnosis import describe, environment, examine
+    from eightfold.engine.startup.diagnosis import environment, examine
 
     device = absent_device(gpu, options.arch) if gpu or options.arch else find_device(options.first_device)
     if device.absent and importlib.util.find_spec("triton") is None:
@@ -49,33 +49,17 @@ def doctor(
     if not machine["gpus"]:
         machine["gpu_error"] = why_gpu_is_unused() or machine["gpu_error"]
     report: dict[str, Any] = {"environment": machine}
-    shares = []
+    ranks = []
     if options.model or device.absent:
-        shares = examine(replace(options, model=options.model or str(_SAMPLE_MODEL)), device)
-        ranks = [
-            {
-                "rank": rank,
-                "shapes": shapes,
-                "plan": [row._asdict() for row in plan.rows()],
-                "memory": fit._asdict(),
-            }
-            for rank, (shapes, plan, fit) in enumerate(shares)
-        ]
-        report |= {
-            "model": options.model or "a sample with the shape of Qwen3-0.6B in block FP8",
-            "device": describe(device),
-            "compiled_only": device.absent,
-            "plan": ranks[0]["plan"],
-            "memory": max(shares, key=lambda share: share.fit.weight_bytes).fit._asdict(),
-            "ranks": ranks,
-        }
+        ranks = examine(replace(options, model=options.model or str(_SAMPLE_MODEL)), device)
+        report |= _model_report(options, device, ranks)
     if as_json:
         print(json.dumps(report, indent=2))
         return
-    if shares:
-        _print_verdict(shares, device)
+    if ranks:
+        _print_verdict(ranks, device)
         print(wrap(report["model"], "Model: "))
-        _print_shares(shares, verbose)
+        _print_ranks(ranks, verbose)
     else:
         print(
             wrap(f"Models will run on {device if device.is_gpu else 'the CPU'}. Give a MODEL to check one.")
@@ -84,34 +68,57 @@ def doctor(
     _print_environment(machine, verbose)
 
 
-def _print_verdict(shares: list["Share"], device: "Device") -> None:
+def _model_report(options: EngineOptions, device: "Device", ranks: list["RankReport"]) -> dict[str, Any]:
+    """The model's part of the JSON."""
+    from eightfold.engine.startup.diagnosis import describe_device
+
+    entries = [
+        {
+            "rank": index,
+            "shapes": shapes,
+            "plan": [row._asdict() for row in plan.rows()],
+            "memory": fit._asdict(),
+        }
+        for index, (shapes, plan, fit) in enumerate(ranks)
+    ]
+    return {
+        "model": options.model or "a sample with the shape of Qwen3-0.6B in block FP8",
+        "device": describe_device(device),
+        "compiled_only": device.absent,
+        "plan": entries[0]["plan"],
+        "memory": max(ranks, key=lambda rank: rank.fit.weight_bytes).fit._asdict(),
+        "ranks": entries,
+    }
+
+
+def _print_verdict(ranks: list["RankReport"], device: "Device") -> None:
     from eightfold.dispatch.plan import describe_failures
 
-    tightest = max((share.fit for share in shares), key=lambda fit: (not fit.fits, fit.weight_bytes))
+    tightest = max((rank.fit for rank in ranks), key=lambda fit: (not fit.fits, fit.weight_bytes))
     print(wrap(tightest.describe()))
-    failures = sorted({failure for share in shares for failure in share.plan.failures()})
+    failures = sorted({failure for rank in ranks for failure in rank.plan.failures()})
     print(wrap(f"Kernels: {describe_failures(failures)}."))
     if device.absent:
         print(wrap(f"Compiled only: nothing was run on {device}, so results there are unchecked."))
 
 
-def _print_shares(shares: list["Share"], verbose: bool) -> None:
+def _print_ranks(ranks: list["RankReport"], verbose: bool) -> None:
     """Ranks with identical reports are shown together."""
-    ranks_by_text: dict[str, list[str]] = {}
-    for rank, (shapes, plan, fit) in enumerate(shares):
+    indices_by_text: dict[str, list[str]] = {}
+    for index, (shapes, plan, fit) in enumerate(ranks):
         lines = []
-        if len(shares) > 1:
+        if len(ranks) > 1:
             lines += [f"  {gib(fit.weight_bytes)} of weights", *(wrap(shape, "  ") for shape in shapes)]
         if fit.fits and len(fit.cache_groups) > 1:
             for group in fit.cache_groups:
                 size = f"{group['pages']:,} pages in {gib(group['bytes'])}"
                 lines.append(f"  Cache group '{group['kind']}': {group['layers']} layers, {size}")
         text = "\n".join([*lines, "", plan.table(verbose=verbose)])
-        ranks_by_text.setdefault(text, []).append(str(rank))
-    for text, ranks in ranks_by_text.items():
-        if len(shares) > 1:
-            which = "each of ranks" if len(ranks) > 1 else "rank"
-            print("\n" + wrap(f"On {which} {', '.join(ranks)} of {len(shares)}:"))
+        indices_by_text.setdefault(text, []).append(str(index))
+    for text, indices in indices_by_text.items():
+        if len(ranks) > 1:
+            which = "each of ranks" if len(indices) > 1 else "rank"
+            print("\n" + wrap(f"On {which} {', '.join(indices)} of {len(ranks)}:"))
         print(text)
 
 

@@ -29,7 +29,7 @@ class AdapterUpdates:
     def __init__(self, model: ServedModel, llm: EngineClient) -> None:
         self._model = model
         self._llm = llm
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._ids = count(len(model.adapters) + 1)
 
     async def load(self, body: LoadAdapterBody) -> str:
@@ -39,7 +39,7 @@ class AdapterUpdates:
                 raise APIError(400, f"{field} has a character that cannot be printed.", field)
         if name in self._model.names:
             raise APIError(400, f"{name!r} is the model's own name.", "lora_name")
-        async with self._turn:
+        async with self._lock:
             replaced = self._model.adapters.get(name)
             if replaced and not body.load_inplace:
                 message = f"The adapter {name!r} has already been loaded. To replace it, set load_inplace."
@@ -48,7 +48,7 @@ class AdapterUpdates:
                 raise APIError(400, f"The limit of {limits.MAX_ADAPTERS} adapters is reached. Unload one.")
             adapter = LoRARequest(name, next(self._ids), body.lora_path)
             await self._llm.load_adapter(adapter)
-            self._model.adapters = self._model.adapters | {name: adapter}
+            self._model.adapters = self._model.adapters | {name: adapter}  # a new dict: threads read the old
             if replaced:
                 self._llm.unload_adapter(replaced)
         log.info("Loaded the adapter %r from %r.", name, body.lora_path)
@@ -56,7 +56,7 @@ class AdapterUpdates:
 
     async def unload(self, body: UnloadAdapterBody) -> str:
         name = body.lora_name
-        async with self._turn:
+        async with self._lock:
             adapters = dict(self._model.adapters)
             if name not in adapters:
                 raise APIError(404, f"The adapter {name!r} cannot be found.", "lora_name")

@@ -8,18 +8,18 @@ from contextlib import closing
 from pathlib import Path
 
 import httpx
+from starlette.types import ASGIApp
 
 from eightfold.api.engine_client import EngineClient
-from eightfold.api.messages import EngineInfo
 from eightfold.config.engine_options import EngineOptions
 from eightfold.console import notice, progress, status
 from eightfold.errors import Blockers, EightfoldError
 from eightfold.server.batch_files import BatchRequest, ResultsFile, read_requests
 from eightfold.server.options import ServerOptions
 from eightfold.server.preflight import check_settings
-from eightfold.server.run import start_engine
+from eightfold.server.run import build_app, start_engine
 
-_MAX_NOTICES = 20  # of each kind; the output has every error
+_MAX_NOTICES = 20  # for bad lines, and again for failures; the output file has them all
 _RETRY_SECONDS = 0.25
 
 
@@ -28,7 +28,7 @@ def run_batch(
 ) -> int:
     """Returns the exit status: 1 if the engine died, 2 if the input has bad lines, and otherwise 0."""
     options.configure_hub()
-    options.api_key = []  # the environment may hold one
+    options.api_key = []  # VLLM_API_KEY may be set, but the batch's requests carry no key
     if engine_options.node_rank > 0:  # the first machine takes the requests
         from eightfold.engine.distributed.launch import follow
 
@@ -46,8 +46,8 @@ def run_batch(
     with closing(ResultsFile(target, requests, resume)) as results:
         waiting = [request for request in requests if not results.has_result(request)]
         with closing(start_engine(engine_options, options)) as llm:
-            engine_info = llm.wait_until_ready()
-            batch = _Batch(engine_options, options, llm, engine_info, results)
+            app, _ = build_app(engine_options.model, options, llm, llm.wait_until_ready())
+            batch = _Batch(app, llm, results, _concurrency(engine_options, options))
             results.start()
             for bad in bad_lines:
                 results.add_bad_line(bad)
@@ -63,35 +63,24 @@ def run_batch(
     return 2 if bad_lines else 0
 
 
-class _Batch:
-    def __init__(
-        self,
-        engine_options: EngineOptions,
-        options: ServerOptions,
-        llm: EngineClient,
-        engine_info: EngineInfo,
-        results: ResultsFile,
-    ) -> None:
-        # As in `serve`, these slow imports wait until the engine's process has been started.
-        from eightfold.server.app import make_app
-        from eightfold.server.metrics import ServerMetrics
-        from eightfold.server.served_model import ServedModel
+def _concurrency(engine_options: EngineOptions, options: ServerOptions) -> int:
+    """Twice what the engines can run, so that a request is always waiting when another finishes."""
+    running = engine_options.max_num_seqs * engine_options.data_parallel_size
+    return min(2 * running, options.max_num_queued_reqs)
 
-        model = ServedModel(engine_options.model, options, engine_info)
-        metrics = ServerMetrics(model.names[0], [replica.info for replica in llm.replicas])
-        app = make_app(model, llm, metrics)
+
+class _Batch:
+    def __init__(self, app: ASGIApp, llm: EngineClient, results: ResultsFile, concurrency: int) -> None:
         self._transport = httpx.ASGITransport(app, raise_app_exceptions=False)
         self._llm = llm
         self._results = results
-        running = engine_options.max_num_seqs * engine_options.data_parallel_size
-        # Twice that many, so that a request is always waiting when another finishes.
-        self._concurrency = min(2 * running, options.max_num_queued_reqs)
+        self._concurrency = concurrency
         self.failures = 0
 
     async def run(self, requests: list[BatchRequest], advance: Callable[[int], None]) -> None:
         """Returns when every request has its result, or the engine has died."""
         self._llm.attach()
-        waiting = iter(requests)
+        waiting = iter(requests)  # shared, so that each worker takes the next request
 
         async def work() -> None:
             for request in waiting:
@@ -114,7 +103,7 @@ class _Batch:
             await response.aread()
             if response.status_code != httpx.codes.TOO_MANY_REQUESTS:
                 return response
-            await asyncio.sleep(_RETRY_SECONDS)  # the batch's other requests fill the queue
+            await asyncio.sleep(_RETRY_SECONDS)  # until the batch's other requests leave room in the queue
 
     def _record(self, request: BatchRequest, response: httpx.Response) -> None:
         body = response.json()

@@ -42,7 +42,7 @@ def read_requests(path: Path) -> tuple[list[BatchRequest], list[BadLine]]:
         custom_id = None
         try:
             entry = _parse_object(text)
-            custom_id = _new_id(entry, line_of_id)
+            custom_id = _read_unique_id(entry, line_of_id)
             line_of_id[custom_id] = number
             requests.append(_read_request(number, custom_id, entry))
         except EightfoldError as error:
@@ -78,10 +78,10 @@ def _parse_object(text: str) -> Json:
     return entry
 
 
-def _new_id(entry: Json, line_of_id: dict[str, int]) -> str:
+def _read_unique_id(entry: Json, line_of_id: dict[str, int]) -> str:
     custom_id = entry.get("custom_id")
     if not isinstance(custom_id, str):
-        raise EightfoldError(f"custom_id must be a string, {_what_it_is(entry, 'custom_id')}.")
+        raise EightfoldError(f"custom_id must be a string, {_describe_wrong_value(entry, 'custom_id')}.")
     if custom_id in line_of_id:
         raise EightfoldError(f"Line {line_of_id[custom_id]} already has the custom_id {custom_id[:80]!r}.")
     return custom_id
@@ -89,15 +89,18 @@ def _new_id(entry: Json, line_of_id: dict[str, int]) -> str:
 
 def _read_request(line: int, custom_id: str, entry: Json) -> BatchRequest:
     if str(entry.get("method", "POST")).upper() != "POST":
-        raise EightfoldError(f"method must be POST, {_what_it_is(entry, 'method')}.")
+        raise EightfoldError(f"method must be POST, {_describe_wrong_value(entry, 'method')}.")
     if entry.get("url") not in ROUTES:
-        raise EightfoldError(f"url must be one of {', '.join(ROUTES)}, {_what_it_is(entry, 'url')}.")
+        raise EightfoldError(
+            f"url must be one of {', '.join(ROUTES)}, {_describe_wrong_value(entry, 'url')}."
+        )
     if not isinstance(entry.get("body"), dict):
-        raise EightfoldError(f"body must be a JSON object, {_what_it_is(entry, 'body')}.")
+        raise EightfoldError(f"body must be a JSON object, {_describe_wrong_value(entry, 'body')}.")
     return BatchRequest(line, custom_id, entry["url"], entry["body"])
 
 
-def _what_it_is(entry: Json, key: str) -> str:
+def _describe_wrong_value(entry: Json, key: str) -> str:
+    """Ends a sentence such as "body must be a JSON object, ..."."""
     return f"not {json.dumps(entry[key])[:80]}" if key in entry else "but it is missing"
 
 
@@ -178,13 +181,14 @@ class ResultsFile:
                 if not text.strip() or not text.endswith("\n"):  # a crash may cut the last line short
                     continue
                 raise EightfoldError(f"{where} is not a result.") from error
-            if succeeded and line is None:
+            if not succeeded:
+                continue
+            if line is None:
                 raise EightfoldError(f"{where} answers {result['custom_id']!r}, which is not in the input.")
-            if succeeded and line:
-                self._results[line] = text.rstrip("\n") + "\n"
+            self._results[line] = text.rstrip("\n") + "\n"
 
     def _rewrite(self) -> None:
-        """Through a second file, so that a crash meanwhile loses nothing."""
+        """Writes the results in the input's order, through a second file so that a crash loses nothing."""
         target = self._path.resolve()
         with tempfile.TemporaryDirectory(dir=target.parent) as folder:
             fresh = Path(folder, target.name)

@@ -14,7 +14,7 @@ from eightfold.api.messages import EngineInfo
 from eightfold.console import TimestampFormatter, log
 from eightfold.server.request_id import current_request_id
 
-_LOAD_SECONDS = 10
+_LOAD_LOG_SECONDS = 10
 
 
 class _RequestFormatter(TimestampFormatter):
@@ -54,23 +54,28 @@ def log_ready(info: EngineInfo, seconds: float) -> None:
 
 
 class LoadLog:
-    """Describes the load from the metrics, so serving a token costs nothing more. The labels are vLLM's."""
+    """Logs throughput, queue and cache use in vLLM's words. It reads the metrics, and so counts nothing."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
         self._registry = registry
         self._before = self._read()
 
-    async def log_for_ever(self) -> NoReturn:
+    def start(self) -> None:
+        """Logs for as long as the running event loop does."""
+        self._task = asyncio.create_task(self._log_periodically())  # the loop holds tasks only weakly
+
+    async def _log_periodically(self) -> NoReturn:
         while True:
             start = time.monotonic()
-            await asyncio.sleep(_LOAD_SECONDS)
+            await asyncio.sleep(_LOAD_LOG_SECONDS)
             if line := self.next_line(time.monotonic() - start):
                 log.info("%s", line)
 
     def next_line(self, seconds: float) -> str | None:
         """For the `seconds` since the last call. None if the server was idle."""
         before = self._before
-        now = self._before = self._read()
+        now = self._read()
+        self._before = now
 
         def increase(name: str) -> float:
             return sum(now[f"{name}_total"]) - sum(before[f"{name}_total"])

@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 from eightfold.api.messages import EngineInfo, SchedulerStats, Submission
 from eightfold.engine.delta import Delta
 
-Metric = TypeVar("Metric", Counter, Gauge, Histogram)
+_MetricT = TypeVar("_MetricT", Counter, Gauge, Histogram)
 
 # The buckets are vLLM's, so that a query can add up the histograms of both kinds of server.
 # fmt: off
@@ -75,15 +75,15 @@ class _WithOlderNames(Collector):
         yield hit_rate
 
 
-class Metrics:
-    """One replica's metrics, which has its index as their `engine` label."""
+class ReplicaMetrics:
+    """One replica's metrics. Their `engine` label is its index."""
 
     def __init__(self, model: str, engine_info: EngineInfo, replica: int = 0) -> None:
         registry = CollectorRegistry()
         self.registry = registry
         labels = {"model_name": model, "engine": str(replica)}
 
-        def make(kind: type[Metric], name: str, meaning: str, **rest: Any) -> Metric:
+        def make(kind: type[_MetricT], name: str, meaning: str, **rest: Any) -> _MetricT:
             return kind(f"vllm:{name}", meaning, list(labels), registry=registry, **rest).labels(**labels)
 
         def seconds(name: str, meaning: str, buckets: tuple[float, ...] = _REQUEST_BUCKETS) -> Histogram:
@@ -98,7 +98,7 @@ class Metrics:
         self._preemptions = make(Counter, "num_preemptions", "Sequences preempted.")
         self._stats = SchedulerStats()
         self._labels = labels
-        registry.register(self)
+        registry.register(self)  # see `collect`
         self.prompt_tokens = make(Counter, "prompt_tokens", "Prompt tokens.")
         self.generation_tokens = make(Counter, "generation_tokens", "Tokens generated.")
         self.cache_queries = make(Counter, "prefix_cache_queries", "Tokens looked up in the prefix cache.")
@@ -164,7 +164,7 @@ class ServerMetrics:
     """Every replica's metrics, and those of the server's process, in one registry."""
 
     def __init__(self, model: str, engine_infos: list[EngineInfo]) -> None:
-        self.replicas = [Metrics(model, info, replica) for replica, info in enumerate(engine_infos)]
+        self.replicas = [ReplicaMetrics(model, info, replica) for replica, info in enumerate(engine_infos)]
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
@@ -185,22 +185,24 @@ class ServerMetrics:
 
 
 @dataclass
-class _Times:
+class _Progress:
+    """Of one choice. Times are by the monotonic clock."""
+
     admitted: float
-    first: float
-    last: float
+    first_token: float
+    last_token: float
     tokens: int = 0
 
 
 class RequestStats:
     """Records the metrics of one submission, from its deltas."""
 
-    def __init__(self, metrics: Metrics, submission: Submission, arrived: float) -> None:
+    def __init__(self, metrics: ReplicaMetrics, submission: Submission, arrived: float) -> None:
         self.unfinished = submission.choices
         self._metrics = metrics
         self._submission = submission
         self._arrived = arrived
-        self._times: dict[int, _Times] = {}  # by choice
+        self._progress: dict[int, _Progress] = {}  # by choice
         self._finished_lengths: dict[int, list[int]] = {}  # by prompt
 
     def add(self, delta: Delta) -> None:
@@ -209,39 +211,47 @@ class RequestStats:
             return
         metrics = self._metrics
         now = time.monotonic()
-        prompt = len(self._submission.prompt_of(delta.choice))
         if delta.prefill:
-            times = _Times(delta.prefill.admitted, first=now, last=now)
-            self._times[delta.choice] = times
+            progress = _Progress(delta.prefill.admitted, first_token=now, last_token=now)
+            self._progress[delta.choice] = progress
+            prompt_tokens = len(self._submission.prompt_of(delta.choice))
             metrics.first_token.observe(now - self._arrived)
-            metrics.prompt_tokens.inc(prompt)
-            metrics.cache_queries.inc(prompt)
+            metrics.prompt_tokens.inc(prompt_tokens)
+            metrics.cache_queries.inc(prompt_tokens)
             metrics.cache_hits.inc(delta.prefill.cached_tokens)
         else:
-            times = self._times[delta.choice]
-            metrics.between_tokens.observe(now - times.last)
+            progress = self._progress[delta.choice]
+            metrics.between_tokens.observe(now - progress.last_token)
         metrics.generation_tokens.inc(len(delta.token_ids))
-        times.last = now
-        times.tokens += len(delta.token_ids)
+        progress.last_token = now
+        progress.tokens += len(delta.token_ids)
         if delta.finish_reason:
-            self.unfinished -= 1
-            metrics.ended[delta.finish_reason].inc()
-            metrics.prompt_length.observe(prompt)
-            metrics.output_length.observe(times.tokens)
-            metrics.end_to_end.observe(now - self._arrived)
-            metrics.queue_time.observe(times.admitted - self._arrived)
-            metrics.prefill.observe(times.first - times.admitted)
-            metrics.decode.observe(now - times.first)
-            metrics.inference.observe(now - times.admitted)
-            if times.tokens > 1:
-                metrics.per_token.observe((now - times.first) / (times.tokens - 1))
-            n = self._submission.params.n
-            lengths = self._finished_lengths.setdefault(delta.choice // n, [])
-            lengths.append(times.tokens)
-            if len(lengths) == n:
-                metrics.longest_output.observe(max(lengths))
+            self._finish(delta.choice, delta.finish_reason)
 
     def close(self, reason: str) -> None:
         """Counts the unfinished choices as having ended for this reason."""
         self._metrics.ended[reason].inc(self.unfinished)
         self.unfinished = 0
+
+    def _finish(self, choice: int, reason: str) -> None:
+        metrics = self._metrics
+        progress = self._progress[choice]
+        self.unfinished -= 1
+        metrics.ended[reason].inc()
+        metrics.prompt_length.observe(len(self._submission.prompt_of(choice)))
+        metrics.output_length.observe(progress.tokens)
+
+        decode_seconds = progress.last_token - progress.first_token
+        metrics.end_to_end.observe(progress.last_token - self._arrived)
+        metrics.queue_time.observe(progress.admitted - self._arrived)
+        metrics.prefill.observe(progress.first_token - progress.admitted)
+        metrics.decode.observe(decode_seconds)
+        metrics.inference.observe(progress.last_token - progress.admitted)
+        if progress.tokens > 1:
+            metrics.per_token.observe(decode_seconds / (progress.tokens - 1))
+
+        n = self._submission.params.n
+        lengths = self._finished_lengths.setdefault(choice // n, [])
+        lengths.append(progress.tokens)
+        if len(lengths) == n:
+            metrics.longest_output.observe(max(lengths))

@@ -33,7 +33,7 @@ def check_port(engine: EngineOptions, options: ServerOptions, blockers: Blockers
 def check_model(
     engine: EngineOptions, options: ServerOptions, blockers: Blockers, gpu: str | None = None
 ) -> "Preview":
-    """What the engine's process would find, and what the server would once it has the tokenizer."""
+    """The checks that need the model's config and tokenizer. `gpu` names a card that need not be here."""
     from eightfold.dispatch.hardware.cards import absent_device, find_device
     from eightfold.engine.startup.preflight import find_blockers
     from eightfold.server.model_formats import choose_formats
@@ -44,7 +44,7 @@ def check_model(
     else:
         device = blockers.attempt("device", find_device, engine.first_device, engine.arch)
     # Without the device, a large GPU stands in, so that the model's own blockers are still found.
-    preview = find_blockers(engine, device or absent_device("b200"), blockers, sized=device is not None)
+    preview = find_blockers(engine, device or absent_device("b200"), blockers, check_fit=device is not None)
     spec, tokenizer, _ = preview
     if spec and tokenizer and "parsers" not in blockers:
         facts = ModelFacts(spec.config.vocabulary, spec.config.longest_context, spec.eos_ids, tokenizer)
@@ -70,7 +70,7 @@ def _check_parser_pair(options: ServerOptions) -> None:
     parsers = (options.tool_call_parser, options.reasoning_parser)
     named = {parser for parser in parsers if parser not in (None, "auto")}
     harmony = {"openai", "openai_gptoss"}
-    if named & harmony and named - harmony:
+    if named & harmony and named - harmony:  # gpt-oss's parser, paired with another model's
         raise EightfoldError("--tool-call-parser openai and --reasoning-parser openai_gptoss go together.")
 
 

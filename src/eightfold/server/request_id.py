@@ -20,6 +20,7 @@ class RequestId:
         self.text = header[: limits.MAX_REQUEST_ID_CHARACTERS] or uuid.uuid4().hex
 
     def offer(self, from_body: str) -> None:
+        """Takes the body's `request_id`, unless the header gave one."""
         if from_body and not self._from_header:
             self.text = from_body
 

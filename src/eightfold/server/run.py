@@ -7,9 +7,9 @@ import signal
 import socket
 import sys
 import time
-from contextlib import closing, nullcontext
+from contextlib import closing
 from functools import partial
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import uvicorn
 
@@ -27,6 +27,9 @@ from eightfold.server.options import ServerOptions
 from eightfold.server.preflight import check_model, check_settings
 from eightfold.server.request_id import WithRequestIds
 
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
 _LINGER_SECONDS = 2  # for clients and health checks to see the 503, once the engine stops taking requests
 # While another thread runs Python, the event loop waits this long after each of its system calls.
 _SWITCH_SECONDS = 0.0005
@@ -40,15 +43,9 @@ def run(engine_options: EngineOptions, options: ServerOptions) -> None:
     if engine_options.node_rank > 0:  # the first machine takes the requests
         from eightfold.engine.distributed.launch import follow
 
-        return follow(engine_options)
-    blockers = Blockers()
-    check_settings(engine_options, options, blockers)
-    listener = blockers.attempt("port", listen, options)
-    if blockers:  # otherwise the engine's process checks the model
-        with listener or nullcontext():
-            check_model(engine_options, options, blockers)
-        blockers.raise_if_any()
-    assert listener is not None
+        follow(engine_options)
+        return
+    listener = _check_and_listen(engine_options, options)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once requests are done
     with listener, closing(start_engine(engine_options, options)) as llm:
         if not engine_options.skip_tokenizer_init:
@@ -58,7 +55,20 @@ def run(engine_options: EngineOptions, options: ServerOptions) -> None:
     if llm.cause_of_death:
         print(f"error: The engine has stopped. {llm.cause_of_death}", file=sys.stderr)
         sys.exit(1)
-    return None
+
+
+def _check_and_listen(engine_options: EngineOptions, options: ServerOptions) -> socket.socket:
+    """Takes the port, or raises one error that lists every blocker."""
+    blockers = Blockers()
+    check_settings(engine_options, options, blockers)
+    listener = blockers.attempt("port", listen, options)
+    if blockers:
+        if listener:
+            listener.close()
+        check_model(engine_options, options, blockers)  # otherwise the engine's process does this
+        blockers.raise_if_any()
+    assert listener is not None
+    return listener
 
 
 def _import_template_engine() -> None:
@@ -73,6 +83,18 @@ def start_engine(engine_options: EngineOptions, options: ServerOptions) -> Engin
     return EngineClient(engine_options, list(options.adapters.values()))
 
 
+def build_app(
+    model_path: str, options: ServerOptions, llm: EngineClient, engine_info: EngineInfo
+) -> tuple["FastAPI", ServerMetrics]:
+    """For an engine that is ready. These imports are slow, so they wait until its process has started."""
+    from eightfold.server.app import make_app
+    from eightfold.server.served_model import ServedModel
+
+    model = ServedModel(model_path, options, engine_info)
+    metrics = ServerMetrics(model.names[0], [replica.info for replica in llm.replicas])
+    return make_app(model, llm, metrics), metrics
+
+
 async def _serve(
     engine_options: EngineOptions,
     options: ServerOptions,
@@ -81,14 +103,10 @@ async def _serve(
     engine_info: EngineInfo,
     started: float,
 ) -> None:
-    from eightfold.server.app import make_app
-    from eightfold.server.served_model import ServedModel
-
-    model = ServedModel(engine_options.model, options, engine_info)
-    metrics = ServerMetrics(model.names[0], [replica.info for replica in llm.replicas])
+    app, metrics = build_app(engine_options.model, options, llm, engine_info)
     format_request_logs()
     config = uvicorn.Config(
-        WithRequestIds(make_app(model, llm, metrics)),
+        WithRequestIds(app),
         log_config=None,
         lifespan="off",
         ws="none",
@@ -100,18 +118,22 @@ async def _serve(
     )
     server = _Server(config, options, listener, llm)
     llm.attach(on_stats=metrics.set_stats, on_death=server.stop_soon)
-    gc.freeze()
+    gc.freeze()  # so that full collections skip all that start-up has made
     sys.setswitchinterval(_SWITCH_SECONDS)
+    log_ready(engine_info, time.monotonic() - started)
+    name = options.names_of(engine_options.model)[0]
+    # Scripts wait for a line that starts with this word, so it has no timestamp.
+    print(f"Serving {name} at {_url(listener, options)}", file=sys.stderr, flush=True)
+    load_log = LoadLog(metrics.registry)
+    if not engine_options.disable_log_stats:
+        load_log.start()
+    await server.serve()
+
+
+def _url(listener: socket.socket, options: ServerOptions) -> str:
     host, port = listener.getsockname()[:2]
     scheme = "https" if options.ssl_certfile else "http"
-    address = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
-    log_ready(engine_info, time.monotonic() - started)
-    # Scripts wait for a line that starts with this word, so it has no timestamp.
-    print(f"Serving {model.names[0]} at {address}", file=sys.stderr, flush=True)
-    load_log = asyncio.create_task(LoadLog(metrics.registry).log_for_ever())
-    if engine_options.disable_log_stats:
-        load_log.cancel()
-    await server.serve()
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 class _Server(uvicorn.Server):

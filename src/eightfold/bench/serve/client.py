@@ -42,7 +42,7 @@ class _Reply:
         self.parser = httptools.HttpResponseParser(self)
         self.parts: list[tuple[float, bytes]] = []  # of the body, each with its time of arrival
         self.complete = False
-        self.ends_at_close = True
+        self.ends_at_close = True  # with no length and no chunks, the body ends with the connection
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if name.lower() in (b"content-length", b"transfer-encoding"):
@@ -140,8 +140,8 @@ def _add_event(event: dict[str, Any], arrived: float, outcome: Outcome) -> None:
         return
     choice = event["choices"][0]
     delta = choice.get("delta") or {}
-    # Some servers send the role before any token exists.
-    if [name for name, value in delta.items() if value] != ["role"]:
+    filled_fields = [name for name, value in delta.items() if value]
+    if filled_fields != ["role"]:  # some servers send the role before any token exists
         outcome.chunk_times.append(arrived)
     thought = delta.get("reasoning") or delta.get("reasoning_content")
     outcome.text += (thought or "") + (choice.get("text") or delta.get("content") or "")

@@ -27,46 +27,46 @@ class Sample(NamedTuple):
 
 def make_samples(options: BenchOptions, tokenizer: Any) -> list[Sample]:
     """`tokenizer` is one of Transformers, or None. A dataset that is too short is repeated."""
-    draw = random.Random(options.seed)
+    rng = random.Random(options.seed)
     make = {"random": _random, "sharegpt": _sharegpt, "custom": _custom}[options.dataset_name]
-    samples = list(islice(cycle(make(options, tokenizer, draw)), options.num_prompts))
+    samples = list(islice(cycle(make(options, tokenizer, rng)), options.num_prompts))
     if not samples:
         raise EightfoldError(f"{options.dataset_path!r} has no prompt that can be used.")
     return samples
 
 
-def _random(options: BenchOptions, tokenizer: Any, draw: random.Random) -> Iterator[Sample]:
+def _random(options: BenchOptions, tokenizer: Any, rng: random.Random) -> Iterator[Sample]:
     def vary(length: int) -> int:
         ratio = options.random_range_ratio
-        return draw.randint(max(math.floor(length * (1 - ratio)), 1), math.ceil(length * (1 + ratio)))
+        return rng.randint(max(math.floor(length * (1 - ratio)), 1), math.ceil(length * (1 + ratio)))
 
     ids = list(_IDS_WITHOUT_TOKENIZER)
     if tokenizer:
         ids = sorted(set(range(tokenizer.vocab_size)) - set(tokenizer.all_special_ids))
-    prefix = draw.choices(ids, k=options.random_prefix_len)
+    prefix = rng.choices(ids, k=options.random_prefix_len)
     while True:
-        tokens = prefix + draw.choices(ids, k=vary(options.input_len or options.random_input_len))
+        tokens = prefix + rng.choices(ids, k=vary(options.input_len or options.random_input_len))
         max_tokens = vary(options.output_len or options.random_output_len)
         if tokenizer:
-            text = _text_of_equal_length(tokens, tokenizer, ids, draw)
+            text = _text_of_equal_length(tokens, tokenizer, ids, rng)
             yield Sample(text, len(tokenizer.encode(text)), max_tokens)
         else:
             yield Sample(tokens, len(tokens), max_tokens)
 
 
-def _text_of_equal_length(tokens: list[int], tokenizer: Any, ids: list[int], draw: random.Random) -> str:
-    """Random tokens' text splits into other tokens, so it is cut or extended until their count fits."""
+def _text_of_equal_length(tokens: list[int], tokenizer: Any, ids: list[int], rng: random.Random) -> str:
+    """Decoding and encoding changes the number of tokens, so the text is cut or extended until it fits."""
     length = max(len(tokens) - tokenizer.num_special_tokens_to_add(), 1)  # the server adds those
     for _ in range(_FITTING_ROUNDS):
         text: str = tokenizer.decode(tokens[:length])
         tokens = tokenizer.encode(text, add_special_tokens=False)
         if len(tokens) == length:
             break
-        tokens += draw.choices(ids, k=max(length - len(tokens), 0))
+        tokens += rng.choices(ids, k=max(length - len(tokens), 0))
     return text
 
 
-def _sharegpt(options: BenchOptions, tokenizer: Any, draw: random.Random) -> Iterator[Sample]:
+def _sharegpt(options: BenchOptions, tokenizer: Any, rng: random.Random) -> Iterator[Sample]:
     try:
         conversations = [entry.get("conversations", []) for entry in json.loads(_read(options))]
         pairs = [(str(turns[0]["value"]), str(turns[1]["value"])) for turns in conversations if turns[1:]]
@@ -74,7 +74,7 @@ def _sharegpt(options: BenchOptions, tokenizer: Any, draw: random.Random) -> Ite
         raise EightfoldError(
             f"{options.dataset_path!r} is not in ShareGPT's format: {one_line(error)}"
         ) from None
-    draw.shuffle(pairs)
+    rng.shuffle(pairs)
     fixed_output = options.output_len or options.sharegpt_output_len
     for prompt, answer in pairs:
         prompt_tokens = len(tokenizer.encode(prompt))
@@ -87,10 +87,10 @@ def _sharegpt(options: BenchOptions, tokenizer: Any, draw: random.Random) -> Ite
             yield Sample(prompt, prompt_tokens, max_tokens)
 
 
-def _custom(options: BenchOptions, tokenizer: Any, draw: random.Random) -> Iterator[Sample]:
+def _custom(options: BenchOptions, tokenizer: Any, rng: random.Random) -> Iterator[Sample]:
     lines = enumerate(_read(options).splitlines(), 1)
     prompts = [_prompt_in(line, number) for number, line in lines if line.strip()]
-    draw.shuffle(prompts)
+    rng.shuffle(prompts)
     needs_template = not (options.chat or options.skip_chat_template)
     if needs_template and not tokenizer.chat_template:
         raise EightfoldError("The tokenizer has no chat template. Add --skip-chat-template.")

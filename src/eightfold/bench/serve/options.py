@@ -34,10 +34,11 @@ _SAMPLING_FIELDS = (
     "presence_penalty",
     "repetition_penalty",
 )
+_VISIBLE_ASCII = "[!-~]"
 _OPTIONAL_TEXT = TEXT.or_none()
 _LENGTH = integer(1, 2**24)
 _SAMPLING = number(-1e6, 1e6).or_none()  # the server checks the range
-_SENT = "Sent with each request. Default: the server's."
+_SAMPLING_HELP = "Sent with each request. Default: the server's."
 
 
 @dataclass(kw_only=True, repr=False)  # its headers may hold a key
@@ -97,13 +98,13 @@ class BenchOptions:
 
     ignore_eos: bool = option(False, BOOLEAN, "Generate up to the limit. The random dataset always does.")
     logprobs: int | None = option(None, integer(0).or_none(), "Logprobs to ask for at each token.")
-    temperature: float | None = option(None, _SAMPLING, _SENT)
-    top_p: float | None = option(None, _SAMPLING, _SENT)
-    top_k: int | None = option(None, integer(-1).or_none(), _SENT)
-    min_p: float | None = option(None, _SAMPLING, _SENT)
-    frequency_penalty: float | None = option(None, _SAMPLING, _SENT)
-    presence_penalty: float | None = option(None, _SAMPLING, _SENT)
-    repetition_penalty: float | None = option(None, _SAMPLING, _SENT)
+    temperature: float | None = option(None, _SAMPLING, _SAMPLING_HELP)
+    top_p: float | None = option(None, _SAMPLING, _SAMPLING_HELP)
+    top_k: int | None = option(None, integer(-1).or_none(), _SAMPLING_HELP)
+    min_p: float | None = option(None, _SAMPLING, _SAMPLING_HELP)
+    frequency_penalty: float | None = option(None, _SAMPLING, _SAMPLING_HELP)
+    presence_penalty: float | None = option(None, _SAMPLING, _SAMPLING_HELP)
+    repetition_penalty: float | None = option(None, _SAMPLING, _SAMPLING_HELP)
     extra_body: dict[str, Any] = option(None, JSON_OBJECT, "JSON object of further fields for each request.")
 
     percentile_metrics: str = option("ttft,tpot,itl", TEXT, "Latencies to report, of ttft,tpot,itl,e2el.")
@@ -120,20 +121,26 @@ class BenchOptions:
 
     def __post_init__(self) -> None:
         validate(self)
-        self.chat = self.backend == "openai-chat"
+        self._read_server_flags()
+        needs_file = self.dataset_name != "random"
+        if needs_file != bool(self.dataset_path):
+            raise EightfoldError("Give --dataset-path together with --dataset-name sharegpt or custom.")
+        if self.skip_tokenizer_init and (self.chat or self.dataset_path):
+            raise EightfoldError("--skip-tokenizer-init is only for random prompts, sent as completions.")
+        self._read_report_flags()
+
+    def _read_server_flags(self) -> None:
+        self.chat: bool = self.backend == "openai-chat"
         self.route = self.endpoint or ("/v1/chat/completions" if self.chat else "/v1/completions")
-        if not re.fullmatch(r"/[!-~]*", self.route):
+        if not re.fullmatch(f"/{_VISIBLE_ASCII}*", self.route):
             raise invalid("--endpoint", "a path such as /v1/completions", self.route)
         if self.route.endswith("/chat/completions") and not self.chat:
             raise EightfoldError(f"--endpoint {self.route} needs --backend openai-chat.")
         host = f"[{self.host.strip('[]')}]" if ":" in self.host else self.host
         self.url = _read_url(self.base_url or f"http://{host}:{self.port}")
         self.headers = _read_headers(self.header, self.request_id_prefix)
-        if (self.dataset_name == "random") == bool(self.dataset_path):
-            raise EightfoldError("Give --dataset-path together with --dataset-name sharegpt or custom.")
-        if self.skip_tokenizer_init and (self.chat or self.dataset_path):
-            raise EightfoldError("--skip-tokenizer-init is only for random prompts, sent as completions.")
 
+    def _read_report_flags(self) -> None:
         latency = choice("ttft", "tpot", "itl", "e2el")
         names = self.percentile_metrics.split(",")
         self.latencies = [latency.check("--percentile-metrics", name.strip()) for name in names]
@@ -161,7 +168,7 @@ class BenchOptions:
 def _read_url(text: str) -> SplitResult:
     with suppress(ValueError):
         url = urlsplit(text.rstrip("/"))
-        is_plain = re.fullmatch(r"[!-~]+", text) and not (url.username or url.query)
+        is_plain = re.fullmatch(f"{_VISIBLE_ASCII}+", text) and not (url.username or url.query)
         if url.scheme in ("http", "https") and url.hostname and url.port != 0 and is_plain:
             return url
     raise EightfoldError("The server's URL must be like http://HOST:PORT, with no user name or query.")

@@ -1,6 +1,6 @@
 """A run's figures, with the keys and the table of `vllm bench serve`."""
 
-from collections import Counter
+from collections import defaultdict
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -35,27 +35,27 @@ _LATENCIES = {
 
 def summarize(options: BenchOptions, outcomes: list[Outcome], duration: float) -> dict[str, Any]:
     """At least one request must have succeeded. Failed ones count in no throughput or latency."""
-    good = [outcome for outcome in outcomes if not outcome.error]
-    latencies = list(map(_latencies, good))
-    prompt_tokens = sum(outcome.prompt_tokens for outcome in good)
-    output_tokens = sum(outcome.output_tokens for outcome in good)
+    succeeded = [outcome for outcome in outcomes if not outcome.error]
+    latencies = list(map(_latencies, succeeded))
+    prompt_tokens = sum(outcome.prompt_tokens for outcome in succeeded)
+    output_tokens = sum(outcome.output_tokens for outcome in succeeded)
     limits = options.goodput_limits
-    in_time = sum(all(max(own[name], default=0) <= limits[name] for name in limits) for own in latencies)
+    in_time = sum(_within(own, limits) for own in latencies)
     result: dict[str, Any] = {
         "request_rate": "inf" if np.isinf(options.request_rate) else options.request_rate,
         "burstiness": "inf" if np.isinf(options.burstiness) else options.burstiness,
         "max_concurrency": options.max_concurrency,
         "duration": duration,
-        "completed": len(good),
-        "failed": len(outcomes) - len(good),
+        "completed": len(succeeded),
+        "failed": len(outcomes) - len(succeeded),
         "total_input_tokens": prompt_tokens,
         "total_output_tokens": output_tokens,
-        "request_throughput": len(good) / duration,
+        "request_throughput": len(succeeded) / duration,
         "request_goodput": in_time / duration if limits else None,
         "output_throughput": output_tokens / duration,
         "total_token_throughput": (prompt_tokens + output_tokens) / duration,
-        "max_output_tokens_per_s": _peak_throughput(good),
-        "max_concurrent_requests": _peak_concurrency(good),
+        "max_output_tokens_per_s": _peak_throughput(succeeded),
+        "max_concurrent_requests": _peak_concurrency(succeeded),
     }
     for name in options.latencies:
         milliseconds = [1000 * seconds for own in latencies for seconds in own[name]] or [0]
@@ -109,15 +109,20 @@ def _latencies(outcome: Outcome) -> dict[str, list[float]]:
     }
 
 
+def _within(latencies: dict[str, list[float]], limits: dict[str, float]) -> bool:
+    """Whether one request meets every limit of --goodput."""
+    return all(seconds <= limit for name, limit in limits.items() for seconds in latencies[name])
+
+
 def _peak_throughput(outcomes: list[Outcome]) -> float:
     """The tokens in the run's busiest second. A request's tokens are spread evenly over its chunks."""
     start = min(outcome.start for outcome in outcomes)
-    tokens: dict[int, float] = {}
+    tokens_by_second: defaultdict[int, float] = defaultdict(float)
     for outcome in outcomes:
         per_chunk = outcome.output_tokens / len(outcome.chunk_times)
-        for second, chunks in Counter(int(time - start) for time in outcome.chunk_times).items():
-            tokens[second] = tokens.get(second, 0) + chunks * per_chunk
-    return max(tokens.values())
+        for time in outcome.chunk_times:
+            tokens_by_second[int(time - start)] += per_chunk
+    return max(tokens_by_second.values())
 
 
 def _peak_concurrency(outcomes: list[Outcome]) -> int:

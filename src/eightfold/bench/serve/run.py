@@ -24,42 +24,33 @@ from eightfold.text.tokenizer import Tokenizer
 
 Result = TypeVar("Result")
 
-_SPARE_FILES = 64
+_SPARE_FILES = 64  # open files beside the connections
 
 
 async def run(options: BenchOptions) -> None:
     client = Client(options.url, options.headers, verify=not options.insecure)
     ready_deadline = time.monotonic() + options.ready_check_timeout_sec
     if options.model:
-        name = model = options.model
+        served_name = options.model
+        model = options.model
     else:
-        name, model = await _retry(client.first_model, ready_deadline)
-    name = options.served_model_name or name
+        served_name, model = await _retry(client.first_model, ready_deadline)
     date = time.strftime("%Y%m%d-%H%M%S")
     result_file = _result_file(options, model, date)
     tokenizer_name = options.tokenizer or model
     tokenizer = None if options.skip_tokenizer_init else _load_tokenizer(tokenizer_name)
     samples = make_samples(options, tokenizer)
-    bodies = _bodies(options, name, samples)
+    bodies = _bodies(options, options.served_model_name or served_name, samples)
 
-    async def try_first_request() -> None:
-        _require_a_success([await client.generate(options.route, bodies[0], "ready-check")])
-
-    if options.ready_check_timeout_sec:
-        await _retry(try_first_request, ready_deadline)
-    if options.num_warmups:
-        _require_a_success(await _send(client, options, [(0, bodies[0])] * options.num_warmups, "Warming up"))
+    await _warm_up(client, options, bodies[0], ready_deadline)
     requests = list(zip(arrival_times(options), bodies, strict=True))
     start = time.perf_counter()
     outcomes = await _send(client, options, requests, "Sending")
     duration = time.perf_counter() - start
     _require_a_success(outcomes)
 
-    for outcome, sample in zip(outcomes, samples, strict=True):  # for a server that reports no usage
-        outcome.prompt_tokens = outcome.prompt_tokens or sample.prompt_tokens
-        if not outcome.output_tokens and tokenizer:
-            outcome.output_tokens = len(tokenizer.encode(outcome.text, add_special_tokens=False))
-        outcome.output_tokens = outcome.output_tokens or len(outcome.chunk_times)
+    for outcome, sample in zip(outcomes, samples, strict=True):
+        _fill_in_usage(outcome, sample, tokenizer)
     result = report.summarize(options, outcomes, duration)
     print(report.table(options, result))
     if errors := [outcome.error for outcome in outcomes if outcome.error]:
@@ -77,14 +68,35 @@ async def run(options: BenchOptions) -> None:
         _write(result_file, options.append_result, settings | options.saved_metadata | result | details)
 
 
+async def _warm_up(client: Client, options: BenchOptions, body: bytes, ready_deadline: float) -> None:
+    """Sends the untimed requests: the ready check, and then --num-warmups."""
+
+    async def ready_check() -> None:
+        _require_a_success([await client.generate(options.route, body, "ready-check")])
+
+    if options.ready_check_timeout_sec:
+        await _retry(ready_check, ready_deadline)
+    if options.num_warmups:
+        _require_a_success(await _send(client, options, [(0, body)] * options.num_warmups, "Warming up"))
+
+
+def _fill_in_usage(outcome: Outcome, sample: Sample, tokenizer: Any) -> None:
+    """For a server that reports no usage. Without a tokenizer, each chunk counts as a token."""
+    outcome.prompt_tokens = outcome.prompt_tokens or sample.prompt_tokens
+    if not outcome.output_tokens and tokenizer:
+        outcome.output_tokens = len(tokenizer.encode(outcome.text, add_special_tokens=False))
+    outcome.output_tokens = outcome.output_tokens or len(outcome.chunk_times)
+
+
 def arrival_times(options: BenchOptions) -> list[float]:
     """Seconds from the start. The gaps have a gamma distribution, and are scaled to give exactly the rate."""
     count = options.num_prompts
-    draw = random.Random(options.seed)
+    rng = random.Random(options.seed)
     steady = math.isinf(options.burstiness)
-    gaps = [1 if steady else draw.gammavariate(options.burstiness, 1) for _ in range(count)]
+    gaps = [1 if steady else rng.gammavariate(options.burstiness, 1) for _ in range(count)]
     total = sum(gaps) or 1  # an extreme burstiness rounds every gap to 0
-    return [elapsed / total * count / options.request_rate for elapsed in accumulate(gaps)]
+    duration = count / options.request_rate
+    return [elapsed / total * duration for elapsed in accumulate(gaps)]
 
 
 async def _send(
@@ -93,13 +105,13 @@ async def _send(
     """Sends each body at its time. As in vLLM, a wait for --max-concurrency is not part of a latency."""
     concurrency = options.max_concurrency or len(requests)
     allow_open_files(concurrency + _SPARE_FILES)
-    room = asyncio.Semaphore(concurrency)
+    in_flight = asyncio.Semaphore(concurrency)
     id_prefix = options.request_id_prefix or f"bench-{uuid.uuid4().hex[:8]}-"
     show = sys.stderr.isatty() and not options.disable_tqdm
     with progress(description, len(requests), show=show) as advance:
 
         async def send_one(index: int, body: bytes) -> Outcome:
-            async with room:
+            async with in_flight:
                 outcome = await client.generate(options.route, body, f"{id_prefix}{index}")
             advance(1)
             return outcome
@@ -113,11 +125,11 @@ async def _send(
 
 
 def _bodies(options: BenchOptions, name: str, samples: list[Sample]) -> list[bytes]:
-    draw = random.Random(options.seed)
+    rng = random.Random(options.seed)
     common = options.common_fields()
     bodies = []
     for prompt, _, max_tokens in samples:
-        fields: dict[str, Any] = {"model": draw.choice(options.lora_modules or [name])}
+        fields: dict[str, Any] = {"model": rng.choice(options.lora_modules or [name])}
         if options.chat:
             fields |= {"messages": [{"role": "user", "content": prompt}], "max_completion_tokens": max_tokens}
         else:

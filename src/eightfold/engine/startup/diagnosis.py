@@ -51,28 +51,28 @@ _VARIABLES = (
 
 def environment() -> dict[str, Any]:
     gpus = []
-    trouble = None
+    gpu_error = None
     try:
         count = torch.cuda.device_count()  # the driver's count, which includes GPUs that will not start
         if count:
             torch.cuda.init()
             gpus = [find_device(f"cuda:{index}") for index in range(count)]
     except (RuntimeError, AssertionError, EightfoldError) as error:
-        trouble = one_line(error)
+        gpu_error = one_line(error)
     packages = {name: wheel.version for name in _PACKAGES for wheel in metadata.distributions(name=name)}
     return {
         "platform": platform.platform(),
         "python": platform.python_version(),
         "versions": dict(library_versions("amd" if torch.version.hip else "nvidia")) | packages,
-        "gpus": [describe(gpu) | {"peers": list(_peers(gpu, gpus))} for gpu in gpus],
-        "gpu_error": trouble,
+        "gpus": [describe_device(gpu) | {"peers": list(_peers(gpu, gpus))} for gpu in gpus],
+        "gpu_error": gpu_error,
         "topology": _topology() if len(gpus) > 1 else None,
         "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
         "cache": str(cache_folder()),
     }
 
 
-def describe(device: Device) -> dict[str, Any]:
+def describe_device(device: Device) -> dict[str, Any]:
     return {
         name: getattr(device, name)
         for name in ("index", "name", "arch", "sm_count", "shared_memory", "memory")
@@ -94,15 +94,15 @@ def _topology() -> str | None:
         return None
 
 
-class Share(NamedTuple):
-    """What becomes of one rank's share of a model."""
+class RankReport(NamedTuple):
+    """What one rank's share of a model would run, and whether it fits."""
 
     shapes: list[str]  # of its weights and heads
     plan: Plan
     fit: Fit
 
 
-def examine(options: EngineOptions, device: Device) -> list[Share]:
+def examine(options: EngineOptions, device: Device) -> list[RankReport]:
     """Reads no weights. On a GPU that is here the trials are real, and the engine will reuse them."""
     plan = new_plan(options, device, tuned=options.nnodes == 1)
     spec = read_spec(options, device)
@@ -124,16 +124,18 @@ def examine(options: EngineOptions, device: Device) -> list[Share]:
             return estimate._replace(fits=False, problem=str(error))
         return estimate
 
+    # Ranks with equal weights fit alike, so each size is estimated once.
     one_of_each_size = {model.size: model for model in models}
     fits = {weight_bytes: fit(model) for weight_bytes, model in one_of_each_size.items()}
     return [
-        Share(_shapes(rank_plan), rank_plan, fits[model.size])
+        RankReport(_shapes(rank_plan), rank_plan, fits[model.size])
         for rank_plan, model in zip(plans, models, strict=True)
     ]
 
 
 def _shapes(plan: Plan) -> list[str]:
-    sized = (
-        binding.problem for binding in plan if isinstance(binding.problem, LinearProblem | AttentionProblem)
+    problems = (binding.problem for binding in plan)
+    shapes = (
+        problem.describe() for problem in problems if isinstance(problem, LinearProblem | AttentionProblem)
     )
-    return list(dict.fromkeys(problem.describe() for problem in sized))
+    return list(dict.fromkeys(shapes))

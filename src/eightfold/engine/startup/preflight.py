@@ -48,7 +48,7 @@ class Fit(NamedTuple):
 
 
 class Preview(NamedTuple):
-    """A part is None if a blocker kept it from being found."""
+    """What the checks have learnt of the model. A field is None if a blocker was in the way."""
 
     spec: ModelSpec | None = None
     tokenizer: Tokenizer | None = None  # also None if the model has none
@@ -65,11 +65,17 @@ def require_no_blockers(options: EngineOptions, device: Device) -> tuple[ModelSp
 
 
 def find_blockers(
-    options: EngineOptions, device: Device, blockers: Blockers, *, starting: bool = False, sized: bool = True
+    options: EngineOptions,
+    device: Device,
+    blockers: Blockers,
+    *,
+    starting: bool = False,
+    check_fit: bool = True,
 ) -> Preview:
-    """With `starting`, the fit is estimated only if the start is refused anyway. A start measures it.
+    """Adds each blocker that it finds to `blockers`.
 
-    Without `sized`, the checks of the model's size are left out.
+    With `starting`, a real start follows and measures the fit. So it is estimated here only for a start that
+    is refused anyway. Turn `check_fit` off if `device` is only a stand-in.
     """
     blockers.attempt("flags", require_kernels, options.kernel)
     if not device.absent:
@@ -86,39 +92,41 @@ def find_blockers(
             tokenizer = blockers.attempt(
                 "tokenizer", load_tokenizer, files, family or "llama", options.tokenizer
             )
-    if spec is None or not sized:
+    if spec is None or not check_fit:
         return Preview(spec, tokenizer)
     with muted_notices() if starting else nullcontext():  # the start gives these notices itself
-        fit = _check_size(spec, options, blockers, starting)
+        fit = _check_fit(spec, options, blockers, starting)
     return Preview(spec, tokenizer, fit)
 
 
-def _check_size(spec: ModelSpec, options: EngineOptions, blockers: Blockers, starting: bool) -> Fit | None:
+def _check_fit(spec: ModelSpec, options: EngineOptions, blockers: Blockers, starting: bool) -> Fit | None:
     limits = blockers.attempt("flags", resolve_limits, options, spec.config, spec.device, spec.draft_lengths)
-    if limits is None:
+    if limits is None:  # go on with the model's own context
         options = replace(options, max_model_len=None)
         limits = resolve_limits(options, spec.config, spec.device, spec.draft_lengths)
     budget = new_budget(options, spec.device)
-    has_size = "format" not in blockers
+    format_is_known = "format" not in blockers  # the weights' size depends on it
     try:
         require_even_split(spec.config, options.tensor_parallel_size, spec.parallel)
     except EightfoldError as error:
-        remedy = _size_that_fits(spec, options, limits, budget, 1) if has_size else ""
+        remedy = _suggest_tp(spec, options, limits, budget, fewest=1) if format_is_known else ""
         blockers.add("flags", EightfoldError(f"{error}{remedy}"))
         return None
-    model = blockers.attempt("architecture", _declare, spec, options) if has_size else None
+    if not format_is_known:
+        return None
+    model = blockers.attempt("architecture", _model_from_config, spec, options)
     if model is None:
         return None
     could_hold = budget.could_hold(model, limits)
     if starting and could_hold and not blockers:
         return None  # the start reads the headers and measures a step itself
 
-    # A start never opens the weights of a model that cannot fit.
-    if options.load_format != "dummy" and (could_hold or not starting):
+    hopeless_start = starting and not could_hold  # it is refused without opening the weights
+    if options.load_format != "dummy" and not hopeless_start:
         draft = spec.draft.checkpoint if spec.draft else None
         if draft and draft.files is not spec.files:
             blockers.attempt("draft", _required_weight_files, draft.files, spec.device)
-        model = blockers.attempt("weights", _declare_by_headers, spec, options) or model
+        model = blockers.attempt("weights", _model_from_headers, spec, options) or model
     budget.count_free()
     fit = estimate_fit(model, spec, options, limits, budget)
     if fit.problem:
@@ -126,20 +134,21 @@ def _check_size(spec: ModelSpec, options: EngineOptions, blockers: Blockers, sta
     return fit
 
 
-def _declare(spec: ModelSpec, options: EngineOptions) -> Decoder:
+def _model_from_config(spec: ModelSpec, options: EngineOptions) -> Decoder:
     return with_lora(spec.with_dummy_weights(), options)
 
 
-def _declare_by_headers(spec: ModelSpec, options: EngineOptions) -> Decoder | None:
-    """None if the weights are yet to come."""
+def _model_from_headers(spec: ModelSpec, options: EngineOptions) -> Decoder | None:
+    """Its size follows from the files' headers, and so is exact. None if the files are not here."""
     paths = _required_weight_files(spec.files, spec.device) or spec.local_weight_files()
     return with_lora(spec.with_stored_layout(TensorFiles(paths)), options) if paths else None
 
 
 def _required_weight_files(files: ModelFiles, device: Device) -> list[Path]:
-    """None need be here if they come from the hub, or may be on the machine that has the absent GPU."""
-    if files.on_hub:
+    """The weight files that must be here now. Raises if they are missing."""
+    if files.on_hub:  # a start downloads them
         return []
+    # With --gpu the question is about another machine, which may have them.
     if device.absent and not any(path.suffix in _WEIGHT_SUFFIXES for path in files.folder.iterdir()):
         notice(f"{files.name!r} has no weights, so this goes by its config. A start needs them.")
         return []
@@ -147,7 +156,7 @@ def _required_weight_files(files: ModelFiles, device: Device) -> list[Path]:
 
 
 def new_budget(options: EngineOptions, device: Device) -> MemoryBudget:
-    """That of a rank in the replica with the least memory. On a CPU, a machine's ranks share its memory."""
+    """The memory that one rank may use, in the replica that has the least. On a CPU, ranks share it."""
     local_ranks = options.data_parallel_size * options.tensor_parallel_size // options.nnodes
     utilization = min(map(options.utilization_of, range(options.data_parallel_size)))
     options = replace(options, gpu_memory_utilization=utilization)
@@ -162,9 +171,10 @@ def estimate_fit(
     if fit.fits:
         return fit
     ranks = options.tensor_parallel_size
-    # More ranks divide the weights at best evenly.
+    # Fewer ranks than this could not hold the weights, even if they split them evenly.
     fewest = max(ranks + 1, model.size * ranks // max(budget.allowed, 1))
-    return fit._replace(problem=f"{fit.problem}{_size_that_fits(spec, options, limits, budget, fewest)}")
+    remedy = _suggest_tp(spec, options, limits, budget, fewest)
+    return fit._replace(problem=f"{fit.problem}{remedy}")
 
 
 def _estimate(model: Decoder, spec: ModelSpec, limits: Limits, budget: MemoryBudget) -> Fit:
@@ -181,10 +191,18 @@ def _estimate(model: Decoder, spec: ModelSpec, limits: Limits, budget: MemoryBud
         {"kind": str(kind), "layers": layers, "pages": count, "bytes": count * page_bytes}
         for (kind, layers, page_bytes), count in zip(model.cache_groups, pages, strict=True)
     ]
-    return Fit(problem is None, model.size, budget.allowed, pages[0] * PAGE_SIZE, context, problem, groups)
+    return Fit(
+        fits=problem is None,
+        weight_bytes=model.size,
+        available_bytes=budget.allowed,
+        kv_tokens=pages[0] * PAGE_SIZE,
+        context=context,
+        problem=problem,
+        cache_groups=groups,
+    )
 
 
-def _size_that_fits(
+def _suggest_tp(
     spec: ModelSpec, options: EngineOptions, limits: Limits, budget: MemoryBudget, fewest: int
 ) -> str:
     """A sentence to append to an error, with the smallest tensor_parallel_size from `fewest` that fits."""
@@ -194,7 +212,7 @@ def _size_that_fits(
         try:
             require_even_split(spec.config, ranks, spec.parallel)
             with muted_notices():
-                model = _declare(replace(spec, group=Group(0, ranks)), options)
+                model = _model_from_config(replace(spec, group=Group(0, ranks)), options)
                 fit = _estimate(model, spec, limits, budget)
         except EightfoldError:
             continue
