@@ -187,6 +187,12 @@ def test_doctor_describes_the_machine_and_no_secret(run, monkeypatch):
     assert status == 0 and torch.__version__ in out and "secret" not in out and "Kernels on" not in out
 
 
+def test_doctor_gives_the_version_of_the_code_that_runs(run, monkeypatch):
+    """An installed copy's metadata may be another version's, or be missing."""
+    monkeypatch.setattr("eightfold.__version__", "9.9")
+    assert json.loads(run("doctor", "--json")[1])["environment"]["versions"]["eightfold"] == "9.9"
+
+
 def test_doctor_reports_a_gpu_that_will_not_start(run, monkeypatch):
     def init():
         raise RuntimeError("The NVIDIA driver on your system is too old")

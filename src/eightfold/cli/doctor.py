@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import eightfold
 from eightfold.cli.flags import with_engine_flags
 from eightfold.config.engine_options import EngineOptions
 from eightfold.console import gib, wrap
@@ -46,6 +47,7 @@ def doctor(
             "Eightfold with its `compile` extra: pip install '.[compile]' in a clone."
         )
     machine = environment()
+    machine["versions"] = {"eightfold": eightfold.__version__} | machine["versions"]
     if not machine["gpus"]:
         machine["gpu_error"] = why_gpu_is_unused() or machine["gpu_error"]
     report: dict[str, Any] = {"environment": machine}

@@ -26,7 +26,6 @@ from eightfold.kernels.gemm.op import LinearProblem
 from eightfold.models.decoder import Decoder
 
 _PACKAGES = (
-    "eightfold",
     "transformers",
     "tokenizers",
     "safetensors",
