@@ -92,6 +92,13 @@ def test_options_that_apply_before_the_engine(tiny, tmp_path, monkeypatch):
         llm.generate("a", greedy(1, logprobs=3))
 
 
+def test_a_tilde_that_names_no_user_stays_in_download_dir(monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", constants.HF_HUB_CACHE)
+    read_options({"model": "m", "download_dir": "~no-such-user"})[1].configure_hub()
+    assert constants.HF_HUB_CACHE == "~no-such-user"
+
+
 def test_with_a_reasoning_parser_a_format_starts_after_the_thought(tiny):
     llm = on_cpu(tiny.folder, reasoning_parser="qwen3")
     params = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["x"]), max_tokens=12, seed=0)

@@ -119,6 +119,11 @@ def test_failed_requests_count_in_no_figure(bench, tmp_path):
         assert cause in " ".join(saved["errors"])
 
 
+def test_a_tilde_that_names_no_user_stays_in_the_results_path(bench, tmp_path):
+    assert bench("--num-prompts 1 --input-len 4 --output-len 1 --result-filename ~no-such-user.json")[0] == 0
+    assert json.loads((tmp_path / "~no-such-user.json").read_text())["completed"] == 1
+
+
 def test_a_server_that_is_down_is_an_error(bench):
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
@@ -137,6 +142,7 @@ def test_a_server_that_is_down_is_an_error(bench):
         ("--dataset-name sharegpt", "--dataset-path"),
         ("--dataset-name custom --dataset-path bad", "Line 2 of"),
         ("--dataset-name sharegpt --dataset-path bad", "ShareGPT's format"),
+        ("--dataset-name custom --dataset-path ~no-such-user/set", "No such file"),
         ("--header secret", "NAME=VALUE"),
         ("--endpoint /v1/chat/completions", "--backend openai-chat"),
     ],

@@ -98,6 +98,12 @@ def test_results_survive_the_engines_death_and_the_rest_can_be_resumed(tiny, tmp
     assert kept == survivor and first_choice(resumed)["token_ids"] == tiny.greedy([7], 3)
 
 
+def test_a_tilde_that_names_no_user_is_a_missing_file(tiny, tmp_path):
+    arguments = command(tiny, tmp_path, "-i", "~no-such-user/in.jsonl")
+    done = subprocess.run(arguments, capture_output=True, text=True)
+    assert done.returncode == 2 and "Cannot read ~no-such-user/in.jsonl: No such file" in done.stderr
+
+
 def test_the_input_is_never_overwritten(tiny, tmp_path):
     (tmp_path / "in.jsonl").write_text(line("a"))
     (tmp_path / "out.jsonl").symlink_to("in.jsonl")

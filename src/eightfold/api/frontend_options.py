@@ -59,7 +59,8 @@ class FrontendOptions:
                 os.environ[name] = value
         hub_settings = sys.modules.get("huggingface_hub.constants")
         if hub_settings and self.download_dir:  # it read the variable when it was imported
-            vars(hub_settings)["HF_HUB_CACHE"] = str(Path(self.download_dir).expanduser())
+            folder = os.path.expanduser(self.download_dir)  # noqa: PTH111 (unlike pathlib's, it never raises)
+            vars(hub_settings)["HF_HUB_CACHE"] = folder
 
     def check_logprobs(self, params: SamplingParams) -> None:
         for name in ("logprobs", "prompt_logprobs"):

@@ -1,5 +1,6 @@
 """`eightfold run-batch`."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -42,4 +43,4 @@ class RunBatchCommand(ServeCommand):
 def _local_path(flag: str, given: str) -> Path:
     if "://" in given or not given:
         raise EightfoldError(f"{flag} must name a file on this machine. URLs are not supported.")
-    return Path(given).expanduser()
+    return Path(os.path.expanduser(given))  # noqa: PTH111 (unlike pathlib's, it never raises)

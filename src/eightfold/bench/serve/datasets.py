@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import random
 from collections.abc import Iterator
 from itertools import cycle, islice
@@ -112,7 +113,8 @@ def _prompt_in(line: bytes, number: int) -> str:
 
 
 def _read(options: BenchOptions) -> bytes:
+    path = os.path.expanduser(options.dataset_path or "")  # noqa: PTH111 (unlike pathlib's, it never raises)
     try:
-        return Path(options.dataset_path or "").expanduser().read_bytes()
+        return Path(path).read_bytes()
     except OSError as error:
         raise EightfoldError(f"Cannot read --dataset-path: {one_line(error)}") from error

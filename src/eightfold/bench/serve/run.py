@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import os
 import random
 import sys
 import time
@@ -169,7 +170,8 @@ def _result_file(options: BenchOptions, model: str, date: str) -> Path | None:
     concurrency = f"-concurrency{options.max_concurrency}" if options.max_concurrency else ""
     label = options.label or options.backend
     default_name = f"{label}-{options.request_rate}qps{concurrency}-{Path(model).name}-{date}.json"
-    path = Path(options.result_dir, options.result_filename or default_name).expanduser()
+    given = Path(options.result_dir, options.result_filename or default_name)
+    path = Path(os.path.expanduser(given))  # noqa: PTH111 (unlike pathlib's, it never raises)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
