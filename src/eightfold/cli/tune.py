@@ -106,7 +106,7 @@ def _run_contests(options: EngineOptions, device: "Device", again: bool) -> tupl
 def _describe(contest: "Contest") -> dict[str, Any]:
     problem, outcome = contest.binding.problem, contest.outcome
     return {
-        "op": contest.binding.op.name,
+        "op": contest.binding.op_name,
         "problem": problem.describe(),
         "tokens": str(problem.tokens),
         "timed_at": contest.token_counts,
@@ -132,7 +132,7 @@ def _print_table(device: "Device", contests: list["Contest"]) -> None:
                 cells = f"{before:.1f}", f"{after:.1f}", f"{before / after:.2f}x", outcome.winner
         else:
             cells = "-", "-", "", f"not tuned: {contest.faults.get(contest.rule)}"
-        table.append((binding.op.name, binding.problem.describe(), str(binding.problem.tokens), *cells))
+        table.append((binding.op_name, binding.problem.describe(), str(binding.problem.tokens), *cells))
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     print(f"Microseconds a call on {device}")
     for row in table:

@@ -4,6 +4,7 @@ from eightfold.dispatch.draw import Draw
 from eightfold.dispatch.hardware.device import Device
 from eightfold.dispatch.op import (
     ANY_TOKENS,
+    Alias,
     Bucket,
     Kernel,
     Op,
@@ -17,6 +18,7 @@ from eightfold.dispatch.plan import Binding, Plan
 
 __all__ = [
     "ANY_TOKENS",
+    "Alias",
     "Binding",
     "Bucket",
     "Device",

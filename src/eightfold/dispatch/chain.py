@@ -192,7 +192,7 @@ class Chain:
             bypassed = self._bypassed_user_kernel(start, replacement) if is_built_in else None
             if bypassed:
                 for choice in choices:
-                    self._plan.note_unfused(choice, f"would bypass your {bypassed.op.name} kernel")
+                    self._plan.note_unfused(choice, f"would bypass your {bypassed.op_name} kernel")
                 continue
             self._unbound[start:] = replacement
             return True

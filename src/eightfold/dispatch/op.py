@@ -100,6 +100,22 @@ class Residual(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
+class Alias:
+    """A second public name of an op, for some of its problems.
+
+    For those problems it takes the op's place in `register_kernel`, `--kernel`, the plan's table and tuned
+    winners. Registered kernels get the alias's own arguments.
+    """
+
+    name: str
+    reference: Run  # takes the alias's arguments
+    kernels: tuple[Kernel, ...]  # those of the op's kernels that may serve its problems
+    covers: Callable[[Any], bool]  # problem -> whether it goes by this name
+    private_features: Callable[[Any], list[str]]  # in place of `Problem.private_features`
+    arguments: Callable[..., tuple[Any, ...]]  # from the op's arguments to the alias's
+
+
+@dataclass(frozen=True, eq=False)
 class Op:
     """An operation: what it means, how to check it, and the kernels that offer it, best first."""
 
@@ -121,6 +137,11 @@ class Op:
     residual: Residual | None = None
     # Inputs for `eightfold tune`, where the trial's edge cases would not time like a real step.
     typical_inputs: Callable[[Any, int, bool, Draw], tuple[Any, ...]] | None = None
+    alias: Alias | None = None
+
+    def named_for(self, problem: Problem) -> "Op | Alias":
+        """The op as users know it for this problem."""
+        return self.alias if self.alias and self.alias.covers(problem) else self
 
 
 def no_objections(problem: Problem, device: Device) -> list[str]:

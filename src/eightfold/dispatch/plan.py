@@ -36,6 +36,11 @@ class Binding:
     run: Run = field(init=False)
 
     @property
+    def op_name(self) -> str:
+        """The name by which users know the op for this problem."""
+        return self.op.named_for(self.problem).name
+
+    @property
     def is_last_resort(self) -> bool:
         return self.kernel.name in (REFERENCE, UNFUSED)
 
@@ -77,7 +82,7 @@ class Plan:
         self._turned_off = unfused
         self._tuned = TunedTable() if tuned else None
         self._verdicts: dict[tuple[Op, str, Problem], Verdict] = {}
-        self._banned: dict[tuple[Op, str], str] = {}
+        self._banned: dict[tuple[str, str], str] = {}  # (op name, kernel label) -> reason
         self._forget_choices()
 
     def __iter__(self) -> Iterator[Binding]:
@@ -128,7 +133,7 @@ class Plan:
 
     def is_user_kernel(self, choice: Binding) -> bool:
         """Whether the user forced or registered this kernel."""
-        return choice.kernel.third_party or self.forced.get(choice.op.name) == choice.kernel.name
+        return choice.kernel.third_party or self.forced.get(choice.op_name) == choice.kernel.name
 
     def has_kernel(self, fusion: Binding) -> bool:
         """A fusion's last resort is its stages. Its reference serves only if it is forced."""
@@ -154,7 +159,7 @@ class Plan:
     def ban(self, binding: Binding, reason: str) -> None:
         """Sets a kernel aside for its whole op. It takes effect when the plan is settled again."""
         self._refuse_if_forced(binding, reason)
-        self._banned[binding.op, binding.kernel.label] = reason
+        self._banned[binding.op_name, binding.kernel.label] = reason
 
     @contextmanager
     def wrapped(self, wrapper: Callable[..., Any]) -> Iterator[None]:
@@ -178,13 +183,14 @@ class Plan:
         return not binding.is_last_resort and binding.verdict is None and trials.applies_to(binding.kernel)
 
     def _first_without_objections(self, op: Op, problem: Problem) -> Binding:
-        forced = self.forced.get(op.name)
+        named = op.named_for(problem)
+        forced = self.forced.get(named.name)
         if forced == REFERENCE:
             return Binding(op, problem, _reference_of(op), {})
         is_turned_off = op.name in self._turned_off
         set_aside: dict[str, list[str]] = {}
         failed = []
-        for kernel in sorted(candidates(op), key=lambda kernel: kernel.name != forced):
+        for kernel in sorted(candidates(named), key=lambda kernel: kernel.name != forced):
             verdict, fault = self._record_of(op, kernel, problem)
             if objections := kernel.objections(problem, self.device):
                 set_aside[kernel.name] = objections
@@ -201,7 +207,8 @@ class Plan:
     def _record_of(self, op: Op, kernel: Kernel, problem: Problem) -> tuple[Verdict | None, str | None]:
         """The kernel's verdict, and the fault or ban that rules it out, if any."""
         verdict = self._verdicts.get((op, kernel.label, problem))
-        ban = self._banned.get((op, kernel.name)) or self._banned.get((op, kernel.label))
+        op_name = op.named_for(problem).name
+        ban = self._banned.get((op_name, kernel.name)) or self._banned.get((op_name, kernel.label))
         return verdict, ban or (verdict.fault if verdict else None)
 
     def _retuned(self, rule: Binding) -> Binding:
@@ -226,7 +233,7 @@ class Plan:
         for binding, verdict in results:
             self._verdicts[binding.op, binding.kernel.label, binding.problem] = verdict
             if verdict.fault:
-                failures.setdefault((binding.op.name, binding.kernel.label), []).append((binding, verdict))
+                failures.setdefault((binding.op_name, binding.kernel.label), []).append((binding, verdict))
         for (op, kernel), failed in failures.items():
             binding, verdict = max(failed, key=lambda failure: failure[1].whole_op)
             reason = f"{verdict.fault} (log: {verdict.log})" if verdict.log else str(verdict.fault)
@@ -237,16 +244,16 @@ class Plan:
             notice(f"The {op} kernel {kernel!r} is set aside for {extent}: {reason}")
 
     def _refuse_if_forced(self, binding: Binding, reason: str) -> None:
-        if self.forced.get(binding.op.name) == binding.kernel.name:
+        if self.forced.get(binding.op_name) == binding.kernel.name:
             raise EightfoldError(
-                f"The forced {binding.op.name} kernel {binding.kernel.name!r} failed on "
+                f"The forced {binding.op_name} kernel {binding.kernel.name!r} failed on "
                 f"{binding.problem.describe()}: {reason}. Without --kernel, the next one would serve."
             )
 
     def _require_forced(self) -> None:
         """A forced kernel may decline some problems, as an FP8 kernel declines a 16-bit head, but not all."""
         for op, name in self.forced.items():
-            bindings = [binding for binding in self if binding.op.name == op]
+            bindings = [binding for binding in self if binding.op_name == op]
             declined = [binding.set_aside[name] for binding in bindings if binding.kernel.name != name]
             if declined and len(declined) == len(bindings):
                 raise EightfoldError(
@@ -271,7 +278,7 @@ class Plan:
             tuned = binding.kernel.label if binding.tuned else None
             set_aside = binding.set_aside if verbose else self._unexpected_reasons(binding)
             return Row(
-                binding.op.name, shape, "", binding.kernel.name, check, set_aside, tuned, binding.failed
+                binding.op_name, shape, "", binding.kernel.name, check, set_aside, tuned, binding.failed
             )
 
         ordered = sorted(self, key=lambda binding: (*outcome(binding)[:2], binding.problem.tokens.low))
@@ -280,13 +287,14 @@ class Plan:
             yield row._replace(tokens=str(Bucket(buckets[0].low, buckets[-1].high)))
 
     def _unexpected_reasons(self, binding: Binding) -> dict[str, list[str]]:
-        registered = [kernel.name for kernel in candidates(binding.op) if kernel.third_party]
-        shown = {*binding.failed, *registered, self.forced.get(binding.op.name)}
+        named = binding.op.named_for(binding.problem)
+        registered = [kernel.name for kernel in candidates(named) if kernel.third_party]
+        shown = {*binding.failed, *registered, self.forced.get(binding.op_name)}
         return {name: reasons for name, reasons in binding.set_aside.items() if name in shown}
 
     def failures(self) -> list[str]:
         """The kernels that failed a trial or the canary, each as "KERNEL for OP"."""
-        return sorted({f"{name} for {binding.op.name}" for binding in self for name in binding.failed})
+        return sorted({f"{name} for {binding.op_name}" for binding in self for name in binding.failed})
 
     def table(self, *, verbose: bool = False) -> str:
         """What serves and what failed. With `verbose`, also why each other kernel was set aside."""

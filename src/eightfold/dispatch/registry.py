@@ -5,31 +5,38 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
 from importlib import metadata
+from operator import methodcaller
 from typing import Any
 
 from torch import Tensor
 
 from eightfold.console import notice
 from eightfold.dispatch.hardware.device import Device
-from eightfold.dispatch.op import Kernel, Op, Problem, Run
+from eightfold.dispatch.op import Alias, Kernel, Op, Problem, Run
 from eightfold.dispatch.trial.compare import map_tensors
 from eightfold.errors import summarize
 
 Objections = Callable[[Any, Device], Any]
+PrivateFeatures = Callable[[Any], list[str]]
 
 _registered: dict[str, dict[str, Kernel]] = {}
 entry_point_packages: set[str] = set()
 _entry_points_seen = False
 
 
-def register(op: Op, name: str, run: Run, objections: Objections | None) -> None:
+def register(op: Op | Alias, name: str, run: Run, objections: Objections | None) -> None:
     """A second kernel of the same name replaces the first, as when a notebook's cell is run again."""
     _load_entry_points()
-    kernel = Kernel(name, partial(_collect_objections, objections), partial(_build, run), third_party=True)
+    private_features: PrivateFeatures = methodcaller("private_features")
+    if isinstance(op, Alias):
+        run = partial(_with_arguments, op.arguments, run)
+        private_features = op.private_features
+    collect = partial(_collect_objections, private_features, objections)
+    kernel = Kernel(name, collect, partial(_build, run), third_party=True)
     _registered.setdefault(op.name, {})[name] = kernel
 
 
-def candidates(op: Op) -> tuple[Kernel, ...]:
+def candidates(op: Op | Alias) -> tuple[Kernel, ...]:
     """Registered kernels in registration order, then the built-in ones whose names they did not take."""
     _load_entry_points()
     registered = _registered.get(op.name, {})
@@ -60,8 +67,14 @@ def _load_entry_points() -> None:
             notice(f"The kernels of entry point {entry.name!r} are left out: {summarize(error)}")
 
 
-def _collect_objections(objections: Objections | None, problem: Problem, device: Device) -> list[str]:
-    if features := problem.private_features():
+def _with_arguments(convert: Callable[..., tuple[Any, ...]], run: Run, *arguments: Any) -> Any:
+    return run(*convert(*arguments))
+
+
+def _collect_objections(
+    private_features: PrivateFeatures, objections: Objections | None, problem: Problem, device: Device
+) -> list[str]:
+    if features := private_features(problem):
         return [f"only built-in kernels are offered {' and '.join(features)}"]
     try:
         reasons = objections(problem, device) if objections else None

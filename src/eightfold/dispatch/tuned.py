@@ -85,5 +85,5 @@ def _key(device: Device, op: Op, problem: Problem) -> str:
             shape[field.name] = value
     card = device.name, device.sm_count, device.arch, device.host_arch
     return hashlib.sha256(
-        json.dumps([card, op.name, shape], sort_keys=True, default=str).encode()
+        json.dumps([card, op.named_for(problem).name, shape], sort_keys=True, default=str).encode()
     ).hexdigest()

@@ -109,7 +109,7 @@ class Trials:
 
         def ask(worker: TrialProcess, action: Action, job: Job) -> Verdict:
             # The label includes the tiling: a crash of one tiling says nothing about the others.
-            kernel_id = job.op.name, job.kernel.label
+            kernel_id = job.op.named_for(job.problem).name, job.kernel.label
             verdict = crashed.get(kernel_id) or self._ask(worker, action, job)
             if verdict.whole_op:
                 crashed[kernel_id] = verdict

@@ -146,7 +146,7 @@ def _build_runner_until_canary_passes(
             reason = str(found)
         if culprit is not None:
             plan.ban(culprit, f"canary: {reason}")
-            notice(f"The canary set the {culprit.op.name} kernel {culprit.kernel.label!r} aside. It {reason}")
+            notice(f"The canary set the {culprit.op_name} kernel {culprit.kernel.label!r} aside. It {reason}")
         elif graph_tokens:
             allow_graphs = False
             notice(f"Running without CUDA graphs: the canary found that the model {reason}.")
@@ -207,7 +207,7 @@ def _capturable_tokens(plan: Plan, model: Decoder, limits: Limits) -> int:
     if not blockers:
         return limits.tokens
     tokens = min(binding.problem.tokens.low for binding in blockers) - 1
-    names = sorted({f"{binding.op.name} ({binding.kernel.name})" for binding in blockers})
+    names = sorted({f"{binding.op_name} ({binding.kernel.name})" for binding in blockers})
     steps = f" steps of more than {tokens} tokens" if tokens else ""
     notice(f"Running{steps} without CUDA graphs, which cannot capture {', '.join(names)}.")
     return tokens

@@ -70,4 +70,4 @@ class Findings:
 
 
 def _kernel_of(binding: Binding) -> list[str]:
-    return [binding.op.name, binding.kernel.label]
+    return [binding.op_name, binding.kernel.label]
