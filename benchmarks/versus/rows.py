@@ -16,7 +16,8 @@ from eightfold.dispatch import Binding, Device, Draw, Plan
 from eightfold.dispatch.trial.compare import mismatch
 from eightfold.kernels.attention.op import ATTENTION, AttentionProblem, inputs_for
 from eightfold.kernels.common.fp8 import GROUP, Quantized, quantize
-from eightfold.kernels.gemm.op import LINEAR, LinearProblem, bucket_of, draw_weight, linear
+from eightfold.kernels.gemm.op import LINEAR, LinearProblem, bucket_of, linear
+from eightfold.kernels.gemm.weight import WeightFormat
 from eightfold.kernels.rowwise.op import QUANTIZE, QuantizeProblem
 
 _BLOCK = 128, 128
@@ -74,9 +75,9 @@ class GemmRow:
 
     def operands(self, device: Device, m: int) -> Gemm:
         draw = Draw(0, device.torch)
-        weight, scale = draw_weight(self.n, self.k, _BLOCK, _half(device), draw)
+        weight = WeightFormat(_BLOCK).draw(self.n, self.k, _half(device), draw)
         x = draw.normal(m, self.k).to(_half(device))
-        return Gemm(x, quantize(x, (1, GROUP)), weight, scale)
+        return Gemm(x, quantize(x, (1, GROUP)), weight.values, weight.scale)
 
     def entrants(self, plan: Plan) -> Iterator[Entrant]:
         device = plan.device

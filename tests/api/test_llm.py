@@ -198,7 +198,7 @@ def test_parameters_changed_after_construction_are_checked(llm):
         ({"dtype": "int8"}, "dtype must be one of"),
         ({"device": "tpu"}, "Unknown device"),
         ({"device": "cuda:99"}, "cuda:99"),
-        ({"quantization": "awq"}, "'awq' is not supported"),
+        ({"quantization": "gguf"}, "'gguf' is not supported"),
         ({"quantization": "quark"}, "the checkpoint is fp8"),
         ({"gpu_memory_utilization": 90}, "gpu_memory_utilization"),
         ({"max_num_seqs": 0}, "max_num_seqs"),

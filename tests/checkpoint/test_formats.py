@@ -5,7 +5,8 @@ import json
 import pytest
 import torch
 
-from eightfold.checkpoint.weight import LazyWeight, Weight, fuse
+from eightfold.checkpoint.shard import Shard
+from eightfold.checkpoint.weight import fp8_shard, fuse
 from eightfold.kernels.common.fp8 import dequantize
 from tests.support.engines import generate, greedy, on_cpu, prompt_table, random_tokens
 from tests.support.tiny import FORMATS, encode_blocks, write_tiny
@@ -142,11 +143,13 @@ def test_fusing_refines_the_grid_and_changes_no_value(parts, block):
     for index, (n, own) in enumerate(parts):
         values = torch.randn(n, 200, generator=torch.Generator().manual_seed(index)) * (index + 0.7)
         codes, scale, values = encode_blocks(values, own)
-        lazy.append(LazyWeight(n, 200, (own[0] or n, own[1] or 200), lambda c=codes, s=scale: Weight(c, s)))
+        lazy.append(
+            fp8_shard(Shard.of(n, 200), (own[0] or n, own[1] or 200), lambda c=codes, s=scale: (c, s))
+        )
         decoded.append(values)
     fused = fuse(lazy)
-    assert fused.block == block
-    assert torch.equal(dequantize(*fused.read(), block), torch.cat(decoded))
+    assert fused.format.block == block
+    assert torch.equal(fused.read().decode(), torch.cat(decoded))
 
 
 @pytest.mark.parametrize("hub_spelling", [False, True])

@@ -1,110 +1,215 @@
-"""bitsandbytes' 4-bit checkpoints."""
+"""INT4, AWQ, GPTQ, NVFP4 and MXFP4 checkpoints, from the tests' own writers."""
 
 import json
-import shutil
-from dataclasses import replace
+from copy import deepcopy
 
 import pytest
 import torch
 
 from eightfold import EightfoldError
 from eightfold.config.engine_options import EngineOptions
-from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.engine.startup.model_spec import read_spec
 from tests.support.engines import logprob_errors, on_cpu, on_kernels, random_tokens, typical
 from tests.support.internals import model_of
-from tests.support.tiny import FOUR_BIT, write_tiny
+from tests.support.packed import PACKED
+from tests.support.previews import H100, of_the_engine, of_the_preview, without_weights
+from tests.support.tiny import FORMATS, FOUR_BIT, write_tiny
 
-DOWN = "model.layers.0.mlp.down_proj.weight"
-STATE = f"{DOWN}.quant_state.bitsandbytes__nf4"
+DOWN = "model.layers.0.mlp.down_proj"
 PROMPTS = [{"prompt_token_ids": random_tokens(9)}]
+SMALL = {"hidden_size": 128, "intermediate_size": 96, "num_attention_heads": 2, "num_hidden_layers": 1}
 
 
-@pytest.fixture(scope="module")
-def nf4(tmp_path_factory):
-    return write_tiny(tmp_path_factory.mktemp("nf4"), "qwen3", "nf4", num_hidden_layers=1)
+def small(folder, fmt, family="llama", **changes):
+    return write_tiny(folder, family, fmt, **SMALL | changes)
+
+
+def assert_right(tiny, **options):
+    assert logprob_errors(on_cpu(tiny.folder, **options), tiny, PROMPTS, 2).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("fmt", PACKED)
+def test_against_transformers(fmt, tmp_path):
+    """A width of 96 ends in a short group. The LM head is quantized, and k is not."""
+    assert_right(small(tmp_path, fmt, "qwen2", keep=("k_proj",)))
 
 
 @pytest.mark.parametrize(
     ("family", "fmt", "changes"),
     [
-        ("qwen3", "nf4", {"keep": ("k_proj",), "shards": 2}),
-        ("qwen2", "fp4-single", {"intermediate_size": 41}),  # a byte holds codes of two rows
-        ("qwen3_moe", "nf4-single-bf16-storage", {"keep": ("experts.2.up_proj",)}),
-        ("deepseek_v3", "fp4", {"num_hidden_layers": 2}),
+        ("mixtral", "awq", {}),
+        ("qwen3_moe", "gptq-v2-act-order", {}),
+        ("qwen3_moe", "gptq-own-orders", {}),
+        ("qwen3_moe", "nvfp4", {"keep": ("experts.2.up_proj",), "moe_intermediate_size": 48}),
+        ("deepseek_v3", "w4a16-act-order", {"num_hidden_layers": 2, "num_attention_heads": 4}),
+        ("llama", "gptq", {"tie_word_embeddings": False, "keep": ()}),
     ],
 )
-def test_against_transformers(family, fmt, changes, tmp_path):
-    tiny = write_tiny(tmp_path, family, fmt, **{"num_hidden_layers": 1} | changes)
-    llm = on_cpu(tiny.folder, quantization="bitsandbytes", load_format="bitsandbytes")
-    assert logprob_errors(llm, tiny, PROMPTS, 2).abs().max() < 1e-3
+def test_experts_and_latents(family, fmt, changes, tmp_path):
+    assert_right(small(tmp_path, fmt, family, **changes))
 
 
-def test_weights_stay_in_4_bits_on_the_kernels(tmp_path, device):
-    sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1, "moe_intermediate_size": 64}
-    tiny = write_tiny(tmp_path, "qwen3_moe", "nf4", keep=("v_proj", "lm_head"), **sizes)
+@pytest.mark.parametrize("fmt", ["gptq-v2-act-order", "modelopt-nvfp4"])
+def test_weights_stay_in_4_bits_on_the_kernels(fmt, tmp_path, device):
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 64}
+    tiny = small(tmp_path, fmt, "qwen3_moe", keep=("v_proj", "lm_head"), **sizes)
     llm = on_kernels(tiny.folder, device, dtype="float16", max_num_batched_tokens=16)
     assert typical(logprob_errors(llm, tiny, PROMPTS, 2)) < 5e-3
-    kernels = {binding.kernel.name for binding in llm.plan if binding.op.name.endswith("linear_4bit")}
-    assert kernels == {"cuda_w4a16" if device.vendor == "nvidia" else "triton_w4a16"}
-    assert model_of(llm).blocks[0].ffn.down.weight.nbytes == 6 * 64 * 64 // 2
+    assert model_of(llm).blocks[0].ffn.down.weight.values.nbytes == 6 * 64 * 64 // 2
+    assert not any(binding.kernel.name == "reference" for binding in llm.plan)
 
 
-def test_the_config_alone_gives_the_size(real_configs):
-    def size(**changes):
-        overrides = {"quantization_config": FOUR_BIT["nf4"].config | changes}
-        options = EngineOptions(model=real_configs / "qwen3-8b", hf_overrides=overrides, dtype="half")
-        return read_spec(options, absent_device("t4")).with_dummy_weights().size
+def test_one_checkpoint_may_mix_formats(tmp_path, monkeypatch):
+    """Nothing but the tensors tells the three 4-bit formats apart here."""
+    by_module = {
+        "q_proj": "nvfp4",
+        "up_proj": "mxfp4",
+        "gate_proj": "w4a16",
+        "down_proj": "w4a16-zero-points",
+    }
 
-    mlp = 3 * 4096 * 12288
-    assert size() == pytest.approx(2 * 2 * 151_936 * 4096 + 36 * (mlp + 4096 * 10_240) * 4.5 / 8, rel=1e-3)
-    assert size(llm_int8_skip_modules=["model.layers.1.mlp", "gate"]) - size() == mlp * (2 - 4.5 / 8)
+    class Mixed:
+        side_file, kv_scales = False, ()
+        groups = [PACKED[fmt].config["config_groups"]["group_0"] for fmt in by_module.values()]  # noqa: RUF012
+        config = FORMATS["ct-block"].config | {
+            "format": "mixed-precision",
+            "config_groups": dict(enumerate(groups)),
+        }
+
+        def encode(self, name, weight):
+            return PACKED[by_module.get(name.split(".")[-2], "w4a16")].encode(name, weight)
+
+    monkeypatch.setitem(FOUR_BIT, "mixed", Mixed())
+    assert_right(small(tmp_path, "mixed"))
 
 
-def test_dummy_weights_are_finite(nf4):
-    assert logprob_errors(on_cpu(nf4.folder, load_format="dummy"), nf4, PROMPTS, 1).abs().max() < 20
+def test_gptqs_dynamic_settings_apply_by_module(tmp_path, monkeypatch):
+    dynamic = {"-:.*k_proj": {}, r"+:.*\.mlp\.": {"group_size": 32, "sym": False, "desc_act": True}}
 
+    class Dynamic:
+        side_file, kv_scales = False, ()
+        config = PACKED["gptq-symmetric"].config | {"dynamic": dynamic}
 
-def with_state(**changes):
-    def edit(tensors):
-        state = json.loads(bytes(tensors[STATE].tolist())) | changes
-        tensors[STATE] = torch.tensor([*json.dumps(state).encode()]).byte()
+        def encode(self, name, weight):
+            own = type(PACKED["gptq"])("gptq", 32, shuffled_by="input")
+            return (own if ".mlp." in name else PACKED["gptq-symmetric"]).encode(name, weight)
 
-    return edit
-
-
-@pytest.mark.parametrize(
-    ("edit", "message"),
-    [
-        (lambda t: t.pop(STATE), "bitsandbytes__nf4' is missing"),
-        (lambda t: t.pop(f"{DOWN}.absmax"), "absmax' is missing"),
-        (lambda t: t[STATE][:1].fill_(0x80), "not a JSON object"),
-        (lambda t: t.update({DOWN: t[DOWN][1:].clone()}), "31487 bytes"),
-        (lambda t: t[f"{DOWN}.nested_absmax"].fill_(torch.inf), "scales of .* are not finite"),
-        (lambda t: t[f"{DOWN}.quant_map"].fill_(torch.nan), "quant_map' is not finite"),
-        (with_state(shape=[328, 192]), r"config implies \[192, 328\]"),
-        (with_state(blocksize=0), "blocksize 0"),
-        (with_state(blocksize=128), r"absmax' has shape \[984\]"),
-        (with_state(nested_offset=None), "no nested_offset"),
-    ],
-)
-def test_damage_is_named(edit, message, nf4, tmp_path):
-    copy = replace(nf4, folder=shutil.copytree(nf4.folder, tmp_path / "copy"))
-    copy.edit_tensors(edit)
-    with pytest.raises(EightfoldError, match=message):
-        on_cpu(copy.folder)
+    monkeypatch.setitem(FOUR_BIT, "dynamic", Dynamic())
+    tiny = small(tmp_path / "model", "dynamic", keep=("k_proj", "lm_head"))
+    assert_right(tiny)
+    assert of_the_preview(without_weights(tiny.folder, tmp_path / "config")) == of_the_engine(tiny.folder)
 
 
 @pytest.mark.parametrize(
-    ("config", "quantization", "message"),
+    ("fmt", "file", "config"),
     [
-        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, None, r"8-bit \(load_in_8bit\)"),
-        ({"load_in_4bit": True, "bnb_4bit_quant_type": "int4"}, None, "bnb_4bit_quant_type 'int4'"),
-        ({}, "fp8", "checkpoint is 4-bit"),
-        (None, "bitsandbytes", "Quantizing to bitsandbytes at load is not supported"),
+        ("awq", "quant_config.json", {"w_bit": 4, "q_group_size": 64, "zero_point": True}),
+        ("gptq", "quantize_config.json", {"bits": 4, "group_size": 128, "sym": False}),
     ],
 )
-def test_what_is_lacking_is_refused(config, quantization, message, nf4):
-    overrides = None if config == {} else {"quantization_config": config}
+def test_older_checkpoints_keep_their_settings_in_a_side_file(fmt, file, config, tmp_path):
+    tiny = small(tmp_path, fmt)
+    (tmp_path / file).write_text(json.dumps(config))
+    assert_right(tiny, hf_overrides={"quantization_config": None}, quantization=f"{fmt}_marlin")
+
+
+def test_a_shuffled_group_index_counts_whatever_the_config_says(tmp_path):
+    tiny = small(tmp_path, "gptq-v2-act-order")
+    config = PACKED["gptq-v2-act-order"].config | {"desc_act": False}
+    assert_right(tiny, hf_overrides={"quantization_config": config})
+
+
+@pytest.mark.parametrize(("fmt", "bits"), [("nvfp4", 4.5), ("mxfp4", 4.25), ("gptq", 4 + 24 / 128)])
+def test_scales_keep_their_own_size(fmt, bits, real_configs):
+    options = EngineOptions(
+        model=real_configs / "qwen3-8b", hf_overrides={"quantization_config": PACKED[fmt].config}
+    )
+    size = read_spec(options, H100).with_dummy_weights().size
+    projections = 36 * 4096 * (3 * 12288 + 10_240)
+    assert 8 * (size - 2 * 2 * 151_936 * 4096) / projections == pytest.approx(bits, abs=0.01)
+
+
+@pytest.mark.parametrize("fmt", ["w4a16", "gptq-v2-act-order", "nvfp4", "mxfp4"])
+def test_dummy_weights_keep_the_size_of_activations(fmt, tmp_path):
+    tiny = small(tmp_path, fmt)
+    weight = model_of(on_cpu(tiny.folder, load_format="dummy")).blocks[0].ffn.down.weights[0].values
+    assert 0.7 < weight.std() * 96**0.5 < 1.5
+    assert weight.mean().abs() < 0.05 * weight.std()
+
+
+def filled(suffix, value):
+    return lambda tensors: tensors[f"{DOWN}.{suffix}"].view(-1)[-1:].fill_(value)
+
+
+def dropped(suffix):
+    return lambda tensors: tensors.pop(f"{DOWN}.{suffix}")
+
+
+def shortened(suffix):
+    return lambda tensors: tensors.update({f"{DOWN}.{suffix}": tensors[f"{DOWN}.{suffix}"][1:].clone()})
+
+
+def added(suffix, tensor):
+    return lambda tensors: tensors.update({f"{DOWN}.{suffix}": tensor})
+
+
+@pytest.mark.parametrize(
+    ("fmt", "edit", "message"),
+    [
+        ("awq", dropped("qweight"), "down_proj.qweight' is missing"),
+        ("awq", dropped("qzeros"), "down_proj.qzeros' is missing"),
+        ("awq", dropped("scales"), "down_proj.scales' is missing"),
+        ("awq", shortened("scales"), r"scales' has shape \[1, 128\], but the config implies \[2, 128\]"),
+        ("awq", filled("scales", torch.inf), "down_proj.scales' is not finite"),
+        ("gptq-symmetric", filled("qzeros", 0), "qzeros' holds zero points other than 8"),
+        ("gptq", filled("g_idx", 1), "g_idx' should hold groups from 0 to 0"),
+        ("w4a16-act-order", dropped("weight_g_idx"), "weight_g_idx' is missing"),
+        ("w4a16-zero-points", dropped("weight_zero_point"), "weight_zero_point' is missing"),
+        ("w4a16", shortened("weight_packed"), r"weight_packed' has shape \[127, 12\]"),
+        ("nvfp4", filled("weight_global_scale", 0), "weight_global_scale' is 0.0"),
+        ("nvfp4", filled("weight_scale", torch.nan), "down_proj.weight_scale' is not finite"),
+        (
+            "nvfp4",
+            added("input_global_scale", torch.tensor([torch.nan])),
+            "input_global_scale' is not finite",
+        ),
+        ("mxfp4", filled("weight_scale", 255), "down_proj.weight_scale' is not finite"),
+        ("modelopt-nvfp4", dropped("weight_scale_2"), "weight_scale_2' is missing"),
+        ("modelopt-nvfp4", added("weight_scale_2", torch.ones(2)), "should be a single scale"),
+        ("modelopt-nvfp4", added("pre_quant_scale", torch.ones(96)), "does not use: .*pre_quant_scale"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_damage_is_named(fmt, edit, message, tmp_path):
+    tiny = small(tmp_path, fmt)
+    tiny.edit_tensors(edit)
     with pytest.raises(EightfoldError, match=message):
-        on_cpu(nf4.folder, hf_overrides=overrides, quantization=quantization)
+        on_cpu(tiny.folder)
+
+
+@pytest.mark.parametrize(
+    ("fmt", "changes", "message"),
+    [
+        ("awq", {"version": "gemv_fast"}, "version 'gemv_fast'"),
+        ("awq", {"group_size": 0}, "group_size"),
+        ("gptq", {"bits": 8}, "bits 8"),
+        ("gptq", {"checkpoint_format": "marlin"}, "checkpoint_format 'marlin'"),
+        ("gptq", {"pack_dtype": "int16"}, "pack_dtype 'int16'"),
+        ("gptq", {"dynamic": {".*o_proj": {"bits": 3}}}, "bits 3"),
+        ("gptq", {"dynamic": ["o_proj"]}, "malformed"),
+        ("modelopt-nvfp4", {"quant_algo": "NVFP4_AWQ"}, "quant_algo 'NVFP4_AWQ'"),
+        ("modelopt-nvfp4", {"group_size": 32}, "group_size 32"),
+        ("w4a16", {"format": "marlin-24"}, "format 'marlin-24'"),
+    ],
+)
+def test_variants_that_are_lacking_are_refused_by_name(fmt, changes, message, tiny):
+    with pytest.raises(EightfoldError, match=message):
+        on_cpu(tiny.folder, hf_overrides={"quantization_config": deepcopy(PACKED[fmt].config) | changes})
+
+
+@pytest.mark.parametrize(
+    ("asked", "message"), [("fp8", "checkpoint is 4-bit awq"), ("gptq_marlin", "checkpoint is awq")]
+)
+def test_the_quantization_option_must_fit(asked, message, tmp_path):
+    with pytest.raises(EightfoldError, match=message):
+        on_cpu(small(tmp_path, "awq").folder, quantization=asked)

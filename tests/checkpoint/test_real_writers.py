@@ -1,4 +1,4 @@
-"""Checkpoints written by real quantizers, if EIGHTFOLD_TEST_CHECKPOINTS names a folder of them.
+"""Checkpoints written by real quantizers, if EIGHTFOLD_TEST_CHECKPOINTS or _FOUR_BIT names a folder of them.
 
 Each NAME/ is a checkpoint, and expected/NAME.safetensors holds `input_ids` and their float32 `logits`.
 """
@@ -11,13 +11,14 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.support.engines import assert_expected, on_cpu, on_kernels
+from tests.support.forking import forked_ranks
 from tests.support.previews import of_the_engine, of_the_preview, without_weights
 
 
 def checkpoints():
-    root = os.environ.get("EIGHTFOLD_TEST_CHECKPOINTS")
-    for path in sorted(Path(root).glob("*/config.json")) if root else ():
-        yield pytest.param(path.parent, id=path.parent.name)
+    for root in filter(None, map(os.getenv, ("EIGHTFOLD_TEST_CHECKPOINTS", "EIGHTFOLD_TEST_FOUR_BIT"))):
+        for path in sorted(Path(root).glob("*/config.json")):
+            yield pytest.param(path.parent, id=path.parent.name)
 
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("folder", list(checkpoints()))]
@@ -26,6 +27,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.parametrize("folder", list(checkpoin
 @pytest.mark.parametrize("step", [2048, 13, 1], ids=["one prefill", "in chunks", "token by token"])
 def test_on_the_cpu(folder, step):
     assert_expected(on_cpu(folder, max_num_batched_tokens=step), folder)
+
+
+def test_on_two_ranks(folder):
+    with forked_ranks(), on_cpu(folder, tensor_parallel_size=2) as llm:
+        assert_expected(llm, folder)
 
 
 def test_on_the_gpu(folder, gpu):

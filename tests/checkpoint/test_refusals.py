@@ -82,8 +82,8 @@ INT8 = {"g": {"weights": {"num_bits": 8, "type": "int", "strategy": "channel"}}}
     [
         ({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}, "GPT2LMHeadModel"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "'awq'"),
-        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "NVFP4"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "'hqq'"),
+        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "W8A8_SQ"}}, "W8A8_SQ"),
         (
             {"quantization_config": {"quant_method": "fp8", "weight_block_size": [0, 128]}},
             "weight_block_size",

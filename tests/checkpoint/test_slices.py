@@ -5,9 +5,9 @@ import torch
 
 from eightfold.checkpoint.dummy import DummyWeights
 from eightfold.checkpoint.formats import Scheme, read_scheme
-from eightfold.checkpoint.source import _dequantized
 from eightfold.checkpoint.stored import StoredWeights
 from eightfold.checkpoint.tensors import TensorFiles
+from eightfold.checkpoint.weight import dequantized
 from eightfold.dispatch.hardware.device import INTERPRETER
 from eightfold.parallel import Group
 from tests.support.tiny import FORMATS, FOUR_BIT, write_tiny
@@ -25,14 +25,16 @@ def source_of(folder, fmt, at_load=False):
 
 
 def values(lazy):
-    held = [part for part in lazy.read() if part is not None]
+    held = [part for part in lazy.read()[1:] if part is not None]
     assert all(part.is_contiguous() for part in held)
     assert sum(part.untyped_storage().nbytes() for part in held) == lazy.size(torch.float32)
-    return _dequantized(lazy, torch.float32).read().values
+    return dequantized(lazy, torch.float32).read().values
 
 
 @pytest.mark.parametrize("stored", [True, False], ids=["stored", "dummy"])
-@pytest.mark.parametrize("fmt", [None, "at load", "block", "autofp8", "fbgemm", "nf4"])
+@pytest.mark.parametrize(
+    "fmt", [None, "at load", "block", "autofp8", "fbgemm", "nf4", "awq", "gptq", "w4a16-act-order"]
+)
 def test_rows_and_columns(fmt, stored, tmp_path, monkeypatch):
     monkeypatch.setattr("eightfold.checkpoint.dummy._DRAWN_AT_ONCE", 50 * 328)
     at_load, fmt = fmt == "at load", None if fmt == "at load" else fmt
@@ -45,10 +47,12 @@ def test_rows_and_columns(fmt, stored, tmp_path, monkeypatch):
         by_columns = [source.linear(DOWN, 192, 328, columns=group.share(328)) for group in groups]
         for axis, shares in enumerate((by_rows, by_columns)):
             assert torch.equal(torch.cat([values(share) for share in shares], axis), whole)
-            assert len({share.block for share in shares}) == 1  # so all ranks bind the same kernels
+            assert (
+                len({(share.k, share.format) for share in shares}) == 1
+            )  # so all ranks bind the same kernels
 
 
-@pytest.mark.parametrize("fmt", ["block", "nf4", "fbgemm"])
+@pytest.mark.parametrize("fmt", ["block", "nf4", "fbgemm", "nvfp4", "mxfp4"])
 def test_experts(fmt, tmp_path):
     tiny = write_tiny(tmp_path, "llama4_text", fmt, num_hidden_layers=1)
     if fmt == "fbgemm":

@@ -111,7 +111,7 @@ def test_an_uneven_split_names_the_smallest_size_that_fits(run, real_configs):
 
 @pytest.mark.parametrize("check", ["--check", ""])
 def test_every_kind_of_blocker_is_found_at_once(run, model, check):
-    edit_config(model, architectures=["MambaForCausalLM"], quantization_config={"quant_method": "awq"})
+    edit_config(model, architectures=["MambaForCausalLM"], quantization_config={"quant_method": "hqq"})
     (model / "tokenizer.json").write_text("{")
     flags = "--max-modle-len 9 --seed x --max-num-seqs 0 --reasoning-parser ling3 --enable-sleep-mode"
     status, _, err = run(f"serve {model} --device cpu --port 0 {flags} {check}")
@@ -125,7 +125,7 @@ def test_every_kind_of_blocker_is_found_at_once(run, model, check):
         "--max-num-seqs",
         "ling3",
         "Mamba",
-        "awq",
+        "hqq",
     ]
     assert all(cause in message for cause, (_, message) in zip(causes, found, strict=False))
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 import triton
 
+from eightfold.checkpoint.formats.scheme import MXFP4, NVFP4, int4
 from eightfold.dispatch import Kernel
 from eightfold.dispatch.hardware.cards import SHARED_MEMORY, absent_device
 from eightfold.dispatch.op import no_objections
@@ -32,13 +33,8 @@ from eightfold.kernels.gates.op import (
     GatedNormProblem,
     GateProblem,
 )
-from eightfold.kernels.gemm.four_bit.coding import TABLES
-from eightfold.kernels.gemm.four_bit.op import (
-    GROUPED_LINEAR_4BIT,
-    LINEAR_4BIT,
-    FourBitProblem,
-    GroupedFourBitProblem,
-)
+from eightfold.kernels.gemm.four_bit.codes import BITSANDBYTES_TABLES
+from eightfold.kernels.gemm.four_bit.gather import GATHER_COLUMNS, GatherProblem
 from eightfold.kernels.gemm.fused import (
     GATED_LINEAR,
     GATED_LINEAR_QUANTIZE,
@@ -173,10 +169,15 @@ def problems(dtype):
     early = replace(grouped, constant_weight=True, early_routes=True)
     yield from ((GROUPED_LINEAR, replace(early, tokens=BUCKETS[index])) for index in (1, 7))
     yield GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[5], block=None)
-    coded = {"block": (1, 64), "table": TABLES["nf4"]}
-    for index in (1, 7):
-        yield LINEAR_4BIT, FourBitProblem(**vars(block) | coded | {"tokens": BUCKETS[index]})
-    yield GROUPED_LINEAR_4BIT, GroupedFourBitProblem(**vars(grouped) | coded | {"tokens": BUCKETS[1]})
+    nf4 = {"block": (1, 64), "table": BITSANDBYTES_TABLES["nf4"]}
+    with_zero_points = vars(int4(128, False, torch.float16))
+    yield LINEAR, replace(block, tokens=BUCKETS[1], **nf4)
+    yield LINEAR, replace(block, tokens=BUCKETS[7], **with_zero_points)
+    yield GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[1], **vars(NVFP4))
+    yield GROUPED_GATED_LINEAR, replace(grouped, tokens=BUCKETS[1], **vars(MXFP4), bias=True)
+    for op in (GATED_LINEAR, NORM_LINEAR, NORM_GATED_LINEAR):
+        yield op, replace(block, tokens=BUCKETS[0], constant_weight=True, **with_zero_points)
+    yield GATHER_COLUMNS, GatherProblem(dtype=dtype, width=2048, k=2304, top_k=8, x_per_token=True)
     for op in (GATED_LINEAR, NORM_LINEAR, NORM_GATED_LINEAR):
         yield op, replace(block, tokens=BUCKETS[0], constant_weight=True)
     yield GATED_LINEAR_QUANTIZE, replace(block, tokens=BUCKETS[7], n=24576)
@@ -208,8 +209,8 @@ def expected_instruction(job):
     wide, fp8 = INSTRUCTIONS[job.device.arch]
     if job.kernel.name == "cuda_sm75":
         return r"mma\.sync.*m16n8k8.*f16"
-    if job.kernel.name == "cuda_w4a16":
-        return r"mma\.sync.*m16n8k8.*f16"
+    if job.kernel.name in ("cuda_w4a16", "stream_w4a16"):
+        return MMA_16 if wide else r"mma\.sync.*m16n8k8.*f16"
     if wide and (job.kernel.name == "triton_w4a16" or "lora" in job.op.name):
         return "mma|mfma"
     if job.kernel.takes_fp8 or job.kernel.name == "stream_w8a16":

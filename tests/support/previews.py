@@ -3,18 +3,23 @@
 import shutil
 from dataclasses import replace
 
+import torch
+
 from eightfold.config.engine_options import EngineOptions
 from eightfold.dispatch import Plan
 from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.engine.startup.model_spec import preview_ranks, read_spec
-from eightfold.kernels.gemm.four_bit.coding import usual_table
+from eightfold.kernels.gemm.four_bit.codes import usual_table
 
 H100 = absent_device("h100")
 
 
 def with_usual_table(problem):
-    """A config names a 4-bit table, but does not tell how its writer rounded it."""
-    return replace(problem, table=usual_table(problem.table)) if hasattr(problem, "table") else problem
+    """A config does not tell how its writer rounded a 4-bit table, or the type of 16-bit scales."""
+    if not getattr(problem, "table", None):
+        return problem
+    scale_dtype = torch.bfloat16 if problem.scale_dtype == torch.float16 else problem.scale_dtype
+    return replace(problem, table=usual_table(problem.table), scale_dtype=scale_dtype)
 
 
 def size_and_problems(model):

@@ -10,6 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from tests.support.packed import PACKED
+
 VOCABULARY = 272
 EOS = 256
 FP8 = torch.float8_e4m3fn
@@ -175,6 +177,7 @@ FOUR_BIT = {
     "nf4-single-bf16-storage": FourBit(nested=False, blocksize=32, storage=torch.bfloat16),
     "fp4": FourBit("fp4", blocksize=128, storage=torch.float32),
     "fp4-single": FourBit("fp4", nested=False, blocksize=4096),
+    **PACKED,
 }
 
 
@@ -370,6 +373,7 @@ def write_tiny(folder, family="llama", fmt=None, *, keep=("lm_head",), shards=1,
         quantized = form and (is_projection(module) or module == "lm_head") and not module.endswith(keep)
         if quantized and fmt in FOUR_BIT:
             stored, values = form.encode(name, values)
+            del tensors[name]
             tensors |= stored
         elif quantized:
             tensors[name], scale, values = encode_blocks(values, form.block, form.scale_dtype)

@@ -24,7 +24,6 @@ from eightfold.dispatch.trial.run import Job
 from eightfold.dispatch.trial.verdicts import Timed
 from eightfold.dispatch.tuned import Outcome, TunedTable, choices
 from eightfold.errors import EightfoldError
-from eightfold.kernels.gemm.four_bit.op import FourBitProblem
 from eightfold.kernels.gemm.op import LinearProblem
 from eightfold.kernels.moe.op import GroupedProblem
 from eightfold.kernels.rowwise.op import QUANTIZE, QuantizeProblem
@@ -56,9 +55,8 @@ def time_on_gpu(token_counts: Sequence[int], job: Job) -> Times:
 
 def _with_cloned_weights(problem: LinearProblem, arguments: tuple[object, ...]) -> list[tuple[object, ...]]:
     """Copies of `arguments` that each have their own weight, enough to keep L2 cold."""
-    columns = problem.k // 2 if isinstance(problem, FourBitProblem) else problem.k
-    element_bytes = 1 if problem.block else problem.dtype.itemsize
-    weight_bytes = problem.matrices * problem.n * columns * element_bytes
+    columns = problem.k // 2 if problem.table else problem.k
+    weight_bytes = problem.matrices * problem.format.size(problem.n, problem.k, problem.dtype)
 
     def clone_if_weight(tensor: Tensor) -> Tensor:
         return tensor.clone() if tensor.shape[-2:] == (problem.n, columns) else tensor
@@ -263,7 +261,7 @@ class Tuner:
 
 def _is_ours_to_tune(binding: Binding, plan: Plan) -> bool:
     """Only GEMMs are tuned. Attention's speed depends on context lengths, which are not in its problem."""
-    chosen_by_user = binding.kernel.third_party or binding.op.name in plan.forced
+    chosen_by_user = binding.kernel.third_party or binding.op_name in plan.forced
     return isinstance(binding.problem, LinearProblem) and not (chosen_by_user or binding.is_last_resort)
 
 

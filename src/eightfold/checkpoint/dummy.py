@@ -2,18 +2,19 @@
 
 import zlib
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from eightfold.checkpoint.formats import Scheme
-from eightfold.checkpoint.four_bit import shard_group_size
+from eightfold.checkpoint.formats.scheme import Quantization
+from eightfold.checkpoint.four_bit import FourBitModule
 from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import AttentionModules, Role, WeightSource
-from eightfold.checkpoint.weight import LazyWeight, Weight
+from eightfold.checkpoint.weight import LazyWeight, fp8_shard, unquantized
 from eightfold.dispatch import Device, Draw
 from eightfold.kernels.common.fp8 import FP8, FP8_MAX, ScaleBlock, cdiv, grid_shape
-from eightfold.kernels.gemm.four_bit.coding import pack
 from eightfold.parallel import ALONE, Group
 
 _DRAWN_AT_ONCE = 2**22  # values
@@ -34,7 +35,7 @@ class DummyWeights(WeightSource):
         group: Group = ALONE,
     ) -> None:
         super().__init__(scheme, device, dtype, quantize_at_load, group)
-        self._seed = seed
+        self._random = _Random(seed, device.torch)
 
     def has(self, name: str, usually: bool = False) -> bool:
         return usually
@@ -63,31 +64,33 @@ class DummyWeights(WeightSource):
             return draw.normal(*size).mul_(std)
 
         def read() -> Tensor:
-            values = self._random_shard(name, shard, dtype, make)
+            values = self._random.shard(name, shard, dtype, make)
             return values if len(shape) > 1 else values.flatten()
 
         return read
 
     def _linear(self, module: str, shard: Shard) -> LazyWeight:
-        return self._random_weight(module, shard, self.scheme.block_of(module, shard.n, shard.k))
+        return self._random_weight(module, shard, self.scheme.quantization_of(module, shard.n, shard.k))
 
     def _lm_head(self, module: str, shard: Shard) -> LazyWeight:
         # It stays in 16 bits, even though configs often leave it off their ignore lists.
-        return self._random_weight(module, shard, block=None)
+        return self._random_weight(module, shard, None)
 
     def _has_fused_experts(self, name: str, input_major: bool) -> bool:
         return input_major and self.scheme.fuses_experts
 
     def _fused_expert(self, name: str, count: int, index: int, shard: Shard, input_major: bool) -> LazyWeight:
-        return self._random_weight(f"{name}.{index}", shard, self.scheme.block_of(name, shard.n, shard.k))
+        return self._random_weight(
+            f"{name}.{index}", shard, self.scheme.quantization_of(name, shard.n, shard.k)
+        )
 
-    def _random_weight(self, module: str, shard: Shard, block: ScaleBlock | None) -> LazyWeight:
-        if block is None:
-            values = self._tensor(module, (shard.n, shard.k), shard, self.dtype)
-            return LazyWeight(*shard.shape, None, lambda: Weight(values(), None))
-        if self.scheme.table:
-            return self._four_bit(module, shard)
-        return self._fp8(module, shard, block)
+    def _random_weight(self, module: str, shard: Shard, quantization: Quantization | None) -> LazyWeight:
+        if quantization is None:
+            return unquantized(*shard.shape, self._tensor(module, (shard.n, shard.k), shard, self.dtype))
+        if quantization.format.table:
+            return _RandomFourBit(self._random, module, shard.n, shard.k, quantization).lazy(shard)
+        assert quantization.format.block is not None
+        return self._fp8(module, shard, quantization.format.block)
 
     def _fp8(self, module: str, shard: Shard, block: ScaleBlock) -> LazyWeight:
         spread = FP8_MAX / 4
@@ -95,43 +98,68 @@ class DummyWeights(WeightSource):
         def make(draw: Draw, *size: int) -> Tensor:
             return draw.normal(*size).mul_(spread).clamp_(-FP8_MAX, FP8_MAX)
 
-        def read() -> Weight:
-            scale = shard.scales(self._scale_grid(module, shard, block), block) / spread
-            return Weight(self._random_shard(module, shard, FP8, make), scale)
+        def read() -> tuple[Tensor, Tensor]:
+            grid = self._random.factors(module, grid_shape(shard.n, shard.k, block)).mul_(shard.k**-0.5)
+            return self._random.shard(module, shard, FP8, make), shard.scales(grid, block) / spread
 
-        return LazyWeight(*shard.shape, shard.scale_block(block), read, self.scheme.weight_only)
+        return fp8_shard(shard, block, read, self.scheme.weight_only)
 
-    def _four_bit(self, module: str, shard: Shard) -> LazyWeight:
-        block = self.scheme.blocks[0]
-        shard_block = (1, shard_group_size(shard, block[1]))
 
-        def make(draw: Draw, *size: int) -> Tensor:
-            return draw.uniform(0, 15.99, *size)
+class _Random(NamedTuple):
+    """Random values that depend only on the seed and a tensor's name."""
 
-        def read() -> Weight:
-            codes = self._random_shard(module, shard, torch.uint8, make)
-            grid = self._scale_grid(module, shard, block)
-            return Weight(pack(codes), 2 * shard.scales(grid, block, shard_block))
+    seed: int
+    device: torch.device
 
-        return LazyWeight(*shard.shape, shard_block, read, weight_only=True, table=self.scheme.table)
+    def factors(self, name: str, shape: tuple[int, int]) -> Tensor:
+        """Values near 1, for an unsharded weight's scales."""
+        return self.generator(name, -1).uniform(0.7, 1.3, *shape)
 
-    def _scale_grid(self, module: str, shard: Shard, block: ScaleBlock) -> Tensor:
-        """The unsharded weight's scales, sized for codes of magnitude about 1."""
-        shape = grid_shape(shard.n, shard.k, block)
-        return self._generator(module, -1).uniform(0.7, 1.3, *shape).mul_(shard.k**-0.5)
-
-    def _random_shard(self, name: str, shard: Shard, dtype: torch.dtype, make: _Sampler) -> Tensor:
+    def shard(self, name: str, shard: Shard, dtype: torch.dtype, make: _Sampler) -> Tensor:
         """Generates the tensor in bands of full rows, one at a time, and skips bands outside the shard."""
-        out = torch.empty(shard.shape, dtype=dtype, device=self.device.torch)
+        out = torch.empty(shard.shape, dtype=dtype, device=self.device)
         height = cdiv(_DRAWN_AT_ONCE, shard.k)
         rows = shard.rows
         for top in range(rows.start - rows.start % height, rows.stop, height):
-            band = make(self._generator(name, top), min(height, shard.n - top), shard.k)
+            band = make(self.generator(name, top), min(height, shard.n - top), shard.k)
             first = max(top, rows.start)
             stop = min(top + height, rows.stop)
             within_band = shard._replace(rows=range(first - top, stop - top))
             out[first - rows.start : stop - rows.start] = within_band.cut(band)
         return out
 
-    def _generator(self, name: str, part: int) -> Draw:
-        return Draw(zlib.crc32(f"{self._seed} {name} {part}".encode()), self.device.torch)
+    def generator(self, name: str, part: int) -> Draw:
+        return Draw(zlib.crc32(f"{self.seed} {name} {part}".encode()), self.device)
+
+
+class _RandomFourBit(FourBitModule):
+    def __init__(self, random: _Random, module: str, n: int, k: int, quantization: Quantization) -> None:
+        self._random = random
+        self._module = module
+        self._k = k
+        self.format = quantization.format
+        self._grid = n, cdiv(k, self.format.group)
+        if quantization.reordered:
+            # Modules with the same input have the same order, so it must not depend on the module's name.
+            order = Draw(random.seed, torch.device("cpu")).permutation(k)
+            self.group_index = order.long() // self.format.group
+
+    def codes(self, shard: Shard) -> Tensor:
+        # Integers must average to their zero point, or every layer would amplify the activations' mean.
+        lowest = 1 if self.format.is_integer else 0
+        return self._random.shard(
+            self._module, shard, torch.uint8, lambda draw, *size: draw.uniform(lowest, 15.99, *size)
+        )
+
+    def scales(self, rows: range) -> Tensor:
+        factors = self._random.factors(self._module, self._grid)[rows.start : rows.stop]
+        return self.format.scales_near(factors, self._k)
+
+    def zero_points(self, rows: range) -> Tensor | None:
+        if not self.format.zero_points:
+            return None
+        zero_points = self._random.generator(self._module, -2).uniform(7, 9.99, *self._grid)
+        return zero_points[rows.start : rows.stop].to(torch.uint8)
+
+    def global_scale(self) -> float:
+        return self.format.typical_global_scale(self._k)

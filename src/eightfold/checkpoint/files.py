@@ -13,6 +13,8 @@ _SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "hf_quant_config.json",
+    "quantize_config.json",
+    "quant_config.json",
     _INDEX,
     "tokenizer.json",
     "tokenizer_config.json",

@@ -1,110 +1,106 @@
-"""bitsandbytes' 4-bit tensors. They quantize the flattened weight, so a scale's block may span rows."""
+"""Cuts one rank's shard from a 4-bit module, in the layout that kernels read. No value changes.
 
-import json
+With activation order, the columns of a scale group lie scattered. They are sorted by group here, and the
+layer gathers its input to match. A shard of such a weight's columns has an uneven part of every group, so
+each part is padded to whole runs of 16 columns.
+"""
+
 import math
-from typing import Any
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from eightfold.checkpoint.shard import Shard
-from eightfold.checkpoint.tensors import FLOATS, TensorFiles
-from eightfold.checkpoint.weight import LazyWeight, Weight
-from eightfold.errors import EightfoldError, one_line
+from eightfold.checkpoint.weight import InputOrder, LazyWeight
 from eightfold.kernels.common.fp8 import cdiv
-from eightfold.kernels.gemm.four_bit.coding import TABLES, pack, unpack
+from eightfold.kernels.gemm.four_bit.codes import pack
+from eightfold.kernels.gemm.weight import Weight, WeightFormat
 
-_STATE = "quant_state.bitsandbytes__"
-# Bytes per element of each dtype that `bnb_4bit_quant_storage` may name. The packed bytes do not vary.
-_STORAGE_BYTES = {"U8": 1, "I8": 1, "BF16": 2, "F16": 2, "I16": 2, "F32": 4, "I32": 4}
-
-
-def is_four_bit(files: TensorFiles, name: str) -> bool:
-    return any(f"{name}.{part}" in files.headers for part in ("absmax", "quant_map"))
+_PADDED_GROUP = 16  # the narrowest group that the CUDA kernel takes
+_ROW_MULTIPLE = 32  # and the multiple that it needs of a row's width
 
 
-def shard_group_size(shard: Shard, blocksize: int) -> int:
-    """The largest group of columns that divides the shard's width and never straddles two scale blocks."""
-    return math.gcd(blocksize, shard.k, shard.columns.start, len(shard.columns))
+class FourBitModule(ABC):
+    """One module's unsharded weight. Its methods return new tensors on the device, with N first."""
 
+    format: WeightFormat  # here the last group of a row may be short
+    group_index: Tensor | None = None  # with activation order: each column's group, as int64 on the host
 
-class FourBitTensors:
-    """One weight's tensors. The constructor checks their headers, and reads only the table and the state."""
+    @abstractmethod
+    def codes(self, shard: Shard) -> Tensor:
+        """uint8, one code to a byte."""
 
-    def __init__(self, files: TensorFiles, name: str, n: int, k: int) -> None:
-        self._files = files
-        self._name = name
-        kind = next((kind for kind in TABLES if f"{name}.{_STATE}{kind}" in files.headers), "nf4")
-        self._state_name = f"{name}.{_STATE}{kind}"
-        self._state = self._read_state()
-        shape = self._state.get("shape")
-        if shape != [n, k]:
-            raise EightfoldError(f"Tensor {name!r} has shape {shape}, but the config implies {[n, k]}.")
-        header = files.claim(name, tuple(_STORAGE_BYTES))
-        size = math.prod(header.shape) * _STORAGE_BYTES[header.dtype]
-        if size != cdiv(n * k, 2):
-            raise EightfoldError(
-                f"Tensor {name!r} has {size} bytes, which is not 4 bits for each of {[n, k]}."
-            )
+    @abstractmethod
+    def scales(self, rows: range) -> Tensor:
+        """All groups' scales for these rows."""
 
-        self._blocksize = self._positive_int("blocksize")
-        blocks = cdiv(n * k, self._blocksize)
-        self._nested_blocksize = None  # set if the scales are themselves quantized (double quantization)
-        if "nested_blocksize" in self._state:
-            self._nested_blocksize = self._positive_int("nested_blocksize")
-        files.claim(f"{name}.absmax", ("U8",) if self._nested_blocksize else FLOATS, (blocks,))
-        if self._nested_blocksize:
-            files.claim(f"{name}.nested_absmax", FLOATS, (cdiv(blocks, self._nested_blocksize),))
-            files.claim(f"{name}.nested_quant_map", FLOATS, (256,))
-            if not isinstance(self._state.get("nested_offset"), int | float):
-                raise EightfoldError(f"{self._state_name!r} has no nested_offset. The checkpoint is damaged.")
-        files.claim(f"{name}.quant_map", FLOATS, (16,))
-        self._table = tuple(self._read_part("quant_map").tolist())
-        if not all(map(math.isfinite, self._table)):
-            raise EightfoldError(f"Tensor '{name}.quant_map' is not finite. The checkpoint is damaged.")
+    def zero_points(self, rows: range) -> Tensor | None:
+        return None
 
-    def lazy(self, shard: Shard, device: torch.device) -> LazyWeight:
-        group = shard_group_size(shard, self._blocksize)
+    def global_scale(self) -> float:
+        return 1.0
+
+    def lazy(self, shard: Shard) -> LazyWeight:
+        if self.group_index is None:
+            layout = _in_stored_order(shard, self.format.group)
+        else:
+            layout = _sorted_by_group(shard, self.format.group, self.group_index)
+        format = replace(self.format, block=(1, layout.group))
 
         def read() -> Weight:
-            codes = self._codes(shard).to(device, copy=True, memory_format=torch.contiguous_format)
-            return Weight(codes, self._scales(shard, group).to(device))
+            codes = self.codes(shard)
+            device = codes.device
+            if layout.order:
+                codes = codes[:, layout.order.columns.to(device)]  # padding meets zeros, so any code will do
+            groups = layout.stored_groups.to(device)
+            scale = self.scales(shard.rows)[:, groups].contiguous()
+            zero_points = self.zero_points(shard.rows)
+            if zero_points is not None:
+                zero_points = zero_points[:, groups].contiguous()
+            global_scale = None
+            if format.global_scale:
+                global_scale = torch.full((len(codes), 1), self.global_scale(), device=device)
+            return Weight(format, pack(codes), scale, zero_points, global_scale)
 
-        return LazyWeight(*shard.shape, (1, group), read, weight_only=True, table=self._table)
+        k = layout.group * len(layout.stored_groups)
+        return LazyWeight(len(shard.rows), k, format, read, weight_only=True, input_order=layout.order)
 
-    def _codes(self, shard: Shard) -> Tensor:
-        stored = self._files.read(self._name).flatten().view(torch.uint8)
-        n, k, rows, columns = shard
-        if k % 2 == 0 and columns.start % 2 == 0:  # every row of the shard starts on a byte boundary
-            return stored.view(n, -1)[rows.start : rows.stop, columns.start // 2 : cdiv(columns.stop, 2)]
-        return pack(shard.cut(unpack(stored)[: n * k].view(n, k)))
 
-    def _scales(self, shard: Shard, group: int) -> Tensor:
-        """Undoes double quantization. That costs three bytes per block, and saves the kernels two loads."""
-        row_starts = torch.arange(shard.rows.start, shard.rows.stop)[:, None] * shard.k
-        group_starts = torch.arange(shard.columns.start, shard.columns.stop, group)
-        blocks = (row_starts + group_starts) // self._blocksize
-        scale = self._read_part("absmax")[blocks]
-        if self._nested_blocksize:
-            outer = self._read_part("nested_absmax")[blocks // self._nested_blocksize].float()
-            table = self._read_part("nested_quant_map").float()
-            scale = table[scale.int()] * outer + self._state["nested_offset"]
-        if not scale.isfinite().all():
-            raise EightfoldError(f"The scales of {self._name!r} are not finite. The checkpoint is damaged.")
-        return scale.float()
+class _Columns(NamedTuple):
+    """How a shard's columns are laid out."""
 
-    def _read_part(self, suffix: str) -> Tensor:
-        return self._files.read(f"{self._name}.{suffix}")
+    group: int  # the width of its groups
+    stored_groups: Tensor  # for each of them, the stored group whose scale it has
+    order: InputOrder | None = None
 
-    def _read_state(self) -> dict[str, Any]:
-        self._files.claim(self._state_name, ("U8",))
-        try:
-            return dict(json.loads(self._files.read(self._state_name).numpy().tobytes()))
-        except (ValueError, TypeError, RecursionError) as error:
-            raise EightfoldError(f"{self._state_name!r} is not a JSON object: {one_line(error)}") from error
 
-    def _positive_int(self, key: str) -> int:
-        value = self._state.get(key)
-        if not isinstance(value, int) or not 0 < value < 2**62:
-            raise EightfoldError(f"{self._state_name!r} has {key} {value!r}, not a positive integer.")
-        return value
+def shard_group_size(shard: Shard, group: int) -> int:
+    """The largest group of columns that divides the shard's width and never straddles two stored groups."""
+    return math.gcd(group, shard.k, shard.columns.start, len(shard.columns))
+
+
+def _in_stored_order(shard: Shard, stored_group: int) -> _Columns:
+    group = shard_group_size(shard, stored_group)
+    return _Columns(group, torch.arange(shard.columns.start, shard.columns.stop, group) // stored_group)
+
+
+def _sorted_by_group(shard: Shard, stored_group: int, group_index: Tensor) -> _Columns:
+    inputs = len(shard.columns)
+    groups, by_group = group_index[shard.columns.start : shard.columns.stop].sort(stable=True)
+    counts = groups.bincount(minlength=cdiv(shard.k, stored_group))
+    if inputs == shard.k and (counts == stored_group).all():
+        return _Columns(stored_group, torch.arange(len(counts)), InputOrder(by_group.int(), inputs))
+
+    # The width allows for the most padding, so that it is the same on every rank and for every expert.
+    width = cdiv(inputs + len(counts) * (_PADDED_GROUP - 1), _ROW_MULTIPLE) * _ROW_MULTIPLE
+    padding = -counts % _PADDED_GROUP
+    padding_before = padding.cumsum(0) - padding
+    places = torch.arange(inputs) + padding_before[groups]
+    columns = torch.full((width,), -1, dtype=torch.int32)
+    columns[places] = by_group.int()
+    stored_groups = torch.zeros(width // _PADDED_GROUP, dtype=torch.int64)
+    stored_groups[places // _PADDED_GROUP] = groups
+    return _Columns(_PADDED_GROUP, stored_groups, InputOrder(columns, inputs))

@@ -10,6 +10,7 @@ its values are the same as in the unsharded tensor.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Literal, NamedTuple
 
 import torch
@@ -17,10 +18,19 @@ from torch import Tensor
 
 from eightfold.checkpoint.formats import Scheme
 from eightfold.checkpoint.shard import Shard
-from eightfold.checkpoint.weight import LazyWeight, Weight, alike, fuse
+from eightfold.checkpoint.weight import (
+    InputOrder,
+    LazyWeight,
+    alike,
+    dequantized,
+    every_other_row,
+    fp8_shard,
+    fuse,
+    share_input_order,
+)
 from eightfold.dispatch import Device
-from eightfold.kernels.common.fp8 import GROUP, dequantize, quantize
-from eightfold.kernels.gemm.four_bit import coding
+from eightfold.kernels.common.fp8 import GROUP, quantize
+from eightfold.kernels.gemm.weight import UNQUANTIZED
 from eightfold.parallel import ALONE, Group
 
 # Transformers puts it before the text model's names, in a checkpoint that also has a vision tower.
@@ -33,6 +43,9 @@ _MIN_4BIT_GROUP = 4  # with fewer columns per scale, a weight is smaller in 16 b
 
 # What a tensor is for. Dummy weights need it, to give each a likely size.
 Role = Literal["norm", "zero-centered norm", "embedding", "other"]
+
+# A run of rows of every expert: a function from the expert's index and a shard to its weight, and the shard.
+_ExpertPart = tuple[Callable[[int, Shard], LazyWeight], Shard]
 
 
 class AttentionModules(NamedTuple):
@@ -103,7 +116,7 @@ class WeightSource(ABC):
     def dequantized(self, module: str, n: int, k: int, rows: range | None = None) -> Callable[[], Tensor]:
         """Declares a linear module's weight, to be held in the model's dtype however it is stored."""
         stored = self._linear(module, Shard.of(n, k, rows))
-        weight = self._counted(_dequantized(stored, self.dtype))
+        weight = self._counted(dequantized(stored, self.dtype))
         return lambda: weight.read().values
 
     def experts(
@@ -116,56 +129,96 @@ class WeightSource(ABC):
         channels: range | None = None,
         input_major: bool = False,
         projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+        interleaved: bool = False,
     ) -> tuple[LazyWeight, LazyWeight]:
         """Declares a layer's experts as two stacked weights: each expert's gate and up, and each one's down.
 
         Only the given `experts` are kept, and only the given `channels` of their intermediate `width`.
         A file may store all experts in one tensor, in which each expert is [K, N] if `input_major`.
-        Otherwise `projections` names an expert's gate, up and down.
+        There the rows of gate and up alternate if they are `interleaved`. Otherwise `projections` names an
+        expert's gate, up and down.
         """
-        gate_name, up_name, down_name = projections
         gate = Shard.of(width, hidden, rows=channels)
         down = Shard.of(hidden, width, columns=channels)
-        fused = self._has_fused_experts(name, input_major)
-        if not fused:
-            gate_up = [(gate_name, gate), (up_name, gate)]
-        elif len(gate.rows) == width:
-            gate_up = [("gate_up_proj", Shard.of(2 * width, hidden))]
+
+        def separate(projection: str, index: int, shard: Shard) -> LazyWeight:
+            return self._linear(f"{name}.{index}.{projection}", shard)
+
+        def fused(projection: str, index: int, shard: Shard) -> LazyWeight:
+            return self._fused_expert(f"{name}.{projection}", count, index, shard, input_major)
+
+        def alternate_rows(first: int, index: int, shard: Shard) -> LazyWeight:
+            both = shard._replace(n=2 * width, rows=range(2 * shard.rows.start, 2 * shard.rows.stop))
+            return every_other_row(fused("gate_up_proj", index, both), first)
+
+        stacked = partial(self._stacked_experts, count, range(count) if experts is None else experts)
+        if not self._has_fused_experts(name, input_major):
+            of_gate, of_up, of_down = (partial(separate, projection) for projection in projections)
+            return stacked([(of_gate, gate), (of_up, gate)]), stacked([(of_down, down)])
+
+        gate_up: list[_ExpertPart]
+        if interleaved:
+            gate_up = [(partial(alternate_rows, first), gate) for first in (0, 1)]
         else:
             up_rows = range(width + gate.rows.start, width + gate.rows.stop)
-            gate_up = [("gate_up_proj", Shard.of(2 * width, hidden, rows)) for rows in (gate.rows, up_rows)]
+            runs = [range(2 * width)] if len(gate.rows) == width else [gate.rows, up_rows]
+            gate_up = [(partial(fused, "gate_up_proj"), Shard.of(2 * width, hidden, rows)) for rows in runs]
+        return stacked(gate_up), stacked([(partial(fused, "down_proj"), down)])
 
-        def declare(index: int, part: str, shard: Shard) -> LazyWeight:
-            if fused:
-                return self._fused_expert(f"{name}.{part}", count, index, shard, input_major)
-            return self._linear(f"{name}.{index}.{part}", shard)
+    def _stacked_experts(self, count: int, kept: range, parts: list[_ExpertPart]) -> LazyWeight:
+        """Each of the `kept` experts' `parts`, one below another."""
+        # Other ranks' experts are declared too, so all ranks raise the same errors and pick one format.
+        by_expert = [
+            [self._as_served(partial(declare, index), shard, quantizable=True) for declare, shard in parts]
+            for index in range(count)
+        ]
+        # One GEMM serves them all, so they need the same format.
+        if not alike([*chain(*by_expert)]) or not all(map(share_input_order, by_expert)):
+            by_expert = [[dequantized(weight, self.dtype) for weight in own] for own in by_expert]
+        weight = fuse([*chain(*by_expert[kept.start : kept.stop])])
+        if weight.input_order:
+            orders = [own[0].input_order.columns for own in by_expert if own[0].input_order]
+            weight = weight._replace(input_order=InputOrder(torch.stack(orders), weight.input_order.width))
+        return self._counted(weight)
 
-        def stacked(pieces: list[tuple[str, Shard]]) -> LazyWeight:
-            # Other ranks' experts are declared too, so all ranks raise the same errors and pick one format.
-            parts = [
-                self._as_served(partial(declare, index, part), shard, quantizable=True)
-                for index in range(count)
-                for part, shard in pieces
-            ]
-            if not alike(parts):  # one GEMM serves them all, so they need the same format
-                parts = [_dequantized(part, self.dtype) for part in parts]
-            kept = range(count) if experts is None else experts
-            return self._counted(fuse(parts[kept.start * len(pieces) : kept.stop * len(pieces)]))
+    def expert_biases(
+        self,
+        name: str,
+        count: int,
+        hidden: int,
+        width: int,
+        experts: range | None = None,
+        channels: range | None = None,
+        interleaved: bool = False,
+    ) -> tuple[Callable[[], Tensor], Callable[[], Tensor]]:
+        """Declares the biases of fused experts. Each is [experts, N], in the order of `experts`' weights."""
+        read_gate_up = self.tensor(f"{name}.gate_up_proj_bias", count, 2 * width, rows=experts)
+        read_down = self.tensor(f"{name}.down_proj_bias", count, hidden, rows=experts)
+        own = channels or range(width)
 
-        return stacked(gate_up), stacked([("down_proj" if fused else down_name, down)])
+        def gate_up() -> Tensor:
+            stored = read_gate_up()
+            halves = stored.view(-1, width, 2).mT if interleaved else stored.view(-1, 2, width)
+            return halves[..., own.start : own.stop].flatten(1).contiguous()
+
+        def down() -> Tensor:
+            # The ranks' results are summed, so only the one with the first channels adds the bias.
+            return read_down() if own.start == 0 else read_down().zero_()
+
+        return gate_up, down
 
     def _as_served(
         self, declare: Callable[[Shard], LazyWeight], shard: Shard, quantizable: bool
     ) -> LazyWeight:
         """The weight in the format that kernels will read: as stored, quantized at load, or dequantized."""
         weight = declare(shard)
-        if weight.block is None and self._quantize_at_load and quantizable:
+        if weight.format == UNQUANTIZED and self._quantize_at_load and quantizable:
             weight = _quantized(declare, shard)
         # A CPU has no FP8 arithmetic, and dequantizing the weights in every step would dominate its time.
         if not self.device.runs_triton:
-            return _dequantized(weight, self.dtype)
-        if weight.table and weight.block and weight.block[1] % _MIN_4BIT_GROUP != 0:
-            return _dequantized(weight, self.dtype)
+            return dequantized(weight, self.dtype)
+        if weight.format.table and weight.format.group % _MIN_4BIT_GROUP != 0:
+            return dequantized(weight, self.dtype)
         return weight
 
     def _counted(self, weight: LazyWeight) -> LazyWeight:
@@ -175,6 +228,12 @@ class WeightSource(ABC):
     @abstractmethod
     def has(self, name: str, usually: bool = False) -> bool:
         """Whether an optional tensor is stored. Dummy weights have it if such checkpoints `usually` do."""
+
+    def has_linear(self, module: str, usually: bool = False) -> bool:
+        """Whether an optional linear module is stored, in any format."""
+        packings = [each.packing for each in self.scheme.quantizations if each.packing]
+        names = ["weight", *(packing.codes.name for packing in packings)]
+        return any(self.has(f"{module}.{name}", usually) for name in names)
 
     @abstractmethod
     def integers(self, name: str, count: int) -> Tensor:
@@ -214,26 +273,9 @@ def _quantized(declare: Callable[[Shard], LazyWeight], shard: Shard) -> LazyWeig
     floats = declare(outer)
     shard_block = shard.scale_block(_LOAD_TIME_BLOCK)
 
-    def read() -> Weight:
+    def read() -> tuple[Tensor, Tensor]:
         codes, scale = quantize(floats.read().values, _LOAD_TIME_BLOCK)
         codes = inner.cut(codes).clone(memory_format=torch.contiguous_format)
-        return Weight(codes, inner.scales(scale, _LOAD_TIME_BLOCK, shard_block))
+        return codes, inner.scales(scale, _LOAD_TIME_BLOCK, shard_block)
 
-    return LazyWeight(*shard.shape, shard_block, read)
-
-
-def _dequantized(weight: LazyWeight, dtype: torch.dtype) -> LazyWeight:
-    block = weight.block
-    if block is None:
-        return weight
-
-    def read() -> Weight:
-        codes, scale = weight.read()
-        assert scale is not None
-        if weight.table:
-            values = coding.dequantize(codes, scale, coding.Coding(weight.table, block[1]), weight.k)
-        else:
-            values = dequantize(codes, scale, block)
-        return Weight(values.to(dtype), None)
-
-    return weight._replace(block=None, table=None, read=read)
+    return fp8_shard(shard, _LOAD_TIME_BLOCK, read)

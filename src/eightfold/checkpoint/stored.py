@@ -8,15 +8,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from eightfold.checkpoint.formats import Scheme
-from eightfold.checkpoint.four_bit import FourBitTensors, is_four_bit
+from eightfold.checkpoint.formats import Scheme, bitsandbytes, mxfp4
+from eightfold.checkpoint.formats.scheme import Quantization
+from eightfold.checkpoint.packed import PackedModule, scale_dtypes
 from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import AttentionModules, Role, WeightSource
 from eightfold.checkpoint.tensors import FLOATS, TensorFiles
-from eightfold.checkpoint.weight import LazyWeight, Weight
+from eightfold.checkpoint.weight import LazyWeight, fp8_shard, unquantized
 from eightfold.dispatch import Device
 from eightfold.errors import EightfoldError
-from eightfold.kernels.common.fp8 import FP8_MAX, ScaleBlock, grid_shape
+from eightfold.kernels.common.fp8 import FP8_MAX, ScaleBlock, cdiv, grid_shape
 from eightfold.parallel import ALONE, Group
 
 _EXPONENTS = ("F8_E8M0", "U8")  # a scale of 2 ** (byte - 127)
@@ -156,29 +157,63 @@ class StoredWeights(WeightSource):
         name = f"{module}.weight"
         n = shard.n
         k = shard.k
-        if is_four_bit(self._files, name):
-            return FourBitTensors(self._files, name, n, k).lazy(shard, self.device.torch)
+        if bitsandbytes.has_tensors(self._files, name):
+            return bitsandbytes.Tensors(self._files, name, n, k).lazy(shard, self.device.torch)
+        if quantization := self._four_bit_quantization(module, n, k):
+            return self._four_bit(module, shard, quantization)
         if self._files.claim(name, (*FLOATS, "F8_E4M3"), (n, k)).dtype in FLOATS:
-            values = self._tensor(name, (n, k), shard, self.dtype)
-            return LazyWeight(*shard.shape, None, lambda: Weight(values(), None))
+            return unquantized(*shard.shape, self._tensor(name, (n, k), shard, self.dtype))
 
         scale_name = self._find_scale(name, f"{module}.")
         block = self._block_of(scale_name, n, k)
         self._check_activation_tensors(f"{module}.", k)
 
-        def read() -> Weight:
+        def read() -> tuple[Tensor, Tensor]:
             codes = self._checked_codes(name, shard.cut(self._files.read(name)))
             grid = self._read_scale(scale_name).reshape(grid_shape(n, k, block))
-            return Weight(codes, shard.scales(grid, block).to(codes.device))
+            return codes, shard.scales(grid, block).to(codes.device)
 
-        return LazyWeight(*shard.shape, shard.scale_block(block), read, self.scheme.weight_only)
+        return fp8_shard(shard, block, read, self.scheme.weight_only)
+
+    def _four_bit_quantization(self, module: str, n: int, k: int) -> Quantization | None:
+        """Which of the config's 4-bit formats the module has, or None if it is not 4-bit."""
+        weight = self._files.headers.get(f"{module}.weight")
+        if weight and weight.dtype != "U8":
+            return None
+        offered = [each for each in self.scheme.quantizations_for(n, k) if each.packing]
+        fitting = [each for each in offered if self._has_scales_of(each, module, n, k)]
+        if len(fitting) == 1:
+            return fitting[0]
+        # The config's rules settle what the tensors leave open. If none fits, the error will name a tensor.
+        by_rule = self.scheme.quantization_of(module, n, k)
+        return by_rule if by_rule in (fitting or offered) else next(iter(fitting), None)
+
+    def _has_scales_of(self, quantization: Quantization, module: str, n: int, k: int) -> bool:
+        format, packing, _ = quantization
+        assert packing is not None
+        header = self._files.headers.get(f"{module}.{packing.scales}")
+        shape = packing.scale_shape(n, cdiv(k, format.group))
+        return header is not None and header.dtype in scale_dtypes(format) and header.shape == shape
+
+    def _four_bit(self, module: str, shard: Shard, quantization: Quantization) -> LazyWeight:
+        format, packing, reordered = quantization
+        assert packing is not None
+        size = shard.n, shard.k
+        packed = PackedModule(self._files, module, size, packing, format, reordered, self.device.torch)
+        # Activations stay unquantized, so their scales are unused. A damaged one still raises.
+        for name in filter(self.has, (f"{module}.input_scale", f"{module}.input_global_scale")):
+            self._files.claim(name, FLOATS)
+            self._read_scale(name)
+        return packed.lazy(shard)
 
     def _has_fused_experts(self, name: str, input_major: bool) -> bool:
-        return self.has(f"{name}.gate_up_proj")
+        return self.has(f"{name}.gate_up_proj") or mxfp4.has_experts(self._files, f"{name}.gate_up_proj")
 
     def _fused_expert(self, name: str, count: int, index: int, shard: Shard, input_major: bool) -> LazyWeight:
         n = shard.n
         k = shard.k
+        if mxfp4.has_experts(self._files, name):
+            return mxfp4.Expert(self._files, name, count, index, (n, k), self.device.torch).lazy(shard)
         shape = (count, k, n) if input_major else (count, n, k)
 
         def transposed(matrix: Tensor) -> Tensor:
@@ -188,12 +223,12 @@ class StoredWeights(WeightSource):
             """The shard in its stored orientation. It is transposed on the device, which is much faster."""
             return transposed(shard.cut(transposed(self._files.read(name)[index])))
 
-        def read_floats() -> Weight:
+        def read_floats() -> Tensor:
             values = transposed(self._on_device(stored()))
-            return Weight(values.to(self.dtype).contiguous(), None)
+            return values.to(self.dtype).contiguous()
 
         if self._files.claim(name, (*FLOATS, "F8_E4M3"), shape).dtype in FLOATS:
-            return LazyWeight(*shard.shape, None, read_floats)
+            return unquantized(*shard.shape, read_floats)
 
         scale_name = self._find_scale(name, f"{name}_")
         scale_shape = self._files.claim(scale_name, FLOATS).shape
@@ -204,22 +239,22 @@ class StoredWeights(WeightSource):
             )
         self._check_activation_tensors(f"{name}_", count)
 
-        def read() -> Weight:
+        def read() -> tuple[Tensor, Tensor]:
             rows, columns = grid_shape(n, k, block)
             sizes = (columns, rows) if input_major else (rows, columns)
             grids = self._read_scale(scale_name).view(-1, *sizes).expand(count, -1, -1)
             grid = transposed(grids[index])
             codes = self._checked_codes(name, stored())
-            return Weight(transposed(codes).contiguous(), shard.scales(grid, block).to(codes.device))
+            return transposed(codes).contiguous(), shard.scales(grid, block).to(codes.device)
 
-        return LazyWeight(*shard.shape, shard.scale_block(block), read, self.scheme.weight_only)
+        return fp8_shard(shard, block, read, self.scheme.weight_only)
 
     def _fused_blocks(
         self, name: str, count: int, n: int, k: int, input_major: bool
     ) -> dict[tuple[int, ...], ScaleBlock]:
         """Maps each shape that the scales of fused experts may have to the block size that it implies."""
         blocks: dict[tuple[int, ...], ScaleBlock] = {}
-        for block in reversed(self.scheme.blocks_for(n, k)):
+        for block in reversed(self.scheme.fp8_blocks_for(n, k)):
             rows, columns = grid_shape(n, k, block)
             shape = (count, columns, rows) if input_major else (count, rows, columns)
             blocks[shape] = block
@@ -256,10 +291,14 @@ class StoredWeights(WeightSource):
     def _block_of(self, scale_name: str, n: int, k: int) -> ScaleBlock:
         """Which of the config's block sizes a scale tensor has. Its shape alone would not determine one."""
         shape = self._files.claim(scale_name, FLOATS + _EXPONENTS).shape
-        blocks = self.scheme.blocks_for(n, k)
+        blocks = self.scheme.fp8_blocks_for(n, k)
         fitting = [block for block in blocks if shape in _stored_shapes(grid_shape(n, k, block))]
         if len(fitting) == 1:
             return fitting[0]
+        if not blocks:
+            raise EightfoldError(
+                f"{scale_name!r} scales an FP8 weight, but the config has only 4-bit formats."
+            )
         if fitting:
             raise EightfoldError(f"{scale_name!r} fits more than one of the config's block sizes: {fitting}.")
         expected = " or ".join(str([*grid_shape(n, k, block)]) for block in blocks)
@@ -299,8 +338,8 @@ class StoredWeights(WeightSource):
 class StoredLayout(StoredWeights):
     """A checkpoint's sizes and formats, for a model that is planned but never loaded.
 
-    It reads only the headers, and skips the checks that read scales. A 4-bit weight's block size and
-    table are in no header, so those few bytes are read. So is a draft's map of tokens.
+    It reads only the headers, and skips the checks that read scales. bitsandbytes' block size and table
+    are in no header, so those few bytes are read. So are GPTQ's group index and a draft's map of tokens.
     """
 
     def _require_zero(self, name: str) -> None:

@@ -1,22 +1,25 @@
-"""The layout in which layers hold a linear weight, and how several weights are concatenated."""
+"""Weights that are declared but not yet read, and how they are converted and stacked."""
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from eightfold.checkpoint.shard import Shard
-from eightfold.kernels.common.fp8 import FP8, GROUP, ScaleBlock, cdiv, grid_shape, quantize
-from eightfold.kernels.gemm.four_bit.coding import Coding, Table
+from eightfold.kernels.common.fp8 import FP8, GROUP, ScaleBlock, quantize
+from eightfold.kernels.gemm.weight import UNQUANTIZED, Weight, WeightFormat
 
 _ROWS_QUANTIZED_AT_ONCE = 16 * GROUP
 
 
-class Weight(NamedTuple):
-    values: Tensor  # [N, K]: e4m3, or the model's dtype; or uint8 [N, K / 2] of 4-bit codes
-    scale: Tensor | None  # the float32 grid of a quantized weight
+class InputOrder(NamedTuple):
+    """Which input each of a weight's columns multiplies, where they were sorted at load."""
+
+    columns: Tensor  # int32 [K] on the host, with -1 for padding; for stacked experts, [experts, K]
+    width: int  # the number of inputs
 
 
 class LazyWeight(NamedTuple):
@@ -24,31 +27,32 @@ class LazyWeight(NamedTuple):
 
     n: int
     k: int
-    block: ScaleBlock | None  # None if it is not quantized
+    format: WeightFormat
     read: Callable[[], Weight]
     weight_only: bool = False  # the checkpoint asks that activations stay unquantized
-    table: Table | None = None  # the values of the 16 codes, for a 4-bit weight
-
-    @property
-    def coding(self) -> ScaleBlock | Coding | None:
-        """What a kernel needs besides the tensors: an FP8 block size, a 4-bit coding, or None."""
-        if self.table and self.block:
-            return Coding(self.table, self.block[1])
-        return self.block
+    input_order: InputOrder | None = None
 
     def size(self, dtype: torch.dtype) -> int:
-        if self.block is None:
-            return self.n * self.k * dtype.itemsize
-        row_bytes = cdiv(self.k, 2) if self.table else self.k
-        scale_bytes = 4 * math.prod(grid_shape(self.n, self.k, self.block))
-        return self.n * row_bytes + scale_bytes
+        return self.format.size(self.n, self.k, dtype)
+
+
+def unquantized(n: int, k: int, read: Callable[[], Tensor]) -> LazyWeight:
+    return LazyWeight(n, k, UNQUANTIZED, lambda: Weight(UNQUANTIZED, read()))
+
+
+def fp8_shard(
+    shard: Shard, block: ScaleBlock, read: Callable[[], tuple[Tensor, Tensor]], weight_only: bool = False
+) -> LazyWeight:
+    """A shard of a weight with scale blocks of `block`. `read` gives the shard's codes and its own grid."""
+    format = WeightFormat(shard.scale_block(block))
+    return LazyWeight(*shard.shape, format, lambda: Weight(format, *read()), weight_only)
 
 
 def in_fp8(weight: LazyWeight) -> LazyWeight:
     """A block-scaled copy of an unquantized weight, which may be too large to hold in float32."""
     block = min(GROUP, weight.n), min(GROUP, weight.k)
 
-    def read() -> Weight:
+    def read() -> tuple[Tensor, Tensor]:
         values = weight.read().values
         codes = torch.empty_like(values, dtype=FP8)
         grids = []
@@ -56,47 +60,99 @@ def in_fp8(weight: LazyWeight) -> LazyWeight:
             band = slice(top, top + _ROWS_QUANTIZED_AT_ONCE)
             codes[band], grid = quantize(values[band], block)
             grids.append(grid)
-        return Weight(codes, torch.cat(grids))
+        return codes, torch.cat(grids)
 
-    return weight._replace(block=block, read=read)
+    return fp8_shard(Shard.of(weight.n, weight.k), block, read)
+
+
+def dequantized(weight: LazyWeight, dtype: torch.dtype) -> LazyWeight:
+    """The weight in `dtype`, with its columns in the order of its inputs."""
+    if weight.format == UNQUANTIZED:
+        return weight
+    order = weight.input_order
+
+    def read() -> Tensor:
+        values = weight.read().decode().to(dtype)
+        if order is None:
+            return values
+        by_input = order.columns.argsort()[-order.width :]  # padding sorts first
+        return values[:, by_input.to(values.device)]
+
+    width = order.width if order else weight.k
+    return unquantized(weight.n, width, read)._replace(weight_only=weight.weight_only)
+
+
+def every_other_row(weight: LazyWeight, first: int) -> LazyWeight:
+    """Rows `first`, `first + 2` and so on, of a weight with an even number of rows."""
+    block = weight.format.block
+    format = replace(weight.format, block=(1, block[1])) if block else weight.format
+
+    def read() -> Weight:
+        return weight.read().rows(slice(first, None, 2)).map(Tensor.contiguous)
+
+    return weight._replace(n=weight.n // 2, format=format, read=read)
 
 
 def alike(parts: list[LazyWeight]) -> bool:
-    """Whether all the weights have the same format, so that they can be fused."""
-    return len({(part.block is None, part.table) for part in parts}) == 1
+    """Whether `fuse` can stack the weights: they have one width and one format, but for its block size."""
+
+    def kind(part: LazyWeight) -> object:
+        return part.k, part.format.block is None, replace(part.format, block=None), part.input_order is None
+
+    return len(set(map(kind, parts))) == 1
+
+
+def share_input_order(parts: list[LazyWeight]) -> bool:
+    """Whether weights that are `alike` can multiply the same x."""
+    orders = [part.input_order.columns for part in parts if part.input_order]
+    return all(torch.equal(order, orders[0]) for order in orders)
 
 
 def fuse(parts: list[LazyWeight]) -> LazyWeight:
-    """Stacks weights that are `alike` along N.
+    """Stacks weights that are `alike` along N. The result has the first one's input order.
 
     Where their scale blocks do not line up, the grid gets finer and scales are repeated. No value changes.
     """
     if len(parts) == 1:
         return parts[0]
     n = sum(part.n for part in parts)
-    k = parts[0].k
-    block = _common_block(parts)
+    format = replace(parts[0].format, block=_common_block(parts))
 
     def read() -> Weight:
         # A layer's experts take gigabytes, so the parts are read and copied one at a time.
-        fused = None
-        grids = []
+        values = None
+        others = []  # each part's scales, zero points and global scale
         row = 0
         for part in parts:
-            values, scale = part.read()
-            if fused is None:
-                fused = values.new_empty((n, values.shape[1]))
-            fused[row : row + part.n] = values
+            weight = _with_finer_blocks(part, format)
+            if values is None:
+                values = weight.values.new_empty((n, weight.values.shape[1]))
+            values[row : row + part.n] = weight.values
             row += part.n
-            if scale is not None and part.block and block:
-                if part.block != block:
-                    scale = Shard.of(part.n, part.k).scales(scale, part.block, block)
-                grids.append(scale)
-        assert fused is not None
-        return Weight(fused, torch.cat(grids) if grids else None)
+            others.append((weight.scale, weight.zero_points, weight.global_scale))
+        assert values is not None
+        return Weight(format, values, *map(_stacked, zip(*others, strict=True)))
 
     weight_only = any(part.weight_only for part in parts)
-    return LazyWeight(n, k, block, read, weight_only, parts[0].table)
+    return parts[0]._replace(n=n, format=format, read=read, weight_only=weight_only)
+
+
+def _stacked(tensors: tuple[Tensor, ...]) -> Tensor | None:
+    return None if tensors[0] is None else torch.cat(tensors)
+
+
+def _with_finer_blocks(part: LazyWeight, format: WeightFormat) -> Weight:
+    weight = part.read()
+    block = part.format.block
+    if block is None or block == format.block:
+        return weight
+
+    def refined(grid: Tensor | None) -> Tensor | None:
+        return None if grid is None else Shard.of(part.n, part.k).scales(grid, block, format.block)
+
+    return weight._replace(
+        format=format, scale=refined(weight.scale), zero_points=refined(weight.zero_points)
+    )
 
 
 def _common_block(parts: list[LazyWeight]) -> ScaleBlock | None:
@@ -105,10 +161,10 @@ def _common_block(parts: list[LazyWeight]) -> ScaleBlock | None:
     heights = [part.n for part in parts[:-1]]
     widths = []
     for part in parts:
-        if part.block is None:
+        if part.format.block is None:
             return None
-        height, width = part.block
-        if height < part.n:
+        height, width = part.format.block
+        if height < part.n or part.format.table:
             heights.append(height)
         if width < k:
             widths.append(width)

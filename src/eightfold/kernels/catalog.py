@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from eightfold.dispatch import Op
+from eightfold.dispatch import Alias, Op
 from eightfold.dispatch.plan import REFERENCE
 from eightfold.dispatch.registry import candidates
 from eightfold.errors import EightfoldError, did_you_mean
@@ -18,7 +18,7 @@ from eightfold.kernels.gates.op import (
     SIGMOID_MUL,
     SIGMOID_MUL_QUANTIZE,
 )
-from eightfold.kernels.gemm.four_bit.op import GROUPED_LINEAR_4BIT, LINEAR_4BIT
+from eightfold.kernels.gemm.four_bit.gather import GATHER_COLUMNS
 from eightfold.kernels.gemm.fused import (
     GATED_LINEAR,
     GATED_LINEAR_QUANTIZE,
@@ -54,7 +54,7 @@ OPS = {
     op.name: op
     for op in (
         LINEAR,
-        LINEAR_4BIT,
+        GATHER_COLUMNS,
         QUANTIZE,
         NORM,
         ADD_NORM,
@@ -84,7 +84,6 @@ OPS = {
         ROUTE,
         NORM_ROUTE,
         GROUPED_LINEAR,
-        GROUPED_LINEAR_4BIT,
         COMBINE,
         COMBINE_NORM,
         COMBINE_NORM_QUANTIZE,
@@ -107,14 +106,15 @@ OPS = {
         LORA_EXPAND_GATED,
     )
 }
+_NAMED: dict[str, Op | Alias] = {**OPS, **{op.alias.name: op.alias for op in OPS.values() if op.alias}}
 
 
-def op_named(name: str) -> Op:
-    if not isinstance(name, str) or name not in OPS:
+def op_named(name: str) -> Op | Alias:
+    if not isinstance(name, str) or name not in _NAMED:
         raise EightfoldError(
-            f"Unknown op {name!r}.{did_you_mean(str(name), OPS)} The ops are {', '.join(OPS)}."
+            f"Unknown op {name!r}.{did_you_mean(str(name), _NAMED)} The ops are {', '.join(_NAMED)}."
         )
-    return OPS[name]
+    return _NAMED[name]
 
 
 def require_kernels(forced: Mapping[str, str]) -> None:

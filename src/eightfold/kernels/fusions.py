@@ -201,7 +201,8 @@ def waits_for_routes(gate_up: Stage, device: Device) -> bool:
     Every built-in kernel sees to that, alone or fused. A registered kernel makes no such promise.
     """
     ops = GROUPED_LINEAR, GROUPED_GATED_LINEAR, GROUPED_GATED_LINEAR_QUANTIZE
-    registered = [kernel for op in ops for kernel in candidates(op) if kernel.third_party]
+    offered = [kernel for op in ops for kernel in candidates(op.named_for(gate_up.problem))]
+    registered = [kernel for kernel in offered if kernel.third_party]
     return gate_up.op in ops and all(kernel.objections(gate_up.problem, device) for kernel in registered)
 
 

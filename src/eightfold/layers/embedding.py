@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from eightfold.checkpoint.source import WeightSource
-from eightfold.checkpoint.weight import LazyWeight, Weight, in_fp8
+from eightfold.checkpoint.weight import in_fp8, unquantized
 from eightfold.dispatch import Bucket, Plan
 from eightfold.dispatch.chain import Call, Node, Stage
 from eightfold.kernels.common.fp8 import GROUP, cdiv
@@ -93,9 +93,9 @@ class LMHead:
         self._tied_to = tied_to
         rows = self._shards[source.group.rank].rows
         # A tied checkpoint may store a head as well. As in Transformers, a stored one is used.
-        if tied_to and (tied_to.name == name or not source.has(f"{name}.weight")):
+        if tied_to and (tied_to.name == name or not source.has_linear(name)):
             self.is_embedding = True
-            weight = LazyWeight(len(rows), hidden, None, lambda: Weight(tied_to.table, None))
+            weight = unquantized(len(rows), hidden, lambda: tied_to.table)
         else:
             self.is_embedding = False
             weight = source.lm_head(name, vocabulary, hidden, rows)
@@ -114,7 +114,7 @@ class LMHead:
         """
         weight = self._weight._replace(read=lambda: self._linear.weights[0])
         size = 0
-        if fp8 and weight.block is None:
+        if fp8 and weight.format.block is None:
             weight = in_fp8(weight)
             size = weight.size(self._dtype)
         head = copy(self)
@@ -133,9 +133,9 @@ class LMHead:
     def load(self) -> None:
         """Call it after the embedding's `load`."""
         self._linear.load()
-        values, scale = self._linear.weights[0]
-        if self._tied_to and scale is None and torch.equal(values, self._tied_to.table):
-            self._tied_to.table = values  # a stored copy of the table is held only once
+        weight = self._linear.weights[0]
+        if self._tied_to and weight.scale is None and torch.equal(weight.values, self._tied_to.table):
+            self._tied_to.table = weight.values  # a stored copy of the table is held only once
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """The logits of the whole vocabulary."""

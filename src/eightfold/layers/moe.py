@@ -1,5 +1,6 @@
 """The mixture of experts (MoE)."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from eightfold.dispatch.chain import Call, Node, Stage
 from eightfold.kernels.common.fp8 import Quantized
 from eightfold.kernels.fusions import waits_for_routes
 from eightfold.kernels.gates.op import ROW_GATE, GateProblem
-from eightfold.kernels.gemm.four_bit.op import GROUPED_LINEAR_4BIT, GroupedFourBitProblem
+from eightfold.kernels.gemm.four_bit.gather import GATHER_COLUMNS, GatherProblem
 from eightfold.kernels.moe.op import COMBINE, GROUPED_LINEAR, CombineProblem, GroupedProblem
 from eightfold.kernels.moe.router.op import ROUTE, RouteProblem, Routes, Routing
 from eightfold.kernels.rowwise.op import SILU_MUL, Activation, SiluProblem
@@ -27,6 +28,7 @@ class MoEConfig(NamedTuple):
     weigh_input: bool = False  # a routing weight multiplies the expert's input, and not its output
     shared_width: int = 0  # of the shared experts together
     activation: Activation = "silu"
+    bias: bool = False  # the experts' projections have biases
 
 
 class MoENames(NamedTuple):
@@ -38,9 +40,8 @@ class MoENames(NamedTuple):
     shared_experts: str | None = None
     shared_gate: str | None = None  # the module whose sigmoid multiplies the shared experts' result
     input_major: bool = False  # where one tensor holds all experts, each is stored as [K, N]
-    expert_scales: str | None = (
-        None  # the tensor that multiplies each expert's routing weight, if there is one
-    )
+    expert_scales: str | None = None  # the tensor that multiplies each expert's routing weight, if any
+    interleaved: bool = False  # where one tensor holds all experts, the rows of gate and up alternate
 
 
 class Router:
@@ -99,42 +100,64 @@ class ExpertsLinear:
     """One projection of this rank's experts, as a grouped GEMM with a row for each (token, expert) pair."""
 
     def __init__(
-        self, weight: LazyWeight, dtype: torch.dtype, config: MoEConfig, local_experts: int, *, is_first: bool
+        self,
+        weight: LazyWeight,
+        read_bias: Callable[[], Tensor] | None,
+        dtype: torch.dtype,
+        config: MoEConfig,
+        local_experts: int,
+        *,
+        is_first: bool,
     ) -> None:
         self._lazy_weight = weight
+        self._read_bias = read_bias
         self._local_experts = local_experts
-        self._op = GROUPED_LINEAR
+        top_k = config.routing.top_k
+        self._gather = None
+        if weight.input_order:
+            width = weight.input_order.width
+            self._gather = GatherProblem(
+                dtype=dtype, width=width, k=weight.k, top_k=top_k, x_per_token=is_first
+            )
         self._problem = GroupedProblem(
             dtype=dtype,
             n=weight.n // local_experts,
             k=weight.k,
-            block=weight.block,
+            **vars(weight.format),
+            bias=read_bias is not None,
             activations="float" if weight.weight_only else "either",
             experts=config.experts,  # all ranks' experts, since their count sets how many rows each gets
-            top_k=config.routing.top_k,
-            x_per_token=is_first,
+            top_k=top_k,
+            x_per_token=is_first and not self._gather,
             # The first projection is linear, so weighing its result is the same as weighing its input.
             weighted=is_first if config.weigh_input else not is_first,
             constant_weight=True,
         )
-        if weight.table:
-            self._op = GROUPED_LINEAR_4BIT
-            self._problem = GroupedFourBitProblem(**vars(self._problem), table=weight.table)
 
     def load(self) -> None:
-        values, scale = self._lazy_weight.read()
-        by_expert = self._local_experts, -1
-        self.weight = values.unflatten(0, by_expert)
-        self._scale = None if scale is None else scale.unflatten(0, by_expert)
+        self.weight = self._lazy_weight.read().by_expert(self._local_experts)
+        self._bias = [self._read_bias()] if self._read_bias else []
+        if self._lazy_weight.input_order:
+            self._input_orders = self._lazy_weight.input_order.columns.to(self.weight.values.device)
 
-    def stage(self, bucket: Bucket, source: str, result: str, early_routes: bool = False) -> Stage:
+    def stages(self, bucket: Bucket, source: str, result: str, early_routes: bool = False) -> list[Stage]:
+        """The GEMM is the last."""
         problem = replace(self._problem, tokens=bucket, early_routes=early_routes)
-        return Stage(self._op, problem, (source, "routes"), (result,), self._arguments)
+        if self._gather is None:
+            return [Stage(GROUPED_LINEAR, problem, (source, "routes"), (result,), self._arguments)]
+        gathered = f"input of {result}"
+        return [
+            Stage(GATHER_COLUMNS, self._gather, (source, "routes"), (gathered,), self._gather_arguments),
+            Stage(GROUPED_LINEAR, problem, (gathered, "routes"), (result,), self._arguments),
+        ]
+
+    def _gather_arguments(self, x: Tensor, routes: Routes) -> tuple[Any, ...]:
+        return x, self._input_orders, routes.experts
 
     def _arguments(self, x: Tensor | Quantized, routes: Routes) -> tuple[Any, ...]:
         row_weights = routes.weights if self._problem.weighted else None
-        weight = self.weight, self._scale, self._lazy_weight.coding
-        return x, *weight, routes.order, routes.starts, row_weights, self._problem.dtype
+        pairs = routes.order, routes.starts, row_weights
+        return x, *self.weight.arguments, *pairs, self._problem.dtype, *self._bias
 
 
 class MoE:
@@ -161,22 +184,20 @@ class MoE:
         self.router = Router(source, name, names, hidden, config)
         self._own_experts = source.group.share(config.experts) if expert_parallel else None
         channels = None if expert_parallel else source.group.share(config.width)
-        gate_up, down = source.experts(
-            f"{name}.{names.experts}",
-            config.experts,
-            hidden,
-            config.width,
-            self._own_experts,
-            channels,
-            names.input_major,
-            mlp_names,
+        share = f"{name}.{names.experts}", config.experts, hidden, config.width, self._own_experts, channels
+        gate_up, down = source.experts(*share, names.input_major, mlp_names, names.interleaved)
+        gate_up_bias, down_bias = (
+            source.expert_biases(*share, names.interleaved) if config.bias else (None, None)
         )
         self.experts = config.experts
         self.expert_bytes = (gate_up.size(source.dtype) + down.size(source.dtype)) // config.experts
         local_experts = len(self._own_experts) if self._own_experts else config.experts
-        self.gate_up = ExpertsLinear(gate_up, source.dtype, config, local_experts, is_first=True)
-        self.down = ExpertsLinear(down, source.dtype, config, local_experts, is_first=False)
-        self._activation = SiluProblem(dtype=source.dtype, width=down.k, activation=config.activation)
+        self.gate_up = ExpertsLinear(
+            gate_up, gate_up_bias, source.dtype, config, local_experts, is_first=True
+        )
+        self.down = ExpertsLinear(down, down_bias, source.dtype, config, local_experts, is_first=False)
+        width = len(channels) if channels else config.width
+        self._activation = SiluProblem(dtype=source.dtype, width=width, activation=config.activation)
 
         self._shared = None
         if config.shared_width:
@@ -206,15 +227,15 @@ class MoE:
             gate = GateProblem(dtype=self._combine.dtype, width=self._combine.width)
             shared.append(Stage(ROW_GATE, gate, ("shared", "normed"), ("shared",), self._gate_arguments))
         combined = ("pairs", "other ranks", "shared") if self._shared else ("pairs", "other ranks")
-        gate_up = self.gate_up.stage(bucket, "normed", "gate_up")
+        gate_up = self.gate_up.stages(bucket, "normed", "gate_up")
         return [
             *self.router.nodes(bucket, self._router_input),
             Call(self._keep_own_experts, ("routes",), ("routes", "other ranks")),
-            gate_up,
+            *gate_up,
             Stage(
                 SILU_MUL, self._activation, ("gate_up", "other ranks"), ("gated",), self._activation_arguments
             ),
-            self.down.stage(bucket, "gated", "pairs", early_routes=waits_for_routes(gate_up, self._device)),
+            *self.down.stages(bucket, "gated", "pairs", waits_for_routes(gate_up[-1], self._device)),
             *shared,
             Stage(COMBINE, self._combine, combined, ("hidden",), self._combine_arguments),
         ]

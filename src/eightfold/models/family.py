@@ -66,9 +66,8 @@ class BlockParts:
     cache_shape: AttentionShape  # of the whole layer, not of one rank
     expert_parallel: bool
 
-    def has(self, tensor_name: str) -> bool:
-        """Whether the checkpoint stores it, for a family whose writers differ in their names."""
-        return self.source.has(f"{self.name}.{tensor_name}")
+    def has_linear(self, module: str) -> bool:
+        return self.source.has_linear(f"{self.name}.{module}")
 
     def norm(self, name: str) -> AddNorm:
         config = self.config

@@ -16,7 +16,7 @@ from eightfold.dispatch import Plan
 from eightfold.dispatch.trial.judge import Trials
 from eightfold.dispatch.tuned import Outcome, TunedTable
 from eightfold.engine.startup.model_spec import read_spec
-from eightfold.kernels.gemm.four_bit.op import LINEAR_4BIT
+from eightfold.kernels.gemm.op import LINEAR
 from tests.support.engines import on_cpu, prompt_table, random_tokens
 from tests.support.previews import H100, of_the_engine, of_the_preview, without_weights
 from tests.support.tiny import FORMATS, FOUR_BIT, write_tiny
@@ -71,13 +71,13 @@ def test_a_4_bit_checkpoint_finds_what_was_tuned_from_its_config(fmt, tmp_path, 
     def first_problem(model):
         plan = Plan(H100)
         model.bind(plan, 1, 1)
-        return next(binding.problem for binding in plan if binding.op is LINEAR_4BIT)
+        return next(binding.problem for binding in plan if binding.op_name == "linear_4bit")
 
     by_config, stored = first_problem(spec.with_dummy_weights()), first_problem(spec.with_stored_weights())
     assert by_config.table != stored.table
     table, outcome = TunedTable(), Outcome("cuda_w4a16", "triton_w4a16", 2.0, 1.0, "")
-    table.write(H100, LINEAR_4BIT, by_config, outcome)
-    assert table.read(H100, LINEAR_4BIT, stored) == outcome
+    table.write(H100, LINEAR, by_config, outcome)
+    assert table.read(H100, LINEAR, stored) == outcome
 
 
 def test_targets_leave_other_modules_in_16_bits(tmp_path):
@@ -93,7 +93,11 @@ def test_each_group_has_its_own_granularity():
     by_name = FORMATS["ct-block"].config["config_groups"]["group_0"] | {"targets": ["re:.*down_proj"]}
     config = FORMATS["ct-block"].config | {"config_groups": {"first": by_class, "second": by_name}}
     scheme = read_scheme({"quantization_config": config}, None)
-    assert [scheme.block_of(name, 256, 512) for name in FIRST_MLP] == [(256, 512), (256, 512), (32, 64)]
+    assert [scheme.quantization_of(name, 256, 512).format.block for name in FIRST_MLP] == [
+        (256, 512),
+        (256, 512),
+        (32, 64),
+    ]
 
 
 @pytest.mark.parametrize("entry", ["model.layers.1.mlp.experts", "re:.*1.mlp.experts.(gate_up|down)_proj"])

@@ -1,66 +1,194 @@
-"""The 4-bit GEMMs. The CUDA kernel needs a GPU."""
+"""GEMMs with 4-bit weights. Without a GPU, the CUDA kernel runs on stand-ins for its instructions."""
+
+import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 
-from eightfold.kernels.gemm.four_bit.coding import TABLES, Coding
-from eightfold.kernels.gemm.four_bit.op import (
-    GROUPED_LINEAR_4BIT,
-    LINEAR_4BIT,
-    FourBitProblem,
-    GroupedFourBitProblem,
-    linear_4bit,
-)
-from eightfold.kernels.gemm.op import bucket_of
-from tests.support.kernels import assert_agrees
+import eightfold
+from eightfold.checkpoint.formats.scheme import MXFP4, NVFP4, int4
+from eightfold.dispatch import Draw, Plan
+from eightfold.dispatch.hardware.cards import absent_device
+from eightfold.dispatch.hardware.device import INTERPRETER
+from eightfold.dispatch.trial.check import check
+from eightfold.kernels.gemm.four_bit.alias import Coding
+from eightfold.kernels.gemm.four_bit.codes import BITSANDBYTES_TABLES
+from eightfold.kernels.gemm.four_bit.gather import GATHER_COLUMNS, GatherProblem
+from eightfold.kernels.gemm.fused import GATED_LINEAR, GROUPED_GATED_LINEAR, NORM_GATED_LINEAR, NORM_LINEAR
+from eightfold.kernels.gemm.op import LINEAR, LinearProblem, bucket_of
+from eightfold.kernels.gemm.weight import WeightFormat
+from eightfold.kernels.moe.op import GROUPED_LINEAR, GroupedProblem
+from tests.support.cuda_on_cpu import CpuKernel
+from tests.support.kernels import assert_agrees, assert_takes, inputs
 from tests.support.tiny import FP4, NF4
 
 
-def facts(m, n, k, group, dtype, kind="nf4"):
-    return {
-        "dtype": dtype,
-        "tokens": bucket_of(m),
-        "n": n,
-        "k": k,
-        "block": (1, group),
-        "table": TABLES[kind],
-    }
+def nf4(group):
+    return WeightFormat((1, group), BITSANDBYTES_TABLES["nf4"])
+
+
+def symmetric(group):
+    return int4(group, True, torch.bfloat16)
+
+
+def zero_points(group):
+    return int4(group, False, torch.float16)
+
+
+def dense(m, n, k, format, dtype, **rest):
+    return LinearProblem(dtype=dtype, tokens=bucket_of(m), n=n, k=k, **vars(format), **rest)
+
+
+def grouped(m, n, k, format, dtype, first=True, **rest):
+    routing = {"experts": 5, "top_k": 2, "x_per_token": first, "weighted": not first}
+    return GroupedProblem(**vars(dense(m, n, k, format, dtype, **rest)), **routing)
 
 
 def test_the_reference_takes_the_high_nibble_first():
-    assert list(TABLES["nf4"]) == pytest.approx(NF4, abs=1e-6)
-    assert list(TABLES["fp4"]) == FP4
+    assert list(BITSANDBYTES_TABLES["nf4"]) == pytest.approx(NF4, abs=1e-6)
+    assert list(BITSANDBYTES_TABLES["fp4"]) == FP4
     weight, scale = torch.tensor([[0x0F, 0x7C]], dtype=torch.uint8), torch.tensor([[3.0, 0.7]])
-    out = linear_4bit(torch.eye(4), weight, scale, Coding(TABLES["nf4"], 2))
+    out = eightfold.reference("linear_4bit")(
+        torch.eye(4), weight, scale, Coding(BITSANDBYTES_TABLES["nf4"], 2)
+    )
     assert out.flatten().tolist() == pytest.approx([-3, 3, 0, 0.7 * NF4[12]])
 
 
 @pytest.mark.parametrize(
-    ("kernel", "m", "n", "k", "group"),
+    ("kernel", "m", "n", "k", "format"),
     [
-        ("triton_w4a16", 3, 40, 328, 8),
-        ("triton_w4a16", 33, 70, 192, 64),
-        ("decode_blas", 130, 21, 328, 4),
-        ("cuda_w4a16", 1, 2104, 1376, 32),
-        ("cuda_w4a16", 13, 20_000, 192, 64),
-        ("cuda_w4a16", 70, 584, 2560, 64),
+        ("triton_w4a16", 3, 40, 328, nf4(8)),
+        ("triton_w4a16", 33, 70, 192, nf4(64)),
+        ("triton_w4a16", 3, 20, 384, zero_points(96)),
+        ("triton_w4a16", 33, 70, 256, symmetric(128)),
+        ("triton_w4a16", 5, 20, 304, NVFP4),
+        ("triton_w4a16", 33, 70, 96, MXFP4),
+        ("decode_blas", 130, 21, 328, nf4(4)),
+        ("decode_blas", 130, 21, 304, NVFP4),
+        ("decode_blas", 130, 21, 384, zero_points(128)),
+        ("cuda_w4a16", 1, 2104, 1376, nf4(32)),
+        ("cuda_w4a16", 13, 20_000, 192, WeightFormat((1, 64), BITSANDBYTES_TABLES["fp4"])),
+        ("cuda_w4a16", 70, 584, 2560, nf4(64)),
+        ("cuda_w4a16", 3, 4100, 12288, symmetric(128)),
+        ("cuda_w4a16", 16, 40_004, 1056, zero_points(96)),
+        ("cuda_w4a16", 9, 1000, 5152, zero_points(16)),
+        ("cuda_w4a16", 33, 2104, 1376, NVFP4),
+        ("cuda_w4a16", 2, 2884, 2880, MXFP4),
     ],
 )
-def test_dense(kernel, m, n, k, group, device, half):
-    problem = FourBitProblem(**facts(m, n, k, group, half, "fp4" if m == 13 else "nf4"), bias=m != 1)
-    assert_agrees(LINEAR_4BIT, problem, device, tokens=m, kernel=kernel)
+def test_dense(kernel, m, n, k, format, device, half):
+    assert_agrees(LINEAR, dense(m, n, k, format, half, bias=m != 1), device, tokens=m, kernel=kernel)
 
 
 def test_decoding_in_bands(device, half, monkeypatch):
-    monkeypatch.setattr("eightfold.kernels.gemm.four_bit.triton._BAND_BYTES", 2**14)
-    problem = FourBitProblem(**facts(130, 150, 64, 64, half))
-    assert_agrees(LINEAR_4BIT, problem, device, tokens=130, kernel="decode_blas")
+    monkeypatch.setattr("eightfold.kernels.gemm.decode_blas._BAND_BYTES", 2**14)
+    assert_agrees(LINEAR, dense(130, 150, 64, NVFP4, half), device, tokens=130, kernel="decode_blas")
 
 
 @pytest.mark.parametrize("kernel", ["triton_w4a16", "cuda_w4a16"])
-@pytest.mark.parametrize("first", [True, False], ids=["gate and up", "down"])
-def test_experts(kernel, first, device, half):
-    problem = GroupedFourBitProblem(
-        **facts(19, 40, 96, 32, half), experts=5, top_k=2, x_per_token=first, weighted=not first
-    )
-    assert_agrees(GROUPED_LINEAR_4BIT, problem, device, tokens=19, kernel=kernel)
+@pytest.mark.parametrize(
+    ("format", "first", "bias"),
+    [(nf4(32), True, False), (MXFP4, False, True), (NVFP4, False, False), (zero_points(32), True, True)],
+)
+def test_experts(kernel, format, first, bias, device, half):
+    problem = grouped(19, 40, 96, format, half, first, bias=bias)
+    assert_agrees(GROUPED_LINEAR, problem, device, tokens=19, kernel=kernel)
+
+
+@pytest.mark.parametrize("format", [symmetric(128), NVFP4])
+@pytest.mark.parametrize(
+    "op", [GATED_LINEAR, NORM_LINEAR, NORM_GATED_LINEAR, GROUPED_GATED_LINEAR], ids=lambda op: op.name
+)
+def test_fusions(op, format, card):
+    make = grouped if op is GROUPED_GATED_LINEAR else dense
+    problem = make(3, 2 * 1012, 1152, format, torch.bfloat16, bias=True, constant_weight=True)
+    assert_agrees(op, problem, card, tokens=3, kernel="stream_w4a16")
+
+
+BF16, F16 = torch.bfloat16, torch.float16
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+@pytest.mark.parametrize(
+    ("op", "problem", "card", "sm_count"),
+    [
+        (LINEAR, dense(1, 40, 5280, nf4(32), BF16), "h100", 132),  # the rings wrap, and K ends within a step
+        (LINEAR, dense(37, 70, 384, zero_points(96), F16, bias=True), "t4", 1),
+        (LINEAR, dense(9, 40, 160, zero_points(16), BF16), "a100", 1),
+        (NORM_LINEAR, dense(4, 300, 1152, NVFP4, BF16, bias=True), "h100", 1),
+        (NORM_GATED_LINEAR, dense(3, 140, 512, symmetric(256), BF16, bias=True), "h100", 1),
+        (GROUPED_LINEAR, grouped(19, 40, 96, MXFP4, F16, first=False, bias=True), "t4", 40),
+        (GROUPED_GATED_LINEAR, grouped(4, 40, 192, MXFP4, BF16, bias=True), "h100", 132),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_the_cuda_kernel_on_stand_in_instructions(op, problem, card, sm_count, monkeypatch):
+    monkeypatch.setattr("eightfold.kernels.gemm.four_bit.cuda.CudaKernel", CpuKernel)
+    kernel = next(kernel for kernel in op.kernels if kernel.name.endswith("w4a16"))
+    assert_takes(op, kernel.name, problem)
+    run = kernel.build(problem, replace(absent_device(card), sm_count=sm_count))
+    tokens = min(problem.tokens.low + 2, problem.tokens.high)
+    arguments = op.make_inputs(problem, tokens, False, Draw(0, torch.device("cpu")))
+    assert check(op, run, arguments, op.tolerance(problem, False))[1] is None
+
+
+@pytest.mark.parametrize("routing", [{}, {"top_k": 3}, {"top_k": 3, "x_per_token": True}], ids=str)
+def test_gathering_columns(routing, device, half):
+    assert_agrees(GATHER_COLUMNS, GatherProblem(dtype=half, width=1000, k=1056, **routing), device, tokens=5)
+
+
+def test_gathering_takes_each_pairs_own_order():
+    x = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
+    columns = torch.tensor([[1, -1, 0], [0, 1, -1]], dtype=torch.int32)
+    gathered = GATHER_COLUMNS.reference(x, columns, torch.tensor([[0, 1], [1, 1]], dtype=torch.int32))
+    assert gathered.tolist() == [[2, 0, 1], [1, 2, 0], [3, 4, 0], [3, 4, 0]]
+
+
+def chosen(op, problem, forced=None):
+    binding = Plan(INTERPRETER, forced).choose(op, problem)
+    return binding.op_name, binding.kernel.name
+
+
+@pytest.mark.parametrize(
+    ("op", "make"), [(LINEAR, dense), (GROUPED_LINEAR, grouped)], ids=["dense", "experts"]
+)
+def test_a_kernel_registered_under_the_4_bit_name_gets_bitsandbytes_weights_alone(op, make, own_kernels):
+    name = f"{op.name}_4bit"
+    codings = []
+
+    def run(x, weight, scale, coding, *rest):
+        table, group = coding
+        codings.append((table, group))
+        return eightfold.reference(name)(x, weight, scale, coding, *rest)
+
+    eightfold.register_kernel(op=name, name="mine", run=run)
+    eightfold.register_kernel(op=op.name, name="for FP8", run=op.reference)
+    problem = make(3, 8, 64, nf4(32), torch.float32)
+    assert chosen(op, problem) == (name, "mine")
+    assert chosen(op, make(3, 8, 64, MXFP4, torch.float32)) == (name, "triton_w4a16")
+    assert chosen(op, make(3, 8, 64, WeightFormat((1, 64)), torch.float32)) == (op.name, "for FP8")
+
+    arguments = inputs(op, problem, 3, INTERPRETER)
+    mine = Plan(INTERPRETER).choose(op, problem).kernel.build(problem, INTERPRETER)
+    assert torch.equal(mine(*arguments), op.reference(*arguments))
+    assert codings == [(BITSANDBYTES_TABLES["nf4"], 32)]
+
+
+def test_each_name_forces_its_own_problems():
+    four_bit, fp8 = (dense(3, 8, 64, format, torch.float32) for format in (NVFP4, WeightFormat((1, 64))))
+    assert [chosen(LINEAR, each, {"linear": "reference"})[1] for each in (four_bit, fp8)] == [
+        "triton_w4a16",
+        "reference",
+    ]
+    assert [chosen(LINEAR, each, {"linear_4bit": "reference"})[1] for each in (four_bit, fp8)] == [
+        "reference",
+        "triton_w8a16",
+    ]
+
+
+def test_a_kernel_registered_for_a_fusion_is_not_offered_4_bit_weights(own_kernels):
+    eightfold.register_kernel(op="gated_linear", name="mine", run=GATED_LINEAR.reference)
+    binding = Plan(INTERPRETER).choose(GATED_LINEAR, dense(3, 8, 64, nf4(32), torch.float32))
+    assert binding.set_aside["mine"] == ["only built-in kernels are offered 4-bit weights"]

@@ -2,11 +2,22 @@
 
 from typing import Any
 
-from eightfold.checkpoint.formats import bitsandbytes, compressed_tensors, fbgemm, fp8, modelopt, quark
+from eightfold.checkpoint.files import ModelFiles
+from eightfold.checkpoint.formats import (
+    awq,
+    bitsandbytes,
+    compressed_tensors,
+    fbgemm,
+    fp8,
+    gptq,
+    modelopt,
+    mxfp4,
+    quark,
+)
 from eightfold.checkpoint.formats.scheme import Scheme
 from eightfold.errors import EightfoldError, one_line
 
-__all__ = ["READERS", "Scheme", "read_scheme"]
+__all__ = ["READERS", "Scheme", "read_scheme", "side_config"]
 
 READERS = {
     "fp8": fp8.read,
@@ -15,11 +26,24 @@ READERS = {
     "quark": quark.read,
     "fbgemm_fp8": fbgemm.read,
     bitsandbytes.METHOD: bitsandbytes.read,
+    "awq": awq.read,
+    "gptq": gptq.read,
+    mxfp4.METHOD: mxfp4.read,
 }
+
+# Some tools, or their older releases, keep the quantization config in a file of its own.
+_SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+
+
+def side_config(files: ModelFiles) -> dict[str, Any] | None:
+    for name, method in _SIDE_FILES.items():
+        if config := files.json(name):
+            return {"quant_method": method} | config
+    return None
 
 
 def read_scheme(config: dict[str, Any], side_file: dict[str, Any] | None) -> Scheme:
-    """`config` is config.json, and `side_file` is ModelOpt's hf_quant_config.json if there is one."""
+    """`config` is config.json, and `side_file` is from `side_config`."""
     try:
         found = config.get("quantization_config") or config.get("compression_config") or side_file
         if not found:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from eightfold.checkpoint.formats.scheme import Scheme, as_block, ignoring, require
+from eightfold.checkpoint.formats.scheme import Scheme, fp8_in_blocks, ignoring, require
 
 
 def read(config: dict[str, Any]) -> Scheme:
@@ -16,8 +16,8 @@ def read(config: dict[str, Any]) -> Scheme:
     block_size = config.get("weight_block_size")
     if block_size is None:
         return Scheme("fp8", static_inputs=static, rules=rules)
-    block = as_block("weight_block_size", block_size)
-    return Scheme("fp8", (block,), scale_name="weight_scale_inv", static_inputs=static, rules=rules)
+    blocks = fp8_in_blocks("weight_block_size", block_size)
+    return Scheme("fp8", (blocks,), scale_name="weight_scale_inv", static_inputs=static, rules=rules)
 
 
 def _kept_by_auto_round(settings: object) -> list[str]:

@@ -61,6 +61,11 @@ def read_modules(value: object, *, globs: bool = False) -> ModuleList:
     return ModuleList(tuple(names), tuple(regexes))
 
 
+def substrings(entries: list[str] | None) -> ModuleList:
+    """The modules whose names contain any of `entries`, which is how AutoAWQ reads its list."""
+    return ModuleList(regexes=tuple(f".*{re.escape(entry)}" for entry in entries or ()))
+
+
 def _any_run(regex: str) -> str:
     """Matches where `regex` covers a run of whole dotted parts."""
     return rf"(?:.*\.)?(?:{regex})(?:$|\.|(?<=\.))"

@@ -9,7 +9,7 @@ import torch
 
 from eightfold.checkpoint.dummy import DummyWeights
 from eightfold.checkpoint.files import ModelFiles
-from eightfold.checkpoint.formats import READERS, Scheme, read_scheme
+from eightfold.checkpoint.formats import READERS, Scheme, read_scheme, side_config
 from eightfold.checkpoint.formats.bitsandbytes import METHOD as BITSANDBYTES
 from eightfold.checkpoint.source import MULTIMODAL_PREFIX, WeightSource
 from eightfold.checkpoint.stored import StoredLayout, StoredWeights
@@ -37,6 +37,15 @@ _SAMPLING_DEFAULTS = {
     "min_p": "min_p",
     "repetition_penalty": "repetition_penalty",
     "max_new_tokens": "max_tokens",
+}
+
+# vLLM's names for a format with a particular kernel, and the formats that each is for.
+_VLLM_QUANTIZATIONS = {
+    "awq_marlin": ("awq",),
+    "gptq_marlin": ("gptq",),
+    "moe_wna16": ("awq", "gptq"),
+    "modelopt_fp4": ("modelopt",),
+    "modelopt_mixed": ("modelopt",),
 }
 
 
@@ -159,7 +168,7 @@ def check_spec(
     if values is None:
         return None
     config = attempt("architecture", _read_model_config, values, files, options)
-    scheme = attempt("format", lambda: read_scheme(values, files.json("hf_quant_config.json")))
+    scheme = attempt("format", lambda: read_scheme(values, side_config(files)))
     quantize_at_load = scheme and attempt("flags", _quantizes_at_load, options, scheme)
     scheme = scheme or Scheme()
     if multimodal:
@@ -266,13 +275,15 @@ def _quantizes_at_load(options: EngineOptions, scheme: Scheme) -> bool:
         )
     if options.load_format == BITSANDBYTES and scheme.method != BITSANDBYTES:
         raise EightfoldError(f"load_format is {BITSANDBYTES!r}, but the checkpoint is {scheme.method}.")
-    if asked == "fp8" and scheme.method == BITSANDBYTES:
+    if asked == "fp8" and scheme.is_four_bit:
         raise EightfoldError(
-            f"quantization is 'fp8', but the checkpoint is 4-bit {BITSANDBYTES}. Leave it out."
+            f"quantization is 'fp8', but the checkpoint is 4-bit {scheme.method}. Leave it out."
         )
-    if asked in (None, "fp8", scheme.method):
+    if asked is None or asked == "fp8":
         return asked == "fp8" and scheme.method is None
-    if asked in READERS:
+    if scheme.method in _VLLM_QUANTIZATIONS.get(asked, (asked,)):
+        return False
+    if asked in READERS or asked in _VLLM_QUANTIZATIONS:
         raise EightfoldError(
             f"quantization is {asked!r}, but the checkpoint is {scheme.method or 'unquantized'}. "
             "Leave the option out: the format is detected."

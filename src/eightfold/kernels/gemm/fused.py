@@ -12,6 +12,7 @@ from torch import Tensor
 
 from eightfold.dispatch import Device, Draw, Kernel, Op, Run, build_from, tilings_from
 from eightfold.kernels.common.fp8 import GROUP, Quantized
+from eightfold.kernels.gemm.four_bit import objections as four_bit
 from eightfold.kernels.gemm.op import (
     DENSE_SM90,
     DENSE_STREAM,
@@ -24,11 +25,12 @@ from eightfold.kernels.gemm.op import (
 )
 from eightfold.kernels.gemm.sm90.tiles import gating_pays
 from eightfold.kernels.moe.op import (
+    GROUPED_CUDA,
     GROUPED_LINEAR,
-    GROUPED_STREAM,
     GroupedProblem,
     grouped_linear,
     reference_ignoring_unlisted_rows,
+    without_bias,
 )
 from eightfold.kernels.rowwise.op import (
     ADD_NORM,
@@ -103,6 +105,7 @@ def _gated(reference: Run, gemm: Op, *kernels: Kernel, quantizes: bool = False) 
         kernels=kernels,
         reference_given_result=partial(reference_ignoring_unlisted_rows, reference) if is_grouped else None,
         sums_may_cancel=quantizes,
+        alias=None,
     )
 
 
@@ -111,10 +114,20 @@ def _sm90_gated_kernel(module: str) -> Kernel:
     return Kernel("cuda_sm90", _quantizing_objections, build, takes_fp8=True)
 
 
-GATED_LINEAR = _gated(gated_linear, LINEAR, streaming_kernel(DENSE_STREAM, gated=True))
+def _four_bit_kernel(function: str = "build", **form: bool) -> Kernel:
+    objections = partial(four_bit.fused_objections, norm=form.get("norm", False))
+    return Kernel("stream_w4a16", objections, partial(build_from(four_bit.CUDA, function), **form))
+
+
+GATED_LINEAR = _gated(
+    gated_linear, LINEAR, _four_bit_kernel(gated=True), streaming_kernel(DENSE_STREAM, gated=True)
+)
 
 GROUPED_GATED_LINEAR = _gated(
-    grouped_gated_linear, GROUPED_LINEAR, streaming_kernel(GROUPED_STREAM, gated=True)
+    grouped_gated_linear,
+    GROUPED_LINEAR,
+    _four_bit_kernel("build_grouped", gated=True),
+    without_bias(streaming_kernel(GROUPED_CUDA, gated=True)),
 )
 
 GATED_LINEAR_QUANTIZE = _gated(
@@ -127,7 +140,7 @@ GATED_LINEAR_QUANTIZE = _gated(
 GROUPED_GATED_LINEAR_QUANTIZE = _gated(
     grouped_gated_linear_quantize,
     GROUPED_LINEAR,
-    _sm90_gated_kernel("eightfold.kernels.moe.cuda"),
+    _sm90_gated_kernel(GROUPED_CUDA),
     quantizes=True,
 )
 
@@ -136,7 +149,7 @@ NORM_LINEAR = Op(
     reference=norm_linear,
     make_inputs=_normed_inputs,
     tolerance=gemm_tolerance,
-    kernels=(streaming_kernel(DENSE_STREAM, norm=True),),
+    kernels=(_four_bit_kernel(norm=True), streaming_kernel(DENSE_STREAM, norm=True)),
     residual=ADD_NORM.residual,
 )
 
@@ -145,6 +158,6 @@ NORM_GATED_LINEAR = Op(
     reference=norm_gated_linear,
     make_inputs=_normed_inputs,
     tolerance=GATED_LINEAR.tolerance,
-    kernels=(streaming_kernel(DENSE_STREAM, norm=True, gated=True),),
+    kernels=(_four_bit_kernel(norm=True, gated=True), streaming_kernel(DENSE_STREAM, norm=True, gated=True)),
     residual=ADD_NORM.residual,
 )

@@ -1,4 +1,4 @@
-"""x @ weight.T + bias, for FP8 weights of any scale granularity and for unquantized ones."""
+"""x @ weight.T + bias, for weights of every format."""
 
 import math
 from bisect import bisect_left
@@ -13,17 +13,11 @@ from torch import Tensor
 from eightfold.dispatch import Bucket, Device, Draw, Kernel, Op, Problem, Run, build_from, tilings_from
 from eightfold.dispatch.op import TUNED_AS
 from eightfold.kernels.common.contracts import rounding_tolerance, triton_objections
-from eightfold.kernels.common.fp8 import (
-    FP8,
-    FP8_MAX,
-    GROUP,
-    Quantized,
-    ScaleBlock,
-    cdiv,
-    dequantize,
-    grid_shape,
-    quantize,
-)
+from eightfold.kernels.common.fp8 import GROUP, Quantized, ScaleBlock, cdiv, dequantize, quantize
+from eightfold.kernels.gemm.four_bit import objections as four_bit
+from eightfold.kernels.gemm.four_bit.alias import Coding, coded_weight, four_bit_alias
+from eightfold.kernels.gemm.four_bit.codes import Table, usual_table
+from eightfold.kernels.gemm.weight import Weight, WeightFormat
 
 _EDGES = (4, 16, 32, 64, 128, 256, 512)
 BUCKETS = tuple(Bucket(low + 1, high) for low, high in zip((0, *_EDGES), (*_EDGES, None), strict=True))
@@ -38,6 +32,7 @@ _LM_HEAD_ELEMENTS = 2**28  # only an LM head has a weight this large
 _NARROW_ROWS = 128
 _NARROW_WIDTHS = range(1024, 8192 + 1)  # a row fills a thread block, and fits in its registers
 _DECODED_AT_ONCE = 2**25  # elements; a whole LM head would take gigabytes in float32
+_FOUR_BIT_DECODED_AT_ONCE = 2**23  # each of these elements needs more temporary memory to become float32
 
 
 def bucket_index(tokens: int) -> int:
@@ -52,16 +47,37 @@ def buckets_up_to(tokens: int) -> tuple[Bucket, ...]:
     return BUCKETS[: bucket_index(tokens) + 1]
 
 
+def _float16_as_bfloat16(dtype: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if dtype == torch.float16 else dtype
+
+
 @dataclass(frozen=True, kw_only=True)
 class LinearProblem(Problem):
     n: int
     k: int
+    # The fields of the weight's `WeightFormat`.
     block: ScaleBlock | None  # None for a weight in `dtype`
+    # A checkpoint's table differs from dummy weights' in its last bits, but must share their tuned winners.
+    table: Table | None = field(default=None, metadata={TUNED_AS: usual_table})
+    # Likewise, a config does not tell which 16-bit type the scales have.
+    scale_dtype: torch.dtype = field(default=torch.float32, metadata={TUNED_AS: _float16_as_bfloat16})
+    zero_points: bool = False
+    global_scale: bool = False
+
     bias: bool = False
     # "float" must stay unquantized, "fp8" arrives quantized, "either" is the kernel's choice.
     activations: Literal["float", "fp8", "either"] = "either"
     # True for a model's weight. No kernel writes it, so it may be read while the previous kernel still runs.
     constant_weight: bool = field(default=False, metadata={TUNED_AS: lambda _: False})
+
+    @property
+    def format(self) -> WeightFormat:
+        return WeightFormat(self.block, self.table, self.scale_dtype, self.zero_points, self.global_scale)
+
+    @property
+    def coding(self) -> Coding | None:
+        """For the objections of kernels that are registered as `linear_4bit`."""
+        return Coding(self.table, self.format.group) if self.table else None
 
     @property
     def rows(self) -> int:
@@ -79,18 +95,19 @@ class LinearProblem(Problem):
         return self.rows <= 16
 
     def describe(self) -> str:
-        if self.block is None:
-            weight = "unquantized"
-        elif self.block[1] >= self.k and (self.block[0] == 1 or self.block[0] >= self.n):
-            weight = "FP8 per row" if self.block[0] == 1 else "FP8 per tensor"
-        else:
-            weight = f"FP8 {self.block[0]}x{self.block[1]}"
-        return f"{self.n}x{self.k} {weight}" + (", bias" if self.bias else "")
+        return f"{self.n}x{self.k} {self.format.describe(self.n, self.k)}" + (", bias" if self.bias else "")
+
+    def private_features(self) -> list[str]:
+        return self.features_besides_format() + (["4-bit weights"] if self.table else [])
+
+    def features_besides_format(self) -> list[str]:
+        """The private features that do not depend on the weight's format."""
+        return []
 
 
 def linear(
     x: Tensor | Quantized,
-    weight: Tensor,
+    weight: Tensor | Weight,
     scale: Tensor | None,
     block: ScaleBlock | None,
     bias: Tensor | None = None,
@@ -100,25 +117,60 @@ def linear(
 
     An FP8 weight comes with its contiguous scale grid and block size; any other has None for both. `x` is
     quantized only for a kernel with `takes_fp8`. `out_dtype` is then required; otherwise it defaults to x's.
+    Only built-in kernels get a 4-bit weight, which is a `Weight` of contiguous tensors.
     """
+    weight = Weight.from_arguments(weight, scale, block)
     values = dequantize(*x) if isinstance(x, Quantized) else x
     out_dtype = out_dtype or values.dtype
     values = values.float()
+    at_once = _FOUR_BIT_DECODED_AT_ONCE if weight.format.table else _DECODED_AT_ONCE
+    height = cdiv(at_once, values.shape[1] or 1)
     bands = []
-    height = cdiv(_DECODED_AT_ONCE, weight.shape[1] or 1)
-    for first in range(0, len(weight) or 1, height):
-        band = weight[first : first + height]
-        if scale is not None and block is not None:
-            rows = torch.arange(first, first + len(band), device=band.device)
-            band = dequantize(band, scale[rows // block[0]], (1, block[1]))
-        band_bias = None if bias is None else bias[first : first + height].float()
-        bands.append(F.linear(values, band.float(), band_bias).to(out_dtype))
+    for first in range(0, len(weight.values) or 1, height):
+        rows = slice(first, first + height)
+        band_bias = None if bias is None else bias[rows].float()
+        bands.append(F.linear(values, weight.rows(rows).decode(), band_bias).to(out_dtype))
     return bands[0] if len(bands) == 1 else torch.cat(bands, dim=1)
+
+
+def linear_4bit(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    coding: Coding,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`x` is [M, K], `weight` contiguous uint8 [N, K / 2] and `scale` contiguous float32 [N, K / group].
+
+    Weight (n, k) is `coding.table[code] * scale[n, k // coding.group]`. A byte's high nibble comes first.
+    """
+    return linear(x, coded_weight(weight, scale, coding), None, None, bias, out_dtype)
 
 
 def as_linear(launch: Run) -> Run:
     """Adapts a GEMM's `launch` to the arguments of `linear`."""
     return lambda x, weight, scale, block, bias=None, out_dtype=None: launch(x, weight, scale, bias)
+
+
+def as_norm_linear(launch: Run) -> Run:
+    """Adapts a GEMM's `launch` to the arguments of `norm_linear`."""
+
+    def run(
+        x: Tensor,
+        residual: Tensor,
+        norm: Tensor,
+        eps: float,
+        weight: Tensor | Weight,
+        scale: Tensor | None,
+        block: ScaleBlock | None,
+        bias: Tensor | None,
+        out_dtype: torch.dtype | None,
+    ) -> tuple[Tensor, Tensor]:
+        new_residual = torch.empty_like(x)
+        return launch(x, weight, scale, bias, norm=(residual, norm, new_residual, eps)), new_residual
+
+    return run
 
 
 def rows_and_experts(x: Tensor, weight: Tensor, order: Tensor | None) -> tuple[int, int]:
@@ -128,26 +180,14 @@ def rows_and_experts(x: Tensor, weight: Tensor, order: Tensor | None) -> tuple[i
     return len(order), len(weight)
 
 
-def draw_weight(
-    n: int, k: int, block: ScaleBlock | None, dtype: torch.dtype, draw: Draw
-) -> tuple[Tensor, Tensor | None]:
-    if block is None:
-        return draw.normal(n, k).mul_(k**-0.5).to(dtype), None
-    codes = draw.normal(n, k).mul_(120).clamp_(-FP8_MAX, FP8_MAX).to(FP8)
-    return codes, draw.uniform(0.3, 1.9, *grid_shape(n, k, block)) * (k**-0.5 / 120)
-
-
 def make_inputs(problem: LinearProblem, tokens: int, takes_fp8: bool, draw: Draw) -> tuple[Any, ...]:
-    n = problem.n
-    k = problem.k
-    block = problem.block
     dtype = problem.dtype
-    x = draw.activations(tokens, k, dtype)
-    bias = draw.normal(n).to(dtype) if problem.bias else None
-    weight, scale = draw_weight(n, k, block, dtype, draw)
+    x = draw.activations(tokens, problem.k, dtype)
+    bias = draw.normal(problem.n).to(dtype) if problem.bias else None
+    weight = problem.format.draw(problem.n, problem.k, dtype, draw)
     if takes_fp8 or problem.activations == "fp8":
-        return quantize(x), weight, scale, block, bias, dtype
-    return x, weight, scale, block, bias, dtype
+        return quantize(x), *weight.arguments, bias, dtype
+    return x, *weight.arguments, bias, dtype
 
 
 def streams_lm_head(problem: LinearProblem, device: Device) -> bool:
@@ -161,7 +201,7 @@ def _torch_objections(problem: LinearProblem, device: Device) -> list[str]:
     if not _narrow_objections(problem, device):
         return ["it would not overlap the launches around so short a GEMM"]
     if problem.block is not None:
-        return ["the weight is FP8"]
+        return ["the weight is quantized"]
     if not device.is_gpu and problem.dtype != torch.float32 and problem.tokens.low > 1:
         return ["most CPUs multiply this many tokens faster in float32"]
     if streams_lm_head(problem, device):
@@ -171,7 +211,7 @@ def _torch_objections(problem: LinearProblem, device: Device) -> list[str]:
 
 def _narrow_objections(problem: LinearProblem, device: Device) -> list[str]:
     if problem.block is not None:
-        return ["the weight is FP8"]
+        return ["the weight is quantized"]
     if device.capability != 90:
         return ["for sm_90 only"]
     is_narrow = problem.n <= _NARROW_ROWS and problem.k in _NARROW_WIDTHS
@@ -194,7 +234,7 @@ def w8a8_objections(problem: LinearProblem, device: Device) -> list[str]:
 
 def _fp8_dot_objections(problem: LinearProblem) -> list[str]:
     objections = []
-    if problem.block is None:
+    if problem.block is None or problem.table:
         objections.append("the weight is not FP8")
     elif problem.block[1] < problem.k and math.gcd(problem.block[1], GROUP) < _FP8_DOT_DEPTH:
         objections.append(f"scale blocks of {problem.block[1]} are too fine for the FP8 matrix instruction")
@@ -249,7 +289,7 @@ def _cublaslt_objections(problem: LinearProblem, device: Device) -> list[str]:
 def _streaming_objections(problem: LinearProblem, device: Device, max_rows: int) -> list[str]:
     if device.capability != 90:
         return ["for sm_90 only"]
-    if problem.block is None:
+    if problem.block is None or problem.table:
         return ["the weight is not FP8"]
     if problem.rows > max_rows:
         return ["for few tokens only"]
@@ -308,6 +348,8 @@ def streaming_kernel(module: str, **form: bool) -> Kernel:
 
 def weight_only_objections(problem: LinearProblem, device: Device) -> list[str]:
     objections = triton_objections(problem, device)
+    if problem.table:
+        objections.append("the weight is 4-bit")
     if problem.activations == "fp8":
         objections.append("the activations are already FP8")
     return objections
@@ -316,6 +358,8 @@ def weight_only_objections(problem: LinearProblem, device: Device) -> list[str]:
 def sm75_objections(problem: LinearProblem, device: Device) -> list[str]:
     if device.capability != 75:
         return ["for sm_75 only"]
+    if problem.table:
+        return ["the weight is 4-bit"]
     if problem.dtype != torch.float16 or problem.activations == "fp8":
         return ["takes float16 activations only"]
     if problem.block and problem.block[1] < problem.k and problem.block[1] % 64:
@@ -331,11 +375,14 @@ def _dense_sm75_objections(problem: LinearProblem, device: Device) -> list[str]:
 
 
 def _decode_blas_objections(problem: LinearProblem, device: Device) -> list[str]:
-    objections = weight_only_objections(problem, device)
+    objections = triton_objections(problem, device)
+    if problem.activations == "fp8":
+        objections.append("the activations are already FP8")
+    is_large_step = problem.rows > four_bit.FEW_TOKENS if problem.table else problem.tokens.high is None
     if problem.block is None:
-        objections.append("the weight is not FP8")
+        objections.append("the weight is not quantized")
     # On sm_75 the next candidate, Triton, has no tensor cores. So this kernel wins there at any size.
-    elif problem.tokens.high is not None and device.capability != 75:
+    elif not is_large_step and device.capability != 75:
         objections.append("too few tokens to pay for decoding")
     return objections
 
@@ -347,6 +394,12 @@ def gemm_tolerance(problem: LinearProblem, takes_fp8: bool) -> float:
         return max(tolerance, 5e-3)  # Hopper's FP8 instruction keeps about 14 bits of each 128-term sum
     return tolerance
 
+
+_DECODE_BLAS = Kernel(
+    "decode_blas", _decode_blas_objections, build_from("eightfold.kernels.gemm.decode_blas")
+)
+_CUDA_W4A16 = Kernel("cuda_w4a16", four_bit.cuda_objections, build_from(four_bit.CUDA))
+_TRITON_W4A16 = Kernel("triton_w4a16", four_bit.triton_w4a16_objections, build_from(four_bit.TRITON))
 
 LINEAR = Op(
     name="linear",
@@ -376,7 +429,9 @@ LINEAR = Op(
             tilings=tilings_from("eightfold.kernels.gemm.triton", "tilings_w8a8"),
         ),
         Kernel("cuda_sm75", _dense_sm75_objections, build_from("eightfold.kernels.gemm.sm75.launch")),
-        Kernel("decode_blas", _decode_blas_objections, build_from("eightfold.kernels.gemm.decode_blas")),
+        _CUDA_W4A16,
+        _DECODE_BLAS,
+        _TRITON_W4A16,
         Kernel("triton_narrow", _narrow_objections, build_from("eightfold.kernels.gemm.narrow")),
         Kernel(
             "triton_w8a16",
@@ -385,4 +440,5 @@ LINEAR = Op(
             tilings=tilings_from("eightfold.kernels.gemm.triton"),
         ),
     ),
+    alias=four_bit_alias(linear_4bit, _CUDA_W4A16, _DECODE_BLAS, _TRITON_W4A16),
 )

@@ -120,6 +120,8 @@ def _gemm(
         sorted_row = first_row + tl.arange(0, TILE_M)
         m = tl.load(Order + sorted_row, mask=sorted_row < stop, other=M)
         W += expert.to(tl.int64) * N * w_stride
+        if Bias is not None:
+            Bias += expert * N
         if WScale is not None:
             WScale += expert.to(tl.int64) * ((N + BLOCK_N - 1) // BLOCK_N * BLOCKS_K)
     n = first_n + tl.arange(0, TILE_N)

@@ -23,7 +23,7 @@ from eightfold.kernels.attention.op import (
 from eightfold.kernels.attention.rope.op import Rotation, draw_positions, draw_slots
 from eightfold.kernels.common.contracts import rounding_tolerance, triton_objections
 from eightfold.kernels.common.fp8 import cdiv
-from eightfold.kernels.gemm.op import draw_weight
+from eightfold.kernels.gemm.weight import UNQUANTIZED
 from eightfold.kernels.indexer.op import chosen_tokens
 from eightfold.kernels.rowwise.op import rms_norm
 
@@ -160,8 +160,7 @@ def _cache_inputs(problem: MLAProblem, tokens: int, _: bool, draw: Draw) -> tupl
 
 
 def _head_weights(problem: MLAProblem, n: int, k: int, draw: Draw) -> Tensor:
-    weight, _ = draw_weight(problem.heads * n, k, None, problem.dtype, draw)
-    return weight.view(problem.heads, n, k)
+    return UNQUANTIZED.draw(n, k, problem.dtype, draw, problem.heads).values.view(problem.heads, n, k)
 
 
 def _query_inputs(problem: MLAProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:

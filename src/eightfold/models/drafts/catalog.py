@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from eightfold.checkpoint.files import ModelFiles
-from eightfold.checkpoint.formats import Scheme, read_scheme
+from eightfold.checkpoint.formats import Scheme, read_scheme, side_config
 from eightfold.checkpoint.source import MULTIMODAL_PREFIX, WeightSource
 from eightfold.config.speculative_config import MAX_DRAFTS, METHODS, SpeculativeConfig
 from eightfold.errors import EightfoldError
@@ -96,7 +96,7 @@ def _read_separate_draft(config: SpeculativeConfig, target: Target) -> Draft:
         if values is None:
             raise EightfoldError("It has no config.json.")
         fields = Fields(values, "config.json")
-        scheme = read_scheme(values, files.json("hf_quant_config.json"))
+        scheme = read_scheme(values, side_config(files))
         method = _method(config.method, fields, name)
         if method == "eagle3":
             eagle3 = read_eagle3_config(fields, target.config, target.context)

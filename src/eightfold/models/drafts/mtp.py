@@ -58,7 +58,7 @@ class MTPProposer(ShiftedProposer):
         try:
             self._projection = Linear.declare_dequantized(source, projection, hidden, 2 * hidden)
         except EightfoldError as error:
-            if source.has(f"{projection}.weight"):
+            if source.has_linear(projection):
                 raise
             raise EightfoldError(
                 f"This checkpoint was saved without its MTP layer: it has no {projection}.weight. "

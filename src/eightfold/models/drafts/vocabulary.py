@@ -86,7 +86,7 @@ class DraftHead:
         vocabulary = config.model.vocabulary
         hidden = config.model.hidden
         could_borrow = width == vocabulary and hidden == target.config.hidden
-        if could_borrow and not source.has(f"{_HEAD}.weight", usually_stored):
+        if could_borrow and not source.has_linear(_HEAD, usually_stored):
             return cls.borrowed(target)
         head = LMHead(source, _HEAD, width, hidden, tied_to=None)
         token_ids = torch.arange(width)

@@ -27,8 +27,8 @@ def read_moe(config: Fields, sigmoid: bool) -> MoEConfig:
 
 def build_block(parts: BlockParts, moe_names: MoENames = MOE_NAMES) -> Block:
     # Transformers 5 has Qwen's names for these in memory, and some writers keep them.
-    moe = "mlp" if parts.has("mlp.gate.weight") else "block_sparse_moe"
-    expert_names = llama.MLP_NAMES if parts.has(f"{moe}.experts.0.gate_proj.weight") else EXPERT_NAMES
+    moe = "mlp" if parts.has_linear("mlp.gate") else "block_sparse_moe"
+    expert_names = llama.MLP_NAMES if parts.has_linear(f"{moe}.experts.0.gate_proj") else EXPERT_NAMES
     return Block(
         mixer_norm=parts.norm("input_layernorm"),
         mixer=parts.attention("self_attn", llama.ATTENTION_NAMES),

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from eightfold.dispatch import Device, Run
-from eightfold.kernels.common.fp8 import GROUP, Quantized, ScaleBlock, cdiv
+from eightfold.kernels.common.fp8 import GROUP, Quantized, cdiv
 from eightfold.kernels.common.nvrtc import CudaKernel, TensorMap, tensor_map
-from eightfold.kernels.gemm.op import LinearProblem, as_linear, rows_and_experts
+from eightfold.kernels.gemm.op import LinearProblem, as_linear, as_norm_linear, rows_and_experts
 from eightfold.kernels.gemm.sm90.common import wgmma_macros, with_aligned_rows
 from eightfold.kernels.gemm.sm90.stream_tiles import Form, Tiling, ranked
 from eightfold.kernels.gemm.tiles import most_row_tiles
@@ -132,22 +132,4 @@ def tilings(problem: LinearProblem, device: Device, **form: bool) -> list[Tiling
 
 def build(problem: LinearProblem, device: Device, tiling: Tiling | None = None, **form: bool) -> Run:
     stream = Stream(problem, device, Form(**form), tiling)
-
-    def norm_linear(
-        x: Tensor,
-        residual: Tensor,
-        norm: Tensor,
-        eps: float,
-        weight: Tensor,
-        scale: Tensor,
-        block: ScaleBlock,
-        bias: Tensor | None,
-        out_dtype: torch.dtype | None,
-    ) -> tuple[Tensor, Tensor]:
-        new_residual = torch.empty_like(x)
-        out = stream.launch(x, weight, scale, bias, norm=(residual, norm, new_residual, eps))
-        return out, new_residual
-
-    if form.get("norm"):
-        return norm_linear
-    return as_linear(stream.launch)
+    return as_norm_linear(stream.launch) if form.get("norm") else as_linear(stream.launch)

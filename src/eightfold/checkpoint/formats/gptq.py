@@ -1,0 +1,44 @@
+"""`quant_method: gptq`, as GPTQModel and AutoGPTQ write it."""
+
+from typing import Any
+
+import torch
+
+from eightfold.checkpoint.formats.module_list import ModuleList
+from eightfold.checkpoint.formats.scheme import Quantization, Rule, Scheme, int4, require
+from eightfold.checkpoint.packed import Nibbles, Packing
+
+# Version 1 stores each zero point minus one. It subtracts from the whole word, so a 0 borrows from the next.
+_ADDED_TO_ZERO_POINTS = {"gptq": 0x11111111, "gptq_v2": 0}
+
+
+def read(config: dict[str, Any]) -> Scheme:
+    rules = [_rule(pattern, config | changes) for pattern, changes in (config.get("dynamic") or {}).items()]
+    overrides = [rule.quantization for rule in rules if rule.quantization]
+    return Scheme("gptq", (_quantization(config), *overrides), rules=tuple(rules))
+
+
+def _rule(pattern: str, settings: dict[str, Any]) -> Rule:
+    """An entry of `dynamic`. Its regex starts with "-:" for modules that stay in 16 bits."""
+    modules = ModuleList(regexes=(pattern.removeprefix("-:").removeprefix("+:"),))
+    return Rule(modules, None if pattern.startswith("-:") else _quantization(settings))
+
+
+def _quantization(settings: dict[str, Any]) -> Quantization:
+    require("GPTQ", "bits", settings.get("bits"), 4)
+    require("GPTQ", "pack_dtype", settings.get("pack_dtype"), None, "int32")
+    require("GPTQ", "is_marlin_format", settings.get("is_marlin_format"), None, False)
+    version = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
+    require("GPTQ", "checkpoint_format", version, *_ADDED_TO_ZERO_POINTS)
+    packing = Packing(
+        codes=Nibbles("qweight", input_major=True),
+        scales="scales",
+        zero_points=Nibbles(
+            "qzeros", input_major=True, along_n=True, added_to_words=_ADDED_TO_ZERO_POINTS[version]
+        ),
+        group_index="g_idx",
+    )
+    format = int4(settings.get("group_size"), settings.get("sym", True), torch.float16)
+    # With static groups, the order changes only how the codes were found.
+    reordered = bool(settings.get("desc_act")) and not settings.get("static_groups")
+    return Quantization(format, packing, reordered)

@@ -1,0 +1,88 @@
+// Stands in for the header of this name, with each instruction as the PTX manual describes it.
+
+#pragma once
+
+#include <cstring>
+#include <deque>
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using i64 = long long;
+
+#define INLINE inline
+
+alignas(128) u8 shared[SHARED_MEMORY];
+
+INLINE void let_next_kernel_start() {}
+INLINE void wait_for_earlier_kernels() {}
+INLINE void prefetch(const void*) {}
+
+// A copy lands as late as it may, and spoils its target as early as it may.
+using Copies = std::vector<std::pair<u32, const uint4*>>;
+Copies uncommitted[1024];
+std::deque<Copies> committed[1024];
+
+INLINE void copy_16_bytes(u32 offset, const uint4* source) {
+  std::memset(shared + offset, 0xA5, 16);
+  uncommitted[threadIdx.x].push_back({offset, source});
+}
+
+INLINE void commit_copies() {
+  committed[threadIdx.x].emplace_back().swap(uncommitted[threadIdx.x]);
+}
+
+template <int PENDING>
+INLINE void wait_for_copies() {
+  for (auto& groups = committed[threadIdx.x]; groups.size() > PENDING; groups.pop_front())
+    for (auto [offset, source] : groups.front()) std::memcpy(shared + offset, source, 16);
+}
+
+INLINE void begin_thread() { committed[threadIdx.x].clear(); }
+
+INLINE void load_matrices(u32 (&words)[4], u32 offset) {
+  const auto offsets = from_all_lanes(offset);
+  const int lane = threadIdx.x % 32;
+  for (int i = 0; i < 4; ++i) std::memcpy(&words[i], shared + offsets[8 * i + lane / 4] + 4 * (lane % 4), 4);
+}
+
+INLINE float from_float16(u16 bits) { return std::bit_cast<_Float16>(bits); }
+INLINE float value_of(u16 bits) { return BFLOAT ? __uint_as_float(u32(bits) << 16) : from_float16(bits); }
+
+INLINE u16 narrow(float value) {
+  if (!BFLOAT) return std::bit_cast<u16>(_Float16(value));
+  const u32 bits = std::bit_cast<u32>(value);
+  return std::isnan(value) ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+INLINE u32 prmt(u32 first, u32 second, u32 selector) {
+  const unsigned long long bytes = first | (unsigned long long)second << 32;
+  u32 result = 0;
+  for (int i = 0; i < 4; ++i) {
+    const u32 nibble = selector >> 4 * i & 0xF;
+    const u32 byte = bytes >> 8 * (nibble & 7) & 0xFF;
+    result |= (nibble & 8 ? (byte >> 7) * 0xFF : byte) << 8 * i;
+  }
+  return result;
+}
+
+INLINE u32 mask_and_set(u32 value, u32 mask, u32 bits) { return (value & mask) | bits; }
+
+INLINE u32 fma_pairs(u32 a, u32 b, u32 c) {
+  const auto half = [&](int shift) {
+    return u32(narrow(std::fma(value_of(a >> shift), value_of(b >> shift), value_of(c >> shift)))) << shift;
+  };
+  return half(0) | half(16);
+}
+
+INLINE void multiply_add(float (&sums)[4], const u32* upper, const u32* lower, const u32* b) {
+  const auto gathered = [](const u32* pairs) { return from_all_lanes(pairs[0] | (unsigned long long)pairs[1] << 32); };
+  const std::array rows{gathered(upper), gathered(lower)};
+  const auto columns = gathered(b);
+  const int lane = threadIdx.x % 32;
+  for (int i = 0; i < 4; ++i)
+    for (int quarter = 0; quarter < 4; ++quarter)
+      for (int shift = 0; shift < 64; shift += 16)
+        sums[i] += value_of(rows[i / 2][lane / 4 * 4 + quarter] >> shift) *
+                   value_of(columns[4 * (2 * (lane % 4) + i % 2) + quarter] >> shift);
+}
