@@ -24,6 +24,7 @@ NAMES = [
     "glm4moe-ct-dynamic",
     "glm4moelite-ct-dynamic",
     "glm5-fp8-block",
+    "gptoss-mxfp4",
     "minimaxm2-fp8-block",
     "mistral3-fp8-static",
     "mixtral-fp8-static",

@@ -416,10 +416,10 @@ def _as_mixtral_names_it(name):
 
 
 def _stored_tensors(twin):
-    """Names as on disk, with views of the twin's tensors. It fuses the experts that a file keeps apart."""
+    """Names as on disk, with views of the twin's tensors. It fuses the experts that most files keep apart."""
     buffers = [each for each in twin.named_buffers() if each[0].endswith(("correction_bias", "layer_scalar"))]
     for name, tensor in [*twin.named_parameters(), *buffers]:
-        if tensor.dim() < 3 or "conv1d" in name:
+        if tensor.dim() < 3 or "conv1d" in name or twin.config.model_type == "gpt_oss":
             yield name, tensor.data
             continue
         experts, _, projections = name.removesuffix("_proj").rpartition(".")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from eightfold.checkpoint.source import WeightSource
+from eightfold.checkpoint.source import Role, WeightSource
 from eightfold.checkpoint.weight import LazyWeight
 from eightfold.dispatch import Bucket
 from eightfold.dispatch.chain import Call, Node, Stage
@@ -42,6 +42,7 @@ class MoENames(NamedTuple):
     input_major: bool = False  # where one tensor holds all experts, each is stored as [K, N]
     expert_scales: str | None = None  # the tensor that multiplies each expert's routing weight, if any
     interleaved: bool = False  # where one tensor holds all experts, the rows of gate and up alternate
+    logit_bias: str | None = None  # the tensor that is added to the router's logits, if there is one
 
 
 class Router:
@@ -56,21 +57,23 @@ class Router:
             width=hidden,
             routing=config.routing,
             bias=names.router_bias is not None,
+            logit_bias=names.logit_bias is not None,
         )
         self._read_weight = source.dequantized(f"{name}.{names.router}", config.experts, hidden)
-        self._read_bias = None
-        if names.router_bias:
-            self._read_bias = source.tensor(
-                f"{name}.{names.router_bias}", config.experts, dtype=torch.float32
-            )
-        self._read_scales = None
-        if names.expert_scales:
-            scales = f"{name}.{names.expert_scales}"
-            self._read_scales = source.tensor(scales, config.experts, role="norm", dtype=torch.float32)
+
+        def per_expert(tensor: str | None, role: Role = "other") -> Callable[[], Tensor] | None:
+            if tensor is None:
+                return None
+            return source.tensor(f"{name}.{tensor}", config.experts, role=role, dtype=torch.float32)
+
+        self._read_bias = per_expert(names.router_bias)
+        self._read_logit_bias = per_expert(names.logit_bias)
+        self._read_scales = per_expert(names.expert_scales, role="norm")
 
     def load(self) -> None:
         self._weight = self._read_weight()
         self._bias = self._read_bias() if self._read_bias else None
+        self._logit_bias = self._read_logit_bias() if self._read_logit_bias else None
         if self._read_scales:
             self._scales = self._read_scales()
 
@@ -87,13 +90,12 @@ class Router:
         # The largest steps get their own problem, for which it uses taller tiles and sorts with more warps.
         problem = self._problem if bucket.high else replace(self._problem, tokens=bucket)
         return Stage(
-            ROUTE,
-            problem,
-            inputs=(source,),
-            outputs=("routes",),
-            arguments=lambda x: (x, self._weight, self._bias, problem.routing),
-            bucket=bucket,
+            ROUTE, problem, inputs=(source,), outputs=("routes",), arguments=self._arguments, bucket=bucket
         )
+
+    def _arguments(self, x: Tensor) -> tuple[Any, ...]:
+        problem = self._problem
+        return x, self._weight, self._bias, problem.routing, *problem.private_arguments(self._logit_bias)
 
 
 class ExpertsLinear:

@@ -7,6 +7,7 @@ from eightfold.models.families import (
     gemma4,
     glm4_moe,
     glm4_moe_lite,
+    gpt_oss,
     llama,
     llama4,
     minimax_m2,
@@ -42,4 +43,5 @@ FAMILIES = {
     "gemma3": gemma3.FAMILY,
     "gemma4": gemma4.FAMILY,
     "gemma4_unified": gemma4.UNIFIED,
+    "gpt_oss": gpt_oss.FAMILY,
 }
