@@ -77,3 +77,18 @@ def test_a_snapshot_with_a_known_gap_serves_offline_only(put_in_cache, tiny, mon
     assert ModelFiles("owner/model").folder == snapshot
     assert "the cache is used as it is" in caplog.text
     assert "chat_template.jinja" in caplog.text
+
+
+@pytest.mark.parametrize("subfolder", [None, "drafts/small"])
+def test_the_files_are_those_of_the_configs_commit(subfolder, tmp_path, monkeypatch):
+    """As on a mirror whose "main" is a commit that it cannot list yet."""
+    snapshot = tmp_path / COMMIT
+
+    def download_snapshot(name, revision, **_):
+        if revision != COMMIT:
+            raise FileNotFoundError(revision)
+        return snapshot
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda name, file, **_: snapshot / file)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download_snapshot)
+    assert ModelFiles("owner/model", subfolder=subfolder).folder == snapshot / (subfolder or "")

@@ -37,9 +37,8 @@ def run(monkeypatch, capsys):
     monkeypatch.setattr(Plan, "settle", mock.Mock(side_effect=AssertionError("a plan was settled")))
     monkeypatch.setattr(TensorFiles, "read", mock.Mock(side_effect=AssertionError("a tensor was read")))
     monkeypatch.setattr("eightfold.server.run._serve", mock.Mock(side_effect=AssertionError("it started")))
-    monkeypatch.setattr(
-        "huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("the hub was asked")
-    )
+    for download in ("snapshot_download", "hf_hub_download"):
+        monkeypatch.setattr(f"huggingface_hub.{download}", lambda *_, **__: pytest.fail("the hub was asked"))
     return run
 
 

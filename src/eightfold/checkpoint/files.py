@@ -116,7 +116,7 @@ class ModelFiles:
 
         patterns = [(self._subfolder / pattern).as_posix() for pattern in patterns]
         try:
-            folder = Path(snapshot_download(self.name, revision=self._revision, allow_patterns=patterns))
+            folder = Path(snapshot_download(self.name, revision=self._commit(), allow_patterns=patterns))
         except Exception as error:  # the hub client raises its HTTP library's errors, with no common base
             cached = self._cached_snapshot(patterns)
             if cached is None:
@@ -127,6 +127,20 @@ class ModelFiles:
             folder = cached
         self._revision = folder.name  # pin the commit, so that the weights match the config already read
         return folder
+
+    def _commit(self) -> str | None:
+        """The commit that config.json comes from, which is the one that Transformers would load.
+
+        A mirror of the hub may call a newer commit "main" before it has that commit's files.
+        """
+        from huggingface_hub import errors, hf_hub_download
+
+        config = self._subfolder / "config.json"
+        try:
+            cached = Path(hf_hub_download(self.name, config.as_posix(), revision=self._revision))
+        except errors.EntryNotFoundError:  # as in a repository with only a tokenizer
+            return self._revision
+        return cached.parents[len(config.parts) - 1].name
 
     def _cached_snapshot(self, patterns: list[str]) -> Path | None:
         """The cached files. For a commit, the hub client otherwise goes online even if all are cached."""
