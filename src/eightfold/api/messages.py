@@ -158,8 +158,9 @@ class Channel:
 
     def close(self) -> None:
         """Frees the descriptor and the writing thread, once the listener has ended."""
-        self._writer.submit(self._connection.close)  # after any write, which must not hit a reused descriptor
-        self._writer.shutdown(wait=False)
+        self.shut_down()  # ends a write that is under way, which must not hit a reused descriptor
+        self._writer.shutdown(cancel_futures=True)
+        self._connection.close()
 
     def shut_down(self) -> None:
         """Ends the listeners on both sides. Closing the descriptor would not wake a thread that reads it."""
