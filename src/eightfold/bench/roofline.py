@@ -11,6 +11,7 @@ from eightfold.kernels.common.fp8 import cdiv
 from eightfold.kernels.indexer.cache import IndexedShape
 from eightfold.layers.cache_kind import FULL, LATENT
 from eightfold.layers.mla import MLAConfig
+from eightfold.layers.moe import MoEConfig
 from eightfold.models.decoder import Decoder
 
 
@@ -83,10 +84,14 @@ class Roofline:
 
         `experts` is how many experts a step reads in each MoE layer. By default it reads all of them.
         """
-        unread = 0.0
-        if experts:
-            unread = sum((layer.experts - experts) * layer.expert_bytes for layer in self.moe_layers)
-        return Work(bytes=steps * (self._weight_bytes - unread) + cached_tokens * self._decode_kv_bytes)
+        return Work(bytes=steps * self._step_bytes(experts) + cached_tokens * self._decode_kv_bytes)
+
+    def _step_bytes(self, experts: float | None) -> float:
+        """The weights that a step reads, with so many of each layer's experts, or else with all."""
+        if not experts:
+            return self._weight_bytes
+        unread = sum((layer.experts - experts) * layer.expert_bytes for layer in self.moe_layers)
+        return self._weight_bytes - unread
 
     def prefill(self, lengths: list[int], token_budget: int) -> Work:
         config = self._config
@@ -98,8 +103,11 @@ class Roofline:
             width = config.head_size + attention.qk_nope_head_dim + attention.v_head_dim
         else:
             width = 2 * config.head_size
+        # A short prompt's tokens may all choose the same experts.
+        routings = [layer.mlp.routing for layer in config.layers if isinstance(layer.mlp, MoEConfig)]
+        step_bytes = self._step_bytes(min((routing.top_k for routing in routings), default=None))
         return Work(
-            bytes=cdiv(tokens, token_budget) * self._weight_bytes + tokens * self._kv_bytes,
+            bytes=cdiv(tokens, token_budget) * step_bytes + tokens * self._kv_bytes,
             linear_flops=2 * config.block_parameters(active=True) * tokens / self._ranks,
             attention_flops=2 * self._whole_layers * config.heads * width * pairs / self._ranks,
         )
