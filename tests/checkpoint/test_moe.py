@@ -128,7 +128,7 @@ def test_no_shared_experts(tmp_path):
 
 def test_ten_million_positions_cost_no_more_than_the_cache_holds(tmp_path):
     write_tiny(tmp_path, "llama4_text", max_position_embeddings=10_485_760)
-    assert len(model_of(on_cpu(tmp_path, kv_cache_memory_bytes="1M"))._cos_sin) < 2000
+    assert len(model_of(on_cpu(tmp_path, kv_cache_memory_bytes="1M")).rope_tables.cos_sin) < 2000
 
 
 def test_fused_experts_with_a_wrong_or_missing_scale_are_refused(tmp_path):

@@ -140,7 +140,7 @@ def test_the_same_bytes_hold_twice_the_tokens(tiny):
     assert len(kv_caches(narrow)[0].keys) == 2 * len(kv_caches(wide)[0].keys)
 
 
-@pytest.mark.parametrize("name", ["fp8_e5m2", "float16", None])
+@pytest.mark.parametrize("name", ["fp8_e5m2", "float16", 8])
 def test_other_cache_types_are_refused(name, tiny):
     with pytest.raises(EightfoldError, match="kv_cache_dtype"):
         on_cpu(tiny.folder, kv_cache_dtype=name)
