@@ -26,15 +26,15 @@ format: $(READY)
 
 # Every kernel for every GPU, on the oldest and newest supported Triton, and on one with a known compiler bug.
 compile-matrix: .venv/triton-3.6.0 .venv/triton-3.9.0 .venv/triton-3.3.0
-	PYTHONPATH=.venv/triton-3.6.0 $(BIN)/pytest -q tests/kernels/test_compile_matrix.py
-	PYTHONPATH=.venv/triton-3.9.0 $(BIN)/pytest -q tests/kernels/test_compile_matrix.py
+	PYTHONPATH=.venv/triton-3.6.0 $(BIN)/pytest -q --whole-matrix tests/kernels/test_compile_matrix.py
+	PYTHONPATH=.venv/triton-3.9.0 $(BIN)/pytest -q --whole-matrix tests/kernels/test_compile_matrix.py
 	PYTHONPATH=.venv/triton-3.3.0 $(BIN)/pytest -q tests/scenarios/test_turing_compiler_bug.py
 
 # The CUDA kernels, with the NVRTC that PyTorch for CUDA 12.6 loads.
 OLD_NVRTC := $(CURDIR)/.venv/cuda-12.6/nvidia/cuda_nvrtc/lib
 compile-cuda-12.6: .venv/cuda-12.6
 	LD_PRELOAD=$(OLD_NVRTC)/libnvrtc.so.12 LD_LIBRARY_PATH=$(OLD_NVRTC) PYTHONPATH=.venv/cuda-12.6 \
-		$(BIN)/pytest -q tests/kernels/test_compile_matrix.py -k 'test_every_kernel and (sm_75 or sm_90)'
+		$(BIN)/pytest -q --whole-matrix tests/kernels/test_compile_matrix.py -k 'test_every_kernel and (sm_75 or sm_90)'
 
 # Each tensor is an allocation of its own, so that one byte too far shows. Graphs and the giant tensors stay out.
 memcheck: $(READY)

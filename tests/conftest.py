@@ -43,6 +43,7 @@ def nan_like(_, like):
 
 def pytest_addoption(parser):
     parser.addoption("--arch", help="run the GPU tests on an older generation's path, such as sm_80")
+    parser.addoption("--whole-matrix", action="store_true", help="compile all attention for every GPU")
     parser.addoption("--no-guards", action="store_true", help="for memcheck, to which guard bytes are valid")
 
 

@@ -98,6 +98,9 @@ from tests.support.kernels import ANY_GPU, WRITTEN_FOR
 
 pytestmark = pytest.mark.slow
 
+# Hopper, and the NVIDIA and AMD GPUs with the least shared memory for 16-bit matrix instructions.
+ALWAYS_WHOLE = ("sm_86", "sm_90", "gfx942")
+
 MMA_16, MMA_8 = r"mma\.sync.*m16n8k16.*bf16", r"mma\.sync.*e4m3"
 # What a large 16-bit dot and an FP8 dot must compile to.
 INSTRUCTIONS = {
@@ -238,6 +241,13 @@ def jobs_for(device):
     ]
 
 
+def with_a_share_of_attention(jobs, arch):
+    """Attention's problems take most of the time to compile, so the other GPUs share them out."""
+    others = [other for other in SHARED_MEMORY if other not in ALWAYS_WHOLE]
+    attention = [job for job in jobs if "attention" in job.op.name]
+    return [job for job in jobs if job not in attention] + attention[others.index(arch) :: len(others)]
+
+
 @pytest.mark.parametrize("arch", SHARED_MEMORY)
 def test_no_kernel_drops_out_of_the_matrix_by_objecting(arch):
     device = absent_device(arch=arch)
@@ -251,8 +261,10 @@ def test_no_kernel_drops_out_of_the_matrix_by_objecting(arch):
 
 
 @pytest.mark.parametrize("arch", SHARED_MEMORY)
-def test_every_kernel(arch, forked_trials):
+def test_every_kernel(arch, forked_trials, pytestconfig):
     jobs = jobs_for(absent_device(arch=arch))
+    if arch not in ALWAYS_WHOLE and not pytestconfig.getoption("whole_matrix"):
+        jobs = with_a_share_of_attention(jobs, arch)
     assert any(job.kernel.takes_fp8 for job in jobs) == (INSTRUCTIONS[arch][1] is not None)
     wrong = [
         (job.kernel.name, job.problem, verdict)
