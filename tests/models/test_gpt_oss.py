@@ -186,6 +186,13 @@ def test_on_the_kernels(device, tmp_path):
     assert logprob_errors(llm, tiny, [PROMPTS[0][:18]], 2).abs().max() < 1e-3
 
 
+def test_fusions_are_given_the_sinks_and_the_routers_bias(gpt_oss):
+    fusions = {"rope_attention", "norm_route"}
+    llm = on_cpu(gpt_oss.folder, kernel=dict.fromkeys(fusions, "reference"))
+    assert fusions <= {binding.op.name for binding in llm.plan}
+    assert logprob_errors(llm, gpt_oss, PROMPTS, 4).abs().max() < 1e-3
+
+
 def test_dummy_weights_and_doctor_go_by_the_config(gpt_oss, tmp_path):
     config_alone = without_weights(gpt_oss.folder, tmp_path / "config")
     assert of_the_preview(config_alone) == of_the_engine(gpt_oss.folder)
