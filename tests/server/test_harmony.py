@@ -76,8 +76,11 @@ def server(tmp_path_factory):
     write_reciter(folder, SCRIPTS, special=[*MARKERS, *ENDS[1:]], end=ENDS[0], template=TEMPLATE)
     as_gpt_oss(folder)
     # As in the real checkpoints, config.json and the tokenizer name only the first end token.
+    # The generation config leaves <|call|> out, and it must end a turn all the same.
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    Tiny(folder, None).edit_config("generation_config.json", eos_token_id=[*map(tokenizer.token_to_id, ENDS)])
+    Tiny(folder, None).edit_config(
+        "generation_config.json", eos_token_id=[*map(tokenizer.token_to_id, ENDS[:2])]
+    )
     with Server(folder, "--enable-auto-tool-choice", "--tool-call-parser", "auto") as running:
         yield running
 

@@ -146,7 +146,7 @@ def test_kimis_tokenizer_splits_as_kimis_code_does(tmp_path):
     ids = tokenizer.encode("<think>é<|im_end|>", 100)
     assert ids == [FIRST_ADDED + 9, *"é".encode(), FIRST_ADDED + 2]
     assert tokenizer.decode(ids, skip_special_tokens=True) == "<think>é"
-    assert tokenizer.eos_id == FIRST_ADDED + 2
+    assert tokenizer.eos_ids == {FIRST_ADDED + 2}
 
 
 def test_kimi_k2_takes_and_gives_text(tmp_path):

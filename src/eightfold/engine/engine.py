@@ -95,8 +95,8 @@ class Engine:
         self._scheduling_policy = options.scheduling_policy
         self.adapters = LoraCache(self.runner.model, options.max_cpu_loras or options.max_loras)
         vocabulary = spec.config.vocabulary
-        named_eos_ids = {*spec.eos_ids, tokenizer.eos_id if tokenizer else None}
-        eos_ids = frozenset(token for token in named_eos_ids if token is not None and 0 <= token < vocabulary)
+        named_eos_ids = spec.eos_ids | (tokenizer.eos_ids if tokenizer else set())
+        eos_ids = frozenset(token for token in named_eos_ids if 0 <= token < vocabulary)
         self.facts = ModelFacts(vocabulary, self.limits.context, eos_ids, tokenizer)
         # These two hold the same completions: those that have not finished.
         self._by_sequence: dict[Sequence, Completion] = {}

@@ -35,6 +35,9 @@ _MAX_CHARACTERS_PER_TOKEN = 16  # on average, in a text of over _UNCOUNTED_BYTES
 # A longer list is decoded without the GIL. For a short one, getting the GIL back could cost more.
 _MAX_TOKENS_DECODED_WITH_GIL = 2**12
 
+# generation_config.json may leave these out. The model would then go on, and make up its tool's result.
+_OTHER_END_TOKENS = {"gpt_oss": ("<|return|>", "<|call|>")}
+
 End = Literal["first", "last"]
 
 
@@ -139,9 +142,12 @@ class Tokenizer:
         self.piece = cache(lambda token: self.decode([token]))  # one token's text
 
     @property
-    def eos_id(self) -> int | None:
-        eos: int | None = self.backend.eos_token_id
-        return eos
+    def eos_ids(self) -> set[int]:
+        """Its EOS token, and the others that end a turn in this family's chat format."""
+        _, family = self.source
+        added = self.backend.get_added_vocab()
+        ids = [self.backend.eos_token_id, *map(added.get, _OTHER_END_TOKENS.get(family, ()))]
+        return {token for token in ids if token is not None}
 
     @cached_property
     def special_ids(self) -> frozenset[int]:
