@@ -54,6 +54,8 @@ def put(name, value):
         ),
         ("ct-tensor", put(f"{UP}.input_scale", torch.tensor(torch.inf)), (f"{UP}.input_scale", "finite")),
         ("ct-tensor", put(f"{UP}.input_scale", torch.ones(3)), (f"{UP}.input_scale", "[3]")),
+        ("block", lambda t: t["model.norm.weight"][7:8].fill_(torch.nan), ("model.norm.weight", "finite")),
+        ("block", lambda t: t["lm_head.weight"][3, 7:8].fill_(-torch.inf), ("lm_head.weight", "finite")),
         ("ct-tensor", put(K_SCALE, torch.tensor(torch.nan)), (K_SCALE, "finite")),
         ("ct-tensor", put(f"{UP}.weight_zero_point", torch.ones(1)), ("weight_zero_point", "not zero")),
         ("block", lambda t: t[f"{UP}.weight"].view(torch.uint8)[5, 5].fill_(0x7F), (f"{UP}.weight", "NaN")),

@@ -149,7 +149,9 @@ class StoredWeights(WeightSource):
             values = shard.cut(self._files.read(name).view(shard.n, shard.k))
             if len(shape) <= 1:
                 values = values.flatten()
-            return self._on_device(values).to(dtype)
+            values = self._on_device(values)
+            # A damaged row of the embedding fails only the requests that have its token.
+            return (values if role == "embedding" else _finite(name, values)).to(dtype)
 
         return read
 
@@ -224,7 +226,7 @@ class StoredWeights(WeightSource):
             return transposed(shard.cut(transposed(self._files.read(name)[index])))
 
         def read_floats() -> Tensor:
-            values = transposed(self._on_device(stored()))
+            values = transposed(_finite(name, self._on_device(stored())))
             return values.to(self.dtype).contiguous()
 
         if self._files.claim(name, (*FLOATS, "F8_E4M3"), shape).dtype in FLOATS:
@@ -347,6 +349,13 @@ class StoredLayout(StoredWeights):
 
     def _read_scale(self, name: str) -> Tensor:
         return torch.ones(self._files.headers[name].shape)
+
+
+def _finite(name: str, values: Tensor) -> Tensor:
+    # The extremes show NaN and infinity alike, and need no temporary memory.
+    if values.numel() and not torch.stack(values.aminmax()).isfinite().all():
+        raise EightfoldError(f"Tensor {name!r} is not finite. The checkpoint is damaged.")
+    return values
 
 
 def _stored_shapes(grid: tuple[int, int]) -> set[tuple[int, ...]]:
