@@ -133,6 +133,18 @@ def test_a_server_that_is_down_is_an_error(bench):
     assert status == 2 and "No request succeeded" in out
 
 
+@pytest.mark.parametrize("model", ["", "--model m"])
+@pytest.mark.parametrize(("listens", "cause"), [(True, "not finished a reply"), (False, "Connect")])
+def test_the_ready_check_gives_up(bench, model, listens, cause):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        if listens:  # as a server does while its model loads
+            silent.listen()
+        flags = f"--port {silent.getsockname()[1]} --skip-tokenizer-init --num-prompts 1"
+        status, out = bench(f"{flags} {model} --ready-check-timeout-sec 1")
+    assert status == 2 and "not ready after 1 s" in out and cause in out
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

@@ -25,17 +25,17 @@ from eightfold.text.tokenizer import Tokenizer
 
 Result = TypeVar("Result")
 
+_RETRY_SECONDS = 0.5
 _SPARE_FILES = 64  # open files beside the connections
 
 
 async def run(options: BenchOptions) -> None:
     client = Client(options.url, options.headers, verify=not options.insecure)
-    ready_deadline = time.monotonic() + options.ready_check_timeout_sec
     if options.model:
         served_name = options.model
         model = options.model
     else:
-        served_name, model = await _retry(client.first_model, ready_deadline)
+        served_name, model = await _wait_for_server(client.first_model, options.ready_check_timeout_sec)
     date = time.strftime("%Y%m%d-%H%M%S")
     result_file = _result_file(options, model, date)
     tokenizer_name = options.tokenizer or model
@@ -43,7 +43,7 @@ async def run(options: BenchOptions) -> None:
     samples = make_samples(options, tokenizer)
     bodies = _bodies(options, options.served_model_name or served_name, samples)
 
-    await _warm_up(client, options, bodies[0], ready_deadline)
+    await _warm_up(client, options, bodies[0])
     requests = list(zip(arrival_times(options), bodies, strict=True))
     start = time.perf_counter()
     outcomes = await _send(client, options, requests, "Sending")
@@ -69,14 +69,14 @@ async def run(options: BenchOptions) -> None:
         _write(result_file, options.append_result, settings | options.saved_metadata | result | details)
 
 
-async def _warm_up(client: Client, options: BenchOptions, body: bytes, ready_deadline: float) -> None:
+async def _warm_up(client: Client, options: BenchOptions, body: bytes) -> None:
     """Sends the untimed requests: the ready check, and then --num-warmups."""
 
     async def ready_check() -> None:
         _require_a_success([await client.generate(options.route, body, "ready-check")])
 
     if options.ready_check_timeout_sec:
-        await _retry(ready_check, ready_deadline)
+        await _wait_for_server(ready_check, options.ready_check_timeout_sec)
     if options.num_warmups:
         _require_a_success(await _send(client, options, [(0, body)] * options.num_warmups, "Warming up"))
 
@@ -139,14 +139,23 @@ def _bodies(options: BenchOptions, name: str, samples: list[Sample]) -> list[byt
     return bodies
 
 
-async def _retry(attempt: Callable[[], Awaitable[Result]], deadline: float) -> Result:
-    while True:
-        try:
-            return await attempt()
-        except EightfoldError:
-            if time.monotonic() >= deadline:
-                raise
-        await asyncio.sleep(1)
+async def _wait_for_server(attempt: Callable[[], Awaitable[Result]], seconds: int) -> Result:
+    """Repeats `attempt` until it succeeds, and cuts it off after `seconds`. With 0, it runs once."""
+    if not seconds:
+        return await attempt()
+    cause = "It has not finished a reply."
+    try:
+        async with asyncio.timeout(seconds):
+            while True:
+                try:
+                    return await attempt()
+                except EightfoldError as error:
+                    cause = str(error)
+                await asyncio.sleep(_RETRY_SECONDS)
+    except TimeoutError:
+        raise EightfoldError(
+            f"The server is not ready after {seconds} s (--ready-check-timeout-sec). {cause}"
+        ) from None
 
 
 def _require_a_success(outcomes: list[Outcome]) -> None:
