@@ -104,6 +104,13 @@ def test_a_tilde_that_names_no_user_is_a_missing_file(tiny, tmp_path):
     assert done.returncode == 2 and "Cannot read ~no-such-user/in.jsonl: No such file" in done.stderr
 
 
+@pytest.mark.parametrize("key", ["", "${KEY}", "two\nlines"])
+def test_a_key_that_would_stop_a_server_is_not_read(tiny, tmp_path, key):
+    environment = os.environ | {"VLLM_API_KEY": key}
+    done = subprocess.run(command(tiny, tmp_path), capture_output=True, text=True, env=environment)
+    assert "in.jsonl: No such file" in done.stderr  # it got past its options
+
+
 def test_the_input_is_never_overwritten(tiny, tmp_path):
     (tmp_path / "in.jsonl").write_text(line("a"))
     (tmp_path / "out.jsonl").symlink_to("in.jsonl")

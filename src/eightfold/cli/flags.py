@@ -10,7 +10,7 @@ import typer
 
 from eightfold.config.engine_options import EngineOptions
 from eightfold.config.sampling_params import SamplingParams
-from eightfold.server.options import REQUEST_OPTIONS, ServerOptions
+from eightfold.server.options import REQUEST_OPTIONS, BatchOptions, ServerOptions
 
 Command = Callable[..., None]
 
@@ -42,7 +42,7 @@ def with_server_flags(command: Command) -> Command:
 def with_request_flags(command: Command) -> Command:
     """Turns a command's `server` parameter into the server's flags that matter without a socket."""
     flags = [flag for flag in _flags(ServerOptions, {}) if flag.name in REQUEST_OPTIONS]
-    return _expand(command, "server", [], flags, ServerOptions)
+    return _expand(command, "server", [], flags, BatchOptions)
 
 
 def with_flags(name: str, options_class: Any) -> Callable[[Command], Command]:

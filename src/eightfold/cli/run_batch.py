@@ -10,14 +10,14 @@ from eightfold.cli.flags import with_engine_flags, with_request_flags
 from eightfold.cli.serve import ServeCommand
 from eightfold.config.engine_options import EngineOptions
 from eightfold.errors import EightfoldError
-from eightfold.server.options import ServerOptions
+from eightfold.server.options import BatchOptions
 
 
 @with_engine_flags()
 @with_request_flags
 def run_batch(
     options: EngineOptions,
-    server: ServerOptions,
+    server: BatchOptions,
     input_file: Annotated[str, typer.Option("--input-file", "-i", help="The requests, one on each line.")],
     output_file: Annotated[str, typer.Option("--output-file", "-o", help="Where the results go.")],
     resume: Annotated[

@@ -15,7 +15,7 @@ from eightfold.config.engine_options import EngineOptions
 from eightfold.console import notice, progress, status
 from eightfold.errors import Blockers, EightfoldError
 from eightfold.server.batch_files import BatchRequest, ResultsFile, read_requests
-from eightfold.server.options import ServerOptions
+from eightfold.server.options import BatchOptions
 from eightfold.server.preflight import check_settings
 from eightfold.server.run import build_app, start_engine
 
@@ -24,11 +24,10 @@ _RETRY_SECONDS = 0.25
 
 
 def run_batch(
-    engine_options: EngineOptions, options: ServerOptions, source: Path, target: Path, resume: bool
+    engine_options: EngineOptions, options: BatchOptions, source: Path, target: Path, resume: bool
 ) -> int:
     """Returns the exit status: 1 if the engine died, 2 if the input has bad lines, and otherwise 0."""
     options.configure_hub()
-    options.api_key = []  # VLLM_API_KEY may be set, but the batch's requests carry no key
     if engine_options.node_rank > 0:  # the first machine takes the requests
         from eightfold.engine.distributed.launch import follow
 
@@ -63,7 +62,7 @@ def run_batch(
     return 2 if bad_lines else 0
 
 
-def _concurrency(engine_options: EngineOptions, options: ServerOptions) -> int:
+def _concurrency(engine_options: EngineOptions, options: BatchOptions) -> int:
     """Twice what the engines can run, so that a request is always waiting when another finishes."""
     running = engine_options.max_num_seqs * engine_options.data_parallel_size
     return min(2 * running, options.max_num_queued_reqs)

@@ -103,7 +103,7 @@ class ServerOptions(FrontendOptions):
                 raise EightfoldError(f"--{name.replace('_', '-')} is empty. Give a value, or leave it out.")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise EightfoldError("--ssl-keyfile needs --ssl-certfile.")
-        self.api_key = _api_keys(self.api_key)
+        self.api_key = self._read_api_keys()
         switch = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "")
         self.allow_adapter_updates = switch.strip().lower() in ("1", "true")
         self.adapters = _adapters(self.lora_modules)
@@ -115,12 +115,20 @@ class ServerOptions(FrontendOptions):
             raise EightfoldError(f"An adapter has the model's own name, {clashes.pop()!r}. Rename it.")
         return names
 
+    def _read_api_keys(self) -> list[str]:
+        if not self.api_key and "VLLM_API_KEY" in os.environ:
+            return _checked_keys([os.environ["VLLM_API_KEY"]], "VLLM_API_KEY")
+        return _checked_keys(self.api_key, "--api-key")
 
-def _api_keys(given: list[str]) -> list[str]:
-    source = "--api-key"
-    if not given and "VLLM_API_KEY" in os.environ:
-        source = "VLLM_API_KEY"
-        given = [os.environ[source]]
+
+class BatchOptions(ServerOptions):
+    """For `run-batch`. It opens no port, so it has no key, whatever VLLM_API_KEY holds."""
+
+    def _read_api_keys(self) -> list[str]:
+        return []
+
+
+def _checked_keys(given: list[str], source: str) -> list[str]:
     keys = [key.strip() for key in given]
     for key in keys:
         if not key:
