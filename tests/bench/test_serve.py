@@ -119,6 +119,15 @@ def test_failed_requests_count_in_no_figure(bench, tmp_path):
         assert cause in " ".join(saved["errors"])
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_dataset_is_read_as_windows_saves_it(bench, server, tmp_path, encoding):
+    prompts = ["Grüße", "one\u2028line"]
+    lines = [json.dumps({"prompt": prompt}, ensure_ascii=False) + "\r\n" for prompt in prompts]
+    (tmp_path / "set").write_bytes("".join(lines).encode(encoding))
+    bench("--dataset-name custom --dataset-path set --skip-chat-template --num-prompts 2 --output-len 1")
+    assert sorted(body["prompt"] for _, _, body in server.seen) == prompts
+
+
 def test_a_tilde_that_names_no_user_stays_in_the_results_path(bench, tmp_path):
     assert bench("--num-prompts 1 --input-len 4 --output-len 1 --result-filename ~no-such-user.json")[0] == 0
     assert json.loads((tmp_path / "~no-such-user.json").read_text())["completed"] == 1

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from eightfold.bench.serve.options import BenchOptions
 from eightfold.errors import EightfoldError, one_line
+from eightfold.text.tokenizer import read_text
 
 _IDS_WITHOUT_TOKENIZER = range(256)  # every model has these
 _FITTING_ROUNDS = 10
@@ -89,7 +90,7 @@ def _sharegpt(options: BenchOptions, tokenizer: Any, rng: random.Random) -> Iter
 
 
 def _custom(options: BenchOptions, tokenizer: Any, rng: random.Random) -> Iterator[Sample]:
-    lines = enumerate(_read(options).splitlines(), 1)
+    lines = enumerate(_read(options).split("\n"), 1)  # `splitlines` would also split inside a JSON string
     prompts = [_prompt_in(line, number) for number, line in lines if line.strip()]
     rng.shuffle(prompts)
     needs_template = not (options.chat or options.skip_chat_template)
@@ -102,7 +103,7 @@ def _custom(options: BenchOptions, tokenizer: Any, rng: random.Random) -> Iterat
         yield Sample(prompt, len(tokenizer.encode(prompt)), options.output_len or options.custom_output_len)
 
 
-def _prompt_in(line: bytes, number: int) -> str:
+def _prompt_in(line: str, number: int) -> str:
     try:
         prompt = json.loads(line)["prompt"]
     except (ValueError, LookupError, TypeError, RecursionError):
@@ -112,9 +113,9 @@ def _prompt_in(line: bytes, number: int) -> str:
     return prompt
 
 
-def _read(options: BenchOptions) -> bytes:
+def _read(options: BenchOptions) -> str:
     path = os.path.expanduser(options.dataset_path or "")  # noqa: PTH111 (unlike pathlib's, it never raises)
     try:
-        return Path(path).read_bytes()
-    except OSError as error:
+        return read_text(Path(path))
+    except (OSError, UnicodeError) as error:
         raise EightfoldError(f"Cannot read --dataset-path: {one_line(error)}") from error
