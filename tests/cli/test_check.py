@@ -101,6 +101,19 @@ def test_replicas_on_one_gpu_must_fit_together(run, real_configs):
     assert run(f"{line} -dp 4 --device cuda:0,cuda:1,cuda:1,cuda:1")[0] == 2
 
 
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        ("--gpu h200 -dp 4 -ep", "-tp 8 -dp 1,"),
+        ("--gpu h200 -dp 8", "-tp 8 for each replica (64 GPUs, unless you lower -dp),"),
+        ("--gpu h100 -dp 8", "-tp 16, over several machines (--nnodes) and without -dp,"),
+    ],
+)
+def test_the_size_that_fits_allows_for_replicas(run, real_configs, flags, advice):
+    line = f"serve {real_configs / 'deepseek-r1'} --check"
+    assert f"It fits with {advice}" in run(f"{line} {flags}")[2]
+
+
 def test_an_uneven_split_names_the_smallest_size_that_fits(run, real_configs):
     line = f"serve {real_configs / 'qwen3-8b'} --max-model-len 32k --check --gpu rtx2080ti"
     err = run(f"{line} -tp 3")[2]

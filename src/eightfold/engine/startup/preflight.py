@@ -217,6 +217,17 @@ def _suggest_tp(
         except EightfoldError:
             continue
         if fit.fits:
-            machines = ", over several machines (--nnodes)" if ranks > _MOST_GPUS_IN_A_MACHINE else ""
-            return f" It fits with -tp {ranks}{machines}, at a context of {fit.context:,}."
+            return f" It fits with {_describe_tp(ranks, options)}, at a context of {fit.context:,}."
     return " With these flags, no -tp fits on this kind of GPU."
+
+
+def _describe_tp(ranks: int, options: EngineOptions) -> str:
+    """-dp multiplies the GPUs that -tp takes, so the advice must say what becomes of it."""
+    # With expert parallelism, a -dp that was given is already part of tensor_parallel_size.
+    flags = f"-tp {ranks} -dp 1" if options.enable_expert_parallel else f"-tp {ranks}"
+    if ranks > _MOST_GPUS_IN_A_MACHINE:
+        no_replicas = " and without -dp" if options.data_parallel_size > 1 else ""
+        return f"{flags}, over several machines (--nnodes){no_replicas}"
+    if options.data_parallel_size > 1:
+        return f"{flags} for each replica ({ranks * options.data_parallel_size} GPUs, unless you lower -dp)"
+    return flags
