@@ -33,6 +33,12 @@ def modules_after(statement):
     return set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
 
 
+def test_a_path_can_be_reached_from_the_package_without_importing_it():
+    paths = [path for path in PATHS if not path.startswith("engine.")]
+    statement = "import eightfold; " + ", ".join(f"eightfold.{path}" for path in paths)
+    assert {f"eightfold.{path}" for path in paths} <= modules_after(statement)
+
+
 def test_the_paths_alone_load_nothing():
     statement = "import " + ", ".join(f"eightfold.{path}" for path in PATHS)
     added = modules_after(statement) - modules_after("import eightfold")

@@ -12,8 +12,9 @@ from typing import Any
 
 # The names that each module defines, separated by spaces.
 _NAMES_BY_MODULE = {
+    "eightfold": "__version__",
     "eightfold.api.async_llm": "AsyncLLM AsyncLLMEngine random_uuid",
-    "eightfold.api.engine_args": "AsyncEngineArgs EngineArgs FlexibleArgumentParser",
+    "eightfold.api.engine_args": "AsyncEngineArgs EngineArgs FlexibleArgumentParser UsageContext",
     "eightfold.api.engine_client": "EngineDeadError ReplicaLostError",
     "eightfold.api.inputs": "PromptType TextPrompt TokensPrompt",
     "eightfold.api.llm": "LLM",
@@ -44,6 +45,8 @@ PATHS = {
     "lora.request": "LoRARequest",
     "outputs": "CompletionOutput RequestOutput",
     "sampling_params": "RequestOutputKind SamplingParams StructuredOutputsParams",
+    "usage": "",
+    "usage.usage_lib": "UsageContext",
     "utils": "FlexibleArgumentParser random_uuid",
     "utils.argparse_utils": "FlexibleArgumentParser",
     "v1": "",
@@ -53,6 +56,7 @@ PATHS = {
     "v1.engine.llm_engine": "LLMEngine",
     "v1.metrics": "",
     "v1.metrics.reader": "Counter Gauge Histogram Metric Vector",
+    "version": "__version__",
     # Results and parameters that users pickled with the first release look for their classes here.
     "engine.compilation_config": "CompilationConfig PassConfig",
     "engine.lora_request": "LoRARequest",
@@ -62,9 +66,12 @@ PATHS = {
 
 
 def lazy_getattr(module: str, names: list[str]) -> Callable[[str], Any]:
-    """A `__getattr__` for a module that offers these public names."""
+    """A `__getattr__` for a module that offers these public names, and the paths right below it."""
 
     def find(name: str) -> Any:
+        path = f"{module}.{name}"
+        if path.removeprefix("eightfold.") in PATHS:  # programs write `vllm.inputs.X` after `import vllm`
+            return importlib.import_module(path)
         if name not in names:
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
         return getattr(importlib.import_module(_MODULE_OF[name]), name)

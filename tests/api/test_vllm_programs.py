@@ -12,6 +12,7 @@ from eightfold.inputs import TextPrompt, TokensPrompt
 from eightfold.lora.request import LoRARequest
 from eightfold.outputs import CompletionOutput
 from eightfold.sampling_params import RequestOutputKind, StructuredOutputsParams
+from eightfold.usage.usage_lib import UsageContext
 from eightfold.utils import random_uuid
 from eightfold.utils.argparse_utils import FlexibleArgumentParser
 from eightfold.v1.engine.async_llm import AsyncLLM
@@ -63,6 +64,16 @@ def test_chat(tiny):
     text = llm.get_tokenizer().apply_chat_template(conversation, tokenize=False, add_generation_prompt=True)
     assert [output.prompt for output in outputs] == [text] * 2
     assert outputs[1].outputs[0].token_ids == tiny.greedy(outputs[1].prompt_token_ids, 4)
+
+
+def test_keywords_for_vllms_own_text_handling_change_nothing(llm, caplog):
+    conversation = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
+    (plain,) = llm.chat(conversation, greedy(4))
+    assert "has no effect" not in caplog.text
+    params = greedy(4, spaces_between_special_tokens=False)
+    (output,) = llm.chat(conversation, params, chat_template_content_format="string")
+    assert (output.prompt, output.outputs) == (plain.prompt, plain.outputs)
+    assert "--chat-template-content-format has no effect" in caplog.text
 
 
 def test_structured_outputs(llm):
@@ -119,13 +130,15 @@ def test_several_adapters(tiny, tmp_path):
     adapters = [write_adapter(tmp_path / str(seed), tiny, seed=seed) for seed in (1, 2)]
     loras = [LoRARequest(f"style-{n}", n, str(adapter.folder)) for n, adapter in enumerate(adapters, 1)]
     arguments = EngineArgs(tiny.folder, enable_lora=True, max_loras=1, max_cpu_loras=2, **ON_CPU)
-    engine = LLMEngine.from_engine_args(arguments)
+    engine = LLMEngine.from_engine_args(arguments, usage_context=UsageContext.ENGINE_CONTEXT)
     finished = run_step_loop(engine, [("Translate", greedy(6), lora) for lora in (None, *loras)])
 
     expected = [model.greedy(finished["0"].prompt_token_ids, 6) for model in (tiny, *adapters)]
     assert len(set(map(tuple, expected))) == 3
     assert [finished[number].outputs[0].token_ids for number in "012"] == expected
-    assert finished["2"].lora_request == loras[1]
+    used = finished["2"].lora_request
+    assert used == loras[1]
+    assert (used.name, used.adapter_id, used.path) == ("style-2", 2, str(adapters[1].folder))
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, Field, field, fields, make_dataclass
+from enum import StrEnum
 from typing import Any, Self, TypeVar
 
 from eightfold.api.frontend_options import FrontendOptions
@@ -94,6 +95,17 @@ class EngineArgs(_Fields):  # type: ignore[misc]
 
 class AsyncEngineArgs(EngineArgs):
     pass
+
+
+class UsageContext(StrEnum):
+    """Programs pass one to `from_engine_args`, for vLLM's usage reports. Eightfold sends none."""
+
+    UNKNOWN_CONTEXT = "UNKNOWN_CONTEXT"
+    LLM_CLASS = "LLM_CLASS"
+    API_SERVER = "API_SERVER"
+    OPENAI_API_SERVER = "OPENAI_API_SERVER"
+    OPENAI_BATCH_RUNNER = "OPENAI_BATCH_RUNNER"
+    ENGINE_CONTEXT = "ENGINE_CONTEXT"
 
 
 # vLLM's parser also takes flags that are spelt with underscores. Here `add_cli_args` declares both spellings.

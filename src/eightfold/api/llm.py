@@ -9,6 +9,7 @@ from eightfold.api.engine_args import read_options
 from eightfold.api.frontend import CheckedSettings
 from eightfold.api.local_engine import LocalEngine
 from eightfold.api.outputs import CompletionOutput, OutputBuilder, RequestOutput
+from eightfold.config import vllm_flags
 from eightfold.config.lora_request import LoRARequest
 from eightfold.config.sampling_params import SamplingParams
 from eightfold.console import notice, progress
@@ -59,12 +60,15 @@ class LLM(LocalEngine):
         use_tqdm: bool = True,
         lora_request: Loras = None,
         chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """`generate` for one conversation (a list of messages) or a list of conversations."""
+        if chat_template_content_format != "auto":
+            vllm_flags.warn_or_reject("--chat-template-content-format", [chat_template_content_format])
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise RequestError(
                 f"chat_template_kwargs must be a dict, not {type(chat_template_kwargs).__name__}."

@@ -18,3 +18,15 @@ class LoRARequest:
 
     def __post_init__(self) -> None:
         validate(self, RequestError)
+
+    @property
+    def name(self) -> str:
+        return self.lora_name
+
+    @property
+    def adapter_id(self) -> int:
+        return self.lora_int_id
+
+    @property
+    def path(self) -> str:
+        return self.lora_path

@@ -132,6 +132,8 @@ class SamplingParams:
     prompt_logprobs: int | None = option(None, integer(-1).or_none())
     detokenize: bool = option(True, BOOLEAN)
     skip_special_tokens: bool = option(True, BOOLEAN)
+    # It has no effect: the text is the tokenizer's own, and no spaces are added to it.
+    spaces_between_special_tokens: bool = option(True, BOOLEAN)
     structured_outputs: StructuredOutputsParams | None = option(None, _STRUCTURED_OUTPUTS.or_none())
     output_kind: RequestOutputKind = option(RequestOutputKind.CUMULATIVE, _OUTPUT_KIND)
 
