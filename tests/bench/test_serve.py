@@ -83,7 +83,8 @@ def bench(server, monkeypatch, capsys, tmp_path):
 def test_random_prompts_have_their_lengths_and_flags(bench, server):
     status, out, saved = bench(
         "--num-prompts 5 --random-input-len 20 --random-output-len 3 --request-rate 500 --max-concurrency 2 "
-        '--header a=1 b=2 --top_p 0.5 --extra-body {"priority":3} --request-id-prefix p --metadata tp=2'
+        '--header a=1 b=2 --top_p 0.5 --extra-body {"priority":3} --request-id-prefix p --metadata tp=2 '
+        "--tokenizer-mode mistral --trust-remote-code"
     )
     assert status == 0 and f"{'Total generated tokens:':<40} 15\n" in out and "secret" not in out + str(saved)
     assert (saved["completed"], saved["output_lens"], saved["tp"]) == (5, [3] * 5, "2")
@@ -115,7 +116,7 @@ def test_failed_requests_count_in_no_figure(bench, tmp_path):
     )
     assert (status, saved["completed"], saved["failed"], saved["total_output_tokens"]) == (0, 1, 3, 2)
     assert "3 of 4 requests failed" in out
-    for cause in ("Status 429", "broken", "closed the connection"):
+    for cause in ("Status 429 from /v1/completions", "broken", "closed the connection"):
         assert cause in " ".join(saved["errors"])
 
 

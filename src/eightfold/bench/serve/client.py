@@ -96,7 +96,8 @@ class Client:
         self, method: str, route: str, body: bytes, headers: dict[str, str], seconds: int
     ) -> _Reply:
         all_headers = self._headers | headers | {"content-length": str(len(body)), "connection": "close"}
-        lines = [f"{method} {self._url.path}{route} HTTP/1.1"]
+        path = self._url.path + route
+        lines = [f"{method} {path} HTTP/1.1"]
         lines += [f"{name}: {value}" for name, value in all_headers.items()]
         port = self._url.port or (443 if self._tls else 80)
         reply = _Reply()
@@ -112,8 +113,9 @@ class Client:
         status = reply.parser.get_status_code()
         if not status or not (reply.complete or reply.ends_at_close):
             raise EightfoldError("The server closed the connection before the response's end.")
-        if status != 200:
-            raise EightfoldError(f"Status {status}: {reply.body[:300].decode(errors='replace')!r}")
+        if status != 200:  # the path shows a --base-url that wrongly ends in /v1
+            text = reply.body[:300].decode(errors="replace")
+            raise EightfoldError(f"Status {status} from {path}: {text!r}")
         return reply
 
 

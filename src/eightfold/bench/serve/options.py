@@ -46,7 +46,9 @@ class BenchOptions:
     backend: str = option(
         "openai", choice("openai", "vllm", "openai-chat"), "openai or vllm for completions; openai-chat."
     )
-    base_url: str | None = option(None, _OPTIONAL_TEXT, "The server's URL, in place of --host and --port.")
+    base_url: str | None = option(
+        None, _OPTIONAL_TEXT, "The server's URL without /v1, in place of --host and --port."
+    )
     host: str = option("127.0.0.1", TEXT, "The server's address.")
     port: int = option(8000, integer(1, 65535), "The server's port.")
     endpoint: str | None = option(
@@ -58,6 +60,7 @@ class BenchOptions:
     served_model_name: str | None = option(None, _OPTIONAL_TEXT, "Its name in the API. Default: --model.")
     tokenizer: str | None = option(None, _OPTIONAL_TEXT, "A folder or hub name. Default: --model.")
     skip_tokenizer_init: bool = option(False, BOOLEAN, "Load no tokenizer, and send random token ids.")
+    tokenizer_mode: str = option("auto", TEXT, "Accepted and ignored: the tokenizer's usual files are read.")
     trust_remote_code: bool = option(
         False, BOOLEAN, "Accepted and ignored: a checkpoint's code is never run."
     )
