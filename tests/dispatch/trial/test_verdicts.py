@@ -19,6 +19,7 @@ from eightfold.dispatch.trial.fingerprint import fingerprint
 from eightfold.dispatch.trial.judge import Trials
 from eightfold.dispatch.trial.run import Job, token_counts
 from eightfold.dispatch.trial.verdicts import Verdict, VerdictCache
+from eightfold.kernels.gemm.four_bit.codes import INT4
 from eightfold.kernels.gemm.op import BUCKETS, LINEAR
 from tests.support.kernels import linear_problem
 
@@ -45,6 +46,13 @@ def test_any_change_brings_a_new_trial():
         assert is_tried(problem=replace(PROBLEM, **change)), change
     with mock.patch("eightfold.dispatch.trial.fingerprint._our_source", return_value=b"edited"):
         assert is_tried()
+
+
+def test_a_crash_on_4_bit_weights_does_not_cover_fp8_ones():
+    four_bit = replace(PROBLEM, block=(1, 128), table=INT4)
+    assert is_tried(problem=four_bit, outcome=Verdict("crashed", whole_op=True))
+    assert not is_tried(problem=replace(four_bit, n=128))
+    assert is_tried()
 
 
 def test_a_hang_covers_the_op_until_the_timeout_is_raised(monkeypatch):

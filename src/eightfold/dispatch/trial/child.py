@@ -183,7 +183,7 @@ class _JobLoop:
         except NotCapturable:
             return Verdict(capturable=False), True
         except Exception as error:
-            print(f"{job.op.name} kernel {job.kernel.label!r} on {job.problem}:", file=sys.stderr)
+            print(f"{job.op_name} kernel {job.kernel.label!r} on {job.problem}:", file=sys.stderr)
             traceback.print_exc()
             if isinstance(error, MemoryError | torch.OutOfMemoryError) or _says_out_of_memory(error):
                 return Verdict("memory ran out in its trial, which will be repeated", lasting=False), False

@@ -68,7 +68,7 @@ class Trials:
     def _judge_each(self, jobs: list[Job], sources: dict[Kernel, str]) -> dict[Job, Verdict]:
         def key(job: Job, whole_op: bool) -> str:
             problem = None if whole_op else job.problem
-            return verdict_key(self.device, job.op, job.kernel.label, sources[job.kernel], problem)
+            return verdict_key(self.device, job.op_name, job.kernel.label, sources[job.kernel], problem)
 
         verdicts = {
             job: self._cached(key(job, whole_op=True)) or self._cached(key(job, whole_op=False))
@@ -109,7 +109,7 @@ class Trials:
 
         def ask(worker: TrialProcess, action: Action, job: Job) -> Verdict:
             # The label includes the tiling: a crash of one tiling says nothing about the others.
-            kernel_id = job.op.named_for(job.problem).name, job.kernel.label
+            kernel_id = job.op_name, job.kernel.label
             verdict = crashed.get(kernel_id) or self._ask(worker, action, job)
             if verdict.whole_op:
                 crashed[kernel_id] = verdict

@@ -29,6 +29,11 @@ class Job(NamedTuple):
     )
 
     @property
+    def op_name(self) -> str:
+        """The name by which users know the op for this problem."""
+        return self.op.named_for(self.problem).name
+
+    @property
     def tolerance(self) -> float:
         return self.op.tolerance(self.problem, self.kernel.takes_fp8)
 

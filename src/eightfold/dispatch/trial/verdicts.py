@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
 from eightfold.dispatch.hardware.device import Device
-from eightfold.dispatch.op import Op, Problem
+from eightfold.dispatch.op import Problem
 from eightfold.dispatch.store import Store
 
 _COMPILER_SETTINGS = ("TRITON_OVERRIDE_ARCH", "TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH")
@@ -30,11 +30,11 @@ class Timed(Verdict):
     microseconds: Sequence[float] = ()
 
 
-def verdict_key(device: Device, op: Op, kernel_name: str, source: str, problem: Problem | None) -> str:
+def verdict_key(device: Device, op_name: str, kernel_name: str, source: str, problem: Problem | None) -> str:
     """If `problem` is None, the key of a verdict on the whole op. Identical GPUs share their verdicts."""
     card = replace(device, index=None if device.absent else 0)
     settings = [os.environ.get(name) for name in _COMPILER_SETTINGS]
-    return hashlib.sha256(repr((card, settings, op.name, kernel_name, source, problem)).encode()).hexdigest()
+    return hashlib.sha256(repr((card, settings, op_name, kernel_name, source, problem)).encode()).hexdigest()
 
 
 class VerdictCache:
