@@ -119,6 +119,19 @@ def test_a_shuffled_group_index_counts_whatever_the_config_says(tmp_path):
     assert_right(tiny, hf_overrides={"quantization_config": config})
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_autogptqs_biases_of_zeros_are_ignored(family, tmp_path):
+    """Qwen2 has real biases for q, k and v beside them."""
+
+    def add_biases(tensors):
+        for name in [name for name in tensors if name.endswith("_proj.scales")]:
+            tensors.setdefault(name.replace(".scales", ".bias"), torch.zeros_like(tensors[name][0]))
+
+    tiny = small(tmp_path, "gptq", family)
+    tiny.edit_tensors(add_biases)
+    assert_right(tiny)
+
+
 @pytest.mark.parametrize(("fmt", "bits"), [("nvfp4", 4.5), ("mxfp4", 4.25), ("gptq", 4 + 24 / 128)])
 def test_scales_keep_their_own_size(fmt, bits, real_configs):
     options = EngineOptions(
@@ -162,6 +175,11 @@ def added(suffix, tensor):
         ("awq", shortened("scales"), r"scales' has shape \[1, 128\], but the config implies \[2, 128\]"),
         ("awq", filled("scales", torch.inf), "down_proj.scales' is not finite"),
         ("gptq-symmetric", filled("qzeros", 0), "qzeros' holds zero points other than 8"),
+        (
+            "gptq",
+            added("bias", torch.ones(128)),
+            "down_proj.bias' is not zero. The config gives its module no",
+        ),
         ("gptq", filled("g_idx", 1), "g_idx' should hold groups from 0 to 0"),
         ("w4a16-act-order", dropped("weight_g_idx"), "weight_g_idx' is missing"),
         ("w4a16-zero-points", dropped("weight_zero_point"), "weight_zero_point' is missing"),

@@ -40,6 +40,7 @@ _ATTENTION_SCALE = re.compile(
     r"|(?P<of>[qkv])_proj\.(?P=of)_(scale|bias)|(?P<zero>[qkv]_zero_point))"
 )
 _RECOMPUTED = re.compile(r".+\.rotary_emb\.(inv_freq|cos_cached|sin_cached)")
+_ASYMMETRIC_FP8 = "Asymmetric FP8 is not supported."
 
 
 class StoredWeights(WeightSource):
@@ -55,6 +56,7 @@ class StoredWeights(WeightSource):
         super().__init__(scheme, device, dtype, quantize_at_load, group)
         self._files = files
         self._attention_names: set[str] = set()
+        self._four_bit_biases: set[str] = set()  # their names, whether or not they are stored or declared
 
     def has(self, name: str, usually: bool = False) -> bool:
         return name in self._files.headers
@@ -119,14 +121,16 @@ class StoredWeights(WeightSource):
         unused = []
         for name in sorted(name for name in self._files.unclaimed if not skipped(name)):
             match = _ATTENTION_SCALE.fullmatch(name)
-            if not match or match["attention"] not in self._attention_names:
-                if not _RECOMPUTED.fullmatch(name) and not self._belongs_to_empty_module(name):
-                    unused.append(name)
-            elif match["zero"]:
-                self._require_zero(name)
-            else:
-                self._files.claim(name, FLOATS)
-                self._read_scale(name)
+            if match and match["attention"] in self._attention_names:
+                if match["zero"]:
+                    self._require_zero(name, _ASYMMETRIC_FP8)
+                else:
+                    self._check_unused_scale(name)
+            elif name in self._four_bit_biases:
+                # Older releases of AutoGPTQ give every module a bias, of zeros if the model has none.
+                self._require_zero(name, "The config gives its module no bias.")
+            elif not _RECOMPUTED.fullmatch(name) and not self._belongs_to_empty_module(name):
+                unused.append(name)
         if unused:
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
             raise EightfoldError(
@@ -202,10 +206,9 @@ class StoredWeights(WeightSource):
         assert packing is not None
         size = shard.n, shard.k
         packed = PackedModule(self._files, module, size, packing, format, reordered, self.device.torch)
-        # Activations stay unquantized, so their scales are unused. A damaged one still raises.
+        self._four_bit_biases.add(f"{module}.bias")
         for name in filter(self.has, (f"{module}.input_scale", f"{module}.input_global_scale")):
-            self._files.claim(name, FLOATS)
-            self._read_scale(name)
+            self._check_unused_scale(name)  # activations stay unquantized
         return packed.lazy(shard)
 
     def _has_fused_experts(self, name: str, input_major: bool) -> bool:
@@ -320,12 +323,17 @@ class StoredWeights(WeightSource):
             self._read_scale(name)
         for name in (f"{stem}weight_zero_point", f"{stem}input_zero_point"):
             if self.has(name):
-                self._require_zero(name)
+                self._require_zero(name, _ASYMMETRIC_FP8)
 
-    def _require_zero(self, name: str) -> None:
+    def _check_unused_scale(self, name: str) -> None:
+        """A damaged scale raises, even though the model has no use for it."""
+        self._files.claim(name, FLOATS)
+        self._read_scale(name)
+
+    def _require_zero(self, name: str, reason: str) -> None:
         self._files.unclaimed.discard(name)
         if self._files.read(name).float().any():
-            raise EightfoldError(f"Tensor {name!r} is not zero. Asymmetric FP8 is not supported.")
+            raise EightfoldError(f"Tensor {name!r} is not zero. {reason}")
 
     def _read_scale(self, name: str) -> Tensor:
         scale = self._files.read(name)
@@ -344,7 +352,7 @@ class StoredLayout(StoredWeights):
     are in no header, so those few bytes are read. So are GPTQ's group index and a draft's map of tokens.
     """
 
-    def _require_zero(self, name: str) -> None:
+    def _require_zero(self, name: str, reason: str) -> None:
         self._files.unclaimed.discard(name)
 
     def _read_scale(self, name: str) -> Tensor:
