@@ -8,8 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from eightfold.checkpoint.cache_scales import CacheScales
 from eightfold.checkpoint.formats import Scheme, bitsandbytes, mxfp4
 from eightfold.checkpoint.formats.scheme import Quantization
+from eightfold.checkpoint.fp8_blocks import block_of, fused_expert_blocks
 from eightfold.checkpoint.packed import PackedModule, scale_dtypes
 from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import AttentionModules, Role, WeightSource
@@ -17,21 +19,12 @@ from eightfold.checkpoint.tensors import FLOATS, TensorFiles
 from eightfold.checkpoint.weight import LazyWeight, fp8_shard, unquantized
 from eightfold.dispatch import Device
 from eightfold.errors import EightfoldError
-from eightfold.kernels.common.fp8 import FP8_MAX, ScaleBlock, cdiv, grid_shape
+from eightfold.kernels.common.fp8 import cdiv, grid_shape
 from eightfold.parallel import ALONE, Group
 
 _EXPONENTS = ("F8_E8M0", "U8")  # a scale of 2 ** (byte - 127)
 # Codes are multiplied by each of these scales, even by those called "inv".
 _SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale_inv", "scale")
-
-# The names of K's and V's cache scales, relative to the attention module. Quark's `output_scale` comes last,
-# as a checkpoint may have it left over beside another of these names.
-_CACHE_SCALE_NAMES = (
-    ("k_scale", "v_scale"),
-    ("kv_scale", "kv_scale"),
-    ("k_proj.k_scale", "v_proj.v_scale"),
-    ("k_proj.output_scale", "v_proj.output_scale"),
-)
 
 # Scales for FP8 attention and FP8 KV caches. Those that the model does not use are still validated.
 _ATTENTION_SCALE = re.compile(
@@ -67,55 +60,7 @@ class StoredWeights(WeightSource):
 
     def cache_scales(self, modules: AttentionModules, kv_heads: int) -> Callable[[], Tensor | None]:
         self._attention_names.add(modules.attention)
-        return partial(self._read_cache_scales, modules, kv_heads)
-
-    def _read_cache_scales(self, modules: AttentionModules, kv_heads: int) -> Tensor | None:
-        attention = modules.attention
-        output_scales = (f"{modules.k}.output_scale", f"{modules.v}.output_scale")
-        for pair in (*_CACHE_SCALE_NAMES, output_scales):
-            names = [f"{attention}.{name}" for name in pair]
-            found = [name for name in names if self.has(name)]
-            if not found:
-                continue
-            # ModelOpt's affine scales assume that the mean is subtracted. We cache the values as they are,
-            # so the scale must also cover the mean.
-            means = [self._max_abs(f"{attention}.{part}_proj.{part}_bias") / FP8_MAX for part in "kv"]
-            if modules.latent_norm:
-                norm = f"{attention}.{modules.latent_norm}.weight"
-                return torch.full((2, 1), self._mla_cache_scale(norm, found) + max(means))
-            missing = [name for name in names if name not in found]
-            if missing:
-                raise EightfoldError(
-                    f"An FP8 KV cache needs {missing[0]!r}, as the checkpoint has {found[0]!r}."
-                )
-            scales = torch.stack([self._cache_scale(name, kv_heads) for name in names])
-            return scales + torch.tensor(means)[:, None]
-        return None
-
-    def _mla_cache_scale(self, norm: str, names: list[str]) -> float:
-        """MLA caches the latent and the rotary key under one scale, which no quantization tool calibrates.
-
-        Some tools measure the expanded keys, and others store the rotary key's scale as V's. So this is the
-        largest of the stored scales and of the bound that the latent's RMSNorm implies. FP8 is a
-        floating-point format, so a scale that is too large costs little precision.
-        """
-        stored = (self._cache_scale(name, math.prod(self._files.headers[name].shape)) for name in names)
-        bound = self._max_abs(norm) * math.sqrt(self._files.headers[norm].shape[0]) / FP8_MAX
-        return max(bound, *(float(scale.max()) for scale in stored))
-
-    def _max_abs(self, name: str) -> float:
-        return float(self._read_scale(name).abs().max()) if self.has(name) else 0.0
-
-    def _cache_scale(self, name: str, kv_heads: int) -> Tensor:
-        shape = self._files.claim(name, FLOATS).shape
-        if math.prod(shape) not in (1, kv_heads):
-            raise EightfoldError(
-                f"Tensor {name!r} has shape {[*shape]}, but should be one scale, or one for each KV head."
-            )
-        scale = self._read_scale(name).flatten().expand(kv_heads)
-        if not (scale > 0).all():
-            raise EightfoldError(f"Scale {name!r} is not positive. The checkpoint is damaged.")
-        return scale
+        return partial(CacheScales(self._files, self._read_scale).read, modules, kv_heads)
 
     def finish(self, skipped: Callable[[str], bool]) -> None:
         unused = []
@@ -171,7 +116,8 @@ class StoredWeights(WeightSource):
             return unquantized(*shard.shape, self._tensor(name, (n, k), shard, self.dtype))
 
         scale_name = self._find_scale(name, f"{module}.")
-        block = self._block_of(scale_name, n, k)
+        scale_shape = self._files.claim(scale_name, FLOATS + _EXPONENTS).shape
+        block = block_of(self.scheme, scale_name, scale_shape, n, k)
         self._check_activation_tensors(f"{module}.", k)
 
         def read() -> tuple[Tensor, Tensor]:
@@ -184,7 +130,7 @@ class StoredWeights(WeightSource):
     def _four_bit_quantization(self, module: str, n: int, k: int) -> Quantization | None:
         """Which of the config's 4-bit formats the module has, or None if it is not 4-bit."""
         weight = self._files.headers.get(f"{module}.weight")
-        if weight and weight.dtype != "U8":
+        if weight and weight.dtype != "U8":  # of the 4-bit writers, only ModelOpt calls its codes "weight"
             return None
         offered = [each for each in self.scheme.quantizations_for(n, k) if each.packing]
         fitting = [each for each in offered if self._has_scales_of(each, module, n, k)]
@@ -192,7 +138,9 @@ class StoredWeights(WeightSource):
             return fitting[0]
         # The config's rules settle what the tensors leave open. If none fits, the error will name a tensor.
         by_rule = self.scheme.quantization_of(module, n, k)
-        return by_rule if by_rule in (fitting or offered) else next(iter(fitting), None)
+        if by_rule in (fitting or offered):
+            return by_rule
+        return fitting[0] if fitting else None
 
     def _has_scales_of(self, quantization: Quantization, module: str, n: int, k: int) -> bool:
         format, packing, _ = quantization
@@ -237,7 +185,7 @@ class StoredWeights(WeightSource):
 
         scale_name = self._find_scale(name, f"{name}_")
         scale_shape = self._files.claim(scale_name, FLOATS).shape
-        block = self._fused_blocks(name, count, n, k, input_major).get(scale_shape)
+        block = fused_expert_blocks(self.scheme, name, count, n, k, input_major).get(scale_shape)
         if block is None:
             raise EightfoldError(
                 f"Tensor {scale_name!r} has shape {[*scale_shape]}, which does not fit {[*shape]}."
@@ -253,28 +201,6 @@ class StoredWeights(WeightSource):
             return transposed(codes).contiguous(), shard.scales(grid, block).to(codes.device)
 
         return fp8_shard(shard, block, read, self.scheme.weight_only)
-
-    def _fused_blocks(
-        self, name: str, count: int, n: int, k: int, input_major: bool
-    ) -> dict[tuple[int, ...], ScaleBlock]:
-        """Maps each shape that the scales of fused experts may have to the block size that it implies."""
-        blocks: dict[tuple[int, ...], ScaleBlock] = {}
-        for block in reversed(self.scheme.fp8_blocks_for(n, k)):
-            rows, columns = grid_shape(n, k, block)
-            shape = (count, columns, rows) if input_major else (count, rows, columns)
-            blocks[shape] = block
-            # ModelOpt gives its grid an output-major shape, yet encodes as if it were input-major.
-            blocks[count, rows, 1, columns, 1] = block
-        # fbgemm has one scale per output channel: on the last axis for gate_up, on the middle axis for down.
-        per_channel: list[tuple[int, ...]] = [(count, n)]
-        if input_major:
-            per_channel.append((count, 1, n))
-        if name.endswith("down_proj") or not input_major:
-            per_channel.append((count, n, 1))
-        per_tensor = [(), (1,), (count,), (count, 1), (count, 1, 1)]
-        blocks |= dict.fromkeys(per_channel, (1, k))
-        blocks |= dict.fromkeys(per_tensor, (n, k))
-        return blocks
 
     def _on_device(self, stored: Tensor) -> Tensor:
         # Always a copy: a view of the mapped file would change, or fault, if the file were overwritten.
@@ -292,24 +218,6 @@ class StoredWeights(WeightSource):
         if (codes.view(torch.uint8) | 0x80).max() == 0xFF:
             raise EightfoldError(f"Tensor {name!r} holds NaN. The checkpoint is damaged.")
         return codes
-
-    def _block_of(self, scale_name: str, n: int, k: int) -> ScaleBlock:
-        """Which of the config's block sizes a scale tensor has. Its shape alone would not determine one."""
-        shape = self._files.claim(scale_name, FLOATS + _EXPONENTS).shape
-        blocks = self.scheme.fp8_blocks_for(n, k)
-        fitting = [block for block in blocks if shape in _stored_shapes(grid_shape(n, k, block))]
-        if len(fitting) == 1:
-            return fitting[0]
-        if not blocks:
-            raise EightfoldError(
-                f"{scale_name!r} scales an FP8 weight, but the config has only 4-bit formats."
-            )
-        if fitting:
-            raise EightfoldError(f"{scale_name!r} fits more than one of the config's block sizes: {fitting}.")
-        expected = " or ".join(str([*grid_shape(n, k, block)]) for block in blocks)
-        raise EightfoldError(
-            f"Tensor {scale_name!r} has shape {[*shape]}, but the config implies {expected}."
-        )
 
     def _check_activation_tensors(self, stem: str, channels: int) -> None:
         """Activations are scaled at run time, so static scales are unused. A damaged one still raises."""
@@ -364,14 +272,3 @@ def _finite(name: str, values: Tensor) -> Tensor:
     if values.numel() and not torch.stack(values.aminmax()).isfinite().all():
         raise EightfoldError(f"Tensor {name!r} is not finite. The checkpoint is damaged.")
     return values
-
-
-def _stored_shapes(grid: tuple[int, int]) -> set[tuple[int, ...]]:
-    """The shapes that a stored scale grid may have. ModelOpt's is 4-D; others drop axes of length 1."""
-    rows, columns = grid
-    shapes: set[tuple[int, ...]] = {grid, (rows, 1, columns, 1)}
-    if columns == 1:
-        shapes.add((rows,))
-    if grid == (1, 1):
-        shapes.add(())
-    return shapes
