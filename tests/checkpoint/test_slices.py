@@ -5,6 +5,7 @@ import torch
 
 from eightfold.checkpoint.dummy import DummyWeights
 from eightfold.checkpoint.formats import Scheme, read_scheme
+from eightfold.checkpoint.shard import ExpertsShard
 from eightfold.checkpoint.stored import StoredWeights
 from eightfold.checkpoint.tensors import TensorFiles
 from eightfold.checkpoint.weight import dequantized
@@ -57,9 +58,11 @@ def test_experts(fmt, tmp_path):
     tiny = write_tiny(tmp_path, "llama4_text", fmt, num_hidden_layers=1)
     if fmt == "fbgemm":
         tiny.fuse_experts(stack=lambda scales: torch.stack(scales).mT)
-    source, declared = source_of(tiny.folder, fmt), ("model.layers.0.feed_forward.experts", 4, 192, 128)
-    gate_up, down = map(values, source.experts(*declared, input_major=True))
-    own_gate_up, own_down = map(values, source.experts(*declared, range(1, 3), range(32, 64), True))
+    source, name = source_of(tiny.folder, fmt), "model.layers.0.feed_forward.experts"
+    whole = ExpertsShard(4, 192, 128, experts=range(4), channels=range(128))
+    own = whole._replace(experts=range(1, 3), channels=range(32, 64))
+    gate_up, down = map(values, source.experts(name, whole, input_major=True))
+    own_gate_up, own_down = map(values, source.experts(name, own, input_major=True))
     assert torch.equal(own_gate_up, gate_up.view(4, 2, 128, 192)[1:3, :, 32:64].flatten(0, 2))
     assert torch.equal(own_down, down.view(4, 192, 128)[1:3, :, 32:64].flatten(0, 1))
 

@@ -59,6 +59,25 @@ class Shard(NamedTuple):
         return outer, inner
 
 
+class ExpertsShard(NamedTuple):
+    """The part of an MoE layer's experts that one rank holds."""
+
+    total: int  # the layer's number of experts
+    hidden: int
+    width: int  # of one whole expert
+    experts: range
+    channels: range  # of each expert's width
+
+    @property
+    def gate(self) -> Shard:
+        """Of one expert's gate projection, and likewise of its up projection."""
+        return Shard.of(self.width, self.hidden, rows=self.channels)
+
+    @property
+    def down(self) -> Shard:
+        return Shard.of(self.hidden, self.width, columns=self.channels)
+
+
 def _round_outward(span: range, size: int, whole: int) -> range:
     start = span.start // size * size
     stop = cdiv(span.stop, size) * size

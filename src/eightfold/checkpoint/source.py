@@ -10,23 +10,19 @@ its values are the same as in the unsharded tensor.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from itertools import chain
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from eightfold.checkpoint.formats import Scheme
-from eightfold.checkpoint.shard import Shard
+from eightfold.checkpoint.shard import ExpertsShard, Shard
 from eightfold.checkpoint.weight import (
-    InputOrder,
     LazyWeight,
-    alike,
     dequantized,
     every_other_row,
     fp8_shard,
-    fuse,
-    share_input_order,
+    stack_experts,
 )
 from eightfold.dispatch import Device
 from eightfold.kernels.common.fp8 import GROUP, quantize
@@ -39,13 +35,17 @@ MULTIMODAL_PREFIX = "language_model."
 # some quantizers' checkpoints have those names.
 NESTED_PREFIX = "model.language_model."
 _LOAD_TIME_BLOCK = (GROUP, GROUP)  # the scale block of weights that are quantized while loading
-_MIN_4BIT_GROUP = 4  # with fewer columns per scale, a weight is smaller in 16 bits
+_4BIT_GROUP_MULTIPLE = 4  # kernels need whole bytes in a group, and groups of 2 are smaller in 16 bits
 
 # What a tensor is for. Dummy weights need it, to give each a likely size.
 Role = Literal["norm", "zero-centered norm", "embedding", "other"]
 
-# A run of rows of every expert: a function from the expert's index and a shard to its weight, and the shard.
-_ExpertPart = tuple[Callable[[int, Shard], LazyWeight], Shard]
+
+class _ExpertPart(NamedTuple):
+    """A run of rows that every expert has, such as its gate."""
+
+    declare: Callable[[int, Shard], LazyWeight]  # takes an expert's index
+    shard: Shard
 
 
 class AttentionModules(NamedTuple):
@@ -122,88 +122,82 @@ class WeightSource(ABC):
     def experts(
         self,
         name: str,
-        count: int,
-        hidden: int,
-        width: int,
-        experts: range | None = None,
-        channels: range | None = None,
-        input_major: bool = False,
+        shard: ExpertsShard,
+        *,
         projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+        input_major: bool = False,
         interleaved: bool = False,
     ) -> tuple[LazyWeight, LazyWeight]:
         """Declares a layer's experts as two stacked weights: each expert's gate and up, and each one's down.
 
-        Only the given `experts` are kept, and only the given `channels` of their intermediate `width`.
-        A file may store all experts in one tensor, in which each expert is [K, N] if `input_major`.
-        There the rows of gate and up alternate if they are `interleaved`. Otherwise `projections` names an
-        expert's gate, up and down.
+        `projections` names an expert's gate, up and down. A file may instead fuse experts into one tensor.
+        There each expert is [K, N] if `input_major`, and the rows of gate and up alternate if `interleaved`.
         """
-        gate = Shard.of(width, hidden, rows=channels)
-        down = Shard.of(hidden, width, columns=channels)
-
-        def separate(projection: str, index: int, shard: Shard) -> LazyWeight:
-            return self._linear(f"{name}.{index}.{projection}", shard)
-
-        def fused(projection: str, index: int, shard: Shard) -> LazyWeight:
-            return self._fused_expert(f"{name}.{projection}", count, index, shard, input_major)
-
-        def alternate_rows(first: int, index: int, shard: Shard) -> LazyWeight:
-            both = shard._replace(n=2 * width, rows=range(2 * shard.rows.start, 2 * shard.rows.stop))
-            return every_other_row(fused("gate_up_proj", index, both), first)
-
-        stacked = partial(self._stacked_experts, count, range(count) if experts is None else experts)
-        if not self._has_fused_experts(name, input_major):
-            of_gate, of_up, of_down = (partial(separate, projection) for projection in projections)
-            return stacked([(of_gate, gate), (of_up, gate)]), stacked([(of_down, down)])
-
-        gate_up: list[_ExpertPart]
-        if interleaved:
-            gate_up = [(partial(alternate_rows, first), gate) for first in (0, 1)]
+        if self._has_fused_experts(name, input_major):
+            gate_up, down = self._fused_parts(name, shard, input_major, interleaved)
         else:
-            up_rows = range(width + gate.rows.start, width + gate.rows.stop)
-            runs = [range(2 * width)] if len(gate.rows) == width else [gate.rows, up_rows]
-            gate_up = [(partial(fused, "gate_up_proj"), Shard.of(2 * width, hidden, rows)) for rows in runs]
-        return stacked(gate_up), stacked([(partial(fused, "down_proj"), down)])
+            gate_up, down = self._separate_parts(name, shard, projections)
+        return self._stacked_experts(shard, gate_up), self._stacked_experts(shard, down)
 
-    def _stacked_experts(self, count: int, kept: range, parts: list[_ExpertPart]) -> LazyWeight:
-        """Each of the `kept` experts' `parts`, one below another."""
+    def _separate_parts(
+        self, name: str, shard: ExpertsShard, projections: tuple[str, str, str]
+    ) -> tuple[list[_ExpertPart], list[_ExpertPart]]:
+        def declare(projection: str, index: int, part: Shard) -> LazyWeight:
+            return self._linear(f"{name}.{index}.{projection}", part)
+
+        gate, up, down = (partial(declare, projection) for projection in projections)
+        return [_ExpertPart(gate, shard.gate), _ExpertPart(up, shard.gate)], [_ExpertPart(down, shard.down)]
+
+    def _fused_parts(
+        self, name: str, shard: ExpertsShard, input_major: bool, interleaved: bool
+    ) -> tuple[list[_ExpertPart], list[_ExpertPart]]:
+        width = shard.width
+        channels = shard.channels
+
+        def declare(projection: str, index: int, part: Shard) -> LazyWeight:
+            return self._fused_expert(f"{name}.{projection}", shard.total, index, part, input_major)
+
+        def declare_alternate_rows(first: int, index: int, part: Shard) -> LazyWeight:
+            both = part._replace(n=2 * width, rows=range(2 * part.rows.start, 2 * part.rows.stop))
+            return every_other_row(declare("gate_up_proj", index, both), first)
+
+        def gate_up_rows(rows: range) -> _ExpertPart:
+            return _ExpertPart(partial(declare, "gate_up_proj"), Shard.of(2 * width, shard.hidden, rows))
+
+        if interleaved:
+            gate_up = [_ExpertPart(partial(declare_alternate_rows, first), shard.gate) for first in (0, 1)]
+        elif len(channels) == width:
+            gate_up = [gate_up_rows(range(2 * width))]
+        else:
+            up_rows = range(width + channels.start, width + channels.stop)
+            gate_up = [gate_up_rows(channels), gate_up_rows(up_rows)]
+        return gate_up, [_ExpertPart(partial(declare, "down_proj"), shard.down)]
+
+    def _stacked_experts(self, shard: ExpertsShard, parts: list[_ExpertPart]) -> LazyWeight:
         # Other ranks' experts are declared too, so all ranks raise the same errors and pick one format.
         by_expert = [
-            [self._as_served(partial(declare, index), shard, quantizable=True) for declare, shard in parts]
-            for index in range(count)
+            [self._as_served(partial(part.declare, index), part.shard, quantizable=True) for part in parts]
+            for index in range(shard.total)
         ]
-        # One GEMM serves them all, so they need the same format.
-        if not alike([*chain(*by_expert)]) or not all(map(share_input_order, by_expert)):
-            by_expert = [[dequantized(weight, self.dtype) for weight in own] for own in by_expert]
-        weight = fuse([*chain(*by_expert[kept.start : kept.stop])])
-        if weight.input_order:
-            orders = [own[0].input_order.columns for own in by_expert if own[0].input_order]
-            weight = weight._replace(input_order=InputOrder(torch.stack(orders), weight.input_order.width))
-        return self._counted(weight)
+        return self._counted(stack_experts(by_expert, shard.experts, self.dtype))
 
     def expert_biases(
-        self,
-        name: str,
-        count: int,
-        hidden: int,
-        width: int,
-        experts: range | None = None,
-        channels: range | None = None,
-        interleaved: bool = False,
+        self, name: str, shard: ExpertsShard, *, interleaved: bool = False
     ) -> tuple[Callable[[], Tensor], Callable[[], Tensor]]:
         """Declares the biases of fused experts. Each is [experts, N], in the order of `experts`' weights."""
-        read_gate_up = self.tensor(f"{name}.gate_up_proj_bias", count, 2 * width, rows=experts)
-        read_down = self.tensor(f"{name}.down_proj_bias", count, hidden, rows=experts)
-        own = channels or range(width)
+        width = shard.width
+        channels = shard.channels
+        read_gate_up = self.tensor(f"{name}.gate_up_proj_bias", shard.total, 2 * width, rows=shard.experts)
+        read_down = self.tensor(f"{name}.down_proj_bias", shard.total, shard.hidden, rows=shard.experts)
 
         def gate_up() -> Tensor:
             stored = read_gate_up()
             halves = stored.view(-1, width, 2).mT if interleaved else stored.view(-1, 2, width)
-            return halves[..., own.start : own.stop].flatten(1).contiguous()
+            return halves[..., channels.start : channels.stop].flatten(1).contiguous()
 
         def down() -> Tensor:
             # The ranks' results are summed, so only the one with the first channels adds the bias.
-            return read_down() if own.start == 0 else read_down().zero_()
+            return read_down() if channels.start == 0 else read_down().zero_()
 
         return gate_up, down
 
@@ -217,7 +211,7 @@ class WeightSource(ABC):
         # A CPU has no FP8 arithmetic, and dequantizing the weights in every step would dominate its time.
         if not self.device.runs_triton:
             return dequantized(weight, self.dtype)
-        if weight.format.table and weight.format.group % _MIN_4BIT_GROUP != 0:
+        if weight.format.table and weight.format.group % _4BIT_GROUP_MULTIPLE != 0:
             return dequantized(weight, self.dtype)
         return weight
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -135,6 +136,20 @@ def fuse(parts: list[LazyWeight]) -> LazyWeight:
 
     weight_only = any(part.weight_only for part in parts)
     return parts[0]._replace(n=n, format=format, read=read, weight_only=weight_only)
+
+
+def stack_experts(by_expert: list[list[LazyWeight]], kept: range, dtype: torch.dtype) -> LazyWeight:
+    """The parts of the `kept` experts, one below another. The result has the input orders of all experts.
+
+    One GEMM serves them all. So if they differ in format, all are dequantized to `dtype`.
+    """
+    if not alike([*chain(*by_expert)]) or not all(map(share_input_order, by_expert)):
+        by_expert = [[dequantized(part, dtype) for part in parts] for parts in by_expert]
+    weight = fuse([*chain(*by_expert[kept.start : kept.stop])])
+    if weight.input_order is None:
+        return weight
+    orders = [parts[0].input_order.columns for parts in by_expert if parts[0].input_order]
+    return weight._replace(input_order=InputOrder(torch.stack(orders), weight.input_order.width))
 
 
 def _stacked(tensors: tuple[Tensor, ...]) -> Tensor | None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from eightfold.checkpoint.shard import ExpertsShard
 from eightfold.checkpoint.source import Role, WeightSource
 from eightfold.checkpoint.weight import LazyWeight
 from eightfold.dispatch import Bucket
@@ -138,12 +139,13 @@ class ExpertsLinear:
 
     def load(self) -> None:
         self.weight = self._lazy_weight.read().by_expert(self._local_experts)
-        self._bias = [self._read_bias()] if self._read_bias else []
+        # A registered kernel takes no bias, so the argument is passed only if there is one.
+        self._bias_arguments = [self._read_bias()] if self._read_bias else []
         if self._lazy_weight.input_order:
             self._input_orders = self._lazy_weight.input_order.columns.to(self.weight.values.device)
 
     def stages(self, bucket: Bucket, source: str, result: str, early_routes: bool = False) -> list[Stage]:
-        """The GEMM is the last."""
+        """The grouped GEMM, after a gather of x's columns if the weight has activation order."""
         problem = replace(self._problem, tokens=bucket, early_routes=early_routes)
         if self._gather is None:
             return [Stage(GROUPED_LINEAR, problem, (source, "routes"), (result,), self._arguments)]
@@ -159,7 +161,7 @@ class ExpertsLinear:
     def _arguments(self, x: Tensor | Quantized, routes: Routes) -> tuple[Any, ...]:
         row_weights = routes.weights if self._problem.weighted else None
         pairs = routes.order, routes.starts, row_weights
-        return x, *self.weight.arguments, *pairs, self._problem.dtype, *self._bias
+        return x, *self.weight.arguments, *pairs, self._problem.dtype, *self._bias_arguments
 
 
 class MoE:
@@ -185,20 +187,32 @@ class MoE:
         self.inputs = tuple(dict.fromkeys(("normed", router_input)))
         self.router = Router(source, name, names, hidden, config)
         self._own_experts = source.group.share(config.experts) if expert_parallel else None
-        channels = None if expert_parallel else source.group.share(config.width)
-        share = f"{name}.{names.experts}", config.experts, hidden, config.width, self._own_experts, channels
-        gate_up, down = source.experts(*share, names.input_major, mlp_names, names.interleaved)
-        gate_up_bias, down_bias = (
-            source.expert_biases(*share, names.interleaved) if config.bias else (None, None)
+        shard = ExpertsShard(
+            total=config.experts,
+            hidden=hidden,
+            width=config.width,
+            experts=range(config.experts) if self._own_experts is None else self._own_experts,
+            channels=range(config.width) if expert_parallel else source.group.share(config.width),
         )
+        experts_name = f"{name}.{names.experts}"
+        gate_up, down = source.experts(
+            experts_name,
+            shard,
+            projections=mlp_names,
+            input_major=names.input_major,
+            interleaved=names.interleaved,
+        )
+        gate_up_bias = down_bias = None
+        if config.bias:
+            gate_up_bias, down_bias = source.expert_biases(experts_name, shard, interleaved=names.interleaved)
         self.experts = config.experts
         self.expert_bytes = (gate_up.size(source.dtype) + down.size(source.dtype)) // config.experts
-        local_experts = len(self._own_experts) if self._own_experts else config.experts
+        local_experts = len(shard.experts)
         self.gate_up = ExpertsLinear(
             gate_up, gate_up_bias, source.dtype, config, local_experts, is_first=True
         )
         self.down = ExpertsLinear(down, down_bias, source.dtype, config, local_experts, is_first=False)
-        width = len(channels) if channels else config.width
+        width = len(shard.channels)
         self._activation = SiluProblem(dtype=source.dtype, width=width, activation=config.activation)
 
         self._shared = None
