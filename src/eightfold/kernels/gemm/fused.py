@@ -13,6 +13,7 @@ from torch import Tensor
 from eightfold.dispatch import Device, Draw, Kernel, Op, Run, build_from, tilings_from
 from eightfold.kernels.common.fp8 import GROUP, Quantized
 from eightfold.kernels.gemm.four_bit import objections as four_bit
+from eightfold.kernels.gemm.objections import sm90_objections
 from eightfold.kernels.gemm.op import (
     DENSE_SM90,
     DENSE_STREAM,
@@ -20,7 +21,6 @@ from eightfold.kernels.gemm.op import (
     LinearProblem,
     gemm_tolerance,
     linear,
-    sm90_objections,
     streaming_kernel,
 )
 from eightfold.kernels.gemm.sm90.tiles import gating_pays

@@ -8,7 +8,8 @@ import torch
 
 from eightfold.dispatch import Device
 from eightfold.kernels.common.fp8 import GROUP, cdiv, next_power_of_two
-from eightfold.kernels.gemm.op import LinearProblem, streams_lm_head
+from eightfold.kernels.gemm.objections import streams_lm_head
+from eightfold.kernels.gemm.op import LinearProblem
 
 _MAX_SPLITS = 16
 _MMA_SYNC_CAPABILITIES = (80, 86, 89, 120)

@@ -15,16 +15,13 @@ from eightfold.kernels.common.contracts import rounding_tolerance, triton_object
 from eightfold.kernels.common.fp8 import Quantized, ScaleBlock, dequantize, quantize
 from eightfold.kernels.gemm.four_bit import objections as four_bit
 from eightfold.kernels.gemm.four_bit.alias import Coding, coded_weight, four_bit_alias
-from eightfold.kernels.gemm.op import (
-    LinearProblem,
-    gemm_tolerance,
-    linear,
+from eightfold.kernels.gemm.objections import (
     sm75_objections,
     sm90_objections,
-    streaming_kernel,
     w8a8_objections,
     weight_only_objections,
 )
+from eightfold.kernels.gemm.op import LinearProblem, gemm_tolerance, linear, streaming_kernel
 from eightfold.kernels.gemm.weight import Weight
 from eightfold.kernels.moe.router.op import sort_pairs
 from eightfold.kernels.rowwise.op import ADD_NORM, ADD_NORM_QUANTIZE, NormProblem

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 class Coding(NamedTuple):
     table: Table
-    group: int
+    group: int  # how many columns share a scale
 
 
 def coded_weight(codes: Tensor, scale: Tensor, coding: Coding) -> Weight:
@@ -26,7 +26,7 @@ def coded_weight(codes: Tensor, scale: Tensor, coding: Coding) -> Weight:
 
 
 def four_bit_alias(reference: Run, *kernels: Kernel) -> Alias:
-    """It is named after `reference`."""
+    """The alias that is named after `reference`, for the `kernels` that take 4-bit weights."""
     return Alias(reference.__name__, reference, kernels, _is_four_bit, _private_features, _arguments)
 
 
@@ -42,5 +42,6 @@ def _private_features(problem: "LinearProblem") -> list[str]:
 
 
 def _arguments(x: Tensor, weight: Weight, _scale: None, _block: None, *rest: Any) -> tuple[Any, ...]:
+    """From the arguments of `linear` or `grouped_linear` to those of its alias."""
     assert weight.format.table is not None
     return x, weight.values, weight.scale, Coding(weight.format.table, weight.format.group), *rest

@@ -39,15 +39,18 @@ def cuda_objections(problem: "LinearProblem", device: Device, max_rows: int = FE
 
 def grouped_cuda_objections(problem: "LinearProblem", device: Device) -> list[str]:
     # On sm_75 experts have no better kernel: there is no vendor GEMM for them, and no tensor cores in Triton.
-    return cuda_objections(problem, device, problem.rows if device.capability == 75 else FEW_TOKENS)
+    max_rows = problem.rows if device.capability == 75 else FEW_TOKENS
+    return cuda_objections(problem, device, max_rows)
 
 
 def fused_objections(problem: "LinearProblem", device: Device, norm: bool) -> list[str]:
     if device.capability != 90:
         return ["for sm_90 only"]
     objections = cuda_objections(problem, device)
-    if not objections and norm and problem.rows > _NORMED_TOKENS:
+    if objections or not norm:
+        return objections
+    if problem.rows > _NORMED_TOKENS:
         return ["for few tokens only"]
-    if not objections and norm and problem.dtype != torch.bfloat16:
+    if problem.dtype != torch.bfloat16:
         return ["takes bfloat16 activations only"]  # in float16, x might overflow before it is normed
-    return objections
+    return []
