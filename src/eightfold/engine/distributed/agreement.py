@@ -61,7 +61,7 @@ def require_same_plan(control: ControlPlane, plan: Plan) -> None:
         for key, binding in bindings.items():
             if key in theirs and theirs[key] != labels[key]:
                 raise EightfoldError(
-                    f"For {binding.op.name} on {binding.problem.describe()}, rank {control.group.rank} chose "
+                    f"For {binding.op_name} on {binding.problem.describe()}, rank {control.group.rank} chose "
                     f"{binding.kernel.label!r} and rank {rank} {theirs[key]!r}. Register the same kernels on "
                     "every machine."
                 )
