@@ -34,7 +34,7 @@ def modules_after(statement):
 
 
 def test_a_path_can_be_reached_from_the_package_without_importing_it():
-    paths = [path for path in PATHS if not path.startswith("engine.")]
+    paths = list(PATHS)
     statement = "import eightfold; " + ", ".join(f"eightfold.{path}" for path in paths)
     assert {f"eightfold.{path}" for path in paths} <= modules_after(statement)
 
@@ -42,7 +42,7 @@ def test_a_path_can_be_reached_from_the_package_without_importing_it():
 def test_the_paths_alone_load_nothing():
     statement = "import " + ", ".join(f"eightfold.{path}" for path in PATHS)
     added = modules_after(statement) - modules_after("import eightfold")
-    assert added == {"eightfold.engine", *(f"eightfold.{path}" for path in PATHS)}
+    assert added == {f"eightfold.{path}" for path in PATHS}
 
 
 def test_only_the_classes_that_run_a_model_in_this_process_load_torch():

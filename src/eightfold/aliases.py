@@ -33,6 +33,7 @@ _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for nam
 PATHS = {
     # vLLM's paths.
     "config": "CompilationConfig PassConfig",
+    "engine": "",
     "engine.arg_utils": "AsyncEngineArgs EngineArgs",
     "engine.async_llm_engine": "AsyncEngineArgs AsyncLLMEngine",
     "engine.llm_engine": "LLMEngine",
