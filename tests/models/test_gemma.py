@@ -58,6 +58,11 @@ def everything(tmp_path_factory):
             {"rope_scaling": YARN, "hidden_activation": "silu", "tie_word_embeddings": False},
         ),
         ("gemma3_text", None, {"layer_types": None, "sliding_window_pattern": 1, "rms_norm_eps": 0.1}),
+        (
+            "gemma3_text",
+            None,
+            {"rope_parameters": {FULL: YARN, SLIDING: YARN}, "original_max_position_embeddings": 16},
+        ),
         ("gemma4_text", "fbgemm", {"attention_k_eq_v": False, "attention_bias": True, "rms_norm_eps": 0.1}),
         ("gemma4_text", None, {"layer_types": None, "sliding_window": 1, "final_logit_softcapping": None}),
         ("gemma4_text", "autofp8", EXPERTS | {"top_k_experts": 6, "global_head_dim": 40}),

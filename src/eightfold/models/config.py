@@ -53,6 +53,7 @@ class ModelConfig:
     head_size: int  # with MLA, of the rotary part alone
     latent: int  # the width of MLA's cached latent; 0 without MLA
     vocabulary: int
+    causal: bool  # a decoder must be, and a draft head need not
     tied: bool
     embedding: EmbeddingConfig
     norm_eps: float

@@ -12,6 +12,7 @@ from eightfold.checkpoint.source import WeightSource
 from eightfold.config.speculative_config import SpeculativeConfig
 from eightfold.dispatch import Plan
 from eightfold.dispatch.chain import Call, Chain, Link, Node
+from eightfold.errors import EightfoldError
 from eightfold.kernels.delta_net.state import StateBatch
 from eightfold.kernels.fusions import bind_chain
 from eightfold.kernels.gemm.op import buckets_up_to
@@ -68,6 +69,10 @@ class Decoder:
         draft: Draft | None = None,
         draft_source: WeightSource | None = None,
     ) -> None:
+        if not config.causal:
+            raise EightfoldError(
+                "is_causal False in config.json is not supported; Eightfold has no bidirectional attention."
+            )
         require_even_split(config, source.group.size, parallel)
         self.config = config
         self.dtype = source.dtype

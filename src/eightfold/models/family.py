@@ -158,6 +158,13 @@ def layer_slides(config: Fields, index: int, default: bool) -> bool:
     return bool(kind == SLIDING_LAYER)
 
 
+def layer_overrides(config: Fields, index: int) -> Fields:
+    """The keys that Transformers 5's `per_layer_config` sets for one layer."""
+    by_layer = Fields(config.get("per_layer_config", {}), "per_layer_config").values
+    unpadded = {str(key).lstrip("0") or "0": values for key, values in by_layer.items()}
+    return Fields(unpadded.get(str(index), {}), f"layer {index} of per_layer_config")
+
+
 def window_if_set(config: Fields, index: int) -> int | None:
     return None if config.get("sliding_window") is None else config.count("sliding_window")
 
@@ -193,6 +200,8 @@ class Family:
     rope_by_layer_type: Mapping[str, dict[str, Any]] | None = None
     # The rope settings that only some families have. Any other that a config holds is reported.
     rope_keys: tuple[str, ...] = ()
+    # The keys that `per_layer_config` may set. Any other that it changes is refused.
+    per_layer_keys: tuple[str, ...] = ()
     # Whether the residual stream's norms multiply by 1 + weight. `AttentionConfig` says so for q and k.
     zero_centered_norms: bool = False
     # Besides its name in `FAMILIES`, for a config.json that lists no architecture.

@@ -7,7 +7,7 @@ from eightfold.layers.attention import AttentionConfig
 from eightfold.layers.mla import MLAConfig
 from eightfold.models.config import ModelConfig
 from eightfold.models.families import FAMILIES
-from eightfold.models.family import Family
+from eightfold.models.family import Family, layer_overrides
 from eightfold.models.fields import Fields
 from eightfold.models.rope import Rope, overridden_rope, read_rope, split_by_layer_type
 
@@ -58,6 +58,7 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
     count = config.count("num_hidden_layers")
     if count > _MAX_LAYERS:
         raise EightfoldError(f"num_hidden_layers is {count}, and the limit is {_MAX_LAYERS}.")
+    _check_layer_overrides(config, family, count)
     layers = tuple(
         family.read_layer(config, index).with_window(family.read_window(config, index))
         for index in range(count)
@@ -92,6 +93,7 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
         head_size=head_size,
         latent=latent,
         vocabulary=config.count("vocab_size"),
+        causal=config.flag("is_causal", True),
         tied=config.flag("tie_word_embeddings"),
         embedding=family.read_embedding(config),
         norm_eps=norm_eps,
@@ -103,6 +105,14 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
         native_context=_native_context(config),
         dtype=config.get("dtype", config.get("torch_dtype")),
     )
+
+
+def _check_layer_overrides(config: Fields, family: Family, layers: int) -> None:
+    for index in range(layers):
+        overrides = layer_overrides(config, index)
+        for key in overrides.values:
+            if key not in family.per_layer_keys:
+                overrides.require(key, config.get(key))
 
 
 def _check_heads(heads: int, kv_heads: int, head_size: int) -> None:

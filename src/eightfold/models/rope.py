@@ -104,11 +104,9 @@ def split_by_layer_type(config: Fields, defaults: Mapping[str, dict[str, Any]]) 
     settings[FULL_LAYER] |= flat
     if config.get(_SLIDING_THETA) is not None:
         settings[SLIDING_LAYER]["rope_theta"] = config.number(_SLIDING_THETA)
-    rest = {
-        key: value
-        for key, value in config.values.items()
-        if key not in (*_SETTINGS_KEYS, *_AT_EITHER_LEVEL, _SLIDING_THETA)
-    }
+    # As in Transformers, an original context at the top level does not reach a layer type's settings.
+    left_out = (*_SETTINGS_KEYS, *_AT_EITHER_LEVEL, _SLIDING_THETA, _ORIGINAL_CONTEXT)
+    rest = {key: value for key, value in config.values.items() if key not in left_out}
     full = Fields(rest | {"rope_parameters": settings[FULL_LAYER]}, config.where)
     sliding = Fields(rest | {"rope_parameters": settings[SLIDING_LAYER]}, config.where)
     return full, sliding

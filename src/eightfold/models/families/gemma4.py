@@ -17,7 +17,7 @@ from eightfold.layers.per_layer_embedding import PerLayerConfig, PerLayerNames
 from eightfold.models.block import Block
 from eightfold.models.config import EmbeddingConfig, LayerConfig, ModelConfig
 from eightfold.models.families import gemma3, llama
-from eightfold.models.family import BlockParts, Family, layer_slides, read_top_k
+from eightfold.models.family import BlockParts, Family, layer_overrides, layer_slides, read_top_k
 from eightfold.models.fields import Fields
 from eightfold.models.rope import FULL_LAYER, SLIDING_LAYER
 
@@ -61,11 +61,7 @@ def _read_heads(config: Fields, index: int) -> tuple[int, int]:
     kv_heads = config.count("num_key_value_heads", config.get("num_attention_heads"))
     head_size = config.count("head_dim")
     if config.get("per_layer_config") is not None:
-        by_layer = Fields(config.get("per_layer_config"), "per_layer_config").values
-        unpadded = {str(key).lstrip("0") or "0": values for key, values in by_layer.items()}
-        layer = Fields(unpadded.get(str(index), {}), f"layer {index} of per_layer_config")
-        for key in layer.values.keys() - {"num_key_value_heads", "head_dim"}:
-            layer.require(key, config.get(key))
+        layer = layer_overrides(config, index)
         return layer.count("num_key_value_heads", kv_heads), layer.count("head_dim", head_size)
     if _slides(config, index):
         return kv_heads, head_size
@@ -170,6 +166,7 @@ FAMILY = Family(
     read_window=read_window,
     read_embedding=read_embedding,
     per_layer_names=PER_LAYER_NAMES,
+    per_layer_keys=("num_key_value_heads", "head_dim"),
     rope_by_layer_type={
         FULL_LAYER: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
         SLIDING_LAYER: {"rope_theta": 1e4},

@@ -27,6 +27,7 @@ DENSE = replace(
     architectures=("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"),
     read_layer=read_dense_layer,
     build_block=partial(qwen3_next.build_block, _DELTA_NET_NAMES),
+    defaults={**qwen3_next.FAMILY.defaults, "num_key_value_heads": 4},
     # Text has the same position on all of mrope's axes, which makes it plain rope.
     rope_keys=("partial_rotary_factor", "mrope_section", "mrope_interleaved"),
 )
@@ -35,4 +36,5 @@ MOE = replace(
     DENSE,
     architectures=("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"),
     read_layer=read_moe_layer,
+    defaults=qwen3_next.FAMILY.defaults,
 )

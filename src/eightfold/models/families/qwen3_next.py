@@ -108,7 +108,12 @@ FAMILY = Family(
     read_layer,
     partial(build_block, DELTA_NET_NAMES),
     llama.MODEL_NAMES,
-    defaults={"head_dim": 256, "partial_rotary_factor": 0.25, "norm_topk_prob": True},
+    defaults={
+        "head_dim": 256,
+        "num_key_value_heads": 2,
+        "partial_rotary_factor": 0.25,
+        "norm_topk_prob": True,
+    },
     is_unused=is_unused,
     read_window=no_window,
     rope_keys=("partial_rotary_factor",),
