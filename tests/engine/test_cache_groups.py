@@ -120,6 +120,35 @@ def test_a_prefix_that_two_prompts_share_gets_a_snapshot(recurrent):
     assert [recomputed(recurrent, prompt) for prompt in prompts] == [1500, 1500, 1500 - 992]
 
 
+@pytest.fixture
+def windowed():
+    """Its window's pool holds a step and about nine windows, and other prompts have filled it."""
+    pages = {FULL: 8000, CacheKind("window", 256): 200}
+    cache = CacheManager(pages, page_size=16, token_budget=512, prefix_caching=True)
+    scheduler = Scheduler(cache, max_sequences=4, token_budget=512)
+    for seed in range(100, 120):
+        recomputed(scheduler, random_tokens(200, seed))
+    return scheduler
+
+
+@pytest.mark.parametrize("keeps_thought", [False, True])
+@pytest.mark.parametrize("history", [8000, 8001, 8015])
+def test_other_chats_long_prompts_do_not_evict_a_chats_window(history, keeps_thought, windowed):
+    think = [300, 301]
+    thought, question = random_tokens(1008, 50), random_tokens(30, 51)
+    openings = [random_tokens(history - len(think), seed) for seed in range(4)]
+    for opening in openings:
+        assert recomputed(windowed, opening + think, thought) == history
+    for opening in openings:
+        turn = opening + think + thought[:-2] if keeps_thought else opening
+        assert recomputed(windowed, turn + question) < 16 + len(question)
+
+
+def test_a_prefix_that_two_prompts_share_keeps_its_window(windowed):
+    prompts = [random_tokens(1000) + random_tokens(4000, seed) for seed in range(1, 13)]
+    assert [recomputed(windowed, prompt) for prompt in prompts] == [5000] * 2 + [5000 - 992] * 10
+
+
 def test_one_group_gets_all_the_room_that_it_can_use():
     sizes = CacheSizes(GEMMA[:1], Limits(context=160, sequences=4, tokens=64))
     page = GEMMA[0].page_bytes

@@ -12,6 +12,7 @@ from eightfold.layers.cache_kind import CacheKind
 # In pages of tokens:
 _SNAPSHOT_INTERVAL = 16
 _LEAST_PROMPT_GAIN = 4
+_DEMOTION_LAG = 2  # a next turn resumes at a page border, and may word the last tokens differently
 
 
 class PagedGroup:
@@ -66,6 +67,16 @@ class PagedGroup:
             table.pages[index] = self._null_page
             table.first = index + 1
             table.sent = min(table.sent, index)
+
+    def demote(self, digests: list[bytes], trimmed: range, resume_points: list[int]) -> None:
+        """Has trimmed pages evicted early, but for those that the token after one of these prefixes sees.
+
+        The pool holds only a window for each sequence, so one long prompt would evict many chats' windows.
+        """
+        needed = [range(self._first_visible_page(point * self._page_size), point) for point in resume_points]
+        for index in range(max(trimmed.start - _DEMOTION_LAG, 0), trimmed.stop - _DEMOTION_LAG):
+            if not any(index in pages for pages in needed):
+                self.pool.demote(digests[index])
 
     def release(self, table: PageTable) -> None:
         # Later pages are released first, and so evicted first: they are useless without the earlier ones.

@@ -29,6 +29,10 @@ class CacheManager:
         self._trims = any(kind.span or kind == STATE for kind in pages)
         self._page_size = page_size
         self._prefix_caching = prefix_caching
+        # Only a group that keeps every token tells which prefixes are shared, so demotion needs one.
+        self._whole_groups = [group for group in self._groups if not group.kind.span]
+        self._demotes = prefix_caching and 0 < len(self._whole_groups) < len(self._groups)
+        self._resume_points: dict[Sequence, list[int]] = {}  # of running sequences, if it demotes
 
     @property
     def pools(self) -> list[PagePool]:
@@ -43,6 +47,7 @@ class CacheManager:
         """Frees every page, and forgets what it holds."""
         for group in self._all_groups:
             group.pool = PagePool(group.pool.count)
+        self._resume_points.clear()
 
     def admit(self, sequence: Sequence) -> bool:
         """Gives a sequence its longest cached prefix. False if its tokens so far would not fit."""
@@ -69,6 +74,8 @@ class CacheManager:
             sequence.state = self._states.new_table(digests, shared_prefix, sequence.prompt_length)
             if not self._prefix_caching:
                 sequence.state.borders.clear()
+        if self._demotes:
+            self._resume_points[sequence] = self._likely_prefixes(sequence, prefix)
         sequence.computed = prefix * self._page_size
         return True
 
@@ -89,7 +96,10 @@ class CacheManager:
                 self._states.trim(sequence.state)
             self._offer_full_pages(sequence, sequence.computed)
             for group, table in zip(self._groups, sequence.tables, strict=True):
+                first = table.first
                 group.trim(table, sequence.computed - sequence.unconfirmed)
+                if self._demotes and table.first > first:
+                    group.demote(sequence.digests, range(first, table.first), self._resume_points[sequence])
 
     def has_room(self, sequence: Sequence, stop: int) -> bool:
         pages = len(sequence.tables[0].pages)
@@ -128,9 +138,17 @@ class CacheManager:
             group.release(table)
         if self._states and sequence.state:
             self._states.release(sequence.state)
+        self._resume_points.pop(sequence, None)
         sequence.tables = []
         sequence.state = None
         sequence.computed = 0
+
+    def _likely_prefixes(self, sequence: Sequence, cached_prefix: int) -> list[int]:
+        """Where a later request may resume, in pages: after what others share, or near the prompt's end."""
+        prompt_pages = sequence.prompt_length // self._page_size
+        digests = self._digests(sequence, prompt_pages)
+        shared_prefix = _longest_prefix(self._whole_groups, digests, prompt_pages)
+        return [cached_prefix, shared_prefix, prompt_pages - 1, prompt_pages]
 
     def _keep_snapshot(self, sequence: Sequence) -> None:
         """Of the state that launched steps leave, if it is wanted."""

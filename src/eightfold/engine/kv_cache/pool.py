@@ -10,19 +10,21 @@ class PagePool:
     def __init__(self, count: int) -> None:
         self.count = count
         self.ref_counts = [0] * count
-        self._free = OrderedDict.fromkeys(range(count))  # the next to be reused comes first
+        # Free pages are reused in this order: the spare ones, which are empty or demoted, and then the rest.
+        self._spare = OrderedDict.fromkeys(range(count))
+        self._kept: OrderedDict[int, None] = OrderedDict()  # the least recently used first
         self._by_digest: dict[bytes, int] = {}
         self._digests: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return len(self._spare) + len(self._kept)
 
     def __contains__(self, digest: bytes) -> bool:
         return digest in self._by_digest
 
     def allocate(self) -> int:
-        page, _ = self._free.popitem(last=False)
+        page, _ = (self._spare or self._kept).popitem(last=False)
         if page in self._digests:
             del self._by_digest[self._digests.pop(page)]
         self.ref_counts[page] = 1
@@ -39,7 +41,8 @@ class PagePool:
         return pages
 
     def share(self, page: int) -> None:
-        self._free.pop(page, None)
+        self._spare.pop(page, None)
+        self._kept.pop(page, None)
         self.ref_counts[page] += 1
 
     def cache_page(self, page: int, digest: bytes) -> None:
@@ -51,12 +54,27 @@ class PagePool:
     def forget(self, digest: bytes) -> None:
         """If a free page has this digest, it leaves the prefix cache and is the next to be reused."""
         page = self._by_digest.get(digest)
-        if page is not None and page in self._free:
+        if page is not None and self.ref_counts[page] == 0:
             del self._by_digest[self._digests.pop(page)]
-            self._free.move_to_end(page, last=False)
+            self._kept.pop(page, None)
+            self._reuse_next(page)
+
+    def demote(self, digest: bytes) -> None:
+        """If a free page has this digest, it stays cached, but is evicted before any page not demoted."""
+        page = self._by_digest.get(digest)
+        if page is not None and page in self._kept:
+            del self._kept[page]
+            self._spare[page] = None
 
     def release(self, page: int) -> None:
         self.ref_counts[page] -= 1
-        if self.ref_counts[page] == 0:
-            self._free[page] = None
-            self._free.move_to_end(page, last=page in self._digests)  # cached pages are reused last
+        if self.ref_counts[page] > 0:
+            return
+        if page in self._digests:
+            self._kept[page] = None
+        else:
+            self._reuse_next(page)
+
+    def _reuse_next(self, page: int) -> None:
+        self._spare[page] = None
+        self._spare.move_to_end(page, last=False)
