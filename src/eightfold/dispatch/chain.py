@@ -15,6 +15,7 @@ a rival fusion that ends on one of them.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from eightfold.dispatch.op import ANY_TOKENS, Bucket, Op, Problem, Run
@@ -118,20 +119,42 @@ class Chain:
         if self.quantizer:
             self._inputs = (*self.quantizer.outputs, *inputs[1:])
         self._links.reverse()
+        self._resolve_names()
 
     def __call__(self, *inputs: Any) -> Any:
-        values = dict(zip(self._inputs, inputs, strict=True))
-        for link in self._links:
-            result = link.run(*[values[name] for name in link.inputs])
-            for name in link.expired:
-                del values[name]
-            store(values, link.outputs, result)
-        return values[self._output]
+        assert len(inputs) == len(self._inputs)
+        # Outside a CUDA graph this runs on every call, so names were resolved to positions at load.
+        values = [*inputs, *self._unset]
+        for link, read, expired, written in self._program:
+            result = link.run(*read(values))
+            for position in expired:
+                values[position] = None
+            if len(written) == 1:
+                values[written[0]] = result
+            else:
+                for position, value in zip(written, result, strict=True):
+                    values[position] = value
+        return values[self._output_position]
 
     def links(self) -> Iterator[Link]:
         """In the order in which they run, those of sections included."""
         for link in self._links:
             yield from link.inner.links() if link.inner else [link]
+
+    def _resolve_names(self) -> None:
+        """Gives each named value a position in a list. The inputs come first."""
+        outputs = [name for link in self._links for name in link.outputs]
+        position = {name: index for index, name in enumerate(dict.fromkeys([*self._inputs, *outputs]))}
+
+        def positions(names: Names) -> list[int]:
+            return [position[name] for name in names]
+
+        self._unset = [None] * (len(position) - len(self._inputs))
+        self._output_position = position[self._output]
+        self._program = [
+            (link, _reader(positions(link.inputs)), positions(link.expired), positions(link.outputs))
+            for link in self._links
+        ]
 
     def _bind_all(self, may_take_fp8: bool) -> Stage | None:
         """Binds the nodes from right to left. Returns any quantize stage that is left to the caller."""
@@ -248,6 +271,14 @@ def store(values: dict[str, Any], outputs: Names, result: Any) -> None:
         values[outputs[0]] = result
     else:
         values.update(zip(outputs, result, strict=True))
+
+
+def _reader(positions: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    """`itemgetter` returns a sequence only for several positions, or for a slice."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    first = positions[0] if positions else 0
+    return itemgetter(slice(first, first + len(positions)))
 
 
 def _run_stage(stage: Stage, binding: Binding, *inputs: Any) -> Any:
