@@ -81,7 +81,7 @@ def test_the_warm_up_tries_the_very_problems_that_the_ops_bind():
 
     expected = set(warmed)
     gemm = row.operands(mock.Mock(torch=torch.device("cpu")), row.m)
-    with mock.patch.object(ops, "bind_on_demand", bind):
+    with mock.patch.object(ops.functions, "bind_on_demand", bind):
         ops.fp8_linear(gemm.x, gemm.weight, gemm.scale)
         ops.scaled_mm(*gemm.quantized, gemm.weight, gemm.scale)
     assert used == expected

@@ -1,8 +1,10 @@
-"""Binds a problem on its first call. This is for `eightfold.ops`, which has no start-up phase."""
+"""Binding without an engine, for `eightfold.ops`: a problem on its first call, or many problems at once."""
 
 import atexit
 import math
 import threading
+from collections.abc import Callable
+from contextlib import closing
 from functools import cache
 from time import monotonic
 
@@ -23,6 +25,14 @@ _one_trial_at_a_time = threading.Lock()
 def bind_on_demand(op: Op, problem: Problem, device: torch.device) -> Binding:
     """The first call on a problem runs its trial. Registering another kernel causes a new choice."""
     return _choice(op, problem, device, candidates(op)).binding()
+
+
+def bind_together(bind_all: Callable[[Plan], object], device: torch.device) -> Plan:
+    """Settles a plan with its trials in one batch. No trial process outlives the call."""
+    plan = Plan(find_device(str(device)))
+    with _one_trial_at_a_time, closing(Trials(plan.device)) as trials:
+        plan.settle(bind_all, trials)
+    return plan
 
 
 class _Choice:

@@ -1,4 +1,4 @@
-"""Eightfold's FP8 kernels as `torch.library` custom ops, for use in other people's models.
+"""The FP8 kernels as `torch.library` custom ops, which bind a shape on its first call.
 
 They work on the CPU and the GPU, under `torch.compile` and inside CUDA graphs, for inference only. An FP8
 argument is `float8_e4m3fn`, or the same bytes as `uint8`.
@@ -6,20 +6,16 @@ argument is `float8_e4m3fn`, or the same bytes as `uint8`.
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from eightfold.dispatch.on_demand import bind_on_demand
 from eightfold.errors import EightfoldError
-from eightfold.kernels.common.fp8 import FP8, GROUP, Quantized, ScaleBlock, cdiv, grid_shape
+from eightfold.kernels.common.fp8 import FP8, GROUP, Quantized, ScaleBlock, cdiv
 from eightfold.kernels.gemm.op import LINEAR, LinearProblem, bucket_of
 from eightfold.kernels.rowwise.op import QUANTIZE, QuantizeProblem
-
-__all__ = ["fp8_linear", "quantize_fp8", "scaled_mm"]
-
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+from eightfold.ops.checks import as_block, as_fp8, as_grid, refuse_gradients, require_float, require_shape
 
 
 # In a schema, `int[2]? block=128` is the only spelling of an optional block_size that defaults to (128, 128).
@@ -40,7 +36,7 @@ def fp8_linear(
     `scale` has one entry per `block` of the weight; with `block=None`, one per tensor or per row. Above 16
     rows, a GPU with FP8 hardware quantizes 16-bit `x` as `quantize_fp8` does.
     """
-    _require_float("x", x.dtype)
+    require_float("x", x.dtype)
     return _multiply(x, None, weight, scale, block, bias, x.dtype)
 
 
@@ -59,8 +55,8 @@ def scaled_mm(
     out_dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
     """`fp8_linear` for FP8 `xq` [M, K], whose `x_scale` is [M, ceil(K / 128)] with any strides."""
-    _require_float("out_dtype", out_dtype)
-    return _multiply(_as_fp8("xq", xq), x_scale, weight, scale, block, None, out_dtype)
+    require_float("out_dtype", out_dtype)
+    return _multiply(as_fp8("xq", xq), x_scale, weight, scale, block, None, out_dtype)
 
 
 @torch.library.custom_op(
@@ -71,8 +67,8 @@ def quantize_fp8(t: Tensor, block: Sequence[int] = (1, 128)) -> tuple[Tensor, Te
 
     Each block's largest magnitude becomes 448, and `t` is about `codes * scale`.
     """
-    _require_float("t", t.dtype)
-    block_size = _as_block(block)
+    require_float("t", t.dtype)
+    block_size = as_block(block)
     scale_shape = _scale_shape(t, block_size)
     if t.numel() == 0:
         return t.new_empty(t.shape, dtype=FP8), t.new_empty(scale_shape, dtype=torch.float32)
@@ -101,33 +97,12 @@ def _(
 
 @quantize_fp8.register_fake
 def _(t: Tensor, block: Sequence[int] = (1, 128)) -> tuple[Tensor, Tensor]:
-    scale_shape = _scale_shape(t, _as_block(block))
+    scale_shape = _scale_shape(t, as_block(block))
     return t.new_empty(t.shape, dtype=FP8), t.new_empty(scale_shape, dtype=torch.float32)
 
 
-@torch.library.custom_op("eightfold::_no_gradient", mutates_args=())
-def _no_gradient(upstream: Tensor, like: Tensor) -> Tensor:
-    raise EightfoldError("eightfold.ops are for inference, and have no gradients.")
-
-
-_no_gradient.register_fake(lambda upstream, like: torch.empty_like(like))
-
-
-def _save_inputs(ctx: Any, inputs: tuple[object, ...], output: object) -> None:
-    tensors = [value if isinstance(value, Tensor) else None for value in inputs]
-    ctx.save_for_backward(*tensors)
-
-
-def _backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-    """torch.compile traces this whenever an input is a parameter. It must fail only if it is really run."""
-    gradients = []
-    for saved, needed in zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False):
-        gradients.append(_no_gradient(upstream[-1], saved) if needed is True else None)
-    return tuple(gradients)
-
-
 for _op in (fp8_linear, scaled_mm, quantize_fp8):
-    _op.register_autograd(_backward, setup_context=_save_inputs)
+    refuse_gradients(_op)
 
 
 def _multiply(
@@ -139,7 +114,7 @@ def _multiply(
     bias: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    weight = _as_fp8("weight", weight)
+    weight = as_fp8("weight", weight)
     if weight.dim() != 2 or weight.numel() == 0 or x.shape[-1:] != weight.shape[1:]:
         raise EightfoldError(
             f"Expected x [..., K] and weight [N, K], got {[*x.shape]} and {[*weight.shape]}."
@@ -148,12 +123,12 @@ def _multiply(
         if tensor is not None and tensor.device != x.device:
             raise EightfoldError(f"{name} is on {tensor.device}, but the activations are on {x.device}.")
     n, k = weight.shape
-    scale, block_size = _as_grid(scale, block, n, k)
+    scale, block_size = as_grid(scale, block, n, k)
     if bias is not None:
-        _require_shape("bias", bias, (n,))
+        require_shape("bias", bias, (n,))
         bias = _as_rows(bias.to(dtype))[0]
     if x_scale is not None:
-        _require_shape("x_scale", x_scale, (*x.shape[:-1], cdiv(k, GROUP)))
+        require_shape("x_scale", x_scale, (*x.shape[:-1], cdiv(k, GROUP)))
     shape = (*x.shape[:-1], n)
     m = math.prod(x.shape[:-1])
     if m == 0:
@@ -193,47 +168,8 @@ def _as_rows(tensor: Tensor) -> Tensor:
     return rows.clone(memory_format=torch.contiguous_format)
 
 
-def _as_fp8(name: str, tensor: Tensor) -> Tensor:
-    if tensor.dtype not in (FP8, torch.uint8):
-        raise EightfoldError(f"{name} must be float8_e4m3fn, not {tensor.dtype}. quantize_fp8 makes one.")
-    return tensor.view(FP8)
-
-
-def _as_block(block: Sequence[int]) -> ScaleBlock:
-    if len(block) != 2 or min(block) < 1:
-        raise EightfoldError(f"block must be two positive sizes, not {tuple(block)}.")
-    return block[0], block[1]
-
-
-def _as_grid(scale: Tensor, block: Sequence[int] | None, n: int, k: int) -> tuple[Tensor, ScaleBlock]:
-    _require_float("scale", scale.dtype)
-    if block is not None:
-        block_size = _as_block(block)
-        _require_shape(
-            f"scale (one per {block_size[0]}x{block_size[1]} block)", scale, grid_shape(n, k, block_size)
-        )
-    elif scale.numel() == 1:
-        block_size = n, k
-    elif scale.shape in ((n,), (n, 1)):
-        block_size = 1, k
-    else:
-        raise EightfoldError(f"With block=None, scale needs 1 or {n} entries, not shape {[*scale.shape]}.")
-    grid = scale.float().reshape(grid_shape(n, k, block_size)).contiguous()
-    return _as_rows(grid), block_size
-
-
 def _scale_shape(t: Tensor, block: ScaleBlock) -> tuple[int, ...]:
     if t.dim() == 0 or (block[0] > 1 and t.dim() != 2):
         raise EightfoldError(f"Cannot cut shape {[*t.shape]} into blocks of {block}; pass a 2-D tensor.")
     rows = t.shape[:-1] if block[0] == 1 else (cdiv(t.shape[0], block[0]),)
     return (*rows, cdiv(t.shape[-1], block[1]))
-
-
-def _require_float(name: str, dtype: torch.dtype) -> None:
-    if dtype not in _FLOATS:
-        raise EightfoldError(f"{name} must be bfloat16, float16 or float32, not {dtype}.")
-
-
-def _require_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
-    if tensor.shape != shape:
-        raise EightfoldError(f"{name} must have shape {[*shape]}, not {[*tensor.shape]}.")

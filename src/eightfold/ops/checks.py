@@ -1,0 +1,84 @@
+"""What the public functions and modules require of their arguments."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._library.custom_ops import CustomOpDef
+
+from eightfold.errors import EightfoldError
+from eightfold.kernels.common.fp8 import FP8, ScaleBlock, grid_shape
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def as_dense(tensor: Tensor) -> Tensor:
+    """`tensor`, contiguous and aligned as in the trial. Another alignment would compile an untried binary."""
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def as_fp8(name: str, tensor: Tensor) -> Tensor:
+    if tensor.dtype not in (FP8, torch.uint8):
+        raise EightfoldError(f"{name} must be float8_e4m3fn, not {tensor.dtype}. quantize_fp8 makes one.")
+    return tensor.view(FP8)
+
+
+def as_block(block: Sequence[int]) -> ScaleBlock:
+    if len(block) != 2 or min(block) < 1:
+        raise EightfoldError(f"block must be two positive sizes, not {tuple(block)}.")
+    return block[0], block[1]
+
+
+def as_grid(scale: Tensor, block: Sequence[int] | None, n: int, k: int) -> tuple[Tensor, ScaleBlock]:
+    require_float("scale", scale.dtype)
+    if block is not None:
+        block_size = as_block(block)
+        require_shape(
+            f"scale (one per {block_size[0]}x{block_size[1]} block)", scale, grid_shape(n, k, block_size)
+        )
+    elif scale.numel() == 1:
+        block_size = n, k
+    elif scale.shape in ((n,), (n, 1)):
+        block_size = 1, k
+    else:
+        raise EightfoldError(f"With block=None, scale needs 1 or {n} entries, not shape {[*scale.shape]}.")
+    return as_dense(scale.float().reshape(grid_shape(n, k, block_size))), block_size
+
+
+def require_float(name: str, dtype: torch.dtype) -> None:
+    if dtype not in _FLOATS:
+        raise EightfoldError(f"{name} must be bfloat16, float16 or float32, not {dtype}.")
+
+
+def require_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise EightfoldError(f"{name} must have shape {[*shape]}, not {[*tensor.shape]}.")
+
+
+def refuse_gradients(op: CustomOpDef) -> None:
+    """Makes a backward pass through `op` raise. Without this, it would silently end there."""
+    op.register_autograd(_backward, setup_context=_save_inputs)
+
+
+@torch.library.custom_op("eightfold::_no_gradient", mutates_args=())
+def _no_gradient(upstream: Tensor, like: Tensor) -> Tensor:
+    raise EightfoldError("eightfold.ops are for inference, and have no gradients.")
+
+
+_no_gradient.register_fake(lambda upstream, like: torch.empty_like(like))
+
+
+def _save_inputs(ctx: Any, inputs: tuple[object, ...], output: object) -> None:
+    tensors = [value if isinstance(value, Tensor) else None for value in inputs]
+    ctx.save_for_backward(*tensors)
+
+
+def _backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+    """torch.compile traces this whenever an input is a parameter. It must fail only if it is really run."""
+    gradients = []
+    for saved, needed in zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False):
+        gradients.append(_no_gradient(upstream[-1], saved) if needed is True else None)
+    return tuple(gradients)

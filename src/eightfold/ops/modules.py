@@ -1,0 +1,220 @@
+"""A linear layer and MoE experts for other people's models. Each lists the same stages as the engine's."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import get_args
+
+import torch
+from torch import Tensor
+
+from eightfold.checkpoint.weight import LazyWeight
+from eightfold.config.rules import integer
+from eightfold.dispatch import Plan
+from eightfold.dispatch.chain import Call, Chain, Node, Stage
+from eightfold.errors import EightfoldError
+from eightfold.kernels.common.fp8 import ScaleBlock, grid_shape
+from eightfold.kernels.fusions import bind_chain, waits_for_routes
+from eightfold.kernels.gemm.op import BUCKETS
+from eightfold.kernels.gemm.weight import Weight, WeightFormat
+from eightfold.kernels.moe.op import COMBINE, CombineProblem
+from eightfold.kernels.moe.router.op import Routes, Routing, sort_pairs
+from eightfold.kernels.rowwise.op import SILU_MUL, Activation, SiluProblem
+from eightfold.layers.linear import Linear
+from eightfold.layers.moe import ExpertsLinear, MoEConfig
+from eightfold.ops.checks import as_block, as_dense, as_fp8, as_grid, require_float, require_shape
+from eightfold.ops.prepared import PreparedModule
+
+
+class FP8Linear(PreparedModule):
+    """`fp8_linear` with a fixed weight, for `x` in `dtype`. Call `prepare` before the first call.
+
+    Without `quantize_activations`, no kernel that rounds `x` to FP8 is chosen.
+    """
+
+    weight: Tensor
+    scale: Tensor
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        weight: Tensor,
+        scale: Tensor,
+        block: Sequence[int] | None = (128, 128),
+        bias: Tensor | None = None,
+        *,
+        dtype: torch.dtype = torch.bfloat16,
+        quantize_activations: bool = True,
+    ) -> None:
+        if weight.dim() != 2 or weight.numel() == 0:
+            raise EightfoldError(f"weight must be [N, K], not {[*weight.shape]}.")
+        n, k = weight.shape
+        super().__init__(k, n, dtype)
+        self.quantize_activations = quantize_activations
+        grid, self.block = as_grid(scale, block, n, k)
+        self._hold("weight", as_fp8("weight", weight))
+        self._hold("scale", grid)
+        self._hold("bias", _as_bias("bias", bias, weight, dtype))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._call(x)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features} -> {self.out_features}, block={self.block}, bias={self.bias is not None}"
+
+    def bind(self, plan: Plan) -> list[Chain]:
+        weight = _declared(self.weight, self.scale, self.block, self.quantize_activations)
+        linear = Linear([weight], self.dtype, [] if self.bias is None else [self.bias.detach])
+        linear.load()
+        return [bind_chain(plan, linear.nodes(bucket, "x", "out"), ("x",), "out") for bucket in BUCKETS]
+
+    def example_inputs(self, tokens: int) -> tuple[Tensor, ...]:
+        return (torch.zeros(tokens, self.in_features, dtype=self.dtype, device=self.device),)
+
+
+class FP8Experts(PreparedModule):
+    """The experts of one MoE layer, without its router. Call `prepare` before the first call.
+
+    `gate_up` is FP8 [experts, 2 * width, hidden], with the gate's rows first, and `down` is FP8
+    [experts, hidden, width]. A scale has a grid for each expert. `down_block` defaults to `block`.
+
+    `activation` is a name, or any function from rows of `gate_up`'s result to rows of `down`'s input.
+    """
+
+    gate_up: Tensor
+    gate_up_scale: Tensor
+    gate_up_bias: Tensor | None
+    down: Tensor
+    down_scale: Tensor
+    down_bias: Tensor | None
+
+    def __init__(
+        self,
+        gate_up: Tensor,
+        gate_up_scale: Tensor,
+        down: Tensor,
+        down_scale: Tensor,
+        *,
+        top_k: int,
+        block: Sequence[int] = (128, 128),
+        down_block: Sequence[int] | None = None,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        activation: Activation | Callable[[Tensor], Tensor] = "silu",
+        dtype: torch.dtype = torch.bfloat16,
+        quantize_activations: bool = True,
+    ) -> None:
+        for name, weight in (("gate_up", gate_up), ("down", down)):
+            if weight.dim() != 3 or weight.numel() == 0:
+                raise EightfoldError(f"{name} must be [experts, N, K], not {[*weight.shape]}.")
+        experts, hidden, width = down.shape
+        if not callable(activation) and activation not in get_args(Activation):
+            raise EightfoldError(f"activation must be a function or one of {get_args(Activation)}.")
+        rows = gate_up.shape[1] if callable(activation) else 2 * width
+        require_shape("gate_up", gate_up, (experts, rows, hidden))
+        super().__init__(hidden, hidden, dtype)
+        self.num_experts = experts
+        self.top_k: int = integer(1, experts).check("top_k", top_k)
+        self.block = as_block(block)
+        self.down_block = as_block(down_block or block)
+        self.activation = activation
+        self.quantize_activations = quantize_activations
+        self._hold_projection("gate_up", gate_up, gate_up_scale, self.block, gate_up_bias)
+        self._hold_projection("down", down, down_scale, self.down_block, down_bias)
+
+    def _hold_projection(
+        self, name: str, weight: Tensor, scale: Tensor, block: ScaleBlock, bias: Tensor | None
+    ) -> None:
+        experts, n, k = weight.shape
+        require_float(f"{name}_scale", scale.dtype)
+        require_shape(f"{name}_scale", scale, (experts, *grid_shape(n, k, block)))
+        self._hold(name, as_fp8(name, weight))
+        self._hold(f"{name}_scale", scale.float())
+        self._hold(f"{name}_bias", _as_bias(f"{name}_bias", bias, weight, self.dtype))
+
+    def forward(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+        """For each token of `x`, the sum of its `experts`' results times `weights`. Both are [..., top_k]."""
+        expected = (*x.shape[:-1], self.top_k)
+        if experts.shape != expected or weights.shape != expected or experts.is_floating_point():
+            raise EightfoldError(
+                f"Expected integer experts and their weights, both {[*expected]}. "
+                f"Got {experts.dtype} {[*experts.shape]} and {[*weights.shape]}."
+            )
+        device = x.device
+        if experts.device != device or weights.device != device:
+            raise EightfoldError(f"experts and weights must be on {device}, as x is.")
+        return self._call(x, experts, weights)
+
+    def extra_repr(self) -> str:
+        return f"{self.top_k} of {self.num_experts}, hidden={self.in_features}, width={self.down.shape[2]}"
+
+    def bind(self, plan: Plan) -> list[Chain]:
+        gate_up = self._projection(self.gate_up, self.gate_up_scale, self.block, self.gate_up_bias, True)
+        down = self._projection(self.down, self.down_scale, self.down_block, self.down_bias, False)
+        routes = Call(partial(_as_routes, self.num_experts), ("experts", "weights"), ("routes",))
+        activation = self._activation_node()
+        problem = CombineProblem(dtype=self.dtype, width=self.out_features, top_k=self.top_k, shared=False)
+        combine = Stage(COMBINE, problem, ("pairs",), ("out",), partial(_combine_arguments, problem))
+
+        chains = []
+        for bucket in BUCKETS:
+            first = gate_up.stages(bucket, "x", "gate_up")
+            second = down.stages(bucket, "gated", "pairs", waits_for_routes(first[-1], plan.device))
+            nodes = [routes, *first, activation, *second, combine]
+            chains.append(bind_chain(plan, nodes, ("x", "experts", "weights"), "out"))
+        return chains
+
+    def _projection(
+        self, values: Tensor, scale: Tensor, block: ScaleBlock, bias: Tensor | None, is_first: bool
+    ) -> ExpertsLinear:
+        weight = _declared(values, scale, block, self.quantize_activations)
+        config = MoEConfig(self.num_experts, self.down.shape[2], Routing(self.top_k))
+        read_bias = None if bias is None else bias.detach
+        linear = ExpertsLinear(weight, read_bias, self.dtype, config, self.num_experts, is_first=is_first)
+        linear.load()
+        return linear
+
+    def _activation_node(self) -> Node:
+        width = self.down.shape[2]
+        if callable(self.activation):
+            return Call(partial(_activate, self.activation, width), ("gate_up",), ("gated",))
+        problem = SiluProblem(dtype=self.dtype, width=width, activation=self.activation)
+        return Stage(SILU_MUL, problem, ("gate_up",), ("gated",), problem.arguments)
+
+    def example_inputs(self, tokens: int) -> tuple[Tensor, ...]:
+        x = torch.zeros(tokens, self.in_features, dtype=self.dtype, device=self.device)
+        experts = torch.arange(self.top_k, device=self.device).repeat(tokens, 1)
+        return x, experts, torch.ones_like(experts, dtype=torch.float32)
+
+
+def _as_bias(name: str, bias: Tensor | None, weight: Tensor, dtype: torch.dtype) -> Tensor | None:
+    if bias is None:
+        return None
+    require_shape(name, bias, weight.shape[:-1])
+    return bias.to(dtype)
+
+
+def _declared(values: Tensor, scale: Tensor, block: ScaleBlock, quantize_activations: bool) -> LazyWeight:
+    """A weight as the engine's layers take it, with any experts one below another."""
+    n, k = values.shape[-2:]
+    # The engine cuts blocks down in the same way, so both use the same verdicts and tuned winners.
+    format = WeightFormat((min(block[0], n), min(block[1], k)))
+    weight = Weight(format, values.view(-1, k), scale.view(-1, scale.shape[-1]))
+    return LazyWeight(len(weight.values), k, format, lambda: weight, weight_only=not quantize_activations)
+
+
+def _as_routes(count: int, experts: Tensor, weights: Tensor) -> Routes:
+    order, starts = sort_pairs(experts, count)
+    # On a GPU this check would wait for the device.
+    if starts.is_cpu and starts[-1] - starts[0] != len(order):
+        raise EightfoldError(f"experts must be from 0 to {count - 1}.")
+    return Routes(experts, as_dense(weights.float()), order, starts)
+
+
+def _activate(activation: Callable[[Tensor], Tensor], width: int, gate_up: Tensor) -> Tensor:
+    gated = activation(gate_up)
+    require_shape("The activation's result", gated, (len(gate_up), width))
+    return as_dense(gated.to(gate_up.dtype))
+
+
+def _combine_arguments(problem: CombineProblem, pairs: Tensor) -> tuple[Tensor, None]:
+    return pairs.view(-1, problem.top_k, problem.width), None

@@ -1,0 +1,204 @@
+"""Modules whose kernels are all chosen, tried and loaded before their first call."""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, Self
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+from eightfold.console import notice
+from eightfold.dispatch import Plan
+from eightfold.dispatch.chain import Chain
+from eightfold.dispatch.on_demand import bind_together
+from eightfold.errors import EightfoldError
+from eightfold.kernels.gemm.op import BUCKETS, bucket_index
+from eightfold.ops.checks import as_dense, refuse_gradients, require_float
+
+# A custom op cannot take a module, so it takes a number that stands for one.
+_by_handle: WeakValueDictionary[int, "PreparedModule"] = WeakValueDictionary()
+_handles = itertools.count()
+
+
+def prepare(*models: nn.Module) -> list[Plan]:
+    """Chooses and tries the kernels of every `FP8Linear` and `FP8Experts` in `models`, for all token counts.
+
+    Returns a plan for each device. `print(plan)` shows which kernel serves each shape.
+    """
+    by_device = defaultdict(list)
+    for module in nn.ModuleList(models).modules():
+        if isinstance(module, PreparedModule):
+            by_device[module.device].append(module)
+    if not by_device:
+        raise EightfoldError("There is no FP8Linear or FP8Experts to prepare.")
+    return [_prepare_on(device, modules) for device, modules in by_device.items()]
+
+
+def _prepare_on(device: torch.device, modules: list["PreparedModule"]) -> Plan:
+    if device.type not in ("cpu", "cuda"):
+        raise EightfoldError(f"Only modules on a CPU or a GPU can be prepared, and some are on {device}.")
+    chains: dict[PreparedModule, list[Chain]] = {}
+
+    def bind_all(plan: Plan) -> None:
+        chains.update({module: module.bind(plan) for module in modules})
+
+    plan = bind_together(bind_all, device)
+    with torch.cuda.device(device if device.type == "cuda" else -1), torch.no_grad():
+        _run_each_kernel_once(chains)
+        if device.type == "cuda":
+            # A kernel may read its weight while earlier kernels still run, so all writes must have ended.
+            torch.cuda.synchronize()
+    for module in modules:
+        module.install(chains[module], plan)
+
+    if plan.provisional:
+        notice("Some trials could not be held, so other kernels serve. Calling prepare again repeats them.")
+    if plan.device.is_gpu and any(binding.is_last_resort for binding in plan):
+        hint = "" if plan.device.has_bf16 else " Its kernels need float16."
+        notice(f"Some shapes have no kernel on {plan.device}, and run slowly in plain PyTorch.{hint}")
+    return plan
+
+
+def _run_each_kernel_once(chains: dict["PreparedModule", list[Chain]]) -> None:
+    """The trials ran in another process, so this one has yet to load the binaries."""
+    loaded = set()
+    for module, by_bucket in chains.items():
+        for bucket, chain in zip(BUCKETS, by_bucket, strict=True):
+            bindings = [link.binding for link in chain.links() if link.binding]
+            if any(not binding.is_last_resort and binding not in loaded for binding in bindings):
+                chain(*module.example_inputs(bucket.low))
+                loaded.update(bindings)
+
+
+class PreparedModule(nn.Module, ABC):
+    """Has a chain for each bucket of token counts. Its tensors are buffers, and its chains point to them."""
+
+    _chains: list[Chain]  # empty until it is prepared
+
+    def __init__(self, in_features: int, out_features: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        require_float("dtype", dtype)
+        self.in_features = in_features
+        self.out_features = out_features
+        self.dtype = dtype
+        self._start_unprepared()
+
+    @abstractmethod
+    def bind(self, plan: Plan) -> list[Chain]:
+        """A chain for each of `BUCKETS`."""
+
+    @abstractmethod
+    def example_inputs(self, tokens: int) -> tuple[Tensor, ...]:
+        """Valid inputs of a chain."""
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.buffers()).device
+
+    @property
+    def is_prepared(self) -> bool:
+        return bool(self._chains)
+
+    def install(self, chains: list[Chain], plan: Plan) -> None:
+        self._chains = chains
+        self._device = self.device
+        self._gpu = self._device.index
+        # Earlier kernels stay alive, because a CUDA graph may hold their code and buffers.
+        self._plans.append(plan)
+
+    def _hold(self, name: str, tensor: Tensor | None) -> None:
+        """Registers a buffer. It shares `tensor`'s memory, if kernels can read that as it is."""
+        if tensor is not None and self._buffers and tensor.device != self.device:
+            raise EightfoldError(f"{name} is on {tensor.device}, but the weight is on {self.device}.")
+        self.register_buffer(name, None if tensor is None else as_dense(tensor.detach()))
+
+    def _call(self, x: Tensor, *routing: Tensor) -> Tensor:
+        # The custom op costs more than all the rest, so only a compiler and autograd get it.
+        if torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled()):
+            out: Tensor = _run_prepared(self._handle, self.out_features, x, *routing)
+            return out
+        return self._run(x, *routing)
+
+    def _run(self, x: Tensor, *routing: Tensor) -> Tensor:
+        *leading, width = x.shape or (0,)
+        fits = width == self.in_features and x.dtype is self.dtype
+        if not (fits and self._chains and x.device == self._device):
+            raise self._why_not(x)
+        if self._gpu is not None and self._gpu != torch.cuda.current_device():
+            with torch.cuda.device(self._gpu):
+                return self._run(x, *routing)
+        tokens = math.prod(leading)
+        if tokens == 0:
+            return x.new_empty((*leading, self.out_features))
+        rows = as_dense(x)
+        # A single row counts as contiguous whatever its stride, and kernels are compiled for the stride.
+        is_matrix = len(leading) == 1 and rows.stride() == (width, 1)
+        if not is_matrix:
+            rows = rows.view(tokens, width)
+        out: Tensor = self._chains[bucket_index(tokens)](rows, *routing)
+        return out if is_matrix else out.view(*leading, self.out_features)
+
+    def _why_not(self, x: Tensor) -> EightfoldError:
+        name = type(self).__name__
+        if not self._chains:
+            return EightfoldError(
+                f"This {name} is new, or was copied or moved. Call eightfold.ops.prepare(model) first."
+            )
+        return EightfoldError(
+            f"This {name} takes [..., {self.in_features}] in {self.dtype} on {self.device}, "
+            f"not {[*x.shape]} in {x.dtype} on {x.device}."
+        )
+
+    def _start_unprepared(self) -> None:
+        self._chains = []
+        self._plans: list[Plan] = []
+        self._handle = next(_handles)
+        _by_handle[self._handle] = self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Serves `to`, `cuda` and `half`. PyTorch's own would cast the FP8 codes and their scales too."""
+        target = fn(torch.empty(0, dtype=self.dtype, device=self.device))
+        require_float("dtype", target.dtype)
+        for name, buffer in self.named_buffers(recurse=False):
+            converted = fn(buffer) if name.endswith("bias") else buffer.to(target.device)
+            setattr(self, name, converted)
+        if target.dtype != self.dtype:
+            self.dtype = target.dtype
+            self._chains = []
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Replacing a buffer, as `load_state_dict(assign=True)` does, leaves the chains with the old one."""
+        if name in vars(self).get("_buffers", ()) and value is not self._buffers[name]:
+            self._chains = []
+            value = None if value is None else as_dense(value.detach())
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Kernels are neither copied nor pickled."""
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"_chains": [], "_plans": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._start_unprepared()
+
+
+@torch.library.custom_op("eightfold::_run_prepared", mutates_args=())
+def _run_prepared(
+    handle: int, out_features: int, x: Tensor, experts: Tensor | None = None, weights: Tensor | None = None
+) -> Tensor:
+    routing = [tensor for tensor in (experts, weights) if tensor is not None]
+    return _by_handle[handle]._run(x, *routing)
+
+
+@_run_prepared.register_fake
+def _(handle: int, out_features: int, x: Tensor, experts: object = None, weights: object = None) -> Tensor:
+    return x.new_empty((*x.shape[:-1], out_features))
+
+
+refuse_gradients(_run_prepared)
