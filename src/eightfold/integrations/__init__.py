@@ -1,0 +1,1 @@
+"""Eightfold's kernels inside other libraries."""
