@@ -1,6 +1,7 @@
 """A real model. EIGHTFOLD_TEST_SMOLLM2 may name a folder with it, 16-bit or FP8, in place of the hub.
 
 EIGHTFOLD_TEST_LARGE_SMOLLM2 names SmolLM2-1.7B-Instruct, whose widths suit Hopper's fusions.
+EIGHTFOLD_TEST_INT4_SMOLLM2 names a SmolLM2 that a real tool quantized to INT4.
 """
 
 import math
@@ -21,6 +22,7 @@ pytestmark = pytest.mark.hub
 
 MODEL = os.environ.get("EIGHTFOLD_TEST_SMOLLM2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 LARGE_MODEL = os.environ.get("EIGHTFOLD_TEST_LARGE_SMOLLM2")
+INT4_MODEL = os.environ.get("EIGHTFOLD_TEST_INT4_SMOLLM2")
 PASSAGE = (Path(__file__).parents[1] / "support/passage.txt").read_text()
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 GREEDY = SamplingParams(temperature=0, max_tokens=32)
@@ -100,6 +102,19 @@ def test_fp8_on_the_gpu_is_as_good_as_on_the_cpu(gpu):
     print(f"{text!r}\n{len(tokens)} tokens: CPU {expected:.3f}, prefill {prefill:.3f}, decode {decode:.3f}")
     assert "Paris" in text
     assert prefill == pytest.approx(expected, rel=0.02) and decode == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.skipif(not INT4_MODEL, reason="EIGHTFOLD_TEST_INT4_SMOLLM2 is not set")
+def test_int4_on_the_gpu_is_as_good_as_on_the_cpu(gpu):
+    with LLM(INT4_MODEL, device="cpu", dtype="float32", max_model_len=2048) as cpu:
+        tokens = cpu.get_tokenizer().encode(PASSAGE)
+        expected = perplexity_in_one_prefill(cpu, tokens)
+    with LLM(INT4_MODEL, arch=gpu.arch, num_gpu_blocks_override=512) as llm:
+        assert REFERENCE not in {binding.kernel.name for binding in llm.plan}
+        assert "linear_4bit" in {row.op for row in llm.plan.rows()}
+        prefill, decode = perplexity_in_one_prefill(llm, tokens), perplexity_token_by_token(llm, tokens)
+    print(f"{len(tokens)} tokens: CPU {expected:.3f}, prefill {prefill:.3f}, decode {decode:.3f}")
+    assert prefill == pytest.approx(expected, rel=0.01) and decode == pytest.approx(expected, rel=0.01)
 
 
 @pytest.mark.skipif(not LARGE_MODEL, reason="EIGHTFOLD_TEST_LARGE_SMOLLM2 is not set")
