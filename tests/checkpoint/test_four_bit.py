@@ -10,6 +10,7 @@ from eightfold import EightfoldError
 from eightfold.config.engine_options import EngineOptions
 from eightfold.engine.startup.model_spec import read_spec
 from tests.support.engines import logprob_errors, on_cpu, on_kernels, random_tokens, typical
+from tests.support.forking import forked_ranks
 from tests.support.internals import model_of
 from tests.support.packed import PACKED
 from tests.support.previews import H100, of_the_engine, of_the_preview, without_weights
@@ -25,7 +26,8 @@ def small(folder, fmt, family="llama", **changes):
 
 
 def assert_right(tiny, **options):
-    assert logprob_errors(on_cpu(tiny.folder, **options), tiny, PROMPTS, 2).abs().max() < 1e-3
+    with on_cpu(tiny.folder, **options) as llm:
+        assert logprob_errors(llm, tiny, PROMPTS, 2).abs().max() < 1e-3
 
 
 @pytest.mark.parametrize("fmt", PACKED)
@@ -47,6 +49,34 @@ def test_against_transformers(fmt, tmp_path):
 )
 def test_experts_and_latents(family, fmt, changes, tmp_path):
     assert_right(small(tmp_path, fmt, family, **changes))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama4_text", "gpt_oss"])
+def test_modelopts_fused_experts(family, tmp_path):
+    """Each is stored as [K, N], and one global scale serves all. Two ranks cut through a group."""
+    sizes = {"intermediate_size": 48, "num_local_experts": 4, "num_experts_per_tok": 1}
+    tiny = small(tmp_path, None, family, **sizes)
+
+    def pack_experts(tensors):
+        for name in [name for name in tensors if ".experts." in name and "bias" not in name]:
+            del tensors[name]
+        for name, weight in tiny.twin.named_parameters():
+            if weight.dim() < 3:
+                continue
+            experts, k, n = weight.shape
+            stored, decoded = PACKED["modelopt-nvfp4"].encode("weight", weight.data.mT.flatten(0, 1))
+            weight.data.copy_(decoded.view(experts, n, k).mT)
+            tensors[name] = stored["weight"].view(experts, n, -1).mT.contiguous()
+            tensors[f"{name}_weight_scale"] = stored["weight_scale"].view(experts, n, -1).mT.contiguous()
+            tensors[f"{name}_weight_scale_2"] = stored["weight_scale_2"]
+            tensors[f"{name}_input_scale"] = torch.tensor(0.037)
+
+    tiny.edit_tensors(pack_experts)
+    tiny.edit_config(quantization_config=PACKED["modelopt-nvfp4"].config)
+    assert_right(tiny)
+    with forked_ranks():
+        assert_right(tiny, tensor_parallel_size=2)
 
 
 @pytest.mark.parametrize("fmt", ["gptq-v2-act-order", "modelopt-nvfp4"])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from eightfold.checkpoint.four_bit import FourBitModule
 from eightfold.checkpoint.shard import Shard
-from eightfold.checkpoint.tensors import FLOATS, TensorFiles
+from eightfold.checkpoint.tensors import FLOATS, Header, TensorFiles
 from eightfold.errors import EightfoldError
 from eightfold.kernels.common.fp8 import FP8, cdiv
 from eightfold.kernels.gemm.weight import E8M0, WeightFormat, scales_as_float
@@ -72,6 +72,56 @@ class Packing(NamedTuple):
         return (groups, n) if self.codes.input_major else (n, groups)
 
 
+class ModuleTensors:
+    """One module's tensors, by their names relative to it."""
+
+    def __init__(self, files: TensorFiles, module: str) -> None:
+        self._files = files
+        self._module = module
+
+    def name(self, suffix: str) -> str:
+        return f"{self._module}.{suffix}"
+
+    def has(self, suffix: str) -> bool:
+        return self.name(suffix) in self._files.headers
+
+    def claim(self, suffix: str, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> Header:
+        return self._files.claim(self.name(suffix), dtypes, shape)
+
+    def claim_scalar(self, suffix: str) -> None:
+        name = self.name(suffix)
+        shape = self._files.claim(name, FLOATS).shape
+        if math.prod(shape) != 1:
+            raise EightfoldError(f"Tensor {name!r} has shape {[*shape]}, but should be a single scale.")
+
+    def read(self, suffix: str) -> Tensor:
+        return self._files.read(self.name(suffix))
+
+    def read_scalar(self, suffix: str) -> Tensor:
+        return self._files.read(self.name(suffix))
+
+
+class FusedExpertTensors(ModuleTensors):
+    """Expert `index` of `count`, where ModelOpt stacks them along a first axis. They share their scalars.
+
+    The codes have the projection's own name, `down_proj`, and the scales are `down_proj_weight_scale`.
+    """
+
+    def __init__(self, files: TensorFiles, projection: str, count: int, index: int) -> None:
+        super().__init__(files, projection)
+        self._count = count
+        self._index = index
+
+    def name(self, suffix: str) -> str:
+        return self._module if suffix == "weight" else f"{self._module}_{suffix}"
+
+    def claim(self, suffix: str, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> Header:
+        return super().claim(suffix, dtypes, (self._count, *shape))
+
+    def read(self, suffix: str) -> Tensor:
+        return super().read(suffix)[self._index]
+
+
 def scale_dtypes(format: WeightFormat) -> tuple[str, ...]:
     """The dtypes that a file may give this format's scales."""
     if format.is_integer:
@@ -94,83 +144,77 @@ class PackedModule(FourBitModule):
 
     def __init__(
         self,
-        files: TensorFiles,
-        module: str,
+        tensors: ModuleTensors,
         size: tuple[int, int],
         packing: Packing,
         format: WeightFormat,
         reordered: bool,
         device: torch.device,
     ) -> None:
-        self._files = files
-        self._module = module
+        self._tensors = tensors
         self._packing = packing
         self._device = device
         n, k = size
         self._groups = cdiv(k, format.group)
 
         codes = packing.codes
-        files.claim(self._name(codes.name), (codes.word,), codes.shape(n, k))
-        grid = packing.scale_shape(n, self._groups)
-        header = files.claim(self._name(packing.scales), scale_dtypes(format), grid)
+        tensors.claim(codes.name, (codes.word,), codes.shape(n, k))
+        header = tensors.claim(packing.scales, scale_dtypes(format), packing.scale_shape(n, self._groups))
         self.format = replace(format, scale_dtype=_SCALE_DTYPES[header.dtype])
         if zeros := packing.zero_points:
-            files.claim(self._name(zeros.name), (zeros.word,), zeros.shape(n, self._groups))
+            tensors.claim(zeros.name, (zeros.word,), zeros.shape(n, self._groups))
         if packing.global_scale:
-            name = self._name(packing.global_scale)
-            shape = files.claim(name, FLOATS).shape
-            if math.prod(shape) != 1:
-                raise EightfoldError(f"Tensor {name!r} has shape {[*shape]}, but should be a single scale.")
-        if packing.shape and self._name(packing.shape) in files.headers:
-            files.claim(self._name(packing.shape), ("I64", "I32"), (2,))
-        if packing.group_index and (reordered or self._name(packing.group_index) in files.headers):
-            self.group_index = self._read_group_index(self._name(packing.group_index), k, reordered)
+            tensors.claim_scalar(packing.global_scale)
+        if packing.shape and tensors.has(packing.shape):
+            tensors.claim(packing.shape, ("I64", "I32"), (2,))
+        if packing.group_index and (reordered or tensors.has(packing.group_index)):
+            self.group_index = self._read_group_index(packing.group_index, k, reordered)
 
     def codes(self, shard: Shard) -> Tensor:
-        codes = self._packing.codes
-        return codes.unpack(self._read(codes.name), shard.rows, shard.columns, self._device)
+        return self._unpack(self._packing.codes, shard.rows, shard.columns)
 
     def scales(self, rows: range) -> Tensor:
-        stored = self._read(self._packing.scales)
+        suffix = self._packing.scales
+        stored = self._tensors.read(suffix)
         if self._packing.codes.input_major:
             stored = stored.T
-        return checked_scales(self._name(self._packing.scales), stored[rows.start : rows.stop], self._device)
+        return checked_scales(self._tensors.name(suffix), stored[rows.start : rows.stop], self._device)
 
     def zero_points(self, rows: range) -> Tensor | None:
         zeros = self._packing.zero_points
         if zeros is None:
             return None
-        values = zeros.unpack(self._read(zeros.name), rows, range(self._groups), self._device)
+        values = self._unpack(zeros, rows, range(self._groups))
         if self.format.zero_points:
             return values
         if (values != SYMMETRIC_ZERO_POINT).any():
+            name = self._tensors.name(zeros.name)
             raise EightfoldError(
-                f"Tensor {self._name(zeros.name)!r} holds zero points other than {SYMMETRIC_ZERO_POINT}, but "
-                "the quantization config says that the weights are symmetric. It may describe another format."
+                f"Tensor {name!r} holds zero points other than {SYMMETRIC_ZERO_POINT}, but the "
+                "quantization config says that the weights are symmetric. It may describe another format."
             )
         return None
 
     def global_scale(self) -> float:
-        name = self._packing.global_scale
-        assert name is not None
-        stored = self._read(name).float()
+        suffix = self._packing.global_scale
+        assert suffix is not None
+        stored = self._tensors.read_scalar(suffix).float()
         scale = stored.reciprocal() if self._packing.global_scale_divides else stored
         if not (stored.isfinite() and scale.isfinite()):
-            raise EightfoldError(f"Scale {self._name(name)!r} is {stored.item()}. The checkpoint is damaged.")
+            name = self._tensors.name(suffix)
+            raise EightfoldError(f"Scale {name!r} is {stored.item()}. The checkpoint is damaged.")
         return scale.item()
 
-    def _read_group_index(self, name: str, k: int, reordered: bool) -> Tensor | None:
-        self._files.claim(name, ("I32", "I64"), (k,))
-        index = self._files.read(name).to(torch.int64, copy=True)
+    def _unpack(self, nibbles: Nibbles, rows: range, columns: range) -> Tensor:
+        return nibbles.unpack(self._tensors.read(nibbles.name), rows, columns, self._device)
+
+    def _read_group_index(self, suffix: str, k: int, reordered: bool) -> Tensor | None:
+        name = self._tensors.name(suffix)
+        self._tensors.claim(suffix, ("I32", "I64"), (k,))
+        index = self._tensors.read(suffix).to(torch.int64, copy=True)
         if index.min() < 0 or index.max() >= self._groups:
             raise EightfoldError(
                 f"Tensor {name!r} should hold groups from 0 to {self._groups - 1}. The checkpoint is damaged."
             )
         is_shuffled = not torch.equal(index, torch.arange(k) // self.format.group)
         return index if reordered or is_shuffled else None
-
-    def _name(self, suffix: str) -> str:
-        return f"{self._module}.{suffix}"
-
-    def _read(self, suffix: str) -> Tensor:
-        return self._files.read(self._name(suffix))

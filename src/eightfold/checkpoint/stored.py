@@ -12,7 +12,7 @@ from eightfold.checkpoint.cache_scales import CacheScales
 from eightfold.checkpoint.formats import Scheme, bitsandbytes, mxfp4
 from eightfold.checkpoint.formats.scheme import Quantization
 from eightfold.checkpoint.fp8_blocks import block_of, fused_expert_blocks
-from eightfold.checkpoint.packed import PackedModule, scale_dtypes
+from eightfold.checkpoint.packed import FusedExpertTensors, ModuleTensors, PackedModule, scale_dtypes
 from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import AttentionModules, Role, WeightSource
 from eightfold.checkpoint.tensors import FLOATS, TensorFiles
@@ -111,7 +111,7 @@ class StoredWeights(WeightSource):
         if bitsandbytes.has_tensors(self._files, name):
             return bitsandbytes.Tensors(self._files, name, n, k).lazy(shard, self.device.torch)
         if quantization := self._four_bit_quantization(module, n, k):
-            return self._four_bit(module, shard, quantization)
+            return self._four_bit(ModuleTensors(self._files, module), shard, quantization)
         if self._files.claim(name, (*FLOATS, "F8_E4M3"), (n, k)).dtype in FLOATS:
             return unquantized(*shard.shape, self._tensor(name, (n, k), shard, self.dtype))
 
@@ -149,24 +149,40 @@ class StoredWeights(WeightSource):
         shape = packing.scale_shape(n, cdiv(k, format.group))
         return header is not None and header.dtype in scale_dtypes(format) and header.shape == shape
 
-    def _four_bit(self, module: str, shard: Shard, quantization: Quantization) -> LazyWeight:
+    def _four_bit(self, tensors: ModuleTensors, shard: Shard, quantization: Quantization) -> LazyWeight:
         format, packing, reordered = quantization
         assert packing is not None
         size = shard.n, shard.k
-        packed = PackedModule(self._files, module, size, packing, format, reordered, self.device.torch)
-        self._four_bit_biases.add(f"{module}.bias")
-        for name in filter(self.has, (f"{module}.input_scale", f"{module}.input_global_scale")):
-            self._check_unused_scale(name)  # activations stay unquantized
+        packed = PackedModule(tensors, size, packing, format, reordered, self.device.torch)
+        self._four_bit_biases.add(tensors.name("bias"))
+        for suffix in filter(tensors.has, ("input_scale", "input_global_scale")):
+            self._check_unused_scale(tensors.name(suffix))  # activations stay unquantized
         return packed.lazy(shard)
 
     def _has_fused_experts(self, name: str, input_major: bool) -> bool:
         return self.has(f"{name}.gate_up_proj") or mxfp4.has_experts(self._files, f"{name}.gate_up_proj")
+
+    def _fused_four_bit_quantization(
+        self, name: str, n: int, k: int, input_major: bool
+    ) -> Quantization | None:
+        """Only ModelOpt packs fused experts under the projection's own name."""
+        codes = self._files.headers.get(name)
+        if self.scheme.method != "modelopt" or codes is None or codes.dtype != "U8":
+            return None
+        quantization = self.scheme.quantization_of(name, n, k)
+        if quantization is None or quantization.packing is None:
+            return None
+        packing = quantization.packing
+        oriented = packing._replace(codes=packing.codes._replace(input_major=input_major))
+        return quantization._replace(packing=oriented)
 
     def _fused_expert(self, name: str, count: int, index: int, shard: Shard, input_major: bool) -> LazyWeight:
         n = shard.n
         k = shard.k
         if mxfp4.has_experts(self._files, name):
             return mxfp4.Expert(self._files, name, count, index, (n, k), self.device.torch).lazy(shard)
+        if quantization := self._fused_four_bit_quantization(name, n, k, input_major):
+            return self._four_bit(FusedExpertTensors(self._files, name, count, index), shard, quantization)
         shape = (count, k, n) if input_major else (count, n, k)
 
         def transposed(matrix: Tensor) -> Tensor:
