@@ -2,6 +2,7 @@
 
 import json
 from copy import deepcopy
+from itertools import product
 
 import pytest
 import torch
@@ -77,6 +78,35 @@ def test_modelopts_fused_experts(family, tmp_path):
     assert_right(tiny)
     with forked_ranks():
         assert_right(tiny, tensor_parallel_size=2)
+
+
+@pytest.mark.slow
+def test_gpt_oss_with_experts_stored_apart(tmp_path):
+    """llmcompressor gives each expert three linear modules, each with a bias."""
+    tiny = small(tmp_path, "w4a16", "gpt_oss", num_local_experts=4, num_experts_per_tok=2)
+    name = "model.layers.0.mlp.experts"
+    parts = {
+        "gate_proj": ("gate_up_proj", slice(0, None, 2)),
+        "up_proj": ("gate_up_proj", slice(1, None, 2)),
+        "down_proj": ("down_proj", slice(None)),
+    }
+
+    def split_experts(tensors):
+        for fused in [key for key in tensors if key.startswith(name)]:
+            del tensors[fused]
+        for index, (projection, (fused, rows)) in product(range(4), parts.items()):
+            module = f"{name}.{index}.{projection}"
+            weight = tiny.twin.get_parameter(f"{name}.{fused}").data[index].T[rows]
+            stored, decoded = PACKED["w4a16"].encode(f"{module}.weight", weight)
+            weight.copy_(decoded)
+            bias = tiny.twin.get_parameter(f"{name}.{fused}_bias").data[index, rows]
+            tensors |= stored | {f"{module}.bias": bias.clone()}
+
+    tiny.edit_tensors(split_experts)
+    assert_right(tiny)
+    with forked_ranks():
+        assert_right(tiny, tensor_parallel_size=2)
+        assert_right(tiny, tensor_parallel_size=2, enable_expert_parallel=True)
 
 
 @pytest.mark.parametrize("fmt", ["gptq-v2-act-order", "modelopt-nvfp4"])

@@ -10,6 +10,7 @@ its values are the same as in the unsharded tensor.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Literal, NamedTuple
 
 import torch
@@ -184,15 +185,22 @@ class WeightSource(ABC):
     def expert_biases(
         self, name: str, shard: ExpertsShard, *, interleaved: bool = False
     ) -> tuple[Callable[[], Tensor], Callable[[], Tensor]]:
-        """Declares the biases of fused experts. Each is [experts, N], in the order of `experts`' weights."""
+        """Declares the experts' biases. Each is [experts, N], in the order of `experts`' weights."""
         width = shard.width
         channels = shard.channels
-        read_gate_up = self.tensor(f"{name}.gate_up_proj_bias", shard.total, 2 * width, rows=shard.experts)
-        read_down = self.tensor(f"{name}.down_proj_bias", shard.total, shard.hidden, rows=shard.experts)
+        is_fused = not self.has_linear(f"{name}.0.gate_proj")
+        if is_fused:
+            read_gate_up = self.tensor(
+                f"{name}.gate_up_proj_bias", shard.total, 2 * width, rows=shard.experts
+            )
+            read_down = self.tensor(f"{name}.down_proj_bias", shard.total, shard.hidden, rows=shard.experts)
+        else:
+            read_gate_up = self._separate_biases(name, shard, ("gate_proj", "up_proj"), width)
+            read_down = self._separate_biases(name, shard, ("down_proj",), shard.hidden)
 
         def gate_up() -> Tensor:
             stored = read_gate_up()
-            halves = stored.view(-1, width, 2).mT if interleaved else stored.view(-1, 2, width)
+            halves = stored.view(-1, width, 2).mT if is_fused and interleaved else stored.view(-1, 2, width)
             return halves[..., channels.start : channels.stop].flatten(1).contiguous()
 
         def down() -> Tensor:
@@ -200,6 +208,19 @@ class WeightSource(ABC):
             return read_down() if channels.start == 0 else read_down().zero_()
 
         return gate_up, down
+
+    def _separate_biases(
+        self, name: str, shard: ExpertsShard, projections: tuple[str, ...], n: int
+    ) -> Callable[[], Tensor]:
+        """A row for each of this rank's experts, with its projections' biases side by side."""
+        reads = []
+        for index, projection in product(range(shard.total), projections):
+            bias = f"{name}.{index}.{projection}.bias"
+            if index in shard.experts:
+                reads.append(self.tensor(bias, n))
+            else:
+                self.tensor(bias, n, rows=range(0))  # declared, so that all ranks raise the same errors
+        return lambda: torch.cat([read() for read in reads]).view(len(shard.experts), -1)
 
     def _as_served(
         self, declare: Callable[[Shard], LazyWeight], shard: Shard, quantizable: bool
