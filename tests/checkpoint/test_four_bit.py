@@ -244,6 +244,8 @@ def added(suffix, tensor):
         ("w4a16-act-order", dropped("weight_g_idx"), "weight_g_idx' is missing"),
         ("w4a16-zero-points", dropped("weight_zero_point"), "weight_zero_point' is missing"),
         ("w4a16", shortened("weight_packed"), r"weight_packed' has shape \[127, 12\]"),
+        ("w4a8", filled("weight", 8), "down_proj.weight' holds values that do not fit"),
+        ("w4a8", filled("weight", -9), "down_proj.weight' holds values that do not fit"),
         ("nvfp4", filled("weight_global_scale", 0), "weight_global_scale' is 0.0"),
         ("nvfp4", filled("weight_scale", torch.nan), "down_proj.weight_scale' is not finite"),
         (

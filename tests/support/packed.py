@@ -24,7 +24,7 @@ def compressed_config(file_format, **weights):
 
 @dataclass
 class Int4:
-    tool: str  # "compressed-tensors", "awq", "gptq" or "gptq_v2"
+    tool: str  # "compressed-tensors", "w4a8", "awq", "gptq" or "gptq_v2"
     group: int = 64  # -1 for whole rows
     symmetric: bool = False
     shuffled_by: str | None = None  # activation order: "input" as tools write it, or one for each "module"
@@ -34,6 +34,10 @@ class Int4:
     def config(self):
         if self.tool == "awq":
             return {"quant_method": "awq", "bits": 4, "group_size": self.group, "version": "GEMM"}
+        if self.tool == "w4a8":
+            config = compressed_config("int-quantized", type="int", strategy="group", group_size=self.group)
+            config["config_groups"]["group_0"]["input_activations"] = {"num_bits": 8, "type": "int"}
+            return config
         if self.tool == "compressed-tensors":
             size = (
                 {"strategy": "group", "group_size": self.group} if self.group > 0 else {"strategy": "channel"}
@@ -68,6 +72,8 @@ class Int4:
         if self.tool == "awq":
             order = 0, 2, 4, 6, 1, 3, 5, 7
             parts = {"qweight": words(codes.T, order), "qzeros": words(zeros.T, order), "scales": scales.T}
+        elif self.tool == "w4a8":
+            parts = {"weight": (codes - 8).char(), "weight_scale": scales}
         elif self.tool == "compressed-tensors":
             parts = {"weight_packed": words(codes), "weight_scale": scales}
             parts["weight_shape"] = torch.tensor(weight.shape)
@@ -102,21 +108,24 @@ def encode_mxfp4(weight):
 
 @dataclass
 class Fp4:
-    tool: str  # "modelopt" or "compressed-tensors" for NVFP4, or "mxfp4"
+    tool: str  # "modelopt" or "compressed-tensors" for NVFP4, and "modelopt-mxfp4" or "mxfp4" for MXFP4
     side_file, kv_scales = False, ()
 
     @property
     def config(self):
         if self.tool == "modelopt":
             return {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
+        if self.tool == "modelopt-mxfp4":
+            return {"quant_method": "modelopt", "quant_algo": "MXFP4", "group_size": 32}
         if self.tool == "mxfp4":
             return compressed_config("mxfp4-pack-quantized", type="float", strategy="group", group_size=32)
         return compressed_config("nvfp4-pack-quantized", type="float", strategy="tensor_group", group_size=16)
 
     def encode(self, name, weight):
-        if self.tool == "mxfp4":
+        if self.tool.endswith("mxfp4"):
             packed, exponents, decoded = encode_mxfp4(weight)
-            return {f"{name}_packed": packed, f"{name}_scale": exponents}, decoded
+            codes = f"{name}_packed" if self.tool == "mxfp4" else name
+            return {codes: packed, f"{name}_scale": exponents}, decoded
         whole = weight.abs().max() / (6 * 448)
         scales = (weight.unflatten(1, (-1, 16)).abs().amax(-1) / 6 / whole).clamp(max=448)
         scales = scales.to(torch.float8_e4m3fn)
@@ -135,12 +144,14 @@ PACKED = {
     "w4a16-zero-points": Int4("compressed-tensors"),
     "w4a16-channel": Int4("compressed-tensors", -1, symmetric=True),
     "w4a16-act-order": Int4("compressed-tensors", symmetric=True, shuffled_by="input"),
+    "w4a8": Int4("w4a8", symmetric=True),
     "awq": Int4("awq"),
     "gptq": Int4("gptq", 128),
     "gptq-symmetric": Int4("gptq", symmetric=True),
     "gptq-v2-act-order": Int4("gptq_v2", 32, shuffled_by="input"),
     "gptq-own-orders": Int4("gptq", shuffled_by="module"),
     "modelopt-nvfp4": Fp4("modelopt"),
+    "modelopt-mxfp4": Fp4("modelopt-mxfp4"),
     "nvfp4": Fp4("compressed-tensors"),
     "mxfp4": Fp4("mxfp4"),
 }

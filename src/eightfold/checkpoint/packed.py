@@ -16,7 +16,7 @@ from eightfold.kernels.gemm.weight import E8M0, WeightFormat, scales_as_float
 
 SYMMETRIC_ZERO_POINT = 8
 
-_CODES_PER_WORD = {"U8": 2, "I32": 8}
+_CODES_PER_WORD = {"I8": 1, "U8": 2, "I32": 8}
 _SCALE_DTYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
@@ -42,7 +42,7 @@ class Nibbles(NamedTuple):
         return (shape[1], shape[0]) if self.input_major else shape
 
     def unpack(self, stored: Tensor, rows: range, columns: range, device: torch.device) -> Tensor:
-        """uint8 [rows, columns]. Only the words that hold them are read."""
+        """uint8 [rows, columns]. Only the words that hold them are read. I8 has one value in each byte."""
         words = stored.T if self.input_major != self.along_n else stored  # now packed along the last axis
         lines, span = (columns, rows) if self.along_n else (rows, columns)
         per_word = _CODES_PER_WORD[self.word]
@@ -50,7 +50,8 @@ class Nibbles(NamedTuple):
         words = words[lines.start : lines.stop, first_word : cdiv(span.stop, per_word)]
         words = words.to(device, copy=True, memory_format=torch.contiguous_format)
         bytes_ = words.add_(self.added_to_words).view(torch.uint8)
-        values = torch.stack((bytes_ & 0xF, bytes_ >> 4), dim=-1).view(len(lines), -1, per_word)
+        values = bytes_ if per_word == 1 else torch.stack((bytes_ & 0xF, bytes_ >> 4), dim=-1)
+        values = values.view(len(lines), -1, per_word)
         if self.places:
             values = values[..., list(self.places)]
         values = values.flatten(1)[:, skipped : skipped + len(span)]
@@ -206,7 +207,11 @@ class PackedModule(FourBitModule):
         return scale.item()
 
     def _unpack(self, nibbles: Nibbles, rows: range, columns: range) -> Tensor:
-        return nibbles.unpack(self._tensors.read(nibbles.name), rows, columns, self._device)
+        values = nibbles.unpack(self._tensors.read(nibbles.name), rows, columns, self._device)
+        if nibbles.word == "I8" and values.max() > 0xF:
+            name = self._tensors.name(nibbles.name)
+            raise EightfoldError(f"Tensor {name!r} holds values that do not fit in the config's 4 bits.")
+        return values
 
     def _read_group_index(self, suffix: str, k: int, reordered: bool) -> Tensor | None:
         name = self._tensors.name(suffix)

@@ -130,7 +130,7 @@ class StoredWeights(WeightSource):
     def _four_bit_quantization(self, module: str, n: int, k: int) -> Quantization | None:
         """Which of the config's 4-bit formats the module has, or None if it is not 4-bit."""
         weight = self._files.headers.get(f"{module}.weight")
-        if weight and weight.dtype != "U8":  # of the 4-bit writers, only ModelOpt calls its codes "weight"
+        if weight and weight.dtype not in ("U8", "I8"):  # ModelOpt and W4A8 call their codes "weight"
             return None
         offered = [each for each in self.scheme.quantizations_for(n, k) if each.packing]
         fitting = [each for each in offered if self._has_scales_of(each, module, n, k)]

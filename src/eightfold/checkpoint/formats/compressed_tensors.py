@@ -18,7 +18,7 @@ from eightfold.checkpoint.formats.scheme import (
     int4,
     require,
 )
-from eightfold.checkpoint.packed import Nibbles, Packing
+from eightfold.checkpoint.packed import SYMMETRIC_ZERO_POINT, Nibbles, Packing
 from eightfold.errors import EightfoldError
 
 _METHOD = "compressed-tensors"
@@ -28,6 +28,13 @@ _INT4_PACKING = Packing(
     Nibbles("weight_packed"), "weight_scale", group_index="weight_g_idx", shape="weight_shape"
 )
 _ZERO_POINTS = Nibbles("weight_zero_point", along_n=True)
+# For W4A8, llmcompressor stores one signed code in each byte.
+_UNPACKED = "int-quantized"
+_UNPACKED_INT4 = Packing(
+    Nibbles("weight", word="I8", added_to_words=SYMMETRIC_ZERO_POINT),
+    "weight_scale",
+    group_index="weight_g_idx",
+)
 _MXFP4_PACKING = Packing(Nibbles("weight_packed", word="U8"), "weight_scale")
 _NVFP4_PACKING = _MXFP4_PACKING._replace(global_scale="weight_global_scale", global_scale_divides=True)
 
@@ -100,11 +107,14 @@ def _fp8(weights: dict[str, Any], file_format: object) -> Quantization:
 
 def _int4(weights: dict[str, Any], file_format: object) -> Quantization:
     method = f"INT4 {_METHOD}"
-    require(method, "format", file_format, None, "pack-quantized", _MIXED)
+    require(method, "format", file_format, None, "pack-quantized", _UNPACKED, _MIXED)
     require(method, "weight strategy", weights.get("strategy"), "group", "channel")
     group_size = weights.get("group_size") if weights["strategy"] == "group" else -1
     symmetric = weights.get("symmetric", True)
     packing = _INT4_PACKING if symmetric else _INT4_PACKING._replace(zero_points=_ZERO_POINTS)
+    if file_format == _UNPACKED:
+        require(f"{_UNPACKED} {_METHOD}", "symmetric", symmetric, True)
+        packing = _UNPACKED_INT4
     reordered = weights.get("actorder") in ("group", "dynamic", True)  # "weight" changes nothing in the file
     return Quantization(int4(group_size, symmetric, torch.bfloat16), packing, reordered)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from eightfold.checkpoint.formats.module_list import EVERY_MODULE, read_modules
 from eightfold.checkpoint.formats.scheme import (
+    MXFP4,
     NVFP4,
     PER_ROW,
     PER_TENSOR,
@@ -18,9 +19,10 @@ from eightfold.checkpoint.formats.scheme import (
 from eightfold.checkpoint.packed import Nibbles, Packing
 
 _MIXED = "MIXED_PRECISION"
-_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4")
+_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4", "MXFP4")
 
-_NVFP4_PACKING = Packing(Nibbles("weight", word="U8"), "weight_scale", global_scale="weight_scale_2")
+_MXFP4_PACKING = Packing(Nibbles("weight", word="U8"), "weight_scale")
+_NVFP4_PACKING = _MXFP4_PACKING._replace(global_scale="weight_scale_2")
 
 
 def read(config: dict[str, Any]) -> Scheme:
@@ -70,5 +72,8 @@ def _quantization(settings: dict[str, Any]) -> Quantization:
     if algorithm == "FP8_PB_WO":
         size = settings.get("group_size") or 128
         return fp8_in_blocks("group_size", [size, size])
+    if algorithm == "MXFP4":
+        require("MXFP4", "group_size", settings.get("group_size"), None, MXFP4.group)
+        return Quantization(MXFP4, _MXFP4_PACKING)
     require("NVFP4", "group_size", settings.get("group_size"), None, NVFP4.group)
     return Quantization(NVFP4, _NVFP4_PACKING)
