@@ -173,6 +173,12 @@ def test_older_checkpoints_keep_their_settings_in_a_side_file(fmt, file, config,
     assert_right(tiny, hf_overrides={"quantization_config": None}, quantization=f"{fmt}_marlin")
 
 
+@pytest.mark.parametrize("fmt", ["awq", "nvfp4"])
+def test_a_lost_quantization_config_is_named(fmt, tmp_path):
+    with pytest.raises(EightfoldError, match="has no quantization config"):
+        on_cpu(small(tmp_path, fmt).folder, hf_overrides={"quantization_config": None})
+
+
 def test_a_shuffled_group_index_counts_whatever_the_config_says(tmp_path):
     tiny = small(tmp_path, "gptq-v2-act-order")
     config = PACKED["gptq-v2-act-order"].config | {"desc_act": False}
@@ -222,6 +228,12 @@ def shortened(suffix):
     return lambda tensors: tensors.update({f"{DOWN}.{suffix}": tensors[f"{DOWN}.{suffix}"][1:].clone()})
 
 
+def pack_embedding(tensors):
+    name = "model.embed_tokens.weight"
+    stored, _ = PACKED["w4a16"].encode(name, tensors.pop(name).float())
+    tensors.update(stored)
+
+
 def added(suffix, tensor):
     return lambda tensors: tensors.update({f"{DOWN}.{suffix}": tensor})
 
@@ -241,6 +253,10 @@ def added(suffix, tensor):
             "down_proj.bias' is not zero. The config gives its module no",
         ),
         ("gptq", filled("g_idx", 1), "g_idx' should hold groups from 0 to 0"),
+        ("awq", lambda tensors: tensors.pop("lm_head.weight"), "lm_head.weight' is missing"),
+        ("w4a16", pack_embedding, "embed_tokens.weight_packed' is quantized. An embedding in 4 bits"),
+        ("gptq-v2-act-order", added("g_idx", torch.zeros(96).int()), "g_idx' gives a group more than 32"),
+        ("modelopt-nvfp4", filled("weight_scale_2", -1), "weight_scale_2' is -1.0"),
         ("w4a16-act-order", dropped("weight_g_idx"), "weight_g_idx' is missing"),
         ("w4a16-zero-points", dropped("weight_zero_point"), "weight_zero_point' is missing"),
         ("w4a16", shortened("weight_packed"), r"weight_packed' has shape \[127, 12\]"),

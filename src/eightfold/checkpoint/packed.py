@@ -201,7 +201,7 @@ class PackedModule(FourBitModule):
         assert suffix is not None
         stored = self._tensors.read_scalar(suffix).float()
         scale = stored.reciprocal() if self._packing.global_scale_divides else stored
-        if not (stored.isfinite() and scale.isfinite()):
+        if not (stored.isfinite() and scale.isfinite() and scale >= 0):
             name = self._tensors.name(suffix)
             raise EightfoldError(f"Scale {name!r} is {stored.item()}. The checkpoint is damaged.")
         return scale.item()
@@ -220,6 +220,11 @@ class PackedModule(FourBitModule):
         if index.min() < 0 or index.max() >= self._groups:
             raise EightfoldError(
                 f"Tensor {name!r} should hold groups from 0 to {self._groups - 1}. The checkpoint is damaged."
+            )
+        if index.bincount().max() > self.format.group:
+            raise EightfoldError(
+                f"Tensor {name!r} gives a group more than {self.format.group} inputs. "
+                "The checkpoint is damaged."
             )
         is_shuffled = not torch.equal(index, torch.arange(k) // self.format.group)
         return index if reordered or is_shuffled else None

@@ -92,6 +92,8 @@ class StoredWeights(WeightSource):
     def _tensor(
         self, name: str, shape: tuple[int, ...], shard: Shard, dtype: torch.dtype, role: Role = "other"
     ) -> Callable[[], Tensor]:
+        if role == "embedding":
+            self._refuse_packed(name, "An embedding in 4 bits is not supported.")
         self._files.claim(name, FLOATS, shape)
 
         def read() -> Tensor:
@@ -112,6 +114,7 @@ class StoredWeights(WeightSource):
             return bitsandbytes.Tensors(self._files, name, n, k).lazy(shard, self.device.torch)
         if quantization := self._four_bit_quantization(module, n, k):
             return self._four_bit(ModuleTensors(self._files, module), shard, quantization)
+        self._refuse_packed(name, "The checkpoint has no quantization config that describes it.")
         if self._files.claim(name, (*FLOATS, "F8_E4M3"), (n, k)).dtype in FLOATS:
             return unquantized(*shard.shape, self._tensor(name, (n, k), shard, self.dtype))
 
@@ -127,6 +130,13 @@ class StoredWeights(WeightSource):
 
         return fp8_shard(shard, block, read, self.scheme.weight_only)
 
+    def _refuse_packed(self, weight: str, reason: str) -> None:
+        """Otherwise the error would only say that `weight` is missing."""
+        module = weight.removesuffix(".weight")
+        for codes in (f"{module}.weight_packed", f"{module}.qweight"):
+            if self.has(codes) and not self.has(weight):
+                raise EightfoldError(f"Tensor {codes!r} is quantized. {reason}")
+
     def _four_bit_quantization(self, module: str, n: int, k: int) -> Quantization | None:
         """Which of the config's 4-bit formats the module has, or None if it is not 4-bit."""
         weight = self._files.headers.get(f"{module}.weight")
@@ -138,9 +148,14 @@ class StoredWeights(WeightSource):
             return fitting[0]
         # The config's rules settle what the tensors leave open. If none fits, the error will name a tensor.
         by_rule = self.scheme.quantization_of(module, n, k)
-        if by_rule in (fitting or offered):
+        if by_rule and by_rule in (fitting or offered) and self._has_any_tensor_of(by_rule, module):
             return by_rule
         return fitting[0] if fitting else None
+
+    def _has_any_tensor_of(self, quantization: Quantization, module: str) -> bool:
+        packing = quantization.packing
+        assert packing is not None
+        return any(self.has(f"{module}.{suffix}") for suffix in (packing.codes.name, packing.scales))
 
     def _has_scales_of(self, quantization: Quantization, module: str, n: int, k: int) -> bool:
         format, packing, _ = quantization
@@ -169,12 +184,11 @@ class StoredWeights(WeightSource):
         codes = self._files.headers.get(name)
         if self.scheme.method != "modelopt" or codes is None or codes.dtype != "U8":
             return None
-        quantization = self.scheme.quantization_of(name, n, k)
-        if quantization is None or quantization.packing is None:
-            return None
-        packing = quantization.packing
-        oriented = packing._replace(codes=packing.codes._replace(input_major=input_major))
-        return quantization._replace(packing=oriented)
+        for quantization in self.scheme.quantizations_for(n, k):
+            if packing := quantization.packing:
+                oriented = packing._replace(codes=packing.codes._replace(input_major=input_major))
+                return quantization._replace(packing=oriented)
+        return None
 
     def _fused_expert(self, name: str, count: int, index: int, shard: Shard, input_major: bool) -> LazyWeight:
         n = shard.n
