@@ -1,7 +1,7 @@
 """Eightfold: an LLM inference engine for FP8 checkpoints.
 
-The names in `__all__`, in `eightfold.ops` and at vLLM's import paths (see `aliases.py`) are public.
-Everything else is private and may change.
+The names in `__all__`, in `eightfold.ops` and at vLLM's import paths (see `aliases.py`) are public. So is
+`eightfold.integrations.transformers.enable`. Everything else is private and may change.
 """
 
 from typing import TYPE_CHECKING

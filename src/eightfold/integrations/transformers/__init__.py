@@ -7,7 +7,7 @@ __all__ = ["enable"]
 
 # It relies on how Transformers loads a model, which is not a stable interface.
 _OLDEST = (5, 8)
-_NEWEST_TESTED = (5, 17)
+_NEWEST_TESTED = (5, 27)
 
 
 def enable() -> None:
