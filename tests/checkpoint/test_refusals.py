@@ -85,6 +85,7 @@ INT8 = {"g": {"weights": {"num_bits": 8, "type": "int", "strategy": "channel"}}}
         ({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}, "GPT2LMHeadModel"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "hqq"}}, "'hqq'"),
+        ({"quantization_config": {"bits": 4, "group_size": 64}}, "has no quant_method"),
         ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "W8A8_SQ"}}, "W8A8_SQ"),
         (
             {"quantization_config": {"quant_method": "fp8", "weight_block_size": [0, 128]}},

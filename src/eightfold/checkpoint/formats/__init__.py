@@ -55,8 +55,11 @@ def read_scheme(config: dict[str, Any], side_file: dict[str, Any] | None) -> Sch
             method = bitsandbytes.METHOD
         reader = READERS.get(str(method).lower())
         if reader is None:
+            cause = f"Quantization format {method!r} is not supported"
+            if method is None:
+                cause = "The checkpoint's quantization config has no quant_method"
             raise EightfoldError(
-                f"Quantization format {method!r} is not supported. Eightfold reads {', '.join(READERS)}, "
+                f"{cause}. Eightfold reads {', '.join(READERS)}, "
                 "and quantizes a 16-bit checkpoint itself with --quantization fp8."
             )
         return reader(found)
