@@ -24,8 +24,9 @@ format: $(READY)
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-# Every kernel for every GPU, on the oldest and newest supported Triton, and on one with a known compiler bug.
+# Every kernel for every GPU: on the pinned, oldest and newest Triton, and on one with a known compiler bug.
 compile-matrix: .venv/triton-3.6.0 .venv/triton-3.9.0 .venv/triton-3.3.0
+	$(BIN)/pytest -q --whole-matrix tests/kernels/test_compile_matrix.py
 	PYTHONPATH=.venv/triton-3.6.0 $(BIN)/pytest -q --whole-matrix tests/kernels/test_compile_matrix.py
 	PYTHONPATH=.venv/triton-3.9.0 $(BIN)/pytest -q --whole-matrix tests/kernels/test_compile_matrix.py
 	PYTHONPATH=.venv/triton-3.3.0 $(BIN)/pytest -q tests/scenarios/test_turing_compiler_bug.py

@@ -43,7 +43,7 @@ def nan_like(_, like):
 
 def pytest_addoption(parser):
     parser.addoption("--arch", help="run the GPU tests on an older generation's path, such as sm_80")
-    parser.addoption("--whole-matrix", action="store_true", help="compile all attention for every GPU")
+    parser.addoption("--whole-matrix", action="store_true", help="compile every kernel for every GPU")
     parser.addoption("--no-guards", action="store_true", help="for memcheck, to which guard bytes are valid")
 
 
@@ -101,6 +101,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.gpu)
     if "PYTEST_XDIST_WORKER" in os.environ:  # the longest go first, so that the workers end together
         items.sort(key=lambda item: item.path.name not in ("test_compile_matrix.py", "test_smollm2.py"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # otherwise every full collection walks all that the imports made, for a third of a second
 
 
 @pytest.fixture(scope="session")

@@ -98,7 +98,8 @@ from tests.support.kernels import ANY_GPU, WRITTEN_FOR
 
 pytestmark = pytest.mark.slow
 
-# Hopper, and the NVIDIA and AMD GPUs with the least shared memory for 16-bit matrix instructions.
+# Only --whole-matrix compiles everything for every GPU, which takes a quarter of an hour of one core.
+# These always get it all: Hopper, and the NVIDIA and AMD GPUs with the least shared memory.
 ALWAYS_WHOLE = ("sm_86", "sm_90", "gfx942")
 
 MMA_16, MMA_8 = r"mma\.sync.*m16n8k16.*bf16", r"mma\.sync.*e4m3"
@@ -241,11 +242,11 @@ def jobs_for(device):
     ]
 
 
-def with_a_share_of_attention(jobs, arch):
-    """Attention's problems take most of the time to compile, so the other GPUs share them out."""
-    others = [other for other in SHARED_MEMORY if other not in ALWAYS_WHOLE]
-    attention = [job for job in jobs if "attention" in job.op.name]
-    return [job for job in jobs if job not in attention] + attention[others.index(arch) :: len(others)]
+def own_share(jobs, arch):
+    """Every `linear`, whose instructions differ most between GPUs, and a share of the other problems."""
+    sharing = [other for other in SHARED_MEMORY if other not in ALWAYS_WHOLE]
+    others = [job for job in jobs if job.op is not LINEAR]
+    return [job for job in jobs if job.op is LINEAR] + others[sharing.index(arch) :: len(sharing)]
 
 
 @pytest.mark.parametrize("arch", SHARED_MEMORY)
@@ -264,7 +265,7 @@ def test_no_kernel_drops_out_of_the_matrix_by_objecting(arch):
 def test_every_kernel(arch, forked_trials, pytestconfig):
     jobs = jobs_for(absent_device(arch=arch))
     if arch not in ALWAYS_WHOLE and not pytestconfig.getoption("whole_matrix"):
-        jobs = with_a_share_of_attention(jobs, arch)
+        jobs = own_share(jobs, arch)
     assert any(job.kernel.takes_fp8 for job in jobs) == (INSTRUCTIONS[arch][1] is not None)
     wrong = [
         (job.kernel.name, job.problem, verdict)
