@@ -7,7 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from eightfold.config.engine_options import EngineOptions
-from eightfold.config.rules import JSON_OBJECT, PATH, TEXT, TEXTS, choice, integer, option, validate
+from eightfold.config.rules import (
+    JSON_OBJECT,
+    PATH,
+    TEXT,
+    TEXTS,
+    choice,
+    expand_home,
+    integer,
+    option,
+    validate,
+)
 from eightfold.config.sampling_params import SamplingParams
 from eightfold.errors import EightfoldError, RequestError, one_line
 from eightfold.text.parsers.formats import REASONING_FORMATS
@@ -59,8 +69,7 @@ class FrontendOptions:
                 os.environ[name] = value
         hub_settings = sys.modules.get("huggingface_hub.constants")
         if hub_settings and self.download_dir:  # it read the variable when it was imported
-            folder = os.path.expanduser(self.download_dir)  # noqa: PTH111 (unlike pathlib's, it never raises)
-            vars(hub_settings)["HF_HUB_CACHE"] = folder
+            vars(hub_settings)["HF_HUB_CACHE"] = str(expand_home(self.download_dir))
 
     def check_logprobs(self, params: SamplingParams) -> None:
         for name in ("logprobs", "prompt_logprobs"):

@@ -1,6 +1,5 @@
 """`eightfold run-batch`."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +8,7 @@ import typer
 from eightfold.cli.flags import with_engine_flags, with_request_flags
 from eightfold.cli.serve import ServeCommand
 from eightfold.config.engine_options import EngineOptions
+from eightfold.config.rules import expand_home
 from eightfold.errors import EightfoldError
 from eightfold.server.options import BatchOptions
 
@@ -43,4 +43,4 @@ class RunBatchCommand(ServeCommand):
 def _local_path(flag: str, given: str) -> Path:
     if "://" in given or not given:
         raise EightfoldError(f"{flag} must name a file on this machine. URLs are not supported.")
-    return Path(os.path.expanduser(given))  # noqa: PTH111 (unlike pathlib's, it never raises)
+    return expand_home(given)

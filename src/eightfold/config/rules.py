@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -157,3 +158,8 @@ PATH = TEXT.before(lambda value: os.fspath(value) if isinstance(value, os.PathLi
 TEXTS = list_of("a list of strings", TEXT)
 JSON_OBJECT = Rule("a JSON object", dict | None, reads_json=True).after(lambda value: value or {})
 JSON_LIST = Rule("a JSON list", list | None, reads_json=True).after(lambda value: value or [])
+
+
+def expand_home(path: str | Path) -> Path:
+    """Expands a leading `~`. Unlike `Path.expanduser`, it does not raise if the home folder is unknown."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111

@@ -8,13 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from eightfold.config.rules import expand_home
+
 FORMAT = 1
 
 
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "eightfold")
-    chosen = os.environ.get("EIGHTFOLD_CACHE_DIR") or default
-    return Path(os.path.expanduser(chosen))  # noqa: PTH111 (unlike pathlib's, it never raises)
+    return expand_home(os.environ.get("EIGHTFOLD_CACHE_DIR") or default)
 
 
 class Store:

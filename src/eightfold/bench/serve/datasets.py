@@ -2,14 +2,13 @@
 
 import json
 import math
-import os
 import random
 from collections.abc import Iterator
 from itertools import cycle, islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from eightfold.bench.serve.options import BenchOptions
+from eightfold.config.rules import expand_home
 from eightfold.errors import EightfoldError, one_line
 from eightfold.text.tokenizer import read_text
 
@@ -114,8 +113,7 @@ def _prompt_in(line: str, number: int) -> str:
 
 
 def _read(options: BenchOptions) -> str:
-    path = os.path.expanduser(options.dataset_path or "")  # noqa: PTH111 (unlike pathlib's, it never raises)
     try:
-        return read_text(Path(path))
+        return read_text(expand_home(options.dataset_path or ""))
     except (OSError, UnicodeError) as error:
         raise EightfoldError(f"Cannot read --dataset-path: {one_line(error)}") from error

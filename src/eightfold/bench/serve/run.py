@@ -3,7 +3,6 @@
 import asyncio
 import json
 import math
-import os
 import random
 import sys
 import time
@@ -18,6 +17,7 @@ from eightfold.bench.serve.client import Client, Outcome
 from eightfold.bench.serve.datasets import Sample, make_samples
 from eightfold.bench.serve.options import BenchOptions
 from eightfold.checkpoint.files import ModelFiles
+from eightfold.config.rules import expand_home
 from eightfold.console import notice, progress
 from eightfold.errors import EightfoldError, one_line
 from eightfold.server.connections import allow_open_files
@@ -179,8 +179,7 @@ def _result_file(options: BenchOptions, model: str, date: str) -> Path | None:
     concurrency = f"-concurrency{options.max_concurrency}" if options.max_concurrency else ""
     label = options.label or options.backend
     default_name = f"{label}-{options.request_rate}qps{concurrency}-{Path(model).name}-{date}.json"
-    given = Path(options.result_dir, options.result_filename or default_name)
-    path = Path(os.path.expanduser(given))  # noqa: PTH111 (unlike pathlib's, it never raises)
+    path = expand_home(Path(options.result_dir, options.result_filename or default_name))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
