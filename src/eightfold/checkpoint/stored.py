@@ -12,7 +12,13 @@ from eightfold.checkpoint.cache_scales import CacheScales
 from eightfold.checkpoint.formats import Scheme, bitsandbytes, mxfp4
 from eightfold.checkpoint.formats.scheme import Quantization
 from eightfold.checkpoint.fp8_blocks import block_of, fused_expert_blocks
-from eightfold.checkpoint.packed import FusedExpertTensors, ModuleTensors, PackedModule, scale_dtypes
+from eightfold.checkpoint.packed import (
+    FusedExpertTensors,
+    ModuleTensors,
+    PackedModule,
+    checked_scales,
+    scale_dtypes,
+)
 from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import AttentionModules, Role, WeightSource
 from eightfold.checkpoint.tensors import FLOATS, TensorFiles
@@ -20,6 +26,7 @@ from eightfold.checkpoint.weight import LazyWeight, fp8_shard, unquantized
 from eightfold.dispatch import Device
 from eightfold.errors import EightfoldError
 from eightfold.kernels.common.fp8 import cdiv, grid_shape
+from eightfold.kernels.gemm.weight import scales_as_float
 from eightfold.parallel import ALONE, Group
 
 _EXPONENTS = ("F8_E8M0", "U8")  # a scale of 2 ** (byte - 127)
@@ -274,13 +281,7 @@ class StoredWeights(WeightSource):
             raise EightfoldError(f"Tensor {name!r} is not zero. {reason}")
 
     def _read_scale(self, name: str) -> Tensor:
-        scale = self._files.read(name)
-        if self._files.headers[name].dtype in _EXPONENTS:
-            scale = scale.view(torch.float8_e8m0fnu)
-        scale = scale.to(torch.float32, copy=True)
-        if not scale.isfinite().all():
-            raise EightfoldError(f"Scale {name!r} is not finite. The checkpoint is damaged.")
-        return scale
+        return scales_as_float(checked_scales(name, self._files.read(name), torch.device("cpu")))
 
 
 class StoredLayout(StoredWeights):
