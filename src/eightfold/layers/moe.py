@@ -251,7 +251,9 @@ class MoE:
             Stage(
                 SILU_MUL, self._activation, ("gate_up", "other ranks"), ("gated",), self._activation_arguments
             ),
-            *self.down.stages(bucket, "gated", "pairs", waits_for_routes(gate_up[-1], self._device)),
+            *self.down.stages(
+                bucket, "gated", "pairs", early_routes=waits_for_routes(gate_up[-1], self._device)
+            ),
             *shared,
             Stage(COMBINE, self._combine, combined, ("hidden",), self._combine_arguments),
         ]

@@ -67,6 +67,7 @@ class BlockParts:
     expert_parallel: bool
 
     def has_linear(self, module: str) -> bool:
+        """Whether this block stores the module. Some families' checkpoints differ in their modules' names."""
         return self.source.has_linear(f"{self.name}.{module}")
 
     def norm(self, name: str) -> AddNorm:

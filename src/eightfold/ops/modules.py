@@ -158,7 +158,9 @@ class FP8Experts(PreparedModule):
         chains = []
         for bucket in BUCKETS:
             first = gate_up.stages(bucket, "x", "gate_up")
-            second = down.stages(bucket, "gated", "pairs", waits_for_routes(first[-1], plan.device))
+            second = down.stages(
+                bucket, "gated", "pairs", early_routes=waits_for_routes(first[-1], plan.device)
+            )
             nodes = [routes, *first, activation, *second, combine]
             chains.append(bind_chain(plan, nodes, ("x", "experts", "weights"), "out"))
         return chains
