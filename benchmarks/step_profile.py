@@ -13,6 +13,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import pairwise
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -43,8 +44,8 @@ def record(work: Callable[[], object]) -> list[Launch]:
         torch.cuda.synchronize()
     with tempfile.NamedTemporaryFile(suffix=".json") as file:
         profiler.export_chrome_trace(file.name)
-        with open(file.name) as trace:
-            events = [event for event in json.load(trace)["traceEvents"] if event.get("cat") == "kernel"]
+        trace = json.loads(Path(file.name).read_bytes())
+    events = [event for event in trace["traceEvents"] if event.get("cat") == "kernel"]
     launches = [
         Launch(event["name"], tuple(event["args"]["grid"]), event["ts"], event["ts"] + event["dur"])
         for event in events
