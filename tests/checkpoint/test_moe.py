@@ -216,6 +216,6 @@ def test_deepseek_in_float16_matches_bfloat16_or_says_why_not(tmp_path, caplog):
 
 def test_deepseek_r1s_softmax_scale_and_size(real_configs):
     config = read_config(json.loads((real_configs / "deepseek-r1/config.json").read_text()))
-    assert config.layers[0].attention.scale == pytest.approx(0.135234, abs=1e-6) and config.rope.gain == 1
+    assert config.layers[0].mixer.scale == pytest.approx(0.135234, abs=1e-6) and config.rope.gain == 1
     embeddings = 2 * config.vocabulary * config.hidden
     assert [round((config.block_parameters(active=a) + embeddings) / 1e9) for a in (False, True)] == [671, 37]

@@ -112,7 +112,7 @@ def test_an_override_of_the_scaling_keeps_the_familys_own_settings():
     assert config_of("glm4_moe", longer, rope_parameters={"partial_rotary_factor": 0.25}).rope.size == 16
     assert config_of("mixtral", longer).rope.frequencies[-1] == pytest.approx(1e6 ** (-62 / 64) / 4)
     saved = YARN | {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.1}
-    assert config_of("ministral3", longer, rope_parameters=saved).layers[0].attention.temperature == (0.1, 64)
+    assert config_of("ministral3", longer, rope_parameters=saved).layers[0].mixer.temperature == (0.1, 64)
 
 
 def test_an_override_of_the_rotary_share_wins_over_either_spelling():

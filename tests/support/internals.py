@@ -54,4 +54,4 @@ def context_length(llm):
 
 def windows(llm):
     """Each layer's sliding window, or None."""
-    return [layer.attention.window for layer in model_of(llm).config.layers]
+    return [layer.mixer.window for layer in model_of(llm).config.layers]

@@ -62,7 +62,7 @@ class Roofline:
         self._kv_bytes = sum(group.page_bytes for group in whole) // PAGE_SIZE
         self._whole_layers = sum(group.layers for group in whole)
         self._decode_kv_bytes = self._kv_bytes
-        attention = model.config.layers[0].attention
+        attention = model.config.layers[0].mixer
         self._top_k = (
             attention.indexer.top_k if isinstance(attention, MLAConfig) and attention.indexer else None
         )
@@ -97,14 +97,14 @@ class Roofline:
         config = self._config
         tokens = sum(lengths)
         pairs = sum(_attended_pairs(length, self._top_k or length) for length in lengths)
-        attention = config.layers[0].attention
+        attention = config.layers[0].mixer
         if isinstance(attention, MLAConfig):
             # MLA needs the fewest FLOPs with keys and values expanded, though our kernels do not expand them.
             width = config.head_size + attention.qk_nope_head_dim + attention.v_head_dim
         else:
             width = 2 * config.head_size
         # A short prompt's tokens may all choose the same experts.
-        routings = [layer.mlp.routing for layer in config.layers if isinstance(layer.mlp, MoEConfig)]
+        routings = [layer.ffn.routing for layer in config.layers if isinstance(layer.ffn, MoEConfig)]
         step_bytes = self._step_bytes(min((routing.top_k for routing in routings), default=None))
         return Work(
             bytes=cdiv(tokens, token_budget) * step_bytes + tokens * self._kv_bytes,

@@ -18,13 +18,13 @@ from eightfold.models.rope import Rope
 
 
 class LayerConfig(NamedTuple):
-    attention: AttentionConfig | MLAConfig | DeltaNetConfig
-    mlp: MLPConfig | MoEConfig
+    mixer: AttentionConfig | MLAConfig | DeltaNetConfig
+    ffn: MLPConfig | MoEConfig
 
     def with_window(self, window: int | None) -> "LayerConfig":
-        if not isinstance(self.attention, AttentionConfig):
+        if not isinstance(self.mixer, AttentionConfig):
             return self
-        return self._replace(attention=self.attention._replace(window=window))
+        return self._replace(mixer=self.mixer._replace(window=window))
 
 
 class EmbeddingConfig(NamedTuple):
@@ -85,7 +85,7 @@ class ModelConfig:
         tokens = tokens or self.longest_context
         layers = []
         for layer in self.layers:
-            window = layer.attention.window if isinstance(layer.attention, AttentionConfig) else None
+            window = layer.mixer.window if isinstance(layer.mixer, AttentionConfig) else None
             layers.append(layer.with_window(None) if window and window >= tokens else layer)
         return replace(self, layers=tuple(layers))
 
@@ -95,7 +95,7 @@ class ModelConfig:
 
     def heads_of(self, layer: LayerConfig) -> tuple[int, int]:
         """The layer's count of KV heads, and their size."""
-        attention = layer.attention
+        attention = layer.mixer
         if not isinstance(attention, AttentionConfig):
             return self.kv_heads, self.head_size
         return attention.kv_heads or self.kv_heads, attention.head_size or self.head_size
@@ -123,16 +123,16 @@ class ModelConfig:
         """About the most activations that one token has at a time: in an FFN, in MLA or in DeltaNet."""
         widest = 3 * self.heads * self.latent
         for layer in self.layers:
-            expert_results = layer.mlp.routing.top_k if isinstance(layer.mlp, MoEConfig) else 0
+            expert_results = layer.ffn.routing.top_k if isinstance(layer.ffn, MoEConfig) else 0
             widest = max(widest, 3 * _mlp_width(layer, active=True) + self.hidden * expert_results)
-            if isinstance(layer.attention, DeltaNetConfig):
-                widest = max(widest, 2 * sum(layer.attention.widths.values()))
+            if isinstance(layer.mixer, DeltaNetConfig):
+                widest = max(widest, 2 * sum(layer.mixer.widths.values()))
         if self.embedding.per_layer:
             widest += 4 * len(self.layers) * self.embedding.per_layer.width
         return widest + 4 * self.hidden
 
     def _attention_parameters(self, layer: LayerConfig) -> int:
-        mixer = layer.attention
+        mixer = layer.mixer
         if isinstance(mixer, DeltaNetConfig):
             return self.hidden * (sum(mixer.widths.values()) + mixer.widths["v"])
         if not isinstance(mixer, MLAConfig):
@@ -153,7 +153,7 @@ class ModelConfig:
 
 
 def _mlp_width(layer: LayerConfig, active: bool) -> int:
-    mlp = layer.mlp
+    mlp = layer.ffn
     if not isinstance(mlp, MoEConfig):
         return mlp.width
     experts = mlp.routing.top_k if active else mlp.experts

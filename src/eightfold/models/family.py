@@ -84,7 +84,7 @@ class BlockParts:
         )
 
     def attention(self, name: str, names: AttentionNames, input_width: int | None = None) -> Attention:
-        attention = self.config.layers[self.index].attention
+        attention = self.config.layers[self.index].mixer
         assert isinstance(attention, AttentionConfig)
         rope = self.config.sliding_rope if attention.sliding_rope else self.config.rope
         assert rope is not None
@@ -102,21 +102,21 @@ class BlockParts:
         )
 
     def mla(self, name: str, names: MLANames) -> MLA:
-        mla = self.config.layers[self.index].attention
+        mla = self.config.layers[self.index].mixer
         assert isinstance(mla, MLAConfig)
         module = f"{self.name}.{name}"
         return MLA(self.source, module, names, self.index, self.config.hidden, self.cache_shape, mla)
 
     def delta_net(self, name: str, names: DeltaNetNames) -> DeltaNet:
         config = self.config
-        delta_net = config.layers[self.index].attention
+        delta_net = config.layers[self.index].mixer
         assert isinstance(delta_net, DeltaNetConfig)
         module = f"{self.name}.{name}"
         return DeltaNet(self.source, module, names, self.index, config.hidden, delta_net, config.norm_eps)
 
     def ffn(self, name: str, mlp_names: MLPNames, moe_names: MoENames | None = None) -> FFN:
         """A dense MLP or MoE, as this layer's config says."""
-        ffn = self.config.layers[self.index].mlp
+        ffn = self.config.layers[self.index].ffn
         module = f"{self.name}.{name}"
         if not isinstance(ffn, MoEConfig):
             return GatedMLP(self.source, module, mlp_names, self.config.hidden, ffn)
@@ -125,7 +125,7 @@ class BlockParts:
 
     def mlp_beside_moe(self, names: BranchNames, mlp_names: MLPNames) -> MLPBesideMoE:
         config = self.config
-        moe = config.layers[self.index].mlp
+        moe = config.layers[self.index].ffn
         assert isinstance(moe, MoEConfig)
         return MLPBesideMoE(
             self.source,

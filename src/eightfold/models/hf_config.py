@@ -64,23 +64,23 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
         for index in range(count)
     )
     activation = config.get("hidden_act", "silu")
-    if layers[0].mlp.activation == "silu" and activation not in ("silu", "swish"):
+    if layers[0].ffn.activation == "silu" and activation not in ("silu", "swish"):
         raise EightfoldError(f"hidden_act {activation!r} is not supported; this architecture has silu.")
-    if isinstance(layers[0].attention, MLAConfig):
-        latent = layers[0].attention.kv_lora_rank
+    if isinstance(layers[0].mixer, MLAConfig):
+        latent = layers[0].mixer.kv_lora_rank
         kv_heads = 1
         head_size = config.count("qk_rope_head_dim")
     else:
         latent = 0
         kv_heads = config.count("num_key_value_heads", heads)
         head_size = config.count("head_dim", hidden // heads)
-    attentions = [layer.attention for layer in layers if isinstance(layer.attention, AttentionConfig)]
+    attentions = [layer.mixer for layer in layers if isinstance(layer.mixer, AttentionConfig)]
     _check_heads(heads, kv_heads, head_size)
     for attention in attentions:
         _check_heads(heads, attention.kv_heads or kv_heads, attention.head_size or head_size)
     rope, sliding_rope = _read_ropes(config, family, attentions, head_size)
     norm_eps = qk_norm_eps = config.number("rms_norm_eps", 1e-6)
-    if any(getattr(layer.attention, "qk_norm", None) == "weightless" for layer in layers):
+    if any(getattr(layer.mixer, "qk_norm", None) == "weightless" for layer in layers):
         # Such a model normalizes q and k after rope. That cancels YaRN's gain, which then only shrinks eps.
         qk_norm_eps = norm_eps * rope.gain**-2
         rope = rope._replace(gain=1.0)

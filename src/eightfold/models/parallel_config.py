@@ -41,13 +41,13 @@ def _obstacle(config: ModelConfig, ranks: int, expert_parallel: bool) -> str | N
     for kv_heads, _ in map(config.heads_of, config.layers):
         if kv_heads % ranks and ranks % kv_heads:
             return f"{kv_heads} KV heads"
-    for mixer in (layer.attention for layer in config.layers):
+    for mixer in (layer.mixer for layer in config.layers):
         if isinstance(mixer, DeltaNetConfig) and mixer.key_heads % ranks:
             return f"{mixer.key_heads} key heads of linear attention"
     per_layer = config.embedding.per_layer
     if per_layer and per_layer.width % ranks:
         return f"per-layer embeddings' width of {per_layer.width}"
-    for mlp in dict.fromkeys(layer.mlp for layer in config.layers):
+    for mlp in dict.fromkeys(layer.ffn for layer in config.layers):
         if not isinstance(mlp, MoEConfig):
             if mlp.width % ranks:
                 return f"MLP width of {mlp.width}"

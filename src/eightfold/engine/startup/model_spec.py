@@ -240,7 +240,7 @@ def preview_ranks(spec: ModelSpec, options: EngineOptions, ranks: Sequence[int])
 def _parallel_config(options: EngineOptions, config: ModelConfig) -> ParallelConfig:
     settings = options.compilation_config
     experts = options.enable_expert_parallel
-    if experts and not any(isinstance(layer.mlp, MoEConfig) for layer in config.layers):
+    if experts and not any(isinstance(layer.ffn, MoEConfig) for layer in config.layers):
         notice("This model has no experts, so enable_expert_parallel has no effect.")
     return ParallelConfig(experts, settings.sequence_parallel, settings.async_tp)
 

@@ -165,7 +165,7 @@ def _stated_method(config: Fields) -> str | None:
 
 def _read_draft_model(values: dict[str, Any], context: int) -> ModelConfig:
     model = read_config(with_overrides(values, {})).for_context(context)
-    if any(isinstance(layer.attention, DeltaNetConfig) for layer in model.layers):
+    if any(isinstance(layer.mixer, DeltaNetConfig) for layer in model.layers):
         raise EightfoldError(
             f"A {model.family} model has recurrent layers (Gated DeltaNet), which a draft may not have."
         )

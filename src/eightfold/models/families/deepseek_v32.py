@@ -74,7 +74,7 @@ def is_unused(config: ModelConfig, tensor_name: str) -> bool:
     if deepseek_v3.is_unused(config, tensor_name):
         return True
     layer = re.match(r"model\.layers\.(\d+)\.self_attn\.indexer\.", tensor_name)
-    mla = config.layers[int(layer[1])].attention if layer else None
+    mla = config.layers[int(layer[1])].mixer if layer else None
     return isinstance(mla, MLAConfig) and mla.own_indexer is None
 
 

@@ -119,7 +119,7 @@ def read_embedding(config: Fields) -> EmbeddingConfig:
 
 
 def build_block(parts: BlockParts) -> Block:
-    has_experts = isinstance(parts.config.layers[parts.index].mlp, MoEConfig)
+    has_experts = isinstance(parts.config.layers[parts.index].ffn, MoEConfig)
     has_input = parts.config.embedding.per_layer is not None
     block = Block(
         mixer_norm=parts.norm("input_layernorm"),
@@ -146,7 +146,7 @@ def is_unused(config: ModelConfig, tensor_name: str) -> bool:
     match = _KV_MODULE.search(tensor_name)
     if not match or int(match[1]) >= len(config.layers):
         return False
-    attention = config.layers[int(match[1])].attention
+    attention = config.layers[int(match[1])].mixer
     return isinstance(attention, AttentionConfig) and attention.cache_owner is not None
 
 

@@ -18,7 +18,7 @@ def read_layer(config: Fields, index: int) -> LayerConfig:
     if gain == 0:
         return layer
     temperature = ZeroBasedTemperature(gain, rope.count("original_max_position_embeddings"))
-    return layer._replace(attention=llama.read_attention(config)._replace(temperature=temperature))
+    return layer._replace(mixer=llama.read_attention(config)._replace(temperature=temperature))
 
 
 FAMILY = Family(

@@ -70,7 +70,7 @@ def _read_delta_net(config: Fields) -> DeltaNetConfig:
 
 
 def read_layer(config: Fields, index: int) -> LayerConfig:
-    ffn = qwen3_moe.read_layer(config, index).mlp
+    ffn = qwen3_moe.read_layer(config, index).ffn
     if isinstance(ffn, MoEConfig):
         ffn = ffn._replace(shared_width=config.count("shared_expert_intermediate_size", 512, least=0))
     return LayerConfig(read_mixer(config, index), ffn)
@@ -78,7 +78,7 @@ def read_layer(config: Fields, index: int) -> LayerConfig:
 
 def build_block(delta_net_names: DeltaNetNames, parts: BlockParts) -> Block:
     mixer: Mixer
-    if isinstance(parts.config.layers[parts.index].attention, DeltaNetConfig):
+    if isinstance(parts.config.layers[parts.index].mixer, DeltaNetConfig):
         mixer = parts.delta_net("linear_attn", delta_net_names)
     else:
         mixer = parts.attention("self_attn", llama.ATTENTION_NAMES)
@@ -100,7 +100,7 @@ def is_unused(config: ModelConfig, tensor_name: str) -> bool:
 
 
 def _has_shared_expert(layer: LayerConfig) -> bool:
-    return isinstance(layer.mlp, MoEConfig) and layer.mlp.shared_width > 0
+    return isinstance(layer.ffn, MoEConfig) and layer.ffn.shared_width > 0
 
 
 FAMILY = Family(
