@@ -27,12 +27,12 @@ from eightfold.layers.norm import AddNorm
 from eightfold.layers.per_layer_embedding import PerLayerEmbedding
 from eightfold.layers.step import LayerCache, Phase, Step, StepKind
 from eightfold.models.block import Communication
+from eightfold.models.block_parts import BlockParts
 from eightfold.models.caches import cache_groups, new_caches
 from eightfold.models.communication import AllReduce, GatherScatter
 from eightfold.models.config import ModelConfig
 from eightfold.models.drafts.proposer import Proposer
 from eightfold.models.families import FAMILIES
-from eightfold.models.family import BlockParts
 from eightfold.models.lora_slots import LoraSlots
 from eightfold.models.parallel_config import ParallelConfig, require_even_split
 

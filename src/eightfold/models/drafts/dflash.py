@@ -21,6 +21,7 @@ from eightfold.layers.attention import Attention
 from eightfold.layers.linear import Linear
 from eightfold.layers.norm import AddNorm, Norm
 from eightfold.layers.step import Phase, StepKind
+from eightfold.models.block_parts import BlockParts
 from eightfold.models.communication import AllReduce
 from eightfold.models.config import ModelConfig
 from eightfold.models.decoder import Decoder
@@ -34,7 +35,6 @@ from eightfold.models.drafts.head_config import (
 from eightfold.models.drafts.proposer import Drafting, Proposer, Taps, TargetPass
 from eightfold.models.drafts.vocabulary import DraftEmbedding, DraftHead
 from eightfold.models.families import llama
-from eightfold.models.family import BlockParts
 from eightfold.models.fields import Fields
 
 

@@ -15,6 +15,7 @@ from eightfold.kernels.gemm.op import bucket_of, buckets_up_to
 from eightfold.layers.linear import Linear
 from eightfold.layers.norm import AddNorm, Norm
 from eightfold.models.block import Block
+from eightfold.models.block_parts import BlockParts
 from eightfold.models.config import ModelConfig
 from eightfold.models.decoder import Decoder
 from eightfold.models.drafts.head_config import (
@@ -29,7 +30,6 @@ from eightfold.models.drafts.proposer import Taps, TargetPass
 from eightfold.models.drafts.shifted import ShiftedProposer, join, rename
 from eightfold.models.drafts.vocabulary import DraftEmbedding, DraftHead
 from eightfold.models.families import llama
-from eightfold.models.family import BlockParts
 from eightfold.models.fields import Fields
 
 _TAPS_KEY = "eagle_aux_hidden_state_layer_ids"

@@ -12,13 +12,13 @@ from eightfold.dispatch.chain import Node
 from eightfold.errors import EightfoldError
 from eightfold.layers.linear import Linear
 from eightfold.layers.norm import AddNorm, Norm
+from eightfold.models.block_parts import BlockParts
 from eightfold.models.config import ModelConfig
 from eightfold.models.decoder import Decoder
 from eightfold.models.drafts.proposer import TargetPass
 from eightfold.models.drafts.shifted import ShiftedProposer, join
 from eightfold.models.drafts.vocabulary import DraftEmbedding, DraftHead
 from eightfold.models.families import FAMILIES
-from eightfold.models.family import BlockParts
 from eightfold.models.fields import Fields
 from eightfold.models.hf_config import with_defaults
 

@@ -9,9 +9,10 @@ from eightfold.layers.mla import MLAConfig, MLANames
 from eightfold.layers.mlp import MLPConfig
 from eightfold.layers.moe import MoEConfig, MoENames
 from eightfold.models.block import Block
+from eightfold.models.block_parts import BlockParts
 from eightfold.models.config import LayerConfig, ModelConfig
 from eightfold.models.families import llama
-from eightfold.models.family import BlockParts, Family, MTPLayout, no_window, read_top_k
+from eightfold.models.family import Family, MTPLayout, no_window, read_top_k
 from eightfold.models.fields import Fields
 from eightfold.models.rope import softmax_gain
 

@@ -4,9 +4,10 @@ from eightfold.errors import EightfoldError
 from eightfold.kernels.rowwise.op import Activation
 from eightfold.layers.mlp import MLPConfig
 from eightfold.models.block import Block
+from eightfold.models.block_parts import BlockParts
 from eightfold.models.config import EmbeddingConfig, LayerConfig
-from eightfold.models.families import llama, mistral
-from eightfold.models.family import BlockParts, Family, layer_slides
+from eightfold.models.families import llama
+from eightfold.models.family import Family, is_vision_tensor, layer_slides
 from eightfold.models.fields import Fields
 from eightfold.models.rope import FULL_LAYER, SLIDING_LAYER
 
@@ -81,7 +82,7 @@ FAMILY = Family(
         "max_position_embeddings": 131_072,
         "tie_word_embeddings": True,
     },
-    is_unused=mistral.is_unused,
+    is_unused=is_vision_tensor,
     read_window=read_window,
     read_embedding=read_embedding,
     rope_by_layer_type={FULL_LAYER: {"rope_theta": 1e6}, SLIDING_LAYER: {"rope_theta": 1e4}},

@@ -15,9 +15,10 @@ from eightfold.layers.mlp_beside_moe import BranchNames
 from eightfold.layers.moe import MoEConfig, MoENames
 from eightfold.layers.per_layer_embedding import PerLayerConfig, PerLayerNames
 from eightfold.models.block import Block
+from eightfold.models.block_parts import BlockParts
 from eightfold.models.config import EmbeddingConfig, LayerConfig, ModelConfig
 from eightfold.models.families import gemma3, llama
-from eightfold.models.family import BlockParts, Family, layer_overrides, layer_slides, read_top_k
+from eightfold.models.family import Family, layer_overrides, layer_slides, read_top_k
 from eightfold.models.fields import Fields
 from eightfold.models.rope import FULL_LAYER, SLIDING_LAYER
 

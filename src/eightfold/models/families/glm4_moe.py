@@ -2,9 +2,10 @@
 
 from eightfold.layers.attention import AttentionConfig
 from eightfold.models.block import Block
+from eightfold.models.block_parts import BlockParts
 from eightfold.models.config import LayerConfig
 from eightfold.models.families import deepseek_v3, llama
-from eightfold.models.family import BlockParts, Family, no_window
+from eightfold.models.family import Family, no_window
 from eightfold.models.fields import Fields
 
 DEFAULTS = {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-5}

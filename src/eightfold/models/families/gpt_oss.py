@@ -5,9 +5,10 @@ from eightfold.kernels.rowwise.op import SWIGLU_ALPHA, SWIGLU_LIMIT
 from eightfold.layers.attention import AttentionConfig
 from eightfold.layers.moe import MoENames
 from eightfold.models.block import Block
+from eightfold.models.block_parts import BlockParts
 from eightfold.models.config import LayerConfig
 from eightfold.models.families import llama, mixtral
-from eightfold.models.family import BlockParts, Family, layer_slides
+from eightfold.models.family import Family, layer_slides
 from eightfold.models.fields import Fields
 
 MOE_NAMES = MoENames(

@@ -3,8 +3,9 @@
 from eightfold.layers.attention import AttentionConfig, AttentionNames
 from eightfold.layers.mlp import MLPConfig, MLPNames
 from eightfold.models.block import Block
+from eightfold.models.block_parts import BlockParts
 from eightfold.models.config import LayerConfig
-from eightfold.models.family import BlockParts, Family, ModelNames, no_window
+from eightfold.models.family import Family, ModelNames, no_window
 from eightfold.models.fields import Fields
 
 MODEL_NAMES = ModelNames(

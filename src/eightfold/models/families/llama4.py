@@ -7,9 +7,10 @@ from eightfold.layers.attention import AttentionConfig
 from eightfold.layers.mlp import MLPConfig
 from eightfold.layers.moe import MoEConfig, MoENames
 from eightfold.models.block import Block
+from eightfold.models.block_parts import BlockParts
 from eightfold.models.config import LayerConfig, ModelConfig
 from eightfold.models.families import llama
-from eightfold.models.family import BlockParts, Family, no_window, read_top_k
+from eightfold.models.family import Family, no_window, read_top_k
 from eightfold.models.fields import Fields
 
 MOE_NAMES = MoENames(router="router", experts="experts", shared_experts="shared_expert", input_major=True)

@@ -4,7 +4,7 @@ from eightfold.errors import EightfoldError
 from eightfold.kernels.attention.rope.op import ZeroBasedTemperature
 from eightfold.models.config import LayerConfig
 from eightfold.models.families import llama, mistral
-from eightfold.models.family import Family
+from eightfold.models.family import Family, is_vision_tensor
 from eightfold.models.fields import Fields
 from eightfold.models.rope import rope_fields
 
@@ -27,7 +27,7 @@ FAMILY = Family(
     llama.build_block,
     llama.MODEL_NAMES,
     defaults={"head_dim": 128, "num_key_value_heads": 8, "rms_norm_eps": 1e-5},
-    is_unused=mistral.is_unused,
+    is_unused=is_vision_tensor,
     rope_keys=("llama_4_scaling_beta",),
     other_model_types=("mistral3",),
 )

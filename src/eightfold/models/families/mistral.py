@@ -1,8 +1,8 @@
 """Mistral, alone or as the text model of Mistral 3: Llama with a sliding window, if it has one."""
 
-from eightfold.models.config import LayerConfig, ModelConfig
+from eightfold.models.config import LayerConfig
 from eightfold.models.families import llama
-from eightfold.models.family import Family, layer_slides, window_unless_null
+from eightfold.models.family import Family, is_vision_tensor, layer_slides, window_unless_null
 from eightfold.models.fields import Fields
 
 
@@ -19,17 +19,13 @@ def read_window(config: Fields, index: int) -> int | None:
     return window_unless_null(config, index)
 
 
-def is_unused(config: ModelConfig, tensor_name: str) -> bool:
-    return tensor_name.removeprefix("model.").startswith(("vision_tower.", "multi_modal_projector."))
-
-
 FAMILY = Family(
     ("MistralForCausalLM", "MinistralForCausalLM", "Mistral3ForConditionalGeneration"),
     read_layer,
     llama.build_block,
     llama.MODEL_NAMES,
     defaults={"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131_072},
-    is_unused=is_unused,
+    is_unused=is_vision_tensor,
     read_window=read_window,
     other_model_types=("ministral", "mistral3"),
 )

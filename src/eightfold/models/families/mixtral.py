@@ -5,9 +5,10 @@ from eightfold.layers.attention import AttentionConfig
 from eightfold.layers.mlp import MLPNames
 from eightfold.layers.moe import MoEConfig, MoENames
 from eightfold.models.block import Block
+from eightfold.models.block_parts import BlockParts
 from eightfold.models.config import LayerConfig
 from eightfold.models.families import llama
-from eightfold.models.family import BlockParts, Family, read_top_k
+from eightfold.models.family import Family, read_top_k
 from eightfold.models.fields import Fields
 
 MOE_NAMES = MoENames(router="gate", experts="experts")

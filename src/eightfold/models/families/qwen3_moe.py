@@ -3,9 +3,10 @@
 from eightfold.kernels.moe.router.op import Routing
 from eightfold.layers.moe import MoEConfig, MoENames
 from eightfold.models.block import Block
+from eightfold.models.block_parts import BlockParts
 from eightfold.models.config import LayerConfig
 from eightfold.models.families import llama, qwen3
-from eightfold.models.family import BlockParts, Family, read_top_k, window_unless_null
+from eightfold.models.family import Family, read_top_k, window_unless_null
 from eightfold.models.fields import Fields
 
 MOE_NAMES = MoENames(router="gate", experts="experts")

@@ -7,9 +7,10 @@ from eightfold.layers.attention import AttentionConfig
 from eightfold.layers.delta_net import DeltaNetConfig, DeltaNetNames
 from eightfold.layers.moe import MoEConfig
 from eightfold.models.block import Block, Mixer
+from eightfold.models.block_parts import BlockParts
 from eightfold.models.config import LayerConfig, ModelConfig
 from eightfold.models.families import llama, qwen3, qwen3_moe
-from eightfold.models.family import BlockParts, Family, MTPLayout, no_window
+from eightfold.models.family import Family, MTPLayout, no_window
 from eightfold.models.fields import Fields
 from eightfold.models.rope import FULL_LAYER
 
