@@ -60,10 +60,6 @@ def is_vision_tensor(config: ModelConfig, tensor_name: str) -> bool:
 def layer_slides(config: Fields, index: int, default: bool) -> bool:
     """What `layer_types` says of a layer, or `default` if the config has none."""
     kind = config.entry("layer_types", index, SLIDING_LAYER if default else FULL_LAYER)
-    if kind not in (SLIDING_LAYER, FULL_LAYER):
-        raise EightfoldError(
-            f"layer_types has {kind!r}; Eightfold has {SLIDING_LAYER!r} and {FULL_LAYER!r} here."
-        )
     return bool(kind == SLIDING_LAYER)
 
 
@@ -74,17 +70,16 @@ def layer_overrides(config: Fields, index: int) -> Fields:
     return Fields(unpadded.get(str(index), {}), f"layer {index} of per_layer_config")
 
 
-def window_if_set(config: Fields, index: int) -> int | None:
-    return None if config.get("sliding_window") is None else config.count("sliding_window")
+def window_unless_null(config: Fields, default: int | None = 4096) -> int | None:
+    """A null `sliding_window` turns the window off. An absent one is the default."""
+    is_null = "sliding_window" in config.values and config.get("sliding_window") is None
+    return None if is_null else config.count("sliding_window", default)
 
 
-def window_unless_null(config: Fields, index: int) -> int | None:
-    """A null turns the window off. An absent one is Transformers' default."""
-    return window_if_set(config, index) if "sliding_window" in config.values else 4096
-
-
-def no_window(config: Fields, index: int) -> None:
-    """For a family that never slides, whatever its config.json says."""
+def _window_if_set(config: Fields, index: int) -> int | None:
+    """Without `layer_types`, every layer has the window."""
+    slides = layer_slides(config, index, default="sliding_window" in config.values)
+    return window_unless_null(config, default=None) if slides else None
 
 
 def _plain_embedding(config: Fields) -> EmbeddingConfig:
@@ -101,8 +96,10 @@ class Family:
     defaults: Mapping[str, float] = field(default_factory=dict)
     # Whether a stored tensor is one that text generation does not need. Any other left-over stops the load.
     is_unused: Callable[[ModelConfig, str], bool] = _none_unused
-    # A layer's sliding window, if it has one.
-    read_window: Callable[[Fields, int], int | None] = window_if_set
+    # The entries that `layer_types` may have. Any other is refused.
+    layer_types: tuple[str, ...] = (FULL_LAYER, SLIDING_LAYER)
+    # A layer's sliding window, if it has one. It is called only if `layer_types` allows sliding layers.
+    read_window: Callable[[Fields, int], int | None] = _window_if_set
     read_embedding: Callable[[Fields], EmbeddingConfig] = _plain_embedding
     per_layer_names: PerLayerNames | None = None  # if it may have per-layer embeddings
     # If full and sliding layers have different ropes, the default settings of each.
@@ -111,6 +108,8 @@ class Family:
     rope_keys: tuple[str, ...] = ()
     # The keys that `per_layer_config` may set. Any other that it changes is refused.
     per_layer_keys: tuple[str, ...] = ()
+    # Which of the `_OPTIONAL_ARITHMETIC` in hf_config.py it reads. The rest are refused.
+    arithmetic_keys: tuple[str, ...] = ()
     # Whether the residual stream's norms multiply by 1 + weight. `AttentionConfig` says so for q and k.
     zero_centered_norms: bool = False
     # Besides its name in `FAMILIES`, for a config.json that lists no architecture.

@@ -59,6 +59,16 @@ class Fields:
             alternative = "" if supported is None else f"; Eightfold has {supported!r}"
             raise EightfoldError(f"{key} {value!r} in {self.where} is not supported{alternative}.")
 
+    def require_entries(self, key: str, supported: tuple[Any, ...]) -> None:
+        """Checks every entry of a list that has one for each layer."""
+        entries = self.get(key, [])
+        if not isinstance(entries, list):
+            raise invalid(f"{key} in {self.where}", "a list with an entry for each layer", entries)
+        for entry in entries:
+            if entry not in supported:
+                choices = " and ".join(map(repr, supported))
+                raise EightfoldError(f"{key} has {entry!r}; Eightfold has {choices} here.")
+
     def _checked(self, key: str, default: Any, rule: Rule) -> Any:
         value = self.get(key, default)
         if value is None:

@@ -5,16 +5,25 @@ from typing import Any
 from eightfold.errors import EightfoldError
 from eightfold.layers.attention import AttentionConfig
 from eightfold.layers.mla import MLAConfig
-from eightfold.models.config import ModelConfig
+from eightfold.models.config import LayerConfig, ModelConfig
 from eightfold.models.families import FAMILIES
 from eightfold.models.family import Family, layer_overrides
 from eightfold.models.fields import Fields
-from eightfold.models.rope import Rope, overridden_rope, read_rope, split_by_layer_type
+from eightfold.models.rope import SLIDING_LAYER, Rope, overridden_rope, read_rope, split_by_layer_type
 
 _MAX_LAYERS = 4096
 # In a multimodal config, these win over the keys of `text_config` if they are set.
 _OF_THE_WHOLE_MODEL = ("architectures", "model_type", "quantization_config", "tie_word_embeddings")
 _TEXT_MODEL_TYPE = "text_config.model_type"  # the key that keeps it once the config is flattened
+# Keys that turn on arithmetic which most families lack, each with the value that leaves it off.
+_OPTIONAL_ARITHMETIC = {
+    "attn_logit_softcapping": 0,
+    "final_logit_softcapping": 0,
+    "swiglu_limit": 0,
+    "swiglu_alpha": 1,
+    "llama_4_scaling": None,
+    "use_bidirectional_attention": False,
+}
 
 
 def _flattened(values: dict[str, Any]) -> dict[str, Any]:
@@ -59,10 +68,9 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
     if count > _MAX_LAYERS:
         raise EightfoldError(f"num_hidden_layers is {count}, and the limit is {_MAX_LAYERS}.")
     _check_layer_overrides(config, family, count)
-    layers = tuple(
-        family.read_layer(config, index).with_window(family.read_window(config, index))
-        for index in range(count)
-    )
+    _refuse_unread_arithmetic(config, family)
+    config.require_entries("layer_types", family.layer_types)
+    layers = tuple(_read_layer(config, family, index) for index in range(count))
     activation = config.get("hidden_act", "silu")
     if layers[0].ffn.activation == "silu" and activation not in ("silu", "swish"):
         raise EightfoldError(f"hidden_act {activation!r} is not supported; this architecture has silu.")
@@ -105,6 +113,19 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
         native_context=_native_context(config),
         dtype=config.get("dtype", config.get("torch_dtype")),
     )
+
+
+def _read_layer(config: Fields, family: Family, index: int) -> LayerConfig:
+    layer = family.read_layer(config, index)
+    if SLIDING_LAYER not in family.layer_types:
+        return layer
+    return layer.with_window(family.read_window(config, index))
+
+
+def _refuse_unread_arithmetic(config: Fields, family: Family) -> None:
+    for key, off in _OPTIONAL_ARITHMETIC.items():
+        if key not in family.arithmetic_keys and config.get(key) != off:
+            config.require(key, None)
 
 
 def _check_layer_overrides(config: Fields, family: Family, layers: int) -> None:

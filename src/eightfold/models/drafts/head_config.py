@@ -8,6 +8,7 @@ from eightfold.models.config import ModelConfig
 from eightfold.models.family import layer_slides
 from eightfold.models.fields import Fields
 from eightfold.models.hf_config import read_config
+from eightfold.models.rope import FULL_LAYER, SLIDING_LAYER
 
 SPECULATORS_KEY = "speculators_model_type"
 _MAX_TAPS = 64
@@ -40,7 +41,10 @@ def read_head_config(config: Fields, target: ModelConfig, context: int, qk_norm:
     values["max_position_embeddings"] = layers.get("max_position_embeddings", context)
     if layers.get("head_dim") is None and layers.get("model_type") != "qwen3":
         values["head_dim"] = layers.count("hidden_size") // layers.count("num_attention_heads")
+    values["layer_types"] = None  # a head's layers may slide even if they are Llama's; see below
+    values["final_logit_softcapping"] = None  # drafts are greedy, and a cap keeps the logits' order
     model = read_config(values)
+    layers.require_entries("layer_types", (FULL_LAYER, SLIDING_LAYER))
     sliding = tuple(layer_slides(layers, index, default=False) for index in range(len(model.layers)))
     window = layers.count("sliding_window") if any(sliding) else None
     windowed = tuple(

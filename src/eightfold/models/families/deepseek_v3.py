@@ -12,9 +12,9 @@ from eightfold.models.block import Block
 from eightfold.models.block_parts import BlockParts
 from eightfold.models.config import LayerConfig, ModelConfig
 from eightfold.models.families import llama
-from eightfold.models.family import Family, MTPLayout, no_window, read_top_k
+from eightfold.models.family import Family, MTPLayout, read_top_k
 from eightfold.models.fields import Fields
-from eightfold.models.rope import softmax_gain
+from eightfold.models.rope import FULL_LAYER, softmax_gain
 
 MLA_NAMES = MLANames(
     q="q_proj",
@@ -125,7 +125,7 @@ FAMILY = Family(
     build_block,
     llama.MODEL_NAMES,
     is_unused=is_unused,
-    read_window=no_window,
+    layer_types=(FULL_LAYER,),
     rope_keys=("qk_rope_head_dim", "rope_interleave"),
     other_model_types=("kimi_k2",),
     mtp=MTP,

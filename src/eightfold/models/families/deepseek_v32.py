@@ -11,7 +11,6 @@ from eightfold.models.config import LayerConfig, ModelConfig
 from eightfold.models.families import deepseek_v3, glm4_moe_lite
 from eightfold.models.fields import Fields
 
-_SPARSE_LAYER = "deepseek_sparse_attention"
 _IS_SHARED = {"full": False, "F": False, "shared": True, "S": True}
 _MAX_TOP_K = 2**16  # each token of a step has a list this long
 
@@ -19,11 +18,7 @@ _MAX_TOP_K = 2**16  # each token of a step has a list this long
 def read_layer(
     config: Fields, index: int, default_q_lora_rank: int, interleaves_indexer: bool
 ) -> LayerConfig:
-    kind = config.entry("layer_types", index, _SPARSE_LAYER)
-    if kind != _SPARSE_LAYER:
-        raise EightfoldError(f"layer_types has {kind!r}; Eightfold has {_SPARSE_LAYER!r} here.")
     config.require("mlp_bias", False)
-    config.require("swiglu_limit", None)
     config.require("index_kpool", 1)
     mla = deepseek_v3.read_mla(config, default_q_lora_rank)
     if mla.q_lora_rank is None:
@@ -83,6 +78,7 @@ DEEPSEEK = replace(
     architectures=("DeepseekV32ForCausalLM",),
     read_layer=partial(read_layer, default_q_lora_rank=1536, interleaves_indexer=False),
     is_unused=is_unused,
+    layer_types=("deepseek_sparse_attention",),
     rope_keys=(*deepseek_v3.FAMILY.rope_keys, "indexer_rope_interleave"),
     other_model_types=(),
 )

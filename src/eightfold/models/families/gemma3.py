@@ -29,8 +29,6 @@ def _slides(config: Fields, index: int) -> bool:
 
 
 def read_layer(config: Fields, index: int) -> LayerConfig:
-    config.require("attn_logit_softcapping", None)
-    config.require("use_bidirectional_attention", False)
     attention = llama.read_attention(config)._replace(
         qk_norm="learned",
         zero_centered_qk_norm=True,
@@ -86,5 +84,6 @@ FAMILY = Family(
     read_window=read_window,
     read_embedding=read_embedding,
     rope_by_layer_type={FULL_LAYER: {"rope_theta": 1e6}, SLIDING_LAYER: {"rope_theta": 1e4}},
+    arithmetic_keys=("final_logit_softcapping",),
     zero_centered_norms=True,
 )

@@ -72,7 +72,6 @@ def _read_heads(config: Fields, index: int) -> tuple[int, int]:
 
 
 def _read_attention(config: Fields, index: int) -> AttentionConfig:
-    config.require("attn_logit_softcapping", None)
     if config.get("use_bidirectional_attention") != "vision":  # that concerns images alone
         config.require("use_bidirectional_attention", False)
     kv_heads, head_size = _read_heads(config, index)
@@ -168,6 +167,7 @@ FAMILY = Family(
     read_embedding=read_embedding,
     per_layer_names=PER_LAYER_NAMES,
     per_layer_keys=("num_key_value_heads", "head_dim"),
+    arithmetic_keys=("final_logit_softcapping", "use_bidirectional_attention"),
     rope_by_layer_type={
         FULL_LAYER: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
         SLIDING_LAYER: {"rope_theta": 1e4},

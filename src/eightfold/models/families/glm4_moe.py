@@ -5,8 +5,9 @@ from eightfold.models.block import Block
 from eightfold.models.block_parts import BlockParts
 from eightfold.models.config import LayerConfig
 from eightfold.models.families import deepseek_v3, llama
-from eightfold.models.family import Family, no_window
+from eightfold.models.family import Family
 from eightfold.models.fields import Fields
+from eightfold.models.rope import FULL_LAYER
 
 DEFAULTS = {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-5}
 
@@ -34,7 +35,7 @@ FAMILY = Family(
     llama.MODEL_NAMES,
     defaults=DEFAULTS | {"num_key_value_heads": 8, "partial_rotary_factor": 0.5, "routed_scaling_factor": 1},
     is_unused=deepseek_v3.is_unused,
-    read_window=no_window,
+    layer_types=(FULL_LAYER,),
     rope_keys=("partial_rotary_factor",),
     mtp=deepseek_v3.MTP,
 )

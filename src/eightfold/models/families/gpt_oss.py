@@ -19,8 +19,6 @@ _REQUIRED = {
     "swiglu_limit": SWIGLU_LIMIT,
     "swiglu_alpha": SWIGLU_ALPHA,
     "norm_topk_prob": True,
-    "attn_logit_softcapping": None,
-    "final_logit_softcapping": None,
 }
 
 
@@ -68,4 +66,5 @@ FAMILY = Family(
         "rope_theta": 150_000,
     },
     read_window=read_window,
+    arithmetic_keys=("swiglu_limit", "swiglu_alpha"),
 )

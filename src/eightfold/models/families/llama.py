@@ -5,8 +5,9 @@ from eightfold.layers.mlp import MLPConfig, MLPNames
 from eightfold.models.block import Block
 from eightfold.models.block_parts import BlockParts
 from eightfold.models.config import LayerConfig
-from eightfold.models.family import Family, ModelNames, no_window
+from eightfold.models.family import Family, ModelNames
 from eightfold.models.fields import Fields
+from eightfold.models.rope import FULL_LAYER
 
 MODEL_NAMES = ModelNames(
     embedding="model.embed_tokens", layers="model.layers", norm="model.norm", head="lm_head"
@@ -36,4 +37,4 @@ def build_block(parts: BlockParts) -> Block:
     )
 
 
-FAMILY = Family(("LlamaForCausalLM",), read_layer, build_block, MODEL_NAMES, read_window=no_window)
+FAMILY = Family(("LlamaForCausalLM",), read_layer, build_block, MODEL_NAMES, layer_types=(FULL_LAYER,))

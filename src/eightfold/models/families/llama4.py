@@ -1,6 +1,5 @@
 """Llama 4's text model. Layers with rope attend within chunks, and those without see the whole context."""
 
-from eightfold.errors import EightfoldError
 from eightfold.kernels.attention.rope.op import Temperature
 from eightfold.kernels.moe.router.op import Routing
 from eightfold.layers.attention import AttentionConfig
@@ -10,9 +9,11 @@ from eightfold.models.block import Block
 from eightfold.models.block_parts import BlockParts
 from eightfold.models.config import LayerConfig, ModelConfig
 from eightfold.models.families import llama
-from eightfold.models.family import Family, no_window, read_top_k
+from eightfold.models.family import Family, read_top_k
 from eightfold.models.fields import Fields
+from eightfold.models.rope import FULL_LAYER
 
+_CHUNKED_LAYER = "chunked_attention"
 MOE_NAMES = MoENames(router="router", experts="experts", shared_experts="shared_expert", input_major=True)
 
 
@@ -32,11 +33,9 @@ def _read_attention(config: Fields, index: int) -> AttentionConfig:
     else:
         attention = attention._replace(rope="none", temperature=_read_temperature(config))
 
-    kind = config.entry("layer_types", index, "chunked_attention" if has_rope else "full_attention")
-    if kind not in ("chunked_attention", "full_attention"):
-        raise EightfoldError(f"layer_types has {kind!r}; Eightfold has chunked_attention and full_attention.")
+    kind = config.entry("layer_types", index, _CHUNKED_LAYER if has_rope else FULL_LAYER)
     # A null chunk size turns chunking off. An absent one is the default.
-    if kind == "chunked_attention" and config.values.get("attention_chunk_size", True):
+    if kind == _CHUNKED_LAYER and config.values.get("attention_chunk_size", True):
         attention = attention._replace(chunk=config.count("attention_chunk_size", 8192))
     return attention
 
@@ -81,6 +80,6 @@ FAMILY = Family(
     llama.MODEL_NAMES,
     defaults={"head_dim": 128, "rms_norm_eps": 1e-5, "rope_theta": 500_000},
     is_unused=is_unused,
-    read_window=no_window,
+    layer_types=(_CHUNKED_LAYER, FULL_LAYER),
     rope_keys=("no_rope_layers", "no_rope_layer_interval"),
 )

@@ -6,8 +6,9 @@ from eightfold.errors import EightfoldError
 from eightfold.layers.attention import AttentionConfig
 from eightfold.models.config import LayerConfig
 from eightfold.models.families import deepseek_v3, llama, mixtral
-from eightfold.models.family import Family, no_window
+from eightfold.models.family import Family
 from eightfold.models.fields import Fields
+from eightfold.models.rope import FULL_LAYER
 
 MOE_NAMES = mixtral.MOE_NAMES._replace(router_bias="e_score_correction_bias")
 # MiniMax's configs also have the switches of its other models.
@@ -19,7 +20,6 @@ _REQUIRED = {
     "use_routing_bias": True,
     "routed_scaling_factor": 1,
     "shared_intermediate_size": 0,
-    "swiglu_limit": None,
     "layernorm_full_attention_beta": 1,
     "layernorm_mlp_beta": 1,
 }
@@ -42,6 +42,6 @@ FAMILY = Family(
     llama.MODEL_NAMES,
     defaults={"head_dim": 128, "num_key_value_heads": 8, "rope_theta": 5e6},
     is_unused=deepseek_v3.is_unused,
-    read_window=no_window,
+    layer_types=(FULL_LAYER,),
     rope_keys=("partial_rotary_factor", "rotary_dim"),
 )

@@ -3,7 +3,7 @@
 from eightfold.errors import EightfoldError
 from eightfold.kernels.attention.rope.op import ZeroBasedTemperature
 from eightfold.models.config import LayerConfig
-from eightfold.models.families import llama, mistral
+from eightfold.models.families import llama
 from eightfold.models.family import Family, is_vision_tensor
 from eightfold.models.fields import Fields
 from eightfold.models.rope import rope_fields
@@ -13,7 +13,7 @@ def read_layer(config: Fields, index: int) -> LayerConfig:
     rope = rope_fields(config)
     if not rope.values:
         raise EightfoldError("config.json has no rope_parameters.")
-    layer = mistral.read_layer(config, index)
+    layer = llama.read_layer(config, index)
     gain = rope.number("llama_4_scaling_beta", 0, may_be_zero=True)
     if gain == 0:
         return layer

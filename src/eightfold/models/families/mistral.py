@@ -1,14 +1,8 @@
 """Mistral, alone or as the text model of Mistral 3: Llama with a sliding window, if it has one."""
 
-from eightfold.models.config import LayerConfig
 from eightfold.models.families import llama
 from eightfold.models.family import Family, is_vision_tensor, layer_slides, window_unless_null
 from eightfold.models.fields import Fields
-
-
-def read_layer(config: Fields, index: int) -> LayerConfig:
-    config.require("llama_4_scaling", None)
-    return llama.read_layer(config, index)
 
 
 def read_window(config: Fields, index: int) -> int | None:
@@ -16,12 +10,12 @@ def read_window(config: Fields, index: int) -> int | None:
         return None
     if config.get("interleaved_sliding_window") is not None:
         return config.count("interleaved_sliding_window")
-    return window_unless_null(config, index)
+    return window_unless_null(config)
 
 
 FAMILY = Family(
     ("MistralForCausalLM", "MinistralForCausalLM", "Mistral3ForConditionalGeneration"),
-    read_layer,
+    llama.read_layer,
     llama.build_block,
     llama.MODEL_NAMES,
     defaults={"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131_072},

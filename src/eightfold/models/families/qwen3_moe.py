@@ -5,8 +5,8 @@ from eightfold.layers.moe import MoEConfig, MoENames
 from eightfold.models.block import Block
 from eightfold.models.block_parts import BlockParts
 from eightfold.models.config import LayerConfig
-from eightfold.models.families import llama, qwen3
-from eightfold.models.family import Family, read_top_k, window_unless_null
+from eightfold.models.families import llama, qwen2, qwen3
+from eightfold.models.family import Family, layer_slides, read_top_k, window_unless_null
 from eightfold.models.fields import Fields
 
 MOE_NAMES = MoENames(router="gate", experts="experts")
@@ -24,8 +24,9 @@ def read_layer(config: Fields, index: int) -> LayerConfig:
 
 
 def read_window(config: Fields, index: int) -> int | None:
-    """Unlike dense Qwen3, it slides in every layer or in none."""
-    return window_unless_null(config, index) if config.flag("use_sliding_window") else None
+    """Unlike dense Qwen3, it has no `max_window_layers`."""
+    slides = qwen2.uses_windows(config) and layer_slides(config, index, default=True)
+    return window_unless_null(config) if slides else None
 
 
 def build_block(parts: BlockParts) -> Block:

@@ -10,7 +10,7 @@ from eightfold.models.block import Block, Mixer
 from eightfold.models.block_parts import BlockParts
 from eightfold.models.config import LayerConfig, ModelConfig
 from eightfold.models.families import llama, qwen3, qwen3_moe
-from eightfold.models.family import Family, MTPLayout, no_window
+from eightfold.models.family import Family, MTPLayout
 from eightfold.models.fields import Fields
 from eightfold.models.rope import FULL_LAYER
 
@@ -45,10 +45,6 @@ def read_mixer(config: Fields, index: int) -> AttentionConfig | DeltaNetConfig:
     kind = config.entry("layer_types", index, FULL_LAYER if is_full else _LINEAR_LAYER)
     if kind == _LINEAR_LAYER:
         return _read_delta_net(config)
-    if kind != FULL_LAYER:
-        raise EightfoldError(
-            f"layer_types has {kind!r}; Eightfold has {_LINEAR_LAYER!r} and {FULL_LAYER!r} here."
-        )
     gated = config.flag("attn_output_gate", True)
     return qwen3.read_attention(config)._replace(zero_centered_qk_norm=True, output_gate=gated)
 
@@ -116,7 +112,7 @@ FAMILY = Family(
         "norm_topk_prob": True,
     },
     is_unused=is_unused,
-    read_window=no_window,
+    layer_types=(_LINEAR_LAYER, FULL_LAYER),
     rope_keys=("partial_rotary_factor",),
     zero_centered_norms=True,
     mtp=_MTP,
