@@ -85,7 +85,11 @@ def index_top_k_given_result(
     top_k: int,
     context: int,
 ) -> PagedBatch:
-    """`index_top_k`, but with each row of a kernel's `result` that differs only in near ties or in order."""
+    """The reference that a kernel's `result` is compared with.
+
+    Rounding decides which of two almost equal scores wins, so more than one choice can be right. Where the
+    kernel's choice for a query is right, in any order, this returns it. Elsewhere it returns `index_top_k`'s.
+    """
     chosen = torch.full((len(q), top_k), -1, dtype=torch.int32, device=q.device)
     theirs = None
     if isinstance(result, PagedBatch) and result.pages.shape == (chosen.numel(),):
@@ -139,7 +143,7 @@ def _scores(q: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
 
 
 def _score_bound(q: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
-    """[queries, 1]: what no score's terms can add up to. Rounding errors are in proportion to it."""
+    """An upper bound on each query's absolute scores, [queries, 1]. Their rounding errors scale with it."""
     bound: Tensor = (q.norm(dim=2) * weights.abs()).sum(1, keepdim=True) * keys.norm(dim=1).max()
     return bound.nan_to_num()
 
