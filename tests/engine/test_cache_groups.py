@@ -115,9 +115,42 @@ def test_a_second_turn_starts_from_a_snapshot_with_the_thought_or_without(histor
     assert recomputed(recurrent, opening + think + thought + answer + question) <= 256 + len(question)
 
 
+@pytest.mark.parametrize("note", [40, 512])
+@pytest.mark.parametrize("history", [8000, 8001, 8015])
+@pytest.mark.parametrize("model", ["recurrent", "windowed"])
+def test_a_note_that_each_next_turn_drops_does_not_cost_the_history(model, history, note, request):
+    scheduler = request.getfixturevalue(model)
+    chat = random_tokens(history - note)
+    for turn in range(1, 9):
+        answer, question = random_tokens(300, turn), random_tokens(30, 10 + turn)
+        count = recomputed(scheduler, chat + random_tokens(note, 20 + turn), answer)
+        if turn > 1:
+            assert count - len(answer + question) - note < 768
+        chat += answer + question
+
+
+@pytest.mark.parametrize(
+    ("tokens", "prefix_caching", "stops"),
+    [
+        (79, True, [79]),
+        (80, True, [64, 80]),
+        (767, True, [736, 767]),
+        (768, True, [256, 752, 768]),
+        (2000, True, [1488, 1984, 2000]),
+        (2000, False, [2000]),
+    ],
+)
+def test_the_steps_that_snapshots_add_to_a_prompt(tokens, prefix_caching, stops):
+    pages = {FULL: 200, STATE: 4}
+    cache = CacheManager(pages, page_size=16, token_budget=2048, prefix_caching=prefix_caching)
+    scheduler = Scheduler(cache, max_sequences=1, token_budget=2048)
+    scheduler.add(Sequence(random_tokens(tokens), max_length=tokens + 1))
+    assert [scheduler.schedule()[0].stop for _ in stops] == stops
+
+
 def test_a_prefix_that_two_prompts_share_gets_a_snapshot(recurrent):
-    prompts = [random_tokens(1000) + random_tokens(500, seed) for seed in (1, 2, 3)]
-    assert [recomputed(recurrent, prompt) for prompt in prompts] == [1500, 1500, 1500 - 992]
+    prompts = [random_tokens(1000) + random_tokens(1000, seed) for seed in (1, 2, 3)]
+    assert [recomputed(recurrent, prompt) for prompt in prompts] == [2000, 2000, 2000 - 992]
 
 
 @pytest.fixture
@@ -142,6 +175,14 @@ def test_other_chats_long_prompts_do_not_evict_a_chats_window(history, keeps_tho
     for opening in openings:
         turn = opening + think + thought[:-2] if keeps_thought else opening
         assert recomputed(windowed, turn + question) < 16 + len(question)
+
+
+@pytest.mark.parametrize("note", [40, 200, 512])
+def test_other_chats_long_prompts_do_not_evict_the_window_before_a_dropped_note(note, windowed):
+    chat, question = random_tokens(8000 - note), random_tokens(30, 1)
+    recomputed(windowed, chat + random_tokens(note, 2), output=random_tokens(50, 4))
+    recomputed(windowed, random_tokens(8000, 3))
+    assert recomputed(windowed, chat + question) <= 512 - note + len(question)
 
 
 def test_a_prefix_that_two_prompts_share_keeps_its_window(windowed):

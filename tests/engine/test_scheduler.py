@@ -29,8 +29,10 @@ MODELS = {
 @pytest.fixture(autouse=True)
 def frequent_snapshots(monkeypatch):
     """The sequences here are a few pages long."""
-    monkeypatch.setattr(groups, "_SNAPSHOT_INTERVAL", 2)
-    monkeypatch.setattr(groups, "_LEAST_PROMPT_GAIN", 1)
+    monkeypatch.setattr(groups, "FALLBACK_PAGES", 3)
+    monkeypatch.setattr(groups, "_OUTPUT_INTERVAL_PAGES", 2)
+    monkeypatch.setattr(groups, "_MIN_GAIN_PAGES", 2)
+    monkeypatch.setattr(groups, "_MIN_NEAR_END_GAIN_PAGES", 1)
 
 
 def new_scheduler(pages, token_budget, max_sequences=4, prefix_caching=True, drafts=0):

@@ -138,13 +138,14 @@ def test_batching_prefix_reuse_and_preemption_change_nothing(options, hybrid, ex
     assert pages_in_use(llm) == 0
 
 
-def test_a_second_turn_that_drops_the_thought_reuses_8000_tokens_of_history(hybrid):
+@pytest.mark.parametrize(("dropped", "cached"), [(2, 7984), (40, 7520)], ids=["thought", "note"])
+def test_a_second_turn_that_drops_the_prompts_end_reuses_8000_tokens_of_history(dropped, cached, hybrid):
     llm = on_cpu(hybrid.folder, max_num_seqs=2)
     history = random_tokens(8000)
-    generate(llm, [[*history, 260, 261]], greedy(20))
+    generate(llm, [history + [260] * dropped], greedy(20))
     turn = history + random_tokens(40, 1)
     (output,) = llm.generate({"prompt_token_ids": turn}, greedy(1, logprobs=-1))
-    assert output.num_cached_tokens == 7984
+    assert output.num_cached_tokens == cached
     found = output.outputs[0].logprobs[0]
     table = torch.tensor([found[token].logprob for token in range(len(found))])
     torch.testing.assert_close(table, hybrid.logprobs(turn)[-1], atol=1e-3, rtol=0)

@@ -1,6 +1,7 @@
 """How each kind of cache group finds, takes and gives up a sequence's pages.
 
 A list of digests starts at the sequence's first page. A prefix is such a list, or its length in pages.
+A position or a border counts tokens.
 """
 
 from array import array
@@ -9,10 +10,15 @@ from eightfold.engine.kv_cache.pool import PagePool
 from eightfold.engine.sequence import NULL_STATE, PageTable, StateTable
 from eightfold.layers.cache_kind import CacheKind
 
-# In pages of tokens:
-_SNAPSHOT_INTERVAL = 16
-_LEAST_PROMPT_GAIN = 4
-_DEMOTION_LAG = 2  # a next turn resumes at a page border, and may word the last tokens differently
+# A chat's next turn may not repeat the end of this turn's prompt. So it must be able to resume earlier:
+NEAR_END_PAGES = 1  # if the template words the last few tokens differently
+FALLBACK_PAGES = 32  # if the client drops a note that it had appended
+_DEMOTION_LAG_PAGES = 2  # the same allowance for the end of the output, which is not known in advance
+
+_OUTPUT_INTERVAL_PAGES = 16  # between snapshots in the output
+# A snapshot in the prompt costs a step, so it must lie this far beyond the snapshot before it.
+_MIN_GAIN_PAGES = 16
+_MIN_NEAR_END_GAIN_PAGES = 4  # less, since most next turns resume there
 
 
 class PagedGroup:
@@ -69,12 +75,13 @@ class PagedGroup:
             table.sent = min(table.sent, index)
 
     def demote(self, digests: list[bytes], trimmed: range, resume_points: list[int]) -> None:
-        """Has trimmed pages evicted early, but for those that the token after one of these prefixes sees.
+        """Moves pages that left the window to the front of the pool's eviction order.
 
-        The pool holds only a window for each sequence, so one long prompt would evict many chats' windows.
+        Otherwise one long prompt would evict the windows of many other chats. `resume_points` are prefixes
+        that a later request is likely to have, and the window that ends at each of them is not moved.
         """
         needed = [range(self._first_visible_page(point * self._page_size), point) for point in resume_points]
-        for index in range(max(trimmed.start - _DEMOTION_LAG, 0), trimmed.stop - _DEMOTION_LAG):
+        for index in range(max(trimmed.start - _DEMOTION_LAG_PAGES, 0), trimmed.stop - _DEMOTION_LAG_PAGES):
             if not any(index in pages for pages in needed):
                 self.pool.demote(digests[index])
 
@@ -93,7 +100,7 @@ class StateGroup:
     So a prefix can be reused only where a snapshot was kept. That needs no copy: the page stays in the prefix
     cache, and the next step reads it but writes to a new page. A snapshot is kept, if a page is free,
 
-    - shortly before the prompt's end, since a chat's next turn may word the prompt's last tokens differently;
+    - near the prompt's end, and at a fallback further back in a long prompt, for a chat's next turn;
     - where the other groups had a longer prefix than this one, as that prefix is shared;
     - at intervals in the output, where only the latest one stays.
     """
@@ -106,27 +113,38 @@ class StateGroup:
         return next((prefix for prefix in range(limit, 0, -1) if digests[prefix - 1] in self.pool), 0)
 
     def has_room(self, prefix: list[bytes]) -> bool:
-        return self.pool.free > sum(self.pool.ref_counts[page] == 0 for page in self.pool.find(prefix[-1:]))
+        """Whether a page to write is free, besides the prefix's snapshot, which may itself count as free."""
+        free_snapshots = sum(self.pool.ref_counts[page] == 0 for page in self.pool.find(prefix[-1:]))
+        return self.pool.free > free_snapshots
 
-    def new_table(self, prefix: list[bytes], shared_prefix: int, prompt_length: int) -> StateTable:
-        """`shared_prefix` is the longest prefix that the other groups have."""
+    def new_table(self, prefix: list[bytes]) -> StateTable:
         table = StateTable()
         if prefix:
             (table.source,) = self.pool.find(prefix[-1:])
             self.pool.share(table.source)
         table.target = self.pool.allocate()
-
-        # A snapshot ends a chunk, and so costs the sequence one more step. It must save enough for that.
-        latest = len(prefix)
-        prompt_border = prompt_length // self._page_size - 1
-        for border, least_gain in ((shared_prefix, _SNAPSHOT_INTERVAL), (prompt_border, _LEAST_PROMPT_GAIN)):
-            if border - latest >= least_gain:
-                table.borders.append(border * self._page_size)
-                latest = border
         return table
 
+    def snapshot_borders(self, cached_pages: int, shared_pages: int, prompt_pages: int) -> list[int]:
+        """The positions at which the prefill stops for a snapshot, in order.
+
+        The sequence starts after `cached_pages`. The other groups have its first `shared_pages`.
+        """
+        candidates = [
+            (shared_pages, _MIN_GAIN_PAGES),
+            (prompt_pages - FALLBACK_PAGES, _MIN_GAIN_PAGES),
+            (prompt_pages - NEAR_END_PAGES, _MIN_NEAR_END_GAIN_PAGES),
+        ]
+        borders = []
+        previous_pages = cached_pages
+        for pages, min_gain_pages in sorted(candidates):
+            if pages - previous_pages >= min_gain_pages:
+                borders.append(pages * self._page_size)
+                previous_pages = pages
+        return borders
+
     def wants_snapshot(self, table: StateTable, position: int, prompt_length: int) -> bool:
-        at_interval = position % (_SNAPSHOT_INTERVAL * self._page_size) == 0
+        at_interval = position % (_OUTPUT_INTERVAL_PAGES * self._page_size) == 0
         return position in table.borders or (at_interval and position > prompt_length)
 
     def keep_snapshot(self, table: StateTable, digest: bytes, position: int) -> None:

@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from collections.abc import Collection, Mapping
 
-from eightfold.engine.kv_cache.groups import PagedGroup, StateGroup
+from eightfold.engine.kv_cache.groups import FALLBACK_PAGES, NEAR_END_PAGES, PagedGroup, StateGroup
 from eightfold.engine.kv_cache.pool import PagePool
 from eightfold.engine.sequence import Sequence
 from eightfold.layers.cache_kind import STATE, CacheKind
@@ -71,9 +71,10 @@ class CacheManager:
                 group.pool.share(page)
         sequence.tables = [group.new_table(prefix, pages) for group, pages in cached.items()]
         if self._states:
-            sequence.state = self._states.new_table(digests, shared_prefix, sequence.prompt_length)
-            if not self._prefix_caching:
-                sequence.state.borders.clear()
+            sequence.state = self._states.new_table(digests)
+            if self._prefix_caching:
+                prompt_pages = sequence.prompt_length // self._page_size
+                sequence.state.borders = self._states.snapshot_borders(prefix, shared_prefix, prompt_pages)
         if self._demotes:
             self._resume_points[sequence] = self._likely_prefixes(sequence, prefix)
         sequence.computed = prefix * self._page_size
@@ -88,7 +89,10 @@ class CacheManager:
         return sequence.length
 
     def trim(self, sequences: list[Sequence]) -> None:
-        """Gives up what only launched steps need. The pages' next owners run after those steps."""
+        """Frees the pages that these sequences' next steps will not read: old windows and snapshots.
+
+        A step that is still running may read them. That is safe, as any step that reuses them runs after it.
+        """
         if not self._trims:
             return
         for sequence in sequences:
@@ -148,10 +152,14 @@ class CacheManager:
         prompt_pages = sequence.prompt_length // self._page_size
         digests = self._digests(sequence, prompt_pages)
         shared_prefix = _longest_prefix(self._whole_groups, digests, prompt_pages)
-        return [cached_prefix, shared_prefix, prompt_pages - 1, prompt_pages]
+        near_end = [prompt_pages - FALLBACK_PAGES, prompt_pages - NEAR_END_PAGES, prompt_pages]
+        return [cached_prefix, shared_prefix, *near_end]
 
     def _keep_snapshot(self, sequence: Sequence) -> None:
-        """Of the state that launched steps leave, if it is wanted."""
+        """Caches the sequence's state as it is before its next step, if a snapshot is due at this position.
+
+        While drafts are unconfirmed, the host does not know the position, so there is no snapshot.
+        """
         assert self._states and sequence.state
         position = sequence.computed
         is_known = sequence.unconfirmed == 0
