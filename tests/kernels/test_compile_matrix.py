@@ -185,7 +185,8 @@ def problems(dtype):
     for op in (GATED_LINEAR, NORM_LINEAR, NORM_GATED_LINEAR):
         yield op, replace(block, tokens=BUCKETS[0], constant_weight=True)
     yield GATED_LINEAR_QUANTIZE, replace(block, tokens=BUCKETS[7], n=24576)
-    yield GROUPED_GATED_LINEAR_QUANTIZE, replace(grouped, tokens=BUCKETS[7])
+    gelu = {"n": 1408, "block": (1, 4096), "activation": "gelu_tanh"}
+    yield GROUPED_GATED_LINEAR_QUANTIZE, replace(grouped, tokens=BUCKETS[7], **gelu)
     yield GROUPED_GATED_LINEAR, replace(grouped, tokens=BUCKETS[1])
     lora = LoraProblem(dtype=dtype, tokens=FEW, k=4096, widths=(12288, 12288), rank=16, slots=4, normed=True)
     yield from ((op, lora) for op in (NORM_LORA_SHRINK, LORA_EXPAND_GATED))

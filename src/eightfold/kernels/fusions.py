@@ -5,7 +5,6 @@ Layers name no fused op. `bind_chain` puts these in wherever a kernel serves; se
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from eightfold.dispatch import Device, Op, Plan, Problem
@@ -42,6 +41,8 @@ from eightfold.kernels.rowwise.op import (
     SILU_MUL,
     SILU_MUL_QUANTIZE,
     QuantizeProblem,
+    SiluProblem,
+    named_unless_silu,
 )
 
 Arguments = tuple[Any, ...]
@@ -97,6 +98,21 @@ def _plain(op: Op, *ops: Op, problem_of: int = 0, not_after: Op | None = None) -
         if any(part.problem.private_features() for part in others):
             return []
         return [_fuse(op, parts[problem_of].problem, parts)]
+
+    return Fusion(ops, fuse, not_after)
+
+
+def _gated(op: Op, *ops: Op, not_after: Op | None = None) -> Fusion:
+    """A fusion of a GEMM with the `silu_mul` after it. The GEMM's problem takes on the activation."""
+
+    def fuse(*parts: Stage) -> list[Stage]:
+        *norm, gemm, silu = parts[: ops.index(SILU_MUL) + 1]
+        assert isinstance(gemm.problem, LinearProblem) and isinstance(silu.problem, SiluProblem)
+        if any(part.problem.private_features() for part in norm):
+            return []
+        problem = replace(gemm.problem, activation=silu.problem.activation)
+        last = named_unless_silu(problem.activation)
+        return [_fuse(op, problem, parts, rearrange=lambda arguments: (*arguments, *last))]
 
     return Fusion(ops, fuse, not_after)
 
@@ -167,22 +183,20 @@ def _norm_with_lora(norm: Stage, shrink: Stage, gemm: Stage, expand: Stage) -> l
     ]
 
 
-# After MoE experts, `combine_norm` takes the norm. That needs no more launches, and never stores the sum.
-_norm_and_gemm = partial(_plain, problem_of=1, not_after=COMBINE)
-
+# The longest come first. After MoE experts, no GEMM takes the norm: `combine_norm` needs no more launches,
+# and never stores the sum.
 FUSIONS = (
-    # The longest come first.
     Fusion((ADD_NORM, LORA_SHRINK, LINEAR, LORA_EXPAND), _norm_with_lora, not_after=COMBINE),
     Fusion((ADD_NORM, LORA_SHRINK, LINEAR, LORA_EXPAND_GATED), _norm_with_lora, not_after=COMBINE),
-    _norm_and_gemm(NORM_GATED_LINEAR, ADD_NORM, LINEAR, SILU_MUL),
-    _plain(GATED_LINEAR_QUANTIZE, LINEAR, SILU_MUL, QUANTIZE),
-    _plain(GROUPED_GATED_LINEAR_QUANTIZE, GROUPED_LINEAR, SILU_MUL, QUANTIZE),
+    _gated(NORM_GATED_LINEAR, ADD_NORM, LINEAR, SILU_MUL, not_after=COMBINE),
+    _gated(GATED_LINEAR_QUANTIZE, LINEAR, SILU_MUL, QUANTIZE),
+    _gated(GROUPED_GATED_LINEAR_QUANTIZE, GROUPED_LINEAR, SILU_MUL, QUANTIZE),
     _plain(COMBINE_NORM_QUANTIZE, COMBINE, ADD_NORM, QUANTIZE),
     Fusion((ROPE_CACHE, ATTENTION, QUANTIZE), _rope_attention),
     Fusion((ADD_NORM, QUANTIZE, ROUTE), _norm_route),
-    _norm_and_gemm(NORM_LINEAR, ADD_NORM, LINEAR),
-    _plain(GATED_LINEAR, LINEAR, SILU_MUL),
-    _plain(GROUPED_GATED_LINEAR, GROUPED_LINEAR, SILU_MUL),
+    _plain(NORM_LINEAR, ADD_NORM, LINEAR, problem_of=1, not_after=COMBINE),
+    _gated(GATED_LINEAR, LINEAR, SILU_MUL),
+    _gated(GROUPED_GATED_LINEAR, GROUPED_LINEAR, SILU_MUL),
     _plain(LORA_EXPAND_GATED, LORA_EXPAND, SILU_MUL),
     _plain(COMBINE_NORM, COMBINE, ADD_NORM),
     _plain(ADD_NORM_QUANTIZE, ADD_NORM, QUANTIZE),

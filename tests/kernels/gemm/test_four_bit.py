@@ -107,6 +107,7 @@ def test_fusions(op, format, card):
 
 
 BF16, F16 = torch.bfloat16, torch.float16
+CLAMPED = {"activation": "clamped_swiglu"}
 
 
 @pytest.mark.slow
@@ -120,7 +121,8 @@ BF16, F16 = torch.bfloat16, torch.float16
         (NORM_LINEAR, dense(4, 300, 1152, NVFP4, BF16, bias=True), "h100", 1),
         (NORM_GATED_LINEAR, dense(3, 140, 512, symmetric(256), BF16, bias=True), "h100", 1),
         (GROUPED_LINEAR, grouped(19, 40, 96, MXFP4, F16, first=False, bias=True), "t4", 40),
-        (GROUPED_GATED_LINEAR, grouped(4, 40, 192, MXFP4, BF16, bias=True), "h100", 132),
+        (GROUPED_GATED_LINEAR, grouped(4, 40, 192, MXFP4, BF16, bias=True, **CLAMPED), "h100", 132),
+        (GATED_LINEAR, dense(2, 72, 256, symmetric(64), BF16, activation="gelu_tanh"), "h100", 132),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )

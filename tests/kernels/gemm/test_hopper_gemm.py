@@ -21,6 +21,7 @@ from tests.support.kernels import inputs, kernel_named
 
 SHAPE = {"n": 2120, "k": 1040, "dtype": torch.bfloat16, "block": (128, 128), "activations": "fp8"}
 GATED_SHAPE = {"n": 2304, "k": 1024}
+SHORT_GROUP = {"n": 1408, "k": 1024, "block": (1, 1024)}  # a gated width of five groups and a half
 
 
 def require_hopper(problem, card, kernel="cuda_sm90"):
@@ -122,6 +123,10 @@ def test_experts(consumers, x_per_token, k, card):
         (Tiling(2, 128, 2, cluster=2), LinearProblem(**SHAPE | GATED_SHAPE | {"block": (1, 1024)})),
         (Tiling(1, 128, 2), grouped(True, **GATED_SHAPE)),
         (Tiling(2, 128, 2), grouped(False, **GATED_SHAPE)),
+        (Tiling(2, 128, 2), grouped(True, **SHORT_GROUP, activation="gelu_tanh")),
+        (Tiling(2, 128, 2, cluster=2), LinearProblem(**SHAPE | SHORT_GROUP, activation="gelu_tanh")),
+        (Tiling(1, 128, 2), LinearProblem(**SHAPE | GATED_SHAPE | {"n": 96, "block": (16, 128)})),
+        (Tiling(1, 128, 2), LinearProblem(**SHAPE | GATED_SHAPE, activation="clamped_swiglu")),
     ],
 )
 def test_gating_equals_the_separate_steps(tiling, problem, card):
@@ -139,7 +144,8 @@ def test_gating_equals_the_separate_steps(tiling, problem, card):
         x.codes.view(torch.uint8)[0] = 0
         x.scale[1, 2] = torch.nan
         arguments = x, weight, scale, None, *(rest[:3] if experts else ())
-        result, expected = gated.launch(*arguments), silu_mul_quantize(plain.launch(*arguments))
+        result = gated.launch(*arguments)
+        expected = silu_mul_quantize(plain.launch(*arguments), problem.activation)
         assert mismatch(result, expected, 2 * torch.finfo(problem.dtype).eps) is None
         assert (result.scale[0] == SMALLEST_SCALE).all() and result.scale.isnan().any()
 

@@ -1,8 +1,11 @@
-"""Fused GEMMs: with the residual add and RMSNorm before them, or the SiLU-multiply after them, or both.
+"""Fused GEMMs: with the residual add and RMSNorm before them, or `silu_mul` after them, or both.
 
-A gated op takes the arguments of its GEMM. The first half of its weight's rows is the gate.
+A gated op takes the arguments of its GEMM, and then its activation unless that is SiLU. The first half of its
+weight's rows is the gate.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +14,7 @@ import torch
 from torch import Tensor
 
 from eightfold.dispatch import Device, Draw, Kernel, Op, Run, build_from, tilings_from
-from eightfold.kernels.common.fp8 import GROUP, Quantized
+from eightfold.kernels.common.fp8 import GROUP, Quantized, quantize
 from eightfold.kernels.gemm.four_bit import objections as four_bit
 from eightfold.kernels.gemm.objections import sm90_objections
 from eightfold.kernels.gemm.op import (
@@ -35,26 +38,37 @@ from eightfold.kernels.moe.op import (
 from eightfold.kernels.rowwise.op import (
     ADD_NORM,
     SILU_MUL,
+    Activation,
     NormProblem,
+    named_unless_silu,
     silu_mul,
-    silu_mul_quantize,
 )
+
+_MakeInputs = Callable[[Any, int, bool, Draw], tuple[Any, ...]]
+
+
+def _split(arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], Activation]:
+    """A gated op's arguments, as those of its GEMM and the activation."""
+    has_activation = isinstance(arguments[-1], str)
+    return (arguments[:-1], arguments[-1]) if has_activation else (arguments, "silu")
 
 
 def gated_linear(*arguments: Any) -> Tensor:
-    return silu_mul(linear(*arguments))
+    gemm, activation = _split(arguments)
+    return silu_mul(linear(*gemm), activation)
 
 
 def gated_linear_quantize(*arguments: Any) -> Quantized:
-    return silu_mul_quantize(linear(*arguments))
+    return quantize(gated_linear(*arguments))
 
 
 def grouped_gated_linear(*arguments: Any) -> Tensor:
-    return silu_mul(grouped_linear(*arguments))
+    gemm, activation = _split(arguments)
+    return silu_mul(grouped_linear(*gemm), activation)
 
 
 def grouped_gated_linear_quantize(*arguments: Any) -> Quantized:
-    return silu_mul_quantize(grouped_linear(*arguments))
+    return quantize(grouped_gated_linear(*arguments))
 
 
 def norm_linear(x: Tensor, residual: Tensor, norm: Tensor, eps: float, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -68,8 +82,9 @@ def norm_linear(x: Tensor, residual: Tensor, norm: Tensor, eps: float, *rest: An
 
 
 def norm_gated_linear(*arguments: Any) -> tuple[Tensor, Tensor]:
-    gate_up, new_residual = norm_linear(*arguments)
-    return silu_mul(gate_up), new_residual
+    gemm, activation = _split(arguments)
+    gate_up, new_residual = norm_linear(*gemm)
+    return silu_mul(gate_up, activation), new_residual
 
 
 def _normed_inputs(problem: LinearProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
@@ -81,8 +96,10 @@ def _normed_inputs(problem: LinearProblem, tokens: int, _: bool, draw: Draw) -> 
 
 def _quantizing_objections(problem: LinearProblem, device: Device) -> list[str]:
     objections = sm90_objections(problem, device)
-    if problem.n % (2 * GROUP):
-        objections.append(f"needs a width of whole groups of {GROUP}")
+    width = problem.n // 2
+    has_row_blocks = problem.block is not None and 1 < problem.block[0] < problem.n
+    if width % 16 or (problem.block and has_row_blocks and width % math.gcd(problem.block[0], GROUP)):
+        objections.append("needs a width that is a multiple of 16, and ends where a block of scales does")
     if problem.bias:
         objections.append("adds no bias")
     if not objections and not isinstance(problem, GroupedProblem) and not gating_pays(problem, device):
@@ -94,15 +111,30 @@ def _gated_tolerance(problem: LinearProblem, takes_fp8: bool) -> float:
     return LINEAR.tolerance(problem, takes_fp8) + SILU_MUL.tolerance(problem, takes_fp8)
 
 
+def _with_activation(make_inputs: _MakeInputs) -> _MakeInputs:
+    def gated_inputs(problem: LinearProblem, tokens: int, takes_fp8: bool, draw: Draw) -> tuple[Any, ...]:
+        return *make_inputs(problem, tokens, takes_fp8, draw), *named_unless_silu(problem.activation)
+
+    return gated_inputs
+
+
+def _build_gated(build: Callable[..., Run], problem: LinearProblem, device: Device, **options: Any) -> Run:
+    """The activation is compiled into the kernel, which takes only its GEMM's arguments."""
+    run = build(problem, device, **options)
+    return run if problem.activation == "silu" else lambda *arguments: run(*arguments[:-1])
+
+
 def _gated(reference: Run, gemm: Op, *kernels: Kernel, quantizes: bool = False) -> Op:
-    """The op that fuses `gemm` with the SiLU-multiply after it. It is named after `reference`."""
+    """The op that fuses `gemm` with the `silu_mul` after it. It is named after `reference`."""
     is_grouped = gemm is GROUPED_LINEAR
     return replace(
         gemm,
         name=reference.__name__,
         reference=reference,
+        make_inputs=_with_activation(gemm.make_inputs),
+        typical_inputs=_with_activation(gemm.typical_inputs) if gemm.typical_inputs else None,
         tolerance=_gated_tolerance,
-        kernels=kernels,
+        kernels=tuple(replace(kernel, build=partial(_build_gated, kernel.build)) for kernel in kernels),
         reference_given_result=partial(reference_ignoring_unlisted_rows, reference) if is_grouped else None,
         sums_may_cancel=quantizes,
         alias=None,
@@ -153,11 +185,9 @@ NORM_LINEAR = Op(
     residual=ADD_NORM.residual,
 )
 
-NORM_GATED_LINEAR = Op(
-    name="norm_gated_linear",
-    reference=norm_gated_linear,
-    make_inputs=_normed_inputs,
-    tolerance=GATED_LINEAR.tolerance,
-    kernels=(_four_bit_kernel(norm=True, gated=True), streaming_kernel(DENSE_STREAM, norm=True, gated=True)),
-    residual=ADD_NORM.residual,
+NORM_GATED_LINEAR = _gated(
+    norm_gated_linear,
+    NORM_LINEAR,
+    _four_bit_kernel(norm=True, gated=True),
+    streaming_kernel(DENSE_STREAM, norm=True, gated=True),
 )

@@ -30,6 +30,7 @@ from eightfold.kernels.gemm.objections import (
     weight_only_objections,
 )
 from eightfold.kernels.gemm.weight import Weight, WeightFormat
+from eightfold.kernels.rowwise.op import Activation, named_unless_silu
 
 _EDGES = (4, 16, 32, 64, 128, 256, 512)
 BUCKETS = tuple(Bucket(low + 1, high) for low, high in zip((0, *_EDGES), (*_EDGES, None), strict=True))
@@ -76,6 +77,7 @@ class LinearProblem(Problem):
     activations: Literal["float", "fp8", "either"] = "either"
     # True for a model's weight. No kernel writes it, so it may be read while the previous kernel still runs.
     constant_weight: bool = field(default=False, metadata={TUNED_AS: lambda _: False})
+    activation: Activation = "silu"  # the function that a gated fusion applies to its gate
 
     @property
     def format(self) -> WeightFormat:
@@ -102,14 +104,15 @@ class LinearProblem(Problem):
         return self.rows <= 16
 
     def describe(self) -> str:
-        return f"{self.n}x{self.k} {self.format.describe(self.n, self.k)}" + (", bias" if self.bias else "")
+        shape = f"{self.n}x{self.k} {self.format.describe(self.n, self.k)}"
+        return ", ".join([shape, *(["bias"] if self.bias else []), *named_unless_silu(self.activation)])
 
     def private_features(self) -> list[str]:
         return self.features_besides_format() + (["4-bit weights"] if self.table else [])
 
     def features_besides_format(self) -> list[str]:
         """The private features that do not depend on the weight's format."""
-        return []
+        return [*named_unless_silu(self.activation)]
 
 
 def linear(

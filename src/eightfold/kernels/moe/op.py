@@ -55,7 +55,7 @@ class GroupedProblem(LinearProblem):
         return f"{self.experts} of {super().describe()}"
 
     def features_besides_format(self) -> list[str]:
-        return ["experts with biases"] if self.bias else []
+        return super().features_besides_format() + (["experts with biases"] if self.bias else [])
 
 
 @dataclass(frozen=True, kw_only=True)

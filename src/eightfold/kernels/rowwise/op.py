@@ -22,6 +22,11 @@ SWIGLU_LIMIT = 7.0
 SWIGLU_ALPHA = 1.702
 
 
+def named_unless_silu(activation: Activation) -> tuple[Activation, ...]:
+    """An op's last argument, and its private feature. A registered kernel knows only SiLU, and takes none."""
+    return () if activation == "silu" else (activation,)
+
+
 @dataclass(frozen=True, kw_only=True)
 class QuantizeProblem(Problem):
     width: int
@@ -74,11 +79,10 @@ class SiluProblem(Problem):
         return ", ".join([f"width {self.width}", *self.private_features()])
 
     def private_features(self) -> list[str]:
-        return [] if self.activation == "silu" else [self.activation]
+        return [*named_unless_silu(self.activation)]
 
     def arguments(self, gate_up: Tensor) -> tuple[Any, ...]:
-        """A registered kernel takes no `activation`, so SiLU is not passed."""
-        return (gate_up,) if self.activation == "silu" else (gate_up, self.activation)
+        return gate_up, *named_unless_silu(self.activation)
 
 
 class TokenIds(NamedTuple):

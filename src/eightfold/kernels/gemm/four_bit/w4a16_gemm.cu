@@ -11,12 +11,13 @@
 //  - Scales multiply the weights, two at a time. The global scale waits for the sum, which keeps its precision.
 //
 // With NORM, x is (x + residual) * norm. The RMS is a factor on a whole row of the result, so it waits too.
-// With GATED, a warp has 16 rows of each half of the weight, and the result is silu(gate) * up.
+// With GATED, a warp has 16 rows of each half of the weight, and the result is ACTIVATION(gate) * up.
 // With experts, `order` lists the M output rows by expert, and output row m takes row m / spread of x.
 //
 // Other macros: TOKENS (8n); WARPS; STAGES (of a ring); GROUP (16 or 32n; divides K); ZERO_POINTS; CONSTANT_WEIGHT.
 // K is a multiple of 32.
 
+#include "activation.cuh"
 #include "token_tiles.cuh"
 #include "w4a16_decode.cuh"
 
@@ -247,8 +248,8 @@ w4a16_gemm(const Pairs* x, const uint4* codes, const u8* scales, const u8* zero_
     }
     float result = values[0];
     if (GATED) {
-      const float gate = rounded(values[0]);
-      result = __fdividef(gate, 1 + __expf(-gate)) * rounded(values[HALVES - 1]);
+      const auto [gate, logit, up] = gating(rounded(values[0]), rounded(values[HALVES - 1]));
+      result = __fdividef(gate, 1 + __expf(-logit)) * up;
     }
     out[i64(token) * outputs + output] = narrow(result);
   }

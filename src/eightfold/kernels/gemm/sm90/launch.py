@@ -45,7 +45,8 @@ class Sm90Gemm:
         tiles = tiling or ranked(problem, device, experts, gated)[0]
         self._tiles = tiles
         self._block = min(problem.block[0], problem.n), min(problem.block[1], problem.k)
-        self._last_column = tiles.last_column(problem)
+        # A gated tile makes one group of codes, so the last is not moved left.
+        self._last_column = problem.n if gated else tiles.last_column(problem)
         self._kernel = CudaKernel(
             Path(__file__).with_name("sm90_gemm.cu"),
             device,
@@ -55,6 +56,8 @@ class Sm90Gemm:
             SEGMENT=tiles.segment(problem),
             EXPERTS=experts,
             GATED=int(gated),
+            ACTIVATION=problem.activation.upper(),
+            SHORT_GROUP=int(gated and problem.n % (2 * GROUP) != 0),
             STORE_WIDTH=tiles.store_width,
             BIAS=int(problem.bias),
             BFLOAT16=int(problem.dtype == torch.bfloat16),
@@ -83,7 +86,7 @@ class Sm90Gemm:
         weight = with_aligned_rows(weight.flatten(0, -2))
         if self._gated:
             out = codes.new_empty((m, n // 2))
-            out_scale = x.scale.new_empty((m, n // 2 // GROUP))
+            out_scale = x.scale.new_empty((m, cdiv(n // 2, GROUP)))
         else:
             out = codes.new_empty((m, n), dtype=self._problem.dtype)
             out_scale = None

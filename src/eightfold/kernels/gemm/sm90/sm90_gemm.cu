@@ -6,7 +6,8 @@
 // and runs ahead into the next tile. One to three consumer warpgroups take 64 of the tile's rows each.
 //
 // With experts, `order` lists the output rows by expert, and output row m takes row m / spread of x.
-// With GATED, w's first half is the gate and the rest the up part, and the result is silu(gate) * up in FP8.
+// With GATED, w's first half is the gate and the rest the up part, and the result is ACTIVATION(gate) * up in FP8.
+// With SHORT_GROUP too, a row's last group has fewer than 128 codes.
 //
 // Other macros: CONSUMERS; PANELS (of WIDTH columns), which a consumer multiplies in turn; STAGES; CLUSTER (blocks
 // that share w); SEGMENT (columns that always share a scale; 0 for a scale on each); EXPERTS (the most; or 0);

@@ -4,6 +4,7 @@
 // 2 * (lane % 4). So value i is in its row i / 2 % 2, and in the group of columns i / 4.
 
 #pragma once
+#include "activation.cuh"
 #include "sm90_gemm_layout.cuh"
 
 using Totals = float[TILE_N / 2];
@@ -122,7 +123,7 @@ INLINE void send_rows(const Totals& totals, const Arguments& p, const Tile& tile
   commit_stores();
 }
 
-// ---- Gated: silu(gate) * up, quantized, and rounded wherever separate kernels would round it
+// ---- Gated: activation(gate) * up, quantized, and rounded wherever separate kernels would round it
 
 INLINE float2 rounded(float low, float high) {
   const u32 pair = round_pair(low, high);
@@ -130,12 +131,13 @@ INLINE float2 rounded(float low, float high) {
   return {widen(pair), widen(pair >> 16)};
 }
 
-INLINE float silu(float value) {
+INLINE float gated(float gate, float up) {
   constexpr float LOG2_E = 1.4426950408889634f;
+  const Gating terms = gating(gate, up);
   float power, sigmoid;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(value * -LOG2_E));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(terms.logit * -LOG2_E));
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1 + power));
-  return value * sigmoid;
+  return terms.gate * sigmoid * terms.up;
 }
 
 INLINE float larger_or_nan(float a, float b) {
@@ -153,13 +155,17 @@ INLINE u16 encode_pair(float low, float high) {
 INLINE void store_gated(const Totals& totals, const Arguments& p, const Tile& tile, const Rows& rows, int lane) {
   constexpr int PAIRS = TILE_N / 16;  // pairs of values that a thread has in one row
   constexpr float FP8_MAX = 448, SMALLEST_SCALE = 0x1p-126f;
+  const int groups = u32(p.n + TILE_N - 1) / TILE_N;
+  const int columns = SHORT_GROUP ? (p.n - tile.column) / 2 : TILE_N / 2;  // of the result, from this tile's first on
   float2 values[2][PAIRS];
   float largest[2] = {};
 #pragma unroll
   for (int i = 0; i < 2 * PAIRS; ++i) {
     const float2 gate = rounded(totals[2 * i], totals[2 * i + 1]);
     const float2 up = rounded(totals[TILE_N / 4 + 2 * i], totals[TILE_N / 4 + 2 * i + 1]);
-    const float2 value = values[i % 2][i / 2] = rounded(silu(gate.x) * up.x, silu(gate.y) * up.y);
+    const bool exists = i / 2 * 8 < columns;
+    const float2 value = exists ? rounded(gated(gate.x, up.x), gated(gate.y, up.y)) : float2{};
+    values[i % 2][i / 2] = value;
     largest[i % 2] = larger_or_nan(largest[i % 2], larger_or_nan(fabsf(value.x), fabsf(value.y)));
   }
 #pragma unroll
@@ -168,7 +174,7 @@ INLINE void store_gated(const Totals& totals, const Arguments& p, const Tile& ti
     for (int other = 1; other < 4; other *= 2)
       largest[half] = larger_or_nan(largest[half], __shfl_xor_sync(~0u, largest[half], other));
     const float scale = larger_or_nan(largest[half] / FP8_MAX, SMALLEST_SCALE), inverse = 1 / scale;
-    if (lane % 4 == 0 && rows.has(tile, row)) p.out_scales[i64(out) * (p.n / TILE_N) + tile.column / TILE_N] = scale;
+    if (lane % 4 == 0 && rows.has(tile, row)) p.out_scales[i64(out) * groups + tile.column / TILE_N] = scale;
 #pragma unroll
     for (int i = 0; i < PAIRS; ++i)
       shared_at<u16>(rows.staged(row))[4 * i + lane % 4] =
@@ -179,7 +185,8 @@ INLINE void store_gated(const Totals& totals, const Arguments& p, const Tile& ti
   for (int row = lane / 8; row < 16 + lane / 8; row += 4) {
     const i64 out = __shfl_sync(~0u, rows.out, row);
     const uint4 codes = shared_at<uint4>(rows.staged(row))[lane % 8];
-    if (rows.has(tile, row)) reinterpret_cast<uint4*>(p.out + out * (p.n / 2) + tile.column / 2)[lane % 8] = codes;
+    if (rows.has(tile, row) && lane % 8 * 16 < columns)
+      reinterpret_cast<uint4*>(p.out + out * (p.n / 2) + tile.column / 2)[lane % 8] = codes;
   }
   __syncwarp();
 }

@@ -16,7 +16,7 @@
 //  - A cluster splits K, and adds its parts through distributed shared memory in a fixed order.
 //
 // With NORM, x is (x + residual) * norm. The RMS is a factor on a whole row of the result, so it can wait until
-// the end. With GATED, a tile interleaves rows of the weight's two halves, and the result is silu(gate) * up.
+// the end. With GATED, a tile interleaves rows of the weight's two halves, and the result is ACTIVATION(gate) * up.
 // With experts, `order` lists the output rows by expert, and blocks persist. `spread` is the number of output rows
 // for each row of x: top_k if x has a row for each token, else 1. Output row m takes row m / spread of x.
 // With EARLY_ROUTES, `order` and `starts` were final before this launch began, so its ring fills early too.

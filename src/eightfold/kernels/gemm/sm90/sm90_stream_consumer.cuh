@@ -1,5 +1,6 @@
 // The warpgroup that empties the streaming GEMM's ring, and stores its results.
 
+#include "activation.cuh"
 #include "sm90_stream_layout.cuh"
 
 // ---- Multiplying
@@ -150,8 +151,8 @@ INLINE void store_tile(const Arguments& p, u32 base, const Tile& tile, int pair,
     float* out = values[0];
 #pragma unroll
     for (int i = 0; GATED && i < 4; ++i) {
-      const float gate = rounded(out[i]);
-      out[i] = __fdividef(gate, 1 + __expf(-gate)) * rounded(values[HALVES - 1][i]);
+      const auto [gate, logit, up] = gating(rounded(out[i]), rounded(values[HALVES - 1][i]));
+      out[i] = __fdividef(gate, 1 + __expf(-logit)) * up;
     }
     *reinterpret_cast<uint2*>(p.out + i64(out_row) * width + column) = {round_pair(out[0], out[1]),
                                                                         round_pair(out[2], out[3])};
