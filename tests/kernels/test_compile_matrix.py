@@ -63,14 +63,8 @@ from eightfold.kernels.mla.op import (
     MLAProblem,
     SparseProblem,
 )
-from eightfold.kernels.moe.op import (
-    COMBINE,
-    COMBINE_NORM,
-    COMBINE_NORM_QUANTIZE,
-    GROUPED_LINEAR,
-    CombineProblem,
-    GroupedProblem,
-)
+from eightfold.kernels.moe.combine.op import COMBINE, COMBINE_NORM, COMBINE_NORM_QUANTIZE, CombineProblem
+from eightfold.kernels.moe.op import GROUPED_LINEAR, GroupedProblem
 from eightfold.kernels.moe.router.fused import NORM_ROUTE, NormRouteProblem
 from eightfold.kernels.moe.router.op import ROUTE, RouteProblem, Routing
 from eightfold.kernels.ngram.op import FIND_NGRAM, NgramProblem

@@ -31,7 +31,8 @@ from eightfold.kernels.gemm.op import LINEAR
 from eightfold.kernels.indexer.op import INDEX_CACHE, INDEX_TOP_K
 from eightfold.kernels.lora.op import LORA_EXPAND, LORA_EXPAND_GATED, LORA_SHRINK, NORM_LORA_SHRINK
 from eightfold.kernels.mla.op import MLA_ATTENTION, MLA_CACHE, MLA_OUTPUT, MLA_QUERY, SPARSE_MLA_ATTENTION
-from eightfold.kernels.moe.op import COMBINE, COMBINE_NORM, COMBINE_NORM_QUANTIZE, GROUPED_LINEAR
+from eightfold.kernels.moe.combine.op import COMBINE, COMBINE_NORM, COMBINE_NORM_QUANTIZE
+from eightfold.kernels.moe.op import GROUPED_LINEAR
 from eightfold.kernels.moe.router.fused import NORM_ROUTE
 from eightfold.kernels.moe.router.op import ROUTE
 from eightfold.kernels.ngram.op import FIND_NGRAM

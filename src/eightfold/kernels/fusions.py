@@ -31,7 +31,8 @@ from eightfold.kernels.lora.op import (
     NORM_LORA_SHRINK,
     LoraProblem,
 )
-from eightfold.kernels.moe.op import COMBINE, COMBINE_NORM, COMBINE_NORM_QUANTIZE, GROUPED_LINEAR
+from eightfold.kernels.moe.combine.op import COMBINE, COMBINE_NORM, COMBINE_NORM_QUANTIZE
+from eightfold.kernels.moe.op import GROUPED_LINEAR
 from eightfold.kernels.moe.router.fused import NORM_ROUTE, NormRouteProblem
 from eightfold.kernels.moe.router.op import ROUTE
 from eightfold.kernels.rowwise.op import (

@@ -16,7 +16,8 @@ from eightfold.kernels.common.fp8 import Quantized
 from eightfold.kernels.fusions import waits_for_routes
 from eightfold.kernels.gates.op import ROW_GATE, GateProblem
 from eightfold.kernels.gemm.four_bit.gather import GATHER_COLUMNS, GatherProblem
-from eightfold.kernels.moe.op import COMBINE, GROUPED_LINEAR, CombineProblem, GroupedProblem
+from eightfold.kernels.moe.combine.op import COMBINE, CombineProblem
+from eightfold.kernels.moe.op import GROUPED_LINEAR, GroupedProblem
 from eightfold.kernels.moe.router.op import ROUTE, RouteProblem, Routes, Routing
 from eightfold.kernels.rowwise.op import SILU_MUL, Activation, SiluProblem
 from eightfold.layers.mlp import GatedMLP, MLPConfig, MLPNames

@@ -16,7 +16,7 @@ from eightfold.kernels.common.fp8 import ScaleBlock, grid_shape
 from eightfold.kernels.fusions import bind_chain, waits_for_routes
 from eightfold.kernels.gemm.op import BUCKETS
 from eightfold.kernels.gemm.weight import Weight, WeightFormat
-from eightfold.kernels.moe.op import COMBINE, CombineProblem
+from eightfold.kernels.moe.combine.op import COMBINE, CombineProblem
 from eightfold.kernels.moe.router.op import Routes, Routing, sort_pairs
 from eightfold.kernels.rowwise.op import SILU_MUL, Activation, SiluProblem
 from eightfold.layers.linear import Linear

@@ -6,7 +6,8 @@ import torch
 from eightfold.dispatch import Draw
 from eightfold.dispatch.trial.compare import same_bits
 from eightfold.kernels.gemm.op import BUCKETS, bucket_index
-from eightfold.kernels.moe.op import COMBINE, GROUPED_LINEAR, CombineProblem, GroupedProblem
+from eightfold.kernels.moe.combine.op import COMBINE, CombineProblem
+from eightfold.kernels.moe.op import GROUPED_LINEAR, GroupedProblem
 from eightfold.kernels.moe.router.op import sort_pairs
 from tests.support.kernels import assert_agrees, inputs, kernel_named
 

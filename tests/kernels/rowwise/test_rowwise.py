@@ -10,7 +10,7 @@ from eightfold.kernels.attention.qk_norm.op import QK_MEAN_SQUARES, QK_NORM, QKN
 from eightfold.kernels.attention.rope.op import ROPE_CACHE, RopeProblem
 from eightfold.kernels.common.fp8 import dequantize, quantize
 from eightfold.kernels.mla.op import MLA_CACHE, MLA_OUTPUT, MLA_QUERY, MLAProblem
-from eightfold.kernels.moe.op import COMBINE_NORM, COMBINE_NORM_QUANTIZE, CombineProblem
+from eightfold.kernels.moe.combine.op import COMBINE_NORM, COMBINE_NORM_QUANTIZE, CombineProblem
 from eightfold.kernels.rowwise.op import (
     ADD_NORM,
     ADD_NORM_QUANTIZE,

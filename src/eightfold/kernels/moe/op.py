@@ -1,4 +1,4 @@
-"""MoE experts: one grouped GEMM for all (token, expert) pairs, and the sum over each token's experts."""
+"""MoE experts: one grouped GEMM for all (token, expert) pairs."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eightfold.dispatch import Device, Draw, Kernel, Op, Problem, Residual, Run, build_from, tilings_from
+from eightfold.dispatch import Device, Draw, Kernel, Op, Run, build_from, tilings_from
 from eightfold.dispatch.op import TUNED_AS
 from eightfold.dispatch.trial.compare import tensors_in
-from eightfold.kernels.common.contracts import rounding_tolerance, triton_objections
 from eightfold.kernels.common.fp8 import Quantized, ScaleBlock, dequantize, quantize
 from eightfold.kernels.gemm.four_bit import objections as four_bit
 from eightfold.kernels.gemm.four_bit.alias import Coding, coded_weight, four_bit_alias
@@ -24,7 +23,6 @@ from eightfold.kernels.gemm.objections import (
 from eightfold.kernels.gemm.op import LinearProblem, gemm_tolerance, linear, streaming_kernel
 from eightfold.kernels.gemm.weight import Weight
 from eightfold.kernels.moe.router.op import sort_pairs
-from eightfold.kernels.rowwise.op import ADD_NORM, ADD_NORM_QUANTIZE, NormProblem
 
 GROUPED_CUDA = "eightfold.kernels.moe.cuda"
 _DENSE_TRITON = "eightfold.kernels.gemm.triton"
@@ -56,16 +54,6 @@ class GroupedProblem(LinearProblem):
 
     def features_besides_format(self) -> list[str]:
         return super().features_besides_format() + (["experts with biases"] if self.bias else [])
-
-
-@dataclass(frozen=True, kw_only=True)
-class CombineProblem(Problem):
-    width: int
-    top_k: int
-    shared: bool  # there is a shared expert's output to add
-
-    def describe(self) -> str:
-        return f"{self.top_k} of width {self.width}" + (", shared" if self.shared else "")
 
 
 def grouped_linear(
@@ -120,19 +108,6 @@ def grouped_linear_4bit(
     return grouped_linear(x, experts, None, None, order, starts, row_weights, out_dtype)
 
 
-def combine(pairs: Tensor, shared: Tensor | None) -> Tensor:
-    """Sums contiguous [M, top_k, width] over its middle axis, and adds the shared expert's [M, width]."""
-    total = pairs.float().sum(1)
-    if shared is not None:
-        total = total + shared
-    return total.to(pairs.dtype)
-
-
-def _chained(combine: Run, add_norm: Run, pairs: Tensor, shared: Tensor | None, *rest: Any) -> Any:
-    """`combine`, then `add_norm` on its result with the `rest` of its arguments."""
-    return add_norm(combine(pairs, shared), *rest)
-
-
 def _grouped_inputs(problem: GroupedProblem, tokens: int, takes_fp8: bool, draw: Draw) -> tuple[Any, ...]:
     n = problem.n
     k = problem.k
@@ -169,22 +144,6 @@ def _evenly_routed_inputs(
     choices = draw.uniform(0, 1, tokens, problem.experts).topk(problem.top_k).indices.flatten()
     order, starts = sort_pairs(choices, problem.experts)
     return x, *weight.arguments, order, starts, row_weights, dtype, *map(for_all_experts, bias)
-
-
-def _combine_inputs(problem: CombineProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
-    pairs = draw.activations(tokens * problem.top_k, problem.width, problem.dtype)
-    shared = draw.activations(tokens, problem.width, problem.dtype) if problem.shared else None
-    return pairs.view(tokens, problem.top_k, -1), shared
-
-
-def _norm_problem(problem: CombineProblem) -> NormProblem:
-    return NormProblem(dtype=problem.dtype, width=problem.width)
-
-
-def _combine_norm_inputs(problem: CombineProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
-    _x, residual, weight, eps = ADD_NORM.make_inputs(_norm_problem(problem), tokens, False, draw)
-    pairs, shared = _combine_inputs(problem, tokens, False, draw)
-    return pairs, shared, residual, weight, eps
 
 
 def reference_ignoring_unlisted_rows(reference: Run, result: Any, *arguments: Any) -> Any:
@@ -254,41 +213,4 @@ GROUPED_LINEAR = Op(
     reference_given_result=partial(reference_ignoring_unlisted_rows, grouped_linear),
     typical_inputs=_evenly_routed_inputs,
     alias=four_bit_alias(grouped_linear_4bit, _CUDA_W4A16, _TRITON_W4A16),
-)
-
-COMBINE = Op(
-    name="combine",
-    reference=combine,
-    make_inputs=_combine_inputs,
-    tolerance=rounding_tolerance(2),
-    kernels=(
-        Kernel("triton", triton_objections, build_from("eightfold.kernels.moe.triton", "build_combine")),
-    ),
-)
-
-COMBINE_NORM = Op(
-    name="combine_norm",
-    reference=partial(_chained, COMBINE.reference, ADD_NORM.reference),
-    make_inputs=_combine_norm_inputs,
-    tolerance=ADD_NORM.tolerance,
-    kernels=(
-        Kernel("triton", triton_objections, build_from("eightfold.kernels.moe.triton", "build_combine_norm")),
-    ),
-    residual=Residual(argument=2, result=1),
-)
-
-COMBINE_NORM_QUANTIZE = Op(
-    name="combine_norm_quantize",
-    reference=partial(_chained, COMBINE.reference, ADD_NORM_QUANTIZE.reference),
-    make_inputs=_combine_norm_inputs,
-    tolerance=ADD_NORM.tolerance,
-    kernels=(
-        Kernel(
-            "triton",
-            triton_objections,
-            build_from("eightfold.kernels.moe.triton", "build_combine_norm_quantizing"),
-        ),
-    ),
-    sums_may_cancel=True,
-    residual=COMBINE_NORM.residual,
 )
