@@ -27,7 +27,6 @@ from eightfold.kernels.delta_net.op import CAUSAL_CONV, DELTA_RULE, DeltaProblem
 from eightfold.kernels.gates.op import (
     GATED_NORM,
     GATED_NORM_QUANTIZE,
-    ROW_GATE,
     SIGMOID_MUL,
     SIGMOID_MUL_QUANTIZE,
     GatedNormProblem,
@@ -154,9 +153,7 @@ def problems(dtype):
     )
     gated_norm = GatedNormProblem(dtype=dtype, heads=48, head_size=128, projected_width=16384)
     yield from ((op, gated_norm) for op in (GATED_NORM, GATED_NORM_QUANTIZE))
-    yield from (
-        (op, GateProblem(dtype=dtype, width=2048)) for op in (SIGMOID_MUL, SIGMOID_MUL_QUANTIZE, ROW_GATE)
-    )
+    yield from ((op, GateProblem(dtype=dtype, width=2048)) for op in (SIGMOID_MUL, SIGMOID_MUL_QUANTIZE))
     routing = Routing(8, sigmoid=True, normalize=True, groups=8, kept_groups=4)
     route = RouteProblem(dtype=dtype, experts=256, width=7168, routing=routing, bias=True)
     yield ROUTE, replace(route, tokens=BUCKETS[-1])
@@ -188,7 +185,7 @@ def problems(dtype):
     for op in (LORA_SHRINK, LORA_EXPAND):
         yield op, lora
         yield op, replace(lora, tokens=MANY, rank=64)
-    combine = CombineProblem(dtype=dtype, width=7168, top_k=8, shared=True)
+    combine = CombineProblem(dtype=dtype, width=7168, top_k=8, shared=True, gated=True)
     yield from ((op, combine) for op in (COMBINE, COMBINE_NORM, COMBINE_NORM_QUANTIZE))
     yield PREPARE_STEP, StepProblem(dtype=dtype, groups=2)
     yield FIND_NGRAM, NgramProblem(dtype=dtype, shortest=2, longest=5)

@@ -14,7 +14,6 @@ from eightfold.kernels.delta_net.op import CAUSAL_CONV, DELTA_RULE
 from eightfold.kernels.gates.op import (
     GATED_NORM,
     GATED_NORM_QUANTIZE,
-    ROW_GATE,
     SIGMOID_MUL,
     SIGMOID_MUL_QUANTIZE,
 )
@@ -81,7 +80,6 @@ OPS = {
         GATED_NORM_QUANTIZE,
         SIGMOID_MUL,
         SIGMOID_MUL_QUANTIZE,
-        ROW_GATE,
         ROUTE,
         NORM_ROUTE,
         GROUPED_LINEAR,

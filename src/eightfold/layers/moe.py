@@ -14,9 +14,8 @@ from eightfold.dispatch import Bucket
 from eightfold.dispatch.chain import Call, Node, Stage
 from eightfold.kernels.common.fp8 import Quantized
 from eightfold.kernels.fusions import waits_for_routes
-from eightfold.kernels.gates.op import ROW_GATE, GateProblem
 from eightfold.kernels.gemm.four_bit.gather import GATHER_COLUMNS, GatherProblem
-from eightfold.kernels.moe.combine.op import COMBINE, CombineProblem
+from eightfold.kernels.moe.combine.op import COMBINE, CombineProblem, Gated
 from eightfold.kernels.moe.op import GROUPED_LINEAR, GroupedProblem
 from eightfold.kernels.moe.router.op import ROUTE, RouteProblem, Routes, Routing
 from eightfold.kernels.rowwise.op import SILU_MUL, Activation, SiluProblem
@@ -226,7 +225,11 @@ class MoE:
             self._read_shared_gate = source.dequantized(f"{name}.{names.shared_gate}", 1, hidden)
         self.lora_targets = self._shared.lora_targets if self._shared else []
         self._combine = CombineProblem(
-            dtype=source.dtype, width=hidden, top_k=config.routing.top_k, shared=bool(self._shared)
+            dtype=source.dtype,
+            width=hidden,
+            top_k=config.routing.top_k,
+            shared=bool(self._shared),
+            gated=bool(self._read_shared_gate),
         )
 
     def load(self) -> None:
@@ -240,10 +243,9 @@ class MoE:
 
     def nodes(self, bucket: Bucket) -> list[Node]:
         shared = self._shared.nodes(bucket, "shared") if self._shared else []
-        if self._read_shared_gate:
-            gate = GateProblem(dtype=self._combine.dtype, width=self._combine.width)
-            shared.append(Stage(ROW_GATE, gate, ("shared", "normed"), ("shared",), self._gate_arguments))
-        combined = ("pairs", "other ranks", "shared") if self._shared else ("pairs", "other ranks")
+        combined = ["pairs", "other ranks"]
+        if self._shared:
+            combined += ["shared", "normed"] if self._combine.gated else ["shared"]
         gate_up = self.gate_up.stages(bucket, "normed", "gate_up")
         return [
             *self.router.nodes(bucket, self._router_input),
@@ -256,7 +258,7 @@ class MoE:
                 bucket, "gated", "pairs", early_routes=waits_for_routes(gate_up[-1], self._device)
             ),
             *shared,
-            Stage(COMBINE, self._combine, combined, ("hidden",), self._combine_arguments),
+            Stage(COMBINE, self._combine, tuple(combined), ("hidden",), self._combine_arguments),
         ]
 
     def _keep_own_experts(self, routes: Routes) -> tuple[Routes, Tensor | None]:
@@ -268,13 +270,17 @@ class MoE:
         starts = routes.starts[own.start : own.stop + 1].clone()  # the copy is aligned, as kernels need
         return routes._replace(starts=starts), other_ranks.view(-1, 1)
 
-    def _gate_arguments(self, shared: Tensor, normed: Tensor) -> tuple[Any, ...]:
-        return shared, normed, self._shared_gate
-
     def _combine_arguments(
-        self, pairs: Tensor, other_ranks: Tensor | None, shared: Tensor | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        return _zero_rows(pairs, other_ranks).unflatten(0, (-1, self._combine.top_k)), shared
+        self,
+        pairs: Tensor,
+        other_ranks: Tensor | None,
+        shared: Tensor | None = None,
+        normed: Tensor | None = None,
+    ) -> tuple[Any, ...]:
+        by_token = _zero_rows(pairs, other_ranks).unflatten(0, (-1, self._combine.top_k))
+        if shared is None or normed is None:
+            return by_token, shared
+        return by_token, Gated(shared, normed, self._shared_gate)
 
     def _activation_arguments(self, gate_up: Tensor, other_ranks: Tensor | None) -> tuple[Any, ...]:
         return self._activation.arguments(_zero_rows(gate_up, other_ranks))

@@ -6,7 +6,6 @@ import torch
 from eightfold.kernels.gates.op import (
     GATED_NORM,
     GATED_NORM_QUANTIZE,
-    ROW_GATE,
     SIGMOID_MUL,
     SIGMOID_MUL_QUANTIZE,
     GatedNormProblem,
@@ -17,10 +16,9 @@ from tests.support.kernels import assert_agrees
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("op", [SIGMOID_MUL, ROW_GATE], ids=lambda op: op.name)
-def test_sigmoid_gates(op, device, half):
-    assert_agrees(op, GateProblem(dtype=half, width=2048), device, tokens=5)
-    assert_agrees(op, GateProblem(dtype=torch.float32, width=1030), device, tokens=3)
+def test_sigmoid_gates(device, half):
+    assert_agrees(SIGMOID_MUL, GateProblem(dtype=half, width=2048), device, tokens=5)
+    assert_agrees(SIGMOID_MUL, GateProblem(dtype=torch.float32, width=1030), device, tokens=3)
 
 
 def test_gated_norm(device, half):

@@ -6,7 +6,7 @@ import torch
 from eightfold.dispatch import Draw
 from eightfold.dispatch.trial.compare import same_bits
 from eightfold.kernels.gemm.op import BUCKETS, bucket_index
-from eightfold.kernels.moe.combine.op import COMBINE, CombineProblem
+from eightfold.kernels.moe.combine.op import COMBINE, COMBINE_NORM, COMBINE_NORM_QUANTIZE, CombineProblem
 from eightfold.kernels.moe.op import GROUPED_LINEAR, GroupedProblem
 from eightfold.kernels.moe.router.op import sort_pairs
 from tests.support.kernels import assert_agrees, inputs, kernel_named
@@ -121,6 +121,13 @@ def test_pairs_whose_results_pass_two_to_the_31(kernel, card, half):
 def test_combine(width, top_k, shared, device, half):
     problem = CombineProblem(dtype=half, width=width, top_k=top_k, shared=shared)
     assert_agrees(COMBINE, problem, device, tokens=70_000 if device.is_gpu and shared else 5)
+
+
+@pytest.mark.parametrize("op", [COMBINE, COMBINE_NORM, COMBINE_NORM_QUANTIZE], ids=lambda op: op.name)
+@pytest.mark.parametrize("width", [2048, 1030])
+def test_a_gate_on_the_shared_expert(op, width, device, half):
+    problem = CombineProblem(dtype=half, width=width, top_k=3, shared=True, gated=True)
+    assert_agrees(op, problem, device, tokens=5)
 
 
 def test_a_trial_has_an_idle_expert_and_is_small_for_any_model():

@@ -1,4 +1,4 @@
-"""The output gates of attention, of Gated DeltaNet and of a shared expert. All tensors are contiguous."""
+"""The output gates of attention and of Gated DeltaNet. All tensors are contiguous."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -38,12 +38,6 @@ def sigmoid_mul(x: Tensor, gates: Tensor) -> Tensor:
     return (x.float() * gates.float().sigmoid()).to(x.dtype)
 
 
-def row_gate(x: Tensor, hidden: Tensor, weight: Tensor) -> Tensor:
-    """Multiplies each row of `x` by sigmoid(hidden @ weight'). `hidden` is like `x`; `weight` is one row."""
-    gates = (hidden.float() * weight).sum(1, keepdim=True)
-    return (x.float() * gates.sigmoid()).to(x.dtype)
-
-
 def gated_norm(x: Tensor, projected: Tensor, weight: Tensor, eps: float) -> Tensor:
     """The RMSNorm of each head of `x`, times SiLU of the last columns of `projected`.
 
@@ -74,13 +68,6 @@ def _sigmoid_mul_inputs(problem: GateProblem, tokens: int, _: bool, draw: Draw) 
     return draw.activations(tokens, problem.width, problem.dtype), gates
 
 
-def _row_gate_inputs(problem: GateProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
-    width = problem.width
-    hidden = draw.normal(tokens, width).to(problem.dtype)
-    weight = (2 * width**-0.5 * draw.normal(1, width)).to(problem.dtype)
-    return draw.activations(tokens, width, problem.dtype), hidden, weight
-
-
 def _gated_norm_inputs(problem: GatedNormProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
     x = draw.activations(tokens, problem.heads * problem.head_size, problem.dtype)
     projected = (2 * draw.normal(tokens, problem.projected_width)).to(problem.dtype)
@@ -93,14 +80,6 @@ SIGMOID_MUL = Op(
     make_inputs=_sigmoid_mul_inputs,
     tolerance=rounding_tolerance(2),
     kernels=(Kernel("triton", triton_objections, build_from(_TRITON, "build_sigmoid_mul")),),
-)
-
-ROW_GATE = Op(
-    name="row_gate",
-    reference=row_gate,
-    make_inputs=_row_gate_inputs,
-    tolerance=rounding_tolerance(2),
-    kernels=(Kernel("triton", triton_objections, build_from(_TRITON, "build_row_gate")),),
 )
 
 GATED_NORM = Op(

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -58,39 +57,6 @@ def build_sigmoid_mul(problem: GateProblem, device: Device, quantized: bool = Fa
 
 
 build_sigmoid_mul_quantizing = partial(build_sigmoid_mul, quantized=True)
-
-
-@for_any_tensor_size
-@triton.jit
-def _row_gate(
-    X: tl.tensor,
-    Hidden: tl.tensor,
-    Weight: tl.tensor,
-    Out: tl.tensor,
-    WIDTH: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    pdl_wait(OVERLAP)
-    column = tl.arange(0, COLUMNS)
-    place = tl.program_id(0).to(tl.int64) * WIDTH + column
-    weight = tl.load(Weight + column, mask=column < WIDTH, other=0.0).to(tl.float32)
-    hidden = tl.load(Hidden + place, mask=column < WIDTH, other=0.0).to(tl.float32)
-    x = tl.load(X + place, mask=column < WIDTH, other=0.0).to(tl.float32)
-    tl.store(Out + place, x * tl.sigmoid(tl.sum(hidden * weight, axis=0)), mask=column < WIDTH)
-
-
-def build_row_gate(problem: GateProblem, device: Device) -> Run:
-    columns = next_power_of_two(problem.width)
-
-    def run(x: Tensor, hidden: Tensor, weight: Tensor) -> Tensor:
-        out = torch.empty_like(x)
-        _row_gate[(len(x),)](
-            x, hidden, weight, out, problem.width, columns, num_warps=8, **overlapping(device)
-        )
-        return out
-
-    return run
 
 
 @for_any_tensor_size

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -18,28 +18,51 @@ class CombineProblem(Problem):
     width: int
     top_k: int
     shared: bool  # there is a shared expert's output to add
+    gated: bool = False  # and it is a `Gated`
 
     def describe(self) -> str:
-        return f"{self.top_k} of width {self.width}" + (", shared" if self.shared else "")
+        shared = ", shared" if self.shared else ""
+        return f"{self.top_k} of width {self.width}{shared}" + (" and gated" if self.gated else "")
+
+    def private_features(self) -> list[str]:
+        return ["a gate on the shared expert"] if self.gated else []
 
 
-def combine(pairs: Tensor, shared: Tensor | None) -> Tensor:
+class Gated(NamedTuple):
+    """A shared expert's output, each row of which is yet to be multiplied by sigmoid(x @ weight')."""
+
+    output: Tensor
+    x: Tensor  # like `output`
+    weight: Tensor  # [1, width]
+
+
+def combine(pairs: Tensor, shared: Tensor | Gated | None) -> Tensor:
     """Sums contiguous [M, top_k, width] over its middle axis, and adds the shared expert's [M, width]."""
     total = pairs.float().sum(1)
-    if shared is not None:
+    if isinstance(shared, Gated):
+        gates = (shared.x.float() * shared.weight).sum(1, keepdim=True).sigmoid()
+        total = total + gates * shared.output
+    elif shared is not None:
         total = total + shared
     return total.to(pairs.dtype)
 
 
-def _chained(combine: Run, add_norm: Run, pairs: Tensor, shared: Tensor | None, *rest: Any) -> Any:
+def _chained(combine: Run, add_norm: Run, pairs: Tensor, shared: Tensor | Gated | None, *rest: Any) -> Any:
     """`combine`, then `add_norm` on its result with the `rest` of its arguments."""
     return add_norm(combine(pairs, shared), *rest)
 
 
 def _combine_inputs(problem: CombineProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
-    pairs = draw.activations(tokens * problem.top_k, problem.width, problem.dtype)
-    shared = draw.activations(tokens, problem.width, problem.dtype) if problem.shared else None
-    return pairs.view(tokens, problem.top_k, -1), shared
+    width = problem.width
+    pairs = draw.activations(tokens * problem.top_k, width, problem.dtype).view(tokens, problem.top_k, -1)
+    if not problem.shared:
+        return pairs, None
+    shared = draw.activations(tokens, width, problem.dtype)
+    if not problem.gated:
+        return pairs, shared
+    x = draw.normal(tokens, width).to(problem.dtype)
+    weight = (2 * width**-0.5 * draw.normal(1, width)).to(problem.dtype)
+    return pairs, Gated(shared, x, weight)
 
 
 def _norm_problem(problem: CombineProblem) -> NormProblem:
