@@ -22,6 +22,15 @@ from eightfold.kernels.attention.fused import ROPE_ATTENTION, RopeAttentionProbl
 from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE, AttentionProblem
 from eightfold.kernels.attention.qk_norm.op import QK_MEAN_SQUARES, QK_NORM, QKNormProblem
 from eightfold.kernels.attention.rope.op import ROPE_CACHE, RopeProblem
+from eightfold.kernels.branches.op import (
+    COMBINE_JOIN_NORM,
+    COMBINE_JOIN_NORM_QUANTIZE,
+    JOIN,
+    NORM_TWICE,
+    NORM_TWICE_QUANTIZE,
+    BranchProblem,
+    CombineJoinProblem,
+)
 from eightfold.kernels.catalog import OPS
 from eightfold.kernels.delta_net.op import CAUSAL_CONV, DELTA_RULE, DeltaProblem
 from eightfold.kernels.gates.op import (
@@ -157,7 +166,10 @@ def problems(dtype):
     routing = Routing(8, sigmoid=True, normalize=True, groups=8, kept_groups=4)
     route = RouteProblem(dtype=dtype, experts=256, width=7168, routing=routing, bias=True)
     yield ROUTE, replace(route, tokens=BUCKETS[-1])
-    yield ROUTE, RouteProblem(dtype=dtype, experts=32, width=2880, routing=Routing(4), logit_bias=True)
+    yield (
+        ROUTE,
+        RouteProblem(dtype=dtype, experts=32, width=2880, routing=Routing(4), logit_bias=True, scaled=True),
+    )
     yield NORM_ROUTE, NormRouteProblem(**vars(replace(route, tokens=BUCKETS[1])))
     yield NORM_ROUTE, NormRouteProblem(**vars(replace(route, tokens=BUCKETS[-1])), quantizes=True)
     grouped = GroupedProblem(**vars(block), experts=128, top_k=8, x_per_token=True, weighted=True)
@@ -187,6 +199,11 @@ def problems(dtype):
         yield op, replace(lora, tokens=MANY, rank=64)
     combine = CombineProblem(dtype=dtype, width=7168, top_k=8, shared=True, gated=True)
     yield from ((op, combine) for op in (COMBINE, COMBINE_NORM, COMBINE_NORM_QUANTIZE))
+    yield from (
+        (op, BranchProblem(dtype=dtype, width=2816)) for op in (NORM_TWICE, NORM_TWICE_QUANTIZE, JOIN)
+    )
+    joined = CombineJoinProblem(dtype=dtype, width=2816, top_k=8, scaled=True)
+    yield from ((op, joined) for op in (COMBINE_JOIN_NORM, COMBINE_JOIN_NORM_QUANTIZE))
     yield PREPARE_STEP, StepProblem(dtype=dtype, groups=2)
     yield FIND_NGRAM, NgramProblem(dtype=dtype, shortest=2, longest=5)
     yield EMBED, EmbedProblem(dtype=dtype, width=4096)

@@ -7,7 +7,13 @@ from typing import Any, NamedTuple, Self
 from eightfold.config.rules import BOOLEAN, choice, invalid, parse_json
 from eightfold.errors import EightfoldError, did_you_mean
 
-NORM_FUSIONS = ("add_norm_quantize", "combine_norm_quantize", "norm_route")
+NORM_FUSIONS = (
+    "add_norm_quantize",
+    "combine_norm_quantize",
+    "norm_route",
+    "norm_twice_quantize",
+    "combine_join_norm_quantize",
+)
 ACTIVATION_FUSIONS = ("silu_mul_quantize", "gated_linear_quantize", "grouped_gated_linear_quantize")
 ATTENTION_FUSIONS = ("attention_quantize", "rope_attention")
 # The fused ops that each key turns on or off.

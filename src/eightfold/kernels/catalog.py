@@ -10,6 +10,13 @@ from eightfold.kernels.attention.fused import ROPE_ATTENTION
 from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE
 from eightfold.kernels.attention.qk_norm.op import QK_MEAN_SQUARES, QK_NORM
 from eightfold.kernels.attention.rope.op import ROPE_CACHE
+from eightfold.kernels.branches.op import (
+    COMBINE_JOIN_NORM,
+    COMBINE_JOIN_NORM_QUANTIZE,
+    JOIN,
+    NORM_TWICE,
+    NORM_TWICE_QUANTIZE,
+)
 from eightfold.kernels.delta_net.op import CAUSAL_CONV, DELTA_RULE
 from eightfold.kernels.gates.op import (
     GATED_NORM,
@@ -86,6 +93,11 @@ OPS = {
         COMBINE,
         COMBINE_NORM,
         COMBINE_NORM_QUANTIZE,
+        NORM_TWICE,
+        NORM_TWICE_QUANTIZE,
+        JOIN,
+        COMBINE_JOIN_NORM,
+        COMBINE_JOIN_NORM_QUANTIZE,
         PREPARE_STEP,
         EMBED,
         SOFT_CAP,

@@ -13,6 +13,14 @@ from eightfold.dispatch.registry import candidates
 from eightfold.kernels.attention.fused import ROPE_ATTENTION, RopeAttentionProblem
 from eightfold.kernels.attention.op import ATTENTION, ATTENTION_QUANTIZE, AttentionProblem
 from eightfold.kernels.attention.rope.op import ROPE_CACHE, RopeProblem
+from eightfold.kernels.branches.op import (
+    COMBINE_JOIN_NORM,
+    COMBINE_JOIN_NORM_QUANTIZE,
+    JOIN,
+    NORM_TWICE,
+    NORM_TWICE_QUANTIZE,
+    CombineJoinProblem,
+)
 from eightfold.kernels.common.fp8 import GROUP
 from eightfold.kernels.gates.op import GATED_NORM, GATED_NORM_QUANTIZE, SIGMOID_MUL, SIGMOID_MUL_QUANTIZE
 from eightfold.kernels.gemm.fused import (
@@ -31,16 +39,17 @@ from eightfold.kernels.lora.op import (
     NORM_LORA_SHRINK,
     LoraProblem,
 )
-from eightfold.kernels.moe.combine.op import COMBINE, COMBINE_NORM, COMBINE_NORM_QUANTIZE
+from eightfold.kernels.moe.combine.op import COMBINE, COMBINE_NORM, COMBINE_NORM_QUANTIZE, CombineProblem
 from eightfold.kernels.moe.op import GROUPED_LINEAR
 from eightfold.kernels.moe.router.fused import NORM_ROUTE, NormRouteProblem
-from eightfold.kernels.moe.router.op import ROUTE
+from eightfold.kernels.moe.router.op import ROUTE, RouteProblem
 from eightfold.kernels.rowwise.op import (
     ADD_NORM,
     ADD_NORM_QUANTIZE,
     QUANTIZE,
     SILU_MUL,
     SILU_MUL_QUANTIZE,
+    NormProblem,
     QuantizeProblem,
     SiluProblem,
     named_unless_silu,
@@ -156,7 +165,8 @@ def _rope_attention(rope: Stage, attention: Stage, *quantize: Stage) -> list[Sta
 
 def _norm_route(*parts: Stage) -> list[Stage]:
     norm, *quantize, route = parts
-    if norm.problem.private_features():
+    assert isinstance(route.problem, RouteProblem)
+    if norm.problem.private_features() or route.problem.scaled:
         return []
     quantizes = bool(quantize)
     problem = NormRouteProblem(**vars(replace(route.problem, tokens=route.bucket)), quantizes=quantizes)
@@ -169,6 +179,20 @@ def _norm_route(*parts: Stage) -> list[Stage]:
         return x, old_residual, weight, eps, router, bias, routing, quantizes, *private
 
     return [_fuse(NORM_ROUTE, problem, parts, outputs=outputs, rearrange=rearrange)]
+
+
+def _combine_join_norm(combine: Stage, join: Stage, norm: Stage, *quantize: Stage) -> list[Stage]:
+    assert isinstance(combine.problem, CombineProblem) and isinstance(norm.problem, NormProblem)
+    if combine.problem.shared or not norm.problem.output_norm:
+        return []
+    problem = CombineJoinProblem(
+        dtype=norm.problem.dtype,
+        width=norm.problem.width,
+        top_k=combine.problem.top_k,
+        scaled=norm.problem.scaled,
+    )
+    op = COMBINE_JOIN_NORM_QUANTIZE if quantize else COMBINE_JOIN_NORM
+    return [_fuse(op, problem, (combine, join, norm, *quantize))]
 
 
 def _norm_with_lora(norm: Stage, shrink: Stage, gemm: Stage, expand: Stage) -> list[Stage]:
@@ -189,6 +213,8 @@ def _norm_with_lora(norm: Stage, shrink: Stage, gemm: Stage, expand: Stage) -> l
 FUSIONS = (
     Fusion((ADD_NORM, LORA_SHRINK, LINEAR, LORA_EXPAND), _norm_with_lora, not_after=COMBINE),
     Fusion((ADD_NORM, LORA_SHRINK, LINEAR, LORA_EXPAND_GATED), _norm_with_lora, not_after=COMBINE),
+    Fusion((COMBINE, JOIN, ADD_NORM, QUANTIZE), _combine_join_norm),
+    Fusion((COMBINE, JOIN, ADD_NORM), _combine_join_norm),
     _gated(NORM_GATED_LINEAR, ADD_NORM, LINEAR, SILU_MUL, not_after=COMBINE),
     _gated(GATED_LINEAR_QUANTIZE, LINEAR, SILU_MUL, QUANTIZE),
     _gated(GROUPED_GATED_LINEAR_QUANTIZE, GROUPED_LINEAR, SILU_MUL, QUANTIZE),
@@ -201,6 +227,7 @@ FUSIONS = (
     _plain(LORA_EXPAND_GATED, LORA_EXPAND, SILU_MUL),
     _plain(COMBINE_NORM, COMBINE, ADD_NORM),
     _plain(ADD_NORM_QUANTIZE, ADD_NORM, QUANTIZE),
+    _plain(NORM_TWICE_QUANTIZE, NORM_TWICE, QUANTIZE),
     _plain(SILU_MUL_QUANTIZE, SILU_MUL, QUANTIZE),
     _plain(GATED_NORM_QUANTIZE, GATED_NORM, QUANTIZE),
     _plain(SIGMOID_MUL_QUANTIZE, SIGMOID_MUL, QUANTIZE),

@@ -1,15 +1,16 @@
 """An FFN of two branches, a dense MLP and MoE, each with norms of its own."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from eightfold.checkpoint.source import WeightSource
-from eightfold.dispatch.chain import Node
+from eightfold.dispatch.chain import Call, Node, Stage
+from eightfold.kernels.branches.op import JOIN, NORM_TWICE, BranchProblem
 from eightfold.layers.mlp import GatedMLP, MLPConfig, MLPNames
 from eightfold.layers.moe import MoE, MoEConfig, MoENames
-from eightfold.layers.norm import Norm
 
 
 class BranchNames(NamedTuple):
@@ -45,28 +46,36 @@ class MLPBesideMoE:
         routed = config._replace(shared_width=0)
         self.moe = MoE(source, block, names.moe, mlp_names, hidden, routed, expert_parallel, "router input")
         self.lora_targets = self.mlp.lora_targets
+        self._problem = BranchProblem(dtype=source.dtype, width=hidden)
+        self._eps = eps
 
-        def norm(name: str) -> Norm:
-            return Norm(source, source.norm(f"{block}.{name}", hidden), hidden, eps)
-
-        self._mlp_output_norm = norm(names.mlp_output_norm)
-        self._moe_norm = norm(names.moe_norm)
-        self._moe_output_norm = norm(names.moe_output_norm)
-        read_scale = source.tensor(f"{block}.{names.router_scale}", hidden, role="norm", dtype=torch.float32)
-        self._router_norm = Norm(source, lambda: (read_scale() * hidden**-0.5).to(source.dtype), hidden, eps)
+        self._read_norms = [
+            source.norm(f"{block}.{name}", hidden)
+            for name in (names.moe_norm, names.moe_output_norm, names.mlp_output_norm)
+        ]
+        self._read_router_scale = source.tensor(
+            f"{block}.{names.router_scale}", hidden, role="norm", dtype=torch.float32
+        )
 
     def load(self) -> None:
-        norms = self._mlp_output_norm, self._moe_norm, self._moe_output_norm, self._router_norm
-        for layer in (self.mlp, self.moe, *norms):
-            layer.load()
+        self.mlp.load()
+        self.moe.load()
+        self._moe_norm, self._moe_output_norm, self._mlp_output_norm = (read() for read in self._read_norms)
+        router_norm = self._read_router_scale() * self._problem.width**-0.5
+        self._router_norm = router_norm.to(self._problem.dtype)
 
     def nodes(self, summed: Callable[[GatedMLP | MoE], list[Node]]) -> list[Node]:
         """`summed` gives a branch's nodes with the sum over ranks, which must come before its norm."""
         return [
             *summed(self.mlp),
-            self._mlp_output_norm.stage("hidden", "mlp result"),
-            self._router_norm.stage("residual", "router input"),
-            self._moe_norm.stage("residual", "normed"),
+            Call(lambda hidden: hidden, ("hidden",), ("mlp result",)),
+            Stage(NORM_TWICE, self._problem, ("residual",), ("normed", "router input"), self._norm_arguments),
             *summed(self.moe),
-            self._moe_output_norm.stage("hidden", "hidden", addend="mlp result"),
+            Stage(JOIN, self._problem, ("hidden", "mlp result"), ("hidden",), self._join_arguments),
         ]
+
+    def _norm_arguments(self, residual: Tensor) -> tuple[Any, ...]:
+        return residual, self._moe_norm, self._router_norm, self._eps
+
+    def _join_arguments(self, moe_result: Tensor, mlp_result: Tensor) -> tuple[Any, ...]:
+        return moe_result, self._moe_output_norm, mlp_result, self._mlp_output_norm, self._eps

@@ -59,6 +59,7 @@ class Router:
             routing=config.routing,
             bias=names.router_bias is not None,
             logit_bias=names.logit_bias is not None,
+            scaled=names.expert_scales is not None,
         )
         self._read_weight = source.dequantized(f"{name}.{names.router}", config.experts, hidden)
 
@@ -75,18 +76,9 @@ class Router:
         self._weight = self._read_weight()
         self._bias = self._read_bias() if self._read_bias else None
         self._logit_bias = self._read_logit_bias() if self._read_logit_bias else None
-        if self._read_scales:
-            self._scales = self._read_scales()
+        self._scales = self._read_scales() if self._read_scales else None
 
-    def nodes(self, bucket: Bucket, source: str) -> list[Node]:
-        route = self._stage(bucket, source)
-        return [route, Call(self._scaled, ("routes",), ("routes",))] if self._read_scales else [route]
-
-    def _scaled(self, routes: Routes) -> Routes:
-        scales = self._scales.index_select(0, routes.experts.flatten())
-        return routes._replace(weights=routes.weights * scales.view_as(routes.weights))
-
-    def _stage(self, bucket: Bucket, source: str) -> Stage:
+    def stage(self, bucket: Bucket, source: str) -> Stage:
         # All buckets with an upper limit share one problem, so the kernel is compiled once for them.
         # The largest steps get their own problem, for which it uses taller tiles and sorts with more warps.
         problem = self._problem if bucket.high else replace(self._problem, tokens=bucket)
@@ -96,7 +88,8 @@ class Router:
 
     def _arguments(self, x: Tensor) -> tuple[Any, ...]:
         problem = self._problem
-        return x, self._weight, self._bias, problem.routing, *problem.private_arguments(self._logit_bias)
+        private = problem.private_arguments(self._logit_bias, self._scales)
+        return x, self._weight, self._bias, problem.routing, *private
 
 
 class ExpertsLinear:
@@ -248,7 +241,7 @@ class MoE:
             combined += ["shared", "normed"] if self._combine.gated else ["shared"]
         gate_up = self.gate_up.stages(bucket, "normed", "gate_up")
         return [
-            *self.router.nodes(bucket, self._router_input),
+            self.router.stage(bucket, self._router_input),
             Call(self._keep_own_experts, ("routes",), ("routes", "other ranks")),
             *gate_up,
             Stage(

@@ -55,6 +55,13 @@ def test_a_bias_on_the_logits(router, bucket, device, half):
     assert_agrees(ROUTE, problem, device, tokens=17)
 
 
+@pytest.mark.parametrize("bucket", [BUCKETS[2], BUCKETS[-1]], ids=str)
+def test_a_scale_for_each_expert(bucket, device, half):
+    assert_agrees(
+        ROUTE, replace(problem_for("odd groups", half), tokens=bucket, scaled=True), device, tokens=17
+    )
+
+
 def test_a_bias_on_the_logits_changes_the_choice_and_the_weights():
     logits, logit_bias = torch.tensor([[1.0, 2, 3]]), torch.tensor([4.0, 0, 0])
     routes = ROUTE.reference(logits, torch.eye(3), None, Routing(2, normalize=True), logit_bias)

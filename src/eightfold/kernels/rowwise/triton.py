@@ -102,7 +102,7 @@ def store_sum_and_norm(
 
 
 @triton.jit
-def _normed(x: tl.tensor, weight: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
+def rms_normed(x: tl.tensor, weight: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
     """The RMSNorm of one row, [groups, 128], in float32."""
     x = x.to(tl.float32)
     return x * tl.rsqrt(tl.sum(tl.sum(x * x, axis=1), axis=0) / WIDTH + eps) * weight.to(tl.float32)
@@ -125,7 +125,7 @@ def _norm(
     inside = column < WIDTH
     weight = tl.load(Weight + column, mask=inside, other=0.0)
     pdl_wait(OVERLAP)
-    out = _normed(tl.load(X + row * WIDTH + column, mask=inside, other=0.0), weight, eps, WIDTH)
+    out = rms_normed(tl.load(X + row * WIDTH + column, mask=inside, other=0.0), weight, eps, WIDTH)
     if Addend is not None:
         out += tl.load(Addend + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
     tl.store(Out + row * WIDTH + column, out, mask=inside)
@@ -176,7 +176,7 @@ def _add_norm(
     x = tl.load(X + row * WIDTH + column, mask=inside, other=0.0)
     residual = tl.load(Residual + row * WIDTH + column, mask=inside, other=0.0)
     if OutputWeight is not None:
-        total = _normed(x, output_weight, eps, WIDTH) + residual.to(tl.float32)
+        total = rms_normed(x, output_weight, eps, WIDTH) + residual.to(tl.float32)
         if SumScale is not None:
             total *= tl.load(SumScale).to(tl.float32)
         # The sum is rounded once, so all of it goes on as x.

@@ -57,31 +57,44 @@ class RouteProblem(Problem):
     routing: Routing
     bias: bool = False
     logit_bias: bool = False
+    scaled: bool = False  # each expert has a factor on its routing weight
 
     def describe(self) -> str:
         routing = self.routing
         groups = f" in {routing.kept_groups} of {routing.groups} groups" if routing.groups > 1 else ""
         activation = "sigmoid" if routing.sigmoid else "softmax"
         logit_bias = ", biased logits" if self.logit_bias else ""
-        return f"{routing.top_k} of {self.experts} by {activation}{groups}{logit_bias}"
+        scaled = ", scaled" if self.scaled else ""
+        return f"{routing.top_k} of {self.experts} by {activation}{groups}{logit_bias}{scaled}"
 
     def private_features(self) -> list[str]:
-        return ["a bias on the router's logits"] if self.logit_bias else []
+        features = ["a bias on the router's logits"] if self.logit_bias else []
+        return features + (["a scale for each expert"] if self.scaled else [])
 
-    def private_arguments(self, logit_bias: Tensor | None) -> tuple[Tensor | None, ...]:
+    def private_arguments(
+        self, logit_bias: Tensor | None, scales: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         """The op's last arguments. A registered kernel does not take them, so defaults are not passed."""
+        if self.scaled:
+            return logit_bias, scales
         return (logit_bias,) if self.logit_bias else ()
 
 
 def route(
-    x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing, logit_bias: Tensor | None = None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    routing: Routing,
+    logit_bias: Tensor | None = None,
+    scales: Tensor | None = None,
 ) -> Routes:
     """`x` is contiguous [M, K], `weight` is [experts, K] and `bias` is float32 [experts]. Logits are float32.
 
     `logit_bias`, also float32 [experts], is part of the logits. So unlike `bias`, it changes the weights too.
+    `scales`, likewise, multiplies an expert's final weight.
     A token's experts are distinct, even if its row is NaN.
     """
-    return route_given_result(None, x, weight, bias, routing, logit_bias)
+    return route_given_result(None, x, weight, bias, routing, logit_bias, scales)
 
 
 def route_given_result(
@@ -91,6 +104,7 @@ def route_given_result(
     bias: Tensor | None,
     routing: Routing,
     logit_bias: Tensor | None = None,
+    scales: Tensor | None = None,
 ) -> Routes:
     """`route`, with near ties broken as in `chosen`, if that is a kernel's result.
 
@@ -111,6 +125,8 @@ def route_given_result(
     weights = activated.gather(1, experts)
     if routing.normalize:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)  # every chosen sigmoid may underflow
+    if scales is not None:
+        weights = weights * scales[experts]
     return Routes(experts.int(), weights * routing.factor, *sort_pairs(experts, len(weight)))
 
 
@@ -146,7 +162,10 @@ def make_inputs(problem: RouteProblem, tokens: int, _: bool, draw: Draw) -> tupl
         # A negative bias exposes a kernel that gives the masked experts a score of 0.
         draw.uniform(-1.2, -0.8, problem.experts) if problem.bias else None,
         problem.routing,
-        *([draw.normal(problem.experts)] if problem.logit_bias else []),
+        *problem.private_arguments(
+            draw.normal(problem.experts) if problem.logit_bias else None,
+            draw.uniform(0.5, 1.5, problem.experts) if problem.scaled else None,
+        ),
     )
 
 

@@ -111,6 +111,7 @@ def _choose(
     W: tl.tensor,
     Bias: tl.tensor,
     LogitBias: tl.tensor,
+    Scales: tl.tensor,
     Experts: tl.tensor,
     Weights: tl.tensor,
     Choices: tl.tensor,
@@ -184,6 +185,8 @@ def _choose(
         keys = tl.where(at_best, _TAKEN, keys)
     if NORMALIZE:
         activated /= tl.sum(tl.where(choice < TOP_K, activated, 0.0), axis=1)[:, None] + 1e-20
+    if Scales is not None:
+        activated *= tl.load(Scales + expert, mask=is_expert, other=0.0)[None, :]
     chosen = (m < M) & (choice < TOP_K)
     tl.store(Experts + m * TOP_K + choice, expert[None, :], mask=chosen)
     tl.store(Weights + m * TOP_K + choice, activated * FACTOR, mask=chosen)
@@ -268,7 +271,12 @@ def build(problem: RouteProblem, device: Device) -> Run:
     }
 
     def run(
-        x: Tensor, weight: Tensor, bias: Tensor | None, _: Routing, logit_bias: Tensor | None = None
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        _: Routing,
+        logit_bias: Tensor | None = None,
+        scales: Tensor | None = None,
     ) -> Routes:
         m = len(x)
         tiles = cdiv(m, top_k_height)
@@ -286,6 +294,7 @@ def build(problem: RouteProblem, device: Device) -> Run:
             weight,
             bias,
             logit_bias,
+            scales,
             routes.experts,
             routes.weights,
             choices,
