@@ -18,10 +18,11 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    parts: int = 1  # in prefill, programs that each compute the scores, and sum one part of the values
 
     def shrunk_to_fit(self, row_bytes: int, device: Device) -> "Tile":
         """Reduces stages, then keys, then rows, until q and the staged keys and values fit."""
-        rows, keys, warps, stages = self
+        rows, keys, warps, stages, _ = self
         # One of the stages goes to fetching page numbers.
         while (rows + keys * max(stages - 1, 2)) * row_bytes > device.shared_memory:
             if stages > 3:
@@ -46,6 +47,13 @@ def choose_tiles(problem: AttentionProblem, device: Device) -> tuple[Tile, Tile]
     decode_rows = min(padded(problem.heads // problem.kv_heads), 64)
     # With a window, heads this wide spill registers on the usual tiles.
     is_wide_window = bool(problem.window) and problem.head_size > 128
+    if (
+        device.capability == 90
+        and problem.head_size == 2 * _WIDEST_USUAL_HEAD
+        and problem.cache_dtype.itemsize == 2
+    ):
+        # wgmma needs 64 rows for each four warps, whose sums fit in registers only for half of the values.
+        return Tile(128, 32, 8, 2, parts=2), Tile(16, 32, 8, 2)
     if problem.dtype == torch.float32 or device.capability == 75:
         # These dots become plain multiply-adds, which spill registers on larger tiles.
         is_wide = problem.latent or is_wide_window or problem.head_size > _WIDEST_USUAL_HEAD

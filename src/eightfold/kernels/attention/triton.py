@@ -68,16 +68,18 @@ def _prefill(
     QUERIES_PER_KV: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    PARTS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Each program handles ROWS (token, head) pairs of one sequence, for one KV head.
+    """Each program handles ROWS (token, head) pairs of one sequence, for one KV head and part of its values.
 
     Sequence s starts at tile `query_start[s] * QUERIES_PER_KV // ROWS + s`. That leaves room for each
     sequence's partial last tile, and needs no table from the host.
     """
     pdl_wait(OVERLAP)
-    kv_head = tl.program_id(0) % KV_HEADS
-    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS  # the longest tiles start first
+    part = tl.program_id(0) % PARTS
+    kv_head = tl.program_id(0) // PARTS % KV_HEADS
+    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // (PARTS * KV_HEADS)  # the longest tiles start first
     sequence = -1
     for first in range(0, sequences, _SEARCH_WIDTH):
         candidate = first + tl.arange(0, _SEARCH_WIDTH)
@@ -114,9 +116,9 @@ def _prefill(
         middle = tl.where(stop - start > CHUNK, start, middle)
 
     Keys += kv_head * SIZE
-    Values += kv_head * V_SIZE
+    Values += kv_head * V_SIZE + part * (V_SIZE // PARTS)
     Pages += tl.load(PageStart + sequence)
-    state = initial_state(ROWS, V_DIMS)
+    state = initial_state(ROWS, V_DIMS // PARTS)
     if WINDOW is not None:
         # The first keys have left the window of the tile's last rows, so they need the mask too.
         edge = tl.minimum(start + tl.cdiv(tl.maximum(stop - WINDOW - start, 0), KEYS) * KEYS, middle)
@@ -187,7 +189,7 @@ def _prefill(
     out = normalize(out, total)
     if Scales is not None:
         out *= tl.load(Scales + KV_HEADS + kv_head)
-    store_heads(Out, OutScale, head, live, out.to(Q.dtype.element_ty), V_SIZE)
+    store_heads(Out, OutScale, head * PARTS + part, live, out.to(Q.dtype.element_ty), V_SIZE // PARTS)
 
 
 @for_any_tensor_size
@@ -398,13 +400,14 @@ def build(
         )
         if not problem.decode_only:
             tiles = len(q) * queries_per_kv // prefill.rows + sequences
-            _prefill[(tiles * kv_heads,)](
+            _prefill[(tiles * kv_heads * prefill.parts,)](
                 *shared,
                 **shape,
                 sequences=sequences,
                 QUERIES_PER_KV=queries_per_kv,
                 ROWS=prefill.rows,
                 KEYS=prefill.keys,
+                PARTS=prefill.parts,
                 num_warps=prefill.warps,
                 num_stages=prefill.stages,
                 **overlapping(device),
