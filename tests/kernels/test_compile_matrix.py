@@ -32,6 +32,7 @@ from eightfold.kernels.branches.op import (
     CombineJoinProblem,
 )
 from eightfold.kernels.catalog import OPS
+from eightfold.kernels.delta_net.fused import DELTA_STEP, DELTA_STEP_QUANTIZE
 from eightfold.kernels.delta_net.op import CAUSAL_CONV, DELTA_RULE, DeltaProblem
 from eightfold.kernels.gates.op import (
     GATED_NORM,
@@ -157,8 +158,10 @@ def problems(dtype):
     index = IndexProblem(dtype=dtype, heads=64, head_size=128, rotary_size=64, interleaved=False, top_k=2048)
     yield from ((op, index) for op in (INDEX_CACHE, INDEX_TOP_K))
     delta = {"key_heads": 16, "value_heads": 48, "key_size": 128, "value_size": 128, "conv_size": 4}
+    yield from ((op, DeltaProblem(dtype=dtype, **delta, rows="any")) for op in (CAUSAL_CONV, DELTA_RULE))
+    yield from ((op, DeltaProblem(dtype=dtype, **delta, rows="one")) for op in (DELTA_RULE, DELTA_STEP))
     yield from (
-        (op, DeltaProblem(dtype=dtype, **delta, decode_only=False)) for op in (CAUSAL_CONV, DELTA_RULE)
+        (op, DeltaProblem(dtype=dtype, **delta, rows="few")) for op in (DELTA_RULE, DELTA_STEP_QUANTIZE)
     )
     gated_norm = GatedNormProblem(dtype=dtype, heads=48, head_size=128, projected_width=16384)
     yield from ((op, gated_norm) for op in (GATED_NORM, GATED_NORM_QUANTIZE))

@@ -10,12 +10,13 @@ from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.engine.startup.model_spec import read_spec
 from eightfold.engine.startup.start import new_plan
 from eightfold.kernels.catalog import OPS
+from eightfold.layers.step import Phase
 from tests.support.engines import fp8_noise, logprob_errors, on_cpu, on_kernels, random_tokens, typical
 from tests.support.internals import graph_count
 from tests.support.tiny import write_tiny
 
 # Those that hold a GEMM, rope or the router. The others only end with a quantize, an activation or a norm.
-FUSIONS = {name for name in OPS if re.match(r"norm_|rope_attention|.*gated_linear", name)}
+FUSIONS = {name for name in OPS if re.match(r"norm_(?!twice)|rope_attention|.*gated_linear", name)}
 SIZES = {"hidden_size": 256, "intermediate_size": 8448, "head_dim": 128}
 MODELS = {
     "qwen3": SIZES,
@@ -95,6 +96,28 @@ def test_rope_attention_is_wired_for_windows_normed_values_and_partial_rope(fami
         binding.op.name == "rope_attention" and binding.problem.private_features() for binding in llm.plan
     )
     assert logprob_errors(llm, tiny, [random_tokens(45), random_tokens(3, 1)], 4).abs().max() < 1e-3
+
+
+def test_delta_step_is_wired_to_mean_its_parts(tmp_path):
+    tiny = write_tiny(tmp_path, "qwen3_5_text", "block")
+    llm = on_cpu(tmp_path, kernel={"delta_step": "reference"})
+    assert ("delta_step", "reference") in served(llm.plan)
+    assert logprob_errors(llm, tiny, [random_tokens(45), random_tokens(3, 1)], 4).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("model", "launches"), [("gemma-4-26b-a4b", 11), ("qwen3.5-27b", 7), ("qwen3.5-35b-a3b", 10)]
+)
+def test_the_ops_of_a_layers_decode_on_an_h100(model, launches, real_configs):
+    """A fusion that stops matching costs only speed, which no other test would notice."""
+
+    def ops(layers):
+        options = EngineOptions(model=real_configs / model, hf_overrides={"num_hidden_layers": layers})
+        decoder = read_spec(options, absent_device("h100")).with_dummy_weights()
+        decoder.bind(new_plan(options, decoder.device), 4, 4)
+        return sum(link.binding is not None for link in decoder.links(1, Phase.DECODE))
+
+    assert ops(3) - ops(2) == launches
 
 
 @pytest.fixture

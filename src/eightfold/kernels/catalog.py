@@ -17,6 +17,7 @@ from eightfold.kernels.branches.op import (
     NORM_TWICE,
     NORM_TWICE_QUANTIZE,
 )
+from eightfold.kernels.delta_net.fused import DELTA_STEP, DELTA_STEP_QUANTIZE
 from eightfold.kernels.delta_net.op import CAUSAL_CONV, DELTA_RULE
 from eightfold.kernels.gates.op import (
     GATED_NORM,
@@ -83,6 +84,8 @@ OPS = {
         SPARSE_MLA_ATTENTION,
         CAUSAL_CONV,
         DELTA_RULE,
+        DELTA_STEP,
+        DELTA_STEP_QUANTIZE,
         GATED_NORM,
         GATED_NORM_QUANTIZE,
         SIGMOID_MUL,

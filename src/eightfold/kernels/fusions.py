@@ -22,6 +22,8 @@ from eightfold.kernels.branches.op import (
     CombineJoinProblem,
 )
 from eightfold.kernels.common.fp8 import GROUP
+from eightfold.kernels.delta_net.fused import DELTA_STEP, DELTA_STEP_QUANTIZE
+from eightfold.kernels.delta_net.op import CAUSAL_CONV, DELTA_RULE, DeltaProblem
 from eightfold.kernels.gates.op import GATED_NORM, GATED_NORM_QUANTIZE, SIGMOID_MUL, SIGMOID_MUL_QUANTIZE
 from eightfold.kernels.gemm.fused import (
     GATED_LINEAR,
@@ -163,6 +165,19 @@ def _rope_attention(rope: Stage, attention: Stage, *quantize: Stage) -> list[Sta
     return [_fuse(ROPE_ATTENTION, problem, (rope, attention, *quantize), rearrange=rearrange)]
 
 
+def _delta_step(conv: Stage, rule: Stage, norm: Stage, *quantize: Stage) -> list[Stage]:
+    assert isinstance(rule.problem, DeltaProblem)
+    if rule.problem.rows == "any":
+        return []
+
+    def rearrange(arguments: Arguments) -> Arguments:
+        *conv_arguments, ba, decay, matrices, _batch, _key_size, _projected, norm_weight, eps = arguments
+        return *conv_arguments, ba, decay, matrices, norm_weight, eps
+
+    op = DELTA_STEP_QUANTIZE if quantize else DELTA_STEP
+    return [_fuse(op, rule.problem, (conv, rule, norm, *quantize), rearrange=rearrange)]
+
+
 def _norm_route(*parts: Stage) -> list[Stage]:
     norm, *quantize, route = parts
     assert isinstance(route.problem, RouteProblem)
@@ -214,6 +229,8 @@ FUSIONS = (
     Fusion((ADD_NORM, LORA_SHRINK, LINEAR, LORA_EXPAND), _norm_with_lora, not_after=COMBINE),
     Fusion((ADD_NORM, LORA_SHRINK, LINEAR, LORA_EXPAND_GATED), _norm_with_lora, not_after=COMBINE),
     Fusion((COMBINE, JOIN, ADD_NORM, QUANTIZE), _combine_join_norm),
+    Fusion((CAUSAL_CONV, DELTA_RULE, GATED_NORM, QUANTIZE), _delta_step),
+    Fusion((CAUSAL_CONV, DELTA_RULE, GATED_NORM), _delta_step),
     Fusion((COMBINE, JOIN, ADD_NORM), _combine_join_norm),
     _gated(NORM_GATED_LINEAR, ADD_NORM, LINEAR, SILU_MUL, not_after=COMBINE),
     _gated(GATED_LINEAR_QUANTIZE, LINEAR, SILU_MUL, QUANTIZE),

@@ -177,7 +177,8 @@ class Attention:
         q = Shard.of(q_width, input_width or hidden, rows=source.group.share(q_width))
         kv_rows = range(kv_heads.start * head_size, kv_heads.stop * head_size)
         kv = Shard.of(shape.kv_heads * head_size, q.k, rows=kv_rows)
-        modules = [(names.q, q), (names.k, kv), (names.v, kv)][: len(config.projections)]
+        by_letter = {"q": (names.q, q), "k": (names.k, kv), "v": (names.v, kv)}
+        modules = [by_letter[letter] for letter in config.projections]
         qkv: dict[str, Shard | list[Shard]] = {f"{name}.{module}": shard for module, shard in modules}
         self.side_projections: dict[str, Linear] = {}
         if config.output_gate:
@@ -225,7 +226,7 @@ class Attention:
     def nodes(self, kind: StepKind) -> list[Node]:
         """From "qkv" to "attended". `models/communication.py` puts the projections around them."""
         config = self._config
-        decode_only = kind.phase is not Phase.MIXED
+        decode_only = kind.phase is not Phase.MIXED  # in a verify step, each row counts as a sequence
         attention = AttentionProblem(
             **vars(self._shape),
             decode_only=decode_only,

@@ -11,13 +11,16 @@ from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Plan
 from eightfold.dispatch.chain import Call, Node, Stage
-from eightfold.kernels.delta_net.op import CAUSAL_CONV, DELTA_RULE, Decay, DeltaProblem
+from eightfold.kernels.delta_net.op import CAUSAL_CONV, DELTA_RULE, Decay, DeltaProblem, Rows
 from eightfold.kernels.delta_net.state import DeltaShape, RecurrentState, StateBatch
+from eightfold.kernels.fusions import bind_chain
 from eightfold.kernels.gates.op import GATED_NORM, GatedNormProblem
 from eightfold.layers.cache_kind import STATE
 from eightfold.layers.linear import Linear
 from eightfold.layers.lora import LoraTarget
 from eightfold.layers.step import CacheSpec, LayerCache, Phase, Step, StepKind
+
+_ROWS: dict[Phase, Rows] = {Phase.DECODE: "one", Phase.VERIFY: "few", Phase.MIXED: "any"}
 
 
 class DeltaNetConfig(NamedTuple):
@@ -47,6 +50,13 @@ class DeltaNetNames(NamedTuple):
     decay_bias: str
     norm: str
     o: str
+
+
+class _StateStep(NamedTuple):
+    """As much of a `Step` as the recurrence reads."""
+
+    states: StateBatch
+    caches: Sequence[LayerCache]
 
 
 class DeltaNet:
@@ -116,8 +126,12 @@ class DeltaNet:
 
     def nodes(self, kind: StepKind) -> list[Node]:
         """From "qkv", whose last columns are z, and "ba" to "attended"."""
+        keep_inputs = Call(self._keep_inputs, ("qkv", "ba"), ())
+        return [*([keep_inputs] if kind.phase is Phase.VERIFY else []), *self._stages(_ROWS[kind.phase])]
+
+    def _stages(self, rows: Rows) -> list[Node]:
         shape = self._shape
-        problem = DeltaProblem(**vars(shape), decode_only=kind.phase is Phase.DECODE)
+        problem = DeltaProblem(**vars(shape), rows=rows)
         norm = GatedNormProblem(
             dtype=shape.dtype,
             heads=shape.value_heads,
@@ -125,15 +139,14 @@ class DeltaNet:
             projected_width=shape.channels + shape.value_width,
         )
         return [
-            *([Call(self._keep_inputs, ("qkv", "ba"), ())] if kind.phase is Phase.VERIFY else []),
             Stage(CAUSAL_CONV, problem, ("qkv", "step"), ("convolved",), self._conv_arguments),
             Stage(DELTA_RULE, problem, ("convolved", "ba", "step"), ("recalled",), self._rule_arguments),
             Stage(GATED_NORM, norm, ("recalled", "qkv"), ("attended",), self._norm_arguments),
         ]
 
     def bind_rollback(self, plan: Plan) -> None:
-        problem = DeltaProblem(**vars(self._shape), decode_only=False)
-        self._rollback_ops = plan.bind(CAUSAL_CONV, problem), plan.bind(DELTA_RULE, problem)
+        """It has no use for the norm, but takes it along, so that the verify step's fusion serves it too."""
+        self._rollback = bind_chain(plan, self._stages("few"), ("qkv", "ba", "step"), "attended")
 
     def allocate_rollback(self, tokens: int, device: torch.device) -> None:
         """A verify step's inputs take far less memory than a state for each of its drafts would."""
@@ -143,11 +156,7 @@ class DeltaNet:
 
     def roll_back(self, tokens: int, states: StateBatch, caches: Sequence[LayerCache]) -> None:
         """Runs the recurrence on the last verify step's inputs, only for the states that it writes."""
-        conv, rule = self._rollback_ops
-        projected, ba = (kept[:tokens] for kept in self._kept_inputs)
-        state = self._state(caches)
-        convolved = conv.run(projected, self._conv, state.conv, states)
-        rule.run(convolved, ba, self._decay, state.matrices, states, self._shape.key_size)
+        self._rollback(*(kept[:tokens] for kept in self._kept_inputs), _StateStep(states, caches))
 
     def _keep_inputs(self, *inputs: Tensor) -> tuple[()]:
         for kept, rows in zip(self._kept_inputs, inputs, strict=True):
@@ -176,10 +185,10 @@ class DeltaNet:
         assert isinstance(state, RecurrentState)
         return state
 
-    def _conv_arguments(self, projected: Tensor, step: Step) -> tuple[Any, ...]:
+    def _conv_arguments(self, projected: Tensor, step: Step | _StateStep) -> tuple[Any, ...]:
         return projected, self._conv, self._state(step.caches).conv, step.states
 
-    def _rule_arguments(self, qkv: Tensor, ba: Tensor, step: Step) -> tuple[Any, ...]:
+    def _rule_arguments(self, qkv: Tensor, ba: Tensor, step: Step | _StateStep) -> tuple[Any, ...]:
         return qkv, ba, self._decay, self._state(step.caches).matrices, step.states, self._shape.key_size
 
     def _norm_arguments(self, recalled: Tensor, projected: Tensor) -> tuple[Any, ...]:

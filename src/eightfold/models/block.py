@@ -97,7 +97,8 @@ class Block:
     ) -> list[Node]:
         """`pending` is the `last_output_norm` of the block before.
 
-        Nodes `after_mixer` part no fusion, and for them "residual" is still the block's input.
+        `before_mixer` runs after the first norm. `after_mixer` runs where it breaks no fusion, and there
+        "residual" still holds the block's input.
         """
         nodes = [
             self.mixer_norm.stage(pending),

@@ -105,7 +105,8 @@ class GatherScatter:
 
 
 def _input_projections(mixer: Mixer) -> list[tuple[str, Linear]]:
-    return [("qkv", mixer.qkv_proj), *mixer.side_projections.items()]
+    """The small ones go first, so that the large one prefetches its weight while they run."""
+    return [*mixer.side_projections.items(), ("qkv", mixer.qkv_proj)]
 
 
 def _all_gather(name: str) -> Call:

@@ -1,8 +1,8 @@
 """Gated DeltaNet's two recurrent ops, for any mix of prefill and decode."""
 
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any, NamedTuple
+from itertools import accumulate, cycle, pairwise, takewhile
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,17 +12,20 @@ from eightfold.dispatch import Device, Draw, Kernel, Op, Problem, build_from
 from eightfold.kernels.common.contracts import rounding_tolerance, triton_objections
 from eightfold.kernels.delta_net.state import DeltaShape, StateBatch
 
+# The rows that each sequence owns: exactly one, padding too; a few, as when drafts are verified; or any.
+Rows = Literal["one", "few", "any"]
+
 L2_EPS = 1e-6  # under the root, where q and k are scaled to unit length
 _LARGEST_KEY = 256
-_TRITON = "eightfold.kernels.delta_net.triton"
+_STEP_NAMES = {"one": "decode", "few": "verify", "any": "mixed"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaProblem(DeltaShape):
-    decode_only: bool  # every sequence, padding too, owns exactly one row
+    rows: Rows
 
     def describe(self) -> str:
-        return super().describe() + (", decode" if self.decode_only else ", mixed")
+        return f"{super().describe()}, {_STEP_NAMES[self.rows]}"
 
 
 class Decay(NamedTuple):
@@ -57,6 +60,8 @@ def delta_rule(
 
     `qkv` is contiguous [M, channels]. `ba` is contiguous [M, 2 * value heads]: each head's b, then each
     head's a. `matrices` is a `RecurrentState.matrices`, and is updated.
+
+    In decode, a kernel may read `batch` and `matrices` before earlier kernels have finished.
     """
     matrices = matrices.unflatten(2, (key_size, -1))
     _, heads, _, value_size = matrices.shape
@@ -99,11 +104,15 @@ def _times(rows: Tensor, state: Tensor) -> Tensor:
 _TRIAL_PAGES = ((4, 4), (1, 3), (-1, 0), (1, 5), (2, 2))
 _TRIAL_PAGE_COUNT = 7
 _WRITTEN_PAGES = (1, 2, 4)
+_FEW_ROWS = (2, 1, 6, 4, 0, 3)  # of one sequence after another
 
 
 def trial_batch(problem: DeltaProblem, tokens: int, device: torch.device) -> StateBatch:
     counts = [1] * tokens
-    if not problem.decode_only:
+    if problem.rows == "few":
+        ends = [0, *takewhile(lambda end: end < tokens, accumulate(cycle(_FEW_ROWS))), tokens]
+        counts = [stop - start for start, stop in pairwise(ends)]
+    elif problem.rows == "any":
         # One is shorter than the convolution, one decodes, and the last two are padding.
         later = [tokens // 5, tokens // 4, min(tokens // 8, 2), min(tokens // 8, 1), tokens // 8, 0]
         counts = [tokens - sum(later), *later]
@@ -157,7 +166,7 @@ CAUSAL_CONV = Op(
     reference=causal_conv,
     make_inputs=_conv_inputs,
     tolerance=rounding_tolerance(2),
-    kernels=(Kernel("triton", triton_objections, build_from(_TRITON, "build_conv")),),
+    kernels=(Kernel("triton", triton_objections, build_from("eightfold.kernels.delta_net.conv")),),
     reference_capturable=False,
 )
 
@@ -166,6 +175,6 @@ DELTA_RULE = Op(
     reference=delta_rule,
     make_inputs=_rule_inputs,
     tolerance=_rule_tolerance,
-    kernels=(Kernel("triton", _rule_objections, build_from(_TRITON, "build_rule")),),
+    kernels=(Kernel("triton", _rule_objections, build_from("eightfold.kernels.delta_net.triton")),),
     reference_capturable=False,
 )

@@ -1,9 +1,9 @@
-"""Gated DeltaNet in Triton: the convolution, and three kernels for the delta rule.
+"""The delta rule in Triton, as three kernels.
 
-The recurrent kernel takes sequences with one token. The rest go in chunks: one kernel solves all chunks side
-by side, and another carries the state through them in order. Each column of a head's state depends on no
-other, so a program owns a few columns and keeps them in registers. Grids depend on the padded batch alone;
-rows and pages are read on the device.
+The recurrent kernel takes sequences with one token, and every sequence of a verify step. The rest go in
+chunks: one kernel solves all chunks side by side, and another carries the state through them in order. Each
+column of a head's state depends on no other, so a program owns a few columns and keeps them in registers.
+Grids depend on the padded batch alone; rows and pages are read on the device.
 """
 
 from typing import NamedTuple
@@ -20,115 +20,11 @@ from eightfold.kernels.delta_net.op import L2_EPS, Decay, DeltaProblem
 from eightfold.kernels.delta_net.state import StateBatch
 
 _L2_EPS = tl.constexpr(L2_EPS)
-_CONV_CHANNELS = 256  # for each program
-_CONV_TOKENS_PER_SPLIT = 256
-_CONV_MAX_SPLITS = 8
 _SEQUENCES_AT_ONCE = tl.constexpr(256)
 # A padded step lists hundreds of sequences, and few of them are prefills. So `_scan_chunks` has programs
 # for only this many, and each goes through several.
 _CHUNKED_SEQUENCES = 8
-
-
-@triton.jit
-def _conv_inputs(
-    X: tl.tensor,
-    History: tl.tensor,
-    has_history: tl.tensor,
-    token: tl.tensor,
-    live: tl.tensor,
-    X_WIDTH: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    SIZE: tl.constexpr,
-) -> tl.tensor:
-    """The inputs at `token`, counted from the sequence's first row in this step. Below 0 is history."""
-    new = tl.load(X + token.to(tl.int64) * X_WIDTH, mask=live & (token >= 0), other=0.0)
-    old = tl.load(History + (token + SIZE - 1) * CHANNELS, mask=live & (token < 0) & has_history, other=0.0)
-    return tl.where(token >= 0, new.to(tl.float32), old.to(tl.float32))
-
-
-@for_any_tensor_size
-@triton.jit
-def _conv(
-    X: tl.tensor,
-    Weight: tl.tensor,
-    History: tl.tensor,
-    Out: tl.tensor,
-    QueryStart: tl.tensor,
-    Sources: tl.tensor,
-    Targets: tl.tensor,
-    X_WIDTH: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    SIZE: tl.constexpr,
-    HISTORY_ROWS: tl.constexpr,
-    TOKENS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    """Each program handles some channels of one sequence. The splits take its tiles of TOKENS in turn.
-
-    Only the first tile reads the history, so the first split may overwrite it.
-    """
-    pdl_wait(OVERLAP)
-    sequence = tl.program_id(0)
-    split = tl.program_id(2)
-    first_row = tl.load(QueryStart + sequence)
-    count = tl.load(QueryStart + sequence + 1) - first_row
-    if split * TOKENS >= count:
-        return
-
-    source = tl.load(Sources + sequence).to(tl.int64)
-    target = tl.load(Targets + sequence).to(tl.int64)
-    channel = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    is_channel = channel < CHANNELS
-    Inputs = X + first_row.to(tl.int64) * X_WIDTH + channel
-    Source = History + source * ((SIZE - 1) * CHANNELS) + channel
-    for first in range(split * TOKENS, count, tl.num_programs(2) * TOKENS):
-        token = first + tl.arange(0, TOKENS)[:, None]
-        live = (token < count) & is_channel
-        total = tl.zeros((TOKENS, COLUMNS), tl.float32)
-        for tap in tl.static_range(SIZE):
-            x = _conv_inputs(
-                Inputs, Source, source >= 0, token - (SIZE - 1 - tap), live, X_WIDTH, CHANNELS, SIZE
-            )
-            total += x * tl.load(Weight + tap * CHANNELS + channel, mask=is_channel, other=0.0).to(tl.float32)
-        row = (first_row + token).to(tl.int64)
-        tl.store(Out + row * CHANNELS + channel, total * tl.sigmoid(total), mask=live)
-
-    if (split == 0) & (target >= 0):
-        age = tl.arange(0, HISTORY_ROWS)[:, None]
-        kept = (age < SIZE - 1) & is_channel
-        last = _conv_inputs(
-            Inputs, Source, source >= 0, count - (SIZE - 1) + age, kept, X_WIDTH, CHANNELS, SIZE
-        )
-        tl.debug_barrier()  # the target may be the source, which other threads still read
-        tl.store(History + (target * (SIZE - 1) + age) * CHANNELS + channel, last, mask=kept)
-
-
-def build_conv(problem: DeltaProblem, device: Device) -> Run:
-    channels = problem.channels
-    history_rows = next_power_of_two(problem.conv_size - 1)
-
-    def run(x: Tensor, weight: Tensor, history: Tensor, batch: StateBatch) -> Tensor:
-        out = x.new_empty((len(x), channels))
-        splits = 1 if problem.decode_only else min(cdiv(len(x), _CONV_TOKENS_PER_SPLIT), _CONV_MAX_SPLITS)
-        _conv[len(batch.sources), cdiv(channels, _CONV_CHANNELS), splits](
-            x,
-            weight,
-            history,
-            out,
-            *batch,
-            X_WIDTH=x.shape[1],
-            CHANNELS=channels,
-            SIZE=problem.conv_size,
-            HISTORY_ROWS=history_rows,
-            TOKENS=1 if problem.decode_only else max(history_rows, 16),
-            COLUMNS=_CONV_CHANNELS,
-            num_stages=1,
-            **overlapping(device),
-        )
-        return out
-
-    return run
+_RECURRENT_COLUMNS = 64
 
 
 @triton.jit
@@ -237,34 +133,44 @@ def _recurrent(
     VALUE_SIZE: tl.constexpr,
     KEY_DIMS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Each program handles COLUMNS of one head's state, for a sequence with one token."""
-    pdl_wait(OVERLAP)
+    """Each program takes COLUMNS of one head's state through a sequence, a token at a time."""
+    if ROWS != "one":
+        pdl_wait(OVERLAP)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     head = tl.program_id(1)
     sequence = tl.program_id(2)
-    first_row = tl.load(QueryStart + sequence)
-    if tl.load(QueryStart + sequence + 1) - first_row != 1:
-        return
+    first_row = tl.load(QueryStart + sequence).to(tl.int64)
+    if ROWS != "one":
+        count = tl.load(QueryStart + sequence + 1) - first_row
+        if (count == 0) | ((count > 1) & (ROWS == "any")):
+            return
 
     source = tl.load(Sources + sequence)
+    target = tl.load(Targets + sequence)
     Source, readable = _state_tile(Matrices, source, head, column, HEADS, KEY_SIZE, VALUE_SIZE, KEY_DIMS)
     state = tl.load(Source, mask=readable, other=0.0)
-    row = first_row.to(tl.int64) + tl.arange(0, 1)
-    live = row >= 0
-    q, k = _load_q_and_k(QKV, row, live, head, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, KEY_DIMS, tl.float32)
-    v = _load_v(QKV, row, live, head, column, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE).to(tl.float32)
-    strength, log_decay = _load_gates(BA, Rate, Bias, row, live, head, HEADS)
-    q *= (_inverse_lengths(q) * KEY_SIZE**-0.5)[:, None]
-    k = tl.trans(k * _inverse_lengths(k)[:, None])
-    state *= tl.exp(log_decay)[:, None]
-    state += k * (strength[:, None] * (v - tl.sum(k * state, axis=0)[None, :]))
-    out = tl.sum(tl.trans(q) * state, axis=0)
-    tl.store(
-        Out + (first_row.to(tl.int64) * HEADS + head) * VALUE_SIZE + column, out, mask=column < VALUE_SIZE
-    )
-    target = tl.load(Targets + sequence)
+    if ROWS == "one":  # the state is on its way while the kernels before this one still run
+        pdl_wait(OVERLAP)
+    KEY_WIDTH: tl.constexpr = KEY_HEADS * KEY_SIZE
+    dim = tl.arange(0, KEY_DIMS)[:, None]
+    is_value = column[None, :] < VALUE_SIZE
+    for token in range(count if ROWS == "few" else 1):
+        row = first_row + token
+        Row = QKV + row * (2 * KEY_WIDTH + HEADS * VALUE_SIZE)
+        Q = Row + head // (HEADS // KEY_HEADS) * KEY_SIZE + dim
+        q = tl.load(Q, mask=dim < KEY_SIZE, other=0.0).to(tl.float32)
+        k = tl.load(Q + KEY_WIDTH, mask=dim < KEY_SIZE, other=0.0).to(tl.float32)
+        v = tl.load(Row + 2 * KEY_WIDTH + head * VALUE_SIZE + column[None, :], mask=is_value, other=0.0)
+        strength, log_decay = _load_gates(BA, Rate, Bias, row, True, head, HEADS)
+        q *= tl.rsqrt(tl.sum(q * q, axis=0) + _L2_EPS)[None, :] * KEY_SIZE**-0.5
+        k *= tl.rsqrt(tl.sum(k * k, axis=0) + _L2_EPS)[None, :]
+        state *= tl.exp(log_decay)
+        state += k * (strength * (v.to(tl.float32) - tl.sum(k * state, axis=0)[None, :]))
+        out = tl.sum(q * state, axis=0)[None, :]
+        tl.store(Out + (row * HEADS + head) * VALUE_SIZE + column[None, :], out, mask=is_value)
     Target, writable = _state_tile(Matrices, target, head, column, HEADS, KEY_SIZE, VALUE_SIZE, KEY_DIMS)
     tl.store(Target, state, mask=writable)
 
@@ -481,7 +387,7 @@ def _chunk_tile(problem: DeltaProblem, device: Device) -> _ChunkTile:
     return _ChunkTile(16, 16, 8 if device.vendor == "nvidia" else 4, 1, torch.float32, "ieee")
 
 
-def build_rule(problem: DeltaProblem, device: Device) -> Run:
+def build(problem: DeltaProblem, device: Device) -> Run:
     heads = problem.value_heads
     shape = {
         "KEY_HEADS": problem.key_heads,
@@ -499,7 +405,14 @@ def build_rule(problem: DeltaProblem, device: Device) -> Run:
         "num_stages": 1,
         **overlapping(device),
     }
-    decode_columns = 32  # 128 bytes of each row of the state
+    # With no more threads than q has values, Triton would transpose the state to match q's layout.
+    recurrent = {
+        **shape,
+        "COLUMNS": _RECURRENT_COLUMNS,
+        "ROWS": problem.rows,
+        "num_warps": 8,
+        **overlapping(device),
+    }
 
     def run(
         qkv: Tensor, ba: Tensor, decay: Decay, matrices: Tensor, batch: StateBatch, key_size: int
@@ -507,10 +420,9 @@ def build_rule(problem: DeltaProblem, device: Device) -> Run:
         rows = len(qkv)
         out = qkv.new_empty((rows, problem.value_width))
         sequences = len(batch.sources)
-        _recurrent[cdiv(problem.value_size, decode_columns), heads, sequences](
-            qkv, ba, *decay, matrices, out, *batch, **shape, COLUMNS=decode_columns, **overlapping(device)
-        )
-        if problem.decode_only:
+        grid = cdiv(problem.value_size, _RECURRENT_COLUMNS), heads, sequences
+        _recurrent[grid](qkv, ba, *decay, matrices, out, *batch, **recurrent)
+        if problem.rows != "any":
             return out
 
         mixes = qkv.new_empty((rows, heads, 2, tile.tokens), dtype=tile.operand)

@@ -140,21 +140,9 @@ INLINE float gated(float gate, float up) {
   return terms.gate * sigmoid * terms.up;
 }
 
-INLINE float larger_or_nan(float a, float b) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
-
-INLINE u16 encode_pair(float low, float high) {
-  u16 pair;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
 // A row of the tile makes one group of 128 codes, all within four neighbouring lanes.
 INLINE void store_gated(const Totals& totals, const Arguments& p, const Tile& tile, const Rows& rows, int lane) {
   constexpr int PAIRS = TILE_N / 16;  // pairs of values that a thread has in one row
-  constexpr float FP8_MAX = 448, SMALLEST_SCALE = 0x1p-126f;
   const int groups = u32(p.n + TILE_N - 1) / TILE_N;
   const int columns = SHORT_GROUP ? (p.n - tile.column) / 2 : TILE_N / 2;  // of the result, from this tile's first on
   float2 values[2][PAIRS];
@@ -173,7 +161,7 @@ INLINE void store_gated(const Totals& totals, const Arguments& p, const Tile& ti
     const int row = 8 * half + lane / 4, out = __shfl_sync(~0u, rows.out, row);
     for (int other = 1; other < 4; other *= 2)
       largest[half] = larger_or_nan(largest[half], __shfl_xor_sync(~0u, largest[half], other));
-    const float scale = larger_or_nan(largest[half] / FP8_MAX, SMALLEST_SCALE), inverse = 1 / scale;
+    const float scale = group_scale(largest[half]), inverse = 1 / scale;
     if (lane % 4 == 0 && rows.has(tile, row)) p.out_scales[i64(out) * groups + tile.column / TILE_N] = scale;
 #pragma unroll
     for (int i = 0; i < PAIRS; ++i)

@@ -1,0 +1,1 @@
+"""Hopper's fused DeltaNet step."""
