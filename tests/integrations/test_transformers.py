@@ -169,7 +169,7 @@ def test_generate_on_the_gpu(olmoe, gpu):
     with on_kernels(gpu):
         model = load(olmoe.folder).to(gpu.torch)
         assert torch.cuda.memory_allocated() - before < 0.5 * olmoe.twin.get_memory_footprint()
-        generated = model.generate(TOKENS.to(gpu.torch), do_sample=False, max_new_tokens=8, min_new_tokens=8)
+        generated = model.generate(TOKENS.to(gpu.torch), do_sample=False, max_new_tokens=8, eos_token_id=None)
     assert generated[0, -8:].tolist() == olmoe.greedy(TOKENS[0].tolist(), 8)
 
 

@@ -1,15 +1,17 @@
 """Gated DeltaNet's kernels against their references."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.kernels.delta_net.fused import DELTA_STEP, DELTA_STEP_QUANTIZE
 from eightfold.kernels.delta_net.op import CAUSAL_CONV, DELTA_RULE, DeltaProblem
 from eightfold.kernels.delta_net.state import StateBatch
-from eightfold.kernels.delta_net.triton import _ChunkTile
+from eightfold.kernels.delta_net.triton import _chunk_tile, _ChunkTile
 from tests.support.kernels import assert_agrees, inputs
 
 pytestmark = pytest.mark.slow
@@ -55,10 +57,25 @@ def test_hoppers_chunks_of_64_in_float32(device):
     if device.is_gpu:
         pytest.skip("only the interpreter has room for these tiles in float32")
     problem = DeltaProblem(dtype=torch.float32, **SHAPES["usual"], rows="any")
-    tile = _ChunkTile(64, 64, 4, 3, torch.float32, "ieee")
+    tile = _ChunkTile(64, 128, 4, 8, 3, torch.float32, "ieee")
     with mock.patch("eightfold.kernels.delta_net.triton._chunk_tile", lambda *_: tile):
         for tokens in (24, 333):
             assert_agrees(DELTA_RULE, problem, device, tokens=tokens)
+
+
+def test_hoppers_chunks_keep_their_precision_when_a_token_repeats(device):
+    """As the padding of a step does. Rounding errors then add up, where other tokens' would average out."""
+    shape = {"key_heads": 2, "value_heads": 8, "key_size": 128, "value_size": 128, "conv_size": 4}
+    problem = DeltaProblem(dtype=torch.bfloat16 if device.is_gpu else torch.float16, **shape, rows="any")
+    arguments = inputs(DELTA_RULE, problem, 300, device)
+    qkv, ba, decay, *_ = arguments
+    qkv[:] = qkv[0].clone()
+    ba[:] = ba[0].clone()
+    decay.rate.fill_(0.3)
+    tile = _chunk_tile(replace(problem, dtype=torch.bfloat16), absent_device("h100"))
+    own_tile = _chunk_tile if device.is_gpu else lambda *_: tile
+    with mock.patch("eightfold.kernels.delta_net.triton._chunk_tile", own_tile):
+        assert_agrees(DELTA_RULE, problem, device, arguments=arguments)
 
 
 def test_prefills_behind_hundreds_of_sequences_without_rows(device):

@@ -150,7 +150,7 @@ def _rule_inputs(problem: DeltaProblem, tokens: int, _: bool, draw: Draw) -> tup
 
 
 def _rule_tolerance(problem: Problem, takes_fp8: bool) -> float:
-    """With 16-bit activations, a chunk goes through a dozen TF32 or bfloat16 dots in a row."""
+    """With 16-bit activations, a chunk goes through a dozen TF32 or 16-bit dots in a row."""
     return 2e-4 if problem.dtype == torch.float32 else 2e-2
 
 

@@ -176,7 +176,9 @@ def _recurrent(
 
 
 @triton.jit
-def _invert(lower: tl.tensor, LEVELS: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
+def _invert(
+    lower: tl.tensor, LEVELS: tl.constexpr, OPERAND: tl.constexpr, PRECISION: tl.constexpr
+) -> tl.tensor:
     """The inverse of I + `lower`, which is strictly lower triangular and has 2^LEVELS rows.
 
     Each level joins neighbouring diagonal blocks whose inverses are known. Summing the powers of `lower`
@@ -186,9 +188,10 @@ def _invert(lower: tl.tensor, LEVELS: tl.constexpr, PRECISION: tl.constexpr) -> 
     j = tl.arange(0, lower.shape[0])[None, :]
     inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower, 0.0))
     for level in tl.static_range(1, LEVELS):
-        between = tl.where((i ^ j) >> level == 1, lower, 0.0)
-        right = tl.dot(between, inverse, input_precision=PRECISION)
-        inverse -= tl.dot(inverse, right, input_precision=PRECISION)
+        between = tl.where((i ^ j) >> level == 1, -lower, 0.0).to(OPERAND)
+        known = inverse.to(OPERAND)
+        left = tl.dot(known, between, input_precision=PRECISION)
+        inverse = tl.dot(left.to(OPERAND), known, inverse, input_precision=PRECISION)
     return inverse
 
 
@@ -254,6 +257,8 @@ def _solve_chunks(
     and the token's scores for the updates. `Factors` gets the four numbers that `_scan_chunks` reads.
     """
     pdl_wait(OVERLAP)
+    MIX: tl.constexpr = Mixes.dtype.element_ty
+    OPERAND: tl.constexpr = MIX if tl.float32 == MIX else QKV.dtype.element_ty
     head = tl.program_id(0) % HEADS
     own_row = tl.program_id(0) // HEADS * TOKENS
     token = tl.arange(0, TOKENS)
@@ -266,7 +271,7 @@ def _solve_chunks(
             row = (first + token).to(tl.int64)
             live = row < stop
             q, k = _load_q_and_k(
-                QKV, row, live, head, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, KEY_DIMS, Mixes.dtype.element_ty
+                QKV, row, live, head, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, KEY_DIMS, OPERAND
             )
             strength, log_decay = _load_gates(BA, Rate, Bias, row, live, head, HEADS)
             q_scale = _inverse_lengths(q.to(tl.float32)) * KEY_SIZE**-0.5
@@ -285,7 +290,9 @@ def _solve_chunks(
             overlaps = (
                 tl.dot(k, tl.trans(k), input_precision=PRECISION) * between * (strength * k_scale)[:, None]
             )
-            inverse = _invert(tl.where(token[:, None] > token[None, :], overlaps, 0.0), LEVELS, PRECISION)
+            inverse = _invert(
+                tl.where(token[:, None] > token[None, :], overlaps, 0.0), LEVELS, MIX, PRECISION
+            )
             tl.store(Mix, inverse * strength[None, :], mask=live[:, None])
 
 
@@ -318,10 +325,12 @@ def _scan_chunks(
     next, and stays in registers. Every right operand is loaded ahead.
     """
     pdl_wait(OVERLAP)
-    OPERAND: tl.constexpr = Mixes.dtype.element_ty
+    MIX: tl.constexpr = Mixes.dtype.element_ty
+    OPERAND: tl.constexpr = MIX if tl.float32 == MIX else QKV.dtype.element_ty
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     head = tl.program_id(1)
     token = tl.arange(0, TOKENS)
+    identity = (token[:, None] == token[None, :]).to(OPERAND)
     for sequence in range(tl.program_id(2), sequences, tl.num_programs(2)):
         start = tl.load(QueryStart + sequence)
         stop = tl.load(QueryStart + sequence + 1)
@@ -351,11 +360,10 @@ def _scan_chunks(
                 rounded = state.to(OPERAND)
                 recalled = k_from_start * tl.dot(rounded, tl.trans(k), input_precision=PRECISION)
                 out = q_from_start * tl.dot(rounded, tl.trans(q), input_precision=PRECISION)
-                # Two dots for v - recalled. Outside a dot, v would wait its turn in registers, and spill.
-                solution = tl.trans(solution)
-                updates = tl.dot(tl.trans(v.to(OPERAND)), solution, input_precision=PRECISION)
-                updates = tl.dot((-recalled).to(OPERAND), solution, updates, input_precision=PRECISION)
-                out = tl.dot(updates.to(OPERAND), tl.trans(scores), out, input_precision=PRECISION)
+                # This dot is v - recalled. Outside a dot, v would wait its turn in registers, and spill.
+                errors = tl.dot(tl.trans(v.to(OPERAND)), identity, -recalled, input_precision=PRECISION)
+                updates = tl.dot(errors.to(MIX), tl.trans(solution), input_precision=PRECISION)
+                out = tl.dot(updates.to(MIX), tl.trans(scores), out, input_precision=PRECISION)
                 state = tl.dot((updates * k_to_end).to(OPERAND), k, state * kept, input_precision=PRECISION)
                 Rows = Out + place[:, None] * VALUE_SIZE + column[None, :]
                 is_value = live[:, None] & (column < VALUE_SIZE)[None, :]
@@ -370,21 +378,24 @@ def _scan_chunks(
 class _ChunkTile(NamedTuple):
     tokens: int
     columns: int
-    warps: int
+    solve_warps: int
+    scan_warps: int
     stages: int
-    operand: torch.dtype  # of the dots; the state itself is always float32
+    mix: torch.dtype  # of the dots among a chunk's tokens. With float32, that of the dots with the state too
     precision: str  # of the dots on float32
 
 
 def _chunk_tile(problem: DeltaProblem, device: Device) -> _ChunkTile:
-    """No dot takes float16, as the state may be beyond its range."""
+    """The state itself is always float32. No dot takes it as float16, whose range it may exceed."""
     if device.capability == 90 and problem.dtype == torch.bfloat16 and 64 <= problem.key_size <= 128:
-        return _ChunkTile(64, 64, 4, 3, torch.bfloat16, "tf32")
+        # When keys are alike, the solution's terms cancel, and bfloat16 would leave errors of 4%.
+        return _ChunkTile(64, 128, 4, 8, 3, torch.float16, "tf32")
     # With 32 tokens in float32, keys of 128 spill registers.
     if device.capability >= 80 and problem.dtype != torch.float32:
-        return _ChunkTile(16, 32, 4, 1, torch.float32, "tf32")
+        return _ChunkTile(16, 32, 4, 4, 1, torch.float32, "tf32")
     # On NVIDIA GPUs these dots become plain multiply-adds, which spill registers on larger tiles.
-    return _ChunkTile(16, 16, 8 if device.vendor == "nvidia" else 4, 1, torch.float32, "ieee")
+    warps = 8 if device.vendor == "nvidia" else 4
+    return _ChunkTile(16, 16, warps, warps, 1, torch.float32, "ieee")
 
 
 def build(problem: DeltaProblem, device: Device) -> Run:
@@ -401,7 +412,6 @@ def build(problem: DeltaProblem, device: Device) -> Run:
         **shape,
         "TOKENS": tile.tokens,
         "PRECISION": tile.precision,
-        "num_warps": tile.warps,
         "num_stages": 1,
         **overlapping(device),
     }
@@ -425,11 +435,20 @@ def build(problem: DeltaProblem, device: Device) -> Run:
         if problem.rows != "any":
             return out
 
-        mixes = qkv.new_empty((rows, heads, 2, tile.tokens), dtype=tile.operand)
+        mixes = qkv.new_empty((rows, heads, 2, tile.tokens), dtype=tile.mix)
         factors = qkv.new_empty((rows, heads, 4), dtype=torch.float32)
         levels = tile.tokens.bit_length() - 1
         _solve_chunks[(cdiv(rows, tile.tokens) * heads,)](
-            qkv, ba, *decay, mixes, factors, batch.query_start, sequences, LEVELS=levels, **chunked
+            qkv,
+            ba,
+            *decay,
+            mixes,
+            factors,
+            batch.query_start,
+            sequences,
+            LEVELS=levels,
+            num_warps=tile.solve_warps,
+            **chunked,
         )
         _scan_chunks[cdiv(problem.value_size, tile.columns), heads, min(sequences, _CHUNKED_SEQUENCES)](
             qkv,
@@ -441,6 +460,7 @@ def build(problem: DeltaProblem, device: Device) -> Run:
             sequences,
             COLUMNS=tile.columns,
             STAGES=tile.stages,
+            num_warps=tile.scan_warps,
             **chunked,
         )
         return out
