@@ -30,8 +30,16 @@ def test_the_grammar_cache_is_sized_in_bytes():
 
 
 def test_a_known_grammar_is_ready_at_once(compiler):
-    matcher = compiler.compile('start: "a"').result()
-    assert compiler.compile('start: "a"').result(timeout=0) is matcher
+    compiler.compile('start: "a"').result()
+    with mock.patch.object(compiler, "_build", side_effect=AssertionError):
+        assert not compiler.compile('start: "a"').result(timeout=0).is_error()
+
+
+@pytest.mark.parametrize(("cpu_seconds", "distinct"), [(1000, 8), (0, 1)])
+def test_requests_take_turns_among_matchers_that_share_no_lock(cpu_seconds, distinct, compiler, monkeypatch):
+    monkeypatch.setattr(grammar_compiler, "_MATCHERS_CPU_SECONDS", cpu_seconds)
+    matchers = [compiler.compile('start: "a"').result() for _ in range(16)]
+    assert len(set(map(id, matchers))) == distinct and matchers[0] is matchers[8]
 
 
 def test_a_known_bad_grammar_is_rejected_at_once(compiler):

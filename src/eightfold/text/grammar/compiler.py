@@ -4,10 +4,12 @@ import re
 import signal
 import subprocess
 import threading
+import time
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
+from itertools import cycle
 from typing import NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -20,12 +22,28 @@ from eightfold.text.model_facts import ModelFacts
 CACHE_BYTES = 256 * 2**20
 _STACK_BYTES = 8 * grammar_trial.STACK_BYTES  # ample for any grammar that passed the trial
 _stack_size_lock = threading.Lock()
+_MOST_MATCHERS = 8  # of one grammar
+_MATCHERS_CPU_SECONDS = 0.05  # after so long, a grammar gets no more of them
 
 
 class _Rejection(NamedTuple):
     """Cached in place of an exception, whose traceback would grow each time that it is raised."""
 
     reason: str
+
+
+class _Matchers:
+    """Matchers of one grammar, which requests take in turn.
+
+    Copies of a matcher share its lexer and a lock on it, so only one thread at a time computes their masks.
+    """
+
+    def __init__(self, matchers: list[LLMatcher]) -> None:
+        self.count = len(matchers)
+        self.turns = cycle(matchers)
+
+
+_Outcome = _Matchers | _Rejection
 
 
 class _Attempt(NamedTuple):
@@ -38,28 +56,28 @@ class _Cache:
 
     def __init__(self, capacity_bytes: int) -> None:
         self._free_bytes = capacity_bytes
-        self._entries: OrderedDict[str, LLMatcher | _Rejection] = OrderedDict()
+        self._entries: OrderedDict[str, _Outcome] = OrderedDict()
         self._lock = threading.Lock()
 
-    def get(self, lark: str) -> LLMatcher | _Rejection | None:
+    def get(self, lark: str) -> _Outcome | None:
         with self._lock:
             if lark in self._entries:
                 self._entries.move_to_end(lark)
             return self._entries.get(lark)
 
-    def put(self, lark: str, outcome: LLMatcher | _Rejection) -> None:
+    def put(self, lark: str, outcome: _Outcome) -> None:
         with self._lock:
             if lark not in self._entries:
-                self._free_bytes -= _estimated_bytes(lark)
-            self._entries[lark] = outcome
+                self._free_bytes -= _estimated_bytes(lark, outcome)
+                self._entries[lark] = outcome
             while self._free_bytes < 0:
-                oldest, _ = self._entries.popitem(last=False)
-                self._free_bytes += _estimated_bytes(oldest)
+                self._free_bytes += _estimated_bytes(*self._entries.popitem(last=False))
 
 
-def _estimated_bytes(lark: str) -> int:
+def _estimated_bytes(lark: str, outcome: _Outcome) -> int:
     """llguidance reports no size. Schemas of 60 to 67,000 characters took up to 190 bytes a character."""
-    return 64 * 2**10 + 200 * len(lark)
+    matchers = outcome.count if isinstance(outcome, _Matchers) else 1
+    return matchers * (64 * 2**10 + 200 * len(lark))
 
 
 class GrammarCompiler:
@@ -120,7 +138,7 @@ class GrammarCompiler:
         self._cache.put(lark, outcome)
         _resolve(result, outcome)
 
-    def _build(self, lark: str, cpu_seconds: float) -> LLMatcher | _Rejection:
+    def _build(self, lark: str, cpu_seconds: float) -> _Outcome:
         """Raises TimeoutError if the trial needs more than `cpu_seconds`."""
         trial = Child(grammar_trial.__name__, lark, cpu_seconds, output=subprocess.DEVNULL)
         error = ""
@@ -133,10 +151,20 @@ class GrammarCompiler:
             return _Rejection("it is nested too deeply, or needs too much memory to compile.")
         if error:  # the trial stopped there, so the rest of the grammar is untried
             return _Rejection(_explain(error))
+        _ = self._tokenizer  # building it must not count against the deadline
+        deadline = time.thread_time() + _MATCHERS_CPU_SECONDS
+        matchers = [self._new_matcher(lark)]
+        if matchers[0].is_error():
+            return _Rejection(_explain(matchers[0].get_error()))
+        while len(matchers) < _MOST_MATCHERS and time.thread_time() < deadline:
+            matchers.append(self._new_matcher(lark))
+        return _Matchers(matchers)
+
+    def _new_matcher(self, lark: str) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
         matcher.compute_bitmask()  # the first mask is the costly one, and may show a grammar to be too large
-        return _Rejection(_explain(matcher.get_error())) if matcher.is_error() else matcher
+        return matcher
 
 
 def _explain(error: str) -> str:
@@ -154,7 +182,7 @@ def _shorten(line: str) -> str:
     return line if len(line) <= 300 else f"{line[:200]} ... {line[-95:]}"
 
 
-def _resolve(result: Future[LLMatcher], outcome: LLMatcher | _Rejection | Exception) -> None:
+def _resolve(result: Future[LLMatcher], outcome: _Outcome | Exception) -> None:
     if not result.set_running_or_notify_cancel():
         return
     if isinstance(outcome, _Rejection):
@@ -162,4 +190,4 @@ def _resolve(result: Future[LLMatcher], outcome: LLMatcher | _Rejection | Except
     elif isinstance(outcome, Exception):
         result.set_exception(outcome)
     else:
-        result.set_result(outcome)
+        result.set_result(next(outcome.turns))
