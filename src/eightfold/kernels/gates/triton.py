@@ -19,6 +19,7 @@ from eightfold.kernels.common.triton import (
 from eightfold.kernels.gates.op import GatedNormProblem, GateProblem
 
 _COLUMNS_PER_PROGRAM = 1024
+_NORMED_COLUMNS_PER_PROGRAM = 2048
 
 
 @for_any_tensor_size
@@ -97,13 +98,15 @@ def _gated_norm(
 
 def build_gated_norm(problem: GatedNormProblem, device: Device, quantized: bool = False) -> Run:
     dims = next_power_of_two(problem.head_size)
-    heads_at_once = cdiv(_COLUMNS_PER_PROGRAM, dims)
+    heads_at_once = cdiv(_NORMED_COLUMNS_PER_PROGRAM, dims)
+    # With no more threads than the weight has values, Triton would move the tile to the weight's layout.
+    options = {"num_warps": 8, **overlapping(device)}
     sizes = problem.heads, problem.head_size, problem.projected_width, heads_at_once, dims
 
     def run(x: Tensor, projected: Tensor, weight: Tensor, eps: float) -> Tensor | Quantized:
         out = RowOutput.like(x, x.shape[1], quantized, device)
         grid = len(x), cdiv(problem.heads, heads_at_once)
-        _gated_norm[grid](x, projected, weight, out.values, out.scale, eps, *sizes, **overlapping(device))
+        _gated_norm[grid](x, projected, weight, out.values, out.scale, eps, *sizes, **options)
         return out.result
 
     return run

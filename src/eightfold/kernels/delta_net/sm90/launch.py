@@ -13,6 +13,7 @@ from eightfold.kernels.delta_net.op import L2_EPS, Decay, DeltaProblem
 from eightfold.kernels.delta_net.state import StateBatch
 
 _THREADS = 256
+_AHEAD = 1  # thread blocks for each SM, of the two that it runs at once
 
 
 def build(problem: DeltaProblem, device: Device, quantized: bool = False) -> Run:
@@ -27,6 +28,7 @@ def build(problem: DeltaProblem, device: Device, quantized: bool = False) -> Run
         SHARE=share,
         TAPS=problem.conv_size,
         ONE_ROW=int(problem.rows == "one"),
+        AHEAD=_AHEAD * device.sm_count,
         QUANTIZED=int(quantized),
         BFLOAT16=int(problem.dtype == torch.bfloat16),
         L2_EPS=f"{L2_EPS}f",

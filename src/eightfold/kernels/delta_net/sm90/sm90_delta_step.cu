@@ -5,7 +5,8 @@
 // state's columns, so the sums over keys stay within it. The blocks of a cluster share a key head.
 //
 // Macros: KEY_HEADS; SHARE (value heads to a key head); TAPS (of the convolution); ONE_ROW (for every sequence, and
-// then the state is read before earlier kernels have finished); QUANTIZED; BFLOAT16; L2_EPS.
+// then the state is read before earlier kernels have finished); AHEAD (see `prefetch_state`); QUANTIZED;
+// BFLOAT16; L2_EPS.
 
 #include "sm90.cuh"
 
@@ -113,6 +114,18 @@ INLINE void store_head(const float* recalled, const float* gates, const float* n
   if (lane == 0) out_scales[group] = scale;
 }
 
+// A block is too slow from its first load to its last store to keep memory busy. So it also brings into L2 the state of
+// the block that starts AHEAD later.
+INLINE void prefetch_state(const float* matrices, const int* sources) {
+  constexpr int PIECE = SIZE * SIZE / (THREADS / 32);  // for each warp
+  const u32 block = blockIdx.x + AHEAD;
+  if (threadIdx.x % 32 || block >= gridDim.x) return;
+  const i64 source = sources[block / HEADS];
+  if (source < 0) return;
+  const float* piece = matrices + (source * HEADS + block % HEADS) * SIZE * SIZE + threadIdx.x / 32 * PIECE;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(piece), "n"(4 * PIECE));
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     sm90_delta_step(const u16* projected, const u16* conv, u16* history, const u16* ba, const float* rates,
                     const float* biases, float* matrices, const float* norm, const int* query_start, const int* sources,
@@ -156,6 +169,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     const float4 four = source >= 0 ? __ldcs(state_in(source, i)) : float4{};
     state[i][0] = four.x, state[i][1] = four.y, state[i][2] = four.z, state[i][3] = four.w;
   }
+  prefetch_state(matrices, sources);
   if (ONE_ROW) wait_for_earlier_kernels();
 
   Token next = load_token(first_row);
