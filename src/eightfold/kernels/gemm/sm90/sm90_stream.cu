@@ -55,6 +55,11 @@ sm90_stream(const __grid_constant__ TensorMap w_map, const __grid_constant__ Ten
     }
     fence_async_proxy();
   }
+  if (EXPERTS) {
+    if (!EARLY_ROUTES) wait_for_earlier_kernels();
+    for (int expert = threadIdx.x; expert <= p.experts; expert += blockDim.x)
+      at<int>(STARTS + 4 * expert) = __ldcg(p.starts + expert);
+  }
   __syncthreads();
 
   if (warp == 4) return bring_weights(p, w_map, base, lane);

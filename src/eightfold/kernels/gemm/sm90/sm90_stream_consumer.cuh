@@ -180,5 +180,5 @@ INLINE void consume(const Arguments& p, u32 base, int warp, int lane) {
   // Even with no tile at all, this kernel must not end before the earlier ones do.
   if (EARLY_ROUTES) wait_for_earlier_kernels();
   // The others may still be reading this block's sums.
-  if (SPLITS > 1) arrive_in_cluster(), wait_for_cluster();
+  if (SPLITS > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }

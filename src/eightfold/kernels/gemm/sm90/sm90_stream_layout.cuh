@@ -14,6 +14,8 @@ constexpr int W_RING = 0, X_RING = W_RING + STAGES * W_BYTES, SCALE_RING = X_RIN
 constexpr int FULL = SCALE_RING + STAGES * SCALE_BYTES, EMPTY = FULL + 8 * STAGES;
 // Finished sums as [token][row], each token's followed by its sum of squares. A block with one tile reuses the ring.
 constexpr int SUMS = EXPERTS ? EMPTY + 8 * STAGES : 0, SQUARES = 64 * SLABS, SUMS_STRIDE = SQUARES + (FP8_X ? 4 : 8);
+// With experts, a copy of `starts`. Read by every warp from L2, its few lines would hold up the whole launch.
+constexpr int STARTS = SUMS + 4 * TOKENS * SUMS_STRIDE;
 static_assert(W_SCALES <= 32 && (EXPERTS || 4 * TOKENS * SUMS_STRIDE <= FULL));
 
 extern __shared__ __align__(1024) u8 shared[];
@@ -39,11 +41,11 @@ struct Tile {
   bool is_last;  // of this block's tiles
 };
 
-// An entry of `order` or `starts`. Before the wait for earlier kernels, L1 may hold stale lines.
+// An entry of `order`. Before the wait for earlier kernels, L1 may hold stale lines.
 INLINE int read_route(const int* entry, int turn) { return EARLY_ROUTES && turn == 0 ? __ldcg(entry) : *entry; }
 
 // Every warp works this out for itself, with the experts shared among its lanes. False past the last tile.
-// It waits for earlier kernels where the routes need that. After turn 0, `tile` must hold the tile before.
+// After turn 0, `tile` must hold the tile before.
 INLINE bool find_tile(const Arguments& p, int turn, int lane, Tile& tile) {
   if (turn > 0 && tile.is_last) return false;
   const int columns = (p.n / HALVES + TILE_N - 1) / TILE_N, stages = p.k / (STEP * DEPTH);
@@ -53,12 +55,12 @@ INLINE bool find_tile(const Arguments& p, int turn, int lane, Tile& tile) {
             (split + 1) * stages / SPLITS * DEPTH, true};
     return true;
   }
-  if (turn == (EARLY_ROUTES ? 1 : 0)) wait_for_earlier_kernels();
+  if (EARLY_ROUTES && turn == 1) wait_for_earlier_kernels();  // for `read_route`
   constexpr int OWN = (EXPERTS + 31) / 32;
   const int index = blockIdx.x + turn * gridDim.x;
   int starts[OWN + 1], own = 0;
 #pragma unroll
-  for (int i = 0; i <= OWN; ++i) starts[i] = read_route(p.starts + min(lane * OWN + i, p.experts), turn);
+  for (int i = 0; i <= OWN; ++i) starts[i] = at<int>(STARTS + 4 * min(lane * OWN + i, p.experts));
 #pragma unroll
   for (int i = 0; i < OWN; ++i) own += u32(starts[i + 1] - starts[i] + TOKENS - 1) / TOKENS;
   int upto = own;

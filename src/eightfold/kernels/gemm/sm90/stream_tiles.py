@@ -95,9 +95,9 @@ class Tiling:
         return form.gated or (form.norm and self.splits == 1 and self.rows > _TALL_TILE_ROWS)
 
     def launch_shared_memory(self, device: Device, form: Form) -> int:
-        if self.is_spread(form):
-            return _half_an_sm(device) + _ALLOCATION_UNIT
-        return self.shared_memory(form)
+        starts = 4 * (form.experts + 1) if form.experts else 0  # a grouped GEMM's ring leaves room for them
+        needed = self.shared_memory(form) + starts
+        return max(needed, _half_an_sm(device) + _ALLOCATION_UNIT) if self.is_spread(form) else needed
 
     def pacing(self, problem: LinearProblem, form: Form) -> Pacing:
         tile_bytes = self.rows * problem.k // self.splits
