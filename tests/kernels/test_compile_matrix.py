@@ -159,6 +159,7 @@ def problems(dtype):
     yield from ((op, index) for op in (INDEX_CACHE, INDEX_TOP_K))
     delta = {"key_heads": 16, "value_heads": 48, "key_size": 128, "value_size": 128, "conv_size": 4}
     yield from ((op, DeltaProblem(dtype=dtype, **delta, rows="any")) for op in (CAUSAL_CONV, DELTA_RULE))
+    delta["tokens"] = BUCKETS[1]
     yield from ((op, DeltaProblem(dtype=dtype, **delta, rows="one")) for op in (DELTA_RULE, DELTA_STEP))
     yield from (
         (op, DeltaProblem(dtype=dtype, **delta, rows="few")) for op in (DELTA_RULE, DELTA_STEP_QUANTIZE)

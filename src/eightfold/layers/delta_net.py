@@ -1,6 +1,7 @@
 """Gated DeltaNet: linear attention, which keeps a state of fixed size in place of keys and values."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -9,17 +10,20 @@ from torch import Tensor
 
 from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import WeightSource
-from eightfold.dispatch import Plan
+from eightfold.dispatch import Bucket, Plan
 from eightfold.dispatch.chain import Call, Node, Stage
 from eightfold.kernels.delta_net.op import CAUSAL_CONV, DELTA_RULE, Decay, DeltaProblem, Rows
 from eightfold.kernels.delta_net.state import DeltaShape, RecurrentState, StateBatch
 from eightfold.kernels.fusions import bind_chain
 from eightfold.kernels.gates.op import GATED_NORM, GatedNormProblem
+from eightfold.kernels.gemm.op import BUCKETS
 from eightfold.layers.cache_kind import STATE
 from eightfold.layers.linear import Linear
 from eightfold.layers.lora import LoraTarget
 from eightfold.layers.step import CacheSpec, LayerCache, Phase, Step, StepKind
 
+# One problem serves all buckets with an upper limit, so that its kernel is compiled and tried once.
+_BOUNDED_STEPS = Bucket(1, BUCKETS[-1].low - 1)
 _ROWS: dict[Phase, Rows] = {Phase.DECODE: "one", Phase.VERIFY: "few", Phase.MIXED: "any"}
 
 
@@ -127,11 +131,13 @@ class DeltaNet:
     def nodes(self, kind: StepKind) -> list[Node]:
         """From "qkv", whose last columns are z, and "ba" to "attended"."""
         keep_inputs = Call(self._keep_inputs, ("qkv", "ba"), ())
-        return [*([keep_inputs] if kind.phase is Phase.VERIFY else []), *self._stages(_ROWS[kind.phase])]
+        return [*([keep_inputs] if kind.phase is Phase.VERIFY else []), *self._stages(kind)]
 
-    def _stages(self, rows: Rows) -> list[Node]:
+    def _stages(self, kind: StepKind) -> list[Node]:
         shape = self._shape
-        problem = DeltaProblem(**vars(shape), rows=rows)
+        problem = DeltaProblem(**vars(shape), rows=_ROWS[kind.phase])
+        if kind.phase is not Phase.MIXED and kind.bucket.high:
+            problem = replace(problem, tokens=_BOUNDED_STEPS)
         norm = GatedNormProblem(
             dtype=shape.dtype,
             heads=shape.value_heads,
@@ -146,7 +152,8 @@ class DeltaNet:
 
     def bind_rollback(self, plan: Plan) -> None:
         """It has no use for the norm, but takes it along, so that the verify step's fusion serves it too."""
-        self._rollback = bind_chain(plan, self._stages("few"), ("qkv", "ba", "step"), "attended")
+        kind = StepKind(_BOUNDED_STEPS, Phase.VERIFY, _BOUNDED_STEPS)
+        self._rollback = bind_chain(plan, self._stages(kind), ("qkv", "ba", "step"), "attended")
 
     def allocate_rollback(self, tokens: int, device: torch.device) -> None:
         """A verify step's inputs take far less memory than a state for each of its drafts would."""

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from eightfold.dispatch import Bucket
 from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.kernels.delta_net.fused import DELTA_STEP, DELTA_STEP_QUANTIZE
 from eightfold.kernels.delta_net.op import CAUSAL_CONV, DELTA_RULE, DeltaProblem
@@ -102,7 +103,7 @@ def test_the_delta_rule_at_full_width(value_heads, gpu, half):
 )
 def test_hoppers_fused_step(op, rows, key_heads, value_heads, conv_size, dtype, card):
     heads = {"key_heads": key_heads, "value_heads": value_heads, "key_size": 128, "value_size": 128}
-    problem = DeltaProblem(dtype=dtype, **heads, conv_size=conv_size, rows=rows)
+    problem = DeltaProblem(dtype=dtype, **heads, conv_size=conv_size, rows=rows, tokens=Bucket(1, 512))
     for tokens in (1, 37):
         assert_agrees(op, problem, card, tokens=tokens, kernel="cuda_sm90")
 

@@ -42,10 +42,6 @@ INLINE void arrive_when_copied(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-// Every thread of a cluster arrives once, and later waits once. Neither orders memory.
-INLINE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-INLINE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-
 // TMA and wgmma see what ordinary stores wrote to shared memory only after this fence.
 INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from eightfold.dispatch import Device, Draw, Kernel, Op, build_from
+from eightfold.kernels.common.arrivals import COUNTERS
 from eightfold.kernels.common.fp8 import GROUP, Quantized, quantize
 from eightfold.kernels.delta_net.op import (
     CAUSAL_CONV,
@@ -20,7 +21,6 @@ from eightfold.kernels.gates.op import gated_norm
 from eightfold.kernels.rowwise.op import then_quantize
 
 _SM90 = "eightfold.kernels.delta_net.sm90.launch"
-_LARGEST_CLUSTER = 8
 _LONGEST_CONV = 8
 
 
@@ -65,8 +65,9 @@ def _sm90_objections(problem: DeltaProblem, device: Device) -> list[str]:
         objections.append("for 16-bit activations only")
     if problem.key_size != GROUP or problem.value_size != GROUP:
         objections.append(f"for heads of {GROUP} only")
-    if problem.value_heads > _LARGEST_CLUSTER * problem.key_heads:
-        objections.append(f"at most {_LARGEST_CLUSTER} value heads may share a key head")
+    # A rollback lists each sequence twice, but then each has at least two rows.
+    if (problem.tokens.high or COUNTERS + 1) * problem.key_heads > COUNTERS:
+        objections.append("needs an arrival counter for each sequence's key heads")
     if problem.conv_size > _LONGEST_CONV:
         objections.append("so long a convolution does not fit in registers")
     return objections

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from eightfold.dispatch import Device, Run
+from eightfold.kernels.common.arrivals import arrival_counters
 from eightfold.kernels.common.fp8 import FP8, Quantized
 from eightfold.kernels.common.nvrtc import CudaKernel
 from eightfold.kernels.delta_net.op import L2_EPS, Decay, DeltaProblem
@@ -18,14 +19,13 @@ _AHEAD = 1  # thread blocks for each SM, of the two that it runs at once
 
 def build(problem: DeltaProblem, device: Device, quantized: bool = False) -> Run:
     heads = problem.value_heads
-    share = heads // problem.key_heads
     kernel = CudaKernel(
         Path(__file__).with_name("sm90_delta_step.cu"),
         device,
         0,
         overlaps=True,
         KEY_HEADS=problem.key_heads,
-        SHARE=share,
+        SHARE=heads // problem.key_heads,
         TAPS=problem.conv_size,
         ONE_ROW=int(problem.rows == "one"),
         AHEAD=_AHEAD * device.sm_count,
@@ -49,7 +49,9 @@ def build(problem: DeltaProblem, device: Device, quantized: bool = False) -> Run
         out = projected.new_empty((rows, problem.value_width), dtype=FP8 if quantized else problem.dtype)
         scale = projected.new_empty((rows, heads), dtype=torch.float32) if quantized else None
         tensors = projected, conv, history, ba, *decay, matrices, norm, *batch, out, scale
-        kernel.launch(len(batch.sources) * heads, _THREADS, *tensors, float(eps), cluster=share)
+        kernel.launch(
+            len(batch.sources) * heads, _THREADS, *tensors, arrival_counters(out.device), float(eps)
+        )
         return out if scale is None else Quantized(out, scale)
 
     return run

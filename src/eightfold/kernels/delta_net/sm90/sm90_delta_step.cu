@@ -2,7 +2,7 @@
 // the gated norm, in one launch.
 //
 // A block takes one value head of one sequence, and holds its state of 128 x 128 in registers. A warp has 16 of the
-// state's columns, so the sums over keys stay within it. The blocks of a cluster share a key head.
+// state's columns, so the sums over keys stay within it.
 //
 // Macros: KEY_HEADS; SHARE (value heads to a key head); TAPS (of the convolution); ONE_ROW (for every sequence, and
 // then the state is read before earlier kernels have finished); AHEAD (see `prefetch_state`); QUANTIZED;
@@ -129,7 +129,7 @@ INLINE void prefetch_state(const float* matrices, const int* sources) {
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     sm90_delta_step(const u16* projected, const u16* conv, u16* history, const u16* ba, const float* rates,
                     const float* biases, float* matrices, const float* norm, const int* query_start, const int* sources,
-                    const int* targets, void* out, float* out_scales, float eps) {
+                    const int* targets, void* out, float* out_scales, u32* arrivals, float eps) {
   __shared__ Shared shared;
   __shared__ float norm_weights[SIZE];
   const int sequence = blockIdx.x / HEADS, head = blockIdx.x % HEADS, lane = threadIdx.x % 32;
@@ -153,7 +153,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   const int source = sources[sequence], target = targets[sequence];
   const int first_row = ONE_ROW ? sequence : query_start[sequence];
   const int stop_row = ONE_ROW ? sequence + 1 : query_start[sequence + 1];
-  if (first_row == stop_row) return;  // and so does the rest of the cluster
+  if (first_row == stop_row) return;
 
   u32 weights[TAPS] = {}, window[TAPS] = {};
 #pragma unroll
@@ -174,6 +174,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 
   Token next = load_token(first_row);
   if (threadIdx.x < SIZE) norm_weights[threadIdx.x] = norm_weight;
+  u32 earlier_readers = 0;  // of this key head's history. Only the last thread counts them
 #pragma unroll 1
   for (int row = first_row; row < stop_row; ++row) {
     const Token token = next;
@@ -185,7 +186,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
       *reinterpret_cast<float2*>(shared.inputs[part] + in_part) = convolve(window, weights, token.pair);
     const float strength = sigmoid(widen(token.b)), kept = __expf(-rate * softplus(widen(token.a) + bias));
     __syncthreads();
-    if (SHARE > 1 && row == first_row) arrive_in_cluster();  // this block has read the history
+    if (SHARE > 1 && row == first_row && threadIdx.x == THREADS - 1)
+      earlier_readers = atomicInc(arrivals + blockIdx.x / SHARE, SHARE - 1);  // it wraps to zero for the next launch
     apply_rule(state, shared, strength, kept, column, lane);
     __syncthreads();
     if (threadIdx.x < 32) store_head(shared.recalled, gates, norm_weights, eps, out, out_scales, i64(row) * HEADS + head, lane);
@@ -194,9 +196,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 #pragma unroll
   for (int i = 0; i < OWN_ROWS && target >= 0; ++i)
     __stcs(state_in(target, i), float4{state[i][0], state[i][1], state[i][2], state[i][3]});
-  // The target may be the source, from which every block of the cluster reads the history of q and k.
-  if (SHARE > 1) wait_for_cluster();
-  const bool writes_history = target >= 0 && (part == VALUE || (part < VALUE && head % SHARE == SHARE - 1));
+  // The target may be the source. So of the blocks that share q and k, only the last to read their history writes it.
+  const bool read_last = SHARE == 1 || __syncthreads_or(earlier_readers == SHARE - 1);
+  const bool writes_history = target >= 0 && (part == VALUE || (part < VALUE && read_last));
 #pragma unroll
   for (int age = 0; age < TAPS - 1 && writes_history; ++age) *history_in(target, age) = window[age];
 }
