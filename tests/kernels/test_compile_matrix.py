@@ -131,7 +131,7 @@ def problems(dtype):
     heads = {"dtype": dtype, "heads": 32, "kv_heads": 8, "head_size": 128}
     yield ATTENTION, AttentionProblem(**heads, decode_only=False)
     yield ATTENTION_QUANTIZE, AttentionProblem(**heads, decode_only=False, fp8_cache=True, chunk=8192)
-    yield ATTENTION_QUANTIZE, AttentionProblem(**heads, decode_only=True, fp8_cache=True)
+    yield ATTENTION_QUANTIZE, AttentionProblem(**heads, decode_only=True, fp8_cache=True, shared_pages=True)
     yield ROPE_CACHE, RopeProblem(**heads, qk_norm=True, rope="interleaved", fp8_cache=True)
     temperature = {"temperature": True, "zero_based_temperature": True}
     yield ROPE_CACHE, RopeProblem(**heads, qk_norm=True, rotary_size=64, **temperature)

@@ -233,6 +233,7 @@ class Attention:
             chunk=config.chunk,
             window=config.window,
             sinks=config.sinks,
+            shared_pages=kind.phase is Phase.VERIFY,
         )
         gate_problem = GateProblem(dtype=self._shape.dtype, width=self._shape.heads * self._shape.head_size)
         gate = Stage(SIGMOID_MUL, gate_problem, ("attended", "gates"), ("attended",))

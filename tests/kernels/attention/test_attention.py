@@ -190,3 +190,9 @@ def test_the_reference_is_plain_causal_attention(window, sinks):
     totals = scores.exp().sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
     expected = torch.einsum("hqk,khd->qhd", scores.exp() / totals, values).flatten(1)
     torch.testing.assert_close(ATTENTION.reference(q, cache, batch, scale, None, window, sinks), expected)
+
+
+def test_a_verify_steps_rows(device, half):
+    shape = {"heads": 4, "kv_heads": 2, "head_size": 32, "window": 20}
+    problem = AttentionProblem(dtype=half, **shape, decode_only=True, shared_pages=True)
+    assert_agrees(ATTENTION, problem, device, tokens=13)

@@ -62,6 +62,23 @@ def test_a_mixed_step_and_its_quantized_bits(problem, card):
     assert same_bits(fused, quantize(plain))
 
 
+@pytest.mark.parametrize("op", [ATTENTION, ATTENTION_QUANTIZE], ids=lambda op: op.name)
+@pytest.mark.parametrize(
+    "problem",
+    [
+        problem_for(32, 8),
+        problem_for(28, 4, dtype=torch.float16, window=127),
+        problem_for(4, 2, 256, fp8_cache=True),
+        problem_for(6, 3, 64, chunk=24, sinks=True),
+    ],
+    ids=AttentionProblem.describe,
+)
+def test_rows_of_a_verify_step_that_share_their_pages(op, problem, card):
+    problem = replace(problem, decode_only=True, shared_pages=True)
+    for tokens in (1, 4, 19, 150):
+        assert_agrees(op, problem, card, tokens=tokens, kernel=KERNEL)
+
+
 @pytest.mark.parametrize("shape", [(32, 8), (16, 1), (9, 3, 64)], ids=str)
 def test_decoding_at_every_size_of_cluster(shape, card):
     for sequences in (1, 2, 3, 8, 16, 40, 130):

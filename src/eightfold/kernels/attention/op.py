@@ -1,8 +1,8 @@
 """Causal attention over the paged cache, for any mix of prefill and decode."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, cycle
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ _LARGEST_HEAD = 512
 _LARGEST_BESIDE_LATENT = 256
 _LARGEST_LATENT = 512
 _SM90_MAX_QUERIES_PER_KV = 16
+_VERIFIED_ROWS = (3, 4, 2, 2, 1, 6)  # of a trial's sequences, so that they start at odd and even rows
 _FARTHEST_BORDER = 16_384  # the farthest boundary of an attention chunk or a window that a trial tests
 
 
@@ -29,12 +30,15 @@ class AttentionProblem(AttentionShape):
     chunk: int | None = None
     window: int | None = None  # never together with `chunk`
     sinks: bool = False
+    # In decode, a hint: neighbours often have the same pages and one more key each, as in a verify step.
+    shared_pages: bool = False
 
     def describe(self) -> str:
         chunks = f", chunks of {self.chunk}" if self.chunk else ""
         window = f", window of {self.window}" if self.window else ""
         sinks = ", sinks" if self.sinks else ""
-        return super().describe() + chunks + window + sinks + (", decode" if self.decode_only else ", mixed")
+        step = ", verify" if self.shared_pages else ", decode" if self.decode_only else ", mixed"
+        return super().describe() + chunks + window + sinks + step
 
     def private_features(self) -> list[str]:
         features = {"a sliding window": self.window, "attention sinks": self.sinks}
@@ -144,7 +148,28 @@ def _attend(
 
 
 def make_inputs(problem: AttentionProblem, tokens: int, _: bool, draw: Draw) -> tuple[Any, ...]:
+    if problem.shared_pages:
+        return _verify_inputs(problem, tokens, draw)
     return inputs_for(problem, awkward_sequences(problem, tokens), draw)
+
+
+def _verify_inputs(problem: AttentionProblem, tokens: int, draw: Draw) -> tuple[Any, ...]:
+    """Sequences of a few queries, with each query listed as a sequence of its own."""
+    sequences: list[tuple[int, int]] = []
+    rows_left = tokens
+    for wanted, (_, length) in zip(cycle(_VERIFIED_ROWS), awkward_sequences(problem, tokens)):
+        if queries := min(wanted, rows_left):
+            sequences.append((queries, max(length, queries) if length else 0))
+            rows_left -= queries
+    q, cache, batch, *rest = inputs_for(problem, sequences, draw)
+
+    def tensor(values: Iterable[int]) -> Tensor:
+        return torch.tensor(list(values), dtype=torch.int32, device=draw.device)
+
+    owners = [index for index, (queries, _) in enumerate(sequences) for _ in range(queries)]
+    lengths = [max(length - later, 0) for queries, length in sequences for later in reversed(range(queries))]
+    page_start = batch.page_start.index_select(0, tensor(owners))
+    return q, cache, PagedBatch(tensor(range(tokens + 1)), tensor(lengths), page_start, batch.pages), *rest
 
 
 def awkward_sequences(problem: AttentionProblem, tokens: int) -> list[tuple[int, int]]:

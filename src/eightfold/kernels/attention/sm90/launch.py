@@ -24,6 +24,7 @@ _RINGS = {64: (128, 5), 128: (128, 5), 256: (64, 4)}
 _WARPS = 6  # in decode; their pages in flight fill half an SM, and leave the other half to a GEMM
 _WARP_RING_BYTES = 16 * 1024
 _MAX_SPLITS = 16
+_MOST_TOKENS_PER_CLUSTER = 4
 _RESERVED_BYTES = 1024  # shared memory that CUDA reserves for each thread block
 
 
@@ -77,10 +78,11 @@ class _Decode:
         stage_bytes = 2 * PAGE_SIZE * size * problem.cache_dtype.itemsize
         stages = min(_WARP_RING_BYTES // stage_bytes, 4 if problem.fp8_cache else 2)
         rings = _WARPS * (stages * (stage_bytes + 8) + 128)  # including barriers and softmax state
-        queries_per_kv = problem.heads // problem.kv_heads
-        heads = (queries_per_kv + 2) * (2 * size + 16)  # the queries, a key and a value
+        self._tokens = _tokens_per_cluster(problem)
+        queries = self._tokens * problem.heads // problem.kv_heads
+        heads = (queries + 2) * (2 * size + 16)  # the queries, a key and a value
         # A partial result from each thread block of the cluster, for each group that this one finishes.
-        letters = cdiv(queries_per_kv * size, GROUP * _MAX_SPLITS) * _MAX_SPLITS
+        letters = cdiv(queries * size, GROUP * _MAX_SPLITS) * _MAX_SPLITS
         needed = rings + heads + 16 + letters * 528
         over_half_an_sm = (device.shared_memory - _RESERVED_BYTES) // 2 + 128
         self._padding = max(over_half_an_sm - needed, 0)
@@ -94,6 +96,7 @@ class _Decode:
             QK_NORM=int(qk_norm),
             VALUE_NORM=int(value_norm),
             WARPS=_WARPS,
+            TOKENS=self._tokens,
             STAGES=stages,
             VALUE_BYTES=problem.cache_dtype.itemsize,
             **_macros(problem, quantized),
@@ -113,14 +116,14 @@ class _Decode:
         cos_sin: Tensor | None = None,
         norm: QKNorm | None = None,
     ) -> None:
-        splits = count_splits(sequences * self._kv_heads, self._device, self._largest_cluster)
-        blocks = sequences * self._kv_heads * splits
+        working_clusters = cdiv(sequences, self._tokens) * self._kv_heads
+        splits = count_splits(working_clusters, self._device, self._largest_cluster)
         # Thread blocks that start early pile up in pairs on the first free SMs. To spread them, the launch
         # keeps the padding in its shared memory, so that two cannot fit on one SM.
-        spread = blocks <= self._device.sm_count < 2 * blocks
+        spread = working_clusters * splits <= self._device.sm_count < 2 * working_clusters * splits
         norm_arguments = (norm.q_weight, norm.k_weight, float(norm.eps)) if norm else (None, None, 0.0)
         self._kernel.launch(
-            blocks,
+            sequences * self._kv_heads * splits,
             32 * _WARPS,
             *operands.maps,
             heads,
@@ -223,6 +226,16 @@ def build_with_rope(problem: RopeAttentionProblem, device: Device) -> Run:
         return operands.result
 
     return launch
+
+
+def _tokens_per_cluster(problem: AttentionProblem | RopeAttentionProblem) -> int:
+    """As many rows of a verify step as fill a multiply's 8 columns with their heads, or else its 16."""
+    queries_per_kv = problem.heads // problem.kv_heads
+    shared_pages = isinstance(problem, AttentionProblem) and problem.shared_pages
+    if not shared_pages or queries_per_kv * problem.head_size % GROUP:
+        return 1
+    columns = 16 if queries_per_kv > 4 and problem.head_size <= 128 else 8
+    return min(max(columns // queries_per_kv, 1), _MOST_TOKENS_PER_CLUSTER)
 
 
 def _macros(problem: AttentionProblem | RopeAttentionProblem, quantized: bool) -> dict[str, int]:

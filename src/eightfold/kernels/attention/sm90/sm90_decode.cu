@@ -9,6 +9,8 @@
 //  - With ROPE, this kernel also makes the new token's key and value, and caches them. Then the previous kernel
 //    writes nothing to the cache, so the first pages (all of a short sequence) are fetched while it runs.
 //  - The next kernel may start when a warp has requested its last page. Its weights then follow the pages.
+//  - A verify step lists each of its rows as a sequence. Up to TOKENS of them that have the same pages go to one
+//    cluster, as further query heads, so that their keys are read once.
 //
 // Macros: WARPS; STAGES (pages that each has in flight); and those of the headers.
 
@@ -18,8 +20,8 @@
 
 namespace attention {
 
-constexpr int OCTETS = (SHARE + 7) / 8;  // groups of eight query heads
-constexpr int GROUPS = (SHARE * SIZE + 127) / 128;  // groups of 128 output values; a warp merges one at a time
+constexpr int OCTETS = (QUERIES + 7) / 8;  // groups of eight query heads
+constexpr int GROUPS = (QUERIES * SIZE + 127) / 128;  // groups of 128 output values; a warp merges one at a time
 constexpr int MOST_SPLITS = 16;
 
 struct Softmax {
@@ -57,6 +59,36 @@ INLINE void wait_for_letters(u32 barrier) {
       "@!done bra again; }" ::"r"(barrier) : "memory");
 }
 
+// ---- Sequences that one cluster takes together
+
+struct Run {
+  int first_length;  // each further sequence has the same pages, and one more key
+  int tokens = 1;  // 0 if another cluster takes this sequence
+
+  INLINE int length_of(int token) const { return TOKENS == 1 ? first_length : first_length + min(token, tokens - 1); }
+  INLINE int length() const { return length_of(TOKENS - 1); }
+};
+
+// Runs stay within aligned groups of TOKENS sequences, so every cluster of a group sees the same runs.
+INLINE Run find_run(const int* lengths, const int* page_start, int sequence, int sequences) {
+  if (TOKENS == 1) return {read_batch(lengths + sequence)};
+  const int first = sequence / TOKENS * TOKENS;
+  int length[TOKENS], table[TOKENS];
+#pragma unroll
+  for (int i = 0; i < TOKENS; ++i) {
+    length[i] = first + i < sequences ? read_batch(lengths + first + i) : 0;
+    table[i] = first + i < sequences ? read_batch(page_start + first + i) : 0;
+  }
+  Run run = {0, 0};
+#pragma unroll
+  for (int i = 0; i < TOKENS; ++i) {
+    const bool continues = i > 0 && length[i - 1] > 0 && length[i] == length[i - 1] + 1 && table[i] == table[i - 1];
+    if (first + i == sequence) run = {length[i], continues ? 0 : 1};
+    else if (continues && run.tokens > 0 && first + i == sequence + run.tokens) ++run.tokens;
+  }
+  return run;
+}
+
 // ---- One warp's pages
 //
 // A thread has heads 2 * (lane % 4) and the next of each octet. Of 16 keys, or 16 rows of the output, it has
@@ -79,8 +111,8 @@ class Sums {
     }
   }
 
-  // Only the page's keys from `start` up to `stop` are attended to.
-  INLINE void add_page(u32 keys, u32 values, int start, int stop, float scale, int lane) {
+  // `first_key` is the position of the page's first key.
+  INLINE void add_page(u32 keys, u32 values, int first_key, const Run& run, float scale, int lane) {
     float scores[OCTETS][2][4] = {};  // two chains, for latency
     Left left;
 #pragma unroll
@@ -97,7 +129,8 @@ class Sums {
       float own[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int key = i / 2 * 8 + lane / 4;
+        const int key = i / 2 * 8 + lane / 4, length = run.length_of((8 * octet + lane % 4 * 2 + i % 2) / SHARE);
+        const int start = first_visible(length - 1) - first_key, stop = length - first_key;
         const bool seen = key < stop && (!LOCAL || key >= start);
         own[i] = seen ? (scores[octet][0][i] + scores[octet][1][i]) * scale : minus_infinity();
       }
@@ -184,9 +217,15 @@ INLINE Part merge_letters(u32 letters, int splits, int lane) {
   return merge<SPLITS>(letters + 16 * lane, LETTER_BYTES, letters + 512 + lane / 16 * 8, LETTER_BYTES);
 }
 
-// `own_sinks` are those of this KV head's query heads.
+// `own_sinks` are those of this KV head's query heads. With several tokens, each has whole groups.
 INLINE void store_group(const Part& part, const float* own_sinks, u8* out, float* out_scales, i64 first_value,
-                        int group, int lane) {
+                        int tokens, int group, int lane) {
+  if (TOKENS > 1) {
+    const int token = group / (GROUPS / TOKENS);
+    if (token >= tokens) return;
+    first_value += token * KV_HEADS * SHARE * SIZE;
+    group %= GROUPS / TOKENS;
+  }
   float total = part.softmax.total;
   if (SINKS) total += sink_weight(own_sinks + min((128 * group + 4 * lane) / SIZE, SHARE - 1), part.softmax.best);
   const float inverse = inverse_or_zero(total);
@@ -215,14 +254,18 @@ sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ Ten
   const u32 base = __cvta_generic_to_shared(shared);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const int bits = split_bits, splits = 1 << bits, split = blockIdx.x & (splits - 1);
-  const int sequence = (blockIdx.x >> bits) / KV_HEADS, kv_head = (blockIdx.x >> bits) % KV_HEADS;
+  const int sequences = (gridDim.x >> bits) / KV_HEADS, place = (blockIdx.x >> bits) / KV_HEADS;
+  // A cluster with nothing to do must not wait for an SM behind those that work. So runs go from their ends.
+  const int sequence = TOKENS > 1 ? sequences - 1 - place : place, kv_head = (blockIdx.x >> bits) % KV_HEADS;
 
   const int token = read_batch(query_start + sequence), queries = read_batch(query_start + sequence + 1) - token;
-  const int length = read_batch(lengths + sequence), earliest = first_visible(length - 1);
+  const Run run = find_run(lengths, page_start, sequence, sequences);
+  const int length = run.length(), earliest = first_visible(run.first_length - 1);
   pages += read_batch(page_start + sequence);
-  if (queries != 1) {
+  if (queries != 1 || run.tokens == 0) {
     let_next_kernel_start();
-    if (blockIdx.x == 0) wait_for_earlier_kernels();  // this kernel must not end before they do
+    // This kernel must not end before they do. With runs, the first sequence's cluster sees to that.
+    if (TOKENS == 1 && blockIdx.x == 0) wait_for_earlier_kernels();
     return;
   }
 
@@ -234,7 +277,7 @@ sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ Ten
   };
   int listed = page_for(lane);
   const int last_page = ROPE && length ? read_batch(pages + end - 1) : NO_PAGE;
-  const HeadPart head_part({heads, q_weight, k_weight, cos_sin, eps}, token, kv_head, max(length - 1, 0));
+  const HeadPart head_part({heads, q_weight, k_weight, cos_sin, eps}, token, run.tokens, kv_head, max(length - 1, 0));
   const float* own_sinks = SINKS_FROM(kv_head * SHARE);
   if (SINKS && threadIdx.x < SHARE) asm volatile("prefetch.global.L2 [%0];" ::"l"(own_sinks + threadIdx.x));
 
@@ -281,7 +324,7 @@ sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ Ten
       __syncwarp();
     }
     if (WINDOW && key < earliest) clear_start_of_page(keys + PAGE_BYTES, earliest - key, lane);
-    sums.add_page(keys, keys + PAGE_BYTES, earliest - key, length - key, scale, lane);
+    sums.add_page(keys, keys + PAGE_BYTES, key, run, scale, lane);
     __syncwarp();
     if (lane == ahead % 32 && listed != NO_PAGE) request(listed, stage);
   }
@@ -293,7 +336,7 @@ sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ Ten
     const u32 own = 128 * group + 4 * lane, head = own / SIZE;
     const Part part = merge<WARPS>(RINGS + sum_offset(head, own % SIZE), RING_BYTES, SOFTMAXES + 8 * head, 16 * 8);
     if (splits == 1) {
-      store_group(part, own_sinks, out, out_scales, first_value, group, lane);
+      store_group(part, own_sinks, out, out_scales, first_value, run.tokens, group, lane);
     } else {
       const int owner = group & (splits - 1);
       const u32 letter = in_block(base + INBOX + (group - owner + split) * LETTER_BYTES, owner);
@@ -306,7 +349,7 @@ sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ Ten
   for (int group = split + (warp << bits); group < GROUPS; group += stride) {
     wait_for_letters(base + DELIVERED);
     const Part part = merge_letters(INBOX + (group - split) * LETTER_BYTES, splits, lane);
-    store_group(part, own_sinks, out, out_scales, first_value, group, lane);
+    store_group(part, own_sinks, out, out_scales, first_value, run.tokens, group, lane);
   }
 }
 

@@ -2,11 +2,14 @@
 // if they come straight from the projection, that head's key and value, with qk-norm and rope applied on the way.
 //
 // Macros: ROPE (0 if the queries are ready; 1 to rotate the two halves; 2 to rotate adjacent pairs); ROTARY (how many
-// of a head's first values it rotates); QK_NORM; VALUE_NORM (without a weight); WARPS.
+// of a head's first values it rotates); QK_NORM; VALUE_NORM (without a weight); WARPS; TOKENS (the most
+// whose queries are brought together, one token's after another's; 1 with ROPE).
 
 namespace attention {
 
-constexpr int HEAD_ROWS = SHARE + (ROPE ? 2 : 0), HEAD_ROW_BYTES = 2 * SIZE + 16;  // padded in place of a swizzle
+static_assert(TOKENS == 1 || !ROPE);
+constexpr int QUERIES = TOKENS * SHARE;
+constexpr int HEAD_ROWS = QUERIES + (ROPE ? 2 : 0), HEAD_ROW_BYTES = 2 * SIZE + 16;  // padded in place of a swizzle
 
 struct Projection {
   const u16 *heads, *q_weight, *k_weight;
@@ -68,10 +71,11 @@ class HeadPart {
 
  public:
   // Reads only constants, so it may come before the wait for earlier kernels.
-  INLINE HeadPart(const Projection& p, int token, int kv_head, int position) {
+  INLINE HeadPart(const Projection& p, int token, int tokens, int kv_head, int position) {
     constexpr int HEADS = KV_HEADS * SHARE;
-    const int head = row < SHARE ? kv_head * SHARE + row : HEADS + (row - SHARE) * KV_HEADS + kv_head;
-    source = p.heads + (i64(token) * KV_HEADS * HEAD_ROWS + head) * SIZE;
+    int head = row < SHARE ? kv_head * SHARE + row : HEADS + (row - SHARE) * KV_HEADS + kv_head;
+    if (TOKENS > 1) head = min(row / SHARE, tokens - 1) * HEADS + kv_head * SHARE + row % SHARE;
+    source = p.heads + (i64(token) * KV_HEADS * (HEAD_ROWS / TOKENS) + head) * SIZE;
     if (ROPE) {
       const int own = is_rotary() ? member : 0;
       const Angles* angles = reinterpret_cast<const Angles*>(p.cos_sin + i64(position) * ROTARY) + own;

@@ -36,7 +36,7 @@ INLINE void read_keys(Left& left, u32 page, int read, int lane) {
 
 // Eight heads from `first` on. Lanes past the last head read that head again.
 INLINE void read_queries(u32 (&right)[SIZE / 16][2], u32 rows, int first, int lane) {
-  const u32 row = rows + min(first + (FP8_CACHE ? lane / 4 : lane % 8), SHARE - 1) * HEAD_ROW_BYTES;
+  const u32 row = rows + min(first + (FP8_CACHE ? lane / 4 : lane % 8), QUERIES - 1) * HEAD_ROW_BYTES;
   if constexpr (FP8_CACHE) {
 #pragma unroll
     for (int i = 0; i < SIZE / 8; ++i) {
