@@ -84,8 +84,8 @@ def test_bench_reports_each_workload(run, tiny):
     status, out, _ = run("bench", tiny.folder, *flags, "--json")
     decode, prefill, offline = json.loads(out)["results"]
     assert (status, prefill["workload"], offline["workload"]) == (0, "prefill, 2 x 8", "offline, 2 requests")
-    # A step reads the layers, the norms, the head, and two contexts of 8 + 100 / 2 tokens, in float32.
-    step_bytes = 4 * (2 * 192 * (512 + 3 * 328) + 5 * 192 + 272 * 192 + 2 * 58 * 256)
+    # A step reads the layers, the norms, the head, and two contexts of 9 to 108 tokens, in float32.
+    step_bytes = 4 * (2 * 192 * (512 + 3 * 328) + 5 * 192 + 272 * 192 + 2 * 58.5 * 256)
     assert decode["gigabytes_per_second"] == pytest.approx(decode["tokens_per_second"] / 2 * step_bytes / 1e9)
     assert decode["share_of_limit"] == pytest.approx(
         decode["tokens_per_second"] / decode["limit_tokens_per_second"]

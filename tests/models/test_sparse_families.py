@@ -159,7 +159,7 @@ def test_the_roofline_counts_only_what_sparse_attention_must_do(real_configs):
         return Roofline(read_spec(options, H100).with_dummy_weights(), Peaks(1.0), fp8=True)
 
     dense, sparse = roofline("deepseek-r1"), roofline("deepseek-v3.2")
-    assert sparse.decode(steps=0, cached_tokens=1000).bytes == 1000 * 2 * 256
+    assert sparse.decode(steps=0, positions=[range(999, 1000)]).bytes == 1000 * 2 * 256
     assert sparse.prefill([2048], 8192).attention_flops == dense.prefill([2048], 8192).attention_flops
     assert (
         sparse.prefill([100_000], 8192).attention_flops < dense.prefill([100_000], 8192).attention_flops / 20

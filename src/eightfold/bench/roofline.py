@@ -9,7 +9,7 @@ from eightfold.dispatch import Device
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE
 from eightfold.kernels.common.fp8 import cdiv
 from eightfold.kernels.indexer.cache import IndexedShape
-from eightfold.layers.cache_kind import FULL, LATENT
+from eightfold.layers.cache_kind import FULL, LATENT, STATE
 from eightfold.layers.mla import MLAConfig
 from eightfold.layers.moe import MoEConfig
 from eightfold.models.decoder import Decoder
@@ -57,11 +57,13 @@ class Roofline:
         self._peaks = peaks
         self._ranks = model.group.size
         self._linear_peak = peaks.fp8_flops if fp8 else peaks.flops
-        # Only layers that keep every token count, so that the time stays a lower bound.
+        # In prefill, only layers that keep every token count, so that the time stays a lower bound.
         whole = [group for group in model.cache_groups if group.kind in (FULL, LATENT)]
         self._kv_bytes = sum(group.page_bytes for group in whole) // PAGE_SIZE
         self._whole_layers = sum(group.layers for group in whole)
         self._decode_kv_bytes = self._kv_bytes
+        self._local_groups = [group for group in model.cache_groups if group.kind.span]
+        self._state_bytes = sum(group.page_bytes for group in model.cache_groups if group.kind == STATE)
         attention = model.config.layers[0].mixer
         self._top_k = (
             attention.indexer.top_k if isinstance(attention, MLAConfig) and attention.indexer else None
@@ -79,12 +81,21 @@ class Roofline:
             self._weight_bytes -= model.per_layer_embedding.embedding.table.nbytes
         self.moe_layers = [block.moe for block in model.blocks if block.moe]
 
-    def decode(self, steps: float, cached_tokens: float, experts: float | None = None) -> Work:
-        """`cached_tokens` is the context that the steps read, summed over steps and sequences.
+    def decode(self, steps: float, positions: list[range], experts: float | None = None) -> Work:
+        """`positions` has those that each sequence decodes.
 
         `experts` is how many experts a step reads in each MoE layer. By default it reads all of them.
         """
-        return Work(bytes=steps * self._step_bytes(experts) + cached_tokens * self._decode_kv_bytes)
+        cache_bytes = sum(self._cache_bytes(position) for own in positions for position in own)
+        return Work(bytes=steps * self._step_bytes(experts) + cache_bytes)
+
+    def _cache_bytes(self, position: int) -> int:
+        """The keys and values that one token reads, and its recurrent state, which it reads and writes."""
+        total = (position + 1) * self._decode_kv_bytes + 2 * self._state_bytes
+        for group in self._local_groups:
+            visible = position + 1 - group.kind.first_visible(position)
+            total += visible * group.page_bytes // PAGE_SIZE
+        return total
 
     def _step_bytes(self, experts: float | None) -> float:
         """The weights that a step reads, with so many of each layer's experts, or else with all."""

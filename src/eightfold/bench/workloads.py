@@ -80,7 +80,7 @@ class Workloads:
         experts = None
         if self._roofline.moe_layers:
             experts = self._count_experts(batch, prompt, min(new, 16), settings)
-        work = self._roofline.decode(new, batch * new * (prompt + new / 2), experts)
+        work = self._roofline.decode(new, [range(prompt, prompt + new)] * batch, experts)
         least = self._roofline.least_seconds(work)
         return _result(name, batch * new, seconds, work.bytes, least)._replace(experts_per_layer=experts)
 
@@ -128,9 +128,9 @@ class Workloads:
             return _result_with_drafts(name, sum(outputs), timed)
         limits = self._engine.limits
         steps = max(max(outputs), sum(outputs) / limits.sequences)
-        cached = sum(new * (prompt + new / 2) for prompt, new in zip(prompts, outputs, strict=True))
+        positions = [range(prompt, prompt + new) for prompt, new in zip(prompts, outputs, strict=True)]
         prefill = self._roofline.prefill(prompts, limits.tokens)
-        decode = self._roofline.decode(steps, cached)
+        decode = self._roofline.decode(steps, positions)
         prefill_seconds = self._roofline.least_seconds(prefill)
         decode_seconds = self._roofline.least_seconds(decode)
         least = prefill_seconds + decode_seconds if prefill_seconds and decode_seconds else None
