@@ -270,6 +270,7 @@ def added(suffix, tensor):
             "input_global_scale' is not finite",
         ),
         ("mxfp4", filled("weight_scale", 255), "down_proj.weight_scale' is not finite"),
+        ("modelopt-nvfp4", filled("weight_scale_2", 0), "weight_scale_2' is 0.0"),
         ("modelopt-nvfp4", dropped("weight_scale_2"), "weight_scale_2' is missing"),
         ("modelopt-nvfp4", added("weight_scale_2", torch.ones(2)), "should be a single scale"),
         ("modelopt-nvfp4", added("pre_quant_scale", torch.ones(96)), "does not use: .*pre_quant_scale"),

@@ -201,7 +201,9 @@ class PackedModule(FourBitModule):
         assert suffix is not None
         stored = self._tensors.read_scalar(suffix).float()
         scale = stored.reciprocal() if self._packing.global_scale_divides else stored
-        if not (stored.isfinite() and scale.isfinite() and scale >= 0):
+        # Only a weight of zeros has a scale of zero. A code's high bit is its sign.
+        erases_weight = scale == 0 and (self._tensors.read(self._packing.codes.name) & 0x77).any()
+        if erases_weight or not (stored.isfinite() and scale.isfinite() and scale >= 0):
             name = self._tensors.name(suffix)
             raise EightfoldError(f"Scale {name!r} is {stored.item()}. The checkpoint is damaged.")
         return scale.item()
