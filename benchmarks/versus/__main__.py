@@ -28,7 +28,7 @@ def parse_flags() -> argparse.Namespace:
         type=re.compile,
         default="",
         metavar="REGEX",
-        help="rows by name: gemm, odd, unseen, prefill, decode",
+        help="rows by name: gemm, int4, odd, unseen, prefill, decode",
     )
     add("--out", type=Path, default=Path("build/versus"), help="the folder for results.json and chart.svg")
     add(

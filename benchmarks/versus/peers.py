@@ -19,6 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE, KVCache, PagedBatch
 from eightfold.kernels.common.fp8 import FP8_MAX, GROUP, Quantized
+from eightfold.kernels.gemm.weight import Weight
 
 Prepared = tuple[Callable[..., Tensor], tuple[Tensor, ...]]  # a call, and the arguments that must be cold
 
@@ -123,14 +124,31 @@ def cublaslt(gemm: Gemm, quantizes: bool) -> Prepared:
 def marlin(gemm: Gemm, quantizes: bool) -> Prepared:
     """It is weight-only, so it gets 16-bit activations either way."""
     x, library, kind = gemm.x, _vllm(), _import("scalar_type").scalar_types.float8_e4m3fn.id
-    (m, k), n = x.shape, len(gemm.weight)
+    n, k = gemm.weight.shape
     packed = library.gptq_marlin_repack(gemm.weight.view(torch.int32).T.contiguous(), k, n, 8, False)
     # Its decoder leaves the exponent bias to the scales. It shuffles them too, but only within a block.
     bias = 2.0 ** (120 if x.dtype == torch.bfloat16 else 8)
     scales = (gemm.scale.T.repeat_interleave(GROUP, dim=1)[:, :n] * bias).to(x.dtype).contiguous()
+    return _marlin_call(x, packed, scales, kind)
+
+
+def marlin_int4(x: Tensor, weight: Weight) -> Prepared:
+    """For symmetric INT4 in several groups a row. It repacks GPTQ's layout, whose low nibble comes first."""
+    library, kind = _vllm(), _import("scalar_type").scalar_types.uint4b8.id
+    n, k = len(weight.values), x.shape[1]
+    low_first = weight.values << 4 | weight.values >> 4
+    packed = library.gptq_marlin_repack(low_first.view(torch.int32).T.contiguous(), k, n, 4, False)
+    # It wants each run of 64 scales transposed, as a square of 8 x 8.
+    scales = weight.scale.T.reshape(-1, 8, 8).mT.reshape(-1, n)
+    return _marlin_call(x, packed, scales.to(x.dtype).contiguous(), kind)
+
+
+def _marlin_call(x: Tensor, packed: Tensor, scales: Tensor, kind: int) -> Prepared:
+    (m, k), n = x.shape, scales.shape[1]
     locks = torch.zeros(1024, dtype=torch.int32, device=x.device)
     rest = None, scales, None, None, None, locks, kind, m, n, k, False, True, False
-    return lambda weight: library.marlin_gemm(x, None, weight, *rest), (packed,)
+    multiply = _vllm().marlin_gemm
+    return lambda weight: multiply(x, None, weight, *rest), (packed,)
 
 
 GEMM_PEERS = {

@@ -55,6 +55,7 @@ def summary(results: Results) -> Iterator[str]:
             yield from line(f"{measure}, unseen shapes, against {peer}", measure, [peer], "unseen", bool)
         for odd in (1, 33, 4095, 4097):
             yield from line(f"{measure}, M = {odd}, against the {NEXT}", measure, [NEXT], "odd", odd.__eq__)
+    yield from line("INT4, M <= 16, against Marlin", "linear", ["Marlin"], "int4", bool)
     for suite in ("prefill", "decode"):
         for peer in ("FlashAttention-3", "cuDNN"):
             yield from line(f"attention, {suite}, against {peer}", "attention", [peer], suite, lambda _: True)

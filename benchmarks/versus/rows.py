@@ -9,9 +9,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.versus.peers import ATTENTION_PEERS, GEMM_PEERS, Attention, Gemm, Prepared, as_peers_quantize
+from benchmarks.versus.peers import (
+    ATTENTION_PEERS,
+    GEMM_PEERS,
+    Attention,
+    Gemm,
+    Prepared,
+    as_peers_quantize,
+    marlin_int4,
+)
 from benchmarks.versus.report import NEXT, OURS
 from eightfold import ops
+from eightfold.checkpoint.formats.scheme import int4
 from eightfold.dispatch import Binding, Device, Draw, Plan
 from eightfold.dispatch.trial.compare import mismatch
 from eightfold.kernels.attention.op import ATTENTION, AttentionProblem, inputs_for
@@ -120,6 +129,35 @@ def _ours(gemm: Gemm, quantizes: bool) -> Prepared:
 
 
 @dataclass(frozen=True)
+class Int4Row:
+    """Symmetric INT4 in groups of 128, beside Marlin."""
+
+    m: int
+    n: int
+    k: int
+    suite: str = "int4"
+
+    def __str__(self) -> str:
+        return f"{self.suite} {self.m}x{self.n}x{self.k}"
+
+    def bind(self, plan: Plan) -> list[Binding]:
+        dtype = _half(plan.device)
+        shape = {"tokens": bucket_of(self.m), "n": self.n, "k": self.k, **vars(int4(GROUP, True, dtype))}
+        return [plan.bind(LINEAR, LinearProblem(dtype=dtype, **shape, activations="float"))]
+
+    def entrants(self, plan: Plan) -> Iterator[Entrant]:
+        (binding,) = self.bind(plan)
+        x, weight, *rest = LINEAR.make_inputs(binding.problem, self.m, False, Draw(0, plan.device.torch))
+        answers = (linear(x, weight, *rest),)
+
+        def ours(codes: Tensor) -> Tensor:
+            return binding.run(x, weight._replace(values=codes), *rest)
+
+        yield Entrant("linear", OURS, lambda: (ours, (weight.values,)), answers)
+        yield Entrant("linear", "Marlin", partial(marlin_int4, x, weight), answers)
+
+
+@dataclass(frozen=True)
 class AttentionRow:
     sequences: int
     length: int
@@ -151,7 +189,7 @@ class AttentionRow:
             yield Entrant("attention", name, partial(peer, step), answers)
 
 
-Row = GemmRow | AttentionRow
+Row = GemmRow | Int4Row | AttentionRow
 
 
 def all_rows(device: Device) -> list[Row]:
@@ -162,7 +200,8 @@ def all_rows(device: Device) -> list[Row]:
         *(GemmRow(m, *shape) for shape in _QWEN for m in (1, 16, 33, 128, 512, 4096)),
     ]
     if not device.fp8:
-        return [row for row in gemms if row.m <= 16]
+        int4_rows = [Int4Row(m, *shape) for shape in _QWEN for m in (1, 7, 16)]
+        return [*(row for row in gemms if row.m <= 16), *int4_rows]
     odd = [*_ODD, *((m, *shape) for shape in _QWEN for m in (1, 33, 4095, 4097))]
     # The heads of Qwen3-8B and Qwen3-30B-A3B.
     prefill = [(2, 4096, 8), (2, 4096, 4), (16, 512, 8)]

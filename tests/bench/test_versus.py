@@ -10,10 +10,13 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
+from benchmarks.common import settled_plan
 from benchmarks.versus import rows
 from eightfold import ops
 from eightfold.dispatch import Plan
 from eightfold.dispatch.hardware.cards import absent_device
+from eightfold.dispatch.hardware.device import CPU
+from eightfold.dispatch.trial.compare import mismatch
 
 pytestmark = pytest.mark.slow
 
@@ -85,3 +88,22 @@ def test_the_warm_up_tries_the_very_problems_that_the_ops_bind():
         ops.fp8_linear(gemm.x, gemm.weight, gemm.scale)
         ops.scaled_mm(*gemm.quantized, gemm.weight, gemm.scale)
     assert used == expected
+
+
+def test_the_int4_rows_give_marlin_gptqs_layout(monkeypatch):
+    def marlin_gemm(x, _, packed, _bias, scales, *rest):
+        """A word holds eight inputs, lowest first. Scale j of 64 is that of output 8 (j % 8) + j // 8."""
+        codes = torch.stack([packed >> shift & 0xF for shift in range(0, 32, 4)], dim=1).flatten(0, 1)
+        outputs = torch.arange(packed.shape[1])
+        scales = scales[:, outputs // 64 * 64 + outputs % 8 * 8 + outputs % 64 // 8]
+        return (x.float() @ ((codes - 8) * scales.float().repeat_interleave(128, dim=0))).to(x.dtype)
+
+    library = mock.Mock(gptq_marlin_repack=lambda packed, *_: packed, marlin_gemm=marlin_gemm)
+    monkeypatch.setattr("benchmarks.versus.peers._vllm", lambda: library)
+    monkeypatch.setattr("benchmarks.versus.peers._import", lambda _: mock.Mock())
+    row = rows.Int4Row(7, 128, 384)
+    entrants = list(row.entrants(settled_plan(CPU, row.bind)))
+    assert [entrant.name for entrant in entrants] == ["Eightfold", "Marlin"]
+    for entrant in entrants:
+        call, cold = entrant.prepare()
+        assert mismatch(call(*cold), *entrant.right_answers, tolerance=1e-2) is None
