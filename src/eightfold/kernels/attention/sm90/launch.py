@@ -116,14 +116,15 @@ class _Decode:
         cos_sin: Tensor | None = None,
         norm: QKNorm | None = None,
     ) -> None:
-        working_clusters = cdiv(sequences, self._tokens) * self._kv_heads
-        splits = count_splits(working_clusters, self._device, self._largest_cluster)
+        fewest_working = cdiv(sequences, self._tokens) * self._kv_heads
+        splits = count_splits(fewest_working, self._device, self._largest_cluster)
+        blocks = sequences * self._kv_heads * splits
         # Thread blocks that start early pile up in pairs on the first free SMs. To spread them, the launch
         # keeps the padding in its shared memory, so that two cannot fit on one SM.
-        spread = working_clusters * splits <= self._device.sm_count < 2 * working_clusters * splits
+        spread = blocks <= self._device.sm_count < 2 * blocks
         norm_arguments = (norm.q_weight, norm.k_weight, float(norm.eps)) if norm else (None, None, 0.0)
         self._kernel.launch(
-            sequences * self._kv_heads * splits,
+            blocks,
             32 * _WARPS,
             *operands.maps,
             heads,

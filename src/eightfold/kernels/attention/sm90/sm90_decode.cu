@@ -255,7 +255,7 @@ sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ Ten
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const int bits = split_bits, splits = 1 << bits, split = blockIdx.x & (splits - 1);
   const int sequences = (gridDim.x >> bits) / KV_HEADS, place = (blockIdx.x >> bits) / KV_HEADS;
-  // A cluster with nothing to do must not wait for an SM behind those that work. So runs go from their ends.
+  // With runs, the sequences go in reverse. So a run's idle clusters start and exit before its working one.
   const int sequence = TOKENS > 1 ? sequences - 1 - place : place, kv_head = (blockIdx.x >> bits) % KV_HEADS;
 
   const int token = read_batch(query_start + sequence), queries = read_batch(query_start + sequence + 1) - token;
@@ -264,7 +264,7 @@ sm90_decode(const __grid_constant__ TensorMap k_map, const __grid_constant__ Ten
   pages += read_batch(page_start + sequence);
   if (queries != 1 || run.tokens == 0) {
     let_next_kernel_start();
-    // This kernel must not end before they do. With runs, the first sequence's cluster sees to that.
+    // This kernel must not end before they do. With runs, sequence 0 always starts one, so its cluster waits.
     if (TOKENS == 1 && blockIdx.x == 0) wait_for_earlier_kernels();
     return;
   }
