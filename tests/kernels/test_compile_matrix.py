@@ -158,11 +158,11 @@ def problems(dtype):
     index = IndexProblem(dtype=dtype, heads=64, head_size=128, rotary_size=64, interleaved=False, top_k=2048)
     yield from ((op, index) for op in (INDEX_CACHE, INDEX_TOP_K))
     delta = {"key_heads": 16, "value_heads": 48, "key_size": 128, "value_size": 128, "conv_size": 4}
-    yield from ((op, DeltaProblem(dtype=dtype, **delta, rows="any")) for op in (CAUSAL_CONV, DELTA_RULE))
+    yield from ((op, DeltaProblem(dtype=dtype, **delta, phase="mixed")) for op in (CAUSAL_CONV, DELTA_RULE))
     delta["tokens"] = BUCKETS[1]
-    yield from ((op, DeltaProblem(dtype=dtype, **delta, rows="one")) for op in (DELTA_RULE, DELTA_STEP))
+    yield from ((op, DeltaProblem(dtype=dtype, **delta, phase="decode")) for op in (DELTA_RULE, DELTA_STEP))
     yield from (
-        (op, DeltaProblem(dtype=dtype, **delta, rows="few")) for op in (DELTA_RULE, DELTA_STEP_QUANTIZE)
+        (op, DeltaProblem(dtype=dtype, **delta, phase="verify")) for op in (DELTA_RULE, DELTA_STEP_QUANTIZE)
     )
     gated_norm = GatedNormProblem(dtype=dtype, heads=48, head_size=128, projected_width=16384)
     yield from ((op, gated_norm) for op in (GATED_NORM, GATED_NORM_QUANTIZE))
@@ -192,7 +192,7 @@ def problems(dtype):
     for op in (GATED_LINEAR, NORM_LINEAR, NORM_GATED_LINEAR):
         yield op, replace(block, tokens=BUCKETS[0], constant_weight=True)
     yield GATED_LINEAR_QUANTIZE, replace(block, tokens=BUCKETS[7], n=24576)
-    gelu = {"n": 1408, "block": (1, 4096), "activation": "gelu_tanh"}
+    gelu = {"n": 1408, "block": (1, 4096), "gate_activation": "gelu_tanh"}
     yield GROUPED_GATED_LINEAR_QUANTIZE, replace(grouped, tokens=BUCKETS[7], **gelu)
     yield GROUPED_GATED_LINEAR, replace(grouped, tokens=BUCKETS[1])
     lora = LoraProblem(dtype=dtype, tokens=FEW, k=4096, widths=(12288, 12288), rank=16, slots=4, normed=True)

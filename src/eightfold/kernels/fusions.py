@@ -122,8 +122,8 @@ def _gated(op: Op, *ops: Op, not_after: Op | None = None) -> Fusion:
         assert isinstance(gemm.problem, LinearProblem) and isinstance(silu.problem, SiluProblem)
         if any(part.problem.private_features() for part in norm):
             return []
-        problem = replace(gemm.problem, activation=silu.problem.activation)
-        last = named_unless_silu(problem.activation)
+        problem = replace(gemm.problem, gate_activation=silu.problem.activation)
+        last = named_unless_silu(problem.gate_activation)
         return [_fuse(op, problem, parts, rearrange=lambda arguments: (*arguments, *last))]
 
     return Fusion(ops, fuse, not_after)
@@ -167,7 +167,7 @@ def _rope_attention(rope: Stage, attention: Stage, *quantize: Stage) -> list[Sta
 
 def _delta_step(conv: Stage, rule: Stage, norm: Stage, *quantize: Stage) -> list[Stage]:
     assert isinstance(rule.problem, DeltaProblem)
-    if rule.problem.rows == "any":
+    if rule.problem.phase == "mixed":
         return []
 
     def rearrange(arguments: Arguments) -> Arguments:
@@ -207,7 +207,12 @@ def _combine_join_norm(combine: Stage, join: Stage, norm: Stage, *quantize: Stag
         scaled=norm.problem.scaled,
     )
     op = COMBINE_JOIN_NORM_QUANTIZE if quantize else COMBINE_JOIN_NORM
-    return [_fuse(op, problem, (combine, join, norm, *quantize))]
+
+    def without_shared(arguments: Arguments) -> Arguments:
+        pairs, _shared, *rest = arguments
+        return pairs, *rest
+
+    return [_fuse(op, problem, (combine, join, norm, *quantize), rearrange=without_shared)]
 
 
 def _norm_with_lora(norm: Stage, shrink: Stage, gemm: Stage, expand: Stage) -> list[Stage]:

@@ -12,7 +12,7 @@ from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Bucket, Plan
 from eightfold.dispatch.chain import Call, Node, Stage
-from eightfold.kernels.delta_net.op import CAUSAL_CONV, DELTA_RULE, Decay, DeltaProblem, Rows
+from eightfold.kernels.delta_net.op import CAUSAL_CONV, DELTA_RULE, Decay, DeltaProblem, PhaseName
 from eightfold.kernels.delta_net.state import DeltaShape, RecurrentState, StateBatch
 from eightfold.kernels.fusions import bind_chain
 from eightfold.kernels.gates.op import GATED_NORM, GatedNormProblem
@@ -24,7 +24,7 @@ from eightfold.layers.step import CacheSpec, LayerCache, Phase, Step, StepKind
 
 # One problem serves all buckets with an upper limit, so that its kernel is compiled and tried once.
 _BOUNDED_STEPS = Bucket(1, BUCKETS[-1].low - 1)
-_ROWS: dict[Phase, Rows] = {Phase.DECODE: "one", Phase.VERIFY: "few", Phase.MIXED: "any"}
+_PHASES: dict[Phase, PhaseName] = {Phase.DECODE: "decode", Phase.VERIFY: "verify", Phase.MIXED: "mixed"}
 
 
 class DeltaNetConfig(NamedTuple):
@@ -135,7 +135,7 @@ class DeltaNet:
 
     def _stages(self, kind: StepKind) -> list[Node]:
         shape = self._shape
-        problem = DeltaProblem(**vars(shape), rows=_ROWS[kind.phase])
+        problem = DeltaProblem(**vars(shape), phase=_PHASES[kind.phase])
         if kind.phase is not Phase.MIXED and kind.bucket.high:
             problem = replace(problem, tokens=_BOUNDED_STEPS)
         norm = GatedNormProblem(
@@ -151,7 +151,7 @@ class DeltaNet:
         ]
 
     def bind_rollback(self, plan: Plan) -> None:
-        """It has no use for the norm, but takes it along, so that the verify step's fusion serves it too."""
+        """Binds the verify step's stages. The norm's result goes unused, but lets `delta_step` serve."""
         kind = StepKind(_BOUNDED_STEPS, Phase.VERIFY, _BOUNDED_STEPS)
         self._rollback = bind_chain(plan, self._stages(kind), ("qkv", "ba", "step"), "attended")
 

@@ -26,29 +26,29 @@ SHAPES = {
 
 @pytest.mark.parametrize("op", [CAUSAL_CONV, DELTA_RULE], ids=lambda op: op.name)
 @pytest.mark.parametrize(
-    ("shape", "tokens", "rows"),
+    ("shape", "tokens", "phase"),
     [
-        ("usual", 7, "one"),
-        ("odd", 6, "one"),
-        ("usual", 19, "few"),
-        ("odd", 13, "few"),
-        ("usual", 90, "any"),
-        ("odd", 41, "any"),
-        ("small", 2, "any"),
+        ("usual", 7, "decode"),
+        ("odd", 6, "decode"),
+        ("usual", 19, "verify"),
+        ("odd", 13, "verify"),
+        ("usual", 90, "mixed"),
+        ("odd", 41, "mixed"),
+        ("small", 2, "mixed"),
     ],
 )
-def test_against_the_reference(op, shape, tokens, rows, device, half):
+def test_against_the_reference(op, shape, tokens, phase, device, half):
     dtype = half if shape == "usual" else torch.float32
-    problem = DeltaProblem(dtype=dtype, **SHAPES[shape], rows=rows)
+    problem = DeltaProblem(dtype=dtype, **SHAPES[shape], phase=phase)
     assert_agrees(op, problem, device, tokens=tokens)
 
 
 def test_a_convolution_that_is_split_among_programs(device, half):
-    assert_agrees(CAUSAL_CONV, DeltaProblem(dtype=half, **SHAPES["usual"], rows="any"), device, tokens=600)
+    assert_agrees(CAUSAL_CONV, DeltaProblem(dtype=half, **SHAPES["usual"], phase="mixed"), device, tokens=600)
 
 
 def test_more_prefills_than_the_chunked_kernel_has_programs_for(device):
-    problem = DeltaProblem(dtype=torch.float32, **SHAPES["small"], rows="any")
+    problem = DeltaProblem(dtype=torch.float32, **SHAPES["small"], phase="mixed")
     with mock.patch("eightfold.kernels.delta_net.triton._CHUNKED_SEQUENCES", 2):
         assert_agrees(DELTA_RULE, problem, device, tokens=24)
 
@@ -57,7 +57,7 @@ def test_hoppers_chunks_of_64_in_float32(device):
     """Chunks start anywhere in a tile of rows, and several sequences start in one."""
     if device.is_gpu:
         pytest.skip("only the interpreter has room for these tiles in float32")
-    problem = DeltaProblem(dtype=torch.float32, **SHAPES["usual"], rows="any")
+    problem = DeltaProblem(dtype=torch.float32, **SHAPES["usual"], phase="mixed")
     tile = _ChunkTile(64, 128, 4, 8, 3, torch.float32, "ieee")
     with mock.patch("eightfold.kernels.delta_net.triton._chunk_tile", lambda *_: tile):
         for tokens in (24, 333):
@@ -67,7 +67,7 @@ def test_hoppers_chunks_of_64_in_float32(device):
 def test_hoppers_chunks_keep_their_precision_when_a_token_repeats(device):
     """As the padding of a step does. Rounding errors then add up, where other tokens' would average out."""
     shape = {"key_heads": 2, "value_heads": 8, "key_size": 128, "value_size": 128, "conv_size": 4}
-    problem = DeltaProblem(dtype=torch.bfloat16 if device.is_gpu else torch.float16, **shape, rows="any")
+    problem = DeltaProblem(dtype=torch.bfloat16 if device.is_gpu else torch.float16, **shape, phase="mixed")
     arguments = inputs(DELTA_RULE, problem, 300, device)
     qkv, ba, decay, *_ = arguments
     qkv[:] = qkv[0].clone()
@@ -80,7 +80,7 @@ def test_hoppers_chunks_keep_their_precision_when_a_token_repeats(device):
 
 
 def test_prefills_behind_hundreds_of_sequences_without_rows(device):
-    problem = DeltaProblem(dtype=torch.float32, **SHAPES["small"], rows="any")
+    problem = DeltaProblem(dtype=torch.float32, **SHAPES["small"], phase="mixed")
     qkv, ba, decay, matrices, batch, key_size = inputs(DELTA_RULE, problem, 40, device)
     pads = zip(batch, (0, -1, -1), strict=True)
     batch = StateBatch(*(F.pad(column, (254, 0), value=value) for column, value in pads))
@@ -90,20 +90,20 @@ def test_prefills_behind_hundreds_of_sequences_without_rows(device):
 @pytest.mark.parametrize("value_heads", [32, 48])
 def test_the_delta_rule_at_full_width(value_heads, gpu, half):
     shape = {"key_heads": 16, "value_heads": value_heads, "key_size": 128, "value_size": 128, "conv_size": 4}
-    problem = DeltaProblem(dtype=half, **shape, rows="any")
+    problem = DeltaProblem(dtype=half, **shape, phase="mixed")
     for tokens in (2, 67, 700):
         assert_agrees(DELTA_RULE, problem, gpu, tokens=tokens)
 
 
 @pytest.mark.parametrize("op", [DELTA_STEP, DELTA_STEP_QUANTIZE], ids=lambda op: op.name)
-@pytest.mark.parametrize("rows", ["one", "few"])
+@pytest.mark.parametrize("phase", ["decode", "verify"])
 @pytest.mark.parametrize(
     ("key_heads", "value_heads", "conv_size", "dtype"),
     [(16, 48, 4, torch.bfloat16), (3, 3, 2, torch.float16)],
 )
-def test_hoppers_fused_step(op, rows, key_heads, value_heads, conv_size, dtype, card):
+def test_hoppers_fused_step(op, phase, key_heads, value_heads, conv_size, dtype, card):
     heads = {"key_heads": key_heads, "value_heads": value_heads, "key_size": 128, "value_size": 128}
-    problem = DeltaProblem(dtype=dtype, **heads, conv_size=conv_size, rows=rows, tokens=Bucket(1, 512))
+    problem = DeltaProblem(dtype=dtype, **heads, conv_size=conv_size, phase=phase, tokens=Bucket(1, 512))
     for tokens in (1, 37):
         assert_agrees(op, problem, card, tokens=tokens, kernel="cuda_sm90")
 
@@ -111,7 +111,7 @@ def test_hoppers_fused_step(op, rows, key_heads, value_heads, conv_size, dtype, 
 @pytest.mark.parametrize("rate", [0.0, 300.0])
 def test_equal_keys_at_full_strength_with_no_decay_or_a_steep_one(rate, device):
     """The triangular system is then at its worst, or the running sums of decays are."""
-    problem = DeltaProblem(dtype=torch.float32, **SHAPES["usual"], rows="any")
+    problem = DeltaProblem(dtype=torch.float32, **SHAPES["usual"], phase="mixed")
     arguments = inputs(DELTA_RULE, problem, 120, device)
     qkv, ba, decay, *_ = arguments
     qkv[:, :64] = qkv[0, :64].clone()

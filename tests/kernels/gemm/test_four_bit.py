@@ -107,7 +107,7 @@ def test_fusions(op, format, card):
 
 
 BF16, F16 = torch.bfloat16, torch.float16
-CLAMPED = {"activation": "clamped_swiglu"}
+CLAMPED = {"gate_activation": "clamped_swiglu"}
 
 
 @pytest.mark.slow
@@ -122,7 +122,7 @@ CLAMPED = {"activation": "clamped_swiglu"}
         (NORM_GATED_LINEAR, dense(3, 140, 512, symmetric(256), BF16, bias=True), "h100", 1),
         (GROUPED_LINEAR, grouped(19, 40, 96, MXFP4, F16, first=False, bias=True), "t4", 40),
         (GROUPED_GATED_LINEAR, grouped(4, 40, 192, MXFP4, BF16, bias=True, **CLAMPED), "h100", 132),
-        (GATED_LINEAR, dense(2, 72, 256, symmetric(64), BF16, activation="gelu_tanh"), "h100", 132),
+        (GATED_LINEAR, dense(2, 72, 256, symmetric(64), BF16, gate_activation="gelu_tanh"), "h100", 132),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )

@@ -123,10 +123,10 @@ def test_experts(consumers, x_per_token, k, card):
         (Tiling(2, 128, 2, cluster=2), LinearProblem(**SHAPE | GATED_SHAPE | {"block": (1, 1024)})),
         (Tiling(1, 128, 2), grouped(True, **GATED_SHAPE)),
         (Tiling(2, 128, 2), grouped(False, **GATED_SHAPE)),
-        (Tiling(2, 128, 2), grouped(True, **SHORT_GROUP, activation="gelu_tanh")),
-        (Tiling(2, 128, 2, cluster=2), LinearProblem(**SHAPE | SHORT_GROUP, activation="gelu_tanh")),
+        (Tiling(2, 128, 2), grouped(True, **SHORT_GROUP, gate_activation="gelu_tanh")),
+        (Tiling(2, 128, 2, cluster=2), LinearProblem(**SHAPE | SHORT_GROUP, gate_activation="gelu_tanh")),
         (Tiling(1, 128, 2), LinearProblem(**SHAPE | GATED_SHAPE | {"n": 96, "block": (16, 128)})),
-        (Tiling(1, 128, 2), LinearProblem(**SHAPE | GATED_SHAPE, activation="clamped_swiglu")),
+        (Tiling(1, 128, 2), LinearProblem(**SHAPE | GATED_SHAPE, gate_activation="clamped_swiglu")),
     ],
 )
 def test_gating_equals_the_separate_steps(tiling, problem, card):
@@ -145,7 +145,7 @@ def test_gating_equals_the_separate_steps(tiling, problem, card):
         x.scale[1, 2] = torch.nan
         arguments = x, weight, scale, None, *(rest[:3] if experts else ())
         result = gated.launch(*arguments)
-        expected = silu_mul_quantize(plain.launch(*arguments), problem.activation)
+        expected = silu_mul_quantize(plain.launch(*arguments), problem.gate_activation)
         assert mismatch(result, expected, 2 * torch.finfo(problem.dtype).eps) is None
         assert (result.scale[0] == SMALLEST_SCALE).all() and result.scale.isnan().any()
 

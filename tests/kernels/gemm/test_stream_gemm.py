@@ -49,7 +49,7 @@ def built(op, problem, device, kernel="stream_w8a16"):
         (3, 51_232, 384, {"block": (1, 384), "bias": True}),
         (13, 528, 2432, {"block": (24, 128)}),
         (16, 6160, 1024, {"block": (6160, 1024)}),
-        (2, 4224, 2816, {"block": (1, 2816), "activation": "gelu_tanh"}),
+        (2, 4224, 2816, {"block": (1, 2816), "gate_activation": "gelu_tanh"}),
     ],
     ids=str,
 )

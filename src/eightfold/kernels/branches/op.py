@@ -57,7 +57,6 @@ def join(x: Tensor, weight: Tensor, other: Tensor, other_weight: Tensor, eps: fl
 
 def combine_join_norm(
     pairs: Tensor,
-    shared: None,
     experts_weight: Tensor,
     other: Tensor,
     other_weight: Tensor,
@@ -69,7 +68,7 @@ def combine_join_norm(
     scale: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """`combine`, `join`, and then `add_norm` with its output norm. Nothing is rounded before the residual."""
-    joined = join(combine(pairs.float(), shared), experts_weight, other, other_weight, join_eps)
+    joined = join(combine(pairs.float(), None), experts_weight, other, other_weight, join_eps)
     total = rms_norm(joined, output_weight, eps) + residual
     new_residual = (total if scale is None else total * scale).to(residual.dtype)
     return norm(new_residual, weight, eps), new_residual
@@ -98,7 +97,7 @@ def _combine_join_inputs(problem: CombineJoinProblem, tokens: int, _: bool, draw
     combining = CombineProblem(dtype=dtype, width=width, top_k=problem.top_k, shared=False)
     norming = NormProblem(dtype=dtype, width=width, output_norm=True, scaled=problem.scaled)
     return (
-        *COMBINE.make_inputs(combining, tokens, False, draw),
+        COMBINE.make_inputs(combining, tokens, False, draw)[0],
         *_join_inputs(BranchProblem(dtype=dtype, width=width), tokens, False, draw)[1:],
         *ADD_NORM.make_inputs(norming, tokens, False, draw)[1:],
     )
@@ -132,7 +131,7 @@ COMBINE_JOIN_NORM = Op(
     make_inputs=_combine_join_inputs,
     tolerance=rounding_tolerance(2),
     kernels=(_triton("build_combine_join_norm"),),
-    residual=Residual(argument=6, result=1),
+    residual=Residual(argument=5, result=1),
 )
 
 COMBINE_JOIN_NORM_QUANTIZE = then_quantize(

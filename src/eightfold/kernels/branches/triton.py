@@ -150,7 +150,6 @@ def build_combine_join_norm(problem: CombineJoinProblem, device: Device, quantiz
 
     def run(
         pairs: Tensor,
-        shared: None,
         experts_weight: Tensor,
         other: Tensor,
         other_weight: Tensor,

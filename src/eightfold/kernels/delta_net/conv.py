@@ -125,7 +125,7 @@ def build(problem: DeltaProblem, device: Device) -> Run:
     channels = problem.channels
     column_tiles = cdiv(channels, _COLUMNS)
     history_rows = next_power_of_two(problem.conv_size - 1)
-    is_mixed = problem.rows == "any"
+    is_mixed = problem.phase == "mixed"
     shared = {
         "CHANNELS": channels,
         "SIZE": problem.conv_size,
@@ -150,7 +150,7 @@ def build(problem: DeltaProblem, device: Device) -> Run:
             X_WIDTH=x_width,
             HISTORY_ROWS=history_rows,
             FIRST_TILE_ONLY=is_mixed,
-            TOKENS=1 if problem.rows == "one" else history_rows,
+            TOKENS=1 if problem.phase == "decode" else history_rows,
             **shared,
         )
         return out

@@ -65,9 +65,10 @@ def _sm90_objections(problem: DeltaProblem, device: Device) -> list[str]:
         objections.append("for 16-bit activations only")
     if problem.key_size != GROUP or problem.value_size != GROUP:
         objections.append(f"for heads of {GROUP} only")
-    # A rollback lists each sequence twice, but then each has at least two rows.
-    if (problem.tokens.high or COUNTERS + 1) * problem.key_heads > COUNTERS:
-        objections.append("needs an arrival counter for each sequence's key heads")
+    # Each sequence's key heads have a counter each. No step has more sequences than tokens.
+    most_tokens = COUNTERS // problem.key_heads
+    if problem.tokens.high is None or problem.tokens.high > most_tokens:
+        objections.append(f"for buckets that end at {most_tokens:,} tokens or fewer")
     if problem.conv_size > _LONGEST_CONV:
         objections.append("so long a convolution does not fit in registers")
     return objections

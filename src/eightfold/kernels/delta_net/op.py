@@ -12,20 +12,19 @@ from eightfold.dispatch import Device, Draw, Kernel, Op, Problem, build_from
 from eightfold.kernels.common.contracts import rounding_tolerance, triton_objections
 from eightfold.kernels.delta_net.state import DeltaShape, StateBatch
 
-# The rows that each sequence owns: exactly one, padding too; a few, as when drafts are verified; or any.
-Rows = Literal["one", "few", "any"]
+# In decode every sequence owns exactly one row, padding too. In a verify step each owns a few.
+PhaseName = Literal["decode", "verify", "mixed"]
 
 L2_EPS = 1e-6  # under the root, where q and k are scaled to unit length
 _LARGEST_KEY = 256
-_STEP_NAMES = {"one": "decode", "few": "verify", "any": "mixed"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaProblem(DeltaShape):
-    rows: Rows
+    phase: PhaseName
 
     def describe(self) -> str:
-        return f"{super().describe()}, {_STEP_NAMES[self.rows]}"
+        return f"{super().describe()}, {self.phase}"
 
 
 class Decay(NamedTuple):
@@ -109,10 +108,10 @@ _FEW_ROWS = (2, 1, 6, 4, 0, 3)  # of one sequence after another
 
 def trial_batch(problem: DeltaProblem, tokens: int, device: torch.device) -> StateBatch:
     counts = [1] * tokens
-    if problem.rows == "few":
+    if problem.phase == "verify":
         ends = [0, *takewhile(lambda end: end < tokens, accumulate(cycle(_FEW_ROWS))), tokens]
         counts = [stop - start for start, stop in pairwise(ends)]
-    elif problem.rows == "any":
+    elif problem.phase == "mixed":
         # One is shorter than the convolution, one decodes, and the last two are padding.
         later = [tokens // 5, tokens // 4, min(tokens // 8, 2), min(tokens // 8, 1), tokens // 8, 0]
         counts = [tokens - sum(later), *later]

@@ -133,31 +133,31 @@ def _recurrent(
     VALUE_SIZE: tl.constexpr,
     KEY_DIMS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr,
+    PHASE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Each program takes COLUMNS of one head's state through a sequence, a token at a time."""
-    if ROWS != "one":
+    if PHASE != "decode":
         pdl_wait(OVERLAP)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     head = tl.program_id(1)
     sequence = tl.program_id(2)
     first_row = tl.load(QueryStart + sequence).to(tl.int64)
-    if ROWS != "one":
+    if PHASE != "decode":
         count = tl.load(QueryStart + sequence + 1) - first_row
-        if (count == 0) | ((count > 1) & (ROWS == "any")):
+        if (count == 0) | ((count > 1) & (PHASE == "mixed")):
             return
 
     source = tl.load(Sources + sequence)
     target = tl.load(Targets + sequence)
     Source, readable = _state_tile(Matrices, source, head, column, HEADS, KEY_SIZE, VALUE_SIZE, KEY_DIMS)
     state = tl.load(Source, mask=readable, other=0.0)
-    if ROWS == "one":  # the state is on its way while the kernels before this one still run
+    if PHASE == "decode":  # the state is on its way while the kernels before this one still run
         pdl_wait(OVERLAP)
     KEY_WIDTH: tl.constexpr = KEY_HEADS * KEY_SIZE
     dim = tl.arange(0, KEY_DIMS)[:, None]
     is_value = column[None, :] < VALUE_SIZE
-    for token in range(count if ROWS == "few" else 1):
+    for token in range(count if PHASE == "verify" else 1):
         row = first_row + token
         Row = QKV + row * (2 * KEY_WIDTH + HEADS * VALUE_SIZE)
         Q = Row + head // (HEADS // KEY_HEADS) * KEY_SIZE + dim
@@ -415,11 +415,11 @@ def build(problem: DeltaProblem, device: Device) -> Run:
         "num_stages": 1,
         **overlapping(device),
     }
-    # With no more threads than q has values, Triton would transpose the state to match q's layout.
+    # With 4 warps, Triton would transpose the state through shared memory to match q's layout.
     recurrent = {
         **shape,
         "COLUMNS": _RECURRENT_COLUMNS,
-        "ROWS": problem.rows,
+        "PHASE": problem.phase,
         "num_warps": 8,
         **overlapping(device),
     }
@@ -432,7 +432,7 @@ def build(problem: DeltaProblem, device: Device) -> Run:
         sequences = len(batch.sources)
         grid = cdiv(problem.value_size, _RECURRENT_COLUMNS), heads, sequences
         _recurrent[grid](qkv, ba, *decay, matrices, out, *batch, **recurrent)
-        if problem.rows != "any":
+        if problem.phase != "mixed":
             return out
 
         mixes = qkv.new_empty((rows, heads, 2, tile.tokens), dtype=tile.mix)

@@ -99,7 +99,7 @@ def _gated_norm(
 def build_gated_norm(problem: GatedNormProblem, device: Device, quantized: bool = False) -> Run:
     dims = next_power_of_two(problem.head_size)
     heads_at_once = cdiv(_NORMED_COLUMNS_PER_PROGRAM, dims)
-    # With no more threads than the weight has values, Triton would move the tile to the weight's layout.
+    # With 4 warps, Triton would move the whole tile through shared memory to match the weight's layout.
     options = {"num_warps": 8, **overlapping(device)}
     sizes = problem.heads, problem.head_size, problem.projected_width, heads_at_once, dims
 

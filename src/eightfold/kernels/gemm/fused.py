@@ -96,10 +96,11 @@ def _normed_inputs(problem: LinearProblem, tokens: int, _: bool, draw: Draw) -> 
 
 def _quantizing_objections(problem: LinearProblem, device: Device) -> list[str]:
     objections = sm90_objections(problem, device)
-    width = problem.n // 2
-    has_row_blocks = problem.block is not None and 1 < problem.block[0] < problem.n
-    if width % 16 or (problem.block and has_row_blocks and width % math.gcd(problem.block[0], GROUP)):
-        objections.append("needs a width that is a multiple of 16, and ends where a block of scales does")
+    block_rows = problem.block[0] if problem.block else 1
+    # The up half must start where a run of rows with one scale does.
+    multiple = max(math.gcd(block_rows, GROUP), 16) if block_rows < problem.n else 16
+    if problem.n // 2 % multiple:
+        objections.append(f"needs a width that is a multiple of {multiple}")
     if problem.bias:
         objections.append("adds no bias")
     if not objections and not isinstance(problem, GroupedProblem) and not gating_pays(problem, device):
@@ -113,7 +114,7 @@ def _gated_tolerance(problem: LinearProblem, takes_fp8: bool) -> float:
 
 def _with_activation(make_inputs: _MakeInputs) -> _MakeInputs:
     def gated_inputs(problem: LinearProblem, tokens: int, takes_fp8: bool, draw: Draw) -> tuple[Any, ...]:
-        return *make_inputs(problem, tokens, takes_fp8, draw), *named_unless_silu(problem.activation)
+        return *make_inputs(problem, tokens, takes_fp8, draw), *named_unless_silu(problem.gate_activation)
 
     return gated_inputs
 
@@ -121,7 +122,7 @@ def _with_activation(make_inputs: _MakeInputs) -> _MakeInputs:
 def _build_gated(build: Callable[..., Run], problem: LinearProblem, device: Device, **options: Any) -> Run:
     """The activation is compiled into the kernel, which takes only its GEMM's arguments."""
     run = build(problem, device, **options)
-    return run if problem.activation == "silu" else lambda *arguments: run(*arguments[:-1])
+    return run if problem.gate_activation == "silu" else lambda *arguments: run(*arguments[:-1])
 
 
 def _gated(reference: Run, gemm: Op, *kernels: Kernel, quantizes: bool = False) -> Op:

@@ -77,7 +77,7 @@ class LinearProblem(Problem):
     activations: Literal["float", "fp8", "either"] = "either"
     # True for a model's weight. No kernel writes it, so it may be read while the previous kernel still runs.
     constant_weight: bool = field(default=False, metadata={TUNED_AS: lambda _: False})
-    activation: Activation = "silu"  # the function that a gated fusion applies to its gate
+    gate_activation: Activation = "silu"  # in a fusion with `silu_mul`
 
     @property
     def format(self) -> WeightFormat:
@@ -105,14 +105,14 @@ class LinearProblem(Problem):
 
     def describe(self) -> str:
         shape = f"{self.n}x{self.k} {self.format.describe(self.n, self.k)}"
-        return ", ".join([shape, *(["bias"] if self.bias else []), *named_unless_silu(self.activation)])
+        return ", ".join([shape, *(["bias"] if self.bias else []), *named_unless_silu(self.gate_activation)])
 
     def private_features(self) -> list[str]:
         return self.features_besides_format() + (["4-bit weights"] if self.table else [])
 
     def features_besides_format(self) -> list[str]:
         """The private features that do not depend on the weight's format."""
-        return [*named_unless_silu(self.activation)]
+        return [*named_unless_silu(self.gate_activation)]
 
 
 def linear(

@@ -14,7 +14,6 @@ from eightfold.kernels.delta_net.op import L2_EPS, Decay, DeltaProblem
 from eightfold.kernels.delta_net.state import StateBatch
 
 _THREADS = 256
-_AHEAD = 1  # thread blocks for each SM, of the two that it runs at once
 
 
 def build(problem: DeltaProblem, device: Device, quantized: bool = False) -> Run:
@@ -27,8 +26,8 @@ def build(problem: DeltaProblem, device: Device, quantized: bool = False) -> Run
         KEY_HEADS=problem.key_heads,
         SHARE=heads // problem.key_heads,
         TAPS=problem.conv_size,
-        ONE_ROW=int(problem.rows == "one"),
-        AHEAD=_AHEAD * device.sm_count,
+        ONE_ROW=int(problem.phase == "decode"),
+        AHEAD=device.sm_count,  # twice as far ahead is slower
         QUANTIZED=int(quantized),
         BFLOAT16=int(problem.dtype == torch.bfloat16),
         L2_EPS=f"{L2_EPS}f",

@@ -63,7 +63,7 @@ def _launcher(problem: LinearProblem, device: Device, gated: bool, norm: bool = 
         ROW_WARPS=row_warps,
         STAGES=stages,
         GATED=int(gated),
-        ACTIVATION=problem.activation.upper(),
+        ACTIVATION=problem.gate_activation.upper(),
         NORM=int(norm),
         BFLOAT=int(problem.dtype == torch.bfloat16),
         TURING=int(device.capability == 75),

@@ -56,7 +56,7 @@ class Sm90Gemm:
             SEGMENT=tiles.segment(problem),
             EXPERTS=experts,
             GATED=int(gated),
-            ACTIVATION=problem.activation.upper(),
+            ACTIVATION=problem.gate_activation.upper(),
             SHORT_GROUP=int(gated and problem.n % (2 * GROUP) != 0),
             STORE_WIDTH=tiles.store_width,
             BIAS=int(problem.bias),

@@ -38,7 +38,7 @@ class Stream:
             tiles.launch_shared_memory(device, form),
             overlaps=True,
             **{name.upper(): int(value) for name, value in (asdict(tiles) | form._asdict()).items()},
-            ACTIVATION=problem.activation.upper(),
+            ACTIVATION=problem.gate_activation.upper(),
             LOADERS=self._loaders,
             LEAD_BYTES=pacing.lead_bytes,
             PAUSE_NS=pacing.pause_ns,
