@@ -271,6 +271,7 @@ def test_no_kernel_drops_out_of_the_matrix_by_objecting(arch):
         for kernel in op.kernels
         if WRITTEN_FOR.get(kernel.name, ANY_GPU).includes(device)
         and kernel.name != "cublaslt"  # the vendor's, with nothing to compile
+        and not kernel.library  # compiles only on the GPU that it runs on
     }
 
 

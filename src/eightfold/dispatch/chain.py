@@ -9,7 +9,7 @@ binds the list from right to left:
 
 A fusion is skipped right after its `not_after` op, so that this op can fuse with its first stage instead.
 A built-in fusion also gives way if a forced or registered kernel would be bound for any of its stages, or for
-a rival fusion that ends on one of them.
+a rival fusion that ends on one of them. It gives way to a library's kernel that outranks its own kind.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +18,7 @@ from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from eightfold.dispatch.libraries import location
 from eightfold.dispatch.op import ANY_TOKENS, Bucket, Op, Problem, Run
 from eightfold.dispatch.plan import Binding, Plan
 
@@ -213,9 +214,13 @@ class Chain:
                 continue
             is_built_in = not all(map(self._plan.is_user_kernel, choices))
             bypassed = self._bypassed_user_kernel(start, replacement) if is_built_in else None
+            whose = "your"
+            if is_built_in and not bypassed:
+                bypassed = self._bypassed_library_kernel(start, choices)
+                whose = "a library's"
             if bypassed:
                 for choice in choices:
-                    self._plan.note_unfused(choice, f"would bypass your {bypassed.op_name} kernel")
+                    self._plan.note_unfused(choice, f"would bypass {whose} {bypassed.op_name} kernel")
                 continue
             self._unbound[start:] = replacement
             return True
@@ -261,6 +266,21 @@ class Chain:
             for rival in (node, *other_fusions):
                 choice = self._plan.choose(rival.op, rival.problem)
                 if rival.op not in kept_ops and self._plan.is_user_kernel(choice):
+                    return choice
+        return None
+
+    def _bypassed_library_kernel(self, start: int, fusions: list[Binding]) -> Binding | None:
+        """A library's kernel that serves a stage, and ranks there ahead of the fused kernel's namesake."""
+        fused_names = {fusion.kernel.name for fusion in fusions}
+        for node in self._unbound[start:]:
+            assert isinstance(node, Stage)
+            kernels = node.op.kernels
+            if not any(kernel.library and location(kernel.library) for kernel in kernels):
+                continue
+            choice = self._plan.choose(node.op, node.problem)
+            if choice.kernel.library:
+                outranked = kernels[kernels.index(choice.kernel) + 1 :]
+                if any(kernel.name in fused_names for kernel in outranked):
                     return choice
         return None
 

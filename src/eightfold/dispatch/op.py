@@ -68,6 +68,7 @@ class Kernel:
     takes_fp8: bool = False  # its activations must arrive quantized
     capturable: bool = True  # it may run inside a CUDA graph
     third_party: bool = False
+    library: str = ""  # the optional package that it calls, which compiles on first use
     tilings: Callable[[Any, Device], Iterable[Any]] | None = None
     served_tilings: Callable[[Any, Device], Iterable[Any]] | None = None
     tiling: str = ""  # the tiling that it is fixed to, spelt out; empty if its rule chooses

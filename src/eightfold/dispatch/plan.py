@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from eightfold.console import COLUMNS, notice, wrap
 from eightfold.dispatch.hardware.device import Device
+from eightfold.dispatch.libraries import location
 from eightfold.dispatch.op import Bucket, Kernel, Op, Problem, Run, no_objections
 from eightfold.dispatch.registry import any_registered, candidates
 from eightfold.dispatch.trial.fingerprint import fingerprint
@@ -16,7 +17,7 @@ from eightfold.dispatch.trial.judge import Trials
 from eightfold.dispatch.trial.run import Job
 from eightfold.dispatch.trial.verdicts import Verdict
 from eightfold.dispatch.tuned import TunedTable
-from eightfold.errors import EightfoldError
+from eightfold.errors import EightfoldError, summarize
 
 REFERENCE = "reference"
 UNFUSED = "unfused"  # in the table, for a fusion whose stages are bound one by one
@@ -83,6 +84,7 @@ class Plan:
         self._tuned = TunedTable() if tuned else None
         self._verdicts: dict[tuple[Op, str, Problem], Verdict] = {}
         self._banned: dict[tuple[str, str], str] = {}  # (op name, kernel label) -> reason
+        self._broken_libraries: dict[str, str] = {}  # library -> reason
         self._forget_choices()
 
     def __iter__(self) -> Iterator[Binding]:
@@ -111,9 +113,18 @@ class Plan:
             verdicts = trials.judge(jobs, source_of)
             self._record(list(zip(untried, verdicts, strict=True)))
         self._require_forced()
-        if not self.device.absent:
-            for binding in self:
+        if self.device.absent:
+            return
+        for binding in self:
+            try:
                 binding.run = binding.kernel.build(binding.problem, self.device)
+            except Exception as error:
+                if not binding.kernel.library:
+                    raise
+                # The install broke after its verdict was cached.
+                self._drop_library(binding, f"loading it raised {summarize(error)}")
+                self.settle(bind_all, trials)
+                return
 
     def choose(self, op: Op, problem: Problem) -> Binding:
         """The kernel that `bind` would give. Only a bound kernel is tried, built and listed."""
@@ -191,6 +202,8 @@ class Plan:
         set_aside: dict[str, list[str]] = {}
         failed = []
         for kernel in sorted(candidates(named), key=lambda kernel: kernel.name != forced):
+            if kernel.library and not location(kernel.library) and kernel.name != forced:
+                continue  # not worth a line in the table
             verdict, fault = self._record_of(op, kernel, problem)
             if objections := kernel.objections(problem, self.device):
                 set_aside[kernel.name] = objections
@@ -209,7 +222,9 @@ class Plan:
         verdict = self._verdicts.get((op, kernel.label, problem))
         op_name = op.named_for(problem).name
         ban = self._banned.get((op_name, kernel.name)) or self._banned.get((op_name, kernel.label))
-        return verdict, ban or (verdict.fault if verdict else None)
+        return verdict, ban or self._broken_libraries.get(kernel.library) or (
+            verdict.fault if verdict else None
+        )
 
     def _retuned(self, rule: Binding) -> Binding:
         """The stored winner in place of the rule's choice. It needs a trial like any other kernel."""
@@ -237,11 +252,22 @@ class Plan:
         for (op, kernel), failed in failures.items():
             binding, verdict = max(failed, key=lambda failure: failure[1].whole_op)
             reason = f"{verdict.fault} (log: {verdict.log})" if verdict.log else str(verdict.fault)
+            if verdict.broken_library:
+                self._drop_library(binding, reason)
+                continue
             self._refuse_if_forced(binding, reason)
             if verdict.whole_op:
                 self.ban(binding, str(verdict.fault))
             extent = "every problem" if verdict.whole_op else f"{len(failed)} problem(s)"
             notice(f"The {op} kernel {kernel!r} is set aside for {extent}: {reason}")
+
+    def _drop_library(self, binding: Binding, reason: str) -> None:
+        """Sets aside all the kernels of a library that does not load, with one notice."""
+        self._refuse_if_forced(binding, reason)
+        library = binding.kernel.library
+        if library not in self._broken_libraries:
+            self._broken_libraries[library] = reason
+            notice(f"The kernels of {library} are set aside: {reason}")
 
     def _refuse_if_forced(self, binding: Binding, reason: str) -> None:
         if self.forced.get(binding.op_name) == binding.kernel.name:

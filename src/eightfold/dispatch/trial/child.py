@@ -26,6 +26,7 @@ from typing import Any, Literal
 import torch
 
 from eightfold.dispatch.hardware.device import Device
+from eightfold.dispatch.libraries import BrokenLibrary
 from eightfold.dispatch.store import cache_folder
 from eightfold.dispatch.trial.run import Job, NotCapturable, compile_only, run_trial
 from eightfold.dispatch.trial.verdicts import Timed, Verdict
@@ -175,13 +176,16 @@ class _JobLoop:
             if action == "compile":
                 return compile_only(job), False
             if job.stopwatch:
-                with torch.inference_mode(), self._kernel_timeout(job.device):
+                with torch.inference_mode(), self._kernel_timeout(job):
                     return Timed(microseconds=job.stopwatch(job)), False
             with torch.inference_mode():
-                verdict = run_trial(job, lambda: self._kernel_timeout(job.device))
+                verdict = run_trial(job, lambda: self._kernel_timeout(job))
             return verdict, "out of bounds" in (verdict.fault or "")
         except NotCapturable:
             return Verdict(capturable=False), True
+        except BrokenLibrary as error:
+            traceback.print_exc()
+            return Verdict(str(error), whole_op=True, lasting=False), True
         except Exception as error:
             print(f"{job.op_name} kernel {job.kernel.label!r} on {job.problem}:", file=sys.stderr)
             traceback.print_exc()
@@ -196,9 +200,20 @@ class _JobLoop:
             return Verdict(f"raised {summarize(error)}", lasting=lasting), False
 
     @contextmanager
-    def _kernel_timeout(self, device: Device) -> Iterator[None]:
-        if device.is_gpu:
+    def _kernel_timeout(self, job: Job) -> Iterator[None]:
+        """A library may compile in any call. So only its work on the GPU has the kernel's time limit."""
+        if job.device.is_gpu:
             torch.cuda.synchronize()
+        if job.kernel.library:
+            yield
+            with self._timed_until_idle(job.device):
+                pass
+        else:
+            with self._timed_until_idle(job.device):
+                yield
+
+    @contextmanager
+    def _timed_until_idle(self, device: Device) -> Iterator[None]:
         self._send(running=True)
         # This timer ends the process even if the engine is gone and a hung kernel holds the GIL.
         faulthandler.dump_traceback_later(self._timeout + 5, exit=True)

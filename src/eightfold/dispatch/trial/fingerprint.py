@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from eightfold.dispatch.libraries import version_facts
 from eightfold.dispatch.op import Kernel
 from eightfold.dispatch.trial.pickling import is_installed
 
@@ -24,6 +25,8 @@ _VERSIONED = {"torch", "triton", "numpy", "eightfold", *sys.stdlib_module_names}
 
 def fingerprint(kernel: Kernel) -> str:
     digest = hashlib.sha256(_our_source())
+    if kernel.library:
+        digest.update(ascii(version_facts(kernel.library)).encode())
     if kernel.third_party:
         try:
             for fact in _facts(kernel.build, {}):

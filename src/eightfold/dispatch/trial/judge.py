@@ -115,9 +115,13 @@ class Trials:
                 crashed[kernel_id] = verdict
             return verdict
 
-        compiled = self._compile([job for job in jobs if not job.kernel.third_party], ask)
+        ours = [job for job in jobs if not job.kernel.third_party and not job.kernel.library]
+        compiled = self._compile(ours, ask)
+        title = f"Trying {len(jobs)} kernels and shapes"
+        if libraries := sorted({job.kernel.library for job in jobs if job.kernel.library}):
+            title += f", and compiling those of {' and '.join(libraries)}"
         show = not self._quiet and not self.device.absent
-        with progress(f"Trying {len(jobs)} kernels and shapes", len(jobs), show=show) as advance:
+        with progress(title, len(jobs), show=show) as advance:
             for job in jobs:
                 verdict = compiled.get(job, Verdict())
                 if not verdict.fault and not self.device.absent:

@@ -22,6 +22,11 @@ class Verdict:
     log: str | None = None
     lasting: bool = True  # False if the trial could not run, as when memory ran out; then it is not cached
 
+    @property
+    def broken_library(self) -> bool:
+        """Its library does not import. No other fault covers every problem and yet is not cached."""
+        return self.whole_op and not self.lasting
+
 
 @dataclass(frozen=True)
 class Timed(Verdict):

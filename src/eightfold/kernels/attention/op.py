@@ -14,6 +14,7 @@ from eightfold.kernels.attention.kv_cache import PAGE_SIZE, AttentionShape, KVCa
 from eightfold.kernels.common.contracts import rounding_tolerance, triton_objections
 from eightfold.kernels.common.fp8 import GROUP, Quantized, cdiv, next_power_of_two, quantize
 from eightfold.kernels.rowwise.op import then_quantize
+from eightfold.kernels.vendors.kernels import FLASHINFER_ATTENTION
 
 _ROWS_AT_ONCE = 8192  # queries times heads; it bounds the reference's score matrix
 _LARGEST_HEAD = 512
@@ -283,6 +284,7 @@ ATTENTION = Op(
     tolerance=rounding_tolerance(4),  # probabilities are rounded to 16 bits before they multiply the values
     kernels=(
         Kernel("cuda_sm90", sm90_objections, build_from("eightfold.kernels.attention.sm90.launch")),
+        FLASHINFER_ATTENTION,
         Kernel("triton", triton_attention_objections, build_from("eightfold.kernels.attention.triton")),
     ),
     reference_capturable=False,

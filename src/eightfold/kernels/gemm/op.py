@@ -31,6 +31,7 @@ from eightfold.kernels.gemm.objections import (
 )
 from eightfold.kernels.gemm.weight import Weight, WeightFormat
 from eightfold.kernels.rowwise.op import Activation, named_unless_silu
+from eightfold.kernels.vendors.kernels import DEEPGEMM_LINEAR, FLASHINFER_LINEAR
 
 _EDGES = (4, 16, 32, 64, 128, 256, 512)
 BUCKETS = tuple(Bucket(low + 1, high) for low, high in zip((0, *_EDGES), (*_EDGES, None), strict=True))
@@ -249,6 +250,8 @@ LINEAR = Op(
         Kernel(
             "cublaslt", cublaslt_objections, build_from("eightfold.kernels.gemm.cublaslt"), takes_fp8=True
         ),
+        DEEPGEMM_LINEAR,
+        FLASHINFER_LINEAR,
         Kernel(
             "triton_w8a8",
             w8a8_objections,

@@ -23,6 +23,7 @@ from eightfold.kernels.gemm.objections import (
 from eightfold.kernels.gemm.op import LinearProblem, gemm_tolerance, linear, streaming_kernel
 from eightfold.kernels.gemm.weight import Weight
 from eightfold.kernels.moe.router.op import sort_pairs
+from eightfold.kernels.vendors.kernels import DEEPGEMM_GROUPED
 
 GROUPED_CUDA = "eightfold.kernels.moe.cuda"
 _DENSE_TRITON = "eightfold.kernels.gemm.triton"
@@ -192,6 +193,7 @@ GROUPED_LINEAR = Op(
     kernels=(
         without_bias(streaming_kernel(GROUPED_CUDA)),
         without_bias(_CUDA_SM90),
+        DEEPGEMM_GROUPED,
         Kernel(
             "triton_w8a8",
             w8a8_objections,

@@ -1,0 +1,78 @@
+"""The kernels of DeepGEMM and FlashInfer, and which problems they take."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from eightfold.dispatch import Device, Kernel, build_from
+from eightfold.dispatch.libraries import location
+from eightfold.kernels.common.fp8 import GROUP
+from eightfold.kernels.gemm.objections import w8a8_objections
+
+if TYPE_CHECKING:
+    from eightfold.kernels.attention.op import AttentionProblem
+    from eightfold.kernels.gemm.op import LinearProblem
+
+_LIBRARIES = {"deepgemm": "deep_gemm", "flashinfer": "flashinfer"}  # kernel name -> package
+_XQA_GENERATIONS = (9, 10, 12)
+_XQA_MAX_QUERIES_PER_KV = 16
+
+
+def _gemm_objections(problem: "LinearProblem", device: Device) -> list[str]:
+    if device.capability != 90:
+        return ["for sm_90 only"]
+    if objections := w8a8_objections(problem, device):
+        return objections
+    if problem.block != (GROUP, GROUP) or problem.scale_dtype != torch.float32:
+        objections.append(f"needs a float32 scale for each {GROUP}x{GROUP} block")
+    if problem.n % 64 or problem.k % GROUP:
+        objections.append(f"needs a weight of whole 64x{GROUP} pieces")
+    if problem.bias or problem.dtype != torch.bfloat16:
+        objections.append("writes bfloat16 results with no bias only")
+    return objections
+
+
+def _deepgemm_objections(problem: "LinearProblem", device: Device) -> list[str]:
+    if device.capability >= 100:
+        return ["on Blackwell it would need the scales rounded to powers of two"]
+    return _gemm_objections(problem, device)
+
+
+def _attention_objections(problem: "AttentionProblem", device: Device) -> list[str]:
+    if device.capability // 10 not in _XQA_GENERATIONS:
+        return ["for Hopper and Blackwell only"]
+    objections = []
+    if not problem.decode_only:
+        objections.append("its prefill plans each step on the host, which a CUDA graph cannot replay")
+    if problem.chunk or problem.window or problem.sinks:
+        objections.append("for full attention without sinks only")
+    if problem.dtype.itemsize != 2:
+        objections.append("for 16-bit activations only")
+    if problem.head_size not in (64, 128, 256):
+        objections.append("for heads of 64, 128 or 256 only")
+    if problem.heads > _XQA_MAX_QUERIES_PER_KV * problem.kv_heads:
+        objections.append(f"at most {_XQA_MAX_QUERIES_PER_KV} heads may share a KV head")
+    return objections
+
+
+def _kernel(
+    name: str, builder: str, own_objections: Callable[[Any, Device], list[str]], *, takes_fp8: bool = False
+) -> Kernel:
+    library = _LIBRARIES[name]
+
+    def objections(problem: Any, device: Device) -> list[str]:
+        if not location(library):
+            return [f"{library} is not installed"]
+        if device.absent or device.host_arch:
+            return ["compiles only for a GPU that is here, on its own code path"]
+        return own_objections(problem, device)
+
+    build = build_from(f"eightfold.kernels.vendors.{name}", builder)
+    return Kernel(name, objections, build, takes_fp8=takes_fp8, library=library)
+
+
+DEEPGEMM_LINEAR = _kernel("deepgemm", "build_linear", _deepgemm_objections, takes_fp8=True)
+DEEPGEMM_GROUPED = _kernel("deepgemm", "build_grouped", _deepgemm_objections, takes_fp8=True)
+FLASHINFER_LINEAR = _kernel("flashinfer", "build_linear", _gemm_objections, takes_fp8=True)
+FLASHINFER_ATTENTION = _kernel("flashinfer", "build_attention", _attention_objections)

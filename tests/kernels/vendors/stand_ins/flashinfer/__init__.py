@@ -1,0 +1,3 @@
+from stand_in import on_import
+
+on_import()
