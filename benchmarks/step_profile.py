@@ -3,12 +3,13 @@
 python benchmarks/step_profile.py MODEL [--layers 8] [--batch 1 16 64]
 
 Launches overlap, so a kernel is charged the time from the end of the one before it to its own end.
-The charges add up to the step. The weights are random.
+The charges add up to the step. The weights are random, and the context must be over 4,096 tokens.
 """
 
 import argparse
 import json
 import random
+import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from torch.profiler import ProfilerActivity, profile
 from eightfold import SamplingParams
 from eightfold.config.engine_options import EngineOptions
 from eightfold.engine.engine import Engine
+from eightfold.errors import EightfoldError
 
 DECODE_CONTEXT = 640  # the mean of `eightfold bench`'s decode
 DECODE_STEPS = 8
@@ -100,13 +102,16 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="cut the model to this many")
     parser.add_argument("--batch", type=int, nargs="+", default=(1, 16, 64))
     flags = parser.parse_args()
+    if min(flags.batch) < 1 or (flags.layers is not None and flags.layers < 1):
+        parser.error("--batch and --layers must be at least 1")
+    if not torch.cuda.is_available():
+        parser.error("this needs a GPU")
 
     options = EngineOptions(
         model=flags.model,
         load_format="dummy",
         skip_tokenizer_init=True,
         enable_prefix_caching=False,
-        max_model_len=8192,
         hf_overrides={"num_hidden_layers": flags.layers} if flags.layers else {},
     )
     engine = Engine(options)
@@ -116,4 +121,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except EightfoldError as error:
+        sys.exit(f"error: {error}")

@@ -56,7 +56,7 @@ class Fields:
         """With `supported` None, the key must be absent."""
         value = self.get(key, supported)
         if value != supported:
-            alternative = "" if supported is None else f"; Eightfold has {supported!r}"
+            alternative = " for this architecture" if supported is None else f"; Eightfold has {supported!r}"
             raise EightfoldError(f"{key} {value!r} in {self.where} is not supported{alternative}.")
 
     def require_entries(self, key: str, supported: tuple[Any, ...]) -> None:
@@ -67,7 +67,7 @@ class Fields:
         for entry in entries:
             if entry not in supported:
                 choices = " and ".join(map(repr, supported))
-                raise EightfoldError(f"{key} has {entry!r}; Eightfold has {choices} here.")
+                raise EightfoldError(f"{key} has {entry!r}; for this architecture, Eightfold has {choices}.")
 
     def _checked(self, key: str, default: Any, rule: Rule) -> Any:
         value = self.get(key, default)

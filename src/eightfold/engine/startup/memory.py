@@ -23,6 +23,7 @@ _NUMA_NODES = Path("/sys/devices/system/node")
 _CPU_CACHE = 2 * 2**30  # the default size of the KV cache on a CPU
 _WORKSPACES = 256 * 2**20  # of libraries, and of the head's small graphs
 _GRAPH_BYTES_PER_LAYER = 128 * 2**10  # that the driver takes for each graph
+_HIGHEST_ADVISED_UTILIZATION = 0.97  # above it there is almost nothing left to gain
 _FRAGMENTATION = 1.5  # the allocator's need over the bytes in use, as steps of many sizes come and go
 
 
@@ -158,9 +159,9 @@ class MemoryBudget:
             return limits.context
         remedy = "a larger --kv-cache-memory-bytes"
         if not self._size_is_chosen and self._device.is_gpu:
-            remedy = (
-                "a higher --gpu-memory-utilization, or a lower --max-num-batched-tokens or --max-num-seqs"
-            )
+            remedy = "a lower --max-num-batched-tokens or --max-num-seqs"
+            if self._options.gpu_memory_utilization < _HIGHEST_ADVISED_UTILIZATION:
+                remedy = f"a higher --gpu-memory-utilization, or {remedy}"
         wanted = self._options.max_model_len or model.config.longest_context
         size = gib(sizes.bytes_of(sizes.one_sequence(wanted)))
         shortfall = f"The KV cache holds {held} tokens, and a context of {wanted} needs {size}."
