@@ -8,7 +8,7 @@ from eightfold.models.drafts.head_config import read_head_config
 from eightfold.models.families import FAMILIES
 from eightfold.models.fields import Fields
 from eightfold.models.hf_config import read_config
-from tests.support.engines import on_cpu
+from tests.support.engines import generate, greedy, on_cpu, random_tokens
 from tests.support.tiny import DERIVED_FAMILIES, MOE_FAMILIES, write_tiny
 
 ALL_FAMILIES = ["llama", "qwen2", "qwen3", *MOE_FAMILIES, *DERIVED_FAMILIES, "gpt_oss"]
@@ -83,7 +83,21 @@ def test_only_an_explicit_switch_turns_off_qwens_sliding_layers(family):
     values = with_layer_types(family, "sliding_attention", "full_attention")
     assert windows_of(values | {"use_sliding_window": None}) == [8, None]
     assert windows_of(values | {"use_sliding_window": False}) == [None, None]
+
+
+@pytest.mark.parametrize("family", SLIDING_FAMILIES)
+def test_a_null_window_is_no_window(family):
+    values = with_layer_types(family, "sliding_attention", "full_attention")
     assert windows_of(values | {"sliding_window": None}) == [None, None]
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "gemma4_text"])
+def test_gemma_without_a_window_sees_the_whole_prompt(family, tmp_path):
+    tiny = write_tiny(tmp_path, family, sliding_window=200)
+    tiny.edit_config(sliding_window=4)
+    prompt = random_tokens(60)
+    llm = on_cpu(tmp_path, hf_overrides={"sliding_window": None})
+    assert generate(llm, [prompt], greedy(8)) == [tiny.greedy(prompt, 8)]
 
 
 def test_a_sliding_layer_needs_a_size_if_the_family_has_no_default():

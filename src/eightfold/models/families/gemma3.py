@@ -7,7 +7,7 @@ from eightfold.models.block import Block
 from eightfold.models.block_parts import BlockParts
 from eightfold.models.config import EmbeddingConfig, LayerConfig
 from eightfold.models.families import llama
-from eightfold.models.family import Family, is_vision_tensor, layer_slides
+from eightfold.models.family import Family, is_vision_tensor, layer_slides, window_unless_null
 from eightfold.models.fields import Fields
 from eightfold.models.rope import FULL_LAYER, SLIDING_LAYER
 
@@ -41,7 +41,7 @@ def read_layer(config: Fields, index: int) -> LayerConfig:
 
 
 def read_window(config: Fields, index: int) -> int | None:
-    return config.count("sliding_window", 4096) if _slides(config, index) else None
+    return window_unless_null(config) if _slides(config, index) else None
 
 
 def read_embedding(config: Fields) -> EmbeddingConfig:

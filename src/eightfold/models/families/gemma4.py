@@ -18,7 +18,7 @@ from eightfold.models.block import Block
 from eightfold.models.block_parts import BlockParts
 from eightfold.models.config import EmbeddingConfig, LayerConfig, ModelConfig
 from eightfold.models.families import gemma3, llama
-from eightfold.models.family import Family, layer_overrides, layer_slides, read_top_k
+from eightfold.models.family import Family, layer_overrides, layer_slides, read_top_k, window_unless_null
 from eightfold.models.fields import Fields
 from eightfold.models.rope import FULL_LAYER, SLIDING_LAYER
 
@@ -104,7 +104,7 @@ def read_layer(config: Fields, index: int) -> LayerConfig:
 
 
 def read_window(config: Fields, index: int) -> int | None:
-    return config.count("sliding_window") if _slides(config, index) else None
+    return window_unless_null(config, default=None) if _slides(config, index) else None
 
 
 def read_embedding(config: Fields) -> EmbeddingConfig:

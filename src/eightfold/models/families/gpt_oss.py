@@ -8,7 +8,7 @@ from eightfold.models.block import Block
 from eightfold.models.block_parts import BlockParts
 from eightfold.models.config import LayerConfig
 from eightfold.models.families import llama, mixtral
-from eightfold.models.family import Family, layer_slides
+from eightfold.models.family import Family, layer_slides, window_unless_null
 from eightfold.models.fields import Fields
 
 MOE_NAMES = MoENames(
@@ -39,7 +39,7 @@ def read_layer(config: Fields, index: int) -> LayerConfig:
 
 def read_window(config: Fields, index: int) -> int | None:
     slides = layer_slides(config, index, default=index % 2 == 0)
-    return config.count("sliding_window", 128) if slides else None
+    return window_unless_null(config, default=128) if slides else None
 
 
 def build_block(parts: BlockParts) -> Block:
