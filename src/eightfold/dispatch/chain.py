@@ -51,6 +51,11 @@ class Call(NamedTuple):
     outputs: Names
 
 
+def rename(source: str, result: str) -> Call:
+    """Gives a value a second name, which keeps it when a later node writes to the first."""
+    return Call(lambda value: value, (source,), (result,))
+
+
 class Section(NamedTuple):
     """Nodes that `drive(chain, *inputs)` runs as it likes, such as once for each piece of a batch.
 

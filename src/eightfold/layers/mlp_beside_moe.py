@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from eightfold.checkpoint.source import WeightSource
-from eightfold.dispatch.chain import Call, Node, Stage
+from eightfold.dispatch.chain import Node, Stage, rename
 from eightfold.kernels.branches.op import JOIN, NORM_TWICE, BranchProblem
 from eightfold.layers.mlp import GatedMLP, MLPConfig, MLPNames
 from eightfold.layers.moe import MoE, MoEConfig, MoENames
@@ -68,7 +68,7 @@ class MLPBesideMoE:
         """`summed` gives a branch's nodes with the sum over ranks, which must come before its norm."""
         return [
             *summed(self.mlp),
-            Call(lambda hidden: hidden, ("hidden",), ("mlp result",)),
+            rename("hidden", "mlp result"),
             Stage(NORM_TWICE, self._problem, ("residual",), ("normed", "router input"), self._norm_arguments),
             *summed(self.moe),
             Stage(JOIN, self._problem, ("hidden", "mlp result"), ("hidden",), self._join_arguments),

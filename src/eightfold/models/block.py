@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from eightfold.dispatch.chain import Call, Node
+from eightfold.dispatch.chain import Node, rename
 from eightfold.layers.linear import Linear
 from eightfold.layers.lora import LoraTarget
 from eightfold.layers.mlp import GatedMLP
@@ -114,7 +114,7 @@ class Block:
         if self.per_layer_input:
             nodes += [
                 self.ffn_norm.stage(self.ffn_output_norm),  # for the sum alone: "normed" goes unused
-                Call(lambda residual: residual, ("residual",), self.per_layer_input.inputs),
+                rename("residual", *self.per_layer_input.inputs),
                 *communication.ffn(self.per_layer_input, kind),
             ]
         return nodes

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from eightfold.dispatch.chain import Call, Chain, Node, Section
+from eightfold.dispatch.chain import Call, Chain, Node, Section, rename
 from eightfold.kernels.gemm.op import bucket_of
 from eightfold.layers.linear import Linear
 from eightfold.layers.mlp import GatedMLP
@@ -34,7 +34,7 @@ class AllReduce:
         return self._sum
 
     def all_tokens(self, source: str, result: str) -> list[Node]:
-        return [Call(lambda rows: rows, (source,), (result,))]
+        return [rename(source, result)]
 
     def mixer(self, mixer: Mixer, kind: StepKind) -> list[Node]:
         projections = []

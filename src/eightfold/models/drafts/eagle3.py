@@ -9,7 +9,7 @@ from torch import Tensor
 from eightfold.checkpoint.shard import Shard
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Bucket, Plan
-from eightfold.dispatch.chain import Call, Node
+from eightfold.dispatch.chain import Call, Node, rename
 from eightfold.kernels.fusions import bind_chain
 from eightfold.kernels.gemm.op import bucket_of, buckets_up_to
 from eightfold.layers.linear import Linear
@@ -27,7 +27,7 @@ from eightfold.models.drafts.head_config import (
     read_head_config,
 )
 from eightfold.models.drafts.proposer import Taps, TargetPass
-from eightfold.models.drafts.shifted import ShiftedProposer, join, rename
+from eightfold.models.drafts.shifted import ShiftedProposer, join
 from eightfold.models.drafts.vocabulary import DraftEmbedding, DraftHead
 from eightfold.models.families import llama
 from eightfold.models.fields import Fields

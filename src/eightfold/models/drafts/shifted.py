@@ -32,10 +32,6 @@ def join(*names: str, result: str) -> Call:
     return Call(lambda *columns: torch.cat(columns, dim=1), names, (result,))
 
 
-def rename(source: str, result: str) -> Call:
-    return Call(lambda value: value, (source,), (result,))
-
-
 class ShiftedProposer(Proposer):
     """A subclass declares the rest of its weights first. `fed_back` is "normed" or "residual"."""
 
