@@ -82,7 +82,7 @@ class Roofline:
         self.moe_layers = [block.moe for block in model.blocks if block.moe]
 
     def decode(self, steps: float, positions: list[range], experts: float | None = None) -> Work:
-        """`positions` has those that each sequence decodes.
+        """`positions` has a range for each sequence: the positions of the tokens that it decodes.
 
         `experts` is how many experts a step reads in each MoE layer. By default it reads all of them.
         """

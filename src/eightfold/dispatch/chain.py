@@ -9,7 +9,7 @@ binds the list from right to left:
 
 A fusion is skipped right after its `not_after` op, so that this op can fuse with its first stage instead.
 A built-in fusion also gives way if a forced or registered kernel would be bound for any of its stages, or for
-a rival fusion that ends on one of them. It gives way to a library's kernel that outranks its own kind.
+a rival fusion that ends on one of them. A Triton fusion also gives way to a library's kernel.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -217,19 +217,22 @@ class Chain:
                 for choice in unserved:
                     self._plan.note_unfused(choice)
                 continue
-            is_built_in = not all(map(self._plan.is_user_kernel, choices))
-            bypassed = self._bypassed_user_kernel(start, replacement) if is_built_in else None
-            whose = "your"
-            if is_built_in and not bypassed:
-                bypassed = self._bypassed_library_kernel(start, choices)
-                whose = "a library's"
-            if bypassed:
+            if reason := self._reason_to_give_way(start, replacement, choices):
                 for choice in choices:
-                    self._plan.note_unfused(choice, f"would bypass {whose} {bypassed.op_name} kernel")
+                    self._plan.note_unfused(choice, reason)
                 continue
             self._unbound[start:] = replacement
             return True
         return False
+
+    def _reason_to_give_way(self, start: int, replacement: list[Stage], choices: list[Binding]) -> str | None:
+        if all(map(self._plan.is_user_kernel, choices)):
+            return None
+        if bypassed := self._bypassed_user_kernel(start, replacement):
+            return f"would bypass your {bypassed.op_name} kernel"
+        if bypassed := self._bypassed_library_kernel(start, choices):
+            return f"would bypass a library's {bypassed.op_name} kernel"
+        return None
 
     def _choices(self, replacement: list[Stage]) -> list[Binding]:
         return [self._plan.choose(stage.op, stage.problem) for stage in replacement if stage.parts]
@@ -275,7 +278,10 @@ class Chain:
         return None
 
     def _bypassed_library_kernel(self, start: int, fusions: list[Binding]) -> Binding | None:
-        """A library's kernel that serves a stage, and ranks there ahead of the fused kernel's namesake."""
+        """A library's kernel that serves one of the stages, if it ranks ahead of the fusion's kernel.
+
+        A fused kernel, such as "triton", has the rank of the stage's own kernel of that name.
+        """
         fused_names = {fusion.kernel.name for fusion in fusions}
         for node in self._unbound[start:]:
             assert isinstance(node, Stage)

@@ -222,9 +222,9 @@ class Plan:
         verdict = self._verdicts.get((op, kernel.label, problem))
         op_name = op.named_for(problem).name
         ban = self._banned.get((op_name, kernel.name)) or self._banned.get((op_name, kernel.label))
-        return verdict, ban or self._broken_libraries.get(kernel.library) or (
-            verdict.fault if verdict else None
-        )
+        library_fault = self._broken_libraries.get(kernel.library)
+        trial_fault = verdict.fault if verdict else None
+        return verdict, ban or library_fault or trial_fault
 
     def _retuned(self, rule: Binding) -> Binding:
         """The stored winner in place of the rule's choice. It needs a trial like any other kernel."""

@@ -16,7 +16,7 @@ _MAX_LAYERS = 4096
 _OF_THE_WHOLE_MODEL = ("architectures", "model_type", "quantization_config", "tie_word_embeddings")
 _TEXT_MODEL_TYPE = "text_config.model_type"  # the key that keeps it once the config is flattened
 # A null here is a setting and takes no default: one KV head for each query head, and no window.
-_MEANT_WHEN_NULL = ("num_key_value_heads", "sliding_window")
+_NULLABLE_KEYS = ("num_key_value_heads", "sliding_window")
 # Keys that turn on arithmetic which most families lack, each with the value that leaves it off.
 _OPTIONAL_ARITHMETIC = {
     "attn_logit_softcapping": 0,
@@ -54,7 +54,7 @@ def with_overrides(values: dict[str, Any], overrides: dict[str, Any]) -> dict[st
 
 
 def with_defaults(values: dict[str, Any], family: Family) -> Fields:
-    given = {key for key, value in values.items() if value is not None or key in _MEANT_WHEN_NULL}
+    given = {key for key, value in values.items() if value is not None or key in _NULLABLE_KEYS}
     defaults = {key: value for key, value in family.defaults.items() if key not in given}
     return Fields(values | defaults, "config.json")
 

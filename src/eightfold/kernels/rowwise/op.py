@@ -23,7 +23,10 @@ SWIGLU_ALPHA = 1.702
 
 
 def named_unless_silu(activation: Activation) -> tuple[Activation, ...]:
-    """An op's last argument, and its private feature. A registered kernel knows only SiLU, and takes none."""
+    """The activation as an op's last argument, or as a problem's private feature.
+
+    SiLU is left out of both, because a registered kernel assumes it and takes no such argument.
+    """
     return () if activation == "silu" else (activation,)
 
 

@@ -23,7 +23,7 @@ CACHE_BYTES = 256 * 2**20
 _STACK_BYTES = 8 * grammar_trial.STACK_BYTES  # ample for any grammar that passed the trial
 _stack_size_lock = threading.Lock()
 _MOST_MATCHERS = 8  # of one grammar
-_MATCHERS_CPU_SECONDS = 0.05  # after so long, a grammar gets no more of them
+_MATCHERS_CPU_SECONDS = 0.05  # the time that one grammar may take to build further matchers
 
 
 class _Rejection(NamedTuple):
