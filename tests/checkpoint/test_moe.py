@@ -25,6 +25,7 @@ def refused(tiny, message):
         on_cpu(tiny.folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fmt", [None, "block", "ct-tensor", "quark-channel"])
 @pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_formats(family, fmt, tmp_path):

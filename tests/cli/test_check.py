@@ -64,6 +64,7 @@ def test_a_sound_line_passes(run, tiny):
     assert err.count("--async-scheduling has no effect") == 1
 
 
+@pytest.mark.slow
 def test_three_blockers_are_all_named_and_their_remedies_work(run, real_configs):
     line = f"serve {real_configs / 'deepseek-r1'} --enable-auto-tool-choice --check --gpu h200"
     status, out, err = run(f"{line} -pp 2 --tool-call-parser inkling")
@@ -77,6 +78,7 @@ def test_three_blockers_are_all_named_and_their_remedies_work(run, real_configs)
     assert status == 0 and out.startswith("Nothing stops this start on 8 x h200 (sm_90).")
 
 
+@pytest.mark.slow
 def test_a_hybrid_model_is_answered_from_its_config(run, tmp_path):
     """Qwen3.5-35B-A3B's sizes."""
     sizes = {"hidden_size": 2048, "num_hidden_layers": 40, "vocab_size": 248_320, "head_dim": 256}
@@ -101,6 +103,7 @@ def test_replicas_on_one_gpu_must_fit_together(run, real_configs):
     assert run(f"{line} -dp 4 --device cuda:0,cuda:1,cuda:1,cuda:1")[0] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "advice"),
     [

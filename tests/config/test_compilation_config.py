@@ -34,6 +34,7 @@ def unfused_on_an_h100(real_configs):
     return unfused
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "off"),
     [

@@ -220,6 +220,7 @@ def simulate(seed, kinds, drafts, priorities=()):
     return simulation
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first_seed", "drafts"), [(0, 0), (50, 0), (100, 3), (150, 6)])
 @pytest.mark.parametrize("model", MODELS)
 def test_no_page_leaks_or_is_shared_wrongly(model, first_seed, drafts):
@@ -230,6 +231,7 @@ def test_no_page_leaks_or_is_shared_wrongly(model, first_seed, drafts):
     assert not drafts or sum(run.scheduler.drafting.counts.drafts for run in runs) > 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drafts", [0, 3])
 @pytest.mark.parametrize("model", MODELS)
 def test_priority_orders_admission_and_preemption(model, drafts):

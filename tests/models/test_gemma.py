@@ -147,6 +147,7 @@ def test_the_fp8_cache_rounds_with_the_checkpoints_scales(family, tmp_path):
     assert typical(logprob_errors(on_cpu(tmp_path, kv_cache_dtype="fp8"), tiny, PROMPTS, 2)) < 1e-3
 
 
+@pytest.mark.slow
 def test_batching_prefix_reuse_and_preemption_change_nothing(everything):
     stem = random_tokens(90)
     prompts = [

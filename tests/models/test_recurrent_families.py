@@ -138,6 +138,7 @@ def test_batching_prefix_reuse_and_preemption_change_nothing(options, hybrid, ex
     assert pages_in_use(llm) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dropped", "cached"), [(2, 7984), (40, 7520)], ids=["thought", "note"])
 def test_a_second_turn_that_drops_the_prompts_end_reuses_8000_tokens_of_history(dropped, cached, hybrid):
     llm = on_cpu(hybrid.folder, max_num_seqs=2)

@@ -24,6 +24,7 @@ DEEPSEEK, GLM = "deepseek_v32", "glm_moe_dsa"
 FOUR_LAYERS = {"num_hidden_layers": 4, "indexer_types": None}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "fmt", "changes"),
     [
@@ -121,6 +122,7 @@ def expected(sparse):
     return [sparse.greedy(prompt, 16) for prompt in SHARING]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"max_num_seqs": 1}, {"max_num_seqs": 4, "enable_prefix_caching": False}, CRAMPED], ids=str
 )

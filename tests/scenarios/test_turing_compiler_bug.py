@@ -41,6 +41,7 @@ def assert_one_line_and_right(llm, tiny, caplog, capfd):
     assert typical(logprob_errors(llm, tiny, PROMPTS, 3)) < 0.01
 
 
+@pytest.mark.slow
 def test_the_users_command_on_four_ranks(tmp_path, own_kernels, forked_trials, caplog, capfd):
     tiny = write_tiny(tmp_path, "qwen3_moe", num_attention_heads=8, max_position_embeddings=32768)
     register_experts_that_do_not_compile()

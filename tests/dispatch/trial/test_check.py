@@ -77,6 +77,7 @@ def noisy_product(rows, columns, seed):
     return exact.bfloat16(), (exact + 0.0035 * draw.normal(rows, columns)).bfloat16()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", [256, 24_576, 262_144])
 @pytest.mark.parametrize("rows", [1, 2, 16])
 def test_a_wider_layer_is_not_judged_more_strictly(rows, columns):

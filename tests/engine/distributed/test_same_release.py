@@ -52,6 +52,7 @@ def test_other_engine_code_is_refused(copy, tiny):
         meet(copy, tiny)
 
 
+@pytest.mark.slow
 def test_every_file_of_the_package_counts(copy):
     digests = [release_digest(copy)]
     for path in files_of(copy):

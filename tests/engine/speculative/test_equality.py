@@ -50,6 +50,7 @@ def assert_some_accepted_and_some_not(llm):
     assert 0.2 < counts["accepted_tokens"] / counts["draft_tokens"] < 0.8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "llama4_text", "mistral", "qwen3_5_text", "deepseek_v32"])
 def test_with_batching_prefix_reuse_and_preemption(family, tmp_path):
     tiny = write_tiny(tmp_path, family, **{"sliding_window": 20} if family == "mistral" else {})

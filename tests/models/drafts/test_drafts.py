@@ -106,6 +106,7 @@ def assert_same_output(llm, expected, lora=None):
     assert 0 < counts["accepted_tokens"] < counts["draft_tokens"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_the_same_output_with_adapters_an_fp8_cache_prefix_reuse_and_preemption(method, tmp_path):
     tiny, draft = write_pair(tmp_path, method, **FEW_TOKENS)
