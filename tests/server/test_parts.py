@@ -10,6 +10,7 @@ from array import array
 from unittest import mock
 
 import pytest
+from huggingface_hub import constants
 
 from eightfold import SamplingParams
 from eightfold.api.engine_client import DeltaStream
@@ -103,6 +104,7 @@ def test_tokens_that_wait_for_one_client_are_bounded():
 
 def test_another_machine_uses_the_download_dir_and_the_token(monkeypatch):
     seen = {}
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", constants.HF_HUB_CACHE)  # so that it is restored
     monkeypatch.setattr(run, "never_block_on_output", lambda: None)
     monkeypatch.setattr(run, "log_with_timestamps", lambda: None)
     monkeypatch.setattr("eightfold.engine.distributed.launch.follow", lambda _: seen.update(os.environ))

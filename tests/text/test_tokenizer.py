@@ -219,6 +219,7 @@ def test_work_is_in_proportion_to_what_is_kept(smollm2, filler):
     assert sum(len(call.args[0]) for call in encode.call_args_list) < 50_000
 
 
+@pytest.mark.hub
 @pytest.mark.parametrize("skip_special_tokens", [False, True])
 def test_a_long_list_decodes_as_in_transformers(smollm2, skip_special_tokens):
     ids = list(range(10_000))  # with special tokens and parts of characters
