@@ -26,3 +26,15 @@ CASES = {
     "flashinfer-fp8-cache": (ATTENTION, "flashinfer", AttentionProblem(**_HEADS, fp8_cache=True)),
     "flashinfer-verify": (ATTENTION, "flashinfer", AttentionProblem(**_HEADS, shared_pages=True)),
 }
+
+
+def build_with_fault(build, fault, problem, device):
+    """A real kernel that refuses its shape, or whose result is a tenth too large."""
+    run = build(problem, device)
+
+    def faulty(*arguments):
+        if fault == "refusal":
+            raise RuntimeError("planted refusal")
+        return run(*arguments) * 1.1
+
+    return faulty

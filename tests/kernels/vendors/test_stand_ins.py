@@ -20,7 +20,7 @@ from eightfold.dispatch.trial.judge import Trials
 from eightfold.dispatch.trial.run import Job
 from eightfold.engine.startup.model_spec import read_spec
 from eightfold.errors import EightfoldError
-from eightfold.kernels.gemm.op import LINEAR
+from eightfold.kernels.gemm.op import LINEAR, bucket_of
 from tests.kernels.vendors.cases import CASES, DENSE
 from tests.support.kernels import inputs
 
@@ -55,14 +55,14 @@ class LibraryTrials(Trials):
         return bool(kernel.library)
 
 
-def settled(*cases):
+def settled(*cases, quiet=True):
     """The bindings, when each op has only the library's kernel and then its last one."""
     problems = []
     for op, name, problem in map(CASES.get, cases):
         kernels = [replace(kernel, objections=no_objections) for kernel in (named(op, name), op.kernels[-1])]
         problems.append((replace(op, kernels=tuple(kernels)), problem))
     plan = Plan(INTERPRETER, tuned=False)
-    with closing(LibraryTrials(INTERPRETER, quiet=True)) as trials:
+    with closing(LibraryTrials(INTERPRETER, quiet=quiet)) as trials:
         plan.settle(lambda plan: [plan.bind(*each) for each in problems], trials)
     return list(plan)
 
@@ -80,6 +80,36 @@ def test_an_adapter_agrees_with_the_reference(case, installed):
     for tokens in (1, 7 if op.name == "attention" else 131):
         arguments = inputs(op, problem, tokens, INTERPRETER, kernel.takes_fp8)
         assert check(op, run, tuple(arguments), op.tolerance(problem, kernel.takes_fp8))[1] is None
+
+
+def test_flashinfer_has_another_gemm_for_blackwell(installed):
+    problem = replace(DENSE, n=256)
+    kernel = named(LINEAR, "flashinfer")
+    assert kernel.objections(problem, B200) == []
+    arguments = tuple(inputs(LINEAR, problem, 19, INTERPRETER, takes_fp8=True))
+    assert check(LINEAR, kernel.build(problem, B200), arguments, LINEAR.tolerance(problem, True))[1] is None
+
+
+@pytest.mark.parametrize("case", ["deepgemm-dense", "deepgemm-down", "flashinfer-dense"])
+@pytest.mark.parametrize(("tokens", "later_counts"), [(17, (18, 27, 32)), (513, (777, 1400, 5500))])
+def test_a_library_gets_only_row_counts_that_were_tried(case, tokens, later_counts, installed):
+    op, name, problem = CASES[case]
+    problem = replace(problem, tokens=bucket_of(tokens))
+    kernel = named(op, name)
+
+    def rows_seen(run, count):
+        rows = sys.modules["stand_in"].ROWS_SEEN
+        rows.clear()
+        arguments = tuple(inputs(op, problem, count, INTERPRETER, takes_fp8=True))
+        assert check(op, run, arguments, op.tolerance(problem, True))[1] is None
+        return set(rows)
+
+    on_trial = kernel.variants(problem, H100) or [kernel]
+    tried = set().union(*(rows_seen(each.build(problem, INTERPRETER), tokens) for each in on_trial))
+    assert len(tried) == len(on_trial)
+    run = kernel.build(problem, INTERPRETER)
+    assert rows_seen(run, tokens) == tried  # the first call loads every binary
+    assert all(rows_seen(run, count) <= tried for count in later_counts)
 
 
 @pytest.mark.parametrize("experts", [slice(1, 2), slice(2, 4)], ids=["no pairs", "some pairs"])
@@ -131,10 +161,24 @@ def test_a_repair_and_a_later_break_are_both_noticed(installed, forked_trials, m
 
 
 @pytest.mark.slow
-def test_compiling_is_not_taken_for_a_hang(installed, forked_trials, monkeypatch):
+def test_compiling_shows_as_progress_and_is_not_taken_for_a_hang(
+    installed, forked_trials, monkeypatch, capsys
+):
     monkeypatch.setenv("STAND_IN_FAULT", "slow compile")
     monkeypatch.setenv("EIGHTFOLD_TRIAL_TIMEOUT", "0.7")
-    assert served(settled("deepgemm-dense")) == ["deepgemm"]
+    monkeypatch.setenv("COLUMNS", "200")
+    assert served(settled("deepgemm-dense", quiet=False)) == ["deepgemm"]
+    assert "compiling those of deep_gemm" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_build_that_hangs_costs_one_line(installed, forked_trials, monkeypatch, caplog):
+    monkeypatch.setenv("STAND_IN_FAULT", "hang")
+    monkeypatch.setenv("EIGHTFOLD_TRIAL_TIMEOUT", "3")
+    monkeypatch.setattr("eightfold.dispatch.trial.child._SETUP_SECONDS", 3)
+    assert served(settled("deepgemm-dense")) == ["triton_w8a16"]
+    (line,) = caplog.messages
+    assert "hung for more than 3 s" in line
 
 
 def test_a_verdict_is_for_one_version_and_one_toolkit(installed, monkeypatch):
@@ -162,6 +206,7 @@ def test_a_verdict_is_for_one_version_and_one_toolkit(installed, monkeypatch):
         ("deepgemm-dense", absent_device("h100"), {}, "a GPU that is here"),
         ("deepgemm-dense", H100, {"block": (1, 256)}, "128x128"),
         ("deepgemm-up", H100, {"bias": True}, "no bias"),
+        ("flashinfer-dense", B200, {}, "whole 128x128"),
         ("flashinfer-dense", H100, {"k": 320}, "whole 64x128"),
         ("flashinfer-dense", H100, {"dtype": torch.float16}, "bfloat16"),
         ("flashinfer-decode", H100, {"decode_only": False}, "on the host"),
@@ -198,7 +243,7 @@ def test_they_rank_behind_hoppers_kernels_and_ahead_of_triton(installed, real_co
     assert kernels == {("linear", "deepgemm"), ("grouped_linear", "deepgemm"), ("attention", "flashinfer")}
     assert "triton_w8a8" not in served(plan)
     kernels, plan = chosen(B200)
-    assert kernels == {("attention", "flashinfer")}
+    assert kernels == {("linear", "flashinfer"), ("attention", "flashinfer")}
     decoding = [each for each in plan if each.op_name == "attention_quantize" and each.problem.decode_only]
     assert set(served(decoding)) == {"unfused"}
     assert imported() == []

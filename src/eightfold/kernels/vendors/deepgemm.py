@@ -5,33 +5,42 @@ from torch import Tensor
 
 from eightfold.dispatch import Device, Run
 from eightfold.dispatch.libraries import load
-from eightfold.kernels.common.fp8 import Quantized, ScaleBlock, cdiv
-from eightfold.kernels.gemm.op import LinearProblem, as_linear
+from eightfold.kernels.common.fp8 import Quantized, ScaleBlock
+from eightfold.kernels.gemm.op import LinearProblem
+from eightfold.kernels.moe.op import GroupedProblem
+from eightfold.kernels.vendors.heights import (
+    EXPERT_ALIGNMENT,
+    Height,
+    at_heights,
+    cut,
+    dense_gemm,
+    grouped_heights,
+    most_grouped_rows,
+    padded_pieces,
+)
 
 
 def for_tma(x: Quantized) -> tuple[Tensor, Tensor]:
-    """Contiguous codes, and column-major scales whose columns start at multiples of 16 bytes."""
+    """The codes, and column-major scales. Every height is a multiple of 4, so each column is aligned."""
     rows, groups = x.scale.shape
-    columns = x.scale.new_empty((groups, rows + -rows % 4))
-    return x.codes.contiguous(), columns.T[:rows].copy_(x.scale)
+    return x.codes, x.scale.new_empty((groups, rows)).T.copy_(x.scale)
 
 
-def build_linear(problem: LinearProblem, device: Device) -> Run:
+def build_linear(problem: LinearProblem, device: Device, tiling: Height | None = None) -> Run:
     multiply = load("deep_gemm").fp8_gemm_nt
 
-    def launch(x: Quantized, weight: Tensor, scale: Tensor, bias: None) -> Tensor:
-        out = weight.new_empty((len(x.codes), problem.n), dtype=problem.dtype)
-        multiply(for_tma(x), (weight.contiguous(), scale), out, disable_ue8m0_cast=True)
-        return out
+    def launch(x: Quantized, weight: Tensor, scale: Tensor, out: Tensor) -> None:
+        multiply(for_tma(x), (weight, scale), out, disable_ue8m0_cast=True)
 
-    return as_linear(launch)
+    return dense_gemm(launch, problem, device, tiling)
 
 
-def build_grouped(problem: LinearProblem, device: Device) -> Run:
+def build_grouped(problem: GroupedProblem, device: Device, tiling: Height | None = None) -> Run:
     """DeepGEMM reads no list of rows. So x is gathered by expert, and the product is gathered back."""
-    library = load("deep_gemm")
+    launch = load("deep_gemm").m_grouped_fp8_gemm_nt_contiguous
 
-    def run(
+    def multiply(
+        heights: list[Height],
         x: Quantized,
         weight: Tensor,
         scale: Tensor,
@@ -42,35 +51,33 @@ def build_grouped(problem: LinearProblem, device: Device) -> Run:
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         pairs = len(order)
-        alignment = library.get_mk_alignment_for_contiguous_layout()
-        expert_of_row, pair_of_row = _aligned_rows(order, starts, alignment)
+        # There are enough rows for the worst routing, so the host never reads `starts`.
+        pieces = cut(most_grouped_rows(pairs, len(weight)), heights)
+        rows = torch.arange(pieces[-1].stop, device=order.device)
+        expert_of_row, pair_of_row = _aligned_rows(rows, order, starts)
         sources = pair_of_row.clamp(max=pairs - 1) // (pairs // len(x.codes))
         gathered = Quantized(x.codes.view(torch.uint8)[sources].view(weight.dtype), x.scale[sources])
-        product = weight.new_empty((len(sources), problem.n), dtype=problem.dtype)
-        library.m_grouped_fp8_gemm_nt_contiguous(
-            for_tma(gathered), (weight, scale), product, expert_of_row, disable_ue8m0_cast=True
-        )
+        product = weight.new_empty((len(rows), problem.n), dtype=problem.dtype)
+        for piece, part in padded_pieces(gathered, pieces):
+            experts = expert_of_row[piece]
+            launch(for_tma(part), (weight, scale), product[piece], experts, disable_ue8m0_cast=True)
 
-        rows = torch.arange(len(product), device=order.device)
         row_of_pair = rows.new_zeros(pairs + 1).scatter_(0, pair_of_row, rows)
         out = product[row_of_pair[:pairs]]
         return out if row_weights is None else out.mul_(row_weights.view(-1, 1))
 
-    return run
+    return at_heights(multiply, [tiling] if tiling else grouped_heights(problem, device))
 
 
-def _aligned_rows(order: Tensor, starts: Tensor, alignment: int) -> tuple[Tensor, Tensor]:
-    """Each row's expert and pair, when every expert's rows start at a multiple of `alignment`.
+def _aligned_rows(rows: Tensor, order: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's expert and pair, when every expert's rows start at a multiple of `EXPERT_ALIGNMENT`.
 
-    There are enough rows for the worst routing, so the host never reads `starts`.
     A padding row has expert -1, and pair `len(order)`.
     """
     pairs = len(order)
     counts = starts.diff()
     experts = len(counts)
-    most_rows = pairs + min(experts, pairs) * (alignment - 1)
-    rows = torch.arange(cdiv(most_rows, alignment) * alignment, device=order.device)
-    padded_counts = counts + -counts % alignment
+    padded_counts = counts + -counts % EXPERT_ALIGNMENT
     ends = padded_counts.cumsum(0)
     expert = torch.searchsorted(ends, rows, right=True).clamp(max=experts - 1)
     offset = rows - (ends - padded_counts)[expert]

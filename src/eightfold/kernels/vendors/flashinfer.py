@@ -1,4 +1,4 @@
-"""FlashInfer's block-FP8 GEMM, and its XQA kernel for decode. Written from the source of version 0.7.3.
+"""FlashInfer's block-FP8 GEMMs, and its XQA kernel for decode. Written from the source of version 0.7.3.
 
 XQA reads the lengths on the device and splits long sequences by itself. FlashInfer's batch wrappers would
 plan each step on the host.
@@ -14,23 +14,28 @@ from eightfold.dispatch.libraries import load
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE, KVCache, PagedBatch
 from eightfold.kernels.attention.op import AttentionProblem
 from eightfold.kernels.common.fp8 import Quantized
-from eightfold.kernels.gemm.op import LinearProblem, as_linear
+from eightfold.kernels.gemm.op import LinearProblem
 from eightfold.kernels.vendors.deepgemm import for_tma
+from eightfold.kernels.vendors.heights import Height, dense_gemm
 from eightfold.kernels.vendors.triton import page_table
 
 _SCRATCH_BYTES = 2**24  # for the parts of split sequences, of which XQA makes at most one for each SM
 
 
-def build_linear(problem: LinearProblem, device: Device) -> Run:
-    multiply = load("flashinfer.gemm").fp8_blockscale_gemm_sm90
+def build_linear(problem: LinearProblem, device: Device, tiling: Height | None = None) -> Run:
+    library = load("flashinfer.gemm")
 
-    def launch(x: Quantized, weight: Tensor, scale: Tensor, bias: None) -> Tensor:
+    def on_hopper(x: Quantized, weight: Tensor, scale: Tensor, out: Tensor) -> None:
         # Its docstring asks for [M, K / 128] scales. It ignores their strides, and reads DeepGEMM's layout.
         codes, x_scale = for_tma(x)
-        out: Tensor = multiply(codes, weight.contiguous(), x_scale, scale, out_dtype=problem.dtype)
-        return out
+        library.fp8_blockscale_gemm_sm90(codes, weight, x_scale, scale, out=out)
 
-    return as_linear(launch)
+    def on_blackwell(x: Quantized, weight: Tensor, scale: Tensor, out: Tensor) -> None:
+        library.gemm_fp8_nt_groupwise(
+            x.codes, weight, x.scale.contiguous(), scale, scale_major_mode="K", out=out
+        )
+
+    return dense_gemm(on_blackwell if device.capability >= 100 else on_hopper, problem, device, tiling)
 
 
 def build_attention(problem: AttentionProblem, device: Device) -> Run:

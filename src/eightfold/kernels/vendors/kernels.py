@@ -9,19 +9,18 @@ from eightfold.dispatch import Device, Kernel, build_from
 from eightfold.dispatch.libraries import location
 from eightfold.kernels.common.fp8 import GROUP
 from eightfold.kernels.gemm.objections import w8a8_objections
+from eightfold.kernels.vendors.heights import Height, dense_heights, grouped_heights
 
 if TYPE_CHECKING:
     from eightfold.kernels.attention.op import AttentionProblem
     from eightfold.kernels.gemm.op import LinearProblem
 
 _LIBRARIES = {"deepgemm": "deep_gemm", "flashinfer": "flashinfer"}  # kernel name -> package
-_XQA_GENERATIONS = (9, 10, 12)
+_FLASHINFER_GENERATIONS = (9, 10, 12)
 _XQA_MAX_QUERIES_PER_KV = 16
 
 
 def _gemm_objections(problem: "LinearProblem", device: Device) -> list[str]:
-    if device.capability != 90:
-        return ["for sm_90 only"]
     if objections := w8a8_objections(problem, device):
         return objections
     if problem.block != (GROUP, GROUP) or problem.scale_dtype != torch.float32:
@@ -36,11 +35,22 @@ def _gemm_objections(problem: "LinearProblem", device: Device) -> list[str]:
 def _deepgemm_objections(problem: "LinearProblem", device: Device) -> list[str]:
     if device.capability >= 100:
         return ["on Blackwell it would need the scales rounded to powers of two"]
+    if device.capability != 90:
+        return ["for sm_90 only"]
     return _gemm_objections(problem, device)
 
 
+def _flashinfer_gemm_objections(problem: "LinearProblem", device: Device) -> list[str]:
+    if device.capability // 10 not in _FLASHINFER_GENERATIONS:
+        return ["for Hopper and Blackwell only"]
+    objections = _gemm_objections(problem, device)
+    if not objections and device.capability >= 100 and problem.n % GROUP:
+        return [f"on Blackwell it needs a weight of whole {GROUP}x{GROUP} blocks"]
+    return objections
+
+
 def _attention_objections(problem: "AttentionProblem", device: Device) -> list[str]:
-    if device.capability // 10 not in _XQA_GENERATIONS:
+    if device.capability // 10 not in _FLASHINFER_GENERATIONS:
         return ["for Hopper and Blackwell only"]
     objections = []
     if not problem.decode_only:
@@ -57,8 +67,12 @@ def _attention_objections(problem: "AttentionProblem", device: Device) -> list[s
 
 
 def _kernel(
-    name: str, builder: str, own_objections: Callable[[Any, Device], list[str]], *, takes_fp8: bool = False
+    name: str,
+    builder: str,
+    own_objections: Callable[[Any, Device], list[str]],
+    heights: Callable[[Any, Device], list[Height]] | None = None,
 ) -> Kernel:
+    """Only the GEMMs have `heights`, and they all take FP8."""
     library = _LIBRARIES[name]
 
     def objections(problem: Any, device: Device) -> list[str]:
@@ -69,10 +83,10 @@ def _kernel(
         return own_objections(problem, device)
 
     build = build_from(f"eightfold.kernels.vendors.{name}", builder)
-    return Kernel(name, objections, build, takes_fp8=takes_fp8, library=library)
+    return Kernel(name, objections, build, takes_fp8=bool(heights), library=library, served_tilings=heights)
 
 
-DEEPGEMM_LINEAR = _kernel("deepgemm", "build_linear", _deepgemm_objections, takes_fp8=True)
-DEEPGEMM_GROUPED = _kernel("deepgemm", "build_grouped", _deepgemm_objections, takes_fp8=True)
-FLASHINFER_LINEAR = _kernel("flashinfer", "build_linear", _gemm_objections, takes_fp8=True)
+DEEPGEMM_LINEAR = _kernel("deepgemm", "build_linear", _deepgemm_objections, dense_heights)
+DEEPGEMM_GROUPED = _kernel("deepgemm", "build_grouped", _deepgemm_objections, grouped_heights)
+FLASHINFER_LINEAR = _kernel("flashinfer", "build_linear", _flashinfer_gemm_objections, dense_heights)
 FLASHINFER_ATTENTION = _kernel("flashinfer", "build_attention", _attention_objections)

@@ -7,6 +7,8 @@ import torch
 
 from eightfold.kernels.common.fp8 import FP8, dequantize
 
+ROWS_SEEN = set()  # the real libraries may compile a binary for each
+
 
 def planted(fault):
     return os.environ.get("STAND_IN_FAULT") == fault
@@ -20,6 +22,8 @@ def on_import():
 def with_faults(result):
     if planted("refusal"):
         raise RuntimeError("planted refusal")
+    if planted("hang"):
+        time.sleep(3600)
     if planted("slow compile"):
         del os.environ["STAND_IN_FAULT"]
         time.sleep(1)
@@ -29,6 +33,7 @@ def with_faults(result):
 def activations(codes, scale):
     """TMA reads the scales by columns, each padded to 16 bytes, whatever the tensor's strides say."""
     m, k = codes.shape
+    ROWS_SEEN.add(m)
     assert codes.dtype == FP8 and codes.is_contiguous() and k % 128 == 0
     assert scale.dtype == torch.float32 and scale.shape == (m, k // 128) and scale.data_ptr() % 16 == 0
     return dequantize(codes, scale.as_strided(scale.shape, (1, m + -m % 4)))

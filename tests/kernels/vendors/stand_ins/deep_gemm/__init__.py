@@ -4,10 +4,6 @@ from stand_in import activations, on_import, weights, with_faults
 on_import()
 
 
-def get_mk_alignment_for_contiguous_layout():
-    return 128
-
-
 def fp8_gemm_nt(a, b, d, *, disable_ue8m0_cast=False):
     assert disable_ue8m0_cast and d.dtype == torch.bfloat16 and d.is_contiguous()
     d.copy_(with_faults(activations(*a) @ weights(*b).T))
