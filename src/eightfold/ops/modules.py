@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import methodcaller
 from typing import get_args
 
 import torch
@@ -133,16 +134,24 @@ class FP8Experts(PreparedModule):
 
     def forward(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         """For each token of `x`, the sum of its `experts`' results times `weights`. Both are [..., top_k]."""
-        expected = (*x.shape[:-1], self.top_k)
+        return self._call(x, experts, weights)
+
+    def _routes(self, leading: list[int], experts: Tensor, weights: Tensor) -> Routes:
+        expected = (*leading, self.top_k)
         if experts.shape != expected or weights.shape != expected or experts.is_floating_point():
             raise EightfoldError(
                 f"Expected integer experts and their weights, both {[*expected]}. "
                 f"Got {experts.dtype} {[*experts.shape]} and {[*weights.shape]}."
             )
-        device = x.device
-        if experts.device != device or weights.device != device:
-            raise EightfoldError(f"experts and weights must be on {device}, as x is.")
-        return self._call(x, experts, weights)
+        if experts.device != self._device or weights.device != self._device:
+            raise EightfoldError(f"experts and weights must be on {self._device}, as x is.")
+        order, starts = sort_pairs(experts, self.num_experts)
+        # On a GPU this check would wait for the device.
+        if starts.is_cpu and starts[-1] - starts[0] != len(order):
+            raise EightfoldError(f"experts must be from 0 to {self.num_experts - 1}.")
+        if weights.dtype is not torch.float32:
+            weights = weights.float()
+        return Routes(experts, as_dense(weights), order, starts)
 
     def extra_repr(self) -> str:
         return f"{self.top_k} of {self.num_experts}, hidden={self.in_features}, width={self.down.shape[2]}"
@@ -150,10 +159,11 @@ class FP8Experts(PreparedModule):
     def bind(self, plan: Plan) -> list[Chain]:
         gate_up = self._projection(self.gate_up, self.gate_up_scale, self.block, self.gate_up_bias, True)
         down = self._projection(self.down, self.down_scale, self.down_block, self.down_bias, False)
-        routes = Call(partial(_as_routes, self.num_experts), ("experts", "weights"), ("routes",))
         activation = self._activation_node()
         problem = CombineProblem(dtype=self.dtype, width=self.out_features, top_k=self.top_k, shared=False)
-        combine = Stage(COMBINE, problem, ("pairs",), ("out",), partial(_combine_arguments, problem))
+        shape = -1, self.top_k, self.out_features
+        by_token = Call(methodcaller("view", *shape), ("pairs",), ("pairs by token",))
+        combine = Stage(COMBINE, problem, ("pairs by token",), ("out",), lambda pairs: (pairs, None))
 
         chains = []
         for bucket in BUCKETS:
@@ -161,8 +171,8 @@ class FP8Experts(PreparedModule):
             second = down.stages(
                 bucket, "gated", "pairs", early_routes=waits_for_routes(first[-1], plan.device)
             )
-            nodes = [routes, *first, activation, *second, combine]
-            chains.append(bind_chain(plan, nodes, ("x", "experts", "weights"), "out"))
+            nodes = [*first, activation, *second, by_token, combine]
+            chains.append(bind_chain(plan, nodes, ("x", "routes"), "out"))
         return chains
 
     def _projection(
@@ -182,10 +192,11 @@ class FP8Experts(PreparedModule):
         problem = SiluProblem(dtype=self.dtype, width=width, activation=self.activation)
         return Stage(SILU_MUL, problem, ("gate_up",), ("gated",), problem.arguments)
 
-    def example_inputs(self, tokens: int) -> tuple[Tensor, ...]:
+    def example_inputs(self, tokens: int) -> tuple[Tensor, Routes]:
         x = torch.zeros(tokens, self.in_features, dtype=self.dtype, device=self.device)
         experts = torch.arange(self.top_k, device=self.device).repeat(tokens, 1)
-        return x, experts, torch.ones_like(experts, dtype=torch.float32)
+        weights = torch.ones_like(experts, dtype=torch.float32)
+        return x, Routes(experts, weights, *sort_pairs(experts, self.num_experts))
 
 
 def _as_bias(name: str, bias: Tensor | None, weight: Tensor, dtype: torch.dtype) -> Tensor | None:
@@ -204,19 +215,7 @@ def _declared(values: Tensor, scale: Tensor, block: ScaleBlock, quantize_activat
     return LazyWeight(len(weight.values), k, format, lambda: weight, weight_only=not quantize_activations)
 
 
-def _as_routes(count: int, experts: Tensor, weights: Tensor) -> Routes:
-    order, starts = sort_pairs(experts, count)
-    # On a GPU this check would wait for the device.
-    if starts.is_cpu and starts[-1] - starts[0] != len(order):
-        raise EightfoldError(f"experts must be from 0 to {count - 1}.")
-    return Routes(experts, as_dense(weights.float()), order, starts)
-
-
 def _activate(activation: Callable[[Tensor], Tensor], width: int, gate_up: Tensor) -> Tensor:
     gated = activation(gate_up)
     require_shape("The activation's result", gated, (len(gate_up), width))
     return as_dense(gated.to(gate_up.dtype))
-
-
-def _combine_arguments(problem: CombineProblem, pairs: Tensor) -> tuple[Tensor, None]:
-    return pairs.view(-1, problem.top_k, problem.width), None

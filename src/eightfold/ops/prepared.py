@@ -17,7 +17,9 @@ from eightfold.dispatch.chain import Chain
 from eightfold.dispatch.on_demand import bind_together
 from eightfold.errors import EightfoldError
 from eightfold.kernels.gemm.op import BUCKETS, bucket_index
+from eightfold.kernels.moe.router.op import Routes
 from eightfold.ops.checks import as_dense, refuse_gradients, require_float
+from eightfold.ops.pipeline import Step, as_steps
 
 # A custom op cannot take a module, so it takes a number that stands for one.
 _by_handle: WeakValueDictionary[int, "PreparedModule"] = WeakValueDictionary()
@@ -77,7 +79,7 @@ def _run_each_kernel_once(chains: dict["PreparedModule", list[Chain]]) -> None:
 class PreparedModule(nn.Module, ABC):
     """Has a chain for each bucket of token counts. Its tensors are buffers, and its chains point to them."""
 
-    _chains: list[Chain]  # empty until it is prepared
+    _steps: list[list[Step]]  # by bucket; empty until it is prepared
 
     def __init__(self, in_features: int, out_features: int, dtype: torch.dtype) -> None:
         super().__init__()
@@ -92,7 +94,7 @@ class PreparedModule(nn.Module, ABC):
         """A chain for each of `BUCKETS`."""
 
     @abstractmethod
-    def example_inputs(self, tokens: int) -> tuple[Tensor, ...]:
+    def example_inputs(self, tokens: int) -> tuple[object, ...]:
         """Valid inputs of a chain."""
 
     @property
@@ -101,10 +103,10 @@ class PreparedModule(nn.Module, ABC):
 
     @property
     def is_prepared(self) -> bool:
-        return bool(self._chains)
+        return bool(self._steps)
 
     def install(self, chains: list[Chain], plan: Plan) -> None:
-        self._chains = chains
+        self._steps = [as_steps(chain) for chain in chains]
         self._device = self.device
         self._gpu = self._device.index
         # Earlier kernels stay alive, because a CUDA graph may hold their code and buffers.
@@ -124,27 +126,32 @@ class PreparedModule(nn.Module, ABC):
         return self._run(x, *routing)
 
     def _run(self, x: Tensor, *routing: Tensor) -> Tensor:
+        """Every line here costs host time in each call; see `benchmarks/ops_dispatch.py`."""
         *leading, width = x.shape or (0,)
         fits = width == self.in_features and x.dtype is self.dtype
-        if not (fits and self._chains and x.device == self._device):
+        if not (fits and self._steps and x.device == self._device):
             raise self._why_not(x)
         if self._gpu is not None and self._gpu != torch.cuda.current_device():
             with torch.cuda.device(self._gpu):
                 return self._run(x, *routing)
+        routes = self._routes(leading, *routing) if routing else None
         tokens = math.prod(leading)
         if tokens == 0:
             return x.new_empty((*leading, self.out_features))
-        rows = as_dense(x)
         # A single row counts as contiguous whatever its stride, and kernels are compiled for the stride.
-        is_matrix = len(leading) == 1 and rows.stride() == (width, 1)
-        if not is_matrix:
-            rows = rows.view(tokens, width)
-        out: Tensor = self._chains[bucket_index(tokens)](rows, *routing)
-        return out if is_matrix else out.view(*leading, self.out_features)
+        is_matrix = x.stride() == (width, 1) and x.data_ptr() % 16 == 0
+        value = x if is_matrix else as_dense(x).view(tokens, width)
+        for step in self._steps[bucket_index(tokens)]:
+            value = step(value, routes)
+        return value if is_matrix else value.view(*leading, self.out_features)
+
+    def _routes(self, leading: list[int], experts: Tensor, weights: Tensor) -> Routes:
+        """Only experts have routes. The `leading` axes of `x` hold the tokens."""
+        raise NotImplementedError
 
     def _why_not(self, x: Tensor) -> EightfoldError:
         name = type(self).__name__
-        if not self._chains:
+        if not self._steps:
             return EightfoldError(
                 f"This {name} is new, or was copied or moved. Call eightfold.ops.prepare(model) first."
             )
@@ -154,7 +161,7 @@ class PreparedModule(nn.Module, ABC):
         )
 
     def _start_unprepared(self) -> None:
-        self._chains = []
+        self._steps = []
         self._plans: list[Plan] = []
         self._handle = next(_handles)
         _by_handle[self._handle] = self
@@ -168,20 +175,20 @@ class PreparedModule(nn.Module, ABC):
             setattr(self, name, converted)
         if target.dtype != self.dtype:
             self.dtype = target.dtype
-            self._chains = []
+            self._steps = []
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Replacing a buffer, as `load_state_dict(assign=True)` does, leaves the chains with the old one."""
         if name in vars(self).get("_buffers", ()) and value is not self._buffers[name]:
-            self._chains = []
+            self._steps = []
             value = None if value is None else as_dense(value.detach())
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         """Kernels are neither copied nor pickled."""
         state: dict[str, Any] = super().__getstate__()
-        return state | {"_chains": [], "_plans": []}
+        return state | {"_steps": [], "_plans": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
