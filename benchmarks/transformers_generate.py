@@ -1,31 +1,78 @@
 """Transformers' `generate` on Eightfold's kernels, beside the same model in bfloat16.
 
     python benchmarks/transformers_generate.py [FP8_MODEL BF16_MODEL] [--arch sm_86] [--static-cache]
+    python benchmarks/transformers_generate.py --dummy benchmarks/models/qwen3-8b [--layers 8]
 
 With --static-cache, Transformers compiles each decode step and replays it as a CUDA graph.
+With --dummy, both checkpoints are written with random weights, from a dense model's config.json.
+It needs `accelerate`.
 """
 
 import argparse
 import gc
 import statistics
+import tempfile
 import time
+from functools import cache
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 import transformers
+from safetensors.torch import save_file
 
+from eightfold import ops
 from eightfold.dispatch import Device
 from eightfold.dispatch.hardware.cards import find_device
 from eightfold.integrations.transformers import enable
 
 BATCHES = (1, 16, 64)
 PROMPT_TOKENS = 128
-NEW_TOKENS = 64
+NEW_TOKENS = 32
 ROUNDS = 3
 
 
-def seconds(model: Any, prompts: torch.Tensor, static_cache: bool) -> float:
+def write_dummy(config_folder: Path, layers: int | None, folder: Path, fp8: bool) -> None:
+    changes = {"num_hidden_layers": layers} if layers else {}
+    stored, _ = transformers.PreTrainedConfig.get_config_dict(config_folder)
+    if not fp8:
+        del stored["quantization_config"]
+    config = transformers.AutoConfig.for_model(**stored | changes)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+
+    @cache
+    def random_weight(shape: torch.Size) -> torch.Tensor:
+        return torch.empty(shape, dtype=torch.bfloat16).uniform_(-0.03, 0.03)
+
+    quantized = cache(lambda shape: ops.quantize_fp8(random_weight(shape), (128, 128)))
+    tensors = {}
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 1:
+            tensors[name] = torch.ones(parameter.shape, dtype=torch.bfloat16)
+        elif fp8 and name.endswith("_proj.weight"):
+            tensors[name], tensors[f"{name}_scale_inv"] = map(torch.clone, quantized(parameter.shape))
+        else:
+            tensors[name] = random_weight(parameter.shape).clone()
+    config.save_pretrained(folder)
+    save_file(tensors, folder / "model.safetensors")
+
+
+def load(name: str | Path, device: Device) -> Any:
+    def find(name: str) -> Device:
+        return device if name == str(device.torch) else find_device(name)
+
+    enable()
+    with mock.patch("eightfold.dispatch.on_demand.find_device", find):  # the public ops take no --arch
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.bfloat16, device_map=device.torch
+        )
+
+
+def seconds(model: Any, batch: int, static_cache: bool) -> float:
+    vocabulary = model.config.get_text_config().vocab_size
+    prompts = torch.randint(vocabulary, (batch, PROMPT_TOKENS), device=model.device)
     start = time.perf_counter()
     tokens = model.generate(
         prompts,
@@ -39,31 +86,35 @@ def seconds(model: Any, prompts: torch.Tensor, static_cache: bool) -> float:
     return time.perf_counter() - start
 
 
-def measure(name: str, device: Device, static_cache: bool) -> None:
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(device.torch)
+def speed(model: Any, batch: int, static_cache: bool) -> float:
+    """New tokens/s, with the prompt's time included. Warm the model up first."""
+    return batch * NEW_TOKENS / statistics.median(seconds(model, batch, static_cache) for _ in range(ROUNDS))
+
+
+def measure(name: str | Path, device: Device, static_cache: bool) -> None:
+    model = load(name, device)
     print(f"{name}: {model.get_memory_footprint() / 2**30:.2f} GiB of weights")
     for batch in BATCHES:
-        shape = batch, PROMPT_TOKENS
-        prompts = torch.randint(model.config.get_text_config().vocab_size, shape, device=device.torch)
-        _warm_up, *rounds = (seconds(model, prompts, static_cache) for _ in range(1 + ROUNDS))
-        print(f"  batch {batch:2}: {batch * NEW_TOKENS / statistics.median(rounds):7.1f} new tokens/s")
+        seconds(model, batch, static_cache)
+        print(f"  batch {batch:2}: {speed(model, batch, static_cache):7.1f} new tokens/s")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["Qwen/Qwen3-8B-FP8", "Qwen/Qwen3-8B"])
+    parser.add_argument("--dummy", type=Path, help="a folder with a block-FP8 config.json")
+    parser.add_argument("--layers", type=int, help="of the dummy checkpoints")
     parser.add_argument("--arch", help="run on an older GPU's code path")
     parser.add_argument("--static-cache", action="store_true")
     options = parser.parse_args()
     device = find_device(arch=options.arch)
     print(f"{device}, Transformers {transformers.__version__}")
 
-    def find(name: str) -> Device:
-        return device if name == str(device.torch) else find_device(name)
-
-    enable()
-    # The public ops take no --arch.
-    with mock.patch("eightfold.dispatch.on_demand.find_device", find):
+    with tempfile.TemporaryDirectory() as scratch:
+        if options.dummy:
+            options.models = [Path(scratch, "fp8"), Path(scratch, "bfloat16")]
+            for folder in options.models:
+                write_dummy(options.dummy, options.layers, folder, fp8=folder.name == "fp8")
         for name in options.models:
             measure(name, device, options.static_cache)
             torch.compiler.reset()

@@ -1,6 +1,7 @@
 """vLLM's decode speed without Eightfold's plug-in and with it, each in a process of its own.
 
     python benchmarks/vllm_plugin.py [MODEL] [--load-format dummy]
+    python benchmarks/vllm_plugin.py benchmarks/models/qwen3-8b --load-format dummy
 
 It needs vLLM, and Eightfold must be installed, so that vLLM finds the plug-in.
 """
@@ -16,8 +17,9 @@ from typing import Any
 BATCHES = (1, 64)
 PROMPT_TOKENS = 128
 SHORT_OUTPUT = 16
-LONG_OUTPUT = 272
-ROUNDS = 5
+LONG_OUTPUT = 144
+ROUNDS = 3
+KV_CACHE_BYTES = 3 * 2**30  # holds the largest batch of Qwen3-8B
 
 
 def seconds(llm: Any, batch: int, new_tokens: int) -> float:
@@ -32,28 +34,44 @@ def seconds(llm: Any, batch: int, new_tokens: int) -> float:
 
 def decode_speed(llm: Any, batch: int) -> float:
     """Tokens/s. Taking a short run's time from a long run's leaves the prefill out."""
-    _warm_up, *rounds = (
-        seconds(llm, batch, LONG_OUTPUT) - seconds(llm, batch, SHORT_OUTPUT) for _ in range(1 + ROUNDS)
-    )
+    rounds = [seconds(llm, batch, LONG_OUTPUT) - seconds(llm, batch, SHORT_OUTPUT) for _ in range(ROUNDS)]
     return batch * (LONG_OUTPUT - SHORT_OUTPUT) / statistics.median(rounds)
 
 
-def measure(model: str, load_format: str, plugged_in: bool) -> list[float]:
+def engine_options(load_format: str) -> dict[str, Any]:
+    """The same on both sides. They leave out the graphs and warm-ups of shapes that are not timed."""
+    return {
+        "load_format": load_format,
+        "skip_tokenizer_init": True,
+        "max_model_len": PROMPT_TOKENS + LONG_OUTPUT,
+        "max_num_seqs": max(BATCHES),
+        "max_num_batched_tokens": max(BATCHES) * PROMPT_TOKENS,
+        "enable_prefix_caching": False,
+        "gpu_memory_utilization": 0.15,  # with a fixed cache size, only a check that so much is free
+        "kv_cache_memory_bytes": KV_CACHE_BYTES,
+        "compilation_config": {"cudagraph_capture_sizes": list(BATCHES)},
+        "kernel_config": {"enable_flashinfer_autotune": False, "enable_jit_warmup": False},
+    }
+
+
+def start_engine(model: str, load_format: str, plugged_in: bool) -> Any:
     os.environ["EIGHTFOLD_IN_VLLM"] = str(int(plugged_in))
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that the model's layers can be seen from here
+    os.environ["VLLM_DEEP_GEMM_WARMUP"] = "skip"
+    os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
     from vllm import LLM
 
-    llm = LLM(
-        model,
-        load_format=load_format,
-        skip_tokenizer_init=True,
-        max_model_len=PROMPT_TOKENS + LONG_OUTPUT,
-        max_num_seqs=max(BATCHES),
-        enable_prefix_caching=False,
-    )
+    llm = LLM(model, **engine_options(load_format))
     [served] = llm.apply_model(is_served_by_eightfold)
     if plugged_in and not served:
         raise RuntimeError("The plug-in serves no layer. Is Eightfold installed, and the model block-FP8?")
+    for batch in BATCHES:
+        seconds(llm, batch, SHORT_OUTPUT)
+    return llm
+
+
+def measure(model: str, load_format: str, plugged_in: bool) -> list[float]:
+    llm = start_engine(model, load_format, plugged_in)
     return [decode_speed(llm, batch) for batch in BATCHES]
 
 

@@ -79,6 +79,19 @@ def test_checkpoints_of_real_quantizers(folder):
     torch.testing.assert_close(actual, expected["logits"].view_as(actual), atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("folder", real_checkpoints())
+def test_checkpoints_of_real_quantizers_on_the_gpu(folder, gpu):
+    """In float32 no kernel rounds the activations, so the CPU's tolerance holds."""
+    expected = load_file(folder.parent / "expected" / f"{folder.name}.safetensors")
+    with on_kernels(gpu):
+        model = load(folder).to(gpu.torch)
+        (plan,) = ops.prepare(model)
+    assert plan.failures() == [] and not any(binding.is_last_resort for binding in plan)
+    assert_one_byte_each(model, folder)
+    actual = logits(model, expected["input_ids"].view(1, -1))
+    torch.testing.assert_close(actual, expected["logits"].view_as(actual), atol=1e-3, rtol=0)
+
+
 def test_an_architecture_that_the_engine_lacks(olmoe):
     model = load(olmoe.folder)
     assert_one_byte_each(model, olmoe.folder)

@@ -8,6 +8,8 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -21,7 +23,7 @@ SCORE = """
 import json, sys
 from vllm import LLM, SamplingParams
 
-llm = LLM(sys.argv[1], skip_tokenizer_init=True, max_num_seqs=8, gpu_memory_utilization=0.2)
+llm = LLM(sys.argv[1], **json.loads(sys.argv[3]))
 prompts = [{"prompt_token_ids": list(range(start, start + 40))} for start in range(3, 200, 40)]
 sampling = SamplingParams(
     max_tokens=16, ignore_eos=True, allowed_token_ids=[7], logprobs=0, prompt_logprobs=0, detokenize=False
@@ -37,28 +39,46 @@ with open(sys.argv[2], "w") as file:
 # Of the mean difference. Each side rounds activations to FP8 in its own steps, which moves these models'
 # log-probabilities by up to about 0.08 on average. Their standard deviation over tokens is about 1.
 TOLERANCE = 0.2
+# Few shapes and no warm-ups, for a short start. With a fixed cache size, two engines can start side by side.
+OPTIONS = {
+    "skip_tokenizer_init": True,
+    "max_model_len": 64,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 256,
+    "gpu_memory_utilization": 0.02,
+    "kv_cache_memory_bytes": 2**26,
+    "compilation_config": {"cudagraph_capture_sizes": [8, 256]},
+    "kernel_config": {"enable_flashinfer_autotune": False, "enable_jit_warmup": False},
+}
 
 
 def log_probabilities(folder, plugged_in):
     environment = os.environ | {
         "EIGHTFOLD_IN_VLLM": str(int(plugged_in)),
-        "VLLM_CACHE_ROOT": str(folder / "cache"),  # shared, so that a graph cached for the other side shows
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_CACHE_ROOT": str(folder / "cache"),
+        "VLLM_DEEP_GEMM_WARMUP": "skip",
+        "VLLM_USE_FLASHINFER_SAMPLER": "0",
     }
-    command = [sys.executable, "-c", SCORE, folder, folder / "scores.json"]
-    run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
-    log = run.stdout + run.stderr
+    scores = folder / ("ours.json" if plugged_in else "theirs.json")
+    command = [sys.executable, "-c", SCORE, folder, scores, json.dumps(OPTIONS)]
+    with scores.with_suffix(".log").open("w") as output:
+        run = subprocess.run(command, env=environment, stdout=output, stderr=output, timeout=900)
+    log = scores.with_suffix(".log").read_text()
     assert run.returncode == 0, log
-    assert ("Eightfold serves" in log) == plugged_in, log
-    assert "vLLM's own kernels serve" not in log, log
-    return json.loads((folder / "scores.json").read_text())
+    assert "Graph capturing finished" in log, log
+    before_sizing, after_sizing = log.split("KV cache size", maxsplit=1)
+    assert ("Eightfold serves" in before_sizing) == plugged_in and "Trying" not in after_sizing, log
+    for fallback in ("vLLM's own kernels serve", "is set aside", "plain PyTorch"):
+        assert fallback not in log, log
+    return json.loads(scores.read_text())
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "qwen2_moe"])
 def test_the_log_probabilities_are_those_without_the_plug_in(gpu, tmp_path, family):
     write_for_vllm(tmp_path, family)
-    theirs = log_probabilities(tmp_path, plugged_in=False)
-    ours = log_probabilities(tmp_path, plugged_in=True)
+    with ThreadPoolExecutor() as pool:
+        theirs, ours = pool.map(partial(log_probabilities, tmp_path), (False, True))
     for phase in ("prefill", "decode"):
-        difference = torch.tensor(ours[phase]) - torch.tensor(theirs[phase])
-        assert difference.abs().mean() < TOLERANCE, phase
+        difference = (torch.tensor(ours[phase]) - torch.tensor(theirs[phase])).abs().mean()
+        print(f"{family}, {phase}: mean difference of the log-probabilities {difference:.4f}")
+        assert difference < TOLERANCE, phase
