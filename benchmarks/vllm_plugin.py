@@ -38,9 +38,16 @@ def decode_speed(llm: Any, batch: int) -> float:
     return batch * (LONG_OUTPUT - SHORT_OUTPUT) / statistics.median(rounds)
 
 
-def engine_options(load_format: str) -> dict[str, Any]:
+def engine_options(model: str, load_format: str) -> dict[str, Any]:
     """The same on both sides. They leave out the graphs and warm-ups of shapes that are not timed."""
+    from transformers import AutoConfig
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    # Our configs name no architecture, and vLLM would take them for embedding models.
+    config = AutoConfig.from_pretrained(model)
+    architectures = config.architectures or [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
     return {
+        "hf_overrides": {"architectures": architectures},
         "load_format": load_format,
         "skip_tokenizer_init": True,
         "max_model_len": PROMPT_TOKENS + LONG_OUTPUT,
@@ -61,7 +68,7 @@ def start_engine(model: str, load_format: str, plugged_in: bool) -> Any:
     os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
     from vllm import LLM
 
-    llm = LLM(model, **engine_options(load_format))
+    llm = LLM(model, **engine_options(model, load_format))
     [served] = llm.apply_model(is_served_by_eightfold)
     if plugged_in and not served:
         raise RuntimeError("The plug-in serves no layer. Is Eightfold installed, and the model block-FP8?")

@@ -55,8 +55,8 @@ OPTIONS = {
 def log_probabilities(folder, plugged_in):
     environment = os.environ | {
         "EIGHTFOLD_IN_VLLM": str(int(plugged_in)),
-        "VLLM_CACHE_ROOT": str(folder / "cache"),
-        "VLLM_DEEP_GEMM_WARMUP": "skip",
+        "VLLM_CACHE_ROOT": os.getenv("VLLM_CACHE_ROOT", str(folder / "cache")),
+        "VLLM_DEEP_GEMM_WARMUP": "relax" if plugged_in else "skip",  # the default must pass our layers by
         "VLLM_USE_FLASHINFER_SAMPLER": "0",
     }
     scores = folder / ("ours.json" if plugged_in else "theirs.json")
