@@ -87,7 +87,9 @@ def whole_calls() -> dict[str, Callable[[Tensor], float]]:
     plain = torch.nn.Linear(HIDDEN, HIDDEN, bias=False, device="cuda", dtype=torch.bfloat16)
     linear = ops.FP8Linear(*zero_weight(HIDDEN, HIDDEN)).cuda()
     experts = zero_experts().cuda()
+    direct = ops.FP8Linear(linear.weight, linear.scale)
     ops.prepare(linear, experts)
+    ops.prepare(direct, graphs=False)
 
     def launch_experts(x: Tensor) -> float:
         _, routes = experts.example_inputs(len(x))
@@ -96,6 +98,7 @@ def whole_calls() -> dict[str, Callable[[Tensor], float]]:
     return {
         "nn.Linear, x [M, K]": lambda x: microseconds_to_launch(plain, x.cuda()),
         "FP8Linear, x [M, K]": lambda x: microseconds_to_launch(linear, x.cuda()),
+        "FP8Linear, no graphs": lambda x: microseconds_to_launch(direct, x.cuda()),
         "FP8Experts": launch_experts,
     }
 

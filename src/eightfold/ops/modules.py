@@ -32,6 +32,7 @@ class FP8Linear(PreparedModule):
     Without `quantize_activations`, no kernel that rounds `x` to FP8 is chosen.
     """
 
+    replays = True
     weight: Tensor
     scale: Tensor
     bias: Tensor | None

@@ -153,7 +153,7 @@ def _prepare_layers() -> None:
     experts = sum(isinstance(module, ops.FP8Experts) for module in modules)
     status(f"Eightfold serves {len(modules) - experts} linear layer(s) and {experts} layer(s) of experts.")
     with set_default_torch_dtype(torch.float32):  # while vLLM loads, the default is the model's type
-        ops.prepare(*modules)
+        ops.prepare(*modules, graphs=False)  # vLLM captures its own
     for layer, module in zip(layers, modules, strict=True):
         layer.quant_method.module = module
 

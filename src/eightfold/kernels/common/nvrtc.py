@@ -64,22 +64,22 @@ class CudaKernel:
             binaries.append(Binary(self._shared_memory, _compile(*self._recipe)[1]))
             return
         _ensure_context()
-        values = tuple(_as_c_value(argument) for argument in arguments)
-        types = tuple(_C_TYPES.get(type(value)) for value in values)
-        stream = torch.cuda.current_stream().cuda_stream
+        values = tuple(map(_as_c_value, arguments))
+        types = tuple(map(_C_TYPES.get, map(type, values)))
+        stream = current_stream(torch.cuda.current_device())
         shared_memory = self._shared_memory - unused_shared_memory
         config = _launch_config(blocks, threads, cluster, shared_memory, self._overlaps, stream)
         function = _load(*self._recipe, self._shared_memory, self._index)
         if cluster > _PORTABLE_CLUSTER:
             _allow_large_clusters(int(function), self._index)
-        _checked(driver.cuLaunchKernelEx(config, function, (values, types), 0))
+        checked(driver.cuLaunchKernelEx(config, function, (values, types), 0))
 
     def load(self) -> None:
         """Puts the binary on the GPU now. Otherwise its first launch does, and may have to compile it."""
         if compiled.get() is None:
             _ensure_context()
             kernel = int(_load(*self._recipe, self._shared_memory, self._index))
-            _checked(driver.cuKernelGetFunction(driver.CUkernel(kernel)))
+            checked(driver.cuKernelGetFunction(driver.CUkernel(kernel)))
 
     def largest_cluster(self, threads: int) -> int:
         """The maximum number of this kernel's thread blocks that the driver can place in one cluster.
@@ -91,9 +91,9 @@ class CudaKernel:
         _ensure_context()
         kernel = int(_load(*self._recipe, self._shared_memory, self._index))
         _allow_large_clusters(kernel, self._index)
-        function = _checked(driver.cuKernelGetFunction(driver.CUkernel(kernel)))
+        function = checked(driver.cuKernelGetFunction(driver.CUkernel(kernel)))
         config = _launch_config(_LARGEST_CLUSTER, threads, 1, self._shared_memory, overlaps=False, stream=0)
-        return int(_checked(driver.cuOccupancyMaxPotentialClusterSize(function, config)))
+        return int(checked(driver.cuOccupancyMaxPotentialClusterSize(function, config)))
 
 
 def tensor_map(tensor: Tensor, box: Sizes, fetch_bytes: int = 256) -> TensorMap:
@@ -107,15 +107,23 @@ def tensor_map(tensor: Tensor, box: Sizes, fetch_bytes: int = 256) -> TensorMap:
     return _tensor_map(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize, box, fetch_bytes)
 
 
+def current_stream(gpu: int) -> int:
+    """The stream's handle, which is 0 for the default stream. Building a `torch.cuda.Stream` is slow."""
+    return torch._C._cuda_getCurrentRawStream(gpu)
+
+
 def _as_c_value(argument: KernelArgument) -> object:
-    if isinstance(argument, Tensor):
-        return argument.data_ptr()
-    return 0 if argument is None else argument
+    if argument is None:
+        return 0
+    # Numbers come first, because `isinstance` is slow to say that something is not a tensor.
+    if type(argument) in _C_TYPES or not isinstance(argument, Tensor):
+        return argument
+    return argument.data_ptr()
 
 
 def _ensure_context() -> None:
     """Makes a CUDA context current in this thread. The runtime API does that itself; the driver API not."""
-    if not int(_checked(driver.cuCtxGetCurrent())):
+    if not int(checked(driver.cuCtxGetCurrent())):
         torch.cuda.current_stream().query()
 
 
@@ -124,7 +132,7 @@ def _tensor_map(
     address: int, shape: Sizes, strides: Sizes, size: int, box: Sizes, fetch_bytes: int
 ) -> TensorMap:
     swizzle = "NONE" if box[-1] * size == 16 else f"{box[-1] * size}B"
-    return _checked(
+    return checked(
         driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
             len(box),
@@ -211,12 +219,12 @@ def _compile_error(log: str) -> RuntimeError:
 def _run_compiler(name: str, text: str, headers: dict[str, bytes], arch: str) -> dict[str, str]:
     contents = list(headers.values())
     names = [header.encode() for header in headers]
-    program = _checked(nvrtc.nvrtcCreateProgram(text.encode(), name.encode(), len(headers), contents, names))
+    program = checked(nvrtc.nvrtcCreateProgram(text.encode(), name.encode(), len(headers), contents, names))
     options = [f"--gpu-architecture={arch}".encode(), b"-std=c++17"]
 
     def fetch(what: str) -> bytes:
-        buffer = b" " * _checked(getattr(nvrtc, f"nvrtcGet{what}Size")(program))
-        _checked(getattr(nvrtc, f"nvrtcGet{what}")(program, buffer))
+        buffer = b" " * checked(getattr(nvrtc, f"nvrtcGet{what}Size")(program))
+        checked(getattr(nvrtc, f"nvrtcGet{what}")(program, buffer))
         return bytes(buffer)
 
     try:
@@ -231,21 +239,21 @@ def _run_compiler(name: str, text: str, headers: dict[str, bytes], arch: str) ->
 @cache
 def _load(source: Path, arch: str, defines: Defines, shared_memory: int, gpu: int) -> driver.CUfunction:
     # A library, unlike a module, needs no context to be current in the thread that loads it.
-    library = _checked(driver.cuLibraryLoadData(_compile(source, arch, defines)[0], [], [], 0, [], [], 0))
-    kernel = _checked(driver.cuLibraryGetKernel(library, source.stem.encode()))
+    library = checked(driver.cuLibraryLoadData(_compile(source, arch, defines)[0], [], [], 0, [], [], 0))
+    kernel = checked(driver.cuLibraryGetKernel(library, source.stem.encode()))
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    _checked(driver.cuKernelSetAttribute(limit, shared_memory, kernel, _checked(driver.cuDeviceGet(gpu))))
+    checked(driver.cuKernelSetAttribute(limit, shared_memory, kernel, checked(driver.cuDeviceGet(gpu))))
     return driver.CUfunction(int(kernel))
 
 
 @cache
 def _allow_large_clusters(kernel: int, gpu: int) -> None:
     allowed = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
-    _checked(driver.cuKernelSetAttribute(allowed, 1, kernel, _checked(driver.cuDeviceGet(gpu))))
+    checked(driver.cuKernelSetAttribute(allowed, 1, kernel, checked(driver.cuDeviceGet(gpu))))
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
-    status, *values = result
-    if status:
-        raise RuntimeError(f"CUDA error {status.name}")
-    return values[0] if values else None
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value that a call of the driver or of NVRTC returned beside its status."""
+    if result[0]:
+        raise RuntimeError(f"CUDA error {result[0].name}")
+    return result[1] if len(result) > 1 else None
