@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include "sigmoid.cuh"
+
 enum Activation { SILU, GELU_TANH, CLAMPED_SWIGLU };
 
 // Every activation gives gate * sigmoid(logit) * up.
@@ -20,4 +22,9 @@ __device__ __forceinline__ Gating gating(float gate, float up) {
     return {gate, SWIGLU_ALPHA * gate, up + 1};
   }
   return {gate, gate, up};
+}
+
+__device__ __forceinline__ float gated(float gate, float up) {
+  const Gating terms = gating(gate, up);
+  return terms.gate * sigmoid(terms.logit) * terms.up;
 }

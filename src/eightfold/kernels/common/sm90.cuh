@@ -45,6 +45,37 @@ INLINE void arrive_when_copied(u32 barrier) {
 // TMA and wgmma see what ordinary stores wrote to shared memory only after this fence.
 INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// ---- Clusters
+
+// Shared memory that was written before this is visible to the whole cluster after it. Warps that have exited are
+// not waited for. A fence on all of memory would be far slower.
+INLINE void meet_in_cluster() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;\n"
+               "barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+#else  // CUDA 12.6 has only that slower fence, which is part of a releasing arrival.
+  asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+// The sum of what each of the cluster's BLOCKS has at this address of its shared memory, in a fixed order.
+template <int BLOCKS>
+INLINE float4 sum_in_cluster(u32 address) {
+  if (BLOCKS == 1) return *static_cast<const float4*>(__cvta_shared_to_generic(address));
+  float4 parts[BLOCKS];
+#pragma unroll
+  for (int block = 0; block < BLOCKS; ++block) {
+    float4& part = parts[block];
+    asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %4, %5;\n"
+                 "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [there]; }"
+                 : "=f"(part.x), "=f"(part.y), "=f"(part.z), "=f"(part.w) : "r"(address), "r"(block));
+  }
+  float4 sum = {};
+#pragma unroll
+  for (const float4& part : parts) sum.x += part.x, sum.y += part.y, sum.z += part.z, sum.w += part.w;
+  return sum;
+}
+
 // ---- Copies by single threads
 
 // Volatile, or the compiler would keep each 64-bit address in two of the producer's few registers.
@@ -79,6 +110,13 @@ INLINE void store_matrices(u32 target, const u32 (&pairs)[4]) {
 
 // A cache hint for bytes that are read once. They must not push activations, scales and code out of L2.
 constexpr u64 EVICT_FIRST = 0x12F0000000000000;
+
+// True in one lane of a warp. Unlike `lane == 0`, this tells the compiler that TMA's operands need no loop.
+INLINE bool is_elected() {
+  u32 elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xFFFFFFFF; selp.u32 %0, 1, 0, one; }" : "=r"(elected));
+  return elected;
+}
 
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 

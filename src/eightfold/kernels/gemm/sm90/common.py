@@ -3,13 +3,19 @@
 from torch import Tensor
 
 
-def wgmma_macros(columns: int) -> dict[str, str]:
-    """wgmma's inline assembly lists every accumulator register, which C++ cannot generate from a width."""
+def wgmma_macros(
+    columns: int, types: str = "k32.f32.e4m3.e4m3", in_registers: bool = False
+) -> dict[str, str]:
+    """wgmma's inline assembly lists every accumulator register, which C++ cannot generate from a width.
+
+    The tall operand is one descriptor, or four values if it is `in_registers`.
+    """
     registers = range(columns // 2)
     sums = ", ".join(f"%{index}" for index in registers)
-    operands = f"{{{sums}}}, %{len(registers)}, %{len(registers) + 1}"
+    *tall, narrow = (f"%{len(registers) + index}" for index in range(5 if in_registers else 2))
+    tall_operand = f"{{{', '.join(tall)}}}" if in_registers else tall[0]
     return {
-        "WGMMA_ARGUMENTS": f'"m64n{columns}k32.f32.e4m3.e4m3 {operands}"',
+        "WGMMA_ARGUMENTS": f'"m64n{columns}{types} {{{sums}}}, {tall_operand}, {narrow}"',
         "WGMMA_OUTPUTS": ", ".join(f'"+f"(sum[{index}])' for index in registers),
     }
 

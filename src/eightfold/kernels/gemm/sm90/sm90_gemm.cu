@@ -20,13 +20,6 @@
 constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 40 : 32, CONSUMER_REGISTERS = CONSUMERS == 2 ? 232 : 160;
 constexpr bool NEEDS_REGISTERS = CONSUMERS > 1 && (TILE_N + PRODUCTS * WIDTH) / 2 > (CONSUMERS == 2 ? 112 : 72);
 
-// True in one lane of a warp. Unlike `lane == 0`, this tells the compiler that TMA's operands need no loop.
-INLINE bool is_elected() {
-  u32 elected;
-  asm volatile("{ .reg .pred one; elect.sync _|one, 0xFFFFFFFF; selp.u32 %0, 1, 0, one; }" : "=r"(elected));
-  return elected;
-}
-
 INLINE void set_up(const Arguments& p) {
   if (threadIdx.x == 0) {
     Stage::init_barriers(EXPERTS ? 1 + COPIERS : 1, 4 * CONSUMERS * CLUSTER);

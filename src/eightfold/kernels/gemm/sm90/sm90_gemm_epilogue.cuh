@@ -131,15 +131,6 @@ INLINE float2 rounded(float low, float high) {
   return {widen(pair), widen(pair >> 16)};
 }
 
-INLINE float gated(float gate, float up) {
-  constexpr float LOG2_E = 1.4426950408889634f;
-  const Gating terms = gating(gate, up);
-  float power, sigmoid;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(terms.logit * -LOG2_E));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1 + power));
-  return terms.gate * sigmoid * terms.up;
-}
-
 // A row of the tile makes one group of 128 codes, all within four neighbouring lanes.
 INLINE void store_gated(const Totals& totals, const Arguments& p, const Tile& tile, const Rows& rows, int lane) {
   constexpr int PAIRS = TILE_N / 16;  // pairs of values that a thread has in one row

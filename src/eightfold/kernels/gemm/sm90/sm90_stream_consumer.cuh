@@ -86,16 +86,6 @@ INLINE void add_stage(Totals& totals, u32 base, const Stage& stage, int warp, in
 
 INLINE void meet_in_block() { asm volatile("bar.sync 1, 128;" ::: "memory"); }
 
-// The other warps have left by now, and are not waited for. A fence on all of memory would be far slower.
-INLINE void meet_in_cluster() {
-#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
-  asm volatile("fence.release.sync_restrict::shared::cta.cluster;\n"
-               "barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-#else  // CUDA 12.6 has only that slower fence, which is part of a releasing arrival.
-  asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait;" ::: "memory");
-#endif
-}
-
 INLINE void share_totals(const Totals& totals, int warp, int lane) {
 #pragma unroll
   for (int i = 0; i < PAIRS * TOKENS_IN_PAIR; ++i) {
@@ -109,20 +99,8 @@ INLINE void share_totals(const Totals& totals, int warp, int lane) {
 }
 
 INLINE void add_splits(float (&sums)[4], u32 base, int token, int row) {
-  const u32 offset = SUMS + 4 * (token * SUMS_STRIDE + row);
-  float4 parts[SPLITS];
-#pragma unroll
-  for (int split = 0; split < SPLITS; ++split) {
-    float4& part = parts[split];
-    if (SPLITS == 1)
-      part = at<float4>(offset);
-    else
-      asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %4, %5;\n"
-                   "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [there]; }"
-                   : "=f"(part.x), "=f"(part.y), "=f"(part.z), "=f"(part.w) : "r"(base + offset), "r"(split));
-  }
-#pragma unroll
-  for (const float4& part : parts) sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
+  const float4 total = sum_in_cluster<SPLITS>(base + SUMS + 4 * (token * SUMS_STRIDE + row));
+  sums[0] = total.x, sums[1] = total.y, sums[2] = total.z, sums[3] = total.w;
 }
 
 INLINE float rounded(float value) { return widen(round_pair(value, 0)); }
@@ -150,10 +128,7 @@ INLINE void store_tile(const Arguments& p, u32 base, const Tile& tile, int pair,
     }
     float* out = values[0];
 #pragma unroll
-    for (int i = 0; GATED && i < 4; ++i) {
-      const auto [gate, logit, up] = gating(rounded(out[i]), rounded(values[HALVES - 1][i]));
-      out[i] = __fdividef(gate, 1 + __expf(-logit)) * up;
-    }
+    for (int i = 0; GATED && i < 4; ++i) out[i] = gated(rounded(out[i]), rounded(values[HALVES - 1][i]));
     *reinterpret_cast<uint2*>(p.out + i64(out_row) * width + column) = {round_pair(out[0], out[1]),
                                                                         round_pair(out[2], out[3])};
   }

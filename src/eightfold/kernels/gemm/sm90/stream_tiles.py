@@ -8,11 +8,10 @@ from typing import NamedTuple
 from eightfold.dispatch import Device
 from eightfold.kernels.common.fp8 import GROUP, cdiv, next_power_of_two
 from eightfold.kernels.gemm.op import LinearProblem
+from eightfold.kernels.gemm.tiles import ALLOCATION_UNIT, half_an_sm
 
 _MAX_STAGES = 16
 _MOE_SHARED_MEMORY = 88 * 1024
-_ALLOCATION_UNIT = 128  # shared memory is allocated in multiples of this many bytes
-_RESERVED_BYTES = 1024  # shared memory that CUDA reserves for each thread block
 _WEIGHT_SCALE_BYTES = 4 * 32  # in each pipeline stage: room for 32 float32 scales
 _BARRIER_BYTES = 2 * 8  # in each pipeline stage: its "full" and "empty" barriers
 _TALL_TILE_ROWS = 160  # of the GEMMs after a norm, only gate and up has tiles of more weight rows
@@ -77,7 +76,7 @@ class Tiling:
     def with_max_stages(self, device: Device, form: Form) -> "Tiling":
         """As many stages as fit in half an SM, or fewer for a grouped GEMM that shares its SMs."""
         deeper = (replace(self, stages=stages) for stages in range(_MAX_STAGES, 0, -1))
-        room = _half_an_sm(device) - _ALLOCATION_UNIT
+        room = half_an_sm(device) - ALLOCATION_UNIT
         if form.experts and not self.is_spread(form):
             room = _MOE_SHARED_MEMORY
         return next(tiling for tiling in deeper if tiling.shared_memory(form) <= room)
@@ -97,7 +96,7 @@ class Tiling:
     def launch_shared_memory(self, device: Device, form: Form) -> int:
         starts = 4 * (form.experts + 1) if form.experts else 0  # a grouped GEMM's ring leaves room for them
         needed = self.shared_memory(form) + starts
-        return max(needed, _half_an_sm(device) + _ALLOCATION_UNIT) if self.is_spread(form) else needed
+        return max(needed, half_an_sm(device) + ALLOCATION_UNIT) if self.is_spread(form) else needed
 
     def pacing(self, problem: LinearProblem, form: Form) -> Pacing:
         tile_bytes = self.rows * problem.k // self.splits
@@ -108,10 +107,6 @@ class Tiling:
         # Wide fetches stream faster. But they double the first stage's bytes, which undoes the pauses.
         is_mostly_early = problem.constant_weight and self.tokens <= 4 and tile_bytes <= _MOSTLY_EARLY_BYTES
         return Pacing(_LEAD_BYTES if gives_lead else 0, pause_ns, 128 if is_mostly_early else 256)
-
-
-def _half_an_sm(device: Device) -> int:
-    return (device.shared_memory - _RESERVED_BYTES) // 2
 
 
 def ranked(problem: LinearProblem, device: Device, form: Form) -> list[Tiling]:

@@ -1,0 +1,5 @@
+// Stands in for the header of this name.
+
+#pragma once
+
+inline float sigmoid(float logit) { return 1 / (1 + std::exp(-logit)); }
