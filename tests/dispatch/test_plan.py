@@ -41,6 +41,7 @@ def test_the_table_gives_every_reason_and_merges_like_buckets():
         "cublaslt: so few tokens keep 16-bit activations",
         "triton_w8a8: so few tokens keep 16-bit activations",
         "cuda_sm75: for sm_75 only",
+        "sm90_w4a16: the weight is not 4-bit",
         "cuda_w4a16: the weight is not 4-bit",
         "decode_blas: too few tokens to pay for decoding",
         "triton_w4a16: the weight is not 4-bit",

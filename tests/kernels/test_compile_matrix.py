@@ -184,6 +184,7 @@ def problems(dtype):
     with_zero_points = vars(int4(128, False, torch.float16))
     yield LINEAR, replace(block, tokens=BUCKETS[1], **nf4)
     yield LINEAR, replace(block, tokens=BUCKETS[7], **with_zero_points)
+    yield GATED_LINEAR, replace(block, tokens=BUCKETS[7], **with_zero_points)
     yield GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[1], **vars(NVFP4))
     yield GROUPED_GATED_LINEAR, replace(grouped, tokens=BUCKETS[1], **vars(MXFP4), bias=True)
     for op in (GATED_LINEAR, NORM_LINEAR, NORM_GATED_LINEAR):
@@ -228,6 +229,8 @@ def expected_instruction(job):
         return r"mma\.sync.*m16n8k8.*f16"
     if job.kernel.name in ("cuda_w4a16", "stream_w4a16"):
         return MMA_16 if wide else r"mma\.sync.*m16n8k8.*f16"
+    if job.kernel.name == "sm90_w4a16":
+        return wide
     if wide and (job.kernel.name == "triton_w4a16" or "lora" in job.op.name):
         return "mma|mfma"
     if job.kernel.takes_fp8 or job.kernel.name == "stream_w8a16":

@@ -33,6 +33,7 @@ HOPPER = Hardware("sm_90", lambda device: device.capability == 90)
 WRITTEN_FOR = {
     "cuda_sm90": HOPPER,
     "cublaslt": HOPPER,
+    "sm90_w4a16": HOPPER,
     "stream_w4a16": HOPPER,
     "stream_w8a16": HOPPER,
     "stream_w8a8": HOPPER,

@@ -15,12 +15,13 @@ from eightfold.dispatch.trial.check import check
 from eightfold.kernels.gemm.four_bit.alias import Coding
 from eightfold.kernels.gemm.four_bit.codes import BITSANDBYTES_TABLES
 from eightfold.kernels.gemm.four_bit.gather import GATHER_COLUMNS, GatherProblem
+from eightfold.kernels.gemm.four_bit.sm90_tiles import Tiling, ranked
 from eightfold.kernels.gemm.fused import GATED_LINEAR, GROUPED_GATED_LINEAR, NORM_GATED_LINEAR, NORM_LINEAR
 from eightfold.kernels.gemm.op import LINEAR, LinearProblem, bucket_of
 from eightfold.kernels.gemm.weight import WeightFormat
 from eightfold.kernels.moe.op import GROUPED_LINEAR, GroupedProblem
 from tests.support.cuda_on_cpu import CpuKernel
-from tests.support.kernels import assert_agrees, assert_takes, inputs
+from tests.support.kernels import assert_agrees, assert_takes, inputs, kernel_named
 from tests.support.tiny import FP4, NF4
 
 
@@ -110,6 +111,48 @@ BF16, F16 = torch.bfloat16, torch.float16
 CLAMPED = {"gate_activation": "clamped_swiglu"}
 
 
+@pytest.mark.parametrize(
+    ("op", "problem", "tokens", "tiling"),
+    [
+        (LINEAR, dense(50, 4100, 4096, symmetric(128), BF16, constant_weight=True), 50, Tiling(64, 1, 2)),
+        (LINEAR, dense(17, 2104, 1376, nf4(32), BF16, bias=True), 17, Tiling(32, 2, 3)),
+        (LINEAR, dense(19, 1000, 5152, zero_points(16), F16), 19, Tiling(16, 3, 8)),
+        (LINEAR, dense(100, 20_000, 1376, NVFP4, F16, bias=True), 100, Tiling(128, 2)),
+        (LINEAR, dense(300, 2884, 1056, zero_points(96), BF16), 300, Tiling(256, 2)),  # ends in a narrow tile
+        (LINEAR, dense(40, 12, 32, symmetric(32), BF16), 40, Tiling(64, 3)),  # smaller than any box
+        (GATED_LINEAR, dense(33, 2 * 1012, 1152, nf4(64), BF16, bias=True), 33, Tiling(64, 3, 2)),
+        (GATED_LINEAR, dense(700, 2 * 5500, 2880, MXFP4, BF16, **CLAMPED), 700, Tiling(256, 2)),  # two bands
+        (GROUPED_LINEAR, grouped(19, 2884, 2880, MXFP4, BF16, first=False, bias=True), 19, Tiling(16, 3)),
+        (GROUPED_LINEAR, grouped(700, 300, 160, NVFP4, F16, first=False), 700, Tiling(256, 2)),
+        (GROUPED_GATED_LINEAR, grouped(5, 72, 192, zero_points(64), BF16), 5, Tiling(8, 1)),
+        (
+            GROUPED_GATED_LINEAR,
+            grouped(600, 5760, 2880, MXFP4, BF16, bias=True, **CLAMPED),
+            600,
+            Tiling(256, 2),
+        ),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_hoppers_tilings(op, problem, tokens, tiling, card):
+    kernel = kernel_named(op, "sm90_w4a16", problem, card).tiled(tiling.with_max_stages(problem, card))
+    arguments = tuple(inputs(op, problem, tokens, card))
+    assert check(op, kernel.build(problem, card), arguments, op.tolerance(problem, False))[1] is None
+
+
+@pytest.mark.parametrize("format", [symmetric(128), zero_points(16), nf4(64), MXFP4])
+@pytest.mark.parametrize("k", [128, 1152, 12288])
+def test_hoppers_slots_of_scales_outlast_its_stages(format, k):
+    """A slot is refilled without a wait of its own, so no stage in the ring may still need it."""
+    problem = dense(64, 4096, k, format, BF16)
+    for tiling in ranked(problem, absent_device("h100")):
+        slot_columns = 16 // format.scale_dtype.itemsize * format.group
+        columns = range(0, k, tiling.step)
+        slots = [(tile, column // slot_columns) for tile in range(tiling.stages + 1) for column in columns]
+        in_ring = (set(slots[first : first + tiling.stages]) for first in range(len(slots)))
+        assert tiling.slots(problem) == max(map(len, in_ring))
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 @pytest.mark.parametrize(
@@ -128,7 +171,7 @@ CLAMPED = {"gate_activation": "clamped_swiglu"}
 )
 def test_the_cuda_kernel_on_stand_in_instructions(op, problem, card, sm_count, monkeypatch):
     monkeypatch.setattr("eightfold.kernels.gemm.four_bit.cuda.CudaKernel", CpuKernel)
-    kernel = next(kernel for kernel in op.kernels if kernel.name.endswith("w4a16"))
+    kernel = next(kernel for kernel in op.kernels if kernel.name in ("cuda_w4a16", "stream_w4a16"))
     assert_takes(op, kernel.name, problem)
     run = kernel.build(problem, replace(absent_device(card), sm_count=sm_count))
     tokens = min(problem.tokens.low + 2, problem.tokens.high)

@@ -1,4 +1,4 @@
-"""Runs the 4-bit CUDA GEMM on the CPU, with its header of instructions swapped for one in plain C++.
+"""Runs the 4-bit CUDA GEMM on the CPU, with its headers of instructions swapped for ones in plain C++.
 
 That checks its indexing, decoding and order of waits. It says nothing about the PTX, or about speed.
 """

@@ -23,7 +23,7 @@ struct alignas(16) uint4 {
 
 struct {
   unsigned x;
-} threadIdx, blockIdx, gridDim;
+} threadIdx, blockIdx, blockDim, gridDim;
 
 struct Barrier {
   unsigned arrived = 0, generation = 0;
@@ -76,17 +76,22 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 
 template <class T>
 T __ldg(const T* address) { return *address; }
+#define __ldcg __ldg
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
-inline float __fdividef(float a, float b) { return a / b; }
-#define __expf std::exp
+
+inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 0xFF) * (b >> shift & 0xFF);
+  return sum;
+}
 
 inline void run_blocks(unsigned blocks, unsigned block_size, std::function<void()> body) {
   constexpr size_t STACK = 64 * 1024;
   static std::vector<char> stacks(1024 * STACK);
   kernel = body;
   gridDim.x = blocks;
+  blockDim.x = block_size;
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
     threads.assign(block_size, {});
     warps.assign(block_size / 32, {});

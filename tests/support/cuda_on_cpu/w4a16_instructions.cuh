@@ -5,18 +5,16 @@
 #include <cstring>
 #include <deque>
 
-using u8 = unsigned char;
-using u16 = unsigned short;
-using u32 = unsigned int;
-using i64 = long long;
-
-#define INLINE inline
+#include "w4a16_pairs.cuh"
 
 alignas(128) u8 shared[SHARED_MEMORY];
 
 INLINE void let_next_kernel_start() {}
 INLINE void wait_for_earlier_kernels() {}
 INLINE void prefetch(const void*) {}
+
+template <class T>
+INLINE const T* offset_by(const T* base, u32 count, u32 bytes) { return (const T*)((const u8*)base + i64(count) * bytes); }
 
 // A copy lands as late as it may, and spoils its target as early as it may.
 using Copies = std::vector<std::pair<u32, const uint4*>>;
@@ -44,35 +42,6 @@ INLINE void load_matrices(u32 (&words)[4], u32 offset) {
   const auto offsets = from_all_lanes(offset);
   const int lane = threadIdx.x % 32;
   for (int i = 0; i < 4; ++i) std::memcpy(&words[i], shared + offsets[8 * i + lane / 4] + 4 * (lane % 4), 4);
-}
-
-INLINE float from_float16(u16 bits) { return std::bit_cast<_Float16>(bits); }
-INLINE float value_of(u16 bits) { return BFLOAT ? __uint_as_float(u32(bits) << 16) : from_float16(bits); }
-
-INLINE u16 narrow(float value) {
-  if (!BFLOAT) return std::bit_cast<u16>(_Float16(value));
-  const u32 bits = std::bit_cast<u32>(value);
-  return std::isnan(value) ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-}
-
-INLINE u32 prmt(u32 first, u32 second, u32 selector) {
-  const unsigned long long bytes = first | (unsigned long long)second << 32;
-  u32 result = 0;
-  for (int i = 0; i < 4; ++i) {
-    const u32 nibble = selector >> 4 * i & 0xF;
-    const u32 byte = bytes >> 8 * (nibble & 7) & 0xFF;
-    result |= (nibble & 8 ? (byte >> 7) * 0xFF : byte) << 8 * i;
-  }
-  return result;
-}
-
-INLINE u32 mask_and_set(u32 value, u32 mask, u32 bits) { return (value & mask) | bits; }
-
-INLINE u32 fma_pairs(u32 a, u32 b, u32 c) {
-  const auto half = [&](int shift) {
-    return u32(narrow(std::fma(value_of(a >> shift), value_of(b >> shift), value_of(c >> shift)))) << shift;
-  };
-  return half(0) | half(16);
 }
 
 INLINE void multiply_add(float (&sums)[4], const u32* upper, const u32* lower, const u32* b) {

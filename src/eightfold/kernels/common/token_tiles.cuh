@@ -1,4 +1,6 @@
 // Tiles of TOKENS output rows, for one weight or for experts. The including file defines TOKENS.
+//
+// Routes are read past L1, which may hold stale lines until a kernel has waited for the ones before it.
 
 // The output rows of one tile.
 struct Tokens {
@@ -7,7 +9,7 @@ struct Tokens {
 
   // The output row of a token of the tile, or -1 past the last token.
   __device__ int operator[](int index) const {
-    return first + index >= stop ? -1 : order ? __ldg(order + first + index) : first + index;
+    return first + index >= stop ? -1 : order ? __ldcg(order + first + index) : first + index;
   }
 };
 
@@ -16,7 +18,8 @@ struct Tokens {
 __device__ __forceinline__ Tokens find_tile(const int* order, const int* starts, int experts, int tile) {
   const int lane = threadIdx.x % 32;
   for (int base = 0; base < experts; base += 32) {
-    const int start = starts[min(base + lane, experts)], stop = starts[min(base + lane + 1, experts)];
+    const int start = __ldcg(starts + min(base + lane, experts));
+    const int stop = __ldcg(starts + min(base + lane + 1, experts));
     const int tiles = (stop - start + TOKENS - 1) / TOKENS;
     int through = tiles;
     for (int distance = 1; distance < 32; distance *= 2) {

@@ -24,6 +24,7 @@ from eightfold.kernels.gemm.op import (
     LinearProblem,
     gemm_tolerance,
     linear,
+    sm90_w4a16_kernel,
     streaming_kernel,
 )
 from eightfold.kernels.gemm.sm90.tiles import gating_pays
@@ -147,19 +148,24 @@ def _sm90_gated_kernel(module: str) -> Kernel:
     return Kernel("cuda_sm90", _quantizing_objections, build, takes_fp8=True)
 
 
-def _four_bit_kernel(function: str = "build", **form: bool) -> Kernel:
+def _four_bit_kernel(**form: bool) -> Kernel:
     objections = partial(four_bit.fused_objections, norm=form.get("norm", False))
-    return Kernel("stream_w4a16", objections, partial(build_from(four_bit.CUDA, function), **form))
+    return Kernel("stream_w4a16", objections, partial(build_from(four_bit.CUDA), **form))
 
 
 GATED_LINEAR = _gated(
-    gated_linear, LINEAR, _four_bit_kernel(gated=True), streaming_kernel(DENSE_STREAM, gated=True)
+    gated_linear,
+    LINEAR,
+    sm90_w4a16_kernel(gated=True),
+    _four_bit_kernel(gated=True),
+    streaming_kernel(DENSE_STREAM, gated=True),
 )
 
 GROUPED_GATED_LINEAR = _gated(
     grouped_gated_linear,
     GROUPED_LINEAR,
-    _four_bit_kernel("build_grouped", gated=True),
+    sm90_w4a16_kernel(gated=True, grouped=True),
+    _four_bit_kernel(gated=True),
     without_bias(streaming_kernel(GROUPED_CUDA, gated=True)),
 )
 

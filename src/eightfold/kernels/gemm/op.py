@@ -218,6 +218,15 @@ def streaming_kernel(module: str, **form: bool) -> Kernel:
     )
 
 
+def sm90_w4a16_kernel(gated: bool = False, grouped: bool = False) -> Kernel:
+    return Kernel(
+        "sm90_w4a16",
+        partial(four_bit.sm90_objections, gated=gated, grouped=grouped),
+        partial(build_from(four_bit.SM90), gated=gated),
+        tilings=tilings_from(four_bit.SM90, "ranked"),
+    )
+
+
 def gemm_tolerance(problem: LinearProblem, takes_fp8: bool) -> float:
     roundings = 4 if problem.dtype == torch.float16 else 2
     tolerance = rounding_tolerance(roundings)(problem, takes_fp8)
@@ -227,6 +236,7 @@ def gemm_tolerance(problem: LinearProblem, takes_fp8: bool) -> float:
 
 
 _DECODE_BLAS = Kernel("decode_blas", decode_blas_objections, build_from("eightfold.kernels.gemm.decode_blas"))
+_SM90_W4A16 = sm90_w4a16_kernel()
 _CUDA_W4A16 = Kernel("cuda_w4a16", four_bit.cuda_objections, build_from(four_bit.CUDA))
 _TRITON_W4A16 = Kernel("triton_w4a16", four_bit.triton_w4a16_objections, build_from(four_bit.TRITON))
 
@@ -260,6 +270,7 @@ LINEAR = Op(
             tilings=tilings_from("eightfold.kernels.gemm.triton", "tilings_w8a8"),
         ),
         Kernel("cuda_sm75", dense_sm75_objections, build_from("eightfold.kernels.gemm.sm75.launch")),
+        _SM90_W4A16,
         _CUDA_W4A16,
         _DECODE_BLAS,
         _TRITON_W4A16,
@@ -271,5 +282,5 @@ LINEAR = Op(
             tilings=tilings_from("eightfold.kernels.gemm.triton"),
         ),
     ),
-    alias=four_bit_alias(linear_4bit, _CUDA_W4A16, _DECODE_BLAS, _TRITON_W4A16),
+    alias=four_bit_alias(linear_4bit, _SM90_W4A16, _CUDA_W4A16, _DECODE_BLAS, _TRITON_W4A16),
 )

@@ -20,7 +20,13 @@ from eightfold.kernels.gemm.objections import (
     w8a8_objections,
     weight_only_objections,
 )
-from eightfold.kernels.gemm.op import LinearProblem, gemm_tolerance, linear, streaming_kernel
+from eightfold.kernels.gemm.op import (
+    LinearProblem,
+    gemm_tolerance,
+    linear,
+    sm90_w4a16_kernel,
+    streaming_kernel,
+)
 from eightfold.kernels.gemm.weight import Weight
 from eightfold.kernels.moe.router.op import sort_pairs
 from eightfold.kernels.vendors.kernels import DEEPGEMM_GROUPED
@@ -178,9 +184,8 @@ def without_bias(kernel: Kernel) -> Kernel:
 
 _CUDA_SM90 = Kernel("cuda_sm90", sm90_objections, build_from(GROUPED_CUDA, "build_sm90"), takes_fp8=True)
 _CUDA_SM75 = Kernel("cuda_sm75", sm75_objections, build_from(GROUPED_CUDA, "build_sm75"))
-_CUDA_W4A16 = Kernel(
-    "cuda_w4a16", four_bit.grouped_cuda_objections, build_from(four_bit.CUDA, "build_grouped")
-)
+_SM90_W4A16 = sm90_w4a16_kernel(grouped=True)
+_CUDA_W4A16 = Kernel("cuda_w4a16", four_bit.grouped_cuda_objections, build_from(four_bit.CUDA))
 _TRITON_W4A16 = Kernel(
     "triton_w4a16", four_bit.triton_w4a16_objections, build_from(four_bit.TRITON, "build_grouped")
 )
@@ -202,6 +207,7 @@ GROUPED_LINEAR = Op(
             tilings=tilings_from(_DENSE_TRITON, "tilings_w8a8"),
         ),
         without_bias(_CUDA_SM75),
+        _SM90_W4A16,
         _CUDA_W4A16,
         _TRITON_W4A16,
         Kernel(
@@ -214,5 +220,5 @@ GROUPED_LINEAR = Op(
     reference_capturable=False,
     reference_given_result=partial(reference_ignoring_unlisted_rows, grouped_linear),
     typical_inputs=_evenly_routed_inputs,
-    alias=four_bit_alias(grouped_linear_4bit, _CUDA_W4A16, _TRITON_W4A16),
+    alias=four_bit_alias(grouped_linear_4bit, _SM90_W4A16, _CUDA_W4A16, _TRITON_W4A16),
 )

@@ -11,17 +11,22 @@ if TYPE_CHECKING:
     from eightfold.kernels.gemm.op import LinearProblem
 
 CUDA = "eightfold.kernels.gemm.four_bit.cuda"
+SM90 = "eightfold.kernels.gemm.four_bit.sm90"
 TRITON = "eightfold.kernels.gemm.four_bit.triton"
 
 _NORMED_TOKENS = 4  # every thread block repeats the norm, which only the smallest steps can afford
 FEW_TOKENS = 128  # with more, decoding a weight once beats decoding it for every tile of tokens
+# On Hopper, steps of up to so many tokens go to `w4a16_gemm.cu`, which starts sooner than the wgmma kernel.
+_STREAMED_TOKENS = 16
+_STREAMED_TOKENS_WITH_EXPERTS = 4
 
 
 def triton_w4a16_objections(problem: "LinearProblem", device: Device) -> list[str]:
     return triton_objections(problem, device) if problem.table else ["the weight is not 4-bit"]
 
 
-def cuda_objections(problem: "LinearProblem", device: Device, max_rows: int = FEW_TOKENS) -> list[str]:
+def _decoder_objections(problem: "LinearProblem", device: Device) -> list[str]:
+    """What both CUDA kernels need."""
     if not problem.table:
         return ["the weight is not 4-bit"]
     if device.vendor != "nvidia":
@@ -32,15 +37,19 @@ def cuda_objections(problem: "LinearProblem", device: Device, max_rows: int = FE
     group = problem.format.group
     if problem.k % 32 or (group % 32 and group != 16):
         objections.append("needs rows that are a multiple of 32 wide, in groups of 16 or of a multiple of 32")
-    if problem.rows > max_rows:
+    return objections
+
+
+def cuda_objections(problem: "LinearProblem", device: Device) -> list[str]:
+    objections = _decoder_objections(problem, device)
+    if problem.table and problem.rows > FEW_TOKENS:
         objections.append("decodes the weight again for every 32 tokens")
     return objections
 
 
 def grouped_cuda_objections(problem: "LinearProblem", device: Device) -> list[str]:
     # On sm_75 experts have no better kernel: there is no vendor GEMM for them, and no tensor cores in Triton.
-    max_rows = problem.rows if device.capability == 75 else FEW_TOKENS
-    return cuda_objections(problem, device, max_rows)
+    return (_decoder_objections if device.capability == 75 else cuda_objections)(problem, device)
 
 
 def fused_objections(problem: "LinearProblem", device: Device, norm: bool) -> list[str]:
@@ -54,3 +63,19 @@ def fused_objections(problem: "LinearProblem", device: Device, norm: bool) -> li
     if problem.dtype != torch.bfloat16:
         return ["takes bfloat16 activations only"]  # in float16, x might overflow before it is normed
     return []
+
+
+def sm90_objections(problem: "LinearProblem", device: Device, gated: bool, grouped: bool) -> list[str]:
+    if device.capability != 90:
+        return ["for sm_90 only"]
+    if objections := _decoder_objections(problem, device):
+        return objections
+    if problem.n % (8 if gated else 4):
+        objections.append("needs results that are a multiple of 4 wide")
+    if problem.format.group == 16 and problem.scale_dtype == torch.float32:
+        objections.append("needs 8-bit or 16-bit scales for groups of 16")
+    if problem.tokens.low <= (_STREAMED_TOKENS_WITH_EXPERTS if grouped else _STREAMED_TOKENS):
+        objections.append("too few tokens to pay for its longer start")
+    if problem.tokens.high is None and not (gated or grouped):
+        objections.append("with so many tokens, the vendor's GEMM on decoded weights is faster")
+    return objections

@@ -21,6 +21,7 @@ from eightfold.kernels.moe.op import GroupedProblem, as_grouped_linear
 _DECODE_ROWS = 8
 _DECODE_COLUMNS = 256
 _GATHER_COLUMNS = 1024
+_TAKEN_COLUMNS = 4096
 
 
 def _format_constants(format: WeightFormat) -> dict[str, object]:
@@ -335,3 +336,31 @@ def build_gather(problem: GatherProblem, device: Device) -> Run:
         return out
 
     return run
+
+
+@for_any_tensor_size
+@triton.jit(do_not_specialize=["spread"])
+def _take_rows(
+    X: tl.tensor,
+    Order: tl.tensor,
+    Out: tl.tensor,
+    spread: int,
+    K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    pdl_wait(OVERLAP)
+    row = tl.program_id(0).to(tl.int64)
+    source = (tl.load(Order + row) // spread).to(tl.int64)
+    k = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    tl.store(Out + row * K + k, tl.load(X + source * K + k, mask=k < K), mask=k < K)
+
+
+def rows_by_expert(x: Tensor, order: Tensor, device: Device) -> Tensor:
+    """The row of `x` for each pair in `order`. `x` has a row for each pair, or one for each token."""
+    k = x.shape[1]
+    out = x.new_empty((len(order), k))
+    _take_rows[len(order), cdiv(k, _TAKEN_COLUMNS)](
+        x.contiguous(), order, out, len(order) // len(x), K=k, COLUMNS=_TAKEN_COLUMNS, **overlapping(device)
+    )
+    return out

@@ -1,74 +1,106 @@
-// From 4-bit codes and their scales to pairs of 16-bit weights.
+// From 4-bit codes and their scales to pairs of 16-bit weights. A byte's high nibble is its first code.
 //
-//  - An integer code is put in the last bits of a float whose last bit counts one. Subtracting that float with
-//    the zero point in the same bits is exact.
-//  - Any other code is looked up in a table that lives in registers, as a plane of low bytes and one of high
-//    bytes. `prmt` picks bytes by the nibbles of a word, so the codes are its selector as they come.
+// Decoding sets the pace as much as memory does, so both ways use as few instructions as they can:
 //
-// Macros: INTEGER, or else LOW_BYTES and HIGH_BYTES (four words each); SCALE_TYPE (one of `ScaleType`).
+//  - An INTEGER code is already a subnormal float, once the bits above it are cleared.
+//  - Any other byte of codes is looked up in a table in shared memory, which has the pair for each of the 256.
+//    Each lane has a copy of its own, in its own bank, so that look-ups never conflict.
+//
+// Macros: INTEGER; VALUES (the 16 codes' values as bits of the 16-bit type); SCALE_TYPE (one of `ScaleType`);
+// GROUP (the columns that share a scale: 16 or 32n).
 
 #pragma once
 
-#include "w4a16_instructions.cuh"
+#include "w4a16_pairs.cuh"
 
-enum ScaleType { FLOAT32, FLOAT16, BFLOAT16, E4M3, E8M0 };
-constexpr int SCALE_BYTES = SCALE_TYPE == FLOAT32 ? 4 : SCALE_TYPE == FLOAT16 || SCALE_TYPE == BFLOAT16 ? 2 : 1;
+enum ScaleType { FP32, FP16, BF16, E4M3, E8M0 };
+
+constexpr int SCALE_BYTES = SCALE_TYPE == FP32 ? 4 : SCALE_TYPE == FP16 || SCALE_TYPE == BF16 ? 2 : 1;
+constexpr int RUN = 32;  // the columns in 16 bytes of codes
+// The most columns, up to 128, that never straddle two groups.
+constexpr int SPAN = GROUP % 128 == 0 ? 128 : GROUP % 64 == 0 ? 64 : GROUP % 32 == 0 ? 32 : 16;
+
+// ---- Pairs of 16-bit floats
+
+constexpr int MANTISSA_BITS = BFLOAT16 ? 7 : 10;
+constexpr int BIAS = BFLOAT16 ? 127 : 15;  // of the exponent, and also the largest exponent
 
 __host__ __device__ constexpr u32 twice(u32 bits) { return bits * 0x10001; }
+__host__ __device__ constexpr u32 two_to_the(int exponent) { return (BIAS + exponent) << MANTISSA_BITS; }
 
-constexpr u32 ONE = twice(BFLOAT ? 0x3F80 : 0x3C00);
-constexpr u32 MINUS_ZERO = twice(0x8000);                   // adding it changes nothing; as a mask, the signs
-constexpr u32 COUNTS_ONES = twice(BFLOAT ? 0x4300 : 0x6400);  // 128 or 1,024
+constexpr u32 ONE = twice(two_to_the(0));
+constexpr u32 MINUS_ZERO = twice(0x8000);  // adding it changes nothing; as a mask, the signs
 
+INLINE u32 multiply_pairs(u32 a, u32 b) { return fma_pairs(a, b, MINUS_ZERO); }
 INLINE float from_bfloat16(u16 bits) { return __uint_as_float(u32(bits) << 16); }
-INLINE float widen(u16 bits) { return BFLOAT ? from_bfloat16(bits) : from_float16(bits); }
 
-// A scale in the 16-bit type.
-INLINE u16 load_scale(const u8* scales, u32 index) {
-  if (SCALE_TYPE == FLOAT32) return narrow(__ldg(reinterpret_cast<const float*>(scales) + index));
-  if (SCALE_BYTES == 2) {
-    const u16 bits = __ldg(reinterpret_cast<const u16*>(scales) + index);
-    if (SCALE_TYPE == (BFLOAT ? BFLOAT16 : FLOAT16)) return bits;
-    return narrow(SCALE_TYPE == FLOAT16 ? from_float16(bits) : from_bfloat16(bits));
-  }
-  const u32 byte = __ldg(scales + index);
-  if (SCALE_TYPE == E8M0) return BFLOAT ? byte << 7 : narrow(__uint_as_float(byte << 23));
+// ---- Scales and zero points
+
+// The bits of one scale of an array.
+INLINE u32 scale_bits(const u8* scale) {
+  if (SCALE_BYTES == 4) return *reinterpret_cast<const u32*>(scale);
+  return SCALE_BYTES == 2 ? *reinterpret_cast<const u16*>(scale) : *scale;
+}
+
+INLINE u32 scale_in_16_bits(u32 bits) {
+  if (SCALE_TYPE == (BFLOAT16 ? BF16 : FP16)) return bits;
+  if (SCALE_TYPE == FP32) return narrow(__uint_as_float(bits));
+  if (SCALE_TYPE == FP16) return narrow(from_float16(bits));
+  if (SCALE_TYPE == BF16) return narrow(from_bfloat16(bits));
+  if (SCALE_TYPE == E8M0) return BFLOAT16 ? bits << 7 : narrow(__uint_as_float(bits << 23));
   // e4m3's bits in float32's places. The factor makes up the difference in exponent bias.
-  return narrow(__uint_as_float((byte & 0x80) << 24 | (byte & 0x7F) << 20) * 0x1p120f);
+  return narrow(__uint_as_float((bits & 0x80) << 24 | (bits & 0x7F) << 20) * 0x1p120f);
 }
 
-#if INTEGER
-INLINE void code_values(u32 codes, u32 zero_point, u32 (&pairs)[4]) {
-  const u32 minus_zero_point = MINUS_ZERO | COUNTS_ONES | twice(zero_point);
+// What a group's codes are decoded with, each as a pair.
+struct Group {
+  u32 scale, minus_zero_point;
+};
+
+constexpr u32 SYMMETRIC_ZERO_POINT = 8;
+
+// Even the largest power of two leaves a subnormal integer 2 ** (MANTISSA_BITS - 1) times too small. So the zero
+// point is as small, and the scale as much larger. In float16, scales must therefore be under 128.
+INLINE Group make_group(u32 bits, u32 zero_point) {
+  const u32 scale = twice(scale_in_16_bits(bits));
+  if (!INTEGER) return {scale, 0};
+  return {multiply_pairs(scale, twice(two_to_the(MANTISSA_BITS - 1))),
+          multiply_pairs(twice(zero_point), MINUS_ZERO | twice(two_to_the(BIAS)))};
+}
+
+// ---- Codes
+
+constexpr int ENTRY_BYTES = 32 * 4;  // of the table
+constexpr int TABLE_BYTES = INTEGER ? 0 : 256 * ENTRY_BYTES;  // at the start of shared memory
+
+// Every thread of the block calls this. The block must then synchronize before it decodes.
+INLINE void fill_table(u8* table) {
+  constexpr u32 values[16] = {VALUES};
+  u32 own_value = 0;
 #pragma unroll
-  for (int byte = 0; byte < 4; ++byte) {
-    const u32 both = prmt(codes >> 4, codes, byte | (4 + byte) << 8);  // a byte's high nibble is its first code
-    pairs[byte] = fma_pairs(mask_and_set(both, twice(0xF), COUNTS_ONES), ONE, minus_zero_point);
+  for (int code = 0; code < 16; ++code)
+    if (threadIdx.x % 16 == code) own_value = values[code];
+  for (u32 offset = 16 * threadIdx.x; offset < TABLE_BYTES; offset += 16 * blockDim.x) {
+    const u32 byte = offset / ENTRY_BYTES;
+    const u32 pair = __shfl_sync(~0u, own_value, byte / 16) | __shfl_sync(~0u, own_value, byte % 16) << 16;
+    *reinterpret_cast<uint4*>(table + offset) = {pair, pair, pair, pair};
   }
 }
-#else
-// `prmt` reaches eight bytes, so both halves of the plane are looked up, and each code's top bit chooses.
-INLINE u32 look_up(u32 within, u32 choice, u32 a, u32 b, u32 c, u32 d) {
-  return prmt(prmt(a, b, within), prmt(c, d, within), choice);
+
+INLINE u32 integer_values(u32 codes, int byte, u32 minus_zero_point) {
+  // The byte's two codes go to the low ends of two halves. The sign of a low nibble's byte gives the zeros.
+  const u32 subnormals = prmt(codes & 0xF0F0F0F0, codes & 0x0F0F0F0F, 0xC4C0 + 0x101 * byte);
+  constexpr u32 FACTORS = two_to_the(BIAS - 4) | two_to_the(BIAS) << 16;  // the first code is still four bits up
+  return fma_pairs(subnormals, FACTORS, minus_zero_point);
 }
 
-INLINE void code_values(u32 codes, u32, u32 (&pairs)[4]) {
-  const u32 within = codes & 0x77777777;
-  const u32 choice = mask_and_set(codes >> 1, 0x44444444, 0x32103210);
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const u32 low = look_up(within >> 16 * half, choice >> 16 * half, LOW_BYTES);
-    const u32 high = look_up(within >> 16 * half, choice >> 16 * half, HIGH_BYTES);
-    // A byte's high nibble is its first code, and was looked up second.
-    pairs[2 * half] = prmt(low, high, 0x4051);
-    pairs[2 * half + 1] = prmt(low, high, 0x6273);
-  }
+// A dot product of bytes picks the byte and makes its offset, all in one instruction.
+INLINE u32 table_values(const u8* table, u32 codes, int byte) {
+  return *reinterpret_cast<const u32*>(table + __dp4a(codes, u32(ENTRY_BYTES) << 8 * byte, threadIdx.x % 32 * 4));
 }
-#endif
 
-// A word's eight codes as four scaled pairs, in the order of K.
-INLINE void decode(u32 codes, u32 zero_point, u16 scale, u32 (&pairs)[4]) {
-  code_values(codes, zero_point, pairs);
-#pragma unroll
-  for (u32& pair : pairs) pair = fma_pairs(pair, twice(scale), MINUS_ZERO);
+// The two weights in one byte of a word.
+INLINE u32 decode(const u8* table, u32 codes, int byte, const Group& group) {
+  const u32 values = INTEGER ? integer_values(codes, byte, group.minus_zero_point) : table_values(table, codes, byte);
+  return multiply_pairs(values, group.scale);
 }

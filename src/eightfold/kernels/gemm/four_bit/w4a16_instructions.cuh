@@ -1,21 +1,10 @@
-// The instructions of the 4-bit GEMM, one small function each. Shared memory is addressed by 32-bit offsets.
+// The instructions of `w4a16_gemm.cu`, one small function each. Shared memory is addressed by 32-bit offsets.
 //
-// The macro BFLOAT chooses the 16-bit type. TURING keeps to what sm_75 has.
+// The macro TURING keeps to what sm_75 has.
 
 #pragma once
 
-using u8 = unsigned char;
-using u16 = unsigned short;
-using u32 = unsigned int;
-using i64 = long long;
-
-#define INLINE __device__ __forceinline__
-
-#if BFLOAT
-#define HALF "bf16"
-#else
-#define HALF "f16"
-#endif
+#include "w4a16_pairs.cuh"
 
 extern __shared__ __align__(128) u8 shared[];
 
@@ -37,13 +26,24 @@ INLINE void wait_for_earlier_kernels() {
 
 INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+// One instruction. Volatile, or the compiler would make several of it, or keep every address in two registers.
+template <class T>
+INLINE const T* offset_by(const T* base, u32 count, u32 bytes) {
+  asm volatile("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(count), "r"(bytes));
+  __builtin_assume(__isGlobal(base));
+  return base;
+}
+
 // On Turing a copy is done when this returns. Later GPUs do it in the background, and bypass L1.
 INLINE void copy_16_bytes(u32 offset, const uint4* source) {
 #if TURING
   *reinterpret_cast<uint4*>(shared + offset) = __ldg(source);
 #else
   const u32 target = __cvta_generic_to_shared(shared) + offset;
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+  unsigned long long read_once;  // so that the codes do not push activations and scales out of L2
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(read_once));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "l"(read_once) : "memory");
 #endif
 }
 
@@ -69,37 +69,6 @@ INLINE void load_matrices(u32 (&words)[4], u32 offset) {
 }
 
 // ---- Arithmetic
-
-INLINE u16 narrow(float value) {
-  u16 bits;
-  asm("cvt.rn." HALF ".f32 %0, %1;" : "=h"(bits) : "f"(value));
-  return bits;
-}
-
-INLINE float from_float16(u16 bits) {
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-  return value;
-}
-
-// Each of the selector's four low nibbles picks one of the eight bytes.
-INLINE u32 prmt(u32 first, u32 second, u32 selector) {
-  u32 bytes;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(first), "r"(second), "r"(selector));
-  return bytes;
-}
-
-// (value & mask) | bits. With two constants, the compiler would make it two instructions.
-INLINE u32 mask_and_set(u32 value, u32 mask, u32 bits) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(value) : "r"(mask), "r"(bits));
-  return value;
-}
-
-// a * b + c on pairs of 16-bit floats.
-INLINE u32 fma_pairs(u32 a, u32 b, u32 c) {
-  asm("fma.rn." HALF "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-  return a;
-}
 
 // A warp adds A[16, 16] @ B[8, 16].T to sums[16, 8]. Each thread has two pairs of rows lane / 4 (`upper`) and
 // that plus 8 (`lower`) of A, and the same two of row lane / 4 of B. Its sums are columns 2 * (lane % 4) and

@@ -1,0 +1,224 @@
+// The warpgroups of Hopper's 4-bit GEMM that decode the weights, multiply, and store the results.
+//
+// A warp has 16 of its consumer's 64 weight rows. A thread has rows lane / 4 and that plus 8. Of every eight
+// columns of K, and of every eight tokens, it has the two at 2 * (lane % 4).
+
+#pragma once
+
+#include "activation.cuh"
+#include "sm90_w4a16_layout.cuh"
+
+constexpr int SPANS = SPAN < STEP ? STEP / SPAN : 1;  // in a stage
+constexpr int BATCH = STEP / 2 / 16;  // multiplies that start together: half a stage's
+constexpr int OWN_TOKENS = (TOKENS + 127) / 128;  // whose routes a thread looks up
+
+template <bool NARROW>
+INLINE void start_multiply(float (&sum)[TOKENS / 2], const u32 (&weights)[4], u64 x) {
+#define START(ARGUMENTS, OUTPUTS)                                      \
+  asm volatile("wgmma.mma_async.sync.aligned." ARGUMENTS ", 1, 1, 1, 0;" \
+               : OUTPUTS : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(x))
+  if (NARROW)
+    START(NARROW_WGMMA_ARGUMENTS, NARROW_WGMMA_OUTPUTS);
+  else
+    START(WGMMA_ARGUMENTS, WGMMA_OUTPUTS);
+#undef START
+}
+
+template <int LATER>
+INLINE void wait_for_multiplies() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LATER) : "memory");
+}
+
+INLINE float rounded(float value) { return widen(round_pair(value, 0)); }
+
+class Consumer {
+  const int consumer, warp, lane;
+  const u32 tile_row;  // this thread's first. With GATED, two warps have gate rows, and two the same rows of up.
+  Stage stage;
+  float sum[TOKENS / 2];
+
+  // ---- Multiplying
+
+  INLINE uint4 read_run(u32 row, int run) const {
+    const u32 swizzle = tile_row * RUNS / 8 % RUNS;
+    return at<uint4>(stage.w() + 16 * (RUNS * row + (run ^ swizzle)));
+  }
+
+  // The weights in this thread's byte of one word of a run. Integers are cheapest with the four such bytes in
+  // one word, which the compiler puts together once for a run.
+  INLINE u32 decode_own_byte(const uint4& run, int word, const Group& group) const {
+    const u32 words[4] = {run.x, run.y, run.z, run.w};
+    if (!INTEGER) return decode(shared, words[word], lane % 4, group);
+    const u32 own_bytes = 0x40 + 0x11 * (lane % 4);
+    return decode(shared, prmt(prmt(run.x, run.y, own_bytes), prmt(run.z, run.w, own_bytes), 0x5410), word, group);
+  }
+
+  // `row_start` is the index of the row's first scale.
+  INLINE Group read_group(const Arguments& p, u32 row, u32 row_start, u32 step, int span) const {
+    const u32 slot_start = row_start + step / SLOT_STEPS * SLOT_GROUPS;
+    const u32 group = (step % SLOT_STEPS * STEP + span * SPAN) / GROUP;
+    const u32 scale = Scales::row(stage.slot, row) + Scales::skew(p.scales, slot_start) + SCALE_BYTES * group;
+    const u32 zero_point = ZeroPoints::row(stage.slot, row) + ZeroPoints::skew(p.zero_points, slot_start) + group;
+    return make_group(scale_bits(shared + scale), ZERO_POINTS ? shared[zero_point] : SYMMETRIC_ZERO_POINT);
+  }
+
+  // Half a stage is decoded while the half before it is multiplied.
+  template <bool NARROW>
+  INLINE void multiply_tile(const Arguments& p, const Tile& tile) {
+    const u32 first_row_start = tile.weight_row(p, tile_row) * p.groups();
+    u32 earlier_stage = 0;
+#pragma unroll
+    for (float& value : sum) value = 0;
+#pragma unroll 1
+    for (u32 step = tile.first_step; step < tile.stop_step; ++step, stage.advance()) {
+      if (tile.starts_slot(step)) stage.advance_slot();
+      wait_barrier(stage.full(), stage.parity);
+      uint4 runs[2][RUNS];
+      Group groups[2][SPANS];
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+#pragma unroll
+        for (int run = 0; run < RUNS; ++run) runs[r][run] = read_run(tile_row + 8 * r, run);
+#pragma unroll
+        for (int span = 0; span < SPANS; ++span)
+          groups[r][span] = read_group(p, tile_row + 8 * r, first_row_start + 8 * r * p.groups(), step, span);
+      }
+      // Through a shuffle, the compiler knows that the whole warp agrees, and uses uniform registers.
+      const u64 x = describe_rows(__shfl_sync(~0u, address_of(stage.x()), 0));
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        u32 weights[BATCH][4];
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) {
+#pragma unroll
+          for (int part = 0; part < 4; ++part) {
+            const int column = 16 * (BATCH * half + i) + 8 * (part / 2);
+            const int r = part % 2;
+            weights[i][part] = decode_own_byte(runs[r][column / RUN], column % RUN / 8, groups[r][column / SPAN]);
+            asm volatile("" : "+r"(weights[i][part]));  // or decoding would move between the multiplies
+          }
+        }
+        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) {
+          const int column = 16 * (BATCH * half + i);
+          const int bytes = column / X_BOX_COLUMNS * X_PANEL_BYTES + 2 * (column % X_BOX_COLUMNS);
+          start_multiply<NARROW>(sum, weights[i], x + bytes / 16);
+        }
+        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+        wait_for_multiplies<1>();
+        if (half == 0 && step > tile.first_step && lane == 0) arrive(earlier_stage);
+      }
+      earlier_stage = stage.empty();
+    }
+    wait_for_multiplies<0>();
+#pragma unroll
+    for (float& value : sum) asm volatile("" : "+f"(value)::"memory");  // no use may move above the wait
+    if (lane == 0) arrive(earlier_stage);
+  }
+
+  // ---- The end of a tile. Sums go through shared memory, which transposes them and lets a cluster add them.
+  //
+  // Eight threads then store a token. Each has four neighbouring rows in either half of the consumer's 64.
+
+  struct Rows {
+    u32 first_output[2];
+    float factor[2][4], bias[2][4];
+  };
+
+  struct Route {
+    int out_row;
+    float weight;
+  };
+
+  INLINE int thread() const { return 32 * warp + lane; }
+  INLINE u32 sums_of(int token) const { return SUMS + consumer * SUMS_BYTES + 4 * SUMS_STRIDE * token; }
+  INLINE void meet_in_consumer() const { asm volatile("bar.sync %0, 128;" ::"r"(2 + consumer) : "memory"); }
+
+  INLINE Rows read_rows(const Arguments& p, const Tile& tile) const {
+    Rows rows;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const u32 output = tile.first_output + 64 / HALVES * consumer + (GATED ? 0 : 32 * half) + 4 * (lane % 8);
+      const i64 row = i64(tile.tokens.expert) * p.n + (GATED ? half * p.outputs() : 0) + min(output, p.outputs() - 4);
+      rows.first_output[half] = output;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        rows.factor[half][i] = GLOBAL_SCALE ? p.global_scales[row + i] : 1;
+        rows.bias[half][i] = HAS_BIAS ? widen(p.bias[row + i]) : -0.f;
+      }
+    }
+    return rows;
+  }
+
+  INLINE void share_chunk(int first_token, const Route (&routes)[OWN_TOKENS]) const {
+#pragma unroll
+    for (int i = 0; i < CHUNK / 2; ++i) {
+      const int token = i / 4 * 8 + 2 * (lane % 4) + i % 2;
+      const int row = 16 * warp + i / 2 % 2 * 8 + lane / 4;
+      at<float>(sums_of(token) + 4 * row) = sum[first_token / 2 + i];
+    }
+    const u32 own_token = thread() - first_token % 128;
+    if (GROUPED && own_token < CHUNK) at<Route>(sums_of(own_token) + 4 * 64) = routes[first_token / 128];
+  }
+
+  INLINE void store_token(const Arguments& p, const Rows& rows, int token, const Route& route) const {
+    float values[2][4];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float4 total = sum_in_cluster<SPLITS>(address_of(sums_of(token) + 4 * (32 * half + 4 * (lane % 8))));
+      const float totals[4] = {total.x, total.y, total.z, total.w};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) values[half][i] = (totals[i] * rows.factor[half][i] + rows.bias[half][i]) * route.weight;
+    }
+#pragma unroll
+    for (int i = 0; GATED && i < 4; ++i) values[0][i] = gated(rounded(values[0][i]), rounded(values[1][i]));
+#pragma unroll
+    for (int half = 0; half < 2 / HALVES; ++half) {
+      const uint2 pairs = {round_pair(values[half][0], values[half][1]), round_pair(values[half][2], values[half][3])};
+      u16* target = p.out + i64(route.out_row) * p.outputs() + rows.first_output[half];
+      if (rows.first_output[half] < p.outputs()) *reinterpret_cast<uint2*>(target) = pairs;
+    }
+  }
+
+  INLINE void store_tile(const Arguments& p, const Tile& tile, const Route (&routes)[OWN_TOKENS]) const {
+    const Rows rows = read_rows(p, tile);
+    const int tokens = tile.tokens.stop - tile.tokens.first;
+    if (SPLITS > 1) asm volatile("bar.sync 1, %0;" ::"n"(128 * CONSUMERS) : "memory");  // all have left the rings
+#pragma unroll
+    for (int first = 0; first < TOKENS; first += CHUNK) {
+      if (first >= tokens) break;
+      if (SPLITS == 1) meet_in_consumer();
+      share_chunk(first, routes);
+      SPLITS > 1 ? meet_in_cluster() : meet_in_consumer();
+#pragma unroll
+      for (int pass = 0; pass < CHUNK; pass += 16 * SPLITS) {
+        const int token = pass + thread() / 8 * SPLITS + blockIdx.x % SPLITS;
+        if (token < min(CHUNK, tokens - first))
+          store_token(p, rows, token, GROUPED ? at<Route>(sums_of(token) + 4 * 64) : Route{tile.tokens.first + first + token, 1});
+        __syncwarp();
+      }
+    }
+  }
+
+ public:
+  INLINE Consumer(int consumer, int warp, int lane)
+      : consumer(consumer), warp(warp), lane(lane),
+        tile_row((GATED ? warp / 2 * TILE_OUTPUTS + 32 * consumer + warp % 2 * 16 : 64 * consumer + 16 * warp) + lane / 4) {}
+
+  INLINE void run(const Arguments& p) {
+    Tile tile;
+    for (u32 turn = 0; find_tile(p, turn, tile); ++turn) {
+      Route routes[OWN_TOKENS];
+#pragma unroll
+      for (int i = 0; GROUPED && i < OWN_TOKENS; ++i) routes[i].out_row = tile.tokens[128 * i + thread()];
+      tile.is_narrow() ? multiply_tile<true>(p, tile) : multiply_tile<false>(p, tile);
+#pragma unroll
+      for (int i = 0; GROUPED && i < OWN_TOKENS; ++i)
+        routes[i].weight = p.row_weights && routes[i].out_row >= 0 ? p.row_weights[routes[i].out_row] : 1;
+      store_tile(p, tile, routes);
+    }
+    // The others may still be reading this block's sums.
+    if (SPLITS > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  }
+};
