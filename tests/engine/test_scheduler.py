@@ -37,13 +37,13 @@ def frequent_snapshots(monkeypatch):
 
 def new_scheduler(pages, token_budget, max_sequences=4, prefix_caching=True, drafts=0):
     cache = CacheManager(pages, page_size=PAGE, token_budget=token_budget, prefix_caching=prefix_caching)
-    drafting = None
+    draft_policy = None
     if drafts:
         config = SpeculativeConfig(method="ngram", num_speculative_tokens=drafts)
         largest = {length: token_budget // (1 + length) for length in config.draft_lengths}
-        drafting = DraftPolicy(config, largest, lambda batch: batch, count().__next__)
-    limits = {"max_sequences": max_sequences, "token_budget": token_budget, "context": LONGEST}
-    return Scheduler(cache, drafting=drafting, **limits)
+        draft_policy = DraftPolicy(config, largest, lambda batch: batch, LONGEST, count().__next__)
+    limits = {"max_sequences": max_sequences, "token_budget": token_budget}
+    return Scheduler(cache, draft_policy=draft_policy, **limits)
 
 
 def next_token(context):
@@ -142,24 +142,28 @@ class Simulation:
             awaited = self.launched[sequence][1] if sequence in self.launched else []
             known = sequence.token_ids + awaited
             if awaited:  # the device knows where the sequence stands, and the host only an upper bound
-                assert chunk.stop - chunk.start == 1 + chunk.drafts and chunk.start >= len(known) - 1
-                chunk = chunk._replace(start=len(known) - 1, stop=len(known) + chunk.drafts)
-            assert chunk.start < chunk.stop <= min(len(known) + chunk.drafts, LONGEST)
+                assert (
+                    chunk.stop - chunk.start == 1 + chunk.num_draft_tokens and chunk.start >= len(known) - 1
+                )
+                chunk = chunk._replace(start=len(known) - 1, stop=len(known) + chunk.num_draft_tokens)
+            assert chunk.start < chunk.stop <= min(len(known) + chunk.num_draft_tokens, LONGEST)
             assert all(chunk.start < position <= chunk.stop for position in chunk.prompt_logprobs)
             self.scored.get(sequence, []).extend(chunk.prompt_logprobs)
-            self.send_tables(sequence, reads_its_slot=bool(awaited or chunk.drafts))
+            self.send_tables(sequence, reads_its_slot=bool(awaited or chunk.num_draft_tokens))
 
-            right = self.random.randint(0, chunk.drafts)
+            right = self.random.randint(0, chunk.num_draft_tokens)
             text = list(known)
             for _ in range(right + 1):
                 text.append(next_token(text))
-            tokens[sequence] = text[:-1] + ["rejected"] * (chunk.drafts - right)
+            tokens[sequence] = text[:-1] + ["rejected"] * (chunk.num_draft_tokens - right)
             chunks.append(chunk)
-            accepted.append(chunk._replace(stop=chunk.stop - chunk.drafts + right))
+            accepted.append(chunk._replace(stop=chunk.stop - chunk.num_draft_tokens + right))
             if chunk.samples:
-                results[sequence] = chunk.drafts, text[len(known) :]
+                results[sequence] = chunk.num_draft_tokens, text[len(known) :]
                 room = len(sequence.tables[0].pages) * PAGE
-                assert not sequence.held_drafts or len(text) + sequence.held_drafts <= min(room, LONGEST)
+                assert not sequence.held_draft_tokens or len(text) + sequence.held_draft_tokens <= min(
+                    room, LONGEST
+                )
         assert len({chunk.sequence.slot for chunk in chunks}) == len(chunks)
         for group, kind in enumerate(self.kinds):
             if kind == STATE:
@@ -203,7 +207,9 @@ class Simulation:
             for position in range(first, stop):
                 assert self.slots[slot(sequence, position)] == tokens[sequence][: position + 1]
             given_up = [page == null_page for page in sequence.tables[group].pages]
-            kept_from = kind.first_visible(len(sequence.token_ids) - 1 if self.scheduler.drafting else start)
+            kept_from = kind.first_visible(
+                len(sequence.token_ids) - 1 if self.scheduler.draft_policy else start
+            )
             assert not any(given_up[first // PAGE :]) and all(given_up[: min(kept_from, first) // PAGE])
 
 
@@ -228,7 +234,7 @@ def test_no_page_leaks_or_is_shared_wrongly(model, first_seed, drafts):
     assert all(run.scheduler.cache.usage == 0 for run in runs)
     assert sum(run.scheduler.preemptions for run in runs) > 20
     assert sum(run.reused for run in runs) > 1000
-    assert not drafts or sum(run.scheduler.drafting.counts.drafts for run in runs) > 200
+    assert not drafts or sum(run.scheduler.draft_policy.counts.num_drafts for run in runs) > 200
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from eightfold import EightfoldError
-from eightfold.models.drafts.head_config import read_head_config
+from eightfold.models.drafts.draft_config import read_draft_config
 from eightfold.models.families import FAMILIES
 from eightfold.models.fields import Fields
 from eightfold.models.hf_config import read_config
@@ -137,7 +137,7 @@ def test_a_draft_head_of_llamas_layers_may_slide_and_cap_its_logits():
     target = read_config(default_values("llama"))
     values = with_layer_types("llama", "sliding_attention", "full_attention")
     config = Fields(values | {"final_logit_softcapping": 30.0}, "config.json")
-    head = read_head_config(config, target, context=64, qk_norm=False)
+    head = read_draft_config(config, target, context=64, qk_norm=False)
     assert [layer.mixer.window for layer in head.model.layers] == [8, None]
     with pytest.raises(EightfoldError, match="layer_types has 'conv'"):
-        read_head_config(Fields(with_layer_types("llama", "conv"), "config.json"), target, 64, qk_norm=False)
+        read_draft_config(Fields(with_layer_types("llama", "conv"), "config.json"), target, 64, qk_norm=False)

@@ -29,11 +29,9 @@ def recorded_drafts(llm):
     proposer, seen = model_of(llm).proposer, []
     propose = proposer.propose
 
-    def recording(sequences, count):
-        drafts = propose(sequences, count)
-        seen.extend(
-            each for each in zip(sequences.lengths.tolist(), drafts.tolist(), strict=True) if all(each)
-        )
+    def recording(batch, count):
+        drafts = propose(batch, count)
+        seen.extend(each for each in zip(batch.lengths.tolist(), drafts.tolist(), strict=True) if all(each))
         return drafts
 
     proposer.propose = recording
@@ -49,9 +47,9 @@ def oracle(texts):
             text = next((text for text in texts if text[: len(start)] == start), start)
             super().admit(slot, token_ids.new_tensor(text))
 
-        def propose(self, sequences, count):
-            positions = sequences.lengths[:, None] + torch.arange(1, 1 + count, device=self._device)
-            right = self._history[sequences.slots[:, None], positions]
+        def propose(self, batch, count):
+            positions = batch.lengths[:, None] + torch.arange(1, 1 + count, device=self._device)
+            right = self._history[batch.slots[:, None], positions]
             errs = (positions % 11 < 2) | (positions % 11 == 8)
             return right ^ errs
 

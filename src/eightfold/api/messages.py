@@ -111,7 +111,7 @@ class SchedulerStats(NamedTuple):
     waiting: int = 0
     cache_usage: float = 0.0
     preemptions: int = 0
-    drafts: DraftCounts | None = None  # None without speculation
+    draft_counts: DraftCounts | None = None  # None without speculation
 
     @staticmethod
     def of(scheduler: Scheduler) -> "SchedulerStats":
@@ -120,7 +120,7 @@ class SchedulerStats(NamedTuple):
             len(scheduler.waiting),
             scheduler.cache.usage,
             scheduler.preemptions,
-            scheduler.drafting.counts.copy() if scheduler.drafting else None,
+            scheduler.draft_policy.counts.copy() if scheduler.draft_policy else None,
         )
 
 

@@ -45,7 +45,7 @@ def read_metrics(model: str, stats: SchedulerStats) -> list[Metric]:
         Gauge("vllm:kv_cache_usage_perc", labels, stats.cache_usage),
         Counter("vllm:num_preemptions", labels, stats.preemptions),
     ]
-    if stats.drafts:
-        metrics += [Counter(name, labels, total) for name, total in stats.drafts.totals().items()]
-        metrics += [Vector(name, labels, counts) for name, counts in stats.drafts.by_position().items()]
+    if stats.draft_counts:
+        metrics += [Counter(name, labels, total) for name, total in stats.draft_counts.totals().items()]
+        metrics += [Vector(name, labels, counts) for name, counts in stats.draft_counts.by_position().items()]
     return metrics

@@ -152,8 +152,8 @@ class Workloads:
         return Timed(seconds, drafts - drafts_before, accepted - accepted_before)
 
     def _drafts_and_accepted_tokens(self) -> tuple[int, int]:
-        policy = self._engine.scheduler.drafting
-        return (policy.counts.drafts, sum(policy.counts.accepted_by_position)) if policy else (0, 0)
+        policy = self._engine.scheduler.draft_policy
+        return (policy.counts.num_drafts, sum(policy.counts.accepted_by_position)) if policy else (0, 0)
 
     def _run(self, prompts: list[int], outputs: list[int], settings: Mapping[str, Any]) -> float:
         engine = self._engine

@@ -22,7 +22,7 @@ from eightfold.config.rules import (
 from eightfold.errors import EightfoldError
 
 METHODS = ("mtp", "eagle3", "dflash", "draft_model", "ngram")
-MAX_DRAFTS = 31
+MAX_DRAFT_TOKENS = 31
 _MAX_NGRAM = 64
 _DEFAULT_NGRAM = 5
 
@@ -59,7 +59,7 @@ class SpeculativeConfig:
     subfolder: str | None = option(None, TEXT.or_none())
     revision: str | None = option(None, TEXT.or_none())
     quantization: str | None = option(None, choice("fp8").or_none())
-    num_speculative_tokens: int | None = option(None, integer(1, MAX_DRAFTS).or_none())
+    num_speculative_tokens: int | None = option(None, integer(1, MAX_DRAFT_TOKENS).or_none())
     num_speculative_tokens_per_batch_size: list[tuple[int, int, int]] | None = option(
         None, _BATCH_RANGES.or_none()
     )
@@ -67,7 +67,7 @@ class SpeculativeConfig:
     prompt_lookup_max: int | None = option(None, integer(1, _MAX_NGRAM).or_none())
     # With greedy drafts, "block" accepts the same tokens as "standard".
     rejection_sample_method: str = option("standard", choice("standard", "block", "synthetic"))
-    synthetic_acceptance_length: float | None = option(None, number(1, MAX_DRAFTS + 1).or_none())
+    synthetic_acceptance_length: float | None = option(None, number(1, MAX_DRAFT_TOKENS + 1).or_none())
     synthetic_acceptance_rates: list[float] | None = option(
         None, list_of("a list of numbers from 0 to 1", number(0, 1)).or_none()
     )
@@ -105,7 +105,7 @@ class SpeculativeConfig:
         return shortest, self.prompt_lookup_max or shortest
 
     @property
-    def most_drafts(self) -> int:
+    def max_draft_tokens(self) -> int:
         """Call it once the draft's default has been filled in."""
         assert self.num_speculative_tokens is not None
         return self.num_speculative_tokens
@@ -116,8 +116,8 @@ class SpeculativeConfig:
         if self.num_speculative_tokens_per_batch_size:
             lengths = [length for _, _, length in self.num_speculative_tokens_per_batch_size]
         else:
-            lengths = [1, 2, 3, 5, 7, 15, self.most_drafts]
-        return tuple(sorted({min(length, self.most_drafts) for length in lengths} - {0}))
+            lengths = [1, 2, 3, 5, 7, 15, self.max_draft_tokens]
+        return tuple(sorted({min(length, self.max_draft_tokens) for length in lengths} - {0}))
 
     def fixed_length(self, batch: int) -> int | None:
         """None if the engine chooses. A batch outside all ranges takes the one below, or else the first."""
@@ -125,7 +125,7 @@ class SpeculativeConfig:
             return None
         ranges = sorted(self.num_speculative_tokens_per_batch_size)
         reached = [length for first, _, length in ranges if first <= batch] or [ranges[0][2]]
-        return min(reached[-1], self.most_drafts)
+        return min(reached[-1], self.max_draft_tokens)
 
     @property
     def forced_rates(self) -> list[float] | None:
@@ -133,7 +133,7 @@ class SpeculativeConfig:
         if self.synthetic_acceptance_length is None:
             return self.synthetic_acceptance_rates
         accepted = self.synthetic_acceptance_length - 1
-        return [min(max(accepted - index, 0), 1) for index in range(self.most_drafts)]
+        return [min(max(accepted - index, 0), 1) for index in range(self.max_draft_tokens)]
 
     def _check_batch_ranges(self) -> None:
         ranges = self.num_speculative_tokens_per_batch_size or []

@@ -80,17 +80,18 @@ class Engine:
             token_budget=self.limits.tokens,
             prefix_caching=options.enable_prefix_caching,
         )
-        drafting = None
+        draft_policy = None
         if spec.draft:
             shapes = self.runner.shapes
-            drafting = DraftPolicy(spec.draft.config, shapes.largest_verified_batches, shapes.pad_batch)
+            draft_policy = DraftPolicy(
+                spec.draft.config, shapes.largest_verified_batches, shapes.pad_batch, self.limits.context
+            )
         self.scheduler = Scheduler(
             cache,
             max_sequences=self.limits.sequences,
             token_budget=self.limits.tokens,
             max_adapters=options.max_loras,
-            drafting=drafting,
-            context=self.limits.context,
+            draft_policy=draft_policy,
         )
         self._scheduling_policy = options.scheduling_policy
         self.adapters = LoraCache(self.runner.model, options.max_cpu_loras or options.max_loras)
@@ -231,8 +232,10 @@ class Engine:
             completion = self._by_sequence.get(output.sequence)
             if completion is None:  # it ended after this step was launched, so its tokens are dropped
                 continue
-            if step.drafts:
-                self.scheduler.verified(output.sequence, step.drafts, output.proposed, len(output.tokens) - 1)
+            if step.num_draft_tokens:
+                self.scheduler.verified(
+                    output.sequence, step.num_draft_tokens, output.proposed, len(output.tokens) - 1
+                )
             deltas += self._add_tokens(completion, output)
         return deltas
 

@@ -61,13 +61,10 @@ class Scheduler:
         max_sequences: int,
         token_budget: int,
         max_adapters: int = 1,
-        drafting: DraftPolicy | None = None,
-        context: int = 0,
+        draft_policy: DraftPolicy | None = None,
     ) -> None:
-        """`context` is the longest that a sequence may get with its drafts."""
         self.cache = cache
-        self.drafting = drafting
-        self._context = context
+        self.draft_policy = draft_policy
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # by priority, and then in the order of admission
         self.preemptions = 0
@@ -122,19 +119,19 @@ class Scheduler:
             count = min(self.cache.next_stop(admitted) - admitted.computed, budget)
             chunks.append(self._advance(admitted, count))
             budget -= count
-        return self._speculate(chunks, self.drafting) if self.drafting else chunks
+        return self._speculate(chunks, self.draft_policy) if self.draft_policy else chunks
 
     @staticmethod
     def sampled(sequence: Sequence, token: int) -> None:
         sequence.pending -= 1
         sequence.token_ids.append(token)
 
-    def verified(self, sequence: Sequence, drafts: int, proposed: int, accepted: int) -> None:
-        """Call it before `sampled` gets the step's tokens. Of `drafts` rows, `proposed` held a real draft."""
-        assert self.drafting is not None
-        self.drafting.record_result(drafts, proposed, accepted)
-        rejected = drafts - accepted
-        sequence.unconfirmed -= drafts
+    def verified(self, sequence: Sequence, num_draft_tokens: int, proposed: int, accepted: int) -> None:
+        """Call it before `sampled` gets the step's tokens. `proposed` of the draft's rows held a token."""
+        assert self.draft_policy is not None
+        self.draft_policy.record_result(num_draft_tokens, proposed, accepted)
+        rejected = num_draft_tokens - accepted
+        sequence.unconfirmed -= num_draft_tokens
         sequence.pending -= rejected
         if sequence.tables:  # a preempted sequence starts over
             sequence.computed -= rejected
@@ -145,41 +142,49 @@ class Scheduler:
         if not sequences:
             policy.record_idle()
             return chunks
-        batch = len(sequences)
         only_decodes = all(chunk.samples and chunk.stop == chunk.start + 1 for chunk in chunks)
-        drafts_to_verify = 0
-        if only_decodes:
-            most = min(sequence.held_drafts for sequence in sequences)
-            drafts_to_verify = self._longest_that_fits(sequences, policy.draft_lengths(batch, most))
-        if drafts_to_verify:
-            chunks = [self._add_drafts(chunk, drafts_to_verify, policy) for chunk in chunks]
+        num_to_verify = self._count_to_verify(sequences, policy) if only_decodes else 0
+        if num_to_verify:
+            chunks = [self._add_drafts(chunk, num_to_verify, policy) for chunk in chunks]
 
         # An unfinished prefill goes on in the next step, which then cannot verify drafts.
-        most = policy.choose(batch) if batch == len(chunks) else 0
-        # A proposer also runs the newest token, which comes before its drafts.
-        drafts_to_make = self._longest_that_fits(sequences, policy.draft_lengths(batch, most), extra=1)
+        prefill_goes_on = len(sequences) < len(chunks)
+        num_to_draft = 0 if prefill_goes_on else self._count_to_draft(sequences, policy)
         for sequence in sequences:
-            sequence.held_drafts = drafts_to_make
-        policy.record_step(batch, drafts_to_verify if only_decodes else None, drafts_to_make)
+            sequence.held_draft_tokens = num_to_draft
+        policy.record_step(len(sequences), num_to_verify if only_decodes else None, num_to_draft)
         return chunks
 
-    def _longest_that_fits(self, sequences: list[Sequence], lengths: list[int], extra: int = 0) -> int:
-        """The first of these draft lengths for which every sequence gets pages, with `extra` tokens more."""
-        for length in filter(None, lengths):
+    def _count_to_verify(self, sequences: list[Sequence], policy: DraftPolicy) -> int:
+        """How many draft tokens this step verifies for each sequence."""
+        held_by_all = min(sequence.held_draft_tokens for sequence in sequences)
+        return self._longest_that_fits(sequences, policy, held_by_all)
+
+    def _count_to_draft(self, sequences: list[Sequence], policy: DraftPolicy) -> int:
+        """How many draft tokens this step makes for each sequence."""
+        chosen = policy.choose(len(sequences))
+        # A proposer also runs the newest token, which comes before its drafts.
+        return self._longest_that_fits(sequences, policy, chosen, extra=1)
+
+    def _longest_that_fits(
+        self, sequences: list[Sequence], policy: DraftPolicy, limit: int, extra: int = 0
+    ) -> int:
+        """The longest draft up to `limit` for which every sequence gets pages, with `extra` tokens more."""
+        for length in filter(None, policy.draft_lengths(len(sequences), limit)):
             stops = {sequence: sequence.computed + length + extra for sequence in sequences}
-            if max(stops.values()) < self._context and self.cache.reserve(stops):
+            if max(stops.values()) < policy.context and self.cache.reserve(stops):
                 return length
         return 0
 
     @staticmethod
-    def _add_drafts(chunk: Chunk, drafts: int, policy: DraftPolicy) -> Chunk:
+    def _add_drafts(chunk: Chunk, count: int, policy: DraftPolicy) -> Chunk:
         sequence = chunk.sequence
-        sequence.computed += drafts
-        sequence.pending += drafts
-        sequence.unconfirmed += drafts
+        sequence.computed += count
+        sequence.pending += count
+        sequence.unconfirmed += count
         # A constraint's mask is only known for the first row, since the host has not read the drafts.
-        accept_limit = 0 if sequence.constraint else policy.accept_limit(drafts)
-        return chunk._replace(stop=chunk.stop + drafts, drafts=drafts, accept_limit=accept_limit)
+        accept_limit = 0 if sequence.constraint else policy.accept_limit(count)
+        return chunk._replace(stop=chunk.stop + count, num_draft_tokens=count, accept_limit=accept_limit)
 
     def _release(self, sequence: Sequence) -> None:
         self.cache.release(sequence)
@@ -231,7 +236,7 @@ class Scheduler:
         sequence.slot = self._free_slots.pop()
         sequence.settings_sent = False
         sequence.tokens_sent = False
-        sequence.held_drafts = 0
+        sequence.held_draft_tokens = 0
         insort(self.running, sequence, key=attrgetter("priority"))
         return sequence
 

@@ -48,7 +48,7 @@ class Sequence:
     pending: int = 0  # tokens that launched steps will sample, whose ids only the device knows yet
     computed: int = 0  # tokens whose keys and values are in the cache, or will be when launched steps end
     unconfirmed: int = 0  # how many such drafts there are
-    held_drafts: int = 0  # that its slot holds for its next step
+    held_draft_tokens: int = 0  # that its slot holds for its next step
     slot: int = 0  # while it runs: its row in the device's tables
     settings_sent: bool = False  # whether that slot has its sampling settings
     tokens_sent: bool = False  # whether the proposer of drafts has its tokens, for that slot
@@ -78,5 +78,5 @@ class Chunk(NamedTuple):
     stop: int
     samples: bool  # it reaches the sequence's end, so it yields a token
     prompt_logprobs: range = range(0)  # the positions whose logprobs it yields
-    drafts: int = 0  # how many of its last rows are drafts
+    num_draft_tokens: int = 0  # how many of its last rows are draft tokens
     accept_limit: int = 0  # the most of those that may be accepted

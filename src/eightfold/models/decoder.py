@@ -49,7 +49,7 @@ class DraftCheckpoint(NamedTuple):
 class Draft(NamedTuple):
     """A speculative method, before its weights are declared."""
 
-    config: SpeculativeConfig  # with its method and its count of drafts filled in
+    config: SpeculativeConfig  # with its method and its count of draft tokens filled in
     declare: Callable[["Decoder", WeightSource], Proposer]  # from the target, and the draft's weights
     checkpoint: DraftCheckpoint | None = None  # if it has weights
 
@@ -217,18 +217,18 @@ class Decoder:
             nodes += self.per_layer_embedding.nodes(kind.bucket)
         pending_norm = None
         for index, block in enumerate(self.blocks):
-            nodes += block.nodes(kind, self._communication, pending_norm, after_mixer=self._tap(index))
+            nodes += block.nodes(kind, self._communication, pending_norm, after_mixer=self._aux_nodes(index))
             pending_norm = block.last_output_norm
-        nodes += [self.norm.stage(pending_norm), *self._tap(len(self.blocks))]
+        nodes += [self.norm.stage(pending_norm), *self._aux_nodes(len(self.blocks))]
         return [*nodes, *self._communication.after_last_norm()]
 
-    def _tap(self, layer: int) -> list[Node]:
+    def _aux_nodes(self, layer: int) -> list[Node]:
         """Gives the draft the residual stream as this layer gets it, if the draft reads that."""
-        taps = self.proposer.taps if self.proposer else None
-        if taps is None or layer not in taps.layers:
+        aux = self.proposer.aux_hidden_states if self.proposer else None
+        if aux is None or layer not in aux.layers:
             return []
-        keep = Call(partial(taps.keep, layer), ("tapped",), ("tapped",))
-        return [*self._communication.all_tokens("residual", "tapped"), keep]
+        keep = Call(partial(aux.keep, layer), ("aux",), ("aux",))
+        return [*self._communication.all_tokens("residual", "aux"), keep]
 
     def _chain_for(self, tokens: int, phase: Phase) -> Chain:
         return self._chains[self._communication.kind_of(tokens, phase)]

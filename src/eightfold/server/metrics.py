@@ -139,7 +139,7 @@ class ReplicaMetrics:
 
     def collect(self) -> Iterator[CounterMetricFamily]:
         """Prometheus calls this for the counters of speculative decoding, which the engine keeps."""
-        drafts = self._stats.drafts
+        drafts = self._stats.draft_counts
         if drafts is None:
             return
         labels = list(self._labels.values())

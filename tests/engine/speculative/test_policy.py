@@ -16,7 +16,7 @@ class Traffic:
         self.now, self.held, self.random = 0.0, 0, random.Random(0)
         config = SpeculativeConfig.read({"method": "mtp", "num_speculative_tokens": 3} | config)
         largest = {length: 512 // (length + 1) for length in config.draft_lengths}
-        self.policy = DraftPolicy(config, largest, lambda batch: batch, lambda: self.now)
+        self.policy = DraftPolicy(config, largest, lambda batch: batch, 4096, lambda: self.now)
 
     def run(self, steps, batch, acceptance, cost_of_a_draft):
         """Returns the speed over that of no speculation, and how often each length was used."""

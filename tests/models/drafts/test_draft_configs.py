@@ -60,7 +60,7 @@ def copy_of(root, name, tmp_path):
 )
 def test_the_model_implies_the_method_and_a_default_length(name, given, method, drafts, root):
     config = spec_of(root, model=root / name, num_speculative_tokens=given).draft.config
-    assert (config.method, config.most_drafts) == (method, drafts)
+    assert (config.method, config.max_draft_tokens) == (method, drafts)
 
 
 @pytest.mark.parametrize("method", ["mtp", "eagle3", "dflash", "draft_model"])

@@ -49,9 +49,9 @@ class SharedRunner(Runner):
                 case [_Command.HEAD, sequences, query_len, argmax, logprobs, replay, *_]:
                     head = HeadShape(sequences, query_len, bool(argmax), bool(logprobs))
                     super()._run_head(head, bool(replay))
-                case [_Command.DRAFT, sequences, drafts, query_len, length, *_]:
+                case [_Command.DRAFT, sequences, num_draft_tokens, query_len, length, *_]:
                     self._group.broadcast(self.buffer.first_words(length))
-                    super()._draft(DraftShape(sequences, drafts), query_len)
+                    super()._draft(DraftShape(sequences, num_draft_tokens), query_len)
                 case [_Command.LOGITS, first_row, rows, *_]:
                     super()._logits(first_row, rows)
                 case [_Command.ADAPTER, slot, *_]:

@@ -15,7 +15,7 @@ class Limits(NamedTuple):
     context: int  # tokens in one sequence
     sequences: int  # in one step
     tokens: int  # in one step
-    draft_lengths: tuple[int, ...] = ()  # how many drafts a step may verify for each sequence, if any
+    draft_lengths: tuple[int, ...] = ()  # how many draft tokens a step may verify for each sequence, if any
 
     @property
     def spare_slot(self) -> int:
@@ -27,7 +27,7 @@ class Limits(NamedTuple):
         return self.spare_slot + 1
 
     @property
-    def most_drafts(self) -> int:
+    def max_draft_tokens(self) -> int:
         return max(self.draft_lengths, default=0)
 
     @property
@@ -35,7 +35,7 @@ class Limits(NamedTuple):
         """The maximum number of rows in a step that verifies drafts."""
         if not self.draft_lengths:
             return 0
-        return min(self.sequences * (1 + self.most_drafts), self.tokens, _MAX_VERIFY_TOKENS)
+        return min(self.sequences * (1 + self.max_draft_tokens), self.tokens, _MAX_VERIFY_TOKENS)
 
     @property
     def logit_rows(self) -> int:

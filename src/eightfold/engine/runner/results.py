@@ -30,7 +30,7 @@ class LaunchedStep:
     """A step whose results are being copied to the host."""
 
     sequences: list[Sequence]  # those that sample
-    drafts: int  # that it verifies for each
+    num_draft_tokens: int  # that it verifies for each
     tokens: Tensor | None = None  # these two are those of `Samples`
     draft_counts: Tensor | None = None
     logprobs: list[PendingLogprobs] = field(default_factory=list)
@@ -51,7 +51,7 @@ class LaunchedStep:
             table = pending.to_table()
             for index, row in enumerate(pending.rows):
                 logprobs[row] = table.row(index)
-        padded_batch = len(tokens) // (1 + self.drafts)
+        padded_batch = len(tokens) // (1 + self.num_draft_tokens)
         proposed = accepted = [0] * padded_batch
         if self.draft_counts is not None:
             proposed, accepted = self.draft_counts.tolist()

@@ -14,15 +14,17 @@ from eightfold.engine.runner.shapes import MIXED, HeadShape, Shape, Shapes, exac
 from eightfold.engine.runner.step_buffer import StepBuffer
 from eightfold.engine.sequence import Chunk
 from eightfold.engine.speculative.drafter import Drafter, DraftShape
+from eightfold.engine.speculative.rollback import Rollback
 from eightfold.engine.speculative.verifier import Verifier
 from eightfold.kernels.gemm.op import BUCKETS, bucket_index
+from eightfold.layers.aligned import aligned_rows
 from eightfold.models.decoder import Decoder
 
 
 class Runner:
     """A step is two graphs: the forward pass, and the head. A constraint's mask is sent between them.
 
-    With speculation, the drafter's graphs follow.
+    With speculation, the graphs of the rollback and of the drafter follow.
     """
 
     def __init__(self, model: Decoder, limits: Limits, seed: int) -> None:
@@ -40,6 +42,9 @@ class Runner:
         # Every forward pass leaves its result here, where the head's graphs find it.
         self._hidden = torch.zeros(limits.tokens, model.config.hidden, dtype=model.dtype, device=self._device)
         self.drafter = Drafter(model, self.buffer, limits) if model.proposer else None
+        self.rollback = (
+            Rollback(model, self.buffer, limits) if model.proposer and model.is_recurrent else None
+        )
         forced = model.speculation is not None and model.speculation.forced_rates is not None
         self._verifier = Verifier(self.sampler, self.buffer.tables, limits.spare_slot, forced)
         self.allocate_cache([1 for _ in self._kinds])  # enough for steps of nothing but padding
@@ -50,6 +55,8 @@ class Runner:
         self.caches = self.model.new_caches(self.pages)
         if self.drafter:
             self.drafter.caches = self.caches
+        if self.rollback:
+            self.rollback.caches = self.caches
 
     def warm_up(self) -> None:
         """Runs every bound kernel once, and the largest step, so that nothing is left to compile."""
@@ -70,7 +77,7 @@ class Runner:
                 self.run_head_eagerly(
                     HeadShape(shape.sequences, shape.query_len, argmax=True, logprobs=False)
                 )
-                self.drafter.finish_step(DraftShape(shape.sequences, shape.query_len - 1), shape.query_len)
+                self._roll_back_and_draft(DraftShape(shape.sequences, shape.query_len - 1), shape.query_len)
 
     def capture_graphs(self, most_tokens: int) -> None:
         """Steps of more than `most_tokens` run without."""
@@ -84,6 +91,8 @@ class Runner:
         )
         if self.drafter:
             self.drafter.capture_graphs(self.shapes, most_tokens)
+        if self.rollback:
+            self.rollback.capture_graphs(self.shapes, most_tokens)
 
     def run_eagerly(self, shape: Shape) -> Tensor:
         """Runs the model, without a graph, on what the step buffer holds."""
@@ -128,7 +137,7 @@ class Runner:
 
         Each sequence's constraint must have accepted the previous step's token.
         """
-        step = LaunchedStep([chunk.sequence for chunk in chunks if chunk.samples], chunks[0].drafts)
+        step = LaunchedStep([chunk.sequence for chunk in chunks if chunk.samples], chunks[0].num_draft_tokens)
         if step.sequences:
             self._sample_tokens(step)
         first_row = 0
@@ -140,8 +149,10 @@ class Runner:
             step.done = torch.cuda.current_stream().record_event()
         if self.drafter and step.sequences:  # after the event, so that the host need not wait for it
             self.drafter.admit(step.sequences)
-            drafts_to_make = step.sequences[0].held_drafts
-            self._draft(DraftShape(self._padded_batch(step), drafts_to_make), query_len=1 + step.drafts)
+            num_draft_tokens = step.sequences[0].held_draft_tokens
+            self._draft(
+                DraftShape(self._padded_batch(step), num_draft_tokens), query_len=1 + step.num_draft_tokens
+            )
         return step
 
     # These five methods use weights, so under tensor parallelism `SharedRunner` runs them on every rank.
@@ -153,22 +164,28 @@ class Runner:
         return self.head_graphs.replay(shape) if replay else self.run_head_eagerly(shape)
 
     def _draft(self, shape: DraftShape, query_len: int) -> None:
-        assert self.drafter is not None
-        self.drafter.finish_step(shape, query_len)
+        self._roll_back_and_draft(shape, query_len)
 
     def _logits(self, first_row: int, rows: int) -> Tensor:
-        """Of rows of the last forward pass. They are copied, so that they are aligned as in the trial."""
-        return self.model.lm_head(self._hidden[first_row : first_row + rows].clone())
+        """Of rows of the last forward pass."""
+        return self.model.lm_head(aligned_rows(self._hidden[first_row : first_row + rows]))
 
     def _write_adapter(self, slot: int, adapter: Adapter) -> None:
         assert self.model.adapters is not None
         self.model.adapters.write(slot, adapter)
 
+    def _roll_back_and_draft(self, shape: DraftShape, query_len: int) -> None:
+        """`query_len` is that of the step that has just sampled."""
+        assert self.drafter is not None
+        if self.rollback and query_len > 1:
+            self.rollback.run(Shape.uniform(shape.sequences, query_len))
+        self.drafter.propose(shape)
+
     def _padded_batch(self, step: LaunchedStep) -> int:
         return self.shapes.pad_batch(len(step.sequences)) if self._pads else len(step.sequences)
 
     def _sample_tokens(self, step: LaunchedStep) -> None:
-        shape = self.sampler.stage(step.sequences, self._padded_batch(step), 1 + step.drafts)
+        shape = self.sampler.stage(step.sequences, self._padded_batch(step), 1 + step.num_draft_tokens)
         tops = [sequence.params.logprobs for sequence in step.sequences]
         samples = self._run_head(shape, replay=shape in self.head_graphs and not needs_logits(tops))
         step.tokens = samples.tokens.to("cpu", non_blocking=True)

@@ -52,7 +52,7 @@ class Shapes:
         self.decode_sizes = _sizes_up_to(_DECODE_SIZES, limits.sequences)
         self._mixed_sizes = _sizes_up_to(_MIXED_SIZES, limits.tokens)
         verifying = [
-            Shape.uniform(size, 1 + drafts) for size in self.decode_sizes for drafts in limits.draft_lengths
+            Shape.uniform(size, 1 + length) for size in self.decode_sizes for length in limits.draft_lengths
         ]
         self.verifying = sorted(
             (each for each in verifying if each.tokens <= limits.verify_tokens), reverse=True
@@ -68,7 +68,7 @@ class Shapes:
 
     @property
     def largest_verified_batches(self) -> dict[int, int]:
-        """By the number of drafts."""
+        """By the number of draft tokens."""
         return {shape.query_len - 1: shape.sequences for shape in reversed(self.verifying)}
 
     def pad(self, shape: Shape) -> Shape:
@@ -86,7 +86,7 @@ class Shapes:
 
 def exact_shape(chunks: list[Chunk]) -> Shape:
     tokens = sum(chunk.stop - chunk.start for chunk in chunks)
-    query_len = 1 + chunks[0].drafts  # if one chunk has drafts, all have as many
+    query_len = 1 + chunks[0].num_draft_tokens  # if one chunk has drafts, all have as many
     is_uniform = tokens == query_len * len(chunks) and all(chunk.samples for chunk in chunks)
     return Shape(tokens, len(chunks), query_len if is_uniform else MIXED)
 

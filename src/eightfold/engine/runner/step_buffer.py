@@ -117,7 +117,7 @@ class StepBuffer:
 
         pages = zeros(len(self._kinds), limits.sequences, aligned(cdiv(limits.context, PAGE_SIZE)))
         next_tokens_start = aligned(limits.slots)
-        next_tokens_size = limits.slots * (1 + limits.most_drafts)
+        next_tokens_size = limits.slots * (1 + limits.max_draft_tokens)
         self._sections_start = next_tokens_start + aligned(next_tokens_size)
         largest = self._layout_of(Shape(limits.tokens, limits.sequences + 1, MIXED))
         self._buffer = zeros(self._sections_start + largest.entries_start + pages.numel())
@@ -228,7 +228,7 @@ class StepBuffer:
         last_rows = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.samples]
         sequences = [chunk.sequence for chunk in chunks if chunk.samples]
         sampled.rows[: len(last_rows)] = last_rows
-        if chunks and chunks[0].drafts:
+        if chunks and chunks[0].num_draft_tokens:
             sampled.accept_limits[: len(chunks)] = [chunk.accept_limit for chunk in chunks]
         _fill(sampled.slots, [sequence.slot for sequence in sequences], padding=self._limits.spare_slot)
         _fill(sampled.tops, [top_for_op(sequence.params.logprobs) for sequence in sequences], padding=NO_TOP)

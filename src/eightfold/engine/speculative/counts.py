@@ -16,14 +16,15 @@ class DraftCounts:
         return cls([0] * positions, [0] * positions)
 
     @property
-    def drafts(self) -> int:
+    def num_drafts(self) -> int:
         return self.verified_by_position[0]
 
     def copy(self) -> "DraftCounts":
         return DraftCounts(list(self.verified_by_position), list(self.accepted_by_position))
 
-    def add(self, verified: int, accepted: int) -> None:
-        for position in range(verified):
+    def add(self, proposed: int, accepted: int) -> None:
+        """Counts one draft of `proposed` tokens, which a step has verified."""
+        for position in range(proposed):
             self.verified_by_position[position] += 1
             self.accepted_by_position[position] += position < accepted
 
@@ -31,7 +32,7 @@ class DraftCounts:
         """By vLLM's names. Drafts that no step had room to verify are not counted."""
         verified = sum(self.verified_by_position)
         return {
-            "vllm:spec_decode_num_drafts": self.drafts,
+            "vllm:spec_decode_num_drafts": self.num_drafts,
             "vllm:spec_decode_num_draft_tokens": verified,
             "vllm:spec_decode_num_verified_tokens": verified,
             "vllm:spec_decode_num_accepted_tokens": sum(self.accepted_by_position),

@@ -20,8 +20,8 @@ _TIMINGS = 3  # a length's cost is the median of so many steps
 # between two steps is only that of one length after this many steps of it.
 _SETTLING_STEPS = 2
 _PROBE_STEPS = _SETTLING_STEPS + _TIMINGS
-_PROBE_COST = 0.005  # the share of the time that probing one worse length may lose
-_LEAST_LOSS = 0.1  # assumed of any length but the best, so that probes stay apart
+_PROBE_BUDGET = 0.005  # the share of the time that probing one worse length may lose
+_LEAST_SLOWDOWN = 0.1  # assumed of any length but the best, so that probes stay apart
 _MEMORY = 0.98  # what is left of an acceptance count's weight after a step
 
 _DRAFTS_BEFORE_NOTICE = 200
@@ -64,14 +64,16 @@ class DraftPolicy:
         config: SpeculativeConfig,
         largest_batches: Mapping[int, int],
         pad_batch: Callable[[int], int],
+        context: int,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self.counts = DraftCounts.zeros(config.most_drafts)
+        self.counts = DraftCounts.zeros(config.max_draft_tokens)
+        self.context = context  # the longest that a sequence may get with its draft
         self._config = config
         self._largest_batches = largest_batches
         self._pad_batch = pad_batch
         self._clock = clock
-        self._acceptance = [_Acceptance() for _ in range(config.most_drafts)]
+        self._acceptance = [_Acceptance() for _ in range(config.max_draft_tokens)]
         self._batches: dict[int, _Batch] = defaultdict(_Batch)
         self._steps = 0
         self._last_step: tuple[int, int] | None = None  # its padded batch and its length, if it can be timed
@@ -80,10 +82,10 @@ class DraftPolicy:
         self._forced_rates = config.forced_rates
         self._random = random.Random(0)
 
-    def draft_lengths(self, batch: int, most: int) -> list[int]:
-        """Those up to `most` that a step of this batch can verify, longest first. The last is 0."""
+    def draft_lengths(self, batch: int, longest: int) -> list[int]:
+        """Those up to `longest` that a step of this batch can verify, longest first. The last is 0."""
         fitting = [length for length, largest in self._largest_batches.items() if batch <= largest]
-        return [*sorted((length for length in fitting if length <= most), reverse=True), 0]
+        return [*sorted((length for length in fitting if length <= longest), reverse=True), 0]
 
     def choose(self, batch: int) -> int:
         """How many tokens the next step drafts for each of its sequences."""
@@ -93,16 +95,16 @@ class DraftPolicy:
         known = self._batches[self._pad_batch(batch)]
         known.steps += 1
         if known.steps >= known.probe_ends:
-            self._choose_anew(known, self.draft_lengths(batch, self._config.most_drafts))
+            self._choose_anew(known, self.draft_lengths(batch, self._config.max_draft_tokens))
         known.last_used[known.length] = known.steps
         return known.length
 
-    def accept_limit(self, drafts: int) -> int:
-        """The most drafts that one sequence may accept. With forced rates, it accepts exactly so many."""
+    def accept_limit(self, num_draft_tokens: int) -> int:
+        """The most draft tokens that one sequence may accept. With forced rates, it accepts all those."""
         if self._forced_rates is None:
-            return drafts
+            return num_draft_tokens
         luck = self._random.random()
-        return sum(rate > luck for rate in self._forced_rates[:drafts])
+        return sum(rate > luck for rate in self._forced_rates[:num_draft_tokens])
 
     def record_step(self, batch: int, verified: int | None, drafted: int) -> None:
         """Call it as each step is scheduled. `verified` is None unless all its sequences decode."""
@@ -126,7 +128,7 @@ class DraftPolicy:
             self._acceptance[position].add(position < accepted, self._steps)
         if proposed:
             self.counts.add(proposed, accepted)
-            if self.counts.drafts == _DRAFTS_BEFORE_NOTICE:
+            if self.counts.num_drafts == _DRAFTS_BEFORE_NOTICE:
                 self._notice_poor_acceptance()
 
     def _choose_anew(self, known: _Batch, lengths: list[int]) -> None:
@@ -138,9 +140,11 @@ class DraftPolicy:
         best = max(speeds, key=speeds.__getitem__, default=0)
         known.length = best
         for length in lengths:
-            loss = 1 - speeds[length] / speeds[best] if length in speeds else 0
-            pause = _PROBE_STEPS * max(loss, _LEAST_LOSS) / _PROBE_COST
-            if length != best and known.steps - known.last_used.get(length, -math.inf) > pause:
+            slowdown = 1 - speeds[length] / speeds[best] if length in speeds else 0
+            steps_lost_by_probe = _PROBE_STEPS * max(slowdown, _LEAST_SLOWDOWN)
+            steps_between_probes = steps_lost_by_probe / _PROBE_BUDGET
+            steps_since_use = known.steps - known.last_used.get(length, -math.inf)
+            if length != best and steps_since_use > steps_between_probes:
                 known.length = length
                 known.probe_ends = known.steps + _PROBE_STEPS
                 return
@@ -150,10 +154,10 @@ class DraftPolicy:
         return 1 + sum(accumulate(rates, mul))
 
     def _notice_poor_acceptance(self) -> None:
-        rate = self.counts.accepted_by_position[0] / self.counts.drafts
+        rate = self.counts.accepted_by_position[0] / self.counts.num_drafts
         has_weights = self._config.method != "ngram"
         if rate < _POOR_ACCEPTANCE and has_weights and self._forced_rates is None:
             notice(
-                f"Only {rate:.1%} of the first {self.counts.drafts} drafts began with the right token. "
+                f"Only {rate:.1%} of the first {self.counts.num_drafts} drafts began with the right token. "
                 "The draft may not fit this model: check that it was trained for it."
             )

@@ -12,6 +12,7 @@ from eightfold.engine.runner.sampler import Sampler, Samples
 from eightfold.engine.runner.shapes import HeadShape
 from eightfold.engine.runner.step_buffer import SampledRows
 from eightfold.kernels.step.op import SlotTables
+from eightfold.layers.aligned import aligned_rows
 
 
 class Verifier:
@@ -29,18 +30,22 @@ class Verifier:
         Each slot is left as if only its accepted tokens had run, and `sampled.rows` names the last of those.
         """
         slots = sampled.slots
-        most = shape.query_len - 1
-        drafts = self._tables.next_tokens.index_select(0, slots)[:, 1 : 1 + most].T
+        num_draft_tokens = shape.query_len - 1
+        drafts = self._tables.next_tokens.index_select(0, slots)[:, 1 : 1 + num_draft_tokens].T
         lengths = self._tables.lengths.index_select(0, slots)
-        first_positions = (lengths - most).clamp(min=0)  # padding has a length of 0
-        may_accept = torch.arange(most, device=slots.device)[:, None] < sampled.accept_limits
+        first_positions = (lengths - num_draft_tokens).clamp(min=0)  # padding has a length of 0
+        may_accept = torch.arange(num_draft_tokens, device=slots.device)[:, None] < sampled.accept_limits
         if shape.argmax:
             tokens = self._sampler.argmax(logits).view(shape.query_len, -1)
         else:
             tokens = self._draw_in_turn(logits, slots, first_positions, drafts, may_accept)
-        accepted = self._agrees(tokens[:most], drafts, may_accept).cumprod(0).sum(0, dtype=torch.int32)
+        accepted = (
+            self._agrees(tokens[:num_draft_tokens], drafts, may_accept).cumprod(0).sum(0, dtype=torch.int32)
+        )
         if self._forced:  # the cache holds the drafts, so they must be the output
-            tokens[:most] = torch.where(may_accept, drafts.clamp(min=0), tokens[:most])
+            tokens[:num_draft_tokens] = torch.where(
+                may_accept, drafts.clamp(min=0), tokens[:num_draft_tokens]
+            )
 
         self._tables.next_tokens[:, 0].scatter_(0, slots, tokens.gather(0, accepted[None].long())[0])
         self._tables.lengths.scatter_(0, slots, first_positions + accepted)
@@ -60,9 +65,7 @@ class Verifier:
         """A position at a time, since a penalty counts the tokens before it."""
         tokens = []
         for index, rows in enumerate(logits.split(len(slots))):
-            # A copy, so that the rows are aligned as in the kernel's trial.
-            rows = rows.clone() if rows.data_ptr() % 16 else rows
-            tokens.append(self._sampler.draw(rows, slots, first_positions + index))
+            tokens.append(self._sampler.draw(aligned_rows(rows), slots, first_positions + index))
             if index < len(drafts):  # after a rejection, the spare slot keeps a sample out of the penalties
                 goes_on = self._agrees(tokens[-1], drafts[index], may_accept[index])
                 slots = torch.where(goes_on, slots, self._spare_slot)

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 from eightfold.checkpoint.files import ModelFiles
 from eightfold.checkpoint.formats import Scheme, read_scheme, side_config
 from eightfold.checkpoint.source import MULTIMODAL_PREFIX, WeightSource
-from eightfold.config.speculative_config import MAX_DRAFTS, METHODS, SpeculativeConfig
+from eightfold.config.speculative_config import MAX_DRAFT_TOKENS, METHODS, SpeculativeConfig
 from eightfold.errors import EightfoldError
 from eightfold.kernels.ngram.op import NgramProblem
 from eightfold.layers.delta_net import DeltaNetConfig
 from eightfold.models.config import ModelConfig
 from eightfold.models.decoder import Decoder, Draft, DraftCheckpoint
 from eightfold.models.drafts.dflash import DFlashProposer, read_dflash_config
+from eightfold.models.drafts.draft_config import SPECULATORS_KEY
 from eightfold.models.drafts.draft_model import ModelProposer
 from eightfold.models.drafts.eagle3 import Eagle3Proposer, read_eagle3_config
-from eightfold.models.drafts.head_config import SPECULATORS_KEY
 from eightfold.models.drafts.mtp import MTPProposer, count_mtp_layers, read_mtp_config
 from eightfold.models.drafts.ngram import NgramProposer
 from eightfold.models.drafts.proposer import Proposer
@@ -58,7 +58,10 @@ def read_draft(config: SpeculativeConfig, target: Target) -> Draft:
 
 
 def refuse_draft_as_model(values: dict[str, Any], name: str) -> None:
-    """vLLM takes a `speculators` draft as the model, and then loads the one that the draft's config names."""
+    """Raises if the user gave a draft as MODEL.
+
+    vLLM allows that for a `speculators` draft, and finds the target's name in the draft's config.
+    """
     method = _stated_method(Fields(values, "config.json"))
     if method in ("eagle3", "dflash"):
         raise EightfoldError(
@@ -100,17 +103,17 @@ def _read_separate_draft(config: SpeculativeConfig, target: Target) -> Draft:
         method = _method(config.method, fields, name)
         if method == "eagle3":
             eagle3 = read_eagle3_config(fields, target.config, target.context)
-            model = eagle3.head.model
-            default_drafts = eagle3.head.default_drafts
+            model = eagle3.draft.model
+            default_draft_tokens = eagle3.draft.default_draft_tokens
             make = partial(Eagle3Proposer, eagle3)
         elif method == "dflash":
             dflash = read_dflash_config(fields, target.config, target.context)
-            model = dflash.head.model
-            default_drafts = dflash.head.default_drafts
+            model = dflash.draft.model
+            default_draft_tokens = dflash.draft.default_draft_tokens
             make = partial(DFlashProposer, dflash)
         else:
             model = _read_draft_model(values, target.context)
-            default_drafts = None
+            default_draft_tokens = None
             make = partial(ModelProposer, model)
             if "text_config" in values:
                 scheme = replace(scheme, prefix=MULTIMODAL_PREFIX)
@@ -120,14 +123,16 @@ def _read_separate_draft(config: SpeculativeConfig, target: Target) -> Draft:
         with _about_draft(name):
             return make(decoder, source)
 
-    return Draft(_completed(config, method, default_drafts), declare, DraftCheckpoint(files, scheme, model))
+    return Draft(
+        _completed(config, method, default_draft_tokens), declare, DraftCheckpoint(files, scheme, model)
+    )
 
 
-def _completed(config: SpeculativeConfig, method: str, default_drafts: int | None) -> SpeculativeConfig:
-    drafts = config.num_speculative_tokens or default_drafts
+def _completed(config: SpeculativeConfig, method: str, default_draft_tokens: int | None) -> SpeculativeConfig:
+    drafts = config.num_speculative_tokens or default_draft_tokens
     if not drafts:
         raise EightfoldError("speculative_config needs num_speculative_tokens, the most tokens to draft.")
-    return replace(config, method=method, num_speculative_tokens=min(drafts, MAX_DRAFTS))
+    return replace(config, method=method, num_speculative_tokens=min(drafts, MAX_DRAFT_TOKENS))
 
 
 @contextmanager

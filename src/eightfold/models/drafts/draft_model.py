@@ -6,11 +6,12 @@ from torch import Tensor
 from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Plan
 from eightfold.kernels.rowwise.op import TokenIds
+from eightfold.layers.aligned import aligned_rows
 from eightfold.layers.step import Phase, Step
 from eightfold.models.config import ModelConfig
 from eightfold.models.decoder import Decoder
-from eightfold.models.drafts.proposer import Drafting, Proposer, TargetPass
-from eightfold.models.drafts.vocabulary import DraftHead, within
+from eightfold.models.drafts.proposer import DraftBatch, Proposer, TargetPass
+from eightfold.models.drafts.vocabulary import DraftLMHead, within
 from eightfold.models.parallel_config import ParallelConfig
 
 
@@ -24,7 +25,7 @@ class ModelProposer(Proposer):
     def __init__(self, config: ModelConfig, target: Decoder, source: WeightSource) -> None:
         self._model = Decoder(config, source, target.fp8_cache, ParallelConfig(target.parallel.experts))
         head, _ = self._model.lm_head.for_draft(fp8=False)
-        self._head = DraftHead(target, head, torch.arange(config.vocabulary))
+        self._head = DraftLMHead(target, head, torch.arange(config.vocabulary))
         self._has_fewer_tokens = config.vocabulary < target.config.vocabulary
         self.mixers = [block.mixer for block in self._model.blocks]
         self.size = self._model.size
@@ -46,16 +47,15 @@ class ModelProposer(Proposer):
         if target.step.phase is Phase.MIXED:
             self._run(target.token_ids, target.step)
 
-    def propose(self, sequences: Drafting, count: int) -> Tensor:
-        previous = self._observed.index_select(0, sequences.rows)[:, None]
+    def propose(self, batch: DraftBatch, count: int) -> Tensor:
+        previous = self._observed.index_select(0, batch.rows)[:, None]
         if count == 0:
-            self._run(*sequences.step(previous, -1))
+            self._run(*batch.make_step(previous, -1))
             return previous[:, :0]
-        normed = self._run(*sequences.step(torch.cat([previous, sequences.token_ids[:, None]], dim=1), -1))
-        # A copy, so that the rows are contiguous and aligned.
-        drafts = [self._head(normed[1::2].clone(memory_format=torch.contiguous_format))[:, None]]
+        normed = self._run(*batch.make_step(torch.cat([previous, batch.token_ids[:, None]], dim=1), -1))
+        drafts = [self._head(aligned_rows(normed[1::2]))[:, None]]
         for offset in range(1, count):
-            drafts.append(self._head(self._run(*sequences.step(drafts[-1], offset)))[:, None])
+            drafts.append(self._head(self._run(*batch.make_step(drafts[-1], offset)))[:, None])
         return torch.cat(drafts, dim=1)
 
     def _run(self, token_ids: TokenIds, step: Step) -> Tensor:

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from eightfold.checkpoint.shard import Shard
@@ -12,32 +11,34 @@ from eightfold.dispatch import Bucket, Plan
 from eightfold.dispatch.chain import Call, Node, rename
 from eightfold.kernels.fusions import bind_chain
 from eightfold.kernels.gemm.op import bucket_of, buckets_up_to
+from eightfold.layers.aligned import aligned_rows
 from eightfold.layers.linear import Linear
 from eightfold.layers.norm import AddNorm, Norm
 from eightfold.models.block import Block
 from eightfold.models.block_parts import BlockParts
 from eightfold.models.config import ModelConfig
 from eightfold.models.decoder import Decoder
-from eightfold.models.drafts.head_config import (
-    HeadConfig,
-    checked_taps,
+from eightfold.models.drafts.draft_config import (
+    DraftConfig,
+    checked_aux_layers,
     is_speculators,
     is_unused,
     layer_fields,
-    read_head_config,
+    read_draft_config,
+    with_nested_options,
 )
-from eightfold.models.drafts.proposer import Taps, TargetPass
+from eightfold.models.drafts.proposer import AuxHiddenStates, TargetPass
 from eightfold.models.drafts.shifted import ShiftedProposer, join
-from eightfold.models.drafts.vocabulary import DraftEmbedding, DraftHead
+from eightfold.models.drafts.vocabulary import DraftEmbedding, DraftLMHead
 from eightfold.models.families import llama
 from eightfold.models.fields import Fields
 
-_TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
+_AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 
 
 class Eagle3Config(NamedTuple):
-    head: HeadConfig
-    taps: list[int]
+    draft: DraftConfig
+    aux_layers: list[int]
     norm_before_fc: bool  # one norm over the joined streams
     fc_norm: bool  # a norm for each stream
     norm_before_residual: bool  # the first layer's residual is the normed state
@@ -45,16 +46,15 @@ class Eagle3Config(NamedTuple):
 
 
 def read_eagle3_config(config: Fields, target: ModelConfig, context: int) -> Eagle3Config:
-    # Some trainers keep the options in an object of their own.
-    options = Fields(
-        config.values | Fields(config.get("eagle_config", {}), "eagle_config").values, config.where
-    )
+    options = with_nested_options(config, "eagle_config")
     options.require("use_aux_hidden_state", True)
     layers = len(target.layers)
     qk_norm = layer_fields(config).get("model_type") == "qwen3"
     return Eagle3Config(
-        head=read_head_config(config, target, context, qk_norm),
-        taps=checked_taps(options.integers(_TAPS_KEY) or [2, layers // 2, layers - 3], target),
+        draft=read_draft_config(config, target, context, qk_norm),
+        aux_layers=checked_aux_layers(
+            options.integers(_AUX_LAYERS_KEY) or [2, layers // 2, layers - 3], target
+        ),
         norm_before_fc=options.flag("norm_before_fc"),
         fc_norm=options.flag("fc_norm"),
         norm_before_residual=options.flag("norm_before_residual", is_speculators(config)),
@@ -63,21 +63,23 @@ def read_eagle3_config(config: Fields, target: ModelConfig, context: int) -> Eag
 
 
 class Eagle3Proposer(ShiftedProposer):
-    taps: Taps
+    aux_hidden_states: AuxHiddenStates
 
     def __init__(self, config: Eagle3Config, target: Decoder, source: WeightSource) -> None:
         self._config = config
-        model = config.head.model
+        model = config.draft.model
         hidden = model.hidden
         stream = target.config.hidden
-        self.taps = Taps(config.taps, stream)
+        self.aux_hidden_states = AuxHiddenStates(config.aux_layers, stream)
 
         def plain_norm(name: str, width: int) -> Norm:
             return Norm(source, source.norm(name, width), width, model.norm_eps)
 
-        self._fc = Linear.declare(source, {"fc": Shard.of(hidden, self.taps.width)}, bias=False)
-        self._joined_norm = plain_norm("input_norm", self.taps.width) if config.norm_before_fc else None
-        normed_streams = range(len(config.taps) if config.fc_norm else 0)
+        self._fc = Linear.declare(source, {"fc": Shard.of(hidden, self.aux_hidden_states.width)}, bias=False)
+        self._joined_norm = (
+            plain_norm("input_norm", self.aux_hidden_states.width) if config.norm_before_fc else None
+        )
+        normed_streams = range(len(config.aux_layers) if config.fc_norm else 0)
         self._stream_norms = [plain_norm(f"fc_norm.{index}", stream) for index in normed_streams]
 
         def parts_of(index: int, name: str) -> BlockParts:
@@ -99,12 +101,12 @@ class Eagle3Proposer(ShiftedProposer):
         ]
         norm = AddNorm(source, "norm", hidden, model.norm_eps)
         embedding = DraftEmbedding(target)
-        embedding.declare_own(source, config.head, usually_stored=config.head.is_speculators)
-        head = DraftHead.declare(target, source, config.head, usually_stored=True)
+        embedding.declare_own(source, config.draft, usually_stored=config.draft.is_speculators)
+        head = DraftLMHead.declare(target, source, config.draft, usually_stored=True)
         source.finish(is_unused)
         fed_back = "normed" if config.norm_output else "residual"
         super().__init__(source, hidden, embedding, blocks, norm, head, fed_back)
-        self.bytes_per_token += self.taps.width * source.dtype.itemsize
+        self.bytes_per_token += self.aux_hidden_states.width * source.dtype.itemsize
 
     def bind(self, plan: Plan, max_tokens: int, max_rows: int) -> None:
         super().bind(plan, max_tokens, max_rows)
@@ -118,15 +120,15 @@ class Eagle3Proposer(ShiftedProposer):
         for layer in (self._fc, self._joined_norm, *self._stream_norms, self._embedding_norm):
             if layer:
                 layer.load()
-        self._rope_tables = self._config.head.model.rope_tables(context, self._device)
+        self._rope_tables = self._config.draft.model.rope_tables(context, self._device)
 
     def allocate(self, slots: int, max_tokens: int, context: int) -> None:
         super().allocate(slots, max_tokens, context)
-        self.taps.allocate(max_tokens, self._dtype, self._device)
+        self.aux_hidden_states.allocate(max_tokens, self._dtype, self._device)
 
     def _states_of(self, target: TargetPass) -> Tensor:
         tokens = len(target.hidden)
-        states: Tensor = self._merges[bucket_of(tokens)](self.taps.joined(tokens))
+        states: Tensor = self._merges[bucket_of(tokens)](self.aux_hidden_states.joined(tokens))
         return states
 
     def _merge_nodes(self, bucket: Bucket) -> list[Node]:
@@ -142,8 +144,7 @@ class Eagle3Proposer(ShiftedProposer):
         return [*nodes, *self._fc.nodes(bucket, "streams", "state")]
 
     def _one_stream(self, index: int, streams: Tensor) -> Tensor:
-        """A copy, so that it is contiguous and aligned."""
-        return streams.chunk(len(self.taps.layers), dim=1)[index].clone(memory_format=torch.contiguous_format)
+        return aligned_rows(streams.chunk(len(self.aux_hidden_states.layers), dim=1)[index])
 
     def _input_nodes(self, bucket: Bucket) -> list[Node]:
         """The residual stream starts from the state alone."""

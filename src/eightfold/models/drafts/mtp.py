@@ -17,7 +17,7 @@ from eightfold.models.config import ModelConfig
 from eightfold.models.decoder import Decoder
 from eightfold.models.drafts.proposer import TargetPass
 from eightfold.models.drafts.shifted import ShiftedProposer, join
-from eightfold.models.drafts.vocabulary import DraftEmbedding, DraftHead
+from eightfold.models.drafts.vocabulary import DraftEmbedding, DraftLMHead
 from eightfold.models.families import FAMILIES
 from eightfold.models.fields import Fields
 from eightfold.models.hf_config import with_defaults
@@ -77,7 +77,7 @@ class MTPProposer(ShiftedProposer):
         norm = AddNorm(source, f"{prefix}.{layout.norm}", hidden, config.norm_eps, config.zero_centered_norms)
         needed = re.compile(rf"{re.escape(prefix)}\.(?!{'|'.join(layout.unused)})")
         source.finish(lambda name: not needed.match(name))
-        head = DraftHead.borrowed(target)
+        head = DraftLMHead.borrowed(target)
         super().__init__(source, hidden, DraftEmbedding(target), [block], norm, head, "normed")
 
     def load(self, context: int) -> None:

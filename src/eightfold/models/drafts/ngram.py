@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from eightfold.config.speculative_config import MAX_DRAFTS
+from eightfold.config.speculative_config import MAX_DRAFT_TOKENS
 from eightfold.dispatch import Plan
 from eightfold.kernels.ngram.op import FIND_NGRAM, NO_MATCH, NgramProblem
 from eightfold.kernels.step.op import aligned
-from eightfold.models.drafts.proposer import NO_DRAFT, Drafting, Proposer
+from eightfold.models.drafts.proposer import NO_DRAFT, DraftBatch, Proposer
 
 
 class NgramProposer(Proposer):
@@ -20,22 +20,25 @@ class NgramProposer(Proposer):
 
     def allocate(self, slots: int, max_tokens: int, context: int) -> None:
         # Each slot's tokens, and then its drafts. So a draft that is accepted is in its place already.
-        width = aligned(context + 1 + MAX_DRAFTS)
+        width = aligned(context + 1 + MAX_DRAFT_TOKENS)
         self._history = torch.zeros((slots, width), dtype=torch.int32, device=self._device)
 
     def admit(self, slot: int, token_ids: Tensor) -> None:
         self._history[slot, : len(token_ids)].copy_(token_ids)
 
-    def propose(self, sequences: Drafting, count: int) -> Tensor:
-        slots = sequences.slots[:, None]
-        newest = sequences.lengths[:, None]
-        self._history[slots, newest] = sequences.token_ids[:, None]
+    def propose(self, batch: DraftBatch, count: int) -> Tensor:
+        slots = batch.slots[:, None]
+        newest = batch.lengths[:, None]
+        self._history[slots, newest] = batch.token_ids[:, None]
         if count == 0:
             return slots[:, :0]
         sizes = self._problem.shortest, self._problem.longest
-        match_ends = self._find.run(self._history, sequences.slots, sequences.lengths, *sizes)[:, None]
+        match_ends = self._find.run(self._history, batch.slots, batch.lengths, *sizes)[:, None]
         offsets = torch.arange(count, dtype=torch.int32, device=self._device)
-        # A recent match runs into the sequence's end, and then starts over, as a loop in the text does.
-        followers = self._history[slots, match_ends + 1 + offsets % (newest - match_ends)]
-        self._history[slots, newest + 1 + offsets] = followers
-        return followers.masked_fill(match_ends == NO_MATCH, NO_DRAFT)
+        # The draft is the tokens after the match. If fewer than `count` follow it, they are repeated:
+        # "a b a b" is drafted as "a b a b a ...".
+        tokens_after_match = newest - match_ends
+        sources = match_ends + 1 + offsets % tokens_after_match
+        draft = self._history[slots, sources]
+        self._history[slots, newest + 1 + offsets] = draft
+        return draft.masked_fill(match_ends == NO_MATCH, NO_DRAFT)

@@ -4,8 +4,11 @@ In every step, `observe` follows the target's forward pass, and `propose` follow
 in CUDA graphs and run on every rank, so neither may read a tensor on the host. Whatever the first leaves for
 the second must be in a buffer from `allocate`.
 
-Kernels may start early, and read a step's inputs before they wait. So a pass over a step that `propose` has
-made must begin with the embedding, which does not start early.
+On Hopper, a kernel may start before the one ahead of it has ended (programmatic dependent launch), and read
+lengths and page tables at once. The embedding is launched without that overlap. So every pass of a draft must
+begin with the embedding, or a kernel could read those inputs while `make_step` is still writing them.
+
+A *draft token* is one guessed token, and a *draft* is those of one sequence in one step.
 """
 
 from abc import ABC, abstractmethod
@@ -39,23 +42,26 @@ class MakeStep(Protocol):
     def __call__(self, token_ids: Tensor, offset: int, causal: bool = True) -> tuple[TokenIds, Step]:
         """The inputs of a pass over `token_ids` [sequences, n], at the positions from `lengths + offset` on.
 
-        `offset` is at least -1, and `offset + n` at most the number of drafts plus 1. With n of 1 the phase
+        `offset` is at least -1, and `offset + n` at most the draft's length plus 1. With n of 1 the phase
         is DECODE, and otherwise VERIFY. Unless it is `causal`, each row sees all n.
         """
 
 
-class Drafting(NamedTuple):
+class DraftBatch(NamedTuple):
     """The sequences that have just sampled, and then padding. Each tensor is int32 [sequences]."""
 
     slots: Tensor  # all padding shares a spare one
     token_ids: Tensor  # the newest token, which the target has not run yet
     lengths: Tensor  # that token's position; 0 for padding
     rows: Tensor  # the row of the `TargetPass` that it was sampled from, which is at the position before
-    step: MakeStep
+    make_step: MakeStep
 
 
-class Taps:
-    """The target's residual stream at the inputs of some `layers`. One past the last is the last's output."""
+class AuxHiddenStates:
+    """The target's hidden states that a draft reads: its residual stream at the input of each of `layers`.
+
+    In a model of L layers, the index L stands for the output of the last layer, before the final norm.
+    """
 
     def __init__(self, layers: Sequence[int], hidden: int) -> None:
         self.layers = layers
@@ -67,8 +73,8 @@ class Taps:
     def keep(self, layer: int, stream: Tensor) -> Tensor:
         """The target calls this during its forward pass."""
         columns = self.joined(len(stream)).chunk(len(self.layers), dim=1)
-        for tapped, own_columns in zip(self.layers, columns, strict=True):
-            if tapped == layer:
+        for aux_layer, own_columns in zip(self.layers, columns, strict=True):
+            if aux_layer == layer:
                 own_columns.copy_(stream)
         return stream
 
@@ -83,7 +89,7 @@ class Proposer(ABC):
     size = 0  # of its own weights, in bytes
     bytes_per_token = 0  # of the buffers that have a row for each token of a step
     mixers: Sequence[Mixer] = ()  # their caches share the target's page tables
-    taps: Taps | None = None
+    aux_hidden_states: AuxHiddenStates | None = None
 
     @abstractmethod
     def bind(self, plan: Plan, max_tokens: int, max_rows: int) -> None:
@@ -102,5 +108,5 @@ class Proposer(ABC):
         """Brings the draft's caches up to date. Tokens from the prefix cache are never observed again."""
 
     @abstractmethod
-    def propose(self, sequences: Drafting, count: int) -> Tensor:
+    def propose(self, batch: DraftBatch, count: int) -> Tensor:
         """int32 [sequences, count]: target token ids, or NO_DRAFT. It is called with a count of 0 too."""

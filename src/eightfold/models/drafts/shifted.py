@@ -1,6 +1,9 @@
 """MTP and EAGLE-3 are shifted: at position p they take a hidden state and token p + 1, and predict p + 2.
 
 The state is the target's wherever the target has run. Beyond that, the draft feeds back its own.
+
+The last row of a cached page was made from the token after that page, which is not in the page's digest. So
+after a prefix hit, that row may come from another continuation. This can only lower acceptance.
 """
 
 from abc import abstractmethod
@@ -21,8 +24,8 @@ from eightfold.layers.step import Phase, Step, StepKind
 from eightfold.models.block import Block
 from eightfold.models.communication import AllReduce
 from eightfold.models.config import RopeTables
-from eightfold.models.drafts.proposer import Drafting, Proposer, TargetPass
-from eightfold.models.drafts.vocabulary import DraftEmbedding, DraftHead
+from eightfold.models.drafts.proposer import DraftBatch, Proposer, TargetPass
+from eightfold.models.drafts.vocabulary import DraftEmbedding, DraftLMHead
 
 _INPUTS = ("token ids", "state", "step")
 
@@ -44,7 +47,7 @@ class ShiftedProposer(Proposer):
         embedding: DraftEmbedding,
         blocks: list[Block],
         norm: AddNorm,
-        head: DraftHead,
+        head: DraftLMHead,
         fed_back: str,
     ) -> None:
         self._dtype = source.dtype
@@ -78,7 +81,8 @@ class ShiftedProposer(Proposer):
             bucket: bind_chain(plan, self._pass_nodes(bucket), _INPUTS, "results")
             for bucket in buckets_up_to(max_sequences)
         }
-        # These have no result. Unless there is a second block, they do not depend on the phase.
+        # A cache write stops before the last block's attention, and only attention depends on the phase.
+        # So with one block, the chain for MIXED serves every phase.
         phases = list(Phase) if len(self._blocks) > 1 else [Phase.MIXED]
         self._cache_writes = {
             (bucket, phase): bind_chain(plan, self._cache_nodes(bucket, phase), _INPUTS, "step")
@@ -102,17 +106,17 @@ class ShiftedProposer(Proposer):
         if target.step.phase is not Phase.DECODE:  # there, `propose` writes each sequence's only row
             self._write_cache(target.next_token_ids, states, target.step)
 
-    def propose(self, sequences: Drafting, count: int) -> Tensor:
+    def propose(self, batch: DraftBatch, count: int) -> Tensor:
         """The first pass repeats the last row that was observed, whose next token was unknown then."""
-        states = self._states.index_select(0, sequences.rows)
-        tokens = sequences.token_ids[:, None]
+        states = self._states.index_select(0, batch.rows)
+        tokens = batch.token_ids[:, None]
         if count == 0:
-            token_ids, step = sequences.step(tokens, -1)
+            token_ids, step = batch.make_step(tokens, -1)
             self._write_cache(token_ids, states, step)
             return tokens[:, :0]
         drafts = []
         for offset in range(-1, count - 1):
-            token_ids, step = sequences.step(tokens, offset)
+            token_ids, step = batch.make_step(tokens, offset)
             one_pass = self._passes[bucket_of(len(states))]
             normed, states = one_pass(token_ids, states, self._rope_tables.added_to(step))
             tokens = self._head(normed)[:, None]

@@ -15,7 +15,7 @@ from eightfold.kernels.sampling.op import ARGMAX, LogitsProblem
 from eightfold.layers.embedding import Embedding, LMHead
 from eightfold.models.communication import AllReduce
 from eightfold.models.decoder import Decoder
-from eightfold.models.drafts.head_config import HeadConfig
+from eightfold.models.drafts.draft_config import DraftConfig
 from eightfold.models.drafts.proposer import NO_DRAFT
 
 _EMBEDDING = "embed_tokens"
@@ -37,7 +37,7 @@ class DraftEmbedding:
         self._group = target.group
         self._narrowing: list[Node] = []
 
-    def declare_own(self, source: WeightSource, config: HeadConfig, usually_stored: bool) -> None:
+    def declare_own(self, source: WeightSource, config: DraftConfig, usually_stored: bool) -> None:
         """If the draft stores one, or must since the target's has another width."""
         vocabulary = config.model.vocabulary
         hidden = config.model.hidden
@@ -58,7 +58,7 @@ class DraftEmbedding:
         return [*self._narrowing, *lookup, *AllReduce(self._group).after_embedding()]
 
 
-class DraftHead:
+class DraftLMHead:
     """Makes greedy drafts. `size` is that of weights which no source has counted."""
 
     def __init__(self, target: Decoder, head: LMHead, token_ids: Tensor, size: int = 0) -> None:
@@ -80,9 +80,11 @@ class DraftHead:
         return cls(target, head, torch.arange(target.config.vocabulary), size)
 
     @classmethod
-    def declare(cls, target: Decoder, source: WeightSource, config: HeadConfig, usually_stored: bool) -> Self:
+    def declare(
+        cls, target: Decoder, source: WeightSource, config: DraftConfig, usually_stored: bool
+    ) -> Self:
         """The draft's own if it stores one, or must since the target's has another shape."""
-        width = config.head_width
+        width = config.draft_vocab_size
         vocabulary = config.model.vocabulary
         hidden = config.model.hidden
         could_borrow = width == vocabulary and hidden == target.config.hidden

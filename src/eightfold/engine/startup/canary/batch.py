@@ -97,13 +97,15 @@ class CanaryBatch:
         """With speculation: a short prompt, and then drafts that cross a page border."""
         limits = self._limits
         prompt = PAGE_SIZE - 1
-        for drafts in limits.draft_lengths:
-            length = prompt + 1 + drafts
-            if drafts >= limits.verify_tokens or length > min(limits.context, self._pages * PAGE_SIZE):
+        for count in limits.draft_lengths:
+            length = prompt + 1 + count
+            if count >= limits.verify_tokens or length > min(limits.context, self._pages * PAGE_SIZE):
                 continue
             sequence = self._sequence(length, list(range(self._pages)))
             yield from map(CanaryStep, _within_budget([Chunk(sequence, 0, prompt, False)], limits.tokens))
-            yield CanaryStep([Chunk(sequence, prompt, length, True, drafts=drafts, accept_limit=drafts)])
+            yield CanaryStep(
+                [Chunk(sequence, prompt, length, True, num_draft_tokens=count, accept_limit=count)]
+            )
 
     def _prefill_in_each_bucket(self) -> Iterator[CanaryStep]:
         """So that every GEMM kernel runs."""

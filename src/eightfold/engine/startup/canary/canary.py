@@ -96,16 +96,16 @@ class Canary:
 
     def _check_rollback_graph(self, shape: Shape) -> None:
         """Drafts cannot change the output, so their graphs go unchecked. A recurrent state can."""
-        drafter = self._runner.drafter
-        if drafter is None or shape not in drafter.rollback_graphs:
+        rollback = self._runner.rollback
+        if rollback is None or shape not in rollback.graphs:
             return
         states = tuple(cache for cache in self._caches if isinstance(cache, RecurrentState))
         before = map_tensors(torch.clone, states)
-        drafter.roll_back(shape)
+        rollback.run_eagerly(shape)
         eager = map_tensors(torch.clone, states)
         for state, earlier in zip(tensors_in(states), tensors_in(before), strict=True):
             state.copy_(earlier)
-        drafter.rollback_graphs.replay(shape)
+        rollback.graphs.replay(shape)
         if not same_bits(states, eager):
             self._findings.report(None, "rolls back to other states in a CUDA graph than outside it")
 

@@ -11,16 +11,16 @@ from eightfold.models.hf_config import read_config
 from eightfold.models.rope import FULL_LAYER, SLIDING_LAYER
 
 SPECULATORS_KEY = "speculators_model_type"
-_MAX_TAPS = 64
+_MAX_AUX_LAYERS = 64
 
 
-class HeadConfig(NamedTuple):
+class DraftConfig(NamedTuple):
     """Of a draft that reads the target's hidden states."""
 
     model: ModelConfig
-    head_width: int  # the tokens that it can draft
+    draft_vocab_size: int  # the tokens that it can draft
     sliding: tuple[bool, ...]  # for each layer, even if the context is too short to fill its window
-    default_drafts: int | None
+    default_draft_tokens: int | None
     is_speculators: bool
 
 
@@ -34,7 +34,13 @@ def layer_fields(config: Fields) -> Fields:
     return Fields(config.get(key), key) if is_speculators(config) else config
 
 
-def read_head_config(config: Fields, target: ModelConfig, context: int, qk_norm: bool) -> HeadConfig:
+def with_nested_options(config: Fields, key: str) -> Fields:
+    """Some trainers keep a method's options in an object under `key`. Those win over the top level's."""
+    nested = Fields(config.get(key, {}), key)
+    return Fields(config.values | nested.values, config.where)
+
+
+def read_draft_config(config: Fields, target: ModelConfig, context: int, qk_norm: bool) -> DraftConfig:
     """The layers are Qwen3's with `qk_norm`, and else Llama's, whatever architecture the config names."""
     layers = layer_fields(config)
     values = layers.values | {"architectures": ["Qwen3ForCausalLM" if qk_norm else "LlamaForCausalLM"]}
@@ -56,22 +62,28 @@ def read_head_config(config: Fields, target: ModelConfig, context: int, qk_norm:
         raise EightfoldError(
             f"It was made for a hidden size of {target_hidden}, and the model's is {target.hidden}."
         )
-    head_width = config.count("draft_vocab_size", model.vocabulary)
-    if head_width > model.vocabulary:
-        raise EightfoldError(f"draft_vocab_size ({head_width}) exceeds vocab_size ({model.vocabulary}).")
-    model = replace(model, layers=windowed).for_context(context)
-    return HeadConfig(model, head_width, sliding, _default_drafts(config), is_speculators(config))
-
-
-def checked_taps(taps: list[int], target: ModelConfig) -> list[int]:
-    """`taps` counts layers' inputs."""
-    if len(taps) > _MAX_TAPS:
-        raise EightfoldError(f"It reads {len(taps)} of the model's layers, and the limit is {_MAX_TAPS}.")
-    if not taps or min(taps) < 0 or max(taps) > len(target.layers):
+    draft_vocab_size = config.count("draft_vocab_size", model.vocabulary)
+    if draft_vocab_size > model.vocabulary:
         raise EightfoldError(
-            f"It reads the inputs of layers {taps}, but the model has {len(target.layers)} layers."
+            f"draft_vocab_size ({draft_vocab_size}) exceeds vocab_size ({model.vocabulary})."
         )
-    return taps
+    model = replace(model, layers=windowed).for_context(context)
+    return DraftConfig(
+        model, draft_vocab_size, sliding, _default_draft_tokens(config), is_speculators(config)
+    )
+
+
+def checked_aux_layers(aux_layers: list[int], target: ModelConfig) -> list[int]:
+    """`aux_layers` are the layers whose inputs the draft reads, as in `AuxHiddenStates`."""
+    if len(aux_layers) > _MAX_AUX_LAYERS:
+        raise EightfoldError(
+            f"It reads {len(aux_layers)} of the model's layers, and the limit is {_MAX_AUX_LAYERS}."
+        )
+    if not aux_layers or min(aux_layers) < 0 or max(aux_layers) > len(target.layers):
+        raise EightfoldError(
+            f"It reads the inputs of layers {aux_layers}, but the model has {len(target.layers)} layers."
+        )
+    return aux_layers
 
 
 def is_unused(tensor_name: str) -> bool:
@@ -79,7 +91,7 @@ def is_unused(tensor_name: str) -> bool:
     return tensor_name == "t2d" or tensor_name.startswith("verifier_")
 
 
-def _default_drafts(config: Fields) -> int | None:
+def _default_draft_tokens(config: Fields) -> int | None:
     methods = Fields(config.get("speculators_config", {}), "speculators_config").get("proposal_methods")
     if not isinstance(methods, list) or not methods:
         return None
