@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 
 from eightfold.models.drafts.ngram import NgramProposer
-from tests.support.internals import model_of
+from tests.support.internals import kv_caches, model_of
 
 
 def always(drafts, method="ngram", **rest):
@@ -54,3 +54,23 @@ def oracle(texts):
             return right ^ errs
 
     return mock.patch("eightfold.models.drafts.catalog.NgramProposer", Oracle)
+
+
+def recorded_draft_passes(llm):
+    """From now on, the list gets the count of rows of each pass of a draft model."""
+    proposer, seen = model_of(llm).proposer, []
+    run = proposer._run
+
+    def recording(token_ids, step):
+        seen.append(len(step.positions))
+        return run(token_ids, step)
+
+    proposer._run = recording
+    return seen
+
+
+def poison_caches(llm, pages):
+    """Memory that was never written may hold NaN."""
+    with torch.inference_mode():
+        for part in (part for cache in kv_caches(llm) for part in cache[:2]):
+            part[:pages] = torch.nan

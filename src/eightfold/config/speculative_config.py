@@ -111,6 +111,14 @@ class SpeculativeConfig:
         return self.num_speculative_tokens
 
     @property
+    def draft_falls_behind(self) -> bool:
+        """Whether steps that draft nothing skip the draft's cache, which must then catch up.
+
+        A draft model needs a whole pass to write its cache. The other methods need a few small GEMMs.
+        """
+        return self.method == "draft_model"
+
+    @property
     def draft_lengths(self) -> tuple[int, ...]:
         """The counts of drafts that a step may verify, without 0. Each costs CUDA graphs, so they are few."""
         if self.num_speculative_tokens_per_batch_size:

@@ -140,8 +140,15 @@ class Scheduler:
         """Adds the drafts that this step verifies, and settles how many it makes. Drafts never preempt."""
         sequences = [chunk.sequence for chunk in chunks if chunk.samples]
         if not sequences:
-            policy.record_idle()
+            policy.record_untimed_step()
             return chunks
+        # A constraint's mask is only known for the first row, since the host has not read the drafts.
+        if all(sequence.constraint for sequence in sequences):
+            for sequence in sequences:
+                sequence.held_draft_tokens = 0
+            policy.record_untimed_step()
+            return chunks
+
         only_decodes = all(chunk.samples and chunk.stop == chunk.start + 1 for chunk in chunks)
         num_to_verify = self._count_to_verify(sequences, policy) if only_decodes else 0
         if num_to_verify:
@@ -150,9 +157,16 @@ class Scheduler:
         # An unfinished prefill goes on in the next step, which then cannot verify drafts.
         prefill_goes_on = len(sequences) < len(chunks)
         num_to_draft = 0 if prefill_goes_on else self._count_to_draft(sequences, policy)
+        if num_to_draft and policy.draft_falls_behind:
+            chunks = [self._add_catch_up(chunk) for chunk in chunks]
         for sequence in sequences:
             sequence.held_draft_tokens = num_to_draft
-        policy.record_step(len(sequences), num_to_verify if only_decodes else None, num_to_draft)
+
+        if only_decodes:
+            catches_up = any(chunk.catch_up for chunk in chunks)
+            policy.record_step(len(sequences), num_to_verify, num_to_draft, catches_up)
+        else:
+            policy.record_untimed_step()
         return chunks
 
     def _count_to_verify(self, sequences: list[Sequence], policy: DraftPolicy) -> int:
@@ -162,6 +176,11 @@ class Scheduler:
 
     def _count_to_draft(self, sequences: list[Sequence], policy: DraftPolicy) -> int:
         """How many draft tokens this step makes for each sequence."""
+        # A catch-up takes its tokens from the host, which has yet to read those of a launched verify step.
+        if policy.draft_falls_behind and any(
+            sequence.unconfirmed and not sequence.held_draft_tokens for sequence in sequences
+        ):
+            return 0
         chosen = policy.choose(len(sequences))
         # A proposer also runs the newest token, which comes before its drafts.
         return self._longest_that_fits(sequences, policy, chosen, extra=1)
@@ -182,9 +201,17 @@ class Scheduler:
         sequence.computed += count
         sequence.pending += count
         sequence.unconfirmed += count
-        # A constraint's mask is only known for the first row, since the host has not read the drafts.
         accept_limit = 0 if sequence.constraint else policy.accept_limit(count)
         return chunk._replace(stop=chunk.stop + count, num_draft_tokens=count, accept_limit=accept_limit)
+
+    def _add_catch_up(self, chunk: Chunk) -> Chunk:
+        """For a step in which a draft model drafts: adds the tokens that it has not run."""
+        sequence = chunk.sequence
+        # The pass that drafts begins with this step's last accepted token, so the catch-up stops before it.
+        missing = self.cache.claim_draft_rows(sequence, sequence.computed - sequence.unconfirmed - 1)
+        if sequence.held_draft_tokens:  # it drafted in its last step, and that wrote these rows
+            return chunk
+        return chunk._replace(catch_up=missing)
 
     def _release(self, sequence: Sequence) -> None:
         self.cache.release(sequence)

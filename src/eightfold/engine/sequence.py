@@ -49,6 +49,7 @@ class Sequence:
     computed: int = 0  # tokens whose keys and values are in the cache, or will be when launched steps end
     unconfirmed: int = 0  # how many such drafts there are
     held_draft_tokens: int = 0  # that its slot holds for its next step
+    draft_computed: int = 0  # a draft model's cache has at least this many of its tokens
     slot: int = 0  # while it runs: its row in the device's tables
     settings_sent: bool = False  # whether that slot has its sampling settings
     tokens_sent: bool = False  # whether the proposer of drafts has its tokens, for that slot
@@ -80,3 +81,4 @@ class Chunk(NamedTuple):
     prompt_logprobs: range = range(0)  # the positions whose logprobs it yields
     num_draft_tokens: int = 0  # how many of its last rows are draft tokens
     accept_limit: int = 0  # the most of those that may be accepted
+    catch_up: range = range(0)  # the positions that a draft model must run before this step

@@ -41,6 +41,7 @@ class AttentionConfig(NamedTuple):
     temperature: Temperature | None = None
     chunk: int | None = None  # a query sees only the keys in its own chunk of this many positions
     window: int | None = None  # or only this many keys, its own included
+    keeps_all_tokens: bool = False  # its cache keeps even those that have left the window or the chunk
     sliding_rope: bool = False  # it takes the rope of sliding layers, in a model that has two
     scale: float | None = None  # of the scores; by default 1 / sqrt(head size)
     value_norm: bool = False  # an RMSNorm without a weight on each head of v, beside a learned `qk_norm`
@@ -60,6 +61,8 @@ class AttentionConfig(NamedTuple):
 
     @property
     def cache_kind(self) -> CacheKind:
+        if self.keeps_all_tokens:
+            return FULL
         if self.window:
             return CacheKind("window", self.window)
         return CacheKind("chunk", self.chunk) if self.chunk else FULL

@@ -7,10 +7,10 @@ import torch
 
 from eightfold import SamplingParams, StructuredOutputsParams
 from tests.support.adapters import write_adapter
-from tests.support.drafts import always, draft_counts, oracle
+from tests.support.drafts import always, draft_counts, oracle, poison_caches
 from tests.support.engines import generate, greedy, on_cpu, on_kernels, random_tokens
 from tests.support.forking import forked_ranks
-from tests.support.internals import graph_count, kv_caches, model_of, pages_in_use, preemptions
+from tests.support.internals import graph_count, model_of, pages_in_use, preemptions
 from tests.support.tiny import EOS, write_tiny
 
 STEM = random_tokens(60)
@@ -58,9 +58,7 @@ def test_with_batching_prefix_reuse_and_preemption(family, tmp_path):
     for options in ({"num_gpu_blocks_override": 60}, CRAMPED):
         with knowing(expected):
             llm = on_cpu(tiny.folder, speculative_config=always(3), **options)
-        with torch.inference_mode():
-            for part in (part for cache in kv_caches(llm) for part in cache[:2]):
-                part[: options["num_gpu_blocks_override"]] = torch.nan
+        poison_caches(llm, options["num_gpu_blocks_override"])
         for _ in range(2):
             assert_same(answers(llm), expected)
         assert_some_accepted_and_some_not(llm)

@@ -14,16 +14,20 @@ from tests.support.engines import generate, greedy, on_cpu
 class Traffic:
     def __init__(self, **config):
         self.now, self.held, self.random = 0.0, 0, random.Random(0)
+        self.skipped = 0
         config = SpeculativeConfig.read({"method": "mtp", "num_speculative_tokens": 3} | config)
         largest = {length: 512 // (length + 1) for length in config.draft_lengths}
         self.policy = DraftPolicy(config, largest, lambda batch: batch, 4096, lambda: self.now)
 
-    def run(self, steps, batch, acceptance, cost_of_a_draft):
+    def run(self, steps, batch, acceptance, cost_of_a_draft, cost_of_catching_up=0):
         """Returns the speed over that of no speculation, and how often each length was used."""
         start, tokens, used = self.now, 0, Counter()
         for _ in range(steps):
             verified, self.held = self.held, self.policy.choose(batch)
-            self.policy.record_step(batch, verified, self.held)
+            self.policy.record_step(batch, verified, self.held, catches_up=bool(self.held and self.skipped))
+            self.now += cost_of_catching_up * self.skipped if self.held else 0
+            # A request ends after 300 steps, and the draft never runs the tokens that it skipped there.
+            self.skipped = 0 if self.held else self.skipped % 300 + 1
             self.now += (1 + cost_of_a_draft * (verified + self.held) / 2) * self.random.uniform(0.98, 1.02)
             used[verified] += 1
             for _ in range(batch):
@@ -57,6 +61,15 @@ def test_it_stops_on_hard_text_and_starts_again_on_easy_text():
         traffic.run(300, 1, acceptance, 0.15)
         _, used = traffic.run(300, 1, acceptance, 0.15)
         assert used[best] > 250
+
+
+def test_probes_that_must_catch_up_are_rarer_and_still_find_easy_text():
+    traffic = Traffic(method="draft_model")
+    costs = {"cost_of_a_draft": 0.3, "cost_of_catching_up": 0.2}
+    speed, _ = traffic.run(30_000, 1, 0.02, **costs)
+    assert speed > 0.98
+    traffic.run(15_000, 1, 0.95, **costs)
+    assert traffic.run(300, 1, 0.95, **costs)[1][0] < 30
 
 
 def test_each_batch_size_has_costs_of_its_own():

@@ -1,14 +1,13 @@
 """Each method makes the drafts that plain PyTorch makes, and leaves the output the target's."""
 
 import pytest
-import torch
 
 from eightfold import SamplingParams
 from tests.support.adapters import write_adapter
-from tests.support.drafts import always, draft_counts, recorded_drafts
+from tests.support.drafts import always, draft_counts, poison_caches, recorded_drafts
 from tests.support.engines import generate, greedy, on_cpu, on_kernels, random_tokens
 from tests.support.forking import forked_ranks
-from tests.support.internals import graph_count, kv_caches, model_of, pages_in_use, preemptions, runner_of
+from tests.support.internals import graph_count, model_of, pages_in_use, preemptions, runner_of
 from tests.support.tiny import FP8, write_tiny
 from tests.support.tiny_drafts import add_mtp, write_dflash, write_draft_model, write_eagle3
 
@@ -114,9 +113,7 @@ def test_the_same_output_with_adapters_an_fp8_cache_prefix_reuse_and_preemption(
     options = {"enable_lora": True, "kv_cache_dtype": "fp8", "max_num_batched_tokens": 23}
     expected = on_cpu(tiny.folder, **options).generate(PROMPTS, PARAMS, lora_request=loras)
     llm = drafting(tiny, draft, method, num_gpu_blocks_override=9, **options)
-    with torch.inference_mode():
-        for part in (part for cache in kv_caches(llm) for part in cache[:2]):
-            part[:9] = torch.nan
+    poison_caches(llm, 9)
     seen = recorded_drafts(llm)
     for _ in range(2):
         assert_same_output(llm, expected, loras)

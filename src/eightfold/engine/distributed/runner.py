@@ -25,6 +25,7 @@ class _Command(IntEnum):
     STEP = auto()
     HEAD = auto()
     DRAFT = auto()
+    CATCH_UP = auto()
     LOGITS = auto()
     ADAPTER = auto()
 
@@ -37,7 +38,7 @@ class SharedRunner(Runner):
         control.run_cleanups()  # frees the graphs of an earlier runner that failed the canary
         control.cleanups += [self.graphs.clear, self.head_graphs.clear]
         if self.drafter:
-            control.cleanups.append(self.drafter.graphs.clear)
+            control.cleanups += [self.drafter.graphs.clear, self.drafter.catch_up_graphs.clear]
 
     def follow(self) -> NoReturn:
         """The loop of every rank but 0."""
@@ -52,6 +53,9 @@ class SharedRunner(Runner):
                 case [_Command.DRAFT, sequences, num_draft_tokens, query_len, length, *_]:
                     self._group.broadcast(self.buffer.first_words(length))
                     super()._draft(DraftShape(sequences, num_draft_tokens), query_len)
+                case [_Command.CATCH_UP, tokens, sequences, query_len, length, *_]:
+                    self._group.broadcast(self.buffer.first_words(length))
+                    super()._catch_up(Shape(tokens, sequences, query_len))
                 case [_Command.LOGITS, first_row, rows, *_]:
                     super()._logits(first_row, rows)
                 case [_Command.ADAPTER, slot, *_]:
@@ -70,6 +74,11 @@ class SharedRunner(Runner):
         self._control.send_command(_Command.DRAFT, *shape, query_len, self.buffer.length)
         self._group.broadcast(self.buffer.first_words(self.buffer.length))  # what rank 0 sampled and accepted
         super()._draft(shape, query_len)
+
+    def _catch_up(self, shape: Shape) -> None:
+        self._control.send_command(_Command.CATCH_UP, *shape, self.buffer.length)
+        self._group.broadcast(self.buffer.first_words(self.buffer.length))
+        super()._catch_up(shape)
 
     def _logits(self, first_row: int, rows: int) -> Tensor:
         self._control.send_command(_Command.LOGITS, first_row, rows)

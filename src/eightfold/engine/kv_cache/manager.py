@@ -123,6 +123,26 @@ class CacheManager:
                 group.extend(table, pages)
         return True
 
+    def claim_draft_rows(self, sequence: Sequence, stop: int) -> range:
+        """The positions before `stop` that a draft model's cache may lack. They now count as written.
+
+        A page from the prefix cache has the draft's rows only if some sequence drafted while it held it.
+        """
+        start = sequence.draft_computed
+        sequence.draft_computed = stop
+        for index in range(start // self._page_size, stop // self._page_size):
+            pages = [
+                (group.pool, table.pages[index])
+                for group, table in zip(self._groups, sequence.tables, strict=True)
+                if not group.kind.span  # a draft model's layers keep every token
+            ]
+            is_next = start // self._page_size == index
+            if is_next and all(pool.has_draft_rows[page] for pool, page in pages):
+                start = (index + 1) * self._page_size
+            for pool, page in pages:
+                pool.has_draft_rows[page] = True
+        return range(start, stop)
+
     def extend(self, sequence: Sequence, stop: int) -> None:
         """Takes pages for the step that computes the sequence's tokens up to `stop`."""
         start = sequence.computed
@@ -146,6 +166,7 @@ class CacheManager:
         sequence.tables = []
         sequence.state = None
         sequence.computed = 0
+        sequence.draft_computed = 0
 
     def _likely_prefixes(self, sequence: Sequence, cached_prefix: int) -> list[int]:
         """Where a later request may resume, in pages: after what others share, or near the prompt's end."""

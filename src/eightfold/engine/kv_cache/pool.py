@@ -10,6 +10,7 @@ class PagePool:
     def __init__(self, count: int) -> None:
         self.count = count
         self.ref_counts = [0] * count
+        self.has_draft_rows = [False] * count  # whether a draft model has written all of its own rows there
         # Free pages are reused in this order: the spare ones, which are empty or demoted, and then the rest.
         self._spare = OrderedDict.fromkeys(range(count))
         self._kept: OrderedDict[int, None] = OrderedDict()  # the least recently used first
@@ -28,6 +29,7 @@ class PagePool:
         if page in self._digests:
             del self._by_digest[self._digests.pop(page)]
         self.ref_counts[page] = 1
+        self.has_draft_rows[page] = False
         return page
 
     def find(self, digests: Iterable[bytes]) -> list[int]:

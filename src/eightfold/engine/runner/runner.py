@@ -24,7 +24,8 @@ from eightfold.models.decoder import Decoder
 class Runner:
     """A step is two graphs: the forward pass, and the head. A constraint's mask is sent between them.
 
-    With speculation, the graphs of the rollback and of the drafter follow.
+    With speculation, the graphs of the rollback and of the drafter follow. A draft model that has
+    fallen behind catches up first.
     """
 
     def __init__(self, model: Decoder, limits: Limits, seed: int) -> None:
@@ -73,6 +74,8 @@ class Runner:
         for shape in dict.fromkeys(shapes):
             self.buffer.fill(shape, [])
             self.model.sampling.exercise(self.model.lm_head(self.run_eagerly(shape)[: limits.logit_rows]))
+            if self.drafter and self.drafter.falls_behind and shape.query_len == MIXED:
+                self.drafter.catch_up(shape)
             if self.drafter and shape.query_len != MIXED:
                 self.run_head_eagerly(
                     HeadShape(shape.sequences, shape.query_len, argmax=True, logprobs=False)
@@ -114,9 +117,7 @@ class Runner:
 
     def fill(self, chunks: list[Chunk], write: Callable[[int, Adapter], None] | None = None) -> Shape:
         """Fills the step buffer and the LoRA slots. By default `write` fills only this rank's slot."""
-        shape = exact_shape(chunks)
-        if self._pads:
-            shape = self.shapes.pad(shape)
+        shape = self._padded_shape(chunks)
         if self.model.adapters:
             adapted = [chunk.sequence for chunk in chunks if chunk.sequence.adapter]
             slots = self.model.adapters.place(
@@ -129,6 +130,11 @@ class Runner:
 
     def forward(self, chunks: list[Chunk]) -> None:
         """Queues the model's pass over a step."""
+        if self.drafter and self.drafter.falls_behind:
+            for one_pass in self.drafter.catch_up_passes(chunks):
+                shape = self._padded_shape(one_pass)
+                self.buffer.fill(shape, one_pass)
+                self._catch_up(shape)
         shape = self.fill(chunks, self._write_adapter)
         self._run(shape, replay=shape in self.graphs)
 
@@ -155,7 +161,7 @@ class Runner:
             )
         return step
 
-    # These five methods use weights, so under tensor parallelism `SharedRunner` runs them on every rank.
+    # These six methods use weights, so under tensor parallelism `SharedRunner` runs them on every rank.
 
     def _run(self, shape: Shape, replay: bool) -> Tensor:
         return self.graphs.replay(shape) if replay else self.run_eagerly(shape)
@@ -165,6 +171,10 @@ class Runner:
 
     def _draft(self, shape: DraftShape, query_len: int) -> None:
         self._roll_back_and_draft(shape, query_len)
+
+    def _catch_up(self, shape: Shape) -> None:
+        assert self.drafter is not None
+        self.drafter.catch_up(shape)
 
     def _logits(self, first_row: int, rows: int) -> Tensor:
         """Of rows of the last forward pass."""
@@ -180,6 +190,10 @@ class Runner:
         if self.rollback and query_len > 1:
             self.rollback.run(Shape.uniform(shape.sequences, query_len))
         self.drafter.propose(shape)
+
+    def _padded_shape(self, chunks: list[Chunk]) -> Shape:
+        shape = exact_shape(chunks)
+        return self.shapes.pad(shape) if self._pads else shape
 
     def _padded_batch(self, step: LaunchedStep) -> int:
         return self.shapes.pad_batch(len(step.sequences)) if self._pads else len(step.sequences)

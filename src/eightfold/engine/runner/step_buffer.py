@@ -181,11 +181,17 @@ class StepBuffer:
         """The first `self.length` are all that another rank needs for the step."""
         return self._buffer[:length]
 
-    def inputs(self, shape: Shape, prepare_step: Binding) -> tuple[TokenIds, Step]:
-        """Queues the step's first op. Returns the token ids and the step that the model takes."""
+    def inputs(
+        self, shape: Shape, prepare_step: Binding, tables: SlotTables | None = None
+    ) -> tuple[TokenIds, Step]:
+        """Queues the step's first op. Returns the token ids and the step that the model takes.
+
+        The op updates `tables`, which by default are the buffer's own.
+        """
         view = self._view(shape)
         schedule = Schedule._make(getattr(view, name) for name in Schedule._fields)
-        token_ids, step = self.model_inputs(shape, view.query_start, prepare_step.run(schedule, self.tables))
+        prepared = prepare_step.run(schedule, tables or self.tables)
+        token_ids, step = self.model_inputs(shape, view.query_start, prepared)
         states = self.states(shape) if self._has_states else None
         if states and shape.phase is Phase.VERIFY:  # no state is written until the accepted rows are known
             states = states._replace(targets=torch.full_like(states.targets, NULL_STATE))

@@ -1,5 +1,6 @@
 """Runs a proposer beside the target: it observes each step, and drafts for the next."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -9,14 +10,16 @@ from torch import Tensor
 
 from eightfold.engine.runner.graphs import Graphs
 from eightfold.engine.runner.limits import Limits
-from eightfold.engine.runner.shapes import Shape, Shapes
+from eightfold.engine.runner.shapes import MIXED, Shape, Shapes
 from eightfold.engine.runner.step_buffer import StepBuffer, upload
-from eightfold.engine.sequence import Sequence
+from eightfold.engine.sequence import Chunk, Sequence
 from eightfold.kernels.rowwise.op import TokenIds
 from eightfold.kernels.step.op import PADDING, Schedule
 from eightfold.layers.step import LayerCache, Step
 from eightfold.models.decoder import Decoder
 from eightfold.models.drafts.proposer import DraftBatch, TargetPass
+
+_MAX_CATCH_UP_TOKENS = 2048  # in one pass. Its graphs have a memory pool of their own, which this keeps small
 
 
 class DraftShape(NamedTuple):
@@ -31,13 +34,16 @@ class DraftShape(NamedTuple):
 
 class Drafter:
     def __init__(self, model: Decoder, buffer: StepBuffer, limits: Limits) -> None:
-        assert model.proposer is not None
+        assert model.proposer is not None and model.speculation is not None
+        self.falls_behind = model.speculation.draft_falls_behind
         self._model = model
         self._proposer = model.proposer
         self._buffer = buffer
         self._limits = limits
         self.caches: list[LayerCache] = []
         self.graphs: Graphs[DraftShape, None] = Graphs()
+        self.catch_up_graphs: Graphs[Shape, None] = Graphs()
+        self._catch_up_tokens = min(limits.tokens, _MAX_CATCH_UP_TOKENS)
         self._proposer.allocate(limits.slots, limits.tokens, limits.context)
         # A draft's passes must not move the target's lengths.
         self._tables = buffer.tables._replace(lengths=torch.zeros_like(buffer.tables.lengths))
@@ -53,6 +59,33 @@ class Drafter:
         """Passes of more than `most_tokens` run without."""
         fitting = [shape for shape in self.shapes_of(shapes) if shape.tokens <= most_tokens]
         self.graphs.capture(fitting, self._propose)
+        largest_pass = min(most_tokens, self._catch_up_tokens)
+        passes = [shape for shape in shapes.all if shape.query_len == MIXED and shape.tokens <= largest_pass]
+        if self.falls_behind and passes:
+            self._buffer.fill(passes[0], [])
+            self.catch_up_graphs.capture(passes, self._catch_up)
+
+    def catch_up_passes(self, chunks: list[Chunk]) -> Iterator[list[Chunk]]:
+        """Cuts a step's catch-up into passes. The order stays, since a later sequence may share pages."""
+        one_pass: list[Chunk] = []
+        room = self._catch_up_tokens
+        for chunk in chunks:
+            positions = chunk.catch_up
+            while positions:
+                taken = positions[:room]
+                positions = positions[room:]
+                one_pass.append(Chunk(chunk.sequence, taken.start, taken.stop, samples=False))
+                room -= len(taken)
+                if room == 0:
+                    yield one_pass
+                    one_pass = []
+                    room = self._catch_up_tokens
+        if one_pass:
+            yield one_pass
+
+    def catch_up(self, shape: Shape) -> None:
+        """Runs the draft alone, on what the step buffer holds."""
+        self.catch_up_graphs.run(shape, self._catch_up)
 
     def admit(self, sequences: list[Sequence]) -> None:
         """Gives the proposer the tokens of each sequence that samples for the first time in its slot."""
@@ -76,6 +109,10 @@ class Drafter:
     @property
     def _draft_caches(self) -> list[LayerCache]:
         return self.caches[len(self._model.blocks) :]
+
+    def _catch_up(self, shape: Shape) -> None:
+        token_ids, step = self._buffer.inputs(shape, self._model.prepare_step, self._tables)
+        self._proposer.catch_up(token_ids, step._replace(caches=self._draft_caches, adapters=None))
 
     def _propose(self, shape: DraftShape) -> None:
         sampled = self._buffer.sampled_rows(shape.sequences)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 from operator import mul
+from typing import NamedTuple
 
 from eightfold.config.speculative_config import SpeculativeConfig
 from eightfold.console import notice
@@ -51,9 +52,26 @@ class _Batch:
         default_factory=lambda: defaultdict(partial(deque, maxlen=_TIMINGS))
     )
     last_used: dict[int, int] = field(default_factory=dict)
+    # From the latest catch-up of a draft model, until `_SETTLING_STEPS` steps later.
+    resume_seconds: dict[int, float] = field(default_factory=dict)
     steps: int = 0
     length: int = 0
     probe_ends: int = 0
+
+    def catch_up_steps(self, length: int) -> float:
+        """What it last cost to resume drafting at this length, in steps without drafts."""
+        if length not in self.resume_seconds or 0 not in self.seconds:
+            return 0
+        return max(self.resume_seconds[length] / statistics.median(self.seconds[0]) - _SETTLING_STEPS, 0)
+
+
+class _CatchUp(NamedTuple):
+    """The step in which a draft model resumed drafting."""
+
+    batch: int  # padded
+    length: int
+    step: int
+    time: float
 
 
 class DraftPolicy:
@@ -69,6 +87,7 @@ class DraftPolicy:
     ) -> None:
         self.counts = DraftCounts.zeros(config.max_draft_tokens)
         self.context = context  # the longest that a sequence may get with its draft
+        self.draft_falls_behind = config.draft_falls_behind
         self._config = config
         self._largest_batches = largest_batches
         self._pad_batch = pad_batch
@@ -79,6 +98,7 @@ class DraftPolicy:
         self._last_step: tuple[int, int] | None = None  # its padded batch and its length, if it can be timed
         self._last_step_time = 0.0
         self._equal_steps = 0
+        self._catch_up: _CatchUp | None = None
         self._forced_rates = config.forced_rates
         self._random = random.Random(0)
 
@@ -106,21 +126,25 @@ class DraftPolicy:
         luck = self._random.random()
         return sum(rate > luck for rate in self._forced_rates[:num_draft_tokens])
 
-    def record_step(self, batch: int, verified: int | None, drafted: int) -> None:
-        """Call it as each step is scheduled. `verified` is None unless all its sequences decode."""
+    def record_step(self, batch: int, verified: int, drafted: int, catches_up: bool = False) -> None:
+        """Call it as each step that only decodes is scheduled."""
         now = self._clock()
-        if self._last_step and self._equal_steps >= _SETTLING_STEPS:
-            last_batch, last_length = self._last_step
-            self._batches[last_batch].seconds[last_length].append(now - self._last_step_time)
-        step = (self._pad_batch(batch), drafted) if verified == drafted else None
+        self._finish_timings(now)
+        padded_batch = self._pad_batch(batch)
+        step = (padded_batch, drafted) if verified == drafted else None
         self._equal_steps = self._equal_steps + 1 if step == self._last_step else 1
         self._last_step = step
         self._last_step_time = now
+        if catches_up:
+            self._catch_up = _CatchUp(padded_batch, drafted, self._steps, now)
         self._steps += 1
 
-    def record_idle(self) -> None:
-        """Call it when there is no step to schedule, so that the wait is not taken for a step's cost."""
+    def record_untimed_step(self) -> None:
+        """Call it for any other step, or if there is none, so that its time counts for no draft length."""
+        self._finish_timings(self._clock())
         self._last_step = None
+        self._catch_up = None
+        self._steps += 1
 
     def record_result(self, verified: int, proposed: int, accepted: int) -> None:
         """Of one sequence. `proposed` is less than `verified` where the method had no draft to give."""
@@ -130,6 +154,14 @@ class DraftPolicy:
             self.counts.add(proposed, accepted)
             if self.counts.num_drafts == _DRAFTS_BEFORE_NOTICE:
                 self._notice_poor_acceptance()
+
+    def _finish_timings(self, now: float) -> None:
+        if self._last_step and self._equal_steps >= _SETTLING_STEPS:
+            batch, length = self._last_step
+            self._batches[batch].seconds[length].append(now - self._last_step_time)
+        catch_up = self._catch_up
+        if catch_up and self._steps == catch_up.step + _SETTLING_STEPS:
+            self._batches[catch_up.batch].resume_seconds[catch_up.length] = now - catch_up.time
 
     def _choose_anew(self, known: _Batch, lengths: list[int]) -> None:
         """Takes the fastest length, unless another is due for a probe. Worse ones are probed more rarely."""
@@ -142,6 +174,8 @@ class DraftPolicy:
         for length in lengths:
             slowdown = 1 - speeds[length] / speeds[best] if length in speeds else 0
             steps_lost_by_probe = _PROBE_STEPS * max(slowdown, _LEAST_SLOWDOWN)
+            if best == 0:
+                steps_lost_by_probe += known.catch_up_steps(length)
             steps_between_probes = steps_lost_by_probe / _PROBE_BUDGET
             steps_since_use = known.steps - known.last_used.get(length, -math.inf)
             if length != best and steps_since_use > steps_between_probes:

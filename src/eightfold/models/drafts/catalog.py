@@ -13,8 +13,9 @@ from eightfold.checkpoint.source import MULTIMODAL_PREFIX, WeightSource
 from eightfold.config.speculative_config import MAX_DRAFT_TOKENS, METHODS, SpeculativeConfig
 from eightfold.errors import EightfoldError
 from eightfold.kernels.ngram.op import NgramProblem
+from eightfold.layers.attention import AttentionConfig
 from eightfold.layers.delta_net import DeltaNetConfig
-from eightfold.models.config import ModelConfig
+from eightfold.models.config import LayerConfig, ModelConfig
 from eightfold.models.decoder import Decoder, Draft, DraftCheckpoint
 from eightfold.models.drafts.dflash import DFlashProposer, read_dflash_config
 from eightfold.models.drafts.draft_config import SPECULATORS_KEY
@@ -174,7 +175,14 @@ def _read_draft_model(values: dict[str, Any], context: int) -> ModelConfig:
         raise EightfoldError(
             f"A {model.family} model has recurrent layers (Gated DeltaNet), which a draft may not have."
         )
-    return model
+    return replace(model, layers=tuple(map(_keeping_all_tokens, model.layers)))
+
+
+def _keeping_all_tokens(layer: LayerConfig) -> LayerConfig:
+    """A catch-up may begin at any earlier position, and needs the window that ends there."""
+    if not isinstance(layer.mixer, AttentionConfig):
+        return layer
+    return layer._replace(mixer=layer.mixer._replace(keeps_all_tokens=True))
 
 
 def _require_same_vocabulary(model: ModelConfig, files: ModelFiles, target: Target) -> None:

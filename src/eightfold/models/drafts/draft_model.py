@@ -7,7 +7,7 @@ from eightfold.checkpoint.source import WeightSource
 from eightfold.dispatch import Plan
 from eightfold.kernels.rowwise.op import TokenIds
 from eightfold.layers.aligned import aligned_rows
-from eightfold.layers.step import Phase, Step
+from eightfold.layers.step import Step
 from eightfold.models.config import ModelConfig
 from eightfold.models.decoder import Decoder
 from eightfold.models.drafts.proposer import DraftBatch, Proposer, TargetPass
@@ -16,10 +16,11 @@ from eightfold.models.parallel_config import ParallelConfig
 
 
 class ModelProposer(Proposer):
-    """Outside prefill, it makes one pass for each draft and none to observe.
+    """It makes one pass for each draft token, and none in a step that drafts nothing.
 
-    After a verify step, its cache has every accepted token but perhaps the last draft, which it never ran.
-    After a decode step it may likewise lack the one token. So `propose` starts one position early.
+    So it runs a prompt, and whatever else it has skipped, in `catch_up`. After a verify step, its cache has
+    every accepted token but perhaps the last draft token, which it never ran. After any other step it lacks
+    that step's last token. So `propose` starts one position early.
     """
 
     def __init__(self, config: ModelConfig, target: Decoder, source: WeightSource) -> None:
@@ -44,13 +45,13 @@ class ModelProposer(Proposer):
     def observe(self, target: TargetPass) -> None:
         pool, places = target.token_ids
         torch.index_select(pool, 0, places, out=self._observed[: len(places)])
-        if target.step.phase is Phase.MIXED:
-            self._run(target.token_ids, target.step)
+
+    def catch_up(self, token_ids: TokenIds, step: Step) -> None:
+        self._run(token_ids, step)
 
     def propose(self, batch: DraftBatch, count: int) -> Tensor:
         previous = self._observed.index_select(0, batch.rows)[:, None]
         if count == 0:
-            self._run(*batch.make_step(previous, -1))
             return previous[:, :0]
         normed = self._run(*batch.make_step(torch.cat([previous, batch.token_ids[:, None]], dim=1), -1))
         drafts = [self._head(aligned_rows(normed[1::2]))[:, None]]

@@ -107,6 +107,12 @@ class Proposer(ABC):
     def observe(self, target: TargetPass) -> None:  # noqa: B027
         """Brings the draft's caches up to date. Tokens from the prefix cache are never observed again."""
 
+    def catch_up(self, token_ids: TokenIds, step: Step) -> None:  # noqa: B027
+        """Writes the draft's caches for a MIXED step of tokens that it has skipped.
+
+        Only a method that `SpeculativeConfig.draft_falls_behind` gets this, before a step that drafts.
+        """
+
     @abstractmethod
     def propose(self, batch: DraftBatch, count: int) -> Tensor:
         """int32 [sequences, count]: target token ids, or NO_DRAFT. It is called with a count of 0 too."""
