@@ -9,10 +9,11 @@ and with the draft model if one is given. Each runs with a fixed length, and wit
 import argparse
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from eightfold import LLM, SamplingParams
 
+NO_DRAFTS = "no drafts"
 PARAGRAPHS = (Path(__file__).parents[1] / "tests/support/passage.txt").read_text().split("\n\n")
 TASKS = {
     "chat": [
@@ -31,8 +32,14 @@ def counter(llm: LLM, name: str) -> int:
     return sum(metric.value for metric in llm.get_metrics() if metric.name == f"vllm:spec_decode_num_{name}")
 
 
-def run_task(llm: LLM, prompts: list[str], params: SamplingParams) -> tuple[list[list[int]], float, float]:
-    """Returns the outputs, the tokens a second, and the mean acceptance length."""
+class Result(NamedTuple):
+    outputs: list[list[int]]
+    tokens_per_second: float
+    drafts: int
+    acceptance_length: float | None  # None without drafts
+
+
+def run_task(llm: LLM, prompts: list[str], params: SamplingParams) -> Result:
     drafts = counter(llm, "drafts")
     accepted = counter(llm, "accepted_tokens")
     start = time.perf_counter()
@@ -41,7 +48,8 @@ def run_task(llm: LLM, prompts: list[str], params: SamplingParams) -> tuple[list
     drafts = counter(llm, "drafts") - drafts
     accepted = counter(llm, "accepted_tokens") - accepted
     token_ids = [output.token_ids for output in outputs]
-    return token_ids, sum(map(len, token_ids)) / seconds, 1 + accepted / max(drafts, 1)
+    acceptance_length = 1 + accepted / drafts if drafts else None
+    return Result(token_ids, sum(map(len, token_ids)) / seconds, drafts, acceptance_length)
 
 
 def configs(flags: argparse.Namespace) -> dict[str, dict[str, Any] | None]:
@@ -50,12 +58,26 @@ def configs(flags: argparse.Namespace) -> dict[str, dict[str, Any] | None]:
     }
     if flags.draft:
         methods["draft"] = {"model": flags.draft}
-    found: dict[str, dict[str, Any] | None] = {"no drafts": None}
+    found: dict[str, dict[str, Any] | None] = {NO_DRAFTS: None}
     for name, method in methods.items():
         adaptive = method | {"num_speculative_tokens": flags.drafts}
         found[f"{name}, fixed"] = adaptive | {"num_speculative_tokens_per_batch_size": [[1, 1, flags.drafts]]}
         found[f"{name}, adaptive"] = adaptive
     return found
+
+
+def print_table(results: dict[tuple[str, str], Result]) -> None:
+    """`results` is by configuration and task."""
+    print(f"{'':<30}{'tokens/s':>10}{'acceptance':>12}{'drafts':>8}{'same text':>11}")
+    for (name, task), result in results.items():
+        expected = results[NO_DRAFTS, task].outputs
+        same = sum(ours == theirs for ours, theirs in zip(result.outputs, expected, strict=True))
+        label = f"{name}, {task}"
+        acceptance = f"{result.acceptance_length:.2f}" if result.acceptance_length else "-"
+        same_text = f"{same} of {len(expected)}"
+        print(
+            f"{label:<30}{result.tokens_per_second:>10,.1f}{acceptance:>12}{result.drafts:>8,}{same_text:>11}"
+        )
 
 
 def main() -> None:
@@ -69,19 +91,13 @@ def main() -> None:
 
     params = SamplingParams(temperature=0, max_tokens=flags.max_tokens)
     options = {"dtype": flags.dtype, "max_num_seqs": 1, "max_model_len": 1024, "enable_prefix_caching": False}
-    expected: dict[str, list[list[int]]] = {}
-    print(f"{'':<30}{'tokens/s':>10}{'acceptance':>12}{'same text':>11}")
+    results = {}
     for name, config in configs(flags).items():
         with LLM(flags.model, speculative_config=config, **options) as llm:
             llm.generate("Warm up", SamplingParams(max_tokens=4))
             for task, prompts in TASKS.items():
-                outputs, rate, length = run_task(llm, prompts, params)
-                plain = expected.setdefault(task, outputs)
-                same = sum(ours == theirs for ours, theirs in zip(outputs, plain, strict=True))
-                label = f"{name}, {task}"
-                print(
-                    f"{label:<30}{rate:>10,.1f}{length:>12.2f}{f'{same} of {len(prompts)}':>11}", flush=True
-                )
+                results[name, task] = run_task(llm, prompts, params)
+    print_table(results)
 
 
 if __name__ == "__main__":

@@ -210,6 +210,12 @@ def test_doctor_needs_no_weights(run, tmp_path):
     assert status == 0 and "triton: needs a GPU" in out and "Fits: 2.6 MiB of weights" in out
 
 
+@pytest.mark.parametrize("command", [["doctor"], ["serve", "--check", "--port", 0]])
+def test_doctor_and_check_name_the_speculative_method(command, run, tiny):
+    out = run(*command, tiny.folder, *FLOAT32, "-sc.method=ngram", "-sc.num_speculative_tokens=3")[1]
+    assert "Speculative decoding: ngram, up to 3 draft tokens a step, as the engine chooses." in out
+
+
 def test_doctor_leads_with_its_verdict_and_fits_100_columns(run, tiny):
     out = run("doctor", tiny.folder, *FLOAT32)[1]
     assert out.startswith("Fits: ") and "Kernels: none failed." in out and "needs a GPU" not in out

@@ -48,8 +48,11 @@ def test_ngram_sizes_default_as_in_vllm(given, sizes):
         ({"num_speculative_tokens_per_batch_size": [[1, 256, 0]]}, "no drafts at any batch size"),
         ({"rejection_sample_method": "fly"}, "one of standard, block, synthetic"),
         (SYNTHETIC, "exactly one of"),
-        ({"synthetic_acceptance_length": 2}, "exactly one of"),
-        (SYNTHETIC | {"synthetic_acceptance_length": 3.5}, "at most 3 with 2 drafts"),
+        ({"synthetic_acceptance_length": 2}, 'add "rejection_sample_method": "synthetic"'),
+        (SYNTHETIC | {"synthetic_acceptance_rates": [0.5]}, "one rate for each of the 2"),
+        (SYNTHETIC | {"synthetic_acceptance_rates": [0.5] * 3}, "one rate for each of the 2"),
+        ({"num_speculative_tokens": "3"}, "must be an integer from 1 to 31, not '3'"),
+        (SYNTHETIC | {"synthetic_acceptance_length": 3.5}, "at most 3 with 2 draft tokens"),
         (SYNTHETIC | {"synthetic_acceptance_rates": [0.2, 0.5]}, "never rise"),
     ],
 )

@@ -10,6 +10,7 @@ from starlette.testclient import TestClient
 from eightfold import SamplingParams
 from eightfold.api.messages import EngineInfo, SchedulerStats, Submission
 from eightfold.engine.delta import Delta, Prefill
+from eightfold.engine.speculative.counts import DraftCounts
 from eightfold.server.logs import LoadLog, log_ready
 from eightfold.server.metrics import ReplicaMetrics, scrape
 from eightfold.server.middleware import RequestGuard
@@ -115,3 +116,15 @@ def test_the_start_names_the_kernels_that_failed(caplog):
     with caplog.at_level("INFO", "eightfold"):
         log_ready(ENGINE_INFO._replace(plan={"device": "CPU", "plan": rows}), seconds=1)
     assert "Kernels set aside: mine for linear. GET /plan says why." in caplog.messages
+
+
+def test_the_line_of_the_load_has_the_acceptance_length_since_the_last():
+    metrics = ReplicaMetrics("m", ENGINE_INFO)
+    load_log = LoadLog(metrics.registry)
+    for counts, ending in (
+        (DraftCounts([4, 4], [4, 2]), "Mean acceptance length: 2.50"),
+        (DraftCounts([8, 8], [5, 2]), "Mean acceptance length: 1.25"),
+        (DraftCounts([8, 8], [5, 2]), "hit rate: 0.0%"),
+    ):
+        metrics.set_stats(SchedulerStats(running=1, draft_counts=counts))
+        assert load_log.next_line(10).endswith(ending)

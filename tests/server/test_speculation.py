@@ -18,3 +18,4 @@ def test_accepted_drafts_are_streamed_and_counted(tiny):
         names = "drafts", "draft_tokens", "accepted_tokens"
         assert [server.metric(f"spec_decode_num_{name}_total") for name in names] == [3, 12, 12]
         assert server.metric("spec_decode_num_accepted_tokens_per_pos_total", position="3") == 3
+        assert "Speculative decoding: ngram, up to 4 draft tokens a step, fixed by batch size." in server.log

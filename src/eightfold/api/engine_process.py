@@ -275,6 +275,7 @@ def _describe(engine: Engine) -> EngineInfo:
         page_size=PAGE_SIZE,
         sampling_defaults=engine.spec.sampling_defaults,
         plan={"device": str(engine.device), "plan": [row._asdict() for row in engine.plan.rows()]},
+        speculation=engine.spec.describe_speculation(),
     )
 
 

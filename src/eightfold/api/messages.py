@@ -48,6 +48,7 @@ class EngineInfo(NamedTuple):
     page_size: int
     sampling_defaults: dict[str, Any]
     plan: dict[str, Any]  # the body of GET /plan
+    speculation: str | None = None  # a line that describes it, if it is on
 
     def load_facts(self) -> ModelFacts:
         """Loads the engine's tokenizer in this process."""

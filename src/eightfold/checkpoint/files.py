@@ -9,6 +9,8 @@ from eightfold.errors import EightfoldError, one_line
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_PICKLE = "pytorch_model.bin"
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -30,7 +32,7 @@ _OTHER_TOKENIZER_FILES = [
 ]
 _CONVERT = (
     "import torch, safetensors.torch as st; "
-    "weights = torch.load('pytorch_model.bin', map_location='cpu', weights_only=True); "
+    f"weights = torch.load('{_PICKLE}', map_location='cpu', weights_only=True); "
     "st.save_file({name: each.contiguous().clone() for name, each in weights.items()}, 'model.safetensors')"
 )
 
@@ -89,12 +91,28 @@ class ModelFiles:
         if not found and self._hub_error:
             raise self._unavailable(self._hub_error)
         if not found:
-            raise EightfoldError(
-                f"{self.name!r} has no .safetensors file. Pickled weights (.bin, .pt) and GGUF are not read; "
-                "convert them, or use --load-format dummy for random weights. "
-                f'To convert a pickle that you trust, run this in its folder: python -c "{_CONVERT}"'
-            )
+            raise self._no_safetensors()
         return found
+
+    @property
+    def has_any_weights(self) -> bool:
+        """Whether the folder has weights now, in any format."""
+        return any(path.suffix in _WEIGHT_SUFFIXES for path in self.folder.iterdir())
+
+    def _no_safetensors(self) -> EightfoldError:
+        """The hub may have a pickle that was never downloaded."""
+        if not self.on_hub and not self.has_any_weights:
+            return EightfoldError(
+                f"{self.name!r} has no .safetensors file, nor any other weights. "
+                "Download them, or use --load-format dummy for random weights."
+            )
+        message = (
+            f"{self.name!r} has no .safetensors file. Pickled weights (.bin, .pt) and GGUF are not read; "
+            "convert them, or use --load-format dummy for random weights."
+        )
+        if self.on_hub or (self.folder / _PICKLE).exists():
+            message += f' To convert a pickle that you trust, run this in its folder: python -c "{_CONVERT}"'
+        return EightfoldError(message)
 
     def _indexed_files(self) -> list[str]:
         """The safetensors files that the index lists, which Transformers calls checkpoint shards."""

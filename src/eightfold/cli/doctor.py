@@ -61,6 +61,8 @@ def doctor(
     if ranks:
         _print_verdict(ranks, device)
         print(wrap(report["model"], "Model: "))
+        if report["speculation"]:
+            print(wrap(report["speculation"]))
         _print_ranks(ranks, verbose)
     else:
         print(
@@ -81,11 +83,12 @@ def _model_report(options: EngineOptions, device: "Device", ranks: list["RankRep
             "plan": [row._asdict() for row in plan.rows()],
             "memory": fit._asdict(),
         }
-        for index, (shapes, plan, fit) in enumerate(ranks)
+        for index, (shapes, plan, fit, _) in enumerate(ranks)
     ]
     return {
         "model": options.model or "a sample with the shape of Qwen3-0.6B in block FP8",
         "device": describe_device(device),
+        "speculation": ranks[0].speculation,
         "compiled_only": device.absent,
         "plan": entries[0]["plan"],
         "memory": max(ranks, key=lambda rank: rank.fit.weight_bytes).fit._asdict(),
@@ -107,7 +110,7 @@ def _print_verdict(ranks: list["RankReport"], device: "Device") -> None:
 def _print_ranks(ranks: list["RankReport"], verbose: bool) -> None:
     """Ranks with identical reports are shown together."""
     indices_by_text: dict[str, list[str]] = {}
-    for index, (shapes, plan, fit) in enumerate(ranks):
+    for index, (shapes, plan, fit, _) in enumerate(ranks):
         lines = []
         if len(ranks) > 1:
             lines += [f"  {gib(fit.weight_bytes)} of weights", *(wrap(shape, "  ") for shape in shapes)]

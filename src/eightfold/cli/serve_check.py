@@ -27,6 +27,8 @@ def check_start(engine: EngineOptions, server: ServerOptions, gpu: str | None, b
     devices = f"{engine.gpu_count} x {spec.device}" if engine.gpu_count > 1 else spec.device
     print(wrap(f"Nothing stops this start on {devices}."))
     print(wrap(fit.describe()))
+    if speculation := spec.describe_speculation():
+        print(wrap(speculation))
     print(wrap("The KV cache is an estimate, and no kernel was tried; `eightfold doctor` does that."))
 
 

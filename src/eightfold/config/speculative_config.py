@@ -43,8 +43,15 @@ _NO_EFFECT = (
     "use_local_argmax_reduction",
 )
 _NGRAM_NAMES = ("ngram", "[ngram]")  # vLLM takes these as a model
-_KEYS_OF_NGRAM = ("prompt_lookup_min", "prompt_lookup_max")
-_KEYS_OF_WEIGHTS = ("model", "subfolder", "revision", "quantization")
+_KEYS_OF_CHECKPOINT = ("model", "subfolder", "revision", "quantization")
+# What each method reads, beside the keys that all of them read.
+_KEYS_OF_METHOD = {
+    "mtp": ("model", "quantization"),  # `model` may only repeat the target's name
+    "eagle3": _KEYS_OF_CHECKPOINT,
+    "dflash": _KEYS_OF_CHECKPOINT,
+    "draft_model": _KEYS_OF_CHECKPOINT,
+    "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
+}
 
 _Count = Annotated[StrictInt, Field(ge=0)]
 _BATCH_RANGES = Rule(
@@ -87,8 +94,10 @@ class SpeculativeConfig:
     @property
     def keys_of_other_methods(self) -> list[str]:
         """Those that are set, and that this method does not read."""
-        keys = _KEYS_OF_WEIGHTS if self.method == "ngram" else _KEYS_OF_NGRAM
-        return [key for key in keys if getattr(self, key) not in (None, *_NGRAM_NAMES)]
+        assert self.method is not None
+        of_any_method = dict.fromkeys(key for keys in _KEYS_OF_METHOD.values() for key in keys)
+        unread = [key for key in of_any_method if key not in _KEYS_OF_METHOD[self.method]]
+        return [key for key in unread if getattr(self, key) not in (None, *_NGRAM_NAMES)]
 
     def __post_init__(self) -> None:
         validate(self)
@@ -111,6 +120,20 @@ class SpeculativeConfig:
         return self.num_speculative_tokens
 
     @property
+    def longest_fixed_length(self) -> int:
+        """The largest entry of `num_speculative_tokens_per_batch_size`, or 0 without that table."""
+        return max((length for _, _, length in self.num_speculative_tokens_per_batch_size or ()), default=0)
+
+    def describe(self) -> str:
+        """One line for the user. Call it once the draft's defaults have been filled in."""
+        longest = max(self.draft_lengths)
+        tokens = "1 draft token" if longest == 1 else f"{longest} draft tokens"
+        chooser = (
+            "fixed by batch size" if self.num_speculative_tokens_per_batch_size else "as the engine chooses"
+        )
+        return f"Speculative decoding: {self.method}, up to {tokens} a step, {chooser}."
+
+    @property
     def draft_falls_behind(self) -> bool:
         """Whether steps that draft nothing skip the draft's cache, which must then catch up.
 
@@ -120,7 +143,7 @@ class SpeculativeConfig:
 
     @property
     def draft_lengths(self) -> tuple[int, ...]:
-        """The counts of drafts that a step may verify, without 0. Each costs CUDA graphs, so they are few."""
+        """The counts of draft tokens that a step may verify, but 0. They are few, as each costs graphs."""
         if self.num_speculative_tokens_per_batch_size:
             lengths = [length for _, _, length in self.num_speculative_tokens_per_batch_size]
         else:
@@ -145,7 +168,7 @@ class SpeculativeConfig:
 
     def _check_batch_ranges(self) -> None:
         ranges = self.num_speculative_tokens_per_batch_size or []
-        if ranges and not any(length for _, _, length in ranges):
+        if ranges and not self.longest_fixed_length:
             raise EightfoldError(
                 "num_speculative_tokens_per_batch_size has no drafts at any batch size. "
                 "To turn speculation off, leave out speculative_config."
@@ -164,14 +187,22 @@ class SpeculativeConfig:
         length = self.synthetic_acceptance_length
         rates = self.synthetic_acceptance_rates
         given = sum(value is not None for value in (length, rates))
+        if given == 1 and self.rejection_sample_method != "synthetic":
+            key = "synthetic_acceptance_rates" if length is None else "synthetic_acceptance_length"
+            raise EightfoldError(f'To use {key}, add "rejection_sample_method": "synthetic".')
         if given != (1 if self.rejection_sample_method == "synthetic" else 0):
             raise EightfoldError(
                 'rejection_sample_method "synthetic" goes with exactly one of synthetic_acceptance_length '
                 "and synthetic_acceptance_rates."
             )
-        drafts = self.num_speculative_tokens
-        if length and drafts and length > drafts + 1:
-            raise invalid("synthetic_acceptance_length", f"at most {drafts + 1} with {drafts} drafts", length)
+        count = self.num_speculative_tokens
+        if length and count and length > count + 1:
+            wanted = f"at most {count + 1} with {count} draft tokens"
+            raise invalid("synthetic_acceptance_length", wanted, length)
+        if rates is not None and count and len(rates) != count:
+            raise invalid(
+                "synthetic_acceptance_rates", f"one rate for each of the {count} draft tokens", rates
+            )
         if rates is not None and rates != sorted(rates, reverse=True):
             raise invalid("synthetic_acceptance_rates", "rates that never rise", rates)
 

@@ -48,6 +48,8 @@ def log_ready(info: EngineInfo, seconds: float) -> None:
         f"{cache_tokens:,}",
         cache_tokens / info.context,
     )
+    if info.speculation:
+        log.info("%s", info.speculation)
     failed = sorted({f"{kernel} for {row['op']}" for row in info.plan["plan"] for kernel in row["failed"]})
     log.info("Kernels set aside: %s", f"{', '.join(failed)}. GET /plan says why." if failed else "none.")
     log.info("Started in %.1f s.", seconds)
@@ -85,7 +87,7 @@ class LoadLog:
         if not (running or waiting or increase("generation_tokens")):
             return None
         hit_rate = increase("prefix_cache_hits") / max(increase("prefix_cache_queries"), 1)
-        return (
+        line = (
             f"Avg prompt throughput: {increase('prompt_tokens') / seconds:.1f} tokens/s, "
             f"Avg generation throughput: {increase('generation_tokens') / seconds:.1f} tokens/s, "
             f"Running: {running:.0f} reqs, Waiting: {waiting:.0f} reqs, "
@@ -93,6 +95,11 @@ class LoadLog:
             f"GPU KV cache usage: {max(now['kv_cache_usage_perc']):.1%}, "
             f"Prefix cache hit rate: {hit_rate:.1%}"
         )
+        if drafts := increase("spec_decode_num_drafts"):
+            line += (
+                f", Mean acceptance length: {1 + increase('spec_decode_num_accepted_tokens') / drafts:.2f}"
+            )
+        return line
 
     def _read(self) -> dict[str, list[float]]:
         """Each metric's value for each engine."""

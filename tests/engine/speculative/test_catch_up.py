@@ -103,3 +103,13 @@ def test_in_cuda_graphs(gpu, tmp_path):
     llm = on_kernels(tiny.folder, gpu, dtype="float32", speculative_config=own_draft(tiny))
     assert len(runner_of(llm).drafter.catch_up_graphs) > 0
     assert_resumes(llm, tiny)
+
+
+@pytest.mark.slow
+def test_padded_on_the_kernels(device, tmp_path):
+    tiny = write_tiny(tmp_path, "mistral", sliding_window=8, num_hidden_layers=1)
+    options = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "enforce_eager": True}
+    llm = on_kernels(tiny.folder, device, dtype="float32", speculative_config=own_draft(tiny), **options)
+    with choosing([0, 2, 0]):
+        assert generate(llm, [PROMPT[:18]], greedy(5)) == [tiny.greedy(PROMPT[:18], 5)]
+    assert_all_accepted(llm)

@@ -24,6 +24,12 @@ PARAMS = [
     greedy(2),
 ]
 CRAMPED = {"num_gpu_blocks_override": 10, "max_num_batched_tokens": 23}
+NGRAM = always(2, prompt_lookup_min=1, prompt_lookup_max=3)  # the real proposer, where no oracle replaces it
+
+
+def letters(llm, text):
+    """A logit_bias that allows only these."""
+    return {llm.get_tokenizer().encode(letter)[-1]: 100 for letter in text}
 
 
 def answers(llm, params=PARAMS, lora=None):
@@ -65,6 +71,33 @@ def test_with_batching_prefix_reuse_and_preemption(family, tmp_path):
         assert (preemptions(llm) > 0) == (options is CRAMPED) and pages_in_use(llm) == 0
 
 
+def test_ngram_with_seeds_prefix_reuse_and_preemption(tiny, llm):
+    """The text has few letters, so that it repeats itself."""
+    params = [
+        SamplingParams(seed=seed, temperature=2, max_tokens=40, logit_bias=letters(llm, "ab"), **rest)
+        for seed, rest in enumerate([{}, {"top_p": 0.9}, {"logprobs": 2}, {"frequency_penalty": 0.2}, {}, {}])
+    ]
+    expected = answers(llm, params)
+    drafting = on_cpu(tiny.folder, speculative_config=NGRAM, **CRAMPED)
+    poison_caches(drafting, CRAMPED["num_gpu_blocks_override"])
+    outputs = drafting.generate(PROMPTS, params)
+    assert_same([output.outputs[0] for output in outputs], expected)
+    assert_some_accepted_and_some_not(drafting)
+    assert preemptions(drafting) > 0 and any(output.num_cached_tokens for output in outputs)
+
+
+def test_ngram_with_stops_and_a_schema(tiny, llm):
+    schema = StructuredOutputsParams(json={"type": "array", "items": {"type": "boolean"}, "minItems": 5})
+    stopping = {"stop": ["aab", "bba"], "min_tokens": 15, "max_tokens": 60, "logit_bias": letters(llm, "ab")}
+    params = [SamplingParams(seed=seed, temperature=2, **stopping) for seed in range(5)]
+    params.append(SamplingParams(seed=5, structured_outputs=schema, max_tokens=30))
+    expected = answers(llm, params)
+    assert sum(answer.stop_reason in stopping["stop"] for answer in expected) >= 3
+    drafting = on_cpu(tiny.folder, speculative_config=NGRAM)
+    assert_same(answers(drafting, params), expected)
+    assert_some_accepted_and_some_not(drafting)
+
+
 def test_a_page_that_was_filled_while_drafting_serves_the_next_turn(tiny, llm):
     expected = answers(llm, greedy(50))
     with knowing(expected):
@@ -76,11 +109,11 @@ def test_a_page_that_was_filled_while_drafting_serves_the_next_turn(tiny, llm):
 
 
 def test_with_stops_and_a_schema(tiny, llm):
-    letters = {"logit_bias": dict.fromkeys(llm.get_tokenizer().encode("abcdefgh"), 20), "max_tokens": 40}
+    biased = {"logit_bias": dict.fromkeys(llm.get_tokenizer().encode("abcdefgh"), 20), "max_tokens": 40}
     schema = StructuredOutputsParams(json={"type": "array", "items": {"type": "boolean"}, "minItems": 3})
     params = [
-        *(SamplingParams(seed=seed, stop=["ab", "h"], min_tokens=5, **letters) for seed in range(3)),
-        SamplingParams(seed=3, stop_token_ids=llm.get_tokenizer().encode("c")[-1:], min_tokens=9, **letters),
+        *(SamplingParams(seed=seed, stop=["ab", "h"], min_tokens=5, **biased) for seed in range(3)),
+        SamplingParams(seed=3, stop_token_ids=llm.get_tokenizer().encode("c")[-1:], min_tokens=9, **biased),
         SamplingParams(seed=4, structured_outputs=schema, max_tokens=30),
         greedy(30, bad_words=["a"]),
     ]

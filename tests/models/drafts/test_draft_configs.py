@@ -125,12 +125,44 @@ def test_a_draft_in_the_place_of_the_model_is_refused(name, root):
     [
         ({"method": "ngram", "model": "some/draft", "quantization": "fp8"}, ["model, quantization"]),
         ({"method": "mtp", "prompt_lookup_max": 4}, ["prompt_lookup_max"]),
+        ({"method": "mtp", "revision": "older", "quantization": "fp8"}, ["revision"]),
         ({"model": "[ngram]", "prompt_lookup_max": 4, "disable_by_batch_size": 8}, []),
     ],
 )
 def test_keys_of_another_method_get_a_notice(config, ignored, root, caplog):
     spec_of(root, num_speculative_tokens=2, **config)
     assert re.findall(r"ignores these keys of speculative_config: (.*)\.", caplog.text) == ignored
+
+
+@pytest.mark.parametrize(("given", "length", "is_cut"), [(None, 3, False), (5, 3, False), (2, 2, True)])
+def test_the_table_of_lengths_is_cut_only_on_request_and_with_a_notice(given, length, is_cut, root, caplog):
+    table = {"num_speculative_tokens_per_batch_size": [[1, 8, 3]]}
+    config = spec_of(root, method="mtp", num_speculative_tokens=given, **table).draft.config
+    assert config.fixed_length(1) == length and ("limits them to 2" in caplog.text) == is_cut
+
+
+@pytest.mark.parametrize("method", ["eagle3", "dflash"])
+def test_an_ordinary_model_under_another_method_is_pointed_to_draft_model(method, root):
+    with pytest.raises(EightfoldError, match="use the method draft_model"):
+        spec_of(root, **always(2, method, model=root / "draft_model")).with_stored_weights()
+
+
+@pytest.mark.parametrize("name", ["target", "eagle3"])
+def test_doctor_says_that_a_pickle_would_be_refused(name, root, tmp_path, caplog):
+    bare = without_weights(root, tmp_path / "bare")
+    config = config_for(bare, "eagle3")
+    of_the_preview(bare / "target", speculative_config=config)
+    assert "would refuse" not in caplog.text
+    (bare / name / "pytorch_model.bin").touch()
+    of_the_preview(bare / "target", speculative_config=config)
+    assert re.search(f"would refuse these weights: .*{name}' has no .safetensors.*Pickled", caplog.text)
+
+
+def test_a_draft_without_weights_gets_no_command_to_convert_them(root, tmp_path):
+    bare = without_weights(root / "eagle3", tmp_path / "bare")
+    with pytest.raises(EightfoldError, match="nor any other weights") as refusal:
+        spec_of(root, **always(2, "eagle3", model=bare)).with_stored_weights()
+    assert "pytorch_model.bin" not in str(refusal.value)
 
 
 @pytest.fixture

@@ -99,6 +99,7 @@ class RankReport(NamedTuple):
     shapes: list[str]  # of its weights and heads
     plan: Plan
     fit: Fit
+    speculation: str | None  # a line that describes it, if it is on
 
 
 def examine(options: EngineOptions, device: Device) -> list[RankReport]:
@@ -127,7 +128,7 @@ def examine(options: EngineOptions, device: Device) -> list[RankReport]:
     one_of_each_size = {model.size: model for model in models}
     fits = {weight_bytes: fit(model) for weight_bytes, model in one_of_each_size.items()}
     return [
-        RankReport(_shapes(rank_plan), rank_plan, fits[model.size])
+        RankReport(_shapes(rank_plan), rank_plan, fits[model.size], spec.describe_speculation())
         for rank_plan, model in zip(plans, models, strict=True)
     ]
 

@@ -72,12 +72,21 @@ class ModelSpec:
     def could_be_quantized(self) -> bool:
         return self.scheme.method is None and not self.quantize_at_load
 
+    def describe_speculation(self) -> str | None:
+        return self.draft.config.describe() if self.draft else None
+
     def with_dummy_weights(self, seed: int = 0) -> Decoder:
         source = DummyWeights(self.scheme, self.device, self.dtype, self.quantize_at_load, seed, self.group)
         return self._decoder(source, self._draft_source(None, seed=seed))
 
     def local_weight_files(self) -> list[Path]:
         return _local_weight_files(self.files)
+
+    def refuse_unreadable_weights(self) -> None:
+        """Raises if the model's or the draft's folder has weights that a start refuses, such as pickles."""
+        for files in (self.files, self._separate_draft_files):
+            if files and not files.on_hub and files.has_any_weights:
+                files.weight_files()
 
     def with_stored_layout(self, tensors: TensorFiles) -> Decoder:
         """Has the sizes and problems of `with_stored_weights`, and must not be loaded."""
@@ -216,6 +225,12 @@ def _read_draft(given: dict[str, Any], target: Target) -> Draft:
         notice(
             f"The method {draft.config.method} ignores these keys of speculative_config: {', '.join(unread)}."
         )
+    limit = draft.config.max_draft_tokens
+    if config.longest_fixed_length > limit:
+        notice(
+            f"num_speculative_tokens_per_batch_size asks for up to {config.longest_fixed_length} draft "
+            f"tokens, but num_speculative_tokens limits them to {limit}."
+        )
     return draft
 
 
@@ -227,11 +242,12 @@ def preview_ranks(spec: ModelSpec, options: EngineOptions, ranks: Sequence[int])
     specs = [replace(spec, group=Group(rank, options.tensor_parallel_size)) for rank in ranks]
     # First, so that a split that cannot work is an error, and is not blamed on the files.
     require_even_split(spec.config, options.tensor_parallel_size, spec.parallel)
-    paths = [] if options.load_format == "dummy" else spec.local_weight_files()
-    if paths:
+    if options.load_format != "dummy":
         try:
-            tensors = TensorFiles(paths)
-            return [rank_spec.with_stored_layout(tensors) for rank_spec in specs]
+            spec.refuse_unreadable_weights()
+            if paths := spec.local_weight_files():
+                tensors = TensorFiles(paths)
+                return [rank_spec.with_stored_layout(tensors) for rank_spec in specs]
         except EightfoldError as error:
             notice(f"Going by the config alone, as the engine would refuse these weights: {error}")
     return [rank_spec.with_dummy_weights() for rank_spec in specs]

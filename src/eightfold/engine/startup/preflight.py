@@ -23,7 +23,6 @@ from eightfold.models.parallel_config import require_even_split
 from eightfold.parallel import Group
 from eightfold.text.tokenizer import Tokenizer, load_tokenizer
 
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _MOST_GPUS_IN_A_MACHINE = 8
 
 
@@ -149,7 +148,7 @@ def _required_weight_files(files: ModelFiles, device: Device) -> list[Path]:
     if files.on_hub:  # a start downloads them
         return []
     # With --gpu the question is about another machine, which may have them.
-    if device.absent and not any(path.suffix in _WEIGHT_SUFFIXES for path in files.folder.iterdir()):
+    if device.absent and not files.has_any_weights:
         notice(f"{files.name!r} has no weights, so this goes by its config. A start needs them.")
         return []
     return files.weight_files()

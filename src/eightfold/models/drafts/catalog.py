@@ -102,6 +102,12 @@ def _read_separate_draft(config: SpeculativeConfig, target: Target) -> Draft:
         fields = Fields(values, "config.json")
         scheme = read_scheme(values, side_config(files))
         method = _method(config.method, fields, name)
+    advice = ""
+    if method != "draft_model" and _stated_method(fields) is None:
+        advice = (
+            f" Its config.json does not mention {method}. For an ordinary model, use the method draft_model."
+        )
+    with _about_draft(name, advice):
         if method == "eagle3":
             eagle3 = read_eagle3_config(fields, target.config, target.context)
             model = eagle3.draft.model
@@ -121,7 +127,7 @@ def _read_separate_draft(config: SpeculativeConfig, target: Target) -> Draft:
         _require_same_vocabulary(model, files, target)
 
     def declare(decoder: Decoder, source: WeightSource) -> Proposer:
-        with _about_draft(name):
+        with _about_draft(name, advice):
             return make(decoder, source)
 
     return Draft(
@@ -130,18 +136,18 @@ def _read_separate_draft(config: SpeculativeConfig, target: Target) -> Draft:
 
 
 def _completed(config: SpeculativeConfig, method: str, default_draft_tokens: int | None) -> SpeculativeConfig:
-    drafts = config.num_speculative_tokens or default_draft_tokens
-    if not drafts:
+    count = config.num_speculative_tokens or config.longest_fixed_length or default_draft_tokens
+    if not count:
         raise EightfoldError("speculative_config needs num_speculative_tokens, the most tokens to draft.")
-    return replace(config, method=method, num_speculative_tokens=min(drafts, MAX_DRAFT_TOKENS))
+    return replace(config, method=method, num_speculative_tokens=min(count, MAX_DRAFT_TOKENS))
 
 
 @contextmanager
-def _about_draft(name: str) -> Iterator[None]:
+def _about_draft(name: str, advice: str = "") -> Iterator[None]:
     try:
         yield
     except EightfoldError as error:
-        raise EightfoldError(f"The draft {name!r} cannot be used. {error}") from error
+        raise EightfoldError(f"The draft {name!r} cannot be used. {error}{advice}") from error
 
 
 def _method(asked: str | None, config: Fields, name: str) -> str:
