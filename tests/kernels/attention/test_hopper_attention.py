@@ -70,6 +70,8 @@ def test_a_mixed_step_and_its_quantized_bits(problem, card):
         problem_for(28, 4, dtype=torch.float16, window=127),
         problem_for(4, 2, 256, fp8_cache=True),
         problem_for(6, 3, 64, chunk=24, sinks=True),
+        problem_for(6, 2),
+        problem_for(8, 2, 64),
     ],
     ids=AttentionProblem.describe,
 )

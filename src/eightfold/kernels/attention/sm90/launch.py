@@ -230,12 +230,12 @@ def build_with_rope(problem: RopeAttentionProblem, device: Device) -> Run:
 
 
 def _tokens_per_cluster(problem: AttentionProblem | RopeAttentionProblem) -> int:
-    """As many rows of a verify step as fill a multiply's 8 columns with their heads, or else its 16."""
+    """The rows of a verify step that read the keys together. Their heads fill a multiply's columns."""
     queries_per_kv = problem.heads // problem.kv_heads
     shared_pages = isinstance(problem, AttentionProblem) and problem.shared_pages
     if not shared_pages or queries_per_kv * problem.head_size % GROUP:
         return 1
-    columns = 16 if queries_per_kv > 4 and problem.head_size <= 128 else 8
+    columns = 16 if queries_per_kv > 2 and problem.head_size <= 128 else 8
     return min(max(columns // queries_per_kv, 1), _MOST_TOKENS_PER_CLUSTER)
 
 
