@@ -2,7 +2,7 @@
 
 python -m benchmarks.versus --peers FOLDER
 
-FOLDER holds what vLLM 0.33's wheel has of them: `deep_gemm/`, `_C_stable_libtorch.abi3.so`, `scalar_type.py`
+FOLDER holds what vLLM 0.34's wheel has of them: `deep_gemm/`, `_C_stable_libtorch.abi3.so`, `scalar_type.py`
 and `_vllm_fa3_C.abi3.so`. Any may be missing; cuBLASLt and cuDNN come with PyTorch.
 """
 

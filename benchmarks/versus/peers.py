@@ -125,7 +125,7 @@ def marlin(gemm: Gemm, quantizes: bool) -> Prepared:
     """It is weight-only, so it gets 16-bit activations either way."""
     x, library, kind = gemm.x, _vllm(), _import("scalar_type").scalar_types.float8_e4m3fn.id
     n, k = gemm.weight.shape
-    packed = library.gptq_marlin_repack(gemm.weight.view(torch.int32).T.contiguous(), k, n, 8, False)
+    packed = library.gptq_marlin_repack(gemm.weight.view(torch.int32).T.contiguous(), k, n, 8)
     # Its decoder leaves the exponent bias to the scales. It shuffles them too, but only within a block.
     bias = 2.0 ** (120 if x.dtype == torch.bfloat16 else 8)
     scales = (gemm.scale.T.repeat_interleave(GROUP, dim=1)[:, :n] * bias).to(x.dtype).contiguous()
@@ -137,7 +137,7 @@ def marlin_int4(x: Tensor, weight: Weight) -> Prepared:
     library, kind = _vllm(), _import("scalar_type").scalar_types.uint4b8.id
     n, k = len(weight.values), x.shape[1]
     low_first = weight.values << 4 | weight.values >> 4
-    packed = library.gptq_marlin_repack(low_first.view(torch.int32).T.contiguous(), k, n, 4, False)
+    packed = library.gptq_marlin_repack(low_first.view(torch.int32).T.contiguous(), k, n, 4)
     # It wants each run of 64 scales transposed, as a square of 8 x 8.
     scales = weight.scale.T.reshape(-1, 8, 8).mT.reshape(-1, n)
     return _marlin_call(x, packed, scales.to(x.dtype).contiguous(), kind)
@@ -146,7 +146,7 @@ def marlin_int4(x: Tensor, weight: Weight) -> Prepared:
 def _marlin_call(x: Tensor, packed: Tensor, scales: Tensor, kind: int) -> Prepared:
     (m, k), n = x.shape, scales.shape[1]
     locks = torch.zeros(1024, dtype=torch.int32, device=x.device)
-    rest = None, scales, None, None, None, locks, kind, m, n, k, False, True, False
+    rest = None, scales, None, None, locks, kind, m, n, k, False, True, False
     multiply = _vllm().marlin_gemm
     return lambda weight: multiply(x, None, weight, *rest), (packed,)
 
