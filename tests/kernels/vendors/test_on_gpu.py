@@ -56,7 +56,7 @@ def test_a_kernel_passes_its_trial_and_is_chosen_ahead_of_triton(case, gpu):
 
 
 @pytest.mark.parametrize("case", ["deepgemm-dense", "deepgemm-down", "flashinfer-dense"])
-def test_a_gemm_passes_at_each_height_of_the_last_bucket(case, gpu):
+def test_a_gemm_passes_at_each_row_count_of_the_last_bucket(case, gpu):
     assert_serves(binding_without_our_hopper_kernels(case, gpu, tokens=BUCKETS[-1]), case)
 
 
@@ -76,10 +76,10 @@ def logits_and_plan(folder, step_tokens, **options):
         load_format="dummy",
         skip_tokenizer_init=True,
         hf_overrides={"num_hidden_layers": 2, "vocab_size": 1024, "eos_token_id": None},
-        max_model_len=64,
+        max_model_len=4096,  # so that the canary decodes far into a sequence
         max_num_seqs=24,
         max_num_batched_tokens=step_tokens,
-        num_gpu_blocks_override=128,
+        num_gpu_blocks_override=256,
         max_logprobs=-1,
         **options,
     )

@@ -20,6 +20,7 @@ from eightfold.dispatch.trial.judge import Trials
 from eightfold.dispatch.trial.run import Job
 from eightfold.engine.startup.model_spec import read_spec
 from eightfold.errors import EightfoldError
+from eightfold.kernels.attention.kv_cache import PAGE_SIZE, PagedBatch
 from eightfold.kernels.gemm.op import LINEAR, bucket_of
 from tests.kernels.vendors.cases import CASES, DENSE
 from tests.support.kernels import inputs
@@ -257,6 +258,19 @@ def test_without_them_only_forcing_mentions_them(monkeypatch):
         plan.settle(lambda plan: plan.bind(LINEAR, DENSE), None)
     assert Plan(B200, tuned=False).bind(LINEAR, DENSE).set_aside.keys().isdisjoint({"deepgemm", "flashinfer"})
     libraries.location.cache_clear()
+
+
+def test_a_sequence_that_repeats_a_page_may_be_longer_than_the_cache(installed):
+    op, name, problem = CASES["flashinfer-decode"]
+    q, cache, batch, *rest = inputs(op, problem, 1, INTERPRETER)
+    pages = torch.arange(3 * len(cache.keys), dtype=torch.int32) % 2
+    cache.keys[:2].normal_()
+    cache.values[:2].normal_()
+    pages[len(cache.keys) :] = 1
+    first = torch.zeros(1, dtype=torch.int32)
+    batch = PagedBatch(batch.query_start[:2], first + len(pages) * PAGE_SIZE, first, pages)
+    run = named(op, name).build(problem, INTERPRETER)
+    assert check(op, run, (q, cache, batch, *rest), op.tolerance(problem, False))[1] is None
 
 
 def build_page_table(problem, device):

@@ -8,25 +8,20 @@ from eightfold.dispatch.libraries import load
 from eightfold.kernels.common.fp8 import Quantized, ScaleBlock
 from eightfold.kernels.gemm.op import LinearProblem
 from eightfold.kernels.moe.op import GroupedProblem
-from eightfold.kernels.vendors.heights import (
+from eightfold.kernels.vendors.row_counts import (
     EXPERT_ALIGNMENT,
-    Height,
-    at_heights,
+    RowCount,
+    at_row_counts,
     cut,
     dense_gemm,
-    grouped_heights,
+    for_tma,
+    grouped_row_counts,
     most_grouped_rows,
     padded_pieces,
 )
 
 
-def for_tma(x: Quantized) -> tuple[Tensor, Tensor]:
-    """The codes, and column-major scales. Every height is a multiple of 4, so each column is aligned."""
-    rows, groups = x.scale.shape
-    return x.codes, x.scale.new_empty((groups, rows)).T.copy_(x.scale)
-
-
-def build_linear(problem: LinearProblem, device: Device, tiling: Height | None = None) -> Run:
+def build_linear(problem: LinearProblem, device: Device, tiling: RowCount | None = None) -> Run:
     multiply = load("deep_gemm").fp8_gemm_nt
 
     def launch(x: Quantized, weight: Tensor, scale: Tensor, out: Tensor) -> None:
@@ -35,12 +30,12 @@ def build_linear(problem: LinearProblem, device: Device, tiling: Height | None =
     return dense_gemm(launch, problem, device, tiling)
 
 
-def build_grouped(problem: GroupedProblem, device: Device, tiling: Height | None = None) -> Run:
+def build_grouped(problem: GroupedProblem, device: Device, tiling: RowCount | None = None) -> Run:
     """DeepGEMM reads no list of rows. So x is gathered by expert, and the product is gathered back."""
     launch = load("deep_gemm").m_grouped_fp8_gemm_nt_contiguous
 
     def multiply(
-        heights: list[Height],
+        row_counts: list[RowCount],
         x: Quantized,
         weight: Tensor,
         scale: Tensor,
@@ -52,10 +47,11 @@ def build_grouped(problem: GroupedProblem, device: Device, tiling: Height | None
     ) -> Tensor:
         pairs = len(order)
         # There are enough rows for the worst routing, so the host never reads `starts`.
-        pieces = cut(most_grouped_rows(pairs, len(weight)), heights)
+        pieces = cut(most_grouped_rows(pairs, len(weight)), row_counts)
         rows = torch.arange(pieces[-1].stop, device=order.device)
         expert_of_row, pair_of_row = _aligned_rows(rows, order, starts)
-        sources = pair_of_row.clamp(max=pairs - 1) // (pairs // len(x.codes))
+        pairs_per_row_of_x = pairs // len(x.codes)
+        sources = pair_of_row.clamp(max=pairs - 1) // pairs_per_row_of_x
         gathered = Quantized(x.codes.view(torch.uint8)[sources].view(weight.dtype), x.scale[sources])
         product = weight.new_empty((len(rows), problem.n), dtype=problem.dtype)
         for piece, part in padded_pieces(gathered, pieces):
@@ -66,7 +62,7 @@ def build_grouped(problem: GroupedProblem, device: Device, tiling: Height | None
         out = product[row_of_pair[:pairs]]
         return out if row_weights is None else out.mul_(row_weights.view(-1, 1))
 
-    return at_heights(multiply, [tiling] if tiling else grouped_heights(problem, device))
+    return at_row_counts(multiply, [tiling] if tiling else grouped_row_counts(problem, device))
 
 
 def _aligned_rows(rows: Tensor, order: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,7 +73,7 @@ def _aligned_rows(rows: Tensor, order: Tensor, starts: Tensor) -> tuple[Tensor, 
     pairs = len(order)
     counts = starts.diff()
     experts = len(counts)
-    padded_counts = counts + -counts % EXPERT_ALIGNMENT
+    padded_counts = (counts + EXPERT_ALIGNMENT - 1) // EXPERT_ALIGNMENT * EXPERT_ALIGNMENT
     ends = padded_counts.cumsum(0)
     expert = torch.searchsorted(ends, rows, right=True).clamp(max=experts - 1)
     offset = rows - (ends - padded_counts)[expert]

@@ -15,14 +15,13 @@ from eightfold.kernels.attention.kv_cache import PAGE_SIZE, KVCache, PagedBatch
 from eightfold.kernels.attention.op import AttentionProblem
 from eightfold.kernels.common.fp8 import Quantized
 from eightfold.kernels.gemm.op import LinearProblem
-from eightfold.kernels.vendors.deepgemm import for_tma
-from eightfold.kernels.vendors.heights import Height, dense_gemm
+from eightfold.kernels.vendors.row_counts import RowCount, dense_gemm, for_tma
 from eightfold.kernels.vendors.triton import page_table
 
 _SCRATCH_BYTES = 2**24  # for the parts of split sequences, of which XQA makes at most one for each SM
 
 
-def build_linear(problem: LinearProblem, device: Device, tiling: Height | None = None) -> Run:
+def build_linear(problem: LinearProblem, device: Device, tiling: RowCount | None = None) -> Run:
     library = load("flashinfer.gemm")
 
     def on_hopper(x: Quantized, weight: Tensor, scale: Tensor, out: Tensor) -> None:

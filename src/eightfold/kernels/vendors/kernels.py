@@ -9,7 +9,7 @@ from eightfold.dispatch import Device, Kernel, build_from
 from eightfold.dispatch.libraries import location
 from eightfold.kernels.common.fp8 import GROUP
 from eightfold.kernels.gemm.objections import w8a8_objections
-from eightfold.kernels.vendors.heights import Height, dense_heights, grouped_heights
+from eightfold.kernels.vendors.row_counts import RowCount, dense_row_counts, grouped_row_counts
 
 if TYPE_CHECKING:
     from eightfold.kernels.attention.op import AttentionProblem
@@ -70,9 +70,9 @@ def _kernel(
     name: str,
     builder: str,
     own_objections: Callable[[Any, Device], list[str]],
-    heights: Callable[[Any, Device], list[Height]] | None = None,
+    row_counts: Callable[[Any, Device], list[RowCount]] | None = None,
 ) -> Kernel:
-    """Only the GEMMs have `heights`, and they all take FP8."""
+    """Only the GEMMs have `row_counts`, and they all take FP8."""
     library = _LIBRARIES[name]
 
     def objections(problem: Any, device: Device) -> list[str]:
@@ -83,10 +83,12 @@ def _kernel(
         return own_objections(problem, device)
 
     build = build_from(f"eightfold.kernels.vendors.{name}", builder)
-    return Kernel(name, objections, build, takes_fp8=bool(heights), library=library, served_tilings=heights)
+    return Kernel(
+        name, objections, build, takes_fp8=bool(row_counts), library=library, served_tilings=row_counts
+    )
 
 
-DEEPGEMM_LINEAR = _kernel("deepgemm", "build_linear", _deepgemm_objections, dense_heights)
-DEEPGEMM_GROUPED = _kernel("deepgemm", "build_grouped", _deepgemm_objections, grouped_heights)
-FLASHINFER_LINEAR = _kernel("flashinfer", "build_linear", _flashinfer_gemm_objections, dense_heights)
+DEEPGEMM_LINEAR = _kernel("deepgemm", "build_linear", _deepgemm_objections, dense_row_counts)
+DEEPGEMM_GROUPED = _kernel("deepgemm", "build_grouped", _deepgemm_objections, grouped_row_counts)
+FLASHINFER_LINEAR = _kernel("flashinfer", "build_linear", _flashinfer_gemm_objections, dense_row_counts)
 FLASHINFER_ATTENTION = _kernel("flashinfer", "build_attention", _attention_objections)

@@ -9,6 +9,9 @@ from eightfold.kernels.attention.kv_cache import PAGE_SIZE, PagedBatch
 from eightfold.kernels.common.triton import for_any_tensor_size
 
 _PAGES_AT_ONCE = 512
+# The canary repeats a page, so its sequences are longer than its small cache. From this width on, XQA also
+# splits a sequence in the same way whatever the cache's size.
+_LEAST_WIDTH = 4096
 
 
 @for_any_tensor_size
@@ -40,7 +43,7 @@ def page_table(batch: PagedBatch, sequences: int, cache_pages: int, device: Devi
     The host knows no length, so a row could hold the whole cache. Only its start is written.
     A padding sequence gets one token of page 0, so that no softmax is empty.
     """
-    width = min(len(batch.pages), cache_pages)
+    width = min(len(batch.pages), max(cache_pages, _LEAST_WIDTH))
     table = batch.pages.new_empty((sequences, width))
     lengths = batch.lengths.new_empty((sequences, 1))
     _copy_tables[(sequences,)](
