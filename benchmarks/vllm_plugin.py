@@ -12,6 +12,7 @@ import os
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import entry_points
 from typing import Any
 
 BATCHES = (1, 64)
@@ -71,7 +72,7 @@ def start_engine(model: str, load_format: str, plugged_in: bool) -> Any:
     llm = LLM(model, **engine_options(model, load_format))
     [served] = llm.apply_model(is_served_by_eightfold)
     if plugged_in and not served:
-        raise RuntimeError("The plug-in serves no layer. Is Eightfold installed, and the model block-FP8?")
+        raise RuntimeError("The plug-in serves no layer. Is the model block-FP8?")
     for batch in BATCHES:
         seconds(llm, batch, SHORT_OUTPUT)
     return llm
@@ -92,6 +93,8 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="Qwen/Qwen3-8B-FP8")
     parser.add_argument("--load-format", default="auto", help="dummy needs only the model's config.json")
     options = parser.parse_args()
+    if not entry_points(group="vllm.general_plugins", name="eightfold"):
+        parser.error("Eightfold is not installed, so vLLM would not find the plug-in")
     speeds = []
     for plugged_in in (False, True):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

@@ -14,6 +14,7 @@ from eightfold.dispatch import Draw, Plan
 from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.dispatch.trial.judge import Trials
 from eightfold.kernels.gemm.op import BUCKETS
+from eightfold.ops import startup
 from tests.support.prepared import on_kernels
 from tests.support.tiny import FP8, encode_blocks
 
@@ -283,3 +284,15 @@ def test_bad_modules():
     ]:
         with pytest.raises(EightfoldError, match=message):
             make()
+
+
+@pytest.mark.parametrize(("forced", "notices"), [({}, 0), ({"grouped_linear": "reference"}, 1)])
+def test_only_a_reference_is_called_slow_and_not_a_fusion_that_gave_way(forced, notices, caplog):
+    codes = torch.zeros(2, 256, 256, dtype=torch.uint8)
+    scale = torch.ones(2, 2, 2)
+    experts = ops.FP8Experts(codes, scale, codes[..., :128], scale[..., :1], top_k=1)
+    plan = Plan(absent_device("h100"), forced, unfused={"grouped_gated_linear"}, tuned=False)
+    experts.bind(plan)
+    assert "unfused" in {binding.kernel.name for binding in plan}
+    startup._notice_fallbacks(plan)
+    assert caplog.text.count("plain PyTorch") == notices

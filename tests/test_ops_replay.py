@@ -14,7 +14,7 @@ import torch
 from eightfold import EightfoldError, ops
 from eightfold.dispatch import Draw
 from eightfold.dispatch.plan import Binding
-from eightfold.ops import prepared
+from eightfold.ops import startup
 from tests.support.prepared import on_kernels
 from tests.test_ops_modules import CPU, LinearCase, assert_right, assigned, encoded
 
@@ -55,7 +55,7 @@ def host(monkeypatch):
     monkeypatch.setattr(replay, "current_stream", lambda gpu: host.stream)
     monkeypatch.setattr(replay, "recorder_of", lambda gpu: host)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
-    monkeypatch.setattr(prepared, "_can_replay_on", lambda device: True)
+    monkeypatch.setattr(startup, "_can_replay_on", lambda device: True)
     monkeypatch.setattr(Binding, "is_last_resort", False)
     monkeypatch.setattr(Binding, "capturable", True)
     host.case = LinearCase()

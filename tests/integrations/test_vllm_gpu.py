@@ -10,6 +10,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib.metadata import entry_points
 
 import pytest
 import torch
@@ -56,7 +57,8 @@ def log_probabilities(folder, plugged_in):
     environment = os.environ | {
         "EIGHTFOLD_IN_VLLM": str(int(plugged_in)),
         "VLLM_CACHE_ROOT": os.getenv("VLLM_CACHE_ROOT", str(folder / "cache")),
-        "VLLM_DEEP_GEMM_WARMUP": "relax" if plugged_in else "skip",  # the default must pass our layers by
+        "VLLM_DEEP_GEMM_WARMUP": "relax" if plugged_in else "skip",  # the default must skip our layers
+        "VLLM_USE_DEEP_GEMM_E8M0": "0",  # or vLLM would requantize its weights
         "VLLM_USE_FLASHINFER_SAMPLER": "0",
     }
     scores = folder / ("ours.json" if plugged_in else "theirs.json")
@@ -75,6 +77,7 @@ def log_probabilities(folder, plugged_in):
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "qwen2_moe"])
 def test_the_log_probabilities_are_those_without_the_plug_in(gpu, tmp_path, family):
+    assert entry_points(group="vllm.general_plugins", name="eightfold"), "Eightfold is not installed"
     write_for_vllm(tmp_path, family)
     with ThreadPoolExecutor() as pool:
         theirs, ours = pool.map(partial(log_probabilities, tmp_path), (False, True))

@@ -4,7 +4,7 @@ from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 from eightfold.dispatch import on_demand
-from eightfold.ops import prepared
+from eightfold.ops import prepared, startup
 
 
 @contextmanager
@@ -16,7 +16,7 @@ def on_kernels(device):
         return device if name == str(device.torch) else find_device(name)
 
     # The interpreter has no binaries to load, and running every bucket once would take most of a test's time.
-    no_loading = nullcontext() if device.is_gpu else mock.patch.object(prepared, "_run_each_kernel_once")
+    no_loading = nullcontext() if device.is_gpu else mock.patch.object(startup, "_run_each_kernel_once")
     with mock.patch.object(on_demand, "find_device", find), no_loading:
         yield
 

@@ -15,7 +15,8 @@ from eightfold.errors import EightfoldError
 from eightfold.kernels.common.fp8 import FP8, GROUP, Quantized, ScaleBlock, cdiv
 from eightfold.kernels.gemm.op import LINEAR, LinearProblem, bucket_of
 from eightfold.kernels.rowwise.op import QUANTIZE, QuantizeProblem
-from eightfold.ops.checks import as_block, as_fp8, as_grid, refuse_gradients, require_float, require_shape
+from eightfold.ops.checks import as_block, as_fp8, as_grid, require_float, require_shape
+from eightfold.ops.no_gradients import refuse_gradients
 
 
 # In a schema, `int[2]? block=128` is the only spelling of an optional block_size that defaults to (128, 128).

@@ -32,7 +32,7 @@ class FP8Linear(PreparedModule):
     Without `quantize_activations`, no kernel that rounds `x` to FP8 is chosen.
     """
 
-    replays = True
+    supports_graphs = True
     weight: Tensor
     scale: Tensor
     bias: Tensor | None

@@ -3,118 +3,34 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Callable
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
-from eightfold.console import notice
 from eightfold.dispatch import Plan
 from eightfold.dispatch.chain import Chain
-from eightfold.dispatch.on_demand import bind_together
 from eightfold.errors import EightfoldError
-from eightfold.kernels.gemm.op import BUCKETS, bucket_index
+from eightfold.kernels.gemm.op import bucket_index
 from eightfold.kernels.moe.router.op import Routes
-from eightfold.ops.checks import as_dense, refuse_gradients, require_float
+from eightfold.ops.checks import as_dense, require_float
+from eightfold.ops.no_gradients import refuse_gradients
 from eightfold.ops.pipeline import Step, as_steps
 
 if TYPE_CHECKING:
     from eightfold.ops.replay import Replay
-
-MOST_REPLAYED = 64  # tokens in a call
 
 # A custom op cannot take a module, so it takes a number that stands for one.
 _by_handle: WeakValueDictionary[int, "PreparedModule"] = WeakValueDictionary()
 _handles = itertools.count()
 
 
-def prepare(*models: nn.Module, graphs: bool = True) -> list[Plan]:
-    """Chooses and tries the kernels of every `FP8Linear` and `FP8Experts` in `models`, for all token counts.
-
-    With `graphs`, each `FP8Linear` on an NVIDIA GPU captures CUDA graphs that make its eager calls cheaper.
-    Returns a plan for each device. `print(plan)` shows which kernel serves each shape.
-    """
-    by_device = defaultdict(list)
-    for module in nn.ModuleList(models).modules():
-        if isinstance(module, PreparedModule):
-            by_device[module.device].append(module)
-    if not by_device:
-        raise EightfoldError("There is no FP8Linear or FP8Experts to prepare.")
-    return [_prepare_on(device, modules, graphs) for device, modules in by_device.items()]
-
-
-def _prepare_on(device: torch.device, modules: list["PreparedModule"], graphs: bool) -> Plan:
-    if device.type not in ("cpu", "cuda"):
-        raise EightfoldError(f"Only modules on a CPU or a GPU can be prepared, and some are on {device}.")
-    chains: dict[PreparedModule, list[Chain]] = {}
-
-    def bind_all(plan: Plan) -> None:
-        chains.update({module: module.bind(plan) for module in modules})
-
-    plan = bind_together(bind_all, device)
-    with torch.cuda.device(device if device.type == "cuda" else -1), torch.no_grad():
-        _run_each_kernel_once(chains)
-        replays = _record(chains, device) if graphs and _can_replay_on(device) else {}
-        if device.type == "cuda":
-            # A kernel may read its weight while earlier kernels still run, so all writes must have ended.
-            torch.cuda.synchronize()
-    for module in modules:
-        module.install(chains[module], plan, replays.get(module))
-
-    if plan.provisional:
-        notice("Some trials could not be held, so other kernels serve. Calling prepare again repeats them.")
-    if plan.device.is_gpu and any(binding.is_last_resort for binding in plan):
-        hint = "" if plan.device.has_bf16 else " Its kernels need float16."
-        notice(f"Some shapes have no kernel on {plan.device}, and run slowly in plain PyTorch.{hint}")
-    return plan
-
-
-def _run_each_kernel_once(chains: dict["PreparedModule", list[Chain]]) -> None:
-    """The trials ran in another process, so this one has yet to load the binaries."""
-    loaded = set()
-    for module, by_bucket in chains.items():
-        for bucket, chain in zip(BUCKETS, by_bucket, strict=True):
-            bindings = [link.binding for link in chain.links() if link.binding]
-            if any(not binding.is_last_resort and binding not in loaded for binding in bindings):
-                chain(*module.example_inputs(bucket.low))
-                loaded.update(bindings)
-
-
-def _can_replay_on(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip and find_spec("cuda") is not None
-
-
-def _record(
-    chains: dict["PreparedModule", list[Chain]], device: torch.device
-) -> dict["PreparedModule", dict[int, "Replay"]]:
-    """Each module's graphs by token count. All counts of a bucket share one, which has the most rows."""
-    from eightfold.ops.replay import recorder_of  # it needs NVIDIA's bindings
-
-    torch.cuda.synchronize()  # the weights are written, and this thread has a context
-    recorder = recorder_of(device.index)
-    replays: dict[PreparedModule, dict[int, Replay]] = defaultdict(dict)
-    for module, by_bucket in chains.items():
-        for bucket, chain in zip(BUCKETS, by_bucket, strict=True):
-            if not module.replays or bucket.high is None or bucket.high > MOST_REPLAYED:
-                break
-            bindings = [link.binding for link in chain.links() if link.binding]
-            if all(binding.capturable and not binding.is_last_resort for binding in bindings):
-                # PyTorch keeps state for all graphs, which later captures could not update in another mode.
-                with torch.inference_mode(False), torch.no_grad():
-                    example = torch.zeros(bucket.high, module.in_features, dtype=module.dtype, device=device)
-                    replay = recorder.record(chain, example)
-                replays[module] |= dict.fromkeys(range(bucket.low, bucket.high + 1), replay)
-    return replays
-
-
 class PreparedModule(nn.Module, ABC):
     """Has a chain for each bucket of token counts. Its tensors are buffers, and its chains point to them."""
 
-    replays = False  # whether a graph may stand in for a call: `x` is the only input, and rows do not mix
+    supports_graphs = False  # True if `x` is the only input, and its rows do not mix
     _steps: list[list[Step]]  # by bucket; empty until it is prepared
 
     def __init__(self, in_features: int, out_features: int, dtype: torch.dtype) -> None:

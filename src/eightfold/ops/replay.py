@@ -1,4 +1,4 @@
-"""CUDA graphs that stand in for a linear layer's launches in an eager decode step, which the host bounds.
+"""CUDA graphs that replace a linear layer's launches in eager decode, where launch overhead dominates.
 
 A call copies its rows in, launches the graph, and copies the result out. It asks the driver directly, because
 PyTorch's `copy_`, `replay` and `clone` would each add a dispatch.

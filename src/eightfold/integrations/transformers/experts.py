@@ -59,7 +59,7 @@ class ExpertsLayout:
         if self._has_gate:
             like_mixtral = source.has(f"{stored}.0.w1.weight")
             names = ("w1", "w3", "w2") if like_mixtral else ("gate_proj", "up_proj", "down_proj")
-            # Either shape may be square, but not both.
+            # Both shapes are compared, because a square one cannot show the layout.
             fused = [files.headers.get(f"{stored}.{name}") for name in self.parameters]
             shapes = [header and header.shape for header in fused]
             input_major = shapes == [(count, hidden, 2 * width), (count, width, hidden)]
@@ -97,7 +97,7 @@ class ExpertsLayout:
     def _activation(self) -> Activation | Callable[[Tensor], Tensor]:
         module = self.module
         if not self._has_gate:
-            return partial(module.act_fn)
+            return partial(module.act_fn)  # wrapped, so that it is not registered as a submodule
         apply_gate = getattr(type(module), "_apply_gate", _default_apply_gate)
         if apply_gate is _default_apply_gate and type(module.act_fn).__name__ in _ACTIVATIONS:
             return _ACTIVATIONS[type(module.act_fn).__name__]
