@@ -119,9 +119,27 @@ def test_the_size_that_fits_allows_for_replicas(run, real_configs, flags, advice
 
 def test_an_uneven_split_names_the_smallest_size_that_fits(run, real_configs):
     line = f"serve {real_configs / 'qwen3-8b'} --max-model-len 32k --check --gpu rtx2080ti"
+    line += " --max-num-batched-tokens 8192 --max-num-seqs 256"
     err = run(f"{line} -tp 3")[2]
     assert "Sizes that work: 1, 2, 4" in err and "It fits with -tp 4," in err
     assert [run(f"{line} -tp {ranks}")[0] for ranks in (2, 4)] == [2, 0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "advised"),
+    [
+        ("", ["--gpu-memory-utilization"]),
+        ("--max-model-len 100k", ["--max-model-len", "--gpu-memory-utilization"]),
+        ("--gpu-memory-utilization 0.97 --max-num-seqs 256", ["--max-num-seqs"]),
+    ],
+)
+def test_the_flags_that_are_advised_fit(run, real_configs, flags, advised):
+    line = f"serve {real_configs / 'gpt-oss-20b'} --check --gpu t4 {flags}"
+    status, _, err = run(line)
+    added, context = re.search(r"It fits if you add `(.*)`, at a context of ([\d,]+\d)", err).groups()
+    assert status == 2 and added.split()[::2] == advised
+    status, out, _ = run(f"{line} {added}")
+    assert status == 0 and f"a context of {context}." in unwrapped(out)
 
 
 @pytest.mark.parametrize("check", ["--check", ""])

@@ -77,12 +77,14 @@ def _run_contests(options: EngineOptions, device: "Device", again: bool) -> tupl
     from eightfold.dispatch.trial.judge import Trials
     from eightfold.engine.runner.limits import resolve_limits
     from eightfold.engine.startup.model_spec import preview_ranks, read_spec
+    from eightfold.engine.startup.preflight import new_budget
     from eightfold.engine.startup.start import new_plan, settle_plan, with_lora
 
     spec = read_spec(options, device)
     (first_rank,) = preview_ranks(spec, options, [0])
     model = with_lora(first_rank, options)
     limits = resolve_limits(options, spec.config, device, spec.draft_lengths)
+    limits = new_budget(options, device).shrink_steps(model, limits)
     contests: list[Contest] = []
     try:
         with closing(Trials(device)) as trials:

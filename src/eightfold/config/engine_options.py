@@ -34,6 +34,7 @@ DTYPES = {
     "float32": "float32",
     "float": "float32",
 }
+DEFAULT_MAX_NUM_SEQS = 256
 _SIZE_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
@@ -124,9 +125,15 @@ class EngineOptions:
     max_model_len: int | None = option(
         None, _size(2, 2**31), "Maximum tokens in a prompt and its output. Default: the model's limit."
     )
-    max_num_seqs: int = option(256, integer(1, 2**14), "Maximum sequences in one step.")
+    max_num_seqs: int | None = option(
+        None,
+        integer(1, 2**14).or_none(),
+        f"Maximum sequences in one step. Default: {DEFAULT_MAX_NUM_SEQS}, or fewer if GPU memory is short.",
+    )
     max_num_batched_tokens: int | None = option(
-        None, _size(1, 2**20), "Maximum tokens in one step. Default: 8192, or 2048 on a CPU."
+        None,
+        _size(1, 2**20),
+        "Maximum tokens in one step. Default: 8192, or fewer if GPU memory is short; 2048 on a CPU.",
     )
     scheduling_policy: str = option(
         "fcfs", choice("fcfs", "priority"), "fcfs serves in order of arrival; priority by requests' priority."

@@ -11,7 +11,7 @@ import httpx
 from starlette.types import ASGIApp
 
 from eightfold.api.engine_client import EngineClient
-from eightfold.config.engine_options import EngineOptions
+from eightfold.config.engine_options import DEFAULT_MAX_NUM_SEQS, EngineOptions
 from eightfold.console import notice, progress, status
 from eightfold.errors import Blockers, EightfoldError
 from eightfold.server.batch_files import BatchRequest, ResultsFile, read_requests
@@ -64,7 +64,7 @@ def run_batch(
 
 def _concurrency(engine_options: EngineOptions, options: BatchOptions) -> int:
     """Twice what the engines can run, so that a request is always waiting when another finishes."""
-    running = engine_options.max_num_seqs * engine_options.data_parallel_size
+    running = (engine_options.max_num_seqs or DEFAULT_MAX_NUM_SEQS) * engine_options.data_parallel_size
     return min(2 * running, options.max_num_queued_reqs)
 
 

@@ -2,12 +2,16 @@
 
 from typing import NamedTuple
 
-from eightfold.config.engine_options import EngineOptions
+from eightfold.config.engine_options import DEFAULT_MAX_NUM_SEQS, EngineOptions
 from eightfold.console import notice
 from eightfold.dispatch import Device
 from eightfold.errors import EightfoldError
 from eightfold.models.config import ModelConfig
 
+MAX_HALVINGS = 5  # of the default step, which leaves it 256 tokens and 8 sequences
+
+_GPU_TOKENS = 8192
+_CPU_TOKENS = 2048
 _MAX_VERIFY_TOKENS = 512  # a larger step is bound by arithmetic, so a rejected draft costs as much as a token
 
 
@@ -16,6 +20,7 @@ class Limits(NamedTuple):
     sequences: int  # in one step
     tokens: int  # in one step
     draft_lengths: tuple[int, ...] = ()  # how many draft tokens a step may verify for each sequence, if any
+    prompt_logit_rows: int = 128  # scored at once for prompt logprobs, however few the sequences
 
     @property
     def spare_slot(self) -> int:
@@ -40,7 +45,7 @@ class Limits(NamedTuple):
     @property
     def logit_rows(self) -> int:
         """The maximum number of rows that the LM head takes at once."""
-        return min(max(self.sequences, self.verify_tokens, 128), self.tokens)
+        return min(max(self.sequences, self.verify_tokens, self.prompt_logit_rows), self.tokens)
 
 
 def resolve_limits(
@@ -55,6 +60,30 @@ def resolve_limits(
         raise EightfoldError(
             f"max_model_len is {context}, but this model's limit is {config.longest_context}. {cause}."
         )
-    tokens = options.max_num_batched_tokens or (8192 if device.is_gpu else 2048)
-    sequences = min(options.max_num_seqs, tokens)
+    tokens = options.max_num_batched_tokens or (_GPU_TOKENS if device.is_gpu else _CPU_TOKENS)
+    sequences = min(options.max_num_seqs or DEFAULT_MAX_NUM_SEQS, tokens)
     return Limits(context, sequences, min(tokens, sequences * context), draft_lengths)
+
+
+def halve_defaults(limits: Limits, options: EngineOptions, times: int) -> Limits:
+    """A GPU's limits with smaller steps, which need less memory. What the user has set stays."""
+    if times == 0:
+        return limits
+    default_sequences = DEFAULT_MAX_NUM_SEQS >> times
+    sequences = min(options.max_num_seqs or default_sequences, limits.sequences)
+    tokens = options.max_num_batched_tokens or max(_GPU_TOKENS >> times, sequences)
+    return limits._replace(
+        sequences=sequences,
+        tokens=min(tokens, limits.tokens, sequences * limits.context),
+        prompt_logit_rows=min(default_sequences, limits.prompt_logit_rows),
+    )
+
+
+def announce_smaller_steps(usual: Limits, limits: Limits) -> None:
+    flags = []
+    if limits.tokens < usual.tokens:
+        flags.append(f"--max-num-batched-tokens is {limits.tokens}")
+    if limits.sequences < usual.sequences:
+        flags.append(f"--max-num-seqs is {limits.sequences}")
+    if flags:
+        notice(f"To leave room for the KV cache, {' and '.join(flags)}. Give a value to override that.")

@@ -111,8 +111,9 @@ def examine(options: EngineOptions, device: Device) -> list[RankReport]:
     budget = new_budget(options, device)
     models = [with_lora(model, options) for model in preview_ranks(spec, options, range(size))]
     plans = [copy(plan) for _ in models]  # they share their verdicts
+    planned = budget.shrink_steps(max(models, key=lambda model: model.size), limits)
     for rank_plan, model in zip(plans, models, strict=True):
-        settle_plan(rank_plan, model, limits)
+        settle_plan(rank_plan, model, planned)
     budget.count_free()
 
     def fit(model: Decoder) -> Fit:

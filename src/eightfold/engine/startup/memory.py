@@ -3,7 +3,9 @@
 import gc
 import re
 from collections.abc import Callable
+from copy import copy
 from pathlib import Path
+from typing import Self
 
 import psutil
 import torch
@@ -12,18 +14,21 @@ from eightfold.config.engine_options import EngineOptions
 from eightfold.console import gib, notice
 from eightfold.dispatch import Device
 from eightfold.engine.runner import sampler
-from eightfold.engine.runner.limits import Limits
+from eightfold.engine.runner.limits import MAX_HALVINGS, Limits, halve_defaults
 from eightfold.engine.runner.shapes import Shapes
 from eightfold.engine.startup.cache_sizes import CacheSizes
 from eightfold.errors import EightfoldError
 from eightfold.kernels.attention.kv_cache import PAGE_SIZE
 from eightfold.models.decoder import Decoder
 
+USEFUL_CONTEXT = 8192  # tokens, for which it is worth giving up large steps
+HIGHEST_ADVISED_UTILIZATION = 0.97  # above it there is almost nothing left to gain
+
 _NUMA_NODES = Path("/sys/devices/system/node")
 _CPU_CACHE = 2 * 2**30  # the default size of the KV cache on a CPU
 _WORKSPACES = 256 * 2**20  # of libraries, and of the head's small graphs
 _GRAPH_BYTES_PER_LAYER = 128 * 2**10  # that the driver takes for each graph
-_HIGHEST_ADVISED_UTILIZATION = 0.97  # above it there is almost nothing left to gain
+_NEARLY_ALL = 0.75  # of the longest possible context; the rest would take much smaller steps
 _FRAGMENTATION = 1.5  # the allocator's need over the bytes in use, as steps of many sizes come and go
 
 
@@ -44,6 +49,12 @@ class MemoryBudget:
         share = self._options.gpu_memory_utilization if self._device.is_gpu else 1
         return min(self._free, int(self._total * share)) // self._ranks_on_device
 
+    def with_options(self, options: EngineOptions) -> Self:
+        """The same memory under other options."""
+        budget = copy(self)
+        budget._options = options
+        return budget
+
     def count_free(self) -> None:
         """Call it after the trials, since it opens the GPU, and a GPU in exclusive mode takes one process."""
         if self._device.is_gpu and not self._device.absent:
@@ -58,6 +69,32 @@ class MemoryBudget:
     def could_hold(self, model: Decoder, limits: Limits) -> bool:
         """From its declared tensors alone. A step needs more."""
         return self._least_bytes(model, limits) <= self.allowed
+
+    def could_run(self, model: Decoder, limits: Limits) -> bool:
+        """Whether a sequence would fit if a step's activations took no memory. If not, a start must fail."""
+        pages = self._pages_in(self.allowed - model.size, model, limits, step_bytes=0)
+        held = CacheSizes(model.cache_groups, limits).longest_sequence(pages)
+        return self.could_hold(model, limits) and held >= (self._options.max_model_len or 1)
+
+    def shrink_steps(self, model: Decoder, limits: Limits) -> Limits:
+        return halve_defaults(limits, self._options, self.count_halvings(model, limits))
+
+    def count_halvings(self, model: Decoder, limits: Limits) -> int:
+        """How often the default step must be halved to leave the KV cache a useful context, by estimate."""
+        if not self._device.is_gpu or self._size_is_chosen:
+            return 0
+        choices = [halve_defaults(limits, self._options, times) for times in range(MAX_HALVINGS + 1)]
+        if not self.could_hold(model, choices[-1]):  # the steps are not to blame
+            return 0
+
+        def held(choice: Limits) -> int:
+            return CacheSizes(model.cache_groups, choice).longest_sequence(self.estimate_pages(model, choice))
+
+        wanted = self._options.max_model_len or min(limits.context, USEFUL_CONTEXT)
+        longest = held(choices[-1])
+        if longest < wanted and not self._options.max_model_len:
+            wanted = max(int(_NEARLY_ALL * longest), 1)
+        return next((times for times, choice in enumerate(choices) if held(choice) >= wanted), MAX_HALVINGS)
 
     def _least_bytes(self, model: Decoder, limits: Limits) -> int:
         sizes = CacheSizes(model.cache_groups, limits)
@@ -160,7 +197,7 @@ class MemoryBudget:
         remedy = "a larger --kv-cache-memory-bytes"
         if not self._size_is_chosen and self._device.is_gpu:
             remedy = "a lower --max-num-batched-tokens or --max-num-seqs"
-            if self._options.gpu_memory_utilization < _HIGHEST_ADVISED_UTILIZATION:
+            if self._options.gpu_memory_utilization < HIGHEST_ADVISED_UTILIZATION:
                 remedy = f"a higher --gpu-memory-utilization, or {remedy}"
         wanted = self._options.max_model_len or model.config.longest_context
         size = gib(sizes.bytes_of(sizes.one_sequence(wanted)))

@@ -1,7 +1,9 @@
 """Finds all that would stop a model from starting. It compiles nothing, and reads or downloads no weights."""
 
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +13,8 @@ from eightfold.config.engine_options import EngineOptions
 from eightfold.console import gib, muted_notices, notice
 from eightfold.dispatch import Device
 from eightfold.engine.distributed.launch import local_devices
-from eightfold.engine.runner.limits import Limits, resolve_limits
-from eightfold.engine.startup.memory import MemoryBudget
+from eightfold.engine.runner.limits import Limits, announce_smaller_steps, resolve_limits
+from eightfold.engine.startup.memory import HIGHEST_ADVISED_UTILIZATION, USEFUL_CONTEXT, MemoryBudget
 from eightfold.engine.startup.model_spec import ModelSpec, check_spec
 from eightfold.engine.startup.start import with_lora
 from eightfold.errors import Blockers, EightfoldError
@@ -24,6 +26,8 @@ from eightfold.parallel import Group
 from eightfold.text.tokenizer import Tokenizer, load_tokenizer
 
 _MOST_GPUS_IN_A_MACHINE = 8
+_ADVISED_UTILIZATIONS = (0.95, HIGHEST_ADVISED_UTILIZATION)
+_ADVISED_SHARE_OF_CONTEXT = 0.9  # the measured KV cache may be smaller than the estimate
 
 
 class Fit(NamedTuple):
@@ -34,6 +38,8 @@ class Fit(NamedTuple):
     available_bytes: int
     kv_tokens: int  # an estimate, as no step has been measured
     context: int
+    max_num_batched_tokens: int
+    max_num_seqs: int
     problem: str | None
     cache_groups: list[dict[str, Any]]  # each one's kind, layers, pages and bytes
 
@@ -116,11 +122,12 @@ def _check_fit(spec: ModelSpec, options: EngineOptions, blockers: Blockers, star
     model = blockers.attempt("architecture", _model_from_config, spec, options)
     if model is None:
         return None
-    could_hold = budget.could_hold(model, limits)
-    if starting and could_hold and not blockers:
+    shrunk = budget.shrink_steps(model, limits)
+    if starting and budget.could_run(model, shrunk) and not blockers:
         return None  # the start reads the headers and measures a step itself
 
-    hopeless_start = starting and not could_hold  # it is refused without opening the weights
+    # Such a start is refused without opening the weights.
+    hopeless_start = starting and not budget.could_hold(model, shrunk)
     if options.load_format != "dummy" and not hopeless_start:
         draft = spec.draft.checkpoint if spec.draft else None
         if draft and draft.files is not spec.files:
@@ -157,26 +164,31 @@ def _required_weight_files(files: ModelFiles, device: Device) -> list[Path]:
 def new_budget(options: EngineOptions, device: Device) -> MemoryBudget:
     """The memory that one rank may use, in the replica that has the least. On a CPU, ranks share it."""
     local_ranks = options.data_parallel_size * options.tensor_parallel_size // options.nnodes
+    return MemoryBudget(_of_smallest_replica(options), device, 1 if device.is_gpu else local_ranks)
+
+
+def _of_smallest_replica(options: EngineOptions) -> EngineOptions:
     utilization = min(map(options.utilization_of, range(options.data_parallel_size)))
-    options = replace(options, gpu_memory_utilization=utilization)
-    return MemoryBudget(options, device, 1 if device.is_gpu else local_ranks)
+    return replace(options, gpu_memory_utilization=utilization)
 
 
 def estimate_fit(
     model: Decoder, spec: ModelSpec, options: EngineOptions, limits: Limits, budget: MemoryBudget
 ) -> Fit:
-    """If `model` does not fit, the problem names the number of GPUs on which it would."""
+    """If `model` does not fit, the problem names the flags, and the number of GPUs, with which it would."""
     fit = _estimate(model, spec, limits, budget)
     if fit.fits:
         return fit
     ranks = options.tensor_parallel_size
     # Fewer ranks than this could not hold the weights, even if they split them evenly.
     fewest = max(ranks + 1, model.size * ranks // max(budget.allowed, 1))
-    remedy = _suggest_tp(spec, options, limits, budget, fewest)
-    return fit._replace(problem=f"{fit.problem}{remedy}")
+    flags = _suggest_flags(model, spec, options, budget)
+    more_gpus = _suggest_tp(spec, options, limits, budget, fewest)
+    return fit._replace(problem=f"{fit.problem}{flags}{more_gpus}")
 
 
-def _estimate(model: Decoder, spec: ModelSpec, limits: Limits, budget: MemoryBudget) -> Fit:
+def _estimate(model: Decoder, spec: ModelSpec, usual: Limits, budget: MemoryBudget) -> Fit:
+    limits = budget.shrink_steps(model, usual)
     problem = None
     pages = [0 for _ in model.cache_groups]
     context = 0
@@ -184,6 +196,7 @@ def _estimate(model: Decoder, spec: ModelSpec, limits: Limits, budget: MemoryBud
         budget.require_fit(model, limits, spec.could_be_quantized)
         pages = budget.estimate_pages(model, limits)
         context = budget.fit_context(model, limits, pages)
+        announce_smaller_steps(usual, limits)
     except EightfoldError as error:
         problem = str(error)
     groups = [
@@ -196,9 +209,63 @@ def _estimate(model: Decoder, spec: ModelSpec, limits: Limits, budget: MemoryBud
         available_bytes=budget.allowed,
         kv_tokens=pages[0] * PAGE_SIZE,
         context=context,
+        max_num_batched_tokens=limits.tokens,
+        max_num_seqs=limits.sequences,
         problem=problem,
         cache_groups=groups,
     )
+
+
+def _suggest_flags(model: Decoder, spec: ModelSpec, options: EngineOptions, budget: MemoryBudget) -> str:
+    """A sentence to append to an error, with the mildest flags that fit the model on the same GPUs."""
+    if not spec.device.is_gpu:
+        return ""
+
+    def estimate(changes: dict[str, Any]) -> Fit:
+        with muted_notices():
+            changed = replace(options, **changes)
+            limits = resolve_limits(changed, spec.config, spec.device, spec.draft_lengths)
+            return _estimate(model, spec, limits, budget.with_options(_of_smallest_replica(changed)))
+
+    fitting = []
+    for changes in _possible_changes(options):
+        fit = estimate(changes)
+        if not fit.fits:
+            continue
+        # A flag that is added cannot restore a default, so it gives the value that the default would take.
+        defaults = {
+            "max_model_len": max(int(_ADVISED_SHARE_OF_CONTEXT * fit.context), 2),
+            "max_num_batched_tokens": fit.max_num_batched_tokens,
+            "max_num_seqs": fit.max_num_seqs,
+        }
+        values = {name: value or defaults[name] for name, value in changes.items()}
+        if (fit := estimate(values)).fits:
+            fitting.append((values, fit.context))
+    if not fitting:
+        return ""
+    values, context = max(fitting, key=lambda found: min(found[1], USEFUL_CONTEXT))  # the first of equals
+    flags = [
+        f"--{name.replace('_', '-')} {value}"
+        for name, value in values.items()
+        if value != getattr(options, name)
+    ]
+    return f" It fits if you add `{' '.join(flags)}`, at a context of {context:,}."
+
+
+def _possible_changes(options: EngineOptions) -> Iterator[dict[str, Any]]:
+    """Changes to the options that free memory, the mildest first. None stands for an option's default."""
+
+    def kept_or_reset(*names: str) -> list[dict[str, Any]]:
+        reset = {name: None for name in names if getattr(options, name)}
+        return [{}, reset] if reset else [{}]
+
+    higher = [share for share in _ADVISED_UTILIZATIONS if share > options.gpu_memory_utilization]
+    for length, utilization, steps in product(
+        kept_or_reset("max_model_len"),
+        [{}, *({"gpu_memory_utilization": share} for share in higher)],
+        kept_or_reset("max_num_batched_tokens", "max_num_seqs"),
+    ):
+        yield length | utilization | steps
 
 
 def _suggest_tp(

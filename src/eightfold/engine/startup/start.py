@@ -1,6 +1,6 @@
 """From options to a runner that is ready to serve. Every rank goes through all of it.
 
-1. Declare the model's tensors, and check that they fit.
+1. Declare the model's tensors, and check that they fit. If memory is short, shrink the default step.
 2. Settle the plan: bind kernels, and hold their trials.
 3. Load the weights.
 4. Measure the largest step, allocate the KV cache, capture CUDA graphs and run the canary. If the canary
@@ -21,7 +21,7 @@ from eightfold.dispatch.trial.judge import Trials
 from eightfold.engine.distributed.agreement import SharedTrials, require_same_plan
 from eightfold.engine.distributed.collective_check import check_collectives
 from eightfold.engine.distributed.runner import SharedRunner
-from eightfold.engine.runner.limits import Limits, resolve_limits
+from eightfold.engine.runner.limits import Limits, announce_smaller_steps, halve_defaults, resolve_limits
 from eightfold.engine.runner.runner import Runner
 from eightfold.engine.startup.canary.canary import Canary
 from eightfold.engine.startup.canary.findings import Disagreement, Findings
@@ -50,15 +50,26 @@ def start(
     spec = replace(spec, group=control.group)
     # Tuned winners differ between machines, and would make their ranks bind different kernels.
     plan = new_plan(options, spec.device, tuned=options.nnodes == 1)
-    limits = resolve_limits(options, spec.config, spec.device, spec.draft_lengths)
+    usual = resolve_limits(options, spec.config, spec.device, spec.draft_lengths)
     budget = MemoryBudget(options, spec.device, control.ranks_on_device)
-    model = _declare(spec, options, limits, budget)
+    model = _declare(spec, options)
+
+    def limits_that_fit() -> Limits:
+        halvings = max(control.exchange(budget.count_halvings(model, usual)))
+        limits = halve_defaults(usual, options, halvings)
+        budget.require_fit(model, limits, spec.could_be_quantized)
+        return limits
+
+    planned = limits_that_fit()
     # Before the weights load, while the trials have the memory to themselves.
-    _settle_on_all_ranks(plan, model, limits, control)
+    _settle_on_all_ranks(plan, model, planned, control)
     if on_trials_done:
         on_trials_done()
     budget.count_free()
-    budget.require_fit(model, limits, spec.could_be_quantized)
+    limits = limits_that_fit()
+    if limits != planned:  # another program holds some of the memory
+        _settle_on_all_ranks(plan, model, limits, control)
+    announce_smaller_steps(usual, limits)
     contexts = control.exchange(budget.largest_possible_context(model, limits))
     limits = limits._replace(context=min(contexts))
     try:
@@ -115,14 +126,12 @@ def _settle_on_all_ranks(plan: Plan, model: Decoder, limits: Limits, control: Co
     require_same_plan(control, plan)
 
 
-def _declare(spec: ModelSpec, options: EngineOptions, limits: Limits, budget: MemoryBudget) -> Decoder:
+def _declare(spec: ModelSpec, options: EngineOptions) -> Decoder:
     """The preflight has checked the fit by the config, so a model that cannot fit is not even downloaded."""
     is_dummy = options.load_format == "dummy"
-    model = with_lora(
+    return with_lora(
         spec.with_dummy_weights(options.seed) if is_dummy else spec.with_stored_weights(), options
     )
-    budget.require_fit(model, limits, spec.could_be_quantized)
-    return model
 
 
 def _build_runner_until_canary_passes(
