@@ -155,6 +155,9 @@ def test_logits_that_are_not_finite_fail_their_request_and_give_no_text(params, 
     assert "not finite" in str(bad.error) and bad.finished and bad.outputs[0].text == ""
     assert good.outputs[0].token_ids == tiny.greedy(PROMPT, 5)
     assert pages_in_use(llm) == 0
+    assert "float16" not in str(bad.error)
+    with pytest.raises(EightfoldError, match="In float16 an activation may have overflowed"):
+        on_cpu(tmp_path, dtype="float16").generate([[270, 1]], greedy(5, **params))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 import math
 from typing import TYPE_CHECKING
 
+import torch
+
 from eightfold.engine.checked_params import CheckedParams
 from eightfold.engine.constraint import Constraint, Grammar
 from eightfold.engine.delta import Delta, Prefill
@@ -20,12 +22,13 @@ if TYPE_CHECKING:
 class PromptLogprobs:
     """Collects a prompt's logprobs over the steps of its prefill. The prompt's completions share it."""
 
-    def __init__(self, top: int | None) -> None:
+    def __init__(self, top: int | None, dtype: torch.dtype) -> None:
+        self._dtype = dtype
         self._table = None if top is None else LogprobTable(top + 1)
 
     def add(self, rows: LogprobTable) -> None:
         if any(map(math.isnan, rows.own_logprobs)):
-            raise _not_finite()
+            raise _not_finite(self._dtype)
         if self._table is not None:
             self._table.extend(rows)
 
@@ -47,11 +50,13 @@ class Completion:
         prompt_logprobs: PromptLogprobs,
         facts: ModelFacts,
         syntax: OutputSyntax,
+        dtype: torch.dtype,
     ) -> None:
         self.request_id = request_id
         self.sequence = sequence
         self.prompt_logprobs = prompt_logprobs
         self._choice = choice
+        self._dtype = dtype
         self._eos_ids = facts.eos_ids
         self._output_length = 0
         self._sent_characters = 0
@@ -63,7 +68,7 @@ class Completion:
     def check(self, token: int) -> None:
         """Raises RequestError if the sampler had no valid token to give."""
         if token < 0:
-            raise _not_finite()
+            raise _not_finite(self._dtype)
         sequence = self.sequence
         if sequence.constraint:
             too_early_to_stop = self._output_length < sequence.params.min_tokens
@@ -127,11 +132,12 @@ def make_completions(
     checked: CheckedParams,
     grammar: "LLMatcher | None",
     facts: ModelFacts,
+    dtype: torch.dtype,
 ) -> list[Completion]:
     """Returns a prompt's `n` completions. Raises RequestError if the model cannot take the prompt."""
     _check_prompt(prompt, facts)
     params = checked.params
-    prompt_logprobs = PromptLogprobs(params.prompt_logprobs)
+    prompt_logprobs = PromptLogprobs(params.prompt_logprobs, dtype)
     own_grammar = None if grammar is None else Grammar(grammar, facts.grammar_vocabulary)
     completions = []
     for index in range(params.n):
@@ -147,14 +153,18 @@ def make_completions(
         if index == 0 and params.prompt_logprobs is not None:
             sequence.prompt_logprobs_left = range(1, len(prompt))
         choice = first_choice + index
-        completions.append(Completion(request_id, choice, sequence, prompt_logprobs, facts, checked.syntax))
+        completions.append(
+            Completion(request_id, choice, sequence, prompt_logprobs, facts, checked.syntax, dtype)
+        )
     return completions
 
 
-def _not_finite() -> ModelError:
+def _not_finite(dtype: torch.dtype) -> ModelError:
+    if dtype != torch.float16:  # the others have float32's range
+        return ModelError("The model's logits are not finite. The checkpoint is probably damaged.")
     return ModelError(
         "The model's logits are not finite. In float16 an activation may have overflowed: "
-        "try --dtype bfloat16 or float32. Otherwise the checkpoint is probably damaged."
+        "try --dtype float32, or bfloat16 if the device has it. Otherwise the checkpoint is probably damaged."
     )
 
 

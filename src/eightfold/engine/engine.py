@@ -156,7 +156,9 @@ class Engine:
             raise RequestError(message, "priority")
         if not isinstance(params, CheckedParams):
             params = CheckedParams(params, self.facts)
-        completions = make_completions(request_id, first_choice, prompt, params, grammar, self.facts)
+        completions = make_completions(
+            request_id, first_choice, prompt, params, grammar, self.facts, self.spec.dtype
+        )
         salt = hashlib.sha256(cache_salt.encode(errors="surrogatepass")).digest()
         adapter = None
         if lora is not None:
