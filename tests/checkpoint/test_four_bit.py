@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from eightfold import EightfoldError
+from eightfold.checkpoint.formats import read_scheme
 from eightfold.config.engine_options import EngineOptions
 from eightfold.engine.startup.model_spec import read_spec
 from tests.support.engines import logprob_errors, on_cpu, on_kernels, random_tokens, typical
@@ -173,9 +174,46 @@ def test_older_checkpoints_keep_their_settings_in_a_side_file(fmt, file, config,
     assert_right(tiny, hf_overrides={"quantization_config": None}, quantization=f"{fmt}_marlin")
 
 
-@pytest.mark.parametrize("fmt", ["awq", "nvfp4"])
+def without(config, *keys):
+    return {key: value for key, value in config.items() if key not in keys}
+
+
+def test_the_side_file_supplies_what_config_json_lacks(tmp_path, caplog):
+    tiny = small(tmp_path, "gptq-v2-act-order")
+    config = PACKED["gptq-v2-act-order"].config
+    side_file = tmp_path / "quantize_config.json"
+    side_file.write_text(json.dumps(config))
+    assert_right(tiny, hf_overrides={"quantization_config": {"quant_method": "gptq", "sym": None}})
+    assert "Going by config.json" not in caplog.text
+
+    side_file.write_text(json.dumps(config | {"checkpoint_format": "gptq"}))
+    assert_right(tiny)
+    assert "checkpoint_format is 'gptq_v2' in config.json, but 'gptq' in" in caplog.text
+
+
+def test_missing_keys_take_the_writers_defaults():
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "GEMM"}
+    gptq = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": True, "format": "gptq"}
+    for whole, keys in [
+        (awq, ("bits", "group_size", "zero_point", "version")),
+        (gptq, ("bits", "sym", "format")),
+    ]:
+        configs = whole, without(whole, *keys), whole | dict.fromkeys(keys)
+        assert len({read_scheme({"quantization_config": each}, None).quantizations for each in configs}) == 1
+
+
+def test_zero_points_that_the_config_does_not_declare_name_its_key(tmp_path):
+    gptq = without(PACKED["gptq"].config, "sym")
+    compressed = deepcopy(PACKED["w4a16-zero-points"].config)
+    del compressed["config_groups"]["group_0"]["weights"]["symmetric"]
+    for fmt, config, key in [("gptq", gptq, "sym"), ("w4a16-zero-points", compressed, "symmetric")]:
+        with pytest.raises(EightfoldError, match=f"config's {key} is true or missing"):
+            on_cpu(small(tmp_path / fmt, fmt).folder, hf_overrides={"quantization_config": config})
+
+
+@pytest.mark.parametrize("fmt", ["awq", "nvfp4", "modelopt-nvfp4"])
 def test_a_lost_quantization_config_is_named(fmt, tmp_path):
-    with pytest.raises(EightfoldError, match="has no quantization config"):
+    with pytest.raises(EightfoldError, match=r"holds packed codes.* has no quantization config"):
         on_cpu(small(tmp_path, fmt).folder, hf_overrides={"quantization_config": None})
 
 
@@ -289,7 +327,12 @@ def test_damage_is_named(fmt, edit, message, tmp_path):
     [
         ("awq", {"version": "gemv_fast"}, "version 'gemv_fast'"),
         ("awq", {"group_size": 0}, "group_size"),
-        ("gptq", {"bits": 8}, "bits 8"),
+        ("awq", {"version": "gemm", "format": "gemv"}, "version 'gemm' and format 'gemv', which contradict"),
+        ("awq", {"bits": 8}, "uses INT8"),
+        ("gptq", {"bits": 8}, r"uses INT8 \(bits 8\)"),
+        ("gptq", {"format": "gptq_v2"}, "checkpoint_format 'gptq' and format 'gptq_v2', which contradict"),
+        ("gptq", {"group_size": None}, "has no group_size"),
+        ("gptq", {"sym": "false"}, "sym 'false'"),
         ("gptq", {"checkpoint_format": "marlin"}, "checkpoint_format 'marlin'"),
         ("gptq", {"pack_dtype": "int16"}, "pack_dtype 'int16'"),
         ("gptq", {"dynamic": {".*o_proj": {"bits": 3}}}, "bits 3"),
@@ -302,6 +345,17 @@ def test_damage_is_named(fmt, edit, message, tmp_path):
 def test_variants_that_are_lacking_are_refused_by_name(fmt, changes, message, tiny):
     with pytest.raises(EightfoldError, match=message):
         on_cpu(tiny.folder, hf_overrides={"quantization_config": deepcopy(PACKED[fmt].config) | changes})
+
+
+@pytest.mark.parametrize(
+    ("asked", "method"), [("auto_awq", "awq"), ("auto_gptq", "gptq"), ("gpt_oss_mxfp4", "mxfp4")]
+)
+def test_vllms_names_are_taken_for_their_own_format(asked, method, tiny):
+    overrides = {"quantization_config": {"quant_method": method, "group_size": 64}}
+    spec = read_spec(EngineOptions(model=tiny.folder, quantization=asked, hf_overrides=overrides), H100)
+    assert (spec.scheme.method, spec.quantize_at_load) == (method, False)
+    with pytest.raises(EightfoldError, match="the checkpoint is fp8"):
+        read_spec(EngineOptions(model=tiny.folder, quantization=asked), H100)
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def put(name, value):
             put(f"{UP}.weight", torch.ones(328, 192).to(torch.float8_e5m2)),
             (f"{UP}.weight", "F8_E5M2"),
         ),
-        (None, put(f"{UP}.weight", torch.ones(328, 192, dtype=torch.int8)), (f"{UP}.weight", "I8")),
+        (None, put(f"{UP}.weight", torch.ones(328, 192, dtype=torch.int8)), (f"{UP}.weight", "INT8")),
     ],
 )
 def test_damaged_tensors(fmt, edit, fragments, tmp_path):
@@ -86,13 +86,16 @@ INT8 = {"g": {"weights": {"num_bits": 8, "type": "int", "strategy": "channel"}}}
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "hqq"}}, "'hqq'"),
         ({"quantization_config": {"bits": 4, "group_size": 64}}, "has no quant_method"),
-        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "W8A8_SQ"}}, "W8A8_SQ"),
+        (
+            {"quantization_config": {"quant_method": "modelopt", "quant_algo": "W8A8_SQ"}},
+            "INT8 (quant_algo 'W8A8_SQ')",
+        ),
         (
             {"quantization_config": {"quant_method": "fp8", "weight_block_size": [0, 128]}},
             "weight_block_size",
         ),
         ({"quantization_config": ["fp8"]}, "malformed"),
-        (compressed(config_groups=INT8), "type 'int'"),
+        (compressed(config_groups=INT8), "uses INT8 (its weights have num_bits 8 and type 'int')"),
         (compressed(transform_config={"config_groups": {}}), "transform_config"),
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),

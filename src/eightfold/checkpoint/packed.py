@@ -192,7 +192,8 @@ class PackedModule(FourBitModule):
             name = self._tensors.name(zeros.name)
             raise EightfoldError(
                 f"Tensor {name!r} holds zero points other than {SYMMETRIC_ZERO_POINT}, but the "
-                "quantization config says that the weights are symmetric. It may describe another format."
+                "quantization config's sym is true or missing. Set it to false if the weights are "
+                "asymmetric. Otherwise checkpoint_format is wrong: gptq and gptq_v2 differ by one."
             )
         return None
 

@@ -100,7 +100,7 @@ class StoredWeights(WeightSource):
         self, name: str, shape: tuple[int, ...], shard: Shard, dtype: torch.dtype, role: Role = "other"
     ) -> Callable[[], Tensor]:
         if role == "embedding":
-            self._refuse_packed(name, "An embedding in 4 bits is not supported.")
+            self._refuse_packed(name, "is quantized. An embedding in 4 bits is not supported.")
         self._files.claim(name, FLOATS, shape)
 
         def read() -> Tensor:
@@ -121,7 +121,7 @@ class StoredWeights(WeightSource):
             return bitsandbytes.Tensors(self._files, name, n, k).lazy(shard, self.device.torch)
         if quantization := self._four_bit_quantization(module, n, k):
             return self._four_bit(ModuleTensors(self._files, module), shard, quantization)
-        self._refuse_packed(name, "The checkpoint has no quantization config that describes it.")
+        self._refuse_undescribed(name)
         if self._files.claim(name, (*FLOATS, "F8_E4M3"), (n, k)).dtype in FLOATS:
             return unquantized(*shard.shape, self._tensor(name, (n, k), shard, self.dtype))
 
@@ -137,12 +137,28 @@ class StoredWeights(WeightSource):
 
         return fp8_shard(shard, block, read, self.scheme.weight_only)
 
+    def _refuse_undescribed(self, weight: str) -> None:
+        """Call it for a weight that has none of the config's 4-bit formats."""
+        cause = f"the checkpoint's {self.scheme.method} quantization config does not describe it."
+        if self.scheme.method is None:
+            cause = (
+                "the checkpoint has no quantization config for its weights. "
+                "Restore quantization_config in config.json from the original checkpoint."
+            )
+        header = self._files.headers.get(weight)
+        if header and header.dtype == "I8":
+            raise EightfoldError(f"Tensor {weight!r} is I8. INT8 weights are not supported, and {cause}")
+        self._refuse_packed(weight, f"holds packed codes, as a 4-bit weight does, but {cause}")
+
     def _refuse_packed(self, weight: str, reason: str) -> None:
-        """Otherwise the error would only say that `weight` is missing."""
-        module = weight.removesuffix(".weight")
-        for codes in (f"{module}.weight_packed", f"{module}.qweight"):
-            if self.has(codes) and not self.has(weight):
-                raise EightfoldError(f"Tensor {codes!r} is quantized. {reason}")
+        """Otherwise the error would only say that `weight` is missing, or has the wrong dtype."""
+        if header := self._files.headers.get(weight):
+            codes = [weight] if header.dtype == "U8" else []
+        else:
+            module = weight.removesuffix(".weight")
+            codes = list(filter(self.has, (f"{module}.weight_packed", f"{module}.qweight")))
+        if codes:
+            raise EightfoldError(f"Tensor {codes[0]!r} {reason}")
 
     def _four_bit_quantization(self, module: str, n: int, k: int) -> Quantization | None:
         """Which of the config's 4-bit formats the module has, or None if it is not 4-bit."""
@@ -174,6 +190,11 @@ class StoredWeights(WeightSource):
     def _four_bit(self, tensors: ModuleTensors, shard: Shard, quantization: Quantization) -> LazyWeight:
         format, packing, reordered = quantization
         assert packing is not None
+        if packing.zero_points is None and tensors.has("weight_zero_point"):
+            raise EightfoldError(
+                f"Tensor {tensors.name('weight_zero_point')!r} holds zero points, but the quantization "
+                "config's symmetric is true or missing. Set it to false if the weights are asymmetric."
+            )
         size = shard.n, shard.k
         packed = PackedModule(tensors, size, packing, format, reordered, self.device.torch)
         self._four_bit_biases.add(tensors.name("bias"))
@@ -204,6 +225,7 @@ class StoredWeights(WeightSource):
             return mxfp4.Expert(self._files, name, count, index, (n, k), self.device.torch).lazy(shard)
         if quantization := self._fused_four_bit_quantization(name, n, k, input_major):
             return self._four_bit(FusedExpertTensors(self._files, name, count, index), shard, quantization)
+        self._refuse_undescribed(name)
         shape = (count, k, n) if input_major else (count, n, k)
 
         def transposed(matrix: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from eightfold.config.rules import (
     validate,
 )
 from eightfold.config.speculative_config import SpeculativeConfig
-from eightfold.config.vllm_flags import OTHER_LOADERS
+from eightfold.config.vllm_flags import FOUR_BIT_QUANTIZATIONS, OTHER_LOADERS
 from eightfold.console import notice
 
 DTYPES = {
@@ -100,7 +100,12 @@ class EngineOptions:
     dtype: str = option(
         "auto", _DTYPE, "Type of the activations and the KV cache: auto, bfloat16, float16 or float32."
     )
-    quantization: str | None = option(None, TEXT.or_none(), "fp8 quantizes a 16-bit checkpoint as it loads.")
+    quantization: str | None = option(
+        None,
+        TEXT.or_none(),
+        "fp8 quantizes a 16-bit checkpoint as it loads. A quantized checkpoint is detected, but may be "
+        f"named. For 4 bits: {', '.join(FOUR_BIT_QUANTIZATIONS)}.",
+    )
     load_format: str = option(
         "auto",
         _LOAD_FORMAT,

@@ -8,6 +8,24 @@ def _names(text: str) -> tuple[str, ...]:
     return tuple(f"--{name}" for name in text.split())
 
 
+# The values of --quantization that name a 4-bit checkpoint, and the `quant_method`s that each is for.
+FOUR_BIT_QUANTIZATIONS = {
+    "awq": ("awq",),
+    "auto_awq": ("awq",),
+    "awq_marlin": ("awq",),
+    "gptq": ("gptq",),
+    "auto_gptq": ("gptq",),
+    "gptq_marlin": ("gptq",),
+    "moe_wna16": ("awq", "gptq"),
+    "compressed-tensors": ("compressed-tensors",),
+    "modelopt": ("modelopt",),
+    "modelopt_fp4": ("modelopt",),
+    "modelopt_mixed": ("modelopt",),
+    "mxfp4": ("mxfp4",),
+    "gpt_oss_mxfp4": ("mxfp4",),
+    "bitsandbytes": ("bitsandbytes",),
+}
+
 OTHER_SPELLINGS = {
     "-q": "--quantization",
     "-ep": "--enable-expert-parallel",

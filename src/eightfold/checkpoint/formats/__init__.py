@@ -15,6 +15,7 @@ from eightfold.checkpoint.formats import (
     quark,
 )
 from eightfold.checkpoint.formats.scheme import Scheme
+from eightfold.console import notice
 from eightfold.errors import EightfoldError, one_line
 
 __all__ = ["READERS", "Scheme", "read_scheme", "side_config"]
@@ -33,6 +34,9 @@ READERS = {
 
 # Some tools, or their older releases, keep the quantization config in a file of its own.
 _SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+# These side files have the same keys as config.json, which may hold only some of them.
+_MERGED_METHODS = ("gptq", "awq")
+_LAYOUT_KEYS = ("checkpoint_format", "format", "version")  # the tensors cannot show if one is wrong
 
 
 def side_config(files: ModelFiles) -> dict[str, Any] | None:
@@ -42,18 +46,42 @@ def side_config(files: ModelFiles) -> dict[str, Any] | None:
     return None
 
 
+def _method(config: dict[str, Any]) -> str | None:
+    if config.get("quant_method") is not None:
+        return str(config["quant_method"]).lower()
+    if config.keys() & {"quantization", "quant_algo"}:
+        return "modelopt"
+    if config.keys() & {"load_in_4bit", "load_in_8bit"}:
+        return bitsandbytes.METHOD
+    return None
+
+
+def _with_side_file(config: dict[str, Any], side_file: dict[str, Any]) -> dict[str, Any]:
+    """The side file supplies the keys that config.json's quantization config lacks."""
+    method = _method(side_file)
+    if method not in _MERGED_METHODS or _method(config) not in (method, None):
+        return config
+    given = {key: value for key, value in config.items() if value is not None}
+    for key in _LAYOUT_KEYS:
+        other = side_file.get(key)
+        if other and key in given and str(other).lower() != str(given[key]).lower():
+            notice(
+                f"{key} is {given[key]!r} in config.json, but {other!r} in the quantization tool's own file. "
+                "Going by config.json; if that is wrong, so is the model's output."
+            )
+    return side_file | given
+
+
 def read_scheme(config: dict[str, Any], side_file: dict[str, Any] | None) -> Scheme:
     """`config` is config.json, and `side_file` is from `side_config`."""
     try:
         found = config.get("quantization_config") or config.get("compression_config") or side_file
         if not found:
             return Scheme()
-        method = found.get("quant_method")
-        if method is None and found.keys() & {"quantization", "quant_algo"}:
-            method = "modelopt"
-        elif method is None and found.keys() & {"load_in_4bit", "load_in_8bit"}:
-            method = bitsandbytes.METHOD
-        reader = READERS.get(str(method).lower())
+        if side_file:
+            found = _with_side_file(found, side_file)
+        method = _method(found)
+        reader = READERS.get(str(method))
         if reader is None:
             cause = f"Quantization format {method!r} is not supported"
             if method is None:

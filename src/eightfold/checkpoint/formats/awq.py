@@ -5,7 +5,16 @@ from typing import Any
 import torch
 
 from eightfold.checkpoint.formats.module_list import substrings
-from eightfold.checkpoint.formats.scheme import Quantization, Rule, Scheme, int4, require
+from eightfold.checkpoint.formats.scheme import (
+    Quantization,
+    Rule,
+    Scheme,
+    int4,
+    require,
+    require_four_bits,
+    setting,
+    switch,
+)
 from eightfold.checkpoint.packed import Nibbles, Packing
 
 _PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # a word holds its four even outputs, and then the odd ones
@@ -18,9 +27,11 @@ _PACKING = Packing(
 
 
 def read(config: dict[str, Any]) -> Scheme:
-    require("AWQ", "bits", config.get("bits", config.get("w_bit")), 4)
-    require("AWQ", "version", str(config.get("format") or config.get("version") or "gemm").lower(), "gemm")
-    require("AWQ", "zero_point", config.get("zero_point", True), True)
-    format = int4(config.get("group_size", config.get("q_group_size")), False, torch.float16)
+    """The defaults are AutoAWQ's."""
+    require_four_bits("AWQ", setting("AWQ", config, "bits", "w_bit", default=4))
+    require("AWQ", "version", setting("AWQ", config, "version", "format", default="gemm"), "gemm")
+    require("AWQ", "zero_point", switch("AWQ", config, "zero_point", default=True), True)
+    group_size = setting("AWQ", config, "group_size", "q_group_size", default=128)
+    format = int4(group_size, False, torch.float16)
     skipped = Rule(substrings(config.get("modules_to_not_convert")), None)
     return Scheme("awq", (Quantization(format, _PACKING),), rules=(skipped,))

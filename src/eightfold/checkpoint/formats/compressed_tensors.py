@@ -16,7 +16,9 @@ from eightfold.checkpoint.formats.scheme import (
     fp8_in_blocks,
     ignoring,
     int4,
+    int8_error,
     require,
+    switch,
 )
 from eightfold.checkpoint.packed import SYMMETRIC_ZERO_POINT, Nibbles, Packing
 from eightfold.errors import EightfoldError
@@ -56,7 +58,7 @@ def read(config: dict[str, Any]) -> Scheme:
         if quantization.format.is_fp8
     ]
     for settings in filter(None, fp8_inputs):
-        _require_fp8(settings)
+        _require_fp8("input_activations", settings)
     return Scheme(
         _METHOD,
         tuple(quantizations),
@@ -87,14 +89,20 @@ def _quantization(group: dict[str, Any], file_format: object) -> Quantization:
     return _int4(weights, file_format) if weights["type"] == "int" else _fp4(weights, file_format)
 
 
-def _require_fp8(settings: dict[str, Any]) -> None:
+def _require_fp8(part: str, settings: dict[str, Any]) -> None:
     require(_METHOD, "num_bits", settings.get("num_bits"), 8)
-    require(f"8-bit {_METHOD}", "type", settings.get("type"), "float")  # INT8 checkpoints use the same keys
-    require(_METHOD, "symmetric", settings.get("symmetric", True), True)
+    if settings.get("type") == "int":
+        raise int8_error(_METHOD, f"its {part} have num_bits 8 and type 'int'")
+    require(f"8-bit {_METHOD}", "type", settings.get("type"), "float")
+    require(_METHOD, "symmetric", _is_symmetric(settings), True)
+
+
+def _is_symmetric(settings: dict[str, Any]) -> bool:
+    return switch(_METHOD, settings, "symmetric", default=True)
 
 
 def _fp8(weights: dict[str, Any], file_format: object) -> Quantization:
-    _require_fp8(weights)
+    _require_fp8("weights", weights)
     require(_METHOD, "format", file_format, None, "float-quantized", "naive-quantized", _MIXED)
     strategy = weights.get("strategy") or "tensor"
     require(_METHOD, "weight strategy", strategy, "tensor", "channel", "block", "group")
@@ -110,7 +118,7 @@ def _int4(weights: dict[str, Any], file_format: object) -> Quantization:
     require(method, "format", file_format, None, "pack-quantized", _UNPACKED, _MIXED)
     require(method, "weight strategy", weights.get("strategy"), "group", "channel")
     group_size = weights.get("group_size") if weights["strategy"] == "group" else -1
-    symmetric = weights.get("symmetric", True)
+    symmetric = _is_symmetric(weights)
     packing = _INT4_PACKING if symmetric else _INT4_PACKING._replace(zero_points=_ZERO_POINTS)
     if file_format == _UNPACKED:
         require(f"{_UNPACKED} {_METHOD}", "symmetric", symmetric, True)
@@ -122,7 +130,7 @@ def _int4(weights: dict[str, Any], file_format: object) -> Quantization:
 def _fp4(weights: dict[str, Any], file_format: object) -> Quantization:
     method = f"FP4 {_METHOD}"
     require(method, "format", file_format, None, "nvfp4-pack-quantized", "mxfp4-pack-quantized", _MIXED)
-    require(method, "symmetric", weights.get("symmetric", True), True)
+    require(method, "symmetric", _is_symmetric(weights), True)
     require(method, "weight strategy", weights.get("strategy"), "tensor_group", "group")
     is_nvfp4 = weights["strategy"] == "tensor_group"
     quantization = Quantization(NVFP4, _NVFP4_PACKING) if is_nvfp4 else Quantization(MXFP4, _MXFP4_PACKING)

@@ -5,7 +5,16 @@ from typing import Any
 import torch
 
 from eightfold.checkpoint.formats.module_list import ModuleList
-from eightfold.checkpoint.formats.scheme import Quantization, Rule, Scheme, int4, require
+from eightfold.checkpoint.formats.scheme import (
+    Quantization,
+    Rule,
+    Scheme,
+    int4,
+    require,
+    require_four_bits,
+    setting,
+    switch,
+)
 from eightfold.checkpoint.packed import Nibbles, Packing
 
 # Version 1 stores each zero point minus one. It subtracts from the whole word, so a 0 borrows from the next.
@@ -25,10 +34,11 @@ def _rule(pattern: str, settings: dict[str, Any]) -> Rule:
 
 
 def _quantization(settings: dict[str, Any]) -> Quantization:
-    require("GPTQ", "bits", settings.get("bits"), 4)
+    """The defaults are those that both tools share. Their group sizes differ, so that key must be there."""
+    require_four_bits("GPTQ", setting("GPTQ", settings, "bits", default=4))
     require("GPTQ", "pack_dtype", settings.get("pack_dtype"), None, "int32")
     require("GPTQ", "is_marlin_format", settings.get("is_marlin_format"), None, False)
-    version = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
+    version = setting("GPTQ", settings, "checkpoint_format", "format", default="gptq")
     require("GPTQ", "checkpoint_format", version, *_ADDED_TO_ZERO_POINTS)
     packing = Packing(
         codes=Nibbles("qweight", input_major=True),
@@ -38,7 +48,10 @@ def _quantization(settings: dict[str, Any]) -> Quantization:
         ),
         group_index="g_idx",
     )
-    format = int4(settings.get("group_size"), settings.get("sym", True), torch.float16)
+    symmetric = switch("GPTQ", settings, "sym", default=True)
+    format = int4(setting("GPTQ", settings, "group_size"), symmetric, torch.float16)
     # With static groups, the order changes only how the codes were found.
-    reordered = bool(settings.get("desc_act")) and not settings.get("static_groups")
+    static_groups = switch("GPTQ", settings, "static_groups", default=False)
+    # A shuffled `g_idx` counts whatever `desc_act` says, so the tools' differing defaults do not matter.
+    reordered = switch("GPTQ", settings, "desc_act", default=False) and not static_groups
     return Quantization(format, packing, reordered)

@@ -14,6 +14,7 @@ from eightfold.checkpoint.formats.scheme import (
     Scheme,
     fp8_in_blocks,
     ignoring,
+    int8_error,
     require,
 )
 from eightfold.checkpoint.packed import Nibbles, Packing
@@ -50,7 +51,10 @@ def read(config: dict[str, Any]) -> Scheme:
 
 
 def _algorithm(settings: dict[str, Any]) -> str:
-    return str(settings.get("quant_algo")).upper()
+    algorithm = str(settings.get("quant_algo")).upper()
+    if algorithm.startswith(("INT8", "W8A8_SQ", "W8A16")):
+        raise int8_error("ModelOpt", f"quant_algo {algorithm!r}")
+    return algorithm
 
 
 def _layer_rules(layers: dict[str, dict[str, Any]]) -> list[Rule]:

@@ -11,6 +11,7 @@ from eightfold.checkpoint.formats.scheme import (
     Scheme,
     fp8_in_blocks,
     ignoring,
+    int8_error,
     require,
 )
 
@@ -53,6 +54,8 @@ def _quantization_if_any(layer: dict[str, Any]) -> Quantization | None:
 def _quantization(weight: dict[str, Any] | list[Any]) -> Quantization:
     if isinstance(weight, list):
         weight = {"dtype": "several stages"}
+    if weight.get("dtype") in ("int8", "uint8"):
+        raise int8_error("Quark", f"weight dtype {weight['dtype']!r}")
     require("Quark", "weight dtype", weight.get("dtype"), "fp8_e4m3")
     granularity = weight.get("qscheme")
     require("Quark", "weight qscheme", granularity, "per_tensor", "per_channel", "per_block")

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -113,7 +113,42 @@ def fp8_in_blocks(key: str, value: object) -> Quantization:
     return fp8_in((rows, columns))
 
 
+def setting(method: str, config: dict[str, Any], *keys: str, default: object = None) -> Any:
+    """The value that any of `keys` gives, in lower case. Without a `default`, one must be there."""
+    given = {key: config[key] for key in keys if config.get(key) is not None}
+    values = [value.lower() if isinstance(value, str) else value for value in given.values()]
+    if any(value != values[0] for value in values):
+        both = " and ".join(f"{key} {value!r}" for key, value in given.items())
+        raise EightfoldError(
+            f"This {method} checkpoint has {both}, which contradict each other. Give both the right value."
+        )
+    if not values and default is None:
+        raise EightfoldError(f"This {method} checkpoint's quantization config has no {keys[0]}.")
+    return values[0] if values else default
+
+
+def switch(method: str, config: dict[str, Any], key: str, default: bool) -> bool:
+    value = setting(method, config, key, default=default)
+    require(method, key, value, True, False)
+    return bool(value)
+
+
 def require(method: str, key: str, value: object, *supported: object) -> None:
     if value not in supported:
         options = ", ".join(repr(option) for option in supported if option is not None) or "none"
-        raise EightfoldError(f"This {method} checkpoint has {key} {value!r}; Eightfold supports {options}.")
+        found = f"no {key}" if value is None else f"{key} {value!r}"
+        raise EightfoldError(f"This {method} checkpoint has {found}; Eightfold supports {options}.")
+
+
+def int8_error(method: str, evidence: str) -> EightfoldError:
+    """`evidence` is the setting that shows it."""
+    return EightfoldError(
+        f"This {method} checkpoint uses INT8 ({evidence}), which is not supported. "
+        "Use its FP8 or 4-bit version, or the 16-bit one with --quantization fp8."
+    )
+
+
+def require_four_bits(method: str, bits: object) -> None:
+    if bits == 8:
+        raise int8_error(method, "bits 8")
+    require(method, "bits", bits, 4)

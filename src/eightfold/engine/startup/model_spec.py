@@ -17,6 +17,7 @@ from eightfold.checkpoint.tensors import TensorFiles
 from eightfold.config.engine_options import EngineOptions
 from eightfold.config.sampling_params import SamplingParams
 from eightfold.config.speculative_config import SpeculativeConfig
+from eightfold.config.vllm_flags import FOUR_BIT_QUANTIZATIONS
 from eightfold.console import notice
 from eightfold.dispatch import Device
 from eightfold.errors import Blockers, EightfoldError, RequestError
@@ -37,15 +38,6 @@ _SAMPLING_DEFAULTS = {
     "min_p": "min_p",
     "repetition_penalty": "repetition_penalty",
     "max_new_tokens": "max_tokens",
-}
-
-# vLLM's names for a format with a particular kernel, and the formats that each is for.
-_VLLM_QUANTIZATIONS = {
-    "awq_marlin": ("awq",),
-    "gptq_marlin": ("gptq",),
-    "moe_wna16": ("awq", "gptq"),
-    "modelopt_fp4": ("modelopt",),
-    "modelopt_mixed": ("modelopt",),
 }
 
 
@@ -297,9 +289,9 @@ def _quantizes_at_load(options: EngineOptions, scheme: Scheme) -> bool:
         )
     if asked is None or asked == "fp8":
         return asked == "fp8" and scheme.method is None
-    if scheme.method in _VLLM_QUANTIZATIONS.get(asked, (asked,)):
+    if scheme.method in FOUR_BIT_QUANTIZATIONS.get(asked, (asked,)):
         return False
-    if asked in READERS or asked in _VLLM_QUANTIZATIONS:
+    if asked in READERS or asked in FOUR_BIT_QUANTIZATIONS:
         raise EightfoldError(
             f"quantization is {asked!r}, but the checkpoint is {scheme.method or 'unquantized'}. "
             "Leave the option out: the format is detected."
