@@ -128,6 +128,7 @@ def problems(dtype):
     yield LINEAR, replace(block, tokens=BUCKETS[3], n=2112, k=1368, block=(1, 1368), bias=True)
     yield LINEAR, replace(block, tokens=BUCKETS[7], block=None)
     yield LINEAR, replace(block, tokens=BUCKETS[1], n=96, k=5120, block=None, constant_weight=True)
+    yield LINEAR, replace(block, tokens=BUCKETS[0], n=5120, k=2880, block=None, constant_weight=True)
     heads = {"dtype": dtype, "heads": 32, "kv_heads": 8, "head_size": 128}
     yield ATTENTION, AttentionProblem(**heads, decode_only=False)
     yield ATTENTION_QUANTIZE, AttentionProblem(**heads, decode_only=False, fp8_cache=True, chunk=8192)

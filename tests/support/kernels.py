@@ -38,6 +38,7 @@ WRITTEN_FOR = {
     "stream_w8a16": HOPPER,
     "stream_w8a8": HOPPER,
     "triton_narrow": HOPPER,
+    "triton_gemv": HOPPER,
     "cuda_sm75": TURING,
     "cuda_w4a16": NVIDIA,
     "triton_w8a8": FP8_GPU,

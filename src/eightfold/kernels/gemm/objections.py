@@ -18,6 +18,9 @@ _FP8_DOT_DEPTH = 32  # the K of one FP8 matrix instruction
 _LM_HEAD_ELEMENTS = 2**28  # only an LM head has a weight this large
 _NARROW_ROWS = 128
 _NARROW_WIDTHS = range(1024, 8192 + 1)  # a row fills a thread block, and fits in its registers
+_GEMV_TOKENS = 4
+_GEMV_ROWS = range(2048, 8192 + 1)  # enough for every SM, and so few that the vendor's start counts
+_GEMV_WIDTHS = range(2048, 4096 + 1)  # four rows fit in a thread block's registers
 
 
 def streams_lm_head(problem: "LinearProblem", device: Device) -> bool:
@@ -48,6 +51,18 @@ def narrow_objections(problem: "LinearProblem", device: Device) -> list[str]:
     is_plain = problem.constant_weight and problem.dtype != torch.float32 and not problem.bias
     if not (is_narrow and is_plain and problem.is_memory_bound):
         return ["for few tokens, and a model's narrow 16-bit weight without a bias"]
+    return []
+
+
+def gemv_objections(problem: "LinearProblem", device: Device) -> list[str]:
+    if problem.block is not None:
+        return ["the weight is quantized"]
+    if device.capability != 90:
+        return ["for sm_90 only"]
+    is_middling = problem.n in _GEMV_ROWS and problem.k in _GEMV_WIDTHS
+    is_plain = problem.constant_weight and problem.dtype != torch.float32
+    if not (is_middling and is_plain and problem.rows <= _GEMV_TOKENS):
+        return [f"for up to {_GEMV_TOKENS} tokens, and a model's 16-bit weight of middling size"]
     return []
 
 

@@ -20,6 +20,7 @@ from eightfold.kernels.gemm.objections import (
     cublaslt_objections,
     decode_blas_objections,
     dense_sm75_objections,
+    gemv_objections,
     narrow_objections,
     norm_stream_objections,
     sm90_objections,
@@ -246,6 +247,7 @@ LINEAR = Op(
     make_inputs=make_inputs,
     tolerance=gemm_tolerance,
     kernels=(
+        Kernel("triton_gemv", gemv_objections, build_from("eightfold.kernels.gemm.gemv")),
         Kernel("torch", torch_objections, _build_torch),
         streaming_kernel(DENSE_STREAM),
         streaming_kernel(DENSE_STREAM, fp8_x=True),
