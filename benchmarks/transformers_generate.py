@@ -9,7 +9,6 @@ It needs `accelerate`.
 """
 
 import argparse
-import gc
 import statistics
 import tempfile
 import time
@@ -30,7 +29,7 @@ from eightfold.integrations.transformers import enable
 BATCHES = (1, 16, 64)
 PROMPT_TOKENS = 128
 NEW_TOKENS = 32
-ROUNDS = 3
+ROUNDS = 5
 
 
 def write_dummy(config_folder: Path, layers: int | None, folder: Path, fp8: bool) -> None:
@@ -86,17 +85,18 @@ def seconds(model: Any, batch: int, static_cache: bool) -> float:
     return time.perf_counter() - start
 
 
-def speed(model: Any, batch: int, static_cache: bool) -> float:
-    """New tokens/s, with the prompt's time included. Warm the model up first."""
-    return batch * NEW_TOKENS / statistics.median(seconds(model, batch, static_cache) for _ in range(ROUNDS))
-
-
-def measure(name: str | Path, device: Device, static_cache: bool) -> None:
-    model = load(name, device)
-    print(f"{name}: {model.get_memory_footprint() / 2**30:.2f} GiB of weights")
+def compare(models: dict[str, Any], static_cache: bool) -> None:
+    """The models take turns, because the host's speed drifts by more than they differ."""
+    for name, model in models.items():
+        print(f"{name}: {model.get_memory_footprint() / 2**30:.2f} GiB of weights")
+    print("New tokens/s, with the prompt's time included")
     for batch in BATCHES:
-        seconds(model, batch, static_cache)
-        print(f"  batch {batch:2}: {speed(model, batch, static_cache):7.1f} new tokens/s")
+        rounds = [
+            [seconds(model, batch, static_cache) for model in models.values()] for _ in range(1 + ROUNDS)
+        ]
+        timed = zip(*rounds[1:], strict=True)  # the first round only warms up
+        speeds = [batch * NEW_TOKENS / statistics.median(times) for times in timed]
+        print(f"  batch {batch:2}:", *(f"{speed:9,.1f}" for speed in speeds))
 
 
 def main() -> None:
@@ -115,10 +115,7 @@ def main() -> None:
             options.models = [Path(scratch, "fp8"), Path(scratch, "bfloat16")]
             for folder in options.models:
                 write_dummy(options.dummy, options.layers, folder, fp8=folder.name == "fp8")
-        for name in options.models:
-            measure(name, device, options.static_cache)
-            torch.compiler.reset()
-            gc.collect()
+        compare({str(name): load(name, device) for name in options.models}, options.static_cache)
 
 
 if __name__ == "__main__":
