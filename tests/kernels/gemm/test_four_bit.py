@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -12,12 +13,14 @@ from eightfold.dispatch import Draw, Plan
 from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.dispatch.hardware.device import INTERPRETER
 from eightfold.dispatch.trial.check import check
+from eightfold.kernels.gemm.four_bit import cuda, cuda_tiles
 from eightfold.kernels.gemm.four_bit.alias import Coding
 from eightfold.kernels.gemm.four_bit.codes import BITSANDBYTES_TABLES
 from eightfold.kernels.gemm.four_bit.gather import GATHER_COLUMNS, GatherProblem
 from eightfold.kernels.gemm.four_bit.sm90_tiles import Tiling, ranked
 from eightfold.kernels.gemm.fused import GATED_LINEAR, GROUPED_GATED_LINEAR, NORM_GATED_LINEAR, NORM_LINEAR
 from eightfold.kernels.gemm.op import LINEAR, LinearProblem, bucket_of
+from eightfold.kernels.gemm.tiles import half_an_sm
 from eightfold.kernels.gemm.weight import WeightFormat
 from eightfold.kernels.moe.op import GROUPED_LINEAR, GroupedProblem
 from tests.support.cuda_on_cpu import CpuKernel
@@ -109,6 +112,32 @@ def test_fusions(op, format, card):
 
 BF16, F16 = torch.bfloat16, torch.float16
 CLAMPED = {"gate_activation": "clamped_swiglu"}
+# A model's layer, and its blocks and warps on an H100.
+LONG_BLOCKS = [
+    (LINEAR, dense(3, 4100, 12320, symmetric(32), BF16, constant_weight=True), 132, 16),
+    (NORM_LINEAR, dense(3, 4100, 12352, nf4(64), BF16, constant_weight=True), 132, 16),
+    (NORM_GATED_LINEAR, dense(3, 2 * 12300, 4096, symmetric(128), BF16, constant_weight=True), 132, 16),
+    (NORM_GATED_LINEAR, dense(3, 2 * 12300, 4128, NVFP4, BF16, constant_weight=True), 264, 8),
+]
+
+
+@pytest.mark.parametrize(("op", "problem", "blocks", "warps"), LONG_BLOCKS)
+def test_long_blocks_get_more_warps(op, problem, blocks, warps, card):
+    tiling = cuda_tiles.choose_tiling(problem, absent_device("h100"))
+    assert (tiling.rows.tiles, tiling.warps) == (blocks, warps)
+    assert_agrees(op, problem, card, tokens=3, kernel="cuda_w4a16" if op is LINEAR else "stream_w4a16")
+
+
+@pytest.mark.parametrize(
+    ("n", "sm_count", "two_fit"), [(6144, 132, False), (57344, 132, True), (6144, 8, True)]
+)
+def test_two_blocks_fit_on_an_sm_only_if_none_is_then_idle(n, sm_count, two_fit):
+    h100 = replace(absent_device("h100"), sm_count=sm_count)
+    problem = dense(1, n, 4096, symmetric(128), BF16, constant_weight=True)
+    with mock.patch.object(cuda, "CudaKernel") as kernel:
+        cuda.build(problem, h100)(*LINEAR.make_inputs(problem, 1, False, Draw(0, torch.device("meta"))))
+    requested = kernel.call_args.args[2] - kernel.return_value.launch.call_args.kwargs["unused_shared_memory"]
+    assert (requested <= half_an_sm(h100)) == two_fit
 
 
 @pytest.mark.parametrize(
@@ -159,6 +188,7 @@ def test_hoppers_slots_of_scales_outlast_its_stages(format, k):
     ("op", "problem", "card", "sm_count"),
     [
         (LINEAR, dense(1, 40, 5280, nf4(32), BF16), "h100", 132),  # the rings wrap, and K ends within a step
+        (LINEAR, dense(1, 32, 10368, symmetric(128), BF16, constant_weight=True), "h100", 1),  # 16 warps
         (LINEAR, dense(37, 70, 384, zero_points(96), F16, bias=True), "t4", 1),
         (LINEAR, dense(9, 40, 160, zero_points(16), BF16), "a100", 1),
         (NORM_LINEAR, dense(4, 300, 1152, NVFP4, BF16, bias=True), "h100", 1),

@@ -52,7 +52,7 @@ class CpuKernel:
             )
             self._library = ctypes.CDLL(str(folder / "kernel.so"))
 
-    def launch(self, blocks, threads, *arguments):
+    def launch(self, blocks, threads, *arguments, unused_shared_memory=0):
         values = [_as_c_value(argument) for argument in arguments]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         self._library.launch(blocks, threads, pointers)

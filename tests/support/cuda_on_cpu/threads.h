@@ -79,6 +79,7 @@ T __ldg(const T* address) { return *address; }
 #define __ldcg __ldg
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
+inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
 
 inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {

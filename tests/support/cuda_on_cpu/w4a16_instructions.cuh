@@ -12,16 +12,14 @@ alignas(128) u8 shared[SHARED_MEMORY];
 INLINE void let_next_kernel_start() {}
 INLINE void wait_for_earlier_kernels() {}
 INLINE void prefetch(const void*) {}
-
-template <class T>
-INLINE const T* offset_by(const T* base, u32 count, u32 bytes) { return (const T*)((const u8*)base + i64(count) * bytes); }
+INLINE auto kept(auto value) { return value; }
 
 // A copy lands as late as it may, and spoils its target as early as it may.
-using Copies = std::vector<std::pair<u32, const uint4*>>;
+using Copies = std::vector<std::pair<u32, const u8*>>;
 Copies uncommitted[1024];
 std::deque<Copies> committed[1024];
 
-INLINE void copy_16_bytes(u32 offset, const uint4* source) {
+INLINE void copy_16_bytes(u32 offset, const u8* source) {
   std::memset(shared + offset, 0xA5, 16);
   uncommitted[threadIdx.x].push_back({offset, source});
 }

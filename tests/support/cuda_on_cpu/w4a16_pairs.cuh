@@ -18,6 +18,8 @@ INLINE u16 narrow(float value) {
   return std::isnan(value) ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
+INLINE u32 narrow_twice(float value) { return narrow(value) * 0x10001u; }
+
 INLINE u32 prmt(u32 first, u32 second, u32 selector) {
   const unsigned long long bytes = first | (unsigned long long)second << 32;
   u32 result = 0;

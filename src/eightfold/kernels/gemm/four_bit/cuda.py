@@ -6,7 +6,7 @@ from torch import Tensor
 
 from eightfold.dispatch import Device, Run
 from eightfold.kernels.common.nvrtc import CudaKernel
-from eightfold.kernels.gemm.four_bit.cuda_tiles import choose_tiling
+from eightfold.kernels.gemm.four_bit.cuda_tiles import choose_tiling, shared_memory_to_spread
 from eightfold.kernels.gemm.four_bit.macros import problem_macros
 from eightfold.kernels.gemm.op import LinearProblem, as_linear, as_norm_linear, rows_and_experts
 from eightfold.kernels.gemm.tiles import most_row_tiles
@@ -16,25 +16,27 @@ from eightfold.kernels.moe.op import GroupedProblem, as_grouped_linear
 
 def _launcher(problem: LinearProblem, device: Device, gated: bool, norm: bool) -> Run:
     n = problem.n
-    tiles = choose_tiling(problem, device, gated, norm)
+    tiles = choose_tiling(problem, device)
+    shared_memory = shared_memory_to_spread(tiles, device)
+    waits_for_routes = isinstance(problem, GroupedProblem) and not problem.early_routes
     kernel = CudaKernel(
         Path(__file__).with_name("w4a16_gemm.cu"),
         device,
-        tiles.shared_memory,
+        shared_memory,
         overlaps=device.overlaps_launches,
+        K=problem.k,
         TOKENS=tiles.tokens,
         WARPS=tiles.warps,
-        WARP_ROWS=tiles.warp_rows,
-        ROW_WARPS=tiles.row_warps,
+        WARP_ROWS=tiles.rows.per_warp,
+        ROW_WARPS=tiles.rows.warps,
         STAGES=tiles.stages,
         BLOCKS_PER_SM=tiles.blocks_per_sm,
         SHARED_BYTES=tiles.shared_memory,
-        LATE_START=tiles.late_start,
         GATED=int(gated),
         NORM=int(norm),
         TURING=int(device.capability == 75),
         OVERLAP=int(device.overlaps_launches),
-        EARLY_ROUTES=int(isinstance(problem, GroupedProblem) and problem.early_routes),
+        STARTS_EARLY=int(problem.constant_weight and not waits_for_routes),
         **problem_macros(problem),
     )
 
@@ -52,10 +54,13 @@ def _launcher(problem: LinearProblem, device: Device, gated: bool, norm: bool) -
         m, experts = rows_and_experts(x, weight.values, order)
         out = x.new_empty((m, n // 2 if gated else n))
         residual, norm_weight, new_residual, eps = norm or (None, None, None, 0)
+        blocks = most_row_tiles(m, experts, tiles.tokens) * tiles.rows.tiles
         kernel.launch(
-            most_row_tiles(m, experts, tiles.tokens) * tiles.row_tiles,
+            blocks,
             32 * tiles.warps,
             x.contiguous(),
+            residual,
+            norm_weight,
             weight.values,
             weight.scale,
             weight.zero_points,
@@ -64,17 +69,15 @@ def _launcher(problem: LinearProblem, device: Device, gated: bool, norm: bool) -
             order,
             starts,
             row_weights,
-            residual,
-            norm_weight,
             new_residual,
             out,
             m,
             n,
-            problem.k,
             experts,
             m // len(x),
-            tiles.row_tiles,
+            tiles.rows.tiles,
             float(eps),
+            unused_shared_memory=shared_memory - tiles.shared_memory if blocks > device.sm_count else 0,
         )
         return out
 

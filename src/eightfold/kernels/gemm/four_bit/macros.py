@@ -29,8 +29,8 @@ def problem_macros(problem: LinearProblem) -> dict[str, int | str]:
         "GROUP": problem.format.group,
         "SCALE_TYPE": _SCALE_TYPES[problem.scale_dtype],
         "ZERO_POINTS": int(problem.zero_points),
+        "GLOBAL_SCALE": int(problem.global_scale),
         "BFLOAT16": int(problem.dtype == torch.bfloat16),
         "ACTIVATION": problem.gate_activation.upper(),
         "GROUPED": int(isinstance(problem, GroupedProblem)),
-        "CONSTANT_WEIGHT": int(problem.constant_weight),
     }

@@ -45,7 +45,7 @@ def _launcher(problem: LinearProblem, device: Device, gated: bool, tiling: Tilin
         GATED=int(gated),
         READS_ONCE=int(problem.rows <= tiles.tokens),
         ALIGNED_SCALES=int(has_aligned_scales(problem)),
-        GLOBAL_SCALE=int(problem.global_scale),
+        CONSTANT_WEIGHT=int(problem.constant_weight),
         HAS_BIAS=int(problem.bias),
         **problem_macros(problem),
         **wgmma_macros(tiles.tokens, types, in_registers=True),

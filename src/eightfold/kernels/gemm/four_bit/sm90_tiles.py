@@ -94,9 +94,11 @@ def _candidates(problem: LinearProblem, device: Device) -> Iterator[Tiling]:
         yield Tiling(_WIDE_TOKENS, consumers=2)
         if problem.tokens.high is None:  # the bucket's longest steps take most of its time
             return
-    most_splits = 1 if isinstance(problem, GroupedProblem) else min(cdiv(problem.k, 256), _MAX_SPLITS)
+    is_grouped = isinstance(problem, GroupedProblem)
+    most_splits = 1 if is_grouped else min(cdiv(problem.k, 256), _MAX_SPLITS)
+    most_consumers = 2 if is_grouped else 3  # experts fill many waves, and a third consumer only slows them
     for tokens in sorted({min(all_tokens, 64), min(all_tokens, 128)}):
-        for consumers in (1, 2, 3):
+        for consumers in range(1, most_consumers + 1):
             for splits in range(1, most_splits + 1):
                 tiling = Tiling(tokens, consumers, splits)
                 if splits == 1 or _waves(tiling, problem, device) == 1:

@@ -9,7 +9,7 @@
 #include "sm90_w4a16_layout.cuh"
 
 constexpr int SPANS = SPAN < STEP ? STEP / SPAN : 1;  // in a stage
-constexpr int BATCH = STEP / 2 / 16;  // multiplies that start together: half a stage's
+constexpr int BATCH = STEP / 2;  // the columns that are decoded while those before them are multiplied
 constexpr int OWN_TOKENS = (TOKENS + 127) / 128;  // whose routes a thread looks up
 
 template <bool NARROW>
@@ -44,71 +44,88 @@ class Consumer {
     return at<uint4>(stage.w() + 16 * (RUNS * row + (run ^ swizzle)));
   }
 
-  // The weights in this thread's byte of one word of a run. Integers are cheapest with the four such bytes in
-  // one word, which the compiler puts together once for a run.
-  INLINE u32 decode_own_byte(const uint4& run, int word, const Group& group) const {
-    const u32 words[4] = {run.x, run.y, run.z, run.w};
-    if (!INTEGER) return decode(shared, words[word], lane % 4, group);
-    const u32 own_bytes = 0x40 + 0x11 * (lane % 4);
-    return decode(shared, prmt(prmt(run.x, run.y, own_bytes), prmt(run.z, run.w, own_bytes), 0x5410), word, group);
-  }
+  // What a group's codes are decoded with, each as a pair.
+  struct Group {
+    u32 scale, offset;
+  };
 
-  // `row_start` is the index of the row's first scale.
-  INLINE Group read_group(const Arguments& p, u32 row, u32 row_start, u32 step, int span) const {
+  // `row_start` is the index of the row's first scale. `column` counts from the start of the step.
+  INLINE Group read_group(const Arguments& p, u32 row, u32 row_start, u32 step, int column) const {
     const u32 slot_start = row_start + step / SLOT_STEPS * SLOT_GROUPS;
-    const u32 group = (step % SLOT_STEPS * STEP + span * SPAN) / GROUP;
+    const u32 group = (step % SLOT_STEPS * STEP + column) / GROUP;
     const u32 scale = Scales::row(stage.slot, row) + Scales::skew(p.scales, slot_start) + SCALE_BYTES * group;
     const u32 zero_point = ZeroPoints::row(stage.slot, row) + ZeroPoints::skew(p.zero_points, slot_start) + group;
-    return make_group(scale_bits(shared + scale), ZERO_POINTS ? shared[zero_point] : SYMMETRIC_ZERO_POINT);
+    return {scale_pair(scale_bits(shared + scale)), offset_pair(ZERO_POINTS ? shared[zero_point] : SYMMETRIC_ZERO_POINT)};
   }
 
-  // Half a stage is decoded while the half before it is multiplied.
+  // The values in this thread's byte of one word of a run. Integers are cheapest with the four such bytes in
+  // one word, which the compiler puts together once for a run.
+  INLINE u32 decode_own_byte(const uint4& run, int word, u32 offset) const {
+    const u32 words[4] = {run.x, run.y, run.z, run.w};
+    if (!INTEGER) return decode(shared, words[word], lane % 4, offset);
+    const u32 own_bytes = 0x40 + 0x11 * (lane % 4);
+    return decode(shared, prmt(prmt(run.x, run.y, own_bytes), prmt(run.z, run.w, own_bytes), 0x5410), word, offset);
+  }
+
+  // A thread's two rows of a stage.
+  struct Codes {
+    uint4 runs[2][RUNS];
+    Group groups[2][SPANS];
+  };
+
+  INLINE Codes read_codes(const Arguments& p, u32 row_start, u32 step) const {
+    Codes codes;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const u32 row = tile_row + 8 * r;
+#pragma unroll
+      for (int run = 0; run < RUNS; ++run) codes.runs[r][run] = read_run(row, run);
+#pragma unroll
+      for (int i = 0; i < SPANS; ++i) codes.groups[r][i] = read_group(p, row, row_start + 8 * r * p.groups(), step, i * SPAN);
+    }
+    return codes;
+  }
+
+  // Decodes and starts a batch, and then waits for the batch before it. `x` describes the whole stage.
+  template <bool NARROW>
+  INLINE void multiply_batch(const Codes& codes, u64 x, int first_column) {
+    u32 weights[BATCH / 16][4];
+#pragma unroll
+    for (int i = 0; i < BATCH / 4; ++i) {
+      const int r = i % 2;
+      const int column = first_column + 8 * (i / 2);
+      const Group& group = codes.groups[r][column / SPAN];
+      u32& pair = weights[i / 4][i % 4];
+      pair = multiply_pairs(decode_own_byte(codes.runs[r][column / RUN], column % RUN / 8, group.offset), group.scale);
+      asm volatile("" : "+r"(pair));  // or decoding would move between the multiplies
+    }
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+    for (int i = 0; i < BATCH / 16; ++i) {
+      const int column = first_column + 16 * i;
+      const int bytes = column / X_BOX_COLUMNS * X_PANEL_BYTES + 2 * (column % X_BOX_COLUMNS);
+      start_multiply<NARROW>(sum, weights[i], x + bytes / 16);
+    }
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    wait_for_multiplies<1>();
+  }
+
   template <bool NARROW>
   INLINE void multiply_tile(const Arguments& p, const Tile& tile) {
-    const u32 first_row_start = tile.weight_row(p, tile_row) * p.groups();
-    u32 earlier_stage = 0;
+    const u32 row_start = tile.weight_row(p, tile_row) * p.groups();
+    u32 earlier_stage = 0;  // its "empty" barrier
 #pragma unroll
     for (float& value : sum) value = 0;
 #pragma unroll 1
     for (u32 step = tile.first_step; step < tile.stop_step; ++step, stage.advance()) {
       if (tile.starts_slot(step)) stage.advance_slot();
       wait_barrier(stage.full(), stage.parity);
-      uint4 runs[2][RUNS];
-      Group groups[2][SPANS];
-#pragma unroll
-      for (int r = 0; r < 2; ++r) {
-#pragma unroll
-        for (int run = 0; run < RUNS; ++run) runs[r][run] = read_run(tile_row + 8 * r, run);
-#pragma unroll
-        for (int span = 0; span < SPANS; ++span)
-          groups[r][span] = read_group(p, tile_row + 8 * r, first_row_start + 8 * r * p.groups(), step, span);
-      }
       // Through a shuffle, the compiler knows that the whole warp agrees, and uses uniform registers.
       const u64 x = describe_rows(__shfl_sync(~0u, address_of(stage.x()), 0));
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        u32 weights[BATCH][4];
-#pragma unroll
-        for (int i = 0; i < BATCH; ++i) {
-#pragma unroll
-          for (int part = 0; part < 4; ++part) {
-            const int column = 16 * (BATCH * half + i) + 8 * (part / 2);
-            const int r = part % 2;
-            weights[i][part] = decode_own_byte(runs[r][column / RUN], column % RUN / 8, groups[r][column / SPAN]);
-            asm volatile("" : "+r"(weights[i][part]));  // or decoding would move between the multiplies
-          }
-        }
-        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-#pragma unroll
-        for (int i = 0; i < BATCH; ++i) {
-          const int column = 16 * (BATCH * half + i);
-          const int bytes = column / X_BOX_COLUMNS * X_PANEL_BYTES + 2 * (column % X_BOX_COLUMNS);
-          start_multiply<NARROW>(sum, weights[i], x + bytes / 16);
-        }
-        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-        wait_for_multiplies<1>();
-        if (half == 0 && step > tile.first_step && lane == 0) arrive(earlier_stage);
-      }
+      const Codes codes = read_codes(p, row_start, step);
+      multiply_batch<NARROW>(codes, x, 0);
+      if (step > tile.first_step && lane == 0) arrive(earlier_stage);
+      multiply_batch<NARROW>(codes, x, BATCH);
       earlier_stage = stage.empty();
     }
     wait_for_multiplies<0>();

@@ -42,31 +42,28 @@ INLINE u32 scale_bits(const u8* scale) {
   return SCALE_BYTES == 2 ? *reinterpret_cast<const u16*>(scale) : *scale;
 }
 
-INLINE u32 scale_in_16_bits(u32 bits) {
-  if (SCALE_TYPE == (BFLOAT16 ? BF16 : FP16)) return bits;
-  if (SCALE_TYPE == FP32) return narrow(__uint_as_float(bits));
-  if (SCALE_TYPE == FP16) return narrow(from_float16(bits));
-  if (SCALE_TYPE == BF16) return narrow(from_bfloat16(bits));
-  if (SCALE_TYPE == E8M0) return BFLOAT16 ? bits << 7 : narrow(__uint_as_float(bits << 23));
+INLINE float stored_scale(u32 bits) {
+  if (SCALE_TYPE == FP32) return __uint_as_float(bits);
+  if (SCALE_TYPE == FP16) return from_float16(bits);
+  if (SCALE_TYPE == BF16) return from_bfloat16(bits);
+  if (SCALE_TYPE == E8M0) return __uint_as_float(bits << 23);
   // e4m3's bits in float32's places. The factor makes up the difference in exponent bias.
-  return narrow(__uint_as_float((bits & 0x80) << 24 | (bits & 0x7F) << 20) * 0x1p120f);
+  return __uint_as_float((bits & 0x80) << 24 | (bits & 0x7F) << 20) * 0x1p120f;
 }
 
-// What a group's codes are decoded with, each as a pair.
-struct Group {
-  u32 scale, minus_zero_point;
-};
+// Even the largest power of two leaves a subnormal integer too small by this factor.
+constexpr float SCALE_FACTOR = INTEGER ? 1 << (MANTISSA_BITS - 1) : 1;
+
+// What the values from `decode` are multiplied by, as a pair. In float16, an integer's stored scale must be under 128.
+INLINE u32 scale_pair(u32 bits) {
+  if (SCALE_TYPE == E8M0 && BFLOAT16 && !INTEGER) return twice(bits << MANTISSA_BITS);
+  return narrow_twice(stored_scale(bits) * SCALE_FACTOR);
+}
 
 constexpr u32 SYMMETRIC_ZERO_POINT = 8;
 
-// Even the largest power of two leaves a subnormal integer 2 ** (MANTISSA_BITS - 1) times too small. So the zero
-// point is as small, and the scale as much larger. In float16, scales must therefore be under 128.
-INLINE Group make_group(u32 bits, u32 zero_point) {
-  const u32 scale = twice(scale_in_16_bits(bits));
-  if (!INTEGER) return {scale, 0};
-  return {multiply_pairs(scale, twice(two_to_the(MANTISSA_BITS - 1))),
-          multiply_pairs(twice(zero_point), MINUS_ZERO | twice(two_to_the(BIAS)))};
-}
+// Minus the zero point, as small as the integers that it is added to.
+INLINE u32 offset_pair(u32 zero_point) { return multiply_pairs(twice(zero_point), MINUS_ZERO | twice(two_to_the(BIAS))); }
 
 // ---- Codes
 
@@ -76,31 +73,29 @@ constexpr int TABLE_BYTES = INTEGER ? 0 : 256 * ENTRY_BYTES;  // at the start of
 // Every thread of the block calls this. The block must then synchronize before it decodes.
 INLINE void fill_table(u8* table) {
   constexpr u32 values[16] = {VALUES};
-  u32 own_value = 0;
+  u32 own_value = 0;  // not by an index, which would put the values in local memory
 #pragma unroll
-  for (int code = 0; code < 16; ++code)
-    if (threadIdx.x % 16 == code) own_value = values[code];
-  for (u32 offset = 16 * threadIdx.x; offset < TABLE_BYTES; offset += 16 * blockDim.x) {
-    const u32 byte = offset / ENTRY_BYTES;
+  for (int code = 0; code < 16; ++code) own_value += (threadIdx.x % 16 == code) * values[code];
+  for (u32 place = 16 * threadIdx.x; place < TABLE_BYTES; place += 16 * blockDim.x) {
+    const u32 byte = place / ENTRY_BYTES;
     const u32 pair = __shfl_sync(~0u, own_value, byte / 16) | __shfl_sync(~0u, own_value, byte % 16) << 16;
-    *reinterpret_cast<uint4*>(table + offset) = {pair, pair, pair, pair};
+    *reinterpret_cast<uint4*>(table + place) = {pair, pair, pair, pair};
   }
 }
 
-INLINE u32 integer_values(u32 codes, int byte, u32 minus_zero_point) {
+INLINE u32 integer_values(u32 codes, int byte, u32 offset) {
   // The byte's two codes go to the low ends of two halves. The sign of a low nibble's byte gives the zeros.
   const u32 subnormals = prmt(codes & 0xF0F0F0F0, codes & 0x0F0F0F0F, 0xC4C0 + 0x101 * byte);
   constexpr u32 FACTORS = two_to_the(BIAS - 4) | two_to_the(BIAS) << 16;  // the first code is still four bits up
-  return fma_pairs(subnormals, FACTORS, minus_zero_point);
+  return fma_pairs(subnormals, FACTORS, offset);
 }
 
-// A dot product of bytes picks the byte and makes its offset, all in one instruction.
+// A dot product of bytes picks the byte and finds its entry, all in one instruction.
 INLINE u32 table_values(const u8* table, u32 codes, int byte) {
   return *reinterpret_cast<const u32*>(table + __dp4a(codes, u32(ENTRY_BYTES) << 8 * byte, threadIdx.x % 32 * 4));
 }
 
-// The two weights in one byte of a word.
-INLINE u32 decode(const u8* table, u32 codes, int byte, const Group& group) {
-  const u32 values = INTEGER ? integer_values(codes, byte, group.minus_zero_point) : table_values(table, codes, byte);
-  return multiply_pairs(values, group.scale);
+// The values of the two codes in one byte of a word, before their scale. Only integers use `offset`.
+INLINE u32 decode(const u8* table, u32 codes, int byte, u32 offset) {
+  return INTEGER ? integer_values(codes, byte, offset) : table_values(table, codes, byte);
 }

@@ -26,18 +26,23 @@ INLINE void wait_for_earlier_kernels() {
 
 INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// One instruction. Volatile, or the compiler would make several of it, or keep every address in two registers.
+// Hides how these were worked out, so that the compiler keeps them in registers and does not repeat that in a loop.
 template <class T>
-INLINE const T* offset_by(const T* base, u32 count, u32 bytes) {
-  asm volatile("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(count), "r"(bytes));
-  __builtin_assume(__isGlobal(base));
-  return base;
+INLINE const T* kept(const T* address) {
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
+INLINE int kept(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
 }
 
 // On Turing a copy is done when this returns. Later GPUs do it in the background, and bypass L1.
-INLINE void copy_16_bytes(u32 offset, const uint4* source) {
+INLINE void copy_16_bytes(u32 offset, const u8* source) {
 #if TURING
-  *reinterpret_cast<uint4*>(shared + offset) = __ldg(source);
+  *reinterpret_cast<uint4*>(shared + offset) = __ldg(reinterpret_cast<const uint4*>(source));
 #else
   const u32 target = __cvta_generic_to_shared(shared) + offset;
   unsigned long long read_once;  // so that the codes do not push activations and scales out of L2

@@ -15,10 +15,17 @@ using i64 = long long;
 #define HALF "f16"
 #endif
 
-INLINE u16 narrow(float value) {
+// A pair of the value, rounded.
+INLINE u32 narrow_twice(float value) {
+#if TURING  // it has no conversion to a pair
   u16 bits;
-  asm("cvt.rn." HALF ".f32 %0, %1;" : "=h"(bits) : "f"(value));
-  return bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits * 0x10001;
+#else
+  u32 pair;
+  asm("cvt.rn." HALF "x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(value));
+  return pair;
+#endif
 }
 
 INLINE float from_float16(u16 bits) {
