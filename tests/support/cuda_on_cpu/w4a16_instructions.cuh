@@ -12,7 +12,7 @@ alignas(128) u8 shared[SHARED_MEMORY];
 INLINE void let_next_kernel_start() {}
 INLINE void wait_for_earlier_kernels() {}
 INLINE void prefetch(const void*) {}
-INLINE auto kept(auto value) { return value; }
+INLINE auto keep_in_register(auto value) { return value; }
 
 // A copy lands as late as it may, and spoils its target as early as it may.
 using Copies = std::vector<std::pair<u32, const u8*>>;

@@ -6,23 +6,24 @@ from torch import Tensor
 
 from eightfold.dispatch import Device, Run
 from eightfold.kernels.common.nvrtc import CudaKernel
-from eightfold.kernels.gemm.four_bit.cuda_tiles import choose_tiling, shared_memory_to_spread
+from eightfold.kernels.gemm.four_bit.cuda_tiles import choose_tiling, padding_to_own_an_sm
 from eightfold.kernels.gemm.four_bit.macros import problem_macros
 from eightfold.kernels.gemm.op import LinearProblem, as_linear, as_norm_linear, rows_and_experts
+from eightfold.kernels.gemm.sm90.common import with_aligned_rows
 from eightfold.kernels.gemm.tiles import most_row_tiles
 from eightfold.kernels.gemm.weight import Weight
 from eightfold.kernels.moe.op import GroupedProblem, as_grouped_linear
 
 
-def _launcher(problem: LinearProblem, device: Device, gated: bool, norm: bool) -> Run:
+def _launcher(problem: LinearProblem, device: Device, gated: bool, fuses_norm: bool) -> Run:
     n = problem.n
     tiles = choose_tiling(problem, device)
-    shared_memory = shared_memory_to_spread(tiles, device)
+    padding = padding_to_own_an_sm(tiles, device)
     waits_for_routes = isinstance(problem, GroupedProblem) and not problem.early_routes
     kernel = CudaKernel(
         Path(__file__).with_name("w4a16_gemm.cu"),
         device,
-        shared_memory,
+        tiles.shared_memory + padding,
         overlaps=device.overlaps_launches,
         K=problem.k,
         TOKENS=tiles.tokens,
@@ -33,7 +34,7 @@ def _launcher(problem: LinearProblem, device: Device, gated: bool, norm: bool) -
         BLOCKS_PER_SM=tiles.blocks_per_sm,
         SHARED_BYTES=tiles.shared_memory,
         GATED=int(gated),
-        NORM=int(norm),
+        NORM=int(fuses_norm),
         TURING=int(device.capability == 75),
         OVERLAP=int(device.overlaps_launches),
         STARTS_EARLY=int(problem.constant_weight and not waits_for_routes),
@@ -54,11 +55,12 @@ def _launcher(problem: LinearProblem, device: Device, gated: bool, norm: bool) -
         m, experts = rows_and_experts(x, weight.values, order)
         out = x.new_empty((m, n // 2 if gated else n))
         residual, norm_weight, new_residual, eps = norm or (None, None, None, 0)
-        blocks = most_row_tiles(m, experts, tiles.tokens) * tiles.rows.tiles
+        token_tiles = most_row_tiles(m, experts, tiles.tokens)
+        blocks = token_tiles * tiles.rows.tiles
         kernel.launch(
             blocks,
             32 * tiles.warps,
-            x.contiguous(),
+            with_aligned_rows(x.contiguous()),
             residual,
             norm_weight,
             weight.values,
@@ -77,7 +79,7 @@ def _launcher(problem: LinearProblem, device: Device, gated: bool, norm: bool) -
             m // len(x),
             tiles.rows.tiles,
             float(eps),
-            unused_shared_memory=shared_memory - tiles.shared_memory if blocks > device.sm_count else 0,
+            unused_shared_memory=padding if blocks > device.sm_count else 0,
         )
         return out
 

@@ -16,10 +16,12 @@ _STAGES = 3  # more would take L1's room, which x and the scales need
 _BLOCK_SHAPES = ((16, 1), (32, 1), (48, 1), (32, 2), (48, 2), (32, 4), (48, 4))
 # With more codes than this, an SM decodes for so long that twice the warps repay their longer start.
 _BYTES_FOR_TWICE_THE_WARPS = 160 * 1024
-_BYTES_FOR_TWO_BLOCKS = 256 * 1024
+_BYTES_FOR_TWO_BLOCKS = 256 * 1024  # the same, where those warps need a second block's shared memory
+_MOST_WARP_ROWS_AT_MOST_TOKENS = 32  # more sums would not fit in the registers
+_SUMS_PADDING = 4  # against bank conflicts
 
 
-class Rows(NamedTuple):
+class RowSplit(NamedTuple):
     """How a weight's rows are shared out."""
 
     per_warp: int
@@ -29,7 +31,7 @@ class Rows(NamedTuple):
 
 class Tiling(NamedTuple):
     tokens: int  # in a tile
-    rows: Rows
+    rows: RowSplit
     warps: int
     stages: int
     shared_memory: int
@@ -43,25 +45,26 @@ def choose_tiling(problem: LinearProblem, device: Device) -> Tiling:
     rows = _share_rows(problem, device, tokens)
     stage_bytes = _stage_bytes(rows, _WARPS)
     stages = min((device.shared_memory - table_bytes(problem)) // stage_bytes, _STAGES)
-    # For each token: every warp's sums with their padding, its sum of squares, and the output row.
-    sums_bytes = 4 * max(tokens, 8) * (_WARPS * (rows.per_warp + 5) + 1)
+    words_per_warp = rows.per_warp + _SUMS_PADDING + 1  # the last is its sum of squares
+    words_per_token = _WARPS * words_per_warp + 1  # the last is its output row
+    sums_bytes = 4 * max(tokens, 8) * words_per_token
     shared_memory = max(table_bytes(problem) + stages * stage_bytes, sums_bytes)
     return Tiling(tokens, rows, _WARPS, stages, shared_memory, blocks_per_sm=2 if tokens <= 8 else 1)
 
 
-def shared_memory_to_spread(tiling: Tiling, device: Device) -> int:
-    """What a launch requests if it has no more blocks than there are SMs: too much for two on one SM.
+def padding_to_own_an_sm(tiling: Tiling, device: Device) -> int:
+    """The extra shared memory that keeps two blocks off one SM, for a launch with no more blocks than SMs.
 
     Blocks that start early go wherever there is room. Two on one SM would take twice as long, and leave
     another idle.
     """
     if not device.overlaps_launches:
-        return tiling.shared_memory
-    return max(tiling.shared_memory, half_an_sm(device) + ALLOCATION_UNIT)
+        return 0
+    return max(half_an_sm(device) + ALLOCATION_UNIT - tiling.shared_memory, 0)
 
 
 def _with_deep_rings(problem: LinearProblem, device: Device, tokens: int) -> Tiling:
-    """The rings take half an SM, and fill while the kernels before this one end."""
+    """The rings take half an SM. A block fills them while it waits for the kernels before it."""
     rows = _share_rows(problem, device, tokens)
     ring_bytes = half_an_sm(device) - table_bytes(problem)
     block_bytes = cdiv(problem.n, rows.tiles) * problem.k // 2
@@ -70,22 +73,25 @@ def _with_deep_rings(problem: LinearProblem, device: Device, tokens: int) -> Til
     if is_one_wave and block_bytes > _BYTES_FOR_TWICE_THE_WARPS:
         if ring_bytes >= 2 * _stage_bytes(rows, 2 * _WARPS):
             warps = 2 * _WARPS
-        elif block_bytes > _BYTES_FOR_TWO_BLOCKS:  # a second block brings its own table and its own rings
+        elif block_bytes > _BYTES_FOR_TWO_BLOCKS:
             rows = _share_rows(problem, device, tokens, least_waves=2)
     stages = ring_bytes // _stage_bytes(rows, warps)
-    return Tiling(tokens, rows, warps, stages, half_an_sm(device), blocks_per_sm=2 * _WARPS // warps)
+    blocks_per_sm = 2 if warps == _WARPS else 1
+    return Tiling(tokens, rows, warps, stages, half_an_sm(device), blocks_per_sm)
 
 
-def _stage_bytes(rows: Rows, warps: int) -> int:
+def _stage_bytes(rows: RowSplit, warps: int) -> int:
     return warps * rows.per_warp * _STEP_BYTES
 
 
-def _share_rows(problem: LinearProblem, device: Device, tokens: int, least_waves: int = 1) -> Rows:
+def _share_rows(problem: LinearProblem, device: Device, tokens: int, least_waves: int = 1) -> RowSplit:
     """Cuts the weight into as few whole waves of blocks as the registers allow."""
-    shapes = [shape for shape in _BLOCK_SHAPES if tokens < _MOST_TOKENS or shape[0] <= 32]
+    shapes = list(_BLOCK_SHAPES)
+    if tokens == _MOST_TOKENS:
+        shapes = [(rows, warps) for rows, warps in shapes if rows <= _MOST_WARP_ROWS_AT_MOST_TOKENS]
     most_rows = max(per_warp * warps for per_warp, warps in shapes)
     token_tiles = problem.matrices * cdiv(problem.rows, tokens)
     waves = max(cdiv(token_tiles * cdiv(problem.n, most_rows), device.sm_count), least_waves)
     tiles = min(waves * device.sm_count // token_tiles, cdiv(problem.n, 16))
-    choices = (Rows(per_warp, warps, tiles) for per_warp, warps in shapes)
+    choices = (RowSplit(per_warp, warps, tiles) for per_warp, warps in shapes)
     return next(rows for rows in choices if rows.per_warp * rows.warps * tiles >= problem.n)

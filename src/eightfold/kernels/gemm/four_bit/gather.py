@@ -8,8 +8,8 @@ from torch import Tensor
 
 from eightfold.dispatch import Draw, Kernel, Op, Problem, build_from
 from eightfold.kernels.common.contracts import triton_objections
-from eightfold.kernels.gemm.four_bit.objections import TRITON
 
+_PERMUTE = "eightfold.kernels.gemm.four_bit.permute"
 _TRIAL_EXPERTS = 5
 
 
@@ -53,5 +53,5 @@ GATHER_COLUMNS = Op(
     reference=gather_columns,
     make_inputs=_inputs,
     tolerance=lambda problem, takes_fp8: 0,
-    kernels=(Kernel("triton", triton_objections, build_from(TRITON, "build_gather")),),
+    kernels=(Kernel("triton", triton_objections, build_from(_PERMUTE, "build_gather")),),
 )

@@ -9,8 +9,8 @@ from eightfold.dispatch import Device, Run
 from eightfold.kernels.common.fp8 import cdiv
 from eightfold.kernels.common.nvrtc import CudaKernel, tensor_map
 from eightfold.kernels.gemm.four_bit.macros import problem_macros
+from eightfold.kernels.gemm.four_bit.permute import rows_by_expert
 from eightfold.kernels.gemm.four_bit.sm90_tiles import Tiling, has_aligned_scales, ranked
-from eightfold.kernels.gemm.four_bit.triton import rows_by_expert
 from eightfold.kernels.gemm.op import LinearProblem, as_linear, rows_and_experts
 from eightfold.kernels.gemm.sm90.common import wgmma_macros, with_aligned_rows
 from eightfold.kernels.gemm.tiles import most_row_tiles

@@ -63,7 +63,7 @@ class Consumer {
   INLINE u32 decode_own_byte(const uint4& run, int word, u32 offset) const {
     const u32 words[4] = {run.x, run.y, run.z, run.w};
     if (!INTEGER) return decode(shared, words[word], lane % 4, offset);
-    const u32 own_bytes = 0x40 + 0x11 * (lane % 4);
+    const u32 own_bytes = 0x40 + 0x11 * (lane % 4);  // byte lane % 4 of one word, then of the other
     return decode(shared, prmt(prmt(run.x, run.y, own_bytes), prmt(run.z, run.w, own_bytes), 0x5410), word, offset);
   }
 
@@ -138,7 +138,7 @@ class Consumer {
   //
   // Eight threads then store a token. Each has four neighbouring rows in either half of the consumer's 64.
 
-  struct Rows {
+  struct RowConstants {
     u32 first_output[2];
     float factor[2][4], bias[2][4];
   };
@@ -152,8 +152,8 @@ class Consumer {
   INLINE u32 sums_of(int token) const { return SUMS + consumer * SUMS_BYTES + 4 * SUMS_STRIDE * token; }
   INLINE void meet_in_consumer() const { asm volatile("bar.sync %0, 128;" ::"r"(2 + consumer) : "memory"); }
 
-  INLINE Rows read_rows(const Arguments& p, const Tile& tile) const {
-    Rows rows;
+  INLINE RowConstants read_row_constants(const Arguments& p, const Tile& tile) const {
+    RowConstants rows;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const u32 output = tile.first_output + 64 / HALVES * consumer + (GATED ? 0 : 32 * half) + 4 * (lane % 8);
@@ -179,7 +179,7 @@ class Consumer {
     if (GROUPED && own_token < CHUNK) at<Route>(sums_of(own_token) + 4 * 64) = routes[first_token / 128];
   }
 
-  INLINE void store_token(const Arguments& p, const Rows& rows, int token, const Route& route) const {
+  INLINE void store_token(const Arguments& p, const RowConstants& rows, int token, const Route& route) const {
     float values[2][4];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -199,7 +199,7 @@ class Consumer {
   }
 
   INLINE void store_tile(const Arguments& p, const Tile& tile, const Route (&routes)[OWN_TOKENS]) const {
-    const Rows rows = read_rows(p, tile);
+    const RowConstants rows = read_row_constants(p, tile);
     const int tokens = tile.tokens.stop - tile.tokens.first;
     if (SPLITS > 1) asm volatile("bar.sync 1, %0;" ::"n"(128 * CONSUMERS) : "memory");  // all have left the rings
 #pragma unroll
@@ -207,21 +207,31 @@ class Consumer {
       if (first >= tokens) break;
       if (SPLITS == 1) meet_in_consumer();
       share_chunk(first, routes);
-      SPLITS > 1 ? meet_in_cluster() : meet_in_consumer();
+      if (SPLITS > 1)
+        meet_in_cluster();
+      else
+        meet_in_consumer();
 #pragma unroll
       for (int pass = 0; pass < CHUNK; pass += 16 * SPLITS) {
         const int token = pass + thread() / 8 * SPLITS + blockIdx.x % SPLITS;
-        if (token < min(CHUNK, tokens - first))
-          store_token(p, rows, token, GROUPED ? at<Route>(sums_of(token) + 4 * 64) : Route{tile.tokens.first + first + token, 1});
+        if (token < min(CHUNK, tokens - first)) {
+          const Route in_order = {tile.tokens.first + first + token, 1};
+          store_token(p, rows, token, GROUPED ? at<Route>(sums_of(token) + 4 * 64) : in_order);
+        }
         __syncwarp();
       }
     }
   }
 
+  static INLINE u32 first_row_of_warp(int consumer, int warp) {
+    if (!GATED) return 64 * consumer + 16 * warp;
+    const int half = warp / 2;
+    return half * TILE_OUTPUTS + 32 * consumer + 16 * (warp % 2);
+  }
+
  public:
   INLINE Consumer(int consumer, int warp, int lane)
-      : consumer(consumer), warp(warp), lane(lane),
-        tile_row((GATED ? warp / 2 * TILE_OUTPUTS + 32 * consumer + warp % 2 * 16 : 64 * consumer + 16 * warp) + lane / 4) {}
+      : consumer(consumer), warp(warp), lane(lane), tile_row(first_row_of_warp(consumer, warp) + lane / 4) {}
 
   INLINE void run(const Arguments& p) {
     Tile tile;
@@ -229,7 +239,10 @@ class Consumer {
       Route routes[OWN_TOKENS];
 #pragma unroll
       for (int i = 0; GROUPED && i < OWN_TOKENS; ++i) routes[i].out_row = tile.tokens[128 * i + thread()];
-      tile.is_narrow() ? multiply_tile<true>(p, tile) : multiply_tile<false>(p, tile);
+      if (tile.is_narrow())
+        multiply_tile<true>(p, tile);
+      else
+        multiply_tile<false>(p, tile);
 #pragma unroll
       for (int i = 0; GROUPED && i < OWN_TOKENS; ++i)
         routes[i].weight = p.row_weights && routes[i].out_row >= 0 ? p.row_weights[routes[i].out_row] : 1;

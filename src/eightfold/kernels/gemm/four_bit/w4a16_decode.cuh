@@ -84,8 +84,10 @@ INLINE void fill_table(u8* table) {
 }
 
 INLINE u32 integer_values(u32 codes, int byte, u32 offset) {
-  // The byte's two codes go to the low ends of two halves. The sign of a low nibble's byte gives the zeros.
-  const u32 subnormals = prmt(codes & 0xF0F0F0F0, codes & 0x0F0F0F0F, 0xC4C0 + 0x101 * byte);
+  // The byte's two codes go to the low ends of two halves. From the lowest byte up, the selector takes the high
+  // nibble (0 + byte), zeros (C, the sign of a low nibble's byte), the low nibble (4 + byte), and zeros.
+  const u32 selector = 0xC4C0 + 0x101 * byte;
+  const u32 subnormals = prmt(codes & 0xF0F0F0F0, codes & 0x0F0F0F0F, selector);
   constexpr u32 FACTORS = two_to_the(BIAS - 4) | two_to_the(BIAS) << 16;  // the first code is still four bits up
   return fma_pairs(subnormals, FACTORS, offset);
 }

@@ -152,8 +152,8 @@ w4a16_gemm(const Pairs* x, const Pairs* residual, const Pairs* norm, const u8* c
   const Arguments p{x, residual, norm, codes, scales, zero_points, global_scales, bias, order, starts, row_weights,
                     new_residual, out, int(m), int(n), int(experts), int(spread), int(row_tiles), eps};
   const u32 lane = threadIdx.x % 32;
-  const int line = lane / 4;
-  const int quarter = lane % 4;
+  const int row_in_octet = lane / 4;
+  const int lane_in_row = lane % 4;
   const int warp = threadIdx.x / 32;
   const int k_warp = warp % K_WARPS;
   const int row_warp = warp / K_WARPS;
@@ -167,15 +167,15 @@ w4a16_gemm(const Pairs* x, const Pairs* residual, const Pairs* norm, const u8* c
   }
   int out_rows[OCTETS];
 #pragma unroll
-  for (int octet = 0; octet < OCTETS; ++octet) out_rows[octet] = tile.tokens[(8 * octet + line) % TOKENS];
+  for (int octet = 0; octet < OCTETS; ++octet) out_rows[octet] = tile.tokens[(8 * octet + row_in_octet) % TOKENS];
 
-  const Rows rows(p, tile, row_warp * WARP_OUTPUTS + line);
+  const RowPointers rows(p, tile, row_warp * WARP_OUTPUTS + row_in_octet);
   const Ring ring{u32(TABLE_BYTES + warp * Ring::BYTES), lane};
   StoredGroups next_groups;
-  if (k_warp < STEPS) next_groups.load(rows, k_warp, quarter);
+  if (k_warp < STEPS) next_groups.load(rows, k_warp, lane_in_row);
   ring.request(rows, k_warp, 0);
-  prefetch_rows(rows.scales, rows, 4 * k_warp + quarter);
-  if (ZERO_POINTS) prefetch_rows(rows.zero_points, rows, 4 * k_warp + quarter);
+  prefetch_rows(rows.scales, rows, 4 * k_warp + lane_in_row);
+  if (ZERO_POINTS) prefetch_rows(rows.zero_points, rows, 4 * k_warp + lane_in_row);
 #pragma unroll
   for (int stage = 1; stage < STAGES; ++stage) ring.request(rows, k_warp + stage * K_WARPS, stage);
   prefetch_constants(p, tile);
@@ -192,24 +192,28 @@ w4a16_gemm(const Pairs* x, const Pairs* residual, const Pairs* norm, const u8* c
   if (!INTEGER) __syncthreads();
 
   float sums[OWN_ROWS / 2][OCTETS][4] = {};
-  float grams[OCTETS][4] = {};
+  float square_sums[OCTETS][4] = {};
+  u32 stage = 0;
 #pragma unroll 1
-  for (u32 step = k_warp, stage = 0; step < STEPS; step += K_WARPS, stage = stage + 1 < STAGES ? stage + 1 : 0) {
-    // Any sooner, and the next kernel's loads would compete with this one's. It may also count on final routes.
-    if (step + (STAGES + 1) * K_WARPS >= STEPS) let_next_kernel_start();
+  for (u32 step = k_warp; step < STEPS; step += K_WARPS) {
+    // Any sooner, and the next kernel's loads would compete with this one's. This must also follow the wait, because
+    // a next grouped GEMM reads the routes before its own.
+    const bool is_last_request = step + (STAGES + 1) * K_WARPS >= STEPS;
+    if (is_last_request) let_next_kernel_start();
     u32 step_codes[OWN_ROWS][RUNS];
     ring.take(step_codes, stage);
     ring.request(rows, step + STAGES * K_WARPS, stage);
+    stage = stage + 1 < STAGES ? stage + 1 : 0;
 
     RowStep row_steps[OWN_ROWS];
 #pragma unroll
     for (int r = 0; r < OWN_ROWS; ++r) row_steps[r] = row_step(step_codes, next_groups, r);
     Pairs step_x[OCTETS][OWN_RUNS];
 #pragma unroll
-    for (int octet = 0; octet < OCTETS; ++octet) next_x[octet].finish(step_x[octet], grams[octet]);
+    for (int octet = 0; octet < OCTETS; ++octet) next_x[octet].finish(step_x[octet], square_sums[octet]);
 
     if (step + K_WARPS < STEPS) {
-      next_groups.load(rows, step + K_WARPS, quarter);
+      next_groups.load(rows, step + K_WARPS, lane_in_row);
 #pragma unroll
       for (int octet = 0; octet < OCTETS; ++octet) next_x[octet].load(p, x_rows[octet], step + K_WARPS, lane);
     }
@@ -225,13 +229,13 @@ w4a16_gemm(const Pairs* x, const Pairs* residual, const Pairs* norm, const u8* c
   for (int octet = 0; octet < OCTETS; ++octet) {
 #pragma unroll
     for (int i = 0; i < 2 * OWN_ROWS; ++i) {
-      const int column = 8 * octet + 2 * quarter + i % 2;
-      parts.sums[k_warp][column][row_warp * WARP_ROWS + i / 2 * 8 + line] = sums[i / 4][octet][i % 4];
+      const int column = 8 * octet + 2 * lane_in_row + i % 2;
+      parts.sums[k_warp][column][row_warp * WARP_ROWS + i / 2 * 8 + row_in_octet] = sums[i / 4][octet][i % 4];
     }
-    if (warp == 0 && quarter == 0) parts.out_rows[8 * octet + line] = out_rows[octet];
-    const bool has_diagonal = line / 2 == quarter;
-    const float diagonal = line % 2 ? grams[octet][1] : grams[octet][0];
-    if (NORM && row_warp == 0 && has_diagonal) parts.squares[k_warp][8 * octet + line] = diagonal;
+    if (warp == 0 && lane_in_row == 0) parts.out_rows[8 * octet + row_in_octet] = out_rows[octet];
+    const bool has_diagonal = row_in_octet / 2 == lane_in_row;
+    const float diagonal = row_in_octet % 2 ? square_sums[octet][1] : square_sums[octet][0];
+    if (NORM && row_warp == 0 && has_diagonal) parts.squares[k_warp][8 * octet + row_in_octet] = diagonal;
   }
   __syncthreads();
 

@@ -28,13 +28,13 @@ INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0
 
 // Hides how these were worked out, so that the compiler keeps them in registers and does not repeat that in a loop.
 template <class T>
-INLINE const T* kept(const T* address) {
+INLINE const T* keep_in_register(const T* address) {
   asm volatile("" : "+l"(address));
   __builtin_assume(__isGlobal(address));
   return address;
 }
 
-INLINE int kept(int value) {
+INLINE int keep_in_register(int value) {
   asm volatile("" : "+r"(value));
   return value;
 }

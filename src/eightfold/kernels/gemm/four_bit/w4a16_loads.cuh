@@ -11,28 +11,29 @@ INLINE int distance_of(int r) { return 8 * r % WARP_OUTPUTS; }
 
 // A thread's rows of the codes, the scales or the zero points.
 template <int ROW_BYTES>
-class Grid {
+class RowArray {
   const u8* first[HALVES];
 
  public:
-  INLINE Grid(const u8* grid, const Arguments& p, const Tile& tile, int first_output) {
+  INLINE RowArray(const u8* array, const Arguments& p, const Tile& tile, int first_output) {
 #pragma unroll
-    for (int half = 0; half < HALVES; ++half) first[half] = kept(grid + tile.weight_row(p, half, first_output) * ROW_BYTES);
+    for (int half = 0; half < HALVES; ++half)
+      first[half] = keep_in_register(array + tile.weight_row(p, half, first_output) * ROW_BYTES);
   }
 
   INLINE const u8* at(int r, u32 byte) const { return first[8 * r / WARP_OUTPUTS] + byte + distance_of(r) * ROW_BYTES; }
 };
 
 // Rows past the tile's end are not loaded. Their sums are garbage, and are not stored.
-struct Rows {
-  Grid<K / 2> codes;
-  Grid<GROUPS * SCALE_BYTES> scales;
-  Grid<GROUPS> zero_points;
+struct RowPointers {
+  RowArray<K / 2> codes;
+  RowArray<GROUPS * SCALE_BYTES> scales;
+  RowArray<GROUPS> zero_points;
   int remaining;
 
-  INLINE Rows(const Arguments& p, const Tile& tile, int first_output)
+  INLINE RowPointers(const Arguments& p, const Tile& tile, int first_output)
       : codes(p.codes, p, tile, first_output), scales(p.scales, p, tile, first_output),
-        zero_points(p.zero_points, p, tile, first_output), remaining(kept(tile.outputs - first_output)) {}
+        zero_points(p.zero_points, p, tile, first_output), remaining(keep_in_register(tile.outputs - first_output)) {}
 
   INLINE bool exists(int r) const { return distance_of(r) < remaining; }
 };
@@ -50,7 +51,7 @@ struct Ring {
   }
 
   // Runs past K keep stale codes. Those decode to finite weights, and meet zeros in x.
-  INLINE void request(const Rows& rows, u32 step, u32 stage) const {
+  INLINE void request(const RowPointers& rows, u32 step, u32 stage) const {
     const u32 run = RUNS * step + lane % 4;
     const u32 target = offset(stage, lane / 4, lane % 4);
 #pragma unroll
@@ -71,13 +72,13 @@ struct Ring {
 // Scales go straight to registers, only a step before they are needed. So they must not come from memory then.
 // The 4 * K_WARPS threads that have the same rows share out their sectors.
 template <int ROW_BYTES>
-INLINE void prefetch_rows(const Grid<ROW_BYTES>& grid, const Rows& rows, u32 first_sector) {
+INLINE void prefetch_rows(const RowArray<ROW_BYTES>& array, const RowPointers& rows, u32 first_sector) {
   constexpr int SECTOR = 32;
 #pragma unroll 1
   for (u32 byte = SECTOR * first_sector; byte < ROW_BYTES; byte += SECTOR * 4 * K_WARPS)
 #pragma unroll
     for (int r = 0; r < OWN_ROWS; ++r)
-      if (rows.exists(r)) prefetch(grid.at(r, byte));
+      if (rows.exists(r)) prefetch(array.at(r, byte));
 }
 
 // A row's four threads share the loading of a step's scales, and pass them round. Each loads one, for the run of
@@ -87,10 +88,12 @@ constexpr int OWN_GROUPS = SPAN < RUN ? 2 : 1;
 struct StoredGroups {
   u32 scales[OWN_ROWS][OWN_GROUPS] = {}, zero_points[OWN_ROWS][OWN_GROUPS] = {};
 
-  INLINE void load(const Rows& rows, u32 step, u32 quarter) {
+  INLINE void load(const RowPointers& rows, u32 step, u32 lane_in_row) {
 #pragma unroll
     for (int i = 0; i < OWN_GROUPS; ++i) {
-      const u32 in_step = SPAN < RUN ? RUN * (quarter % 2 * 2 + i) + quarter / 2 * SPAN : RUN * quarter / SPAN * SPAN;
+      const u32 run = SPAN < RUN ? lane_in_row % 2 * 2 + i : lane_in_row;
+      const u32 half_of_run = SPAN < RUN ? lane_in_row / 2 : 0;
+      const u32 in_step = (RUN * run / SPAN + half_of_run) * SPAN;
       const u32 column = STEP * step + in_step;
       const u32 group = (K % STEP ? min(column, u32(K - SPAN)) : column) / GROUP;
 #pragma unroll
@@ -106,7 +109,8 @@ struct StoredGroups {
 // What the row's thread that loaded the group of this run has made of it.
 INLINE u32 from_owner(const u32 (&own)[OWN_GROUPS], int run, int lane) {
   if (SPAN == STEP) return own[0];
-  return __shfl_sync(~0u, own[run % OWN_GROUPS], SPAN < RUN ? (lane & ~1) + run / 2 : (lane & ~3) + run);
+  const int owner = SPAN < RUN ? (lane & ~1) + run / 2 : (lane & ~3) + run;
+  return __shfl_sync(~0u, own[run % OWN_GROUPS], owner);
 }
 
 // ---- x
@@ -117,10 +121,10 @@ INLINE Pairs add(Pairs a, const Pairs& b) {
   return a;
 }
 
-// Returns `sum * norm`. The tensor cores add sum @ sum.T to `gram`, whose diagonal has the sums of squares.
-INLINE Pairs weigh(Pairs sum, const Pairs& norm, float (&gram)[4]) {
+// Returns `sum * norm`. The tensor cores add sum @ sum.T to `square_sums`, whose diagonal has the sums of squares.
+INLINE Pairs apply_norm_weight(Pairs sum, const Pairs& norm, float (&square_sums)[4]) {
 #pragma unroll
-  for (int i = 0; i < 4; i += 2) multiply_add(gram, sum.at + i, sum.at + i, sum.at + i);
+  for (int i = 0; i < 4; i += 2) multiply_add(square_sums, sum.at + i, sum.at + i, sum.at + i);
 #pragma unroll
   for (int i = 0; i < 4; ++i) sum.at[i] = multiply_pairs(sum.at[i], norm.at[i]);
   return sum;
@@ -147,9 +151,9 @@ struct StoredInput {
     }
   }
 
-  INLINE void finish(Pairs (&values)[OWN_RUNS], float (&gram)[4]) const {
+  INLINE void finish(Pairs (&values)[OWN_RUNS], float (&square_sums)[4]) const {
 #pragma unroll
     for (int run = 0; run < OWN_RUNS; ++run)
-      values[run] = NORM ? weigh(add(x[run], residual[run]), norm[run], gram) : x[run];
+      values[run] = NORM ? apply_norm_weight(add(x[run], residual[run]), norm[run], square_sums) : x[run];
   }
 };
