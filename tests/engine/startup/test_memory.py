@@ -48,6 +48,15 @@ def test_only_defaults_shrink(card, options, tokens, sequences, least_context, r
     assert ("To leave room for the KV cache" in caplog.text) == (card != "h100")
 
 
+def test_more_memory_never_gives_smaller_steps(real_configs):
+    def step_tokens(utilization):
+        options = qwen3_32b(real_configs, gpu_memory_utilization=utilization)
+        return find_blockers(options, absent_device("rtx4090"), Blockers()).fit.max_num_batched_tokens
+
+    tokens = [step_tokens(utilization) for utilization in (0.875, 0.88, 0.89, 0.9, 0.95)]
+    assert tokens == sorted(tokens)
+
+
 def test_a_start_that_must_fail_is_advised_before_the_weights_load(real_configs):
     card = absent_device("rtx4090")
     require_no_blockers(qwen3_32b(real_configs), card)

@@ -23,6 +23,7 @@ from eightfold.models.decoder import Decoder
 
 USEFUL_CONTEXT = 8192  # tokens, for which it is worth giving up large steps
 HIGHEST_ADVISED_UTILIZATION = 0.97  # above it there is almost nothing left to gain
+SAFE_SHARE_OF_ESTIMATE = 0.9  # the measured KV cache may be smaller
 
 _NUMA_NODES = Path("/sys/devices/system/node")
 _CPU_CACHE = 2 * 2**30  # the default size of the KV cache on a CPU
@@ -87,13 +88,16 @@ class MemoryBudget:
         if not self.could_hold(model, choices[-1]):  # the steps are not to blame
             return 0
 
+        # A context that the user asked for must still fit when the cache is measured.
+        share = SAFE_SHARE_OF_ESTIMATE if self._options.max_model_len else 1
+
         def held(choice: Limits) -> int:
-            return CacheSizes(model.cache_groups, choice).longest_sequence(self.estimate_pages(model, choice))
+            pages = [int(share * count) for count in self.estimate_pages(model, choice)]
+            return CacheSizes(model.cache_groups, choice).longest_sequence(pages)
 
         wanted = self._options.max_model_len or min(limits.context, USEFUL_CONTEXT)
-        longest = held(choices[-1])
-        if longest < wanted and not self._options.max_model_len:
-            wanted = max(int(_NEARLY_ALL * longest), 1)
+        if not self._options.max_model_len and held(choices[0]) < wanted:
+            wanted = min(wanted, max(int(_NEARLY_ALL * held(choices[-1])), 1))
         return next((times for times, choice in enumerate(choices) if held(choice) >= wanted), MAX_HALVINGS)
 
     def _least_bytes(self, model: Decoder, limits: Limits) -> int:

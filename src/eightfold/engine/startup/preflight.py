@@ -14,7 +14,12 @@ from eightfold.console import gib, muted_notices, notice
 from eightfold.dispatch import Device
 from eightfold.engine.distributed.launch import local_devices
 from eightfold.engine.runner.limits import Limits, announce_smaller_steps, resolve_limits
-from eightfold.engine.startup.memory import HIGHEST_ADVISED_UTILIZATION, USEFUL_CONTEXT, MemoryBudget
+from eightfold.engine.startup.memory import (
+    HIGHEST_ADVISED_UTILIZATION,
+    SAFE_SHARE_OF_ESTIMATE,
+    USEFUL_CONTEXT,
+    MemoryBudget,
+)
 from eightfold.engine.startup.model_spec import ModelSpec, check_spec
 from eightfold.engine.startup.start import with_lora
 from eightfold.errors import Blockers, EightfoldError
@@ -27,7 +32,6 @@ from eightfold.text.tokenizer import Tokenizer, load_tokenizer
 
 _MOST_GPUS_IN_A_MACHINE = 8
 _ADVISED_UTILIZATIONS = (0.95, HIGHEST_ADVISED_UTILIZATION)
-_ADVISED_SHARE_OF_CONTEXT = 0.9  # the measured KV cache may be smaller than the estimate
 
 
 class Fit(NamedTuple):
@@ -234,7 +238,7 @@ def _suggest_flags(model: Decoder, spec: ModelSpec, options: EngineOptions, budg
             continue
         # A flag that is added cannot restore a default, so it gives the value that the default would take.
         defaults = {
-            "max_model_len": max(int(_ADVISED_SHARE_OF_CONTEXT * fit.context), 2),
+            "max_model_len": max(int(SAFE_SHARE_OF_ESTIMATE * fit.context), 2),
             "max_num_batched_tokens": fit.max_num_batched_tokens,
             "max_num_seqs": fit.max_num_seqs,
         }
