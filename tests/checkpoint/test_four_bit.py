@@ -186,9 +186,11 @@ def test_the_side_file_supplies_what_config_json_lacks(tmp_path, caplog):
     assert_right(tiny, hf_overrides={"quantization_config": {"quant_method": "gptq", "sym": None}})
     assert "Going by config.json" not in caplog.text
 
-    side_file.write_text(json.dumps(config | {"checkpoint_format": "gptq"}))
-    assert_right(tiny)
-    assert "checkpoint_format is 'gptq_v2' in config.json, but 'gptq' in" in caplog.text
+    for key in ("checkpoint_format", "format"):
+        caplog.clear()
+        side_file.write_text(json.dumps(without(config, "checkpoint_format") | {key: "gptq"}))
+        assert_right(tiny)
+        assert "checkpoint_format is 'gptq_v2' in config.json, but 'gptq' in" in caplog.text
 
 
 def test_missing_keys_take_the_writers_defaults():

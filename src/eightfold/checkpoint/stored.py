@@ -191,9 +191,14 @@ class StoredWeights(WeightSource):
         format, packing, reordered = quantization
         assert packing is not None
         if packing.zero_points is None and tensors.has("weight_zero_point"):
+            cause = "4-bit floats have none."
+            if format.is_integer:
+                cause = (
+                    "the quantization config's symmetric is true or missing. "
+                    "Set it to false if the weights are asymmetric."
+                )
             raise EightfoldError(
-                f"Tensor {tensors.name('weight_zero_point')!r} holds zero points, but the quantization "
-                "config's symmetric is true or missing. Set it to false if the weights are asymmetric."
+                f"Tensor {tensors.name('weight_zero_point')!r} holds zero points, but {cause}"
             )
         size = shard.n, shard.k
         packed = PackedModule(tensors, size, packing, format, reordered, self.device.torch)

@@ -1,5 +1,6 @@
 """Quantization configs: one small reader for each quantization tool's format."""
 
+from itertools import product
 from typing import Any
 
 from eightfold.checkpoint.files import ModelFiles
@@ -36,7 +37,8 @@ READERS = {
 _SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 # These side files have the same keys as config.json, which may hold only some of them.
 _MERGED_METHODS = ("gptq", "awq")
-_LAYOUT_KEYS = ("checkpoint_format", "format", "version")  # the tensors cannot show if one is wrong
+_LAYOUT_KEYS = ("checkpoint_format", "format", "version")  # the tensors cannot show if the layout is wrong
+_SYNONYMS = (_LAYOUT_KEYS, ("bits", "w_bit"), ("group_size", "q_group_size"))
 
 
 def side_config(files: ModelFiles) -> dict[str, Any] | None:
@@ -62,14 +64,16 @@ def _with_side_file(config: dict[str, Any], side_file: dict[str, Any]) -> dict[s
     if method not in _MERGED_METHODS or _method(config) not in (method, None):
         return config
     given = {key: value for key, value in config.items() if value is not None}
-    for key in _LAYOUT_KEYS:
-        other = side_file.get(key)
+    for key, other_key in product(_LAYOUT_KEYS, repeat=2):
+        other = side_file.get(other_key)
         if other and key in given and str(other).lower() != str(given[key]).lower():
             notice(
                 f"{key} is {given[key]!r} in config.json, but {other!r} in the quantization tool's own file. "
                 "Going by config.json; if that is wrong, so is the model's output."
             )
-    return side_file | given
+            break
+    overruled = {key for keys in _SYNONYMS if given.keys() & keys for key in keys}
+    return {key: value for key, value in side_file.items() if key not in overruled} | given
 
 
 def read_scheme(config: dict[str, Any], side_file: dict[str, Any] | None) -> Scheme:
