@@ -193,6 +193,17 @@ def test_doctor_gives_the_version_of_the_code_that_runs(run, monkeypatch):
     assert json.loads(run("doctor", "--json")[1])["environment"]["versions"]["eightfold"] == "9.9"
 
 
+def test_doctor_lists_kernel_libraries_without_importing_them(run, monkeypatch, tmp_path):
+    origin = tmp_path / "flashinfer" / "__init__.py"
+    wheel = tmp_path / "flashinfer_python-0.6.1.dist-info"
+    wheel.mkdir()
+    (wheel / "METADATA").write_text("Name: flashinfer-python\nVersion: 0.6.1\n")
+    monkeypatch.setattr("eightfold.dispatch.libraries.location", {"flashinfer": origin}.get)
+    versions = json.loads(run("doctor", "--json")[1])["environment"]["versions"]
+    assert (versions["deepgemm"], versions["flashinfer"]) == ("none", "0.6.1")
+    assert ["flashinfer", "0.6.1"] in map(str.split, run("doctor")[1].splitlines())
+
+
 def test_doctor_reports_a_gpu_that_will_not_start(run, monkeypatch):
     def init():
         raise RuntimeError("The NVIDIA driver on your system is too old")

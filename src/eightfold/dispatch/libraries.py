@@ -35,6 +35,18 @@ def load(library: str) -> ModuleType:
         raise BrokenLibrary(f"loading it raised {summarize(error)}") from error
 
 
+def describe_version(library: str) -> str:
+    origin = location(library)
+    if origin is None:
+        return "none"
+    return ", ".join(dict.fromkeys(_wheel_versions(library, origin))) or f"unknown version in {origin.parent}"
+
+
+def _wheel_versions(library: str, origin: Path) -> list[str]:
+    wheels = metadata.distributions(path=[str(origin.parents[1])])
+    return sorted(wheel.version for wheel in wheels if library in wheel.name.replace("-", "_"))
+
+
 def version_facts(library: str) -> list[object]:
     """For a verdict's key: the library's version, and the CUDA toolkit with which it compiles.
 
@@ -43,8 +55,7 @@ def version_facts(library: str) -> list[object]:
     origin = location(library)
     if origin is None:
         return []
-    wheels = metadata.distributions(path=[str(origin.parents[1])])
-    versions = sorted(wheel.version for wheel in wheels if library in wheel.name.replace("-", "_"))
+    versions = _wheel_versions(library, origin)
     settings = [os.environ.get(name) for name in _TOOLKIT_SETTINGS]
     toolkits = [Path(folder) for folder in (*settings, "/usr/local/cuda") if folder]
     compilers = [Path(shutil.which("nvcc") or ""), *(toolkit / "bin/nvcc" for toolkit in toolkits)]

@@ -14,6 +14,7 @@ from eightfold.config.engine_options import EngineOptions
 from eightfold.dispatch import Device, Plan
 from eightfold.dispatch.hardware.cards import find_device
 from eightfold.dispatch.hardware.versions import library_versions
+from eightfold.dispatch.libraries import describe_version
 from eightfold.dispatch.store import cache_folder
 from eightfold.engine.distributed.launch import local_devices
 from eightfold.engine.runner.limits import resolve_limits
@@ -33,6 +34,7 @@ _PACKAGES = (
     "numpy",
     "cuda-bindings",
 )
+_KERNEL_LIBRARIES = {"deepgemm": "deep_gemm", "flashinfer": "flashinfer"}  # name -> package
 # By name, never by prefix: the environment also holds tokens and keys.
 _VARIABLES = (
     "CUDA_VISIBLE_DEVICES",
@@ -59,6 +61,7 @@ def environment() -> dict[str, Any]:
     except (RuntimeError, AssertionError, EightfoldError) as error:
         gpu_error = one_line(error)
     packages = {name: wheel.version for name in _PACKAGES for wheel in metadata.distributions(name=name)}
+    packages |= {name: describe_version(package) for name, package in _KERNEL_LIBRARIES.items()}
     return {
         "platform": platform.platform(),
         "python": platform.python_version(),
