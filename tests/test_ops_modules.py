@@ -197,6 +197,24 @@ def test_compiles_without_a_graph_break(make):
 
 
 @both
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_autocast_converts_x_to_the_modules_type(make, dtype):
+    case = make(dtype)
+    x, *routing = case.inputs(3)
+    x = x.bfloat16()
+    compiled = torch.compile(case.module, fullgraph=True, backend="aot_eager")
+    with torch.autocast("cpu", torch.bfloat16):
+        ops.prepare(case.module)
+        results = [case.module(x, *routing), compiled(x, *routing), case.module(x.to(dtype), *routing)]
+        with pytest.raises(EightfoldError, match=r"casts it to this layer's `weight\.dtype`"):
+            case.module(x.to(FP8), *routing)
+    expected = case.expected(x, *routing)
+    for result in results:
+        assert result.dtype == dtype
+        assert (result - expected).norm() < 0.01 * expected.norm()
+
+
+@both
 def test_a_backward_pass_raises(make):
     case = make()
     ops.prepare(case.module)
@@ -279,6 +297,14 @@ def test_bad_modules():
         (lambda: ops.FP8Experts(codes, scale, down, scale[0], top_k=1), "down_scale must have shape"),
         (lambda: ops.FP8Experts(codes, scale, down, scale, top_k=3), "top_k"),
         (lambda: ops.FP8Experts(codes, scale, down, scale, top_k=1, activation="relu"), "or one of"),
+        (lambda: ops.FP8Linear(codes[0], scale[0], dtype="bfloat16"), "a torch.dtype, .* not 'bfloat16'"),
+        (lambda: ops.FP8Linear(codes[0], scale[0], torch.ones(8)), "Pass a bias by keyword"),
+        (lambda: ops.FP8Linear(codes[0], scale[0], bias=False), "bias must be a tensor or None, not bool"),
+        (lambda: ops.FP8Linear(codes[0], 1.0, None), "scale must be a tensor, not float"),
+        (lambda: ops.FP8Linear(codes[0], scale[0], 128), "block must be two .* not 128"),
+        (lambda: ops.FP8Experts(codes, scale, down, None, top_k=1), "down_scale must be a tensor"),
+        (lambda: ops.FP8Experts(codes, scale, down, scale, top_k=1, block=None), "block must .* not None"),
+        (lambda: ops.FP8Experts(codes, scale, down, scale, top_k=1, down_block=(1.5, 2)), "down_block must"),
         (lambda: ops.prepare(torch.nn.Linear(2, 2)), "no FP8Linear"),
         (lambda: ops.prepare(ops.FP8Linear(codes[0], scale[0]).to("meta")), "on meta"),
     ]:

@@ -1,5 +1,6 @@
 """What the public functions and modules require of their arguments."""
 
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from eightfold.errors import EightfoldError
 from eightfold.kernels.common.fp8 import FP8, ScaleBlock, grid_shape
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def as_dense(tensor: Tensor) -> Tensor:
@@ -24,10 +25,15 @@ def as_fp8(name: str, tensor: Tensor) -> Tensor:
     return tensor.view(FP8)
 
 
-def as_block(block: Sequence[int]) -> ScaleBlock:
-    if len(block) != 2 or min(block) < 1:
-        raise EightfoldError(f"block must be two positive sizes, not {tuple(block)}.")
-    return block[0], block[1]
+def as_block(block: Sequence[int], name: str = "block") -> ScaleBlock:
+    try:
+        sizes = [operator.index(size) for size in block]
+    except TypeError:
+        sizes = []
+    if len(sizes) != 2 or min(sizes) < 1:
+        given = "a tensor. Pass a bias by keyword" if isinstance(block, Tensor) else repr(block)
+        raise EightfoldError(f"{name} must be two positive sizes, such as (128, 128), not {given}.")
+    return sizes[0], sizes[1]
 
 
 def as_grid(scale: Tensor, block: Sequence[int] | None, n: int, k: int) -> tuple[Tensor, ScaleBlock]:
@@ -47,8 +53,16 @@ def as_grid(scale: Tensor, block: Sequence[int] | None, n: int, k: int) -> tuple
 
 
 def require_float(name: str, dtype: torch.dtype) -> None:
-    if dtype not in _FLOATS:
+    if dtype not in FLOATS:
+        if not isinstance(dtype, torch.dtype):
+            raise EightfoldError(f"{name} must be a torch.dtype, such as torch.bfloat16, not {dtype!r}.")
         raise EightfoldError(f"{name} must be bfloat16, float16 or float32, not {dtype}.")
+
+
+def require_tensors(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise EightfoldError(f"{name} must be a tensor, not {type(value).__name__}.")
 
 
 def require_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:

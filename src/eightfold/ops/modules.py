@@ -22,7 +22,15 @@ from eightfold.kernels.moe.router.op import Routes, Routing, sort_pairs
 from eightfold.kernels.rowwise.op import SILU_MUL, Activation, SiluProblem
 from eightfold.layers.linear import Linear
 from eightfold.layers.moe import ExpertsLinear, MoEConfig
-from eightfold.ops.checks import as_block, as_dense, as_fp8, as_grid, require_float, require_shape
+from eightfold.ops.checks import (
+    as_block,
+    as_dense,
+    as_fp8,
+    as_grid,
+    require_float,
+    require_shape,
+    require_tensors,
+)
 from eightfold.ops.prepared import PreparedModule
 
 
@@ -47,6 +55,7 @@ class FP8Linear(PreparedModule):
         dtype: torch.dtype = torch.bfloat16,
         quantize_activations: bool = True,
     ) -> None:
+        require_tensors(weight=weight, scale=scale)
         if weight.dim() != 2 or weight.numel() == 0:
             raise EightfoldError(f"weight must be [N, K], not {[*weight.shape]}.")
         n, k = weight.shape
@@ -105,6 +114,7 @@ class FP8Experts(PreparedModule):
         dtype: torch.dtype = torch.bfloat16,
         quantize_activations: bool = True,
     ) -> None:
+        require_tensors(gate_up=gate_up, gate_up_scale=gate_up_scale, down=down, down_scale=down_scale)
         for name, weight in (("gate_up", gate_up), ("down", down)):
             if weight.dim() != 3 or weight.numel() == 0:
                 raise EightfoldError(f"{name} must be [experts, N, K], not {[*weight.shape]}.")
@@ -117,7 +127,7 @@ class FP8Experts(PreparedModule):
         self.num_experts = experts
         self.top_k: int = integer(1, experts).check("top_k", top_k)
         self.block = as_block(block)
-        self.down_block = as_block(down_block or block)
+        self.down_block = self.block if down_block is None else as_block(down_block, "down_block")
         self.activation = activation
         self.quantize_activations = quantize_activations
         self._hold_projection("gate_up", gate_up, gate_up_scale, self.block, gate_up_bias)
@@ -203,6 +213,8 @@ class FP8Experts(PreparedModule):
 def _as_bias(name: str, bias: Tensor | None, weight: Tensor, dtype: torch.dtype) -> Tensor | None:
     if bias is None:
         return None
+    if not isinstance(bias, Tensor):
+        raise EightfoldError(f"{name} must be a tensor or None, not {type(bias).__name__}.")
     require_shape(name, bias, weight.shape[:-1])
     return bias.to(dtype)
 

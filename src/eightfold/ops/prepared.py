@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from eightfold.dispatch import Plan
 from eightfold.dispatch.chain import Chain
 from eightfold.errors import EightfoldError
+from eightfold.kernels.common.fp8 import FP8
 from eightfold.kernels.gemm.op import bucket_index
 from eightfold.kernels.moe.router.op import Routes
-from eightfold.ops.checks import as_dense, require_float
+from eightfold.ops.checks import FLOATS, as_dense, require_float
 from eightfold.ops.no_gradients import refuse_gradients
 from eightfold.ops.pipeline import Step, as_steps
 
@@ -74,6 +75,8 @@ class PreparedModule(nn.Module, ABC):
     def _call(self, x: Tensor, *routing: Tensor) -> Tensor:
         # The custom op costs more than all the rest, so only a compiler and autograd get it.
         if torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled()):
+            if self._is_autocast(x):  # a compiled graph runs with autocast off
+                x = x.to(self.dtype)
             out: Tensor = _run_prepared(self._handle, self.out_features, x, *routing)
             return out
         return self._run(x, *routing)
@@ -83,6 +86,8 @@ class PreparedModule(nn.Module, ABC):
         *leading, width = x.shape or (0,)
         fits = width == self.in_features and x.dtype is self.dtype
         if not (fits and self._steps and x.device == self._device):
+            if self._is_autocast(x):
+                return self._run(x.to(self.dtype), *routing)
             raise self._why_not(x)
         tokens = math.prod(leading)
         replay = self._replays.get(tokens)
@@ -105,11 +110,22 @@ class PreparedModule(nn.Module, ABC):
         """Only experts have routes. The `leading` axes of `x` hold the tokens."""
         raise NotImplementedError
 
+    def _is_autocast(self, x: Tensor) -> bool:
+        """Whether `x` has another float type under `torch.autocast`, where no caller controls its type."""
+        is_other_float = x.dtype != self.dtype and x.dtype in FLOATS
+        return is_other_float and (x.is_cpu or x.is_cuda) and torch.is_autocast_enabled(x.device.type)
+
     def _why_not(self, x: Tensor) -> EightfoldError:
         name = type(self).__name__
         if not self._steps:
             return EightfoldError(
                 f"This {name} is new, or was copied or moved. Call eightfold.ops.prepare(model) first."
+            )
+        if x.dtype == FP8:
+            return EightfoldError(
+                f"{name}({self.extra_repr()}) takes {self.dtype}, but its input is FP8. The model's code "
+                "probably casts it to this layer's `weight.dtype`, which loses the values. "
+                "Cast to the layer's `dtype` instead, or leave this layer unquantized."
             )
         return EightfoldError(
             f"This {name} takes [..., {self.in_features}] in {self.dtype} on {self.device}, "

@@ -34,12 +34,17 @@ def prepare(*models: nn.Module, graphs: bool = True) -> list[Plan]:
             by_device[module.device].append(module)
     if not by_device:
         raise EightfoldError("There is no FP8Linear or FP8Experts to prepare.")
-    return [_prepare_on(device, modules, graphs) for device, modules in by_device.items()]
+    plans = []
+    for device, modules in by_device.items():
+        if device.type not in ("cpu", "cuda"):
+            raise EightfoldError(f"Only modules on a CPU or a GPU can be prepared, and some are on {device}.")
+        # The caller's autocast must not change the types that are bound and captured.
+        with torch.autocast(device.type, enabled=False):
+            plans.append(_prepare_on(device, modules, graphs))
+    return plans
 
 
 def _prepare_on(device: torch.device, modules: list[PreparedModule], graphs: bool) -> Plan:
-    if device.type not in ("cpu", "cuda"):
-        raise EightfoldError(f"Only modules on a CPU or a GPU can be prepared, and some are on {device}.")
     chains: dict[PreparedModule, list[Chain]] = {}
 
     def bind_all(plan: Plan) -> None:
