@@ -36,9 +36,9 @@ def olmoe(tmp_path_factory):
     return write_tiny(tmp_path_factory.mktemp("olmoe"), "olmoe", "block", **OLMOE)
 
 
-def load(folder, dtype=torch.float32):
+def load(folder, dtype=torch.float32, **options):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, output_loading_info=True
+        folder, dtype=dtype, output_loading_info=True, **options
     )
     assert not any(report.values()), report
     return model
@@ -154,6 +154,36 @@ def test_a_moved_or_copied_model_prepares_itself(olmoe):
     assert_one_byte_each(model, olmoe.folder)
 
 
+def test_a_full_graph_of_an_unprepared_model_names_the_remedy(olmoe):
+    model = torch.compile(load(olmoe.folder).to(torch.float16), fullgraph=True, backend="eager")
+    with pytest.raises(Exception, match=r"Call eightfold\.ops\.prepare\(model\)"):
+        model(TOKENS)
+
+
+def test_autocast(olmoe):
+    expected = logits(olmoe.twin)
+    with torch.autocast("cpu", torch.float16):
+        assert (logits(load(olmoe.folder)) - expected).norm() < 0.02 * expected.norm()
+
+
+def test_device_maps(olmoe, tmp_path):
+    pytest.importorskip("accelerate")
+    for device_map in ("cpu", {"model": "cpu", "lm_head": "cpu"}):
+        model = load(olmoe.folder, device_map=device_map)
+        assert_like_twin(model, olmoe)
+        assert_one_byte_each(model, olmoe.folder)
+    with pytest.raises(EightfoldError, match="cannot have 'meta'"):
+        load(olmoe.folder, device_map="meta")
+    with pytest.raises(EightfoldError, match="offloaded"):
+        load(olmoe.folder, device_map="auto", max_memory={"cpu": "1MB"}, offload_folder=tmp_path)
+
+
+def test_a_new_head_and_unused_layers_are_not_damage(olmoe, tmp_path):
+    write_tiny(tmp_path, "llama", "block")
+    assert prepared_modules(transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path))
+    assert prepared_modules(transformers.AutoModel.from_pretrained(olmoe.folder, num_hidden_layers=1))
+
+
 def test_on_kernels(olmoe, device):
     with on_kernels(device):
         model = load(olmoe.folder, torch.float16).to(device.torch)
@@ -215,6 +245,17 @@ def unquantize_one_expert(tensors):
     del tensors[f"{EXPERT}.weight_scale_inv"]
 
 
+def cast_codes(part):
+    def cast(tensors):
+        tensors.update({name: tensor.bfloat16() for name, tensor in tensors.items() if part in name})
+
+    return cast
+
+
+def remove_q(tensors):
+    del tensors[f"{Q}.weight"], tensors[f"{Q}.weight_scale_inv"]
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -225,6 +266,12 @@ def unquantize_one_expert(tensors):
         (lambda tensors: tensors.update({f"{Q}.weight": torch.ones(192, 96).char()}), "is I8"),
         (lambda tensors: tensors.update({"model.norm.weight": torch.ones(192).to(FP8)}), "OlmoeRMSNorm"),
         (unquantize_one_expert, "Only some weights of the experts"),
+        (cast_codes(Q), "q_proj.weight' is BF16, not FP8, but has the scale"),
+        (cast_codes(".experts."), "experts.0.down_proj.weight' is BF16, not FP8"),
+        (lambda tensors: tensors.pop(f"{Q}.weight"), "q_proj.weight' is missing, but has the scale"),
+        (remove_q, "q_proj.weight' is missing from"),
+        (lambda tensors: tensors.pop("model.norm.weight"), "'model.norm.weight' is missing from"),
+        (lambda tensors: tensors["model.norm.weight"][3].fill_(torch.nan), "norm.weight' is not finite"),
     ],
 )
 def test_checkpoints_that_cannot_be_served(damage, message, tmp_path):
@@ -233,12 +280,13 @@ def test_checkpoints_that_cannot_be_served(damage, message, tmp_path):
         load(tmp_path)
 
 
-def test_offloading_and_saving_are_refused(olmoe, tmp_path):
+def test_offloading_and_saving_are_refused(olmoe, tmp_path, caplog):
     config = transformers.AutoConfig.from_pretrained(olmoe.folder)
     with pytest.raises(EightfoldError, match="offloaded"):
         modeling_utils.get_hf_quantizer(config, None, {"model": 0, "lm_head": "cpu"})
     with pytest.raises(ValueError, match="not serializable"):
         load(olmoe.folder).save_pretrained(tmp_path)
+    assert "save_pretrained cannot write Eightfold's FP8 modules" in caplog.text
 
 
 def test_other_versions_of_transformers(monkeypatch, caplog):

@@ -31,7 +31,7 @@ from eightfold.parallel import ALONE, Group
 
 _EXPONENTS = ("F8_E8M0", "U8")  # a scale of 2 ** (byte - 127)
 # Codes are multiplied by each of these scales, even by those called "inv".
-_SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale_inv", "scale")
+SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale_inv", "scale")
 
 # Scales for FP8 attention and FP8 KV caches. Those that the model does not use are still validated.
 _ATTENTION_SCALE = re.compile(
@@ -109,7 +109,7 @@ class StoredWeights(WeightSource):
                 values = values.flatten()
             values = self._on_device(values)
             # A damaged row of the embedding fails only the requests that have its token.
-            return (values if role == "embedding" else _finite(name, values)).to(dtype)
+            return (values if role == "embedding" else require_finite(name, values)).to(dtype)
 
         return read
 
@@ -241,7 +241,7 @@ class StoredWeights(WeightSource):
             return transposed(shard.cut(transposed(self._files.read(name)[index])))
 
         def read_floats() -> Tensor:
-            values = transposed(_finite(name, self._on_device(stored())))
+            values = transposed(require_finite(name, self._on_device(stored())))
             return values.to(self.dtype).contiguous()
 
         if self._files.claim(name, (*FLOATS, "F8_E4M3"), shape).dtype in FLOATS:
@@ -271,7 +271,7 @@ class StoredWeights(WeightSource):
         return stored.to(self.device.torch, copy=True, memory_format=torch.contiguous_format)
 
     def _find_scale(self, name: str, stem: str) -> str:
-        for suffix in _SCALE_NAMES:
+        for suffix in SCALE_NAMES:
             if self.has(stem + suffix):
                 return stem + suffix
         raise EightfoldError(f"{name!r} is FP8, but its scale {stem + self.scheme.scale_name!r} is missing.")
@@ -325,8 +325,8 @@ class StoredLayout(StoredWeights):
         return torch.ones(self._files.headers[name].shape)
 
 
-def _finite(name: str, values: Tensor) -> Tensor:
+def require_finite(name: str, values: Tensor) -> Tensor:
     # The extremes show NaN and infinity alike, and need no temporary memory.
-    if values.numel() and not torch.stack(values.aminmax()).isfinite().all():
+    if values.numel() and not all(map(math.isfinite, values.aminmax())):
         raise EightfoldError(f"Tensor {name!r} is not finite. The checkpoint is damaged.")
     return values

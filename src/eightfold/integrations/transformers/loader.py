@@ -23,6 +23,7 @@ from eightfold.checkpoint.weight import LazyWeight
 from eightfold.console import notice
 from eightfold.dispatch.hardware.device import CPU
 from eightfold.errors import EightfoldError
+from eightfold.integrations.transformers import damage
 from eightfold.integrations.transformers.experts import ExpertsLayout
 from eightfold.ops import FP8Linear
 
@@ -54,6 +55,11 @@ class _Target(NamedTuple):
     parameter: str
     conversions: list[str]  # the operations that it would apply on the way
 
+    @property
+    def key(self) -> str:
+        """In the model's state dict."""
+        return f"{self.module}.{self.parameter}".removeprefix(".")
+
 
 class FP8Loader:
     """Make it before Transformers loads the weights, and call `load` after. Making it checks the headers."""
@@ -77,8 +83,13 @@ class FP8Loader:
                 raise EightfoldError(f"Tensor {name!r} is {header.dtype}, in a block-FP8 checkpoint.")
         self._source.finish(skipped=lambda name: not self._is_ours(name))
         self._silence_load_report()
+        unclaimed = sorted(self._files.unclaimed)
+        # The tensors that Transformers loads, and their keys in the state dict.
+        self._others = {name: target.key for name in unclaimed if (target := self._target_of(name))}
+        self._check_completeness()
 
     def load(self) -> None:
+        damage.refuse_not_finite(self._model, self._files, self._others)
         # All reserved bytes go back first, so that the weights fit wherever those did.
         devices = {name: _release(self._model.get_submodule(name)) for name in self._builders}
         for name, build in self._builders.items():
@@ -96,15 +107,13 @@ class FP8Loader:
             )
 
     def _declare(self, name: str) -> None:
-        if expert := _EXPERT_WEIGHT.fullmatch(name):
-            fused = self._target_of(f"{expert[1]}.down_proj")
-            if fused and self._parameters[f"{fused.module}.{fused.parameter}"].dim() == 3:
-                self._declare_experts(name, expert[1], fused.module)
-                return
+        if experts := self._experts_of(name):
+            self._declare_experts(name, *experts)
+            return
         target = self._target_of(name)
         if target is None:
             return  # the model has no use for it, as with a layer for multi-token prediction
-        shape = self._parameters[f"{target.module}.{target.parameter}"].shape
+        shape = self._parameters[target.key].shape
         if target.conversions or target.parameter != "weight" or len(shape) != 2:
             raise self._unserved(name, target)
         stored = name.removesuffix(".weight")
@@ -130,6 +139,23 @@ class FP8Loader:
         dtype = self._source.dtype
         _reserve(layout.module, layout.parameters, gate_up.size(dtype) + down.size(dtype))
         self._builders[module_name] = partial(layout.build, gate_up, down, dtype)
+
+    def _check_completeness(self) -> None:
+        damage.refuse_stray_scales(
+            self._files, self._others, lambda name: bool(self._target_of(name) or self._experts_of(name))
+        )
+        loaded = {*self._others.values(), *(f"{module}.weight" for module in self._decoded)}
+        # Where Transformers splits a tensor, `_others` has only the first part.
+        later_parts = [pattern for each in self._converters for pattern in each.target_patterns[1:]]
+        damage.refuse_missing(self._model, loaded, excused=later_parts)
+
+    def _experts_of(self, name: str) -> tuple[str, str] | None:
+        """For a weight of an experts module, that module's names in the files and in the model."""
+        if expert := _EXPERT_WEIGHT.fullmatch(name):
+            fused = self._target_of(f"{expert[1]}.down_proj")
+            if fused and self._parameters[fused.key].dim() == 3:
+                return expert[1], fused.module
+        return None
 
     def _target_of(self, name: str) -> _Target | None:
         prefix = self._model.base_model_prefix

@@ -38,7 +38,7 @@ def _choose_quantizer(config: Any, requested: Any, device_map: Any, *others: Any
         except EightfoldError as error:
             notice(f"Transformers loads this checkpoint without Eightfold's kernels. {error}")
         else:
-            _refuse_offloading(device_map)
+            _check_device_map(device_map)
             config.quantization_config = StoredConfig(stored)
             return Quantizer(config.quantization_config, scheme), config, device_map
     return get_hf_quantizer(config, requested, device_map, *others, **options)
@@ -55,8 +55,13 @@ def _block_fp8_scheme(stored: dict[str, Any], requested: object) -> Scheme:
     return scheme
 
 
-def _refuse_offloading(device_map: object) -> None:
+def _check_device_map(device_map: object) -> None:
     places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
+    if "meta" in places:
+        raise EightfoldError(
+            "Eightfold reads the FP8 weights at load, so the device_map cannot have 'meta'. "
+            "For a model without weights, call from_config under torch.device('meta')."
+        )
     if "disk" in places or ("cpu" in places and len(places) > 1):
         raise EightfoldError(
             "Eightfold's kernels cannot run offloaded weights, and the device_map has "
@@ -81,6 +86,11 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         self._scheme = scheme
 
     def is_serializable(self, *_: object, **__: object) -> bool:
+        """Only `save_pretrained` asks, and its error points to the log for the reason."""
+        notice(
+            "save_pretrained cannot write Eightfold's FP8 modules in a checkpoint's layout. "
+            "Copy the original checkpoint, or load it without calling enable()."
+        )
         return False
 
     def preprocess_model(self, model: Any, dtype: torch.dtype, checkpoint_files: Any, **_: object) -> None:
@@ -93,7 +103,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         self._loader = FP8Loader(model, paths, self._scheme, dtype)
 
     def _process_model_after_weight_loading(self, model: Any, **_: object) -> Any:
-        _refuse_offloading(getattr(model, "hf_device_map", None))
+        _check_device_map(getattr(model, "hf_device_map", None))
         if getattr(model, "_device_mesh", None) is not None:
             raise EightfoldError("Eightfold's kernels do not run under Transformers' tensor parallelism.")
         self._loader.load()
@@ -110,8 +120,15 @@ def _prepared_modules(model: nn.Module) -> list[PreparedModule]:
     return [module for module in model.modules() if isinstance(module, PreparedModule)]
 
 
+# With `fullgraph=True`, Dynamo's error quotes the reason.
+_prepare_eagerly = torch.compiler.disable(
+    ops.prepare,
+    reason="The model was moved, cast or copied. Call eightfold.ops.prepare(model) before compiling it.",
+)
+
+
 def _prepare_if_moved(layers: list[PreparedModule], *_: object) -> None:
     """So `from_pretrained(...).to("cuda")` works: the next forward pass holds all trials in one batch."""
     unprepared = [layer for layer in layers if not layer.is_prepared]
     if unprepared:
-        torch.compiler.disable(ops.prepare)(*unprepared)
+        _prepare_eagerly(*unprepared)
