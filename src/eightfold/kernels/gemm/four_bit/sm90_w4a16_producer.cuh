@@ -15,9 +15,14 @@ INLINE void copy_slot(const Arguments& p, const Tile& tile, const u8* grid, u32 
     const u32 piece = index % Plane::PIECES;
     const i64 element = i64(tile.weight_row(p, tile_row)) * p.groups() + first_group;
     const u8* source = grid + element * Plane::BYTES - Plane::skew(grid, element) + 16 * piece;
-    const u32 bytes = source < end ? min(i64(end - source), 16ll) : 0;
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address_of(Plane::row(slot, tile_row) + 16 * piece)),
-                 "l"(bytes ? source : grid - Plane::skew(grid, 0)), "r"(bytes) : "memory");
+    const u32 target = Plane::row(slot, tile_row) + 16 * piece;
+    if (source + 16 <= end) {
+      copy_16_bytes_or_zeros(address_of(target), source, true);
+      continue;
+    }
+    // A short `cp.async` would do, but memcheck takes it for a read of all 16 bytes.
+#pragma unroll 1
+    for (int byte = 0; byte < 16; ++byte) shared[target + byte] = source + byte < end ? source[byte] : 0;
   }
 }
 
