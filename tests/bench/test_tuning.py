@@ -13,6 +13,7 @@ import torch
 
 from eightfold import register_kernel
 from eightfold.bench.tuning import Tuner
+from eightfold.checkpoint.formats.scheme import MXFP4
 from eightfold.dispatch import Draw, Kernel, Plan
 from eightfold.dispatch.hardware.cards import absent_device, find_device
 from eightfold.dispatch.hardware.device import CPU
@@ -292,9 +293,11 @@ def test_the_first_tiling_on_offer_is_the_rule_s_own(name):
     with (
         mock.patch("eightfold.kernels.common.nvrtc._compile", lambda *recipe: (record(dict(recipe[2])), "")),
         mock.patch("eightfold.kernels.gemm.triton._gemm", mock.MagicMock(__getitem__=lambda *_: record)),
+        mock.patch("eightfold.kernels.gemm.four_bit.permute._take_rows"),
     ):
-        for tokens in (1, 16, 64, 512, 4096):
-            problem = linear_problem(tokens, 1024, 2048, torch.bfloat16)
+        problems = [linear_problem(tokens, 1024, 2048, torch.bfloat16) for tokens in (1, 16, 64, 512, 4096)]
+        problems.append(linear_problem(64, 1024, 2048, torch.bfloat16, **vars(MXFP4)))
+        for problem in problems:
             if name.startswith("grouped"):
                 problem = GroupedProblem(**vars(problem), **MIXTURE)
             for kernel in op.kernels:

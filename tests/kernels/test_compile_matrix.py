@@ -184,6 +184,7 @@ def problems(dtype):
     nf4 = {"block": (1, 64), "table": BITSANDBYTES_TABLES["nf4"]}
     with_zero_points = vars(int4(128, False, torch.float16))
     yield LINEAR, replace(block, tokens=BUCKETS[1], **nf4)
+    yield LINEAR, replace(block, tokens=BUCKETS[2], **nf4)
     yield LINEAR, replace(block, tokens=BUCKETS[7], **with_zero_points)
     yield GATED_LINEAR, replace(block, tokens=BUCKETS[7], **with_zero_points)
     yield GROUPED_LINEAR, replace(grouped, tokens=BUCKETS[1], **vars(NVFP4))
@@ -236,7 +237,7 @@ def expected_instruction(job):
         return "mma|mfma"
     if job.kernel.takes_fp8 or job.kernel.name == "stream_w8a16":
         return fp8
-    if wide and job.kernel.name == "triton_w8a16" and job.problem.tokens == BUCKETS[1]:
+    if wide and job.kernel.name == "triton_w8a16" and job.problem.tokens in BUCKETS[:2]:
         return wide if job.device.vendor == "amd" else MMA_16  # on purpose: see the tile rule
     if wide and job.op in (SPARSE_MLA_ATTENTION, INDEX_TOP_K):
         return "mma|mfma"

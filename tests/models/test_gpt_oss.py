@@ -202,10 +202,13 @@ def test_dummy_weights_and_doctor_go_by_the_config(gpt_oss, tmp_path):
 def test_a_registered_kernel_is_not_offered_what_it_cannot_know(own_kernels, gpt_oss):
     for op in ("attention", "rope_attention", "route", "norm_route", "silu_mul"):
         eightfold.register_kernel(op, "mine", eightfold.reference(op))
-    plan = plan_on("h100", gpt_oss.folder)
-    assert "mine" not in {row.kernel for row in plan.rows()}
-    for feature in ("attention sinks", "a bias on the router's logits", "clamped_swiglu"):
-        assert f"mine: only built-in kernels are offered {feature}" in unwrapped(plan)
+    # On Hopper the activation is always fused, so only the other card's plan lists it.
+    features = ("attention sinks", "a bias on the router's logits")
+    for card, listed in (("h100", features), ("a100", (*features, "clamped_swiglu"))):
+        plan = plan_on(card, gpt_oss.folder)
+        assert "mine" not in {row.kernel for row in plan.rows()}
+        for feature in listed:
+            assert f"mine: only built-in kernels are offered {feature}" in unwrapped(plan)
 
 
 def test_the_120b_fits_an_h100(config_of_120b):
