@@ -1,7 +1,7 @@
 """A prepared module's chain, as steps with their arguments worked out at load.
 
-The engine's chains run in CUDA graphs, where their time on the host does not count. A module's may be run
-for every token. It is also simpler: a link reads only the result of the link before, and perhaps the routes.
+The engine's chains run in CUDA graphs, so their time on the host does not count. A module's chain may run
+eagerly for every token. Each of its links reads only the previous link's result, and perhaps the routes.
 """
 
 from collections.abc import Callable

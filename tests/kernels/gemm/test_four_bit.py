@@ -13,6 +13,7 @@ from eightfold.dispatch import Draw, Plan
 from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.dispatch.hardware.device import INTERPRETER
 from eightfold.dispatch.trial.check import check
+from eightfold.kernels.common.occupancy import half_an_sm
 from eightfold.kernels.gemm.four_bit import cuda, cuda_tiles
 from eightfold.kernels.gemm.four_bit.alias import Coding
 from eightfold.kernels.gemm.four_bit.codes import BITSANDBYTES_TABLES
@@ -20,7 +21,6 @@ from eightfold.kernels.gemm.four_bit.gather import GATHER_COLUMNS, GatherProblem
 from eightfold.kernels.gemm.four_bit.sm90_tiles import Tiling, ranked
 from eightfold.kernels.gemm.fused import GATED_LINEAR, GROUPED_GATED_LINEAR, NORM_GATED_LINEAR, NORM_LINEAR
 from eightfold.kernels.gemm.op import LINEAR, LinearProblem, bucket_of
-from eightfold.kernels.gemm.tiles import half_an_sm
 from eightfold.kernels.gemm.weight import WeightFormat
 from eightfold.kernels.moe.op import GROUPED_LINEAR, GroupedProblem
 from tests.support.cuda_on_cpu import CpuKernel

@@ -24,6 +24,7 @@ from eightfold.engine.startup.start import new_plan, settle_plan, with_lora
 from eightfold.errors import EightfoldError, one_line
 from eightfold.kernels.attention.op import AttentionProblem
 from eightfold.kernels.gemm.op import LinearProblem
+from eightfold.kernels.vendors.kernels import LIBRARIES
 from eightfold.models.decoder import Decoder
 
 _PACKAGES = (
@@ -34,7 +35,6 @@ _PACKAGES = (
     "numpy",
     "cuda-bindings",
 )
-_KERNEL_LIBRARIES = {"deepgemm": "deep_gemm", "flashinfer": "flashinfer"}  # name -> package
 # By name, never by prefix: the environment also holds tokens and keys.
 _VARIABLES = (
     "CUDA_VISIBLE_DEVICES",
@@ -61,7 +61,7 @@ def environment() -> dict[str, Any]:
     except (RuntimeError, AssertionError, EightfoldError) as error:
         gpu_error = one_line(error)
     packages = {name: wheel.version for name in _PACKAGES for wheel in metadata.distributions(name=name)}
-    packages |= {name: describe_version(package) for name, package in _KERNEL_LIBRARIES.items()}
+    packages |= {name: describe_version(package) for name, package in LIBRARIES.items()}
     return {
         "platform": platform.platform(),
         "python": platform.python_version(),

@@ -29,7 +29,8 @@ _NUMA_NODES = Path("/sys/devices/system/node")
 _CPU_CACHE = 2 * 2**30  # the default size of the KV cache on a CPU
 _WORKSPACES = 256 * 2**20  # of libraries, and of the head's small graphs
 _GRAPH_BYTES_PER_LAYER = 128 * 2**10  # that the driver takes for each graph
-_NEARLY_ALL = 0.75  # of the longest possible context; the rest would take much smaller steps
+# Steps stop shrinking once they leave this share of the context that the smallest step would.
+_ENOUGH_OF_LONGEST_CONTEXT = 0.75
 _FRAGMENTATION = 1.5  # the allocator's need over the bytes in use, as steps of many sizes come and go
 
 
@@ -97,7 +98,7 @@ class MemoryBudget:
 
         wanted = self._options.max_model_len or min(limits.context, USEFUL_CONTEXT)
         if not self._options.max_model_len and held(choices[0]) < wanted:
-            wanted = min(wanted, max(int(_NEARLY_ALL * held(choices[-1])), 1))
+            wanted = min(wanted, max(int(_ENOUGH_OF_LONGEST_CONTEXT * held(choices[-1])), 1))
         return next((times for times, choice in enumerate(choices) if held(choice) >= wanted), MAX_HALVINGS)
 
     def _least_bytes(self, model: Decoder, limits: Limits) -> int:

@@ -19,7 +19,7 @@ _LM_HEAD_ELEMENTS = 2**28  # only an LM head has a weight this large
 _NARROW_ROWS = 128
 _NARROW_WIDTHS = range(1024, 8192 + 1)  # a row fills a thread block, and fits in its registers
 _GEMV_TOKENS = 4
-_GEMV_ROWS = range(2048, 8192 + 1)  # enough for every SM, and so few that the vendor's start counts
+_GEMV_ROWS = range(2048, 8192 + 1)  # enough to fill the SMs; a larger weight hides cuBLAS's launch time
 _GEMV_WIDTHS = range(2048, 4096 + 1)  # four rows fit in a thread block's registers
 
 
@@ -42,28 +42,26 @@ def torch_objections(problem: "LinearProblem", device: Device) -> list[str]:
     return []
 
 
-def narrow_objections(problem: "LinearProblem", device: Device) -> list[str]:
+def _hopper_16_bit_objections(problem: "LinearProblem", device: Device, fits: bool, scope: str) -> list[str]:
+    """For the kernels that read a model's 16-bit weight early. `scope` describes the shapes that fit."""
     if problem.block is not None:
         return ["the weight is quantized"]
     if device.capability != 90:
         return ["for sm_90 only"]
+    return [] if fits and problem.constant_weight and problem.dtype != torch.float32 else [scope]
+
+
+def narrow_objections(problem: "LinearProblem", device: Device) -> list[str]:
     is_narrow = problem.n <= _NARROW_ROWS and problem.k in _NARROW_WIDTHS
-    is_plain = problem.constant_weight and problem.dtype != torch.float32 and not problem.bias
-    if not (is_narrow and is_plain and problem.is_memory_bound):
-        return ["for few tokens, and a model's narrow 16-bit weight without a bias"]
-    return []
+    fits = is_narrow and not problem.bias and problem.is_memory_bound
+    scope = "for few tokens, and a model's narrow 16-bit weight without a bias"
+    return _hopper_16_bit_objections(problem, device, fits, scope)
 
 
 def gemv_objections(problem: "LinearProblem", device: Device) -> list[str]:
-    if problem.block is not None:
-        return ["the weight is quantized"]
-    if device.capability != 90:
-        return ["for sm_90 only"]
-    is_middling = problem.n in _GEMV_ROWS and problem.k in _GEMV_WIDTHS
-    is_plain = problem.constant_weight and problem.dtype != torch.float32
-    if not (is_middling and is_plain and problem.rows <= _GEMV_TOKENS):
-        return [f"for up to {_GEMV_TOKENS} tokens, and a model's 16-bit weight of middling size"]
-    return []
+    fits = problem.n in _GEMV_ROWS and problem.k in _GEMV_WIDTHS and problem.rows <= _GEMV_TOKENS
+    scope = f"for up to {_GEMV_TOKENS} tokens, and a model's 16-bit weight of middling size"
+    return _hopper_16_bit_objections(problem, device, fits, scope)
 
 
 def w8a8_objections(problem: "LinearProblem", device: Device) -> list[str]:

@@ -1,4 +1,4 @@
-"""Chooses the Triton GEMM's tiling, for any shape and GPU. The CUDA GEMMs share its helpers."""
+"""Chooses the Triton GEMM's tiling, for any shape and GPU."""
 
 import math
 from collections.abc import Iterator
@@ -11,9 +11,6 @@ from eightfold.kernels.common.fp8 import GROUP, cdiv, next_power_of_two
 from eightfold.kernels.gemm.objections import streams_lm_head
 from eightfold.kernels.gemm.op import LinearProblem
 
-ALLOCATION_UNIT = 128  # shared memory is allocated in multiples of this many bytes
-
-_RESERVED_BYTES = 1024  # shared memory that CUDA reserves for each thread block
 _MAX_SPLITS = 16
 _MMA_SYNC_CAPABILITIES = (80, 86, 89, 120)
 
@@ -27,11 +24,6 @@ class Tiling:
     warps: int
     stages: int
     splits: int = 1  # split-K: the programs that share one output tile, each with a range of K
-
-
-def half_an_sm(device: Device) -> int:
-    """The most shared memory with which two thread blocks fit in one SM."""
-    return (device.shared_memory - _RESERVED_BYTES) // 2
 
 
 def most_row_tiles(rows: int, experts: int, height: int) -> int:

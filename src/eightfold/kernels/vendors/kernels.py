@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from eightfold.kernels.attention.op import AttentionProblem
     from eightfold.kernels.gemm.op import LinearProblem
 
-_LIBRARIES = {"deepgemm": "deep_gemm", "flashinfer": "flashinfer"}  # kernel name -> package
+LIBRARIES = {"deepgemm": "deep_gemm", "flashinfer": "flashinfer"}  # kernel name -> package
 _FLASHINFER_GENERATIONS = (9, 10, 12)
 _XQA_MAX_QUERIES_PER_KV = 16
 
@@ -73,7 +73,7 @@ def _kernel(
     row_counts: Callable[[Any, Device], list[RowCount]] | None = None,
 ) -> Kernel:
     """Only the GEMMs have `row_counts`, and they all take FP8."""
-    library = _LIBRARIES[name]
+    library = LIBRARIES[name]
 
     def objections(problem: Any, device: Device) -> list[str]:
         if not location(library):

@@ -16,6 +16,7 @@ from eightfold.kernels.attention.rope.op import QKNorm, Rotation, Temperature
 from eightfold.kernels.common.arrivals import arrival_counters
 from eightfold.kernels.common.fp8 import FP8, GROUP, Quantized, cdiv
 from eightfold.kernels.common.nvrtc import CudaKernel, TensorMap, tensor_map
+from eightfold.kernels.common.occupancy import padding_to_own_an_sm
 
 _TILE = 128  # a prefill tile's rows
 # By head size: the keys that prefill processes at a time, and the slots for them or their values in its ring
@@ -25,7 +26,6 @@ _WARPS = 6  # in decode; their pages in flight fill half an SM, and leave the ot
 _WARP_RING_BYTES = 16 * 1024
 _MAX_SPLITS = 16
 _MOST_TOKENS_PER_CLUSTER = 4
-_RESERVED_BYTES = 1024  # shared memory that CUDA reserves for each thread block
 
 
 class _Operands(NamedTuple):
@@ -84,8 +84,7 @@ class _Decode:
         # A partial result from each thread block of the cluster, for each group that this one finishes.
         letters = cdiv(queries * size, GROUP * _MAX_SPLITS) * _MAX_SPLITS
         needed = rings + heads + 16 + letters * 528
-        over_half_an_sm = (device.shared_memory - _RESERVED_BYTES) // 2 + 128
-        self._padding = max(over_half_an_sm - needed, 0)
+        self._padding = padding_to_own_an_sm(needed, device)
         self._kernel = CudaKernel(
             Path(__file__).with_name("sm90_decode.cu"),
             device,

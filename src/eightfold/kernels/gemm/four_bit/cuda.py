@@ -6,7 +6,8 @@ from torch import Tensor
 
 from eightfold.dispatch import Device, Run
 from eightfold.kernels.common.nvrtc import CudaKernel
-from eightfold.kernels.gemm.four_bit.cuda_tiles import choose_tiling, padding_to_own_an_sm
+from eightfold.kernels.common.occupancy import padding_to_own_an_sm
+from eightfold.kernels.gemm.four_bit.cuda_tiles import choose_tiling
 from eightfold.kernels.gemm.four_bit.macros import problem_macros
 from eightfold.kernels.gemm.op import LinearProblem, as_linear, as_norm_linear, rows_and_experts
 from eightfold.kernels.gemm.sm90.common import with_aligned_rows
@@ -18,7 +19,8 @@ from eightfold.kernels.moe.op import GroupedProblem, as_grouped_linear
 def _launcher(problem: LinearProblem, device: Device, gated: bool, fuses_norm: bool) -> Run:
     n = problem.n
     tiles = choose_tiling(problem, device)
-    padding = padding_to_own_an_sm(tiles, device)
+    # Used by a launch with no more blocks than SMs. Two blocks on one SM would take twice as long.
+    padding = padding_to_own_an_sm(tiles.shared_memory, device) if device.overlaps_launches else 0
     waits_for_routes = isinstance(problem, GroupedProblem) and not problem.early_routes
     kernel = CudaKernel(
         Path(__file__).with_name("w4a16_gemm.cu"),

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from eightfold.dispatch import Device
 from eightfold.kernels.common.fp8 import cdiv, next_power_of_two
+from eightfold.kernels.common.occupancy import half_an_sm
 from eightfold.kernels.gemm.four_bit.macros import table_bytes
 from eightfold.kernels.gemm.op import LinearProblem
-from eightfold.kernels.gemm.tiles import ALLOCATION_UNIT, half_an_sm
 
 _WARPS = 8
 _STEP_BYTES = 64  # of one weight row
@@ -14,10 +14,10 @@ _MOST_TOKENS = 32
 _STAGES = 3  # more would take L1's room, which x and the scales need
 # A block's weight rows, smallest first: those of one warp, and how many warps have different ones.
 _BLOCK_SHAPES = ((16, 1), (32, 1), (48, 1), (32, 2), (48, 2), (32, 4), (48, 4))
-# With more codes than this, an SM decodes for so long that twice the warps repay their longer start.
+# A block with more bytes of codes than this gets twice the warps. With fewer, the extra warps gain nothing.
 _BYTES_FOR_TWICE_THE_WARPS = 160 * 1024
-_BYTES_FOR_TWO_BLOCKS = 256 * 1024  # the same, where those warps need a second block's shared memory
-_MOST_WARP_ROWS_AT_MOST_TOKENS = 32  # more sums would not fit in the registers
+_BYTES_FOR_TWO_BLOCKS = 256 * 1024  # if twice the warps do not fit in one block's shared memory
+_MAX_WARP_ROWS_IN_WIDEST_TILE = 32  # more sums would not fit in the registers
 _SUMS_PADDING = 4  # against bank conflicts
 
 
@@ -52,17 +52,6 @@ def choose_tiling(problem: LinearProblem, device: Device) -> Tiling:
     return Tiling(tokens, rows, _WARPS, stages, shared_memory, blocks_per_sm=2 if tokens <= 8 else 1)
 
 
-def padding_to_own_an_sm(tiling: Tiling, device: Device) -> int:
-    """The extra shared memory that keeps two blocks off one SM, for a launch with no more blocks than SMs.
-
-    Blocks that start early go wherever there is room. Two on one SM would take twice as long, and leave
-    another idle.
-    """
-    if not device.overlaps_launches:
-        return 0
-    return max(half_an_sm(device) + ALLOCATION_UNIT - tiling.shared_memory, 0)
-
-
 def _with_deep_rings(problem: LinearProblem, device: Device, tokens: int) -> Tiling:
     """The rings take half an SM. A block fills them while it waits for the kernels before it."""
     rows = _share_rows(problem, device, tokens)
@@ -88,7 +77,7 @@ def _share_rows(problem: LinearProblem, device: Device, tokens: int, least_waves
     """Cuts the weight into as few whole waves of blocks as the registers allow."""
     shapes = list(_BLOCK_SHAPES)
     if tokens == _MOST_TOKENS:
-        shapes = [(rows, warps) for rows, warps in shapes if rows <= _MOST_WARP_ROWS_AT_MOST_TOKENS]
+        shapes = [(rows, warps) for rows, warps in shapes if rows <= _MAX_WARP_ROWS_IN_WIDEST_TILE]
     most_rows = max(per_warp * warps for per_warp, warps in shapes)
     token_tiles = problem.matrices * cdiv(problem.rows, tokens)
     waves = max(cdiv(token_tiles * cdiv(problem.n, most_rows), device.sm_count), least_waves)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from eightfold.dispatch import Device
 from eightfold.kernels.common.fp8 import GROUP, cdiv, next_power_of_two
+from eightfold.kernels.common.occupancy import ALLOCATION_UNIT, half_an_sm, padding_to_own_an_sm
 from eightfold.kernels.gemm.op import LinearProblem
-from eightfold.kernels.gemm.tiles import ALLOCATION_UNIT, half_an_sm
 
 _MAX_STAGES = 16
 _MOE_SHARED_MEMORY = 88 * 1024
@@ -96,7 +96,7 @@ class Tiling:
     def launch_shared_memory(self, device: Device, form: Form) -> int:
         starts = 4 * (form.experts + 1) if form.experts else 0  # a grouped GEMM's ring leaves room for them
         needed = self.shared_memory(form) + starts
-        return max(needed, half_an_sm(device) + ALLOCATION_UNIT) if self.is_spread(form) else needed
+        return needed + padding_to_own_an_sm(needed, device) if self.is_spread(form) else needed
 
     def pacing(self, problem: LinearProblem, form: Form) -> Pacing:
         tile_bytes = self.rows * problem.k // self.splits
