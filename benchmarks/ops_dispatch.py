@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from eightfold import ops
-from eightfold.dispatch import Plan, Run
+from eightfold.dispatch import Draw, Plan, Run
 from eightfold.dispatch.hardware.cards import absent_device
 from eightfold.dispatch.on_demand import bind_on_demand
 from eightfold.kernels.gemm.op import LINEAR, LinearProblem, bucket_of
@@ -64,11 +64,11 @@ def time_module(module: PreparedModule, x: Tensor, *routing: Tensor) -> float:
 
 def time_experts(x: Tensor) -> float:
     module = zero_experts()
-    _, routes = module.example_inputs(len(x))
+    inputs = module.usual_inputs(len(x), Draw(0, x.device))[0]
     # As on a GPU, where the sorted pairs are not checked.
     sorted_pairs = (torch.empty(0, device="meta"),) * 2
     with mock.patch("eightfold.ops.modules.sort_pairs", returning(sorted_pairs)):
-        return time_module(module, x, routes.experts, routes.weights)
+        return time_module(module, *inputs)
 
 
 def time_function(x: Tensor) -> float:
@@ -92,8 +92,7 @@ def whole_calls() -> dict[str, Callable[[Tensor], float]]:
     ops.prepare(direct, graphs=False)
 
     def launch_experts(x: Tensor) -> float:
-        _, routes = experts.example_inputs(len(x))
-        return microseconds_to_launch(experts, x.cuda(), routes.experts, routes.weights)
+        return microseconds_to_launch(experts, *experts.usual_inputs(len(x), Draw(0, experts.device))[0])
 
     return {
         "nn.Linear, x [M, K]": lambda x: microseconds_to_launch(plain, x.cuda()),

@@ -78,7 +78,8 @@ class Linear:
                 self._input_orders[index] = weight.input_order.columns[None].to(device)
         if self._read_biases:
             biases = [read() for read in self._read_biases]
-            self._biases = biases if len(self.weights) > 1 else [torch.cat(biases)]
+            is_one_for_each = len(biases) == len(self.weights)
+            self._biases = biases if is_one_for_each else [torch.cat(biases)]
 
     def nodes(self, bucket: Bucket, source: str, result: str) -> list[Node]:
         """From the value named `source` to the value named `result`."""

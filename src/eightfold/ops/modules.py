@@ -10,7 +10,7 @@ from torch import Tensor
 
 from eightfold.checkpoint.weight import LazyWeight
 from eightfold.config.rules import integer
-from eightfold.dispatch import Plan
+from eightfold.dispatch import Draw, Plan
 from eightfold.dispatch.chain import Call, Chain, Node, Stage
 from eightfold.errors import EightfoldError
 from eightfold.kernels.common.fp8 import ScaleBlock, grid_shape
@@ -40,7 +40,6 @@ class FP8Linear(PreparedModule):
     Without `quantize_activations`, no kernel that rounds `x` to FP8 is chosen.
     """
 
-    supports_graphs = True
     weight: Tensor
     scale: Tensor
     bias: Tensor | None
@@ -78,8 +77,8 @@ class FP8Linear(PreparedModule):
         linear.load()
         return [bind_chain(plan, linear.nodes(bucket, "x", "out"), ("x",), "out") for bucket in BUCKETS]
 
-    def example_inputs(self, tokens: int) -> tuple[Tensor, ...]:
-        return (torch.zeros(tokens, self.in_features, dtype=self.dtype, device=self.device),)
+    def usual_inputs(self, tokens: int, draw: Draw) -> list[tuple[Tensor, ...]]:
+        return [(draw.normal(tokens, self.in_features).to(self.dtype),)]
 
 
 class FP8Experts(PreparedModule):
@@ -147,7 +146,7 @@ class FP8Experts(PreparedModule):
         """For each token of `x`, the sum of its `experts`' results times `weights`. Both are [..., top_k]."""
         return self._call(x, experts, weights)
 
-    def _routes(self, leading: list[int], experts: Tensor, weights: Tensor) -> Routes:
+    def _checked_routing(self, leading: list[int], experts: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
         expected = (*leading, self.top_k)
         if experts.shape != expected or weights.shape != expected or experts.is_floating_point():
             raise EightfoldError(
@@ -156,13 +155,23 @@ class FP8Experts(PreparedModule):
             )
         if experts.device != self._device or weights.device != self._device:
             raise EightfoldError(f"experts and weights must be on {self._device}, as x is.")
+        return as_dense(experts), as_dense(weights)
+
+    def _routes(self, experts: Tensor, weights: Tensor) -> Routes:
+        # A sort starts by copying its input, and a graph can only be pointed at what a kernel reads.
+        if experts.is_cuda:
+            experts = experts.int()
         order, starts = sort_pairs(experts, self.num_experts)
         # On a GPU this check would wait for the device.
         if starts.is_cpu and starts[-1] - starts[0] != len(order):
             raise EightfoldError(f"experts must be from 0 to {self.num_experts - 1}.")
         if weights.dtype is not torch.float32:
             weights = weights.float()
-        return Routes(experts, as_dense(weights), order, starts)
+        return Routes(experts, weights, order, starts)
+
+    @property
+    def runs_user_code(self) -> bool:
+        return callable(self.activation)
 
     def extra_repr(self) -> str:
         return f"{self.top_k} of {self.num_experts}, hidden={self.in_features}, width={self.down.shape[2]}"
@@ -203,11 +212,10 @@ class FP8Experts(PreparedModule):
         problem = SiluProblem(dtype=self.dtype, width=width, activation=self.activation)
         return Stage(SILU_MUL, problem, ("gate_up",), ("gated",), problem.arguments)
 
-    def example_inputs(self, tokens: int) -> tuple[Tensor, Routes]:
-        x = torch.zeros(tokens, self.in_features, dtype=self.dtype, device=self.device)
-        experts = torch.arange(self.top_k, device=self.device).repeat(tokens, 1)
-        weights = torch.ones_like(experts, dtype=torch.float32)
-        return x, Routes(experts, weights, *sort_pairs(experts, self.num_experts))
+    def usual_inputs(self, tokens: int, draw: Draw) -> list[tuple[Tensor, ...]]:
+        x = draw.normal(tokens, self.in_features).to(self.dtype)
+        weights, experts = draw.uniform(0, 1, tokens, self.num_experts).topk(self.top_k)
+        return [(x, experts, weights.to(dtype)) for dtype in dict.fromkeys([torch.float32, self.dtype])]
 
 
 def _as_bias(name: str, bias: Tensor | None, weight: Tensor, dtype: torch.dtype) -> Tensor | None:

@@ -3,14 +3,14 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
-from eightfold.dispatch import Plan
+from eightfold.dispatch import Draw, Plan
 from eightfold.dispatch.chain import Chain
 from eightfold.errors import EightfoldError
 from eightfold.kernels.common.fp8 import FP8
@@ -27,11 +27,16 @@ if TYPE_CHECKING:
 _by_handle: WeakValueDictionary[int, "PreparedModule"] = WeakValueDictionary()
 _handles = itertools.count()
 
+Signature = tuple[object, ...]  # of a call: its token count, and the types of any routing tensors
+
+
+def signature(tokens: int, routing: Sequence[Tensor]) -> Signature:
+    return (tokens, *[tensor.dtype for tensor in routing]) if routing else (tokens,)
+
 
 class PreparedModule(nn.Module, ABC):
     """Has a chain for each bucket of token counts. Its tensors are buffers, and its chains point to them."""
 
-    supports_graphs = False  # True if `x` is the only input, and its rows do not mix
     _steps: list[list[Step]]  # by bucket; empty until it is prepared
 
     def __init__(self, in_features: int, out_features: int, dtype: torch.dtype) -> None:
@@ -47,8 +52,13 @@ class PreparedModule(nn.Module, ABC):
         """A chain for each of `BUCKETS`."""
 
     @abstractmethod
-    def example_inputs(self, tokens: int) -> tuple[object, ...]:
-        """Valid inputs of a chain."""
+    def usual_inputs(self, tokens: int, draw: Draw) -> list[tuple[Tensor, ...]]:
+        """Random inputs for `forward`, once with each signature that callers tend to use."""
+
+    @property
+    def runs_user_code(self) -> bool:
+        """If so, it gets no graphs: that code may have state of its own."""
+        return False
 
     @property
     def device(self) -> torch.device:
@@ -58,13 +68,18 @@ class PreparedModule(nn.Module, ABC):
     def is_prepared(self) -> bool:
         return bool(self._steps)
 
-    def install(self, chains: list[Chain], plan: Plan, replays: dict[int, "Replay"] | None = None) -> None:
-        self._replays = replays or {}
+    def install(self, chains: list[Chain], plan: Plan) -> None:
+        self._replays: dict[Signature, Replay] = {}
+        self._addresses = [buffer.data_ptr() for buffer in self.buffers()]
         self._steps = [as_steps(chain) for chain in chains]
         self._device = self.device
         self._gpu = self._device.index
         # Earlier kernels stay alive, because a CUDA graph may hold their code and buffers.
         self._plans.append(plan)
+
+    def use_replays(self, replays: dict[Signature, "Replay"]) -> None:
+        """Their tensors are a call's inputs, the module's buffers, and the result."""
+        self._replays = replays
 
     def _hold(self, name: str, tensor: Tensor | None) -> None:
         """Registers a buffer. It shares `tensor`'s memory, if kernels can read that as it is."""
@@ -79,35 +94,43 @@ class PreparedModule(nn.Module, ABC):
                 x = x.to(self.dtype)
             out: Tensor = _run_prepared(self._handle, self.out_features, x, *routing)
             return out
-        return self._run(x, *routing)
+        return self.run_eagerly(x, *routing)
 
-    def _run(self, x: Tensor, *routing: Tensor) -> Tensor:
+    def run_eagerly(self, x: Tensor, *routing: Tensor) -> Tensor:
         """Every line here costs host time in each call; see `benchmarks/ops_dispatch.py`."""
         *leading, width = x.shape or (0,)
         fits = width == self.in_features and x.dtype is self.dtype
         if not (fits and self._steps and x.device == self._device):
             if self._is_autocast(x):
-                return self._run(x.to(self.dtype), *routing)
+                return self.run_eagerly(x.to(self.dtype), *routing)
             raise self._why_not(x)
+        if routing:
+            routing = self._checked_routing(leading, *routing)
+        x = as_dense(x)
         tokens = math.prod(leading)
-        replay = self._replays.get(tokens)
+        replay = self._replays.get(signature(tokens, routing))
         if replay is not None and replay.can_run():
-            return replay.run(x.contiguous(), x.new_empty((*leading, self.out_features)))
+            out = x.new_empty((*leading, self.out_features))
+            replay.run(x.data_ptr(), *map(Tensor.data_ptr, routing), *self._addresses, out.data_ptr())
+            return out
         if self._gpu is not None and self._gpu != torch.cuda.current_device():
             with torch.cuda.device(self._gpu):
-                return self._run(x, *routing)
-        routes = self._routes(leading, *routing) if routing else None
+                return self.run_eagerly(x, *routing)
         if tokens == 0:
             return x.new_empty((*leading, self.out_features))
+        routes = self._routes(*routing) if routing else None
         # A single row counts as contiguous whatever its stride, and kernels are compiled for the stride.
-        is_matrix = x.stride() == (width, 1) and x.data_ptr() % 16 == 0
-        value = x if is_matrix else as_dense(x).view(tokens, width)
+        is_matrix = x.stride() == (width, 1)
+        value = x if is_matrix else x.view(tokens, width)
         for step in self._steps[bucket_index(tokens)]:
             value = step(value, routes)
         return value if is_matrix else value.view(*leading, self.out_features)
 
-    def _routes(self, leading: list[int], experts: Tensor, weights: Tensor) -> Routes:
-        """Only experts have routes. The `leading` axes of `x` hold the tokens."""
+    def _checked_routing(self, leading: list[int], experts: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
+        """Both, contiguous and aligned. The `leading` axes of `x` hold the tokens. Only experts have this."""
+        raise NotImplementedError
+
+    def _routes(self, experts: Tensor, weights: Tensor) -> Routes:
         raise NotImplementedError
 
     def _is_autocast(self, x: Tensor) -> bool:
@@ -172,7 +195,7 @@ def _run_prepared(
     handle: int, out_features: int, x: Tensor, experts: Tensor | None = None, weights: Tensor | None = None
 ) -> Tensor:
     routing = [tensor for tensor in (experts, weights) if tensor is not None]
-    return _by_handle[handle]._run(x, *routing)
+    return _by_handle[handle].run_eagerly(x, *routing)
 
 
 @_run_prepared.register_fake

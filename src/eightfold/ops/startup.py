@@ -5,16 +5,16 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from eightfold.console import notice
-from eightfold.dispatch import Plan
+from eightfold.dispatch import Draw, Plan
 from eightfold.dispatch.chain import Chain
 from eightfold.dispatch.on_demand import bind_together
-from eightfold.dispatch.plan import REFERENCE
-from eightfold.errors import EightfoldError
-from eightfold.kernels.gemm.op import BUCKETS, buckets_up_to
-from eightfold.ops.prepared import PreparedModule
+from eightfold.dispatch.plan import REFERENCE, Binding
+from eightfold.errors import EightfoldError, one_line
+from eightfold.kernels.gemm.op import BUCKETS, bucket_index
+from eightfold.ops.prepared import PreparedModule, Signature, signature
 
 if TYPE_CHECKING:
     from eightfold.ops.replay import Replay
@@ -25,7 +25,7 @@ _MAX_REPLAYED_TOKENS = 64
 def prepare(*models: nn.Module, graphs: bool = True) -> list[Plan]:
     """Chooses and tries the kernels of every `FP8Linear` and `FP8Experts` in `models`, for all token counts.
 
-    With `graphs`, each `FP8Linear` on an NVIDIA GPU captures CUDA graphs that make its eager calls cheaper.
+    With `graphs`, modules on an NVIDIA GPU get CUDA graphs that make their eager calls cheaper.
     Returns a plan for each device. `print(plan)` shows which kernel serves each shape.
     """
     by_device = defaultdict(list)
@@ -51,19 +51,26 @@ def _prepare_on(device: torch.device, modules: list[PreparedModule], graphs: boo
         chains.update({module: module.bind(plan) for module in modules})
 
     plan = bind_together(bind_all, device)
-    with torch.cuda.device(device if device.type == "cuda" else -1), torch.no_grad():
-        _run_each_kernel_once(chains)
-        replays = {}
-        if graphs and _can_replay_on(device):
-            torch.cuda.synchronize()  # the weights are written, and this thread has a context
-            replays = {
-                module: _record(module, chains[module]) for module in modules if module.supports_graphs
-            }
-        if device.type == "cuda":
-            # A kernel may read its weight while earlier kernels still run, so all writes must have ended.
-            torch.cuda.synchronize()
+    if device.type == "cuda":
+        # A kernel may read its weight while earlier kernels still run, so all writes must have ended.
+        torch.cuda.synchronize(device)
+    # Modules of one kind differ only in their buffers' values.
+    by_kind: dict[object, list[PreparedModule]] = defaultdict(list)
     for module in modules:
-        module.install(chains[module], plan, replays.get(module))
+        module.install(chains[module], plan)
+        by_kind[type(module), module.runs_user_code, *_bindings(*chains[module])].append(module)
+
+    # A capture may allocate the random generator's tensors, which the user's captures must write to.
+    with (
+        torch.cuda.device(device if device.type == "cuda" else -1),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        for alike in by_kind.values():
+            first = alike[0]
+            _run_each_kernel_once(first, chains[first])
+            if graphs and _can_replay_on(device) and not first.runs_user_code:
+                _share_graphs(alike, chains[first])
     _notice_fallbacks(plan)
     return plan
 
@@ -76,35 +83,71 @@ def _notice_fallbacks(plan: Plan) -> None:
         notice(f"Some shapes have no kernel on {plan.device}, and run slowly in plain PyTorch.{hint}")
 
 
-def _run_each_kernel_once(chains: dict[PreparedModule, list[Chain]]) -> None:
+def _bindings(*chains: Chain) -> list[Binding]:
+    return [link.binding for chain in chains for link in chain.links() if link.binding]
+
+
+def _run_each_kernel_once(module: PreparedModule, chains: list[Chain]) -> None:
     """The trials ran in another process, so this one has yet to load the binaries."""
-    loaded = set()
-    for module, by_bucket in chains.items():
-        for bucket, chain in zip(BUCKETS, by_bucket, strict=True):
-            bindings = [link.binding for link in chain.links() if link.binding]
-            if any(not binding.is_last_resort and binding not in loaded for binding in bindings):
-                chain(*module.example_inputs(bucket.low))
-                loaded.update(bindings)
+    draw = Draw(0, module.device)
+    for bucket, chain in zip(BUCKETS, chains, strict=True):
+        if not all(binding.is_last_resort for binding in _bindings(chain)):
+            module.run_eagerly(*module.usual_inputs(bucket.low, draw)[0])
 
 
 def _can_replay_on(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip and find_spec("cuda") is not None
 
 
-def _record(module: PreparedModule, chains: list[Chain]) -> dict[int, "Replay"]:
-    """The module's graphs by token count. All counts of a bucket share one, which has the most rows."""
-    from eightfold.ops.replay import recorder_of  # it needs NVIDIA's bindings
+def _share_graphs(modules: list[PreparedModule], chains: list[Chain]) -> None:
+    """Graphs only save time, so modules work without them."""
+    try:
+        # Graphs run on the default stream, so the inputs of their checks must be made there.
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            replays = _checked_graphs(modules[0], modules[-1], chains)
+    except RuntimeError as error:
+        notice(f"{modules[0]} has no CUDA graphs, so its eager calls take longer: {one_line(error)}")
+        return
+    for module in modules:
+        module.use_replays(replays)
 
-    recorder = recorder_of(module.device.index)
-    replays: dict[int, Replay] = {}
-    for bucket, chain in zip(buckets_up_to(_MAX_REPLAYED_TOKENS), chains, strict=False):
-        bindings = [link.binding for link in chain.links() if link.binding]
+
+def _checked_graphs(
+    first: PreparedModule, last: PreparedModule, chains: list[Chain]
+) -> dict[Signature, "Replay"]:
+    """A graph for each usual call of few tokens. It is recorded on one module, and checked on the other."""
+    draw = Draw(0, first.device)
+    replays = {}
+    for tokens in range(1, _MAX_REPLAYED_TOKENS + 1):
+        bindings = _bindings(chains[bucket_index(tokens)])
         if any(binding.is_last_resort or not binding.capturable for binding in bindings):
             continue
-        assert bucket.high is not None
-        # A capture may allocate the random generator's tensors, which the user's captures must write to.
-        with torch.inference_mode(False), torch.no_grad():
-            example = torch.zeros(bucket.high, module.in_features, dtype=module.dtype, device=module.device)
-            replay = recorder.record(chain, example)
-        replays |= dict.fromkeys(range(bucket.low, bucket.high + 1), replay)
+        for inputs, others in zip(
+            first.usual_inputs(tokens, draw), last.usual_inputs(tokens, draw), strict=True
+        ):
+            replay = _record(first, inputs)
+            if _serves(replay, last, others):
+                replays[signature(tokens, inputs[1:])] = replay
     return replays
+
+
+def _record(module: PreparedModule, inputs: tuple[Tensor, ...]) -> "Replay":
+    from eightfold.ops.replay import recorder_of  # it needs NVIDIA's bindings
+
+    module.run_eagerly(*inputs)  # whatever a kernel sets up on its first call stays out of the graph
+    recorder = recorder_of(module.device.index)
+    return recorder.record(lambda: module.run_eagerly(*inputs), [*inputs, *module.buffers()])
+
+
+def _serves(replay: "Replay", module: PreparedModule, inputs: tuple[Tensor, ...]) -> bool:
+    """Whether the graph, pointed at other tensors, gives the bits that direct launches give.
+
+    It does not if a kernel keeps its own copy of a weight, or hides an address.
+    """
+    expected = module.run_eagerly(*inputs)
+    result = torch.full_like(expected, torch.nan)
+    tensors = [*inputs, *module.buffers(), result]
+    if len(replay.found_tensors()) < len(tensors):
+        return False
+    replay.run(*map(Tensor.data_ptr, tensors))
+    return torch.equal(result.view(torch.uint8), expected.view(torch.uint8))

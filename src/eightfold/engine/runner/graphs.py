@@ -1,11 +1,11 @@
 """CUDA graphs of one function, with a graph for each padded shape."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Generic, TypeVar
 
 import torch
 
+from eightfold.dispatch.hardware.capture import capturing
 from eightfold.parallel.backends import drain_rocm_watchdogs
 
 Key = TypeVar("Key")
@@ -44,16 +44,8 @@ class Graphs(Generic[Key, Result]):
             drain_rocm_watchdogs()
             for shape in shapes:
                 graph = torch.cuda.CUDAGraph()
-                # Other threads of the user's program may go on using the GPU meanwhile.
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                try:
+                with capturing(graph, pool, "thread_local"):
                     result = run(shape)
-                except BaseException:
-                    # Ending a failed capture raises too, and would hide the cause.
-                    with suppress(RuntimeError):
-                        graph.capture_end()
-                    raise
-                graph.capture_end()
                 self._graphs[shape] = graph, result
         torch.cuda.synchronize()
 
