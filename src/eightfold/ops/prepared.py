@@ -110,7 +110,7 @@ class PreparedModule(nn.Module, ABC):
         tokens = math.prod(leading)
         replay = self._replays.get(signature(tokens, routing))
         if replay is not None and replay.can_run():
-            out = x.new_empty((*leading, self.out_features))
+            out = x.new_empty(*leading, self.out_features)  # a tuple would be slower
             replay.run(x.data_ptr(), *map(Tensor.data_ptr, routing), *self._addresses, out.data_ptr())
             return out
         if self._gpu is not None and self._gpu != torch.cuda.current_device():
