@@ -29,7 +29,7 @@ from eightfold.integrations.transformers import enable
 BATCHES = (1, 16, 64)
 PROMPT_TOKENS = 128
 NEW_TOKENS = 32
-ROUNDS = 5
+ROUNDS = 11
 
 
 def write_dummy(config_folder: Path, layers: int | None, folder: Path, fp8: bool) -> None:

@@ -14,7 +14,7 @@ import torch
 from eightfold import EightfoldError, ops
 from eightfold.dispatch import Draw
 from eightfold.dispatch.plan import Binding
-from eightfold.ops import startup
+from eightfold.ops import prepared, startup
 from tests.support.prepared import on_kernels
 from tests.test_ops_modules import CPU, ExpertsCase, LinearCase, assert_right, assigned, both, encoded, swiglu
 
@@ -92,6 +92,7 @@ def host(monkeypatch):
     )
     monkeypatch.setattr(replay, "recorder_of", lambda gpu: host)
     monkeypatch.setattr(torch.cuda, "default_stream", lambda: None)
+    monkeypatch.setattr(prepared, "empty_on_current_gpu", torch._C._dynamo.guards._empty_strided_cpu)
     monkeypatch.setattr(startup, "_can_replay_on", lambda device: True)
     monkeypatch.setattr(startup, "_MAX_REPLAYED_TOKENS", 6)
     monkeypatch.setattr(Binding, "is_last_resort", False)

@@ -31,7 +31,7 @@ from eightfold.ops.checks import (
     require_shape,
     require_tensors,
 )
-from eightfold.ops.prepared import PreparedModule
+from eightfold.ops.prepared import PreparedModule, Sizes
 
 
 class FP8Linear(PreparedModule):
@@ -146,7 +146,7 @@ class FP8Experts(PreparedModule):
         """For each token of `x`, the sum of its `experts`' results times `weights`. Both are [..., top_k]."""
         return self._call(x, experts, weights)
 
-    def _checked_routing(self, leading: list[int], experts: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
+    def _checked_routing(self, leading: Sizes, experts: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
         expected = (*leading, self.top_k)
         if experts.shape != expected or weights.shape != expected or experts.is_floating_point():
             raise EightfoldError(

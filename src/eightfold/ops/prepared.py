@@ -4,6 +4,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakValueDictionary
 
@@ -23,15 +24,29 @@ from eightfold.ops.pipeline import Step, as_steps
 if TYPE_CHECKING:
     from eightfold.ops.replay import Replay
 
+Sizes = tuple[int, ...]
+
 # A custom op cannot take a module, so it takes a number that stands for one.
 _by_handle: WeakValueDictionary[int, "PreparedModule"] = WeakValueDictionary()
 _handles = itertools.count()
+
+# The allocator of `torch.compile`'s code. It skips PyTorch's dispatcher, and so takes half the time.
+empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 Signature = tuple[object, ...]  # of a call: its token count, and the types of any routing tensors
 
 
 def signature(tokens: int, routing: Sequence[Tensor]) -> Signature:
     return (tokens, *[tensor.dtype for tensor in routing]) if routing else (tokens,)
+
+
+@lru_cache(maxsize=1024)
+def _sizes_of_call(shape: Sizes, out_features: int) -> tuple[int, int, Sizes, Sizes]:
+    """For an `x` of this shape: its width, its token count, and the result's shape and strides."""
+    *leading, width = shape or (0,)
+    out_shape = *leading, out_features
+    out_strides = tuple(math.prod(out_shape[axis + 1 :]) for axis in range(len(out_shape)))
+    return width, math.prod(leading), out_shape, out_strides
 
 
 class PreparedModule(nn.Module, ABC):
@@ -98,35 +113,34 @@ class PreparedModule(nn.Module, ABC):
 
     def run_eagerly(self, x: Tensor, *routing: Tensor) -> Tensor:
         """Every line here costs host time in each call; see `benchmarks/ops_dispatch.py`."""
-        *leading, width = x.shape or (0,)
+        width, tokens, out_shape, out_strides = _sizes_of_call(x.shape, self.out_features)
         fits = width == self.in_features and x.dtype is self.dtype
         if not (fits and self._steps and x.device == self._device):
             if self._is_autocast(x):
                 return self.run_eagerly(x.to(self.dtype), *routing)
             raise self._why_not(x)
         if routing:
-            routing = self._checked_routing(leading, *routing)
+            routing = self._checked_routing(out_shape[:-1], *routing)
         x = as_dense(x)
-        tokens = math.prod(leading)
         replay = self._replays.get(signature(tokens, routing))
         if replay is not None and replay.can_run():
-            out = x.new_empty(*leading, self.out_features)  # a tuple would be slower
+            out: Tensor = empty_on_current_gpu(out_shape, out_strides, self.dtype)
             replay.run(x.data_ptr(), *map(Tensor.data_ptr, routing), *self._addresses, out.data_ptr())
             return out
         if self._gpu is not None and self._gpu != torch.cuda.current_device():
             with torch.cuda.device(self._gpu):
                 return self.run_eagerly(x, *routing)
         if tokens == 0:
-            return x.new_empty((*leading, self.out_features))
+            return x.new_empty(out_shape)
         routes = self._routes(*routing) if routing else None
         # A single row counts as contiguous whatever its stride, and kernels are compiled for the stride.
         is_matrix = x.stride() == (width, 1)
         value = x if is_matrix else x.view(tokens, width)
         for step in self._steps[bucket_index(tokens)]:
             value = step(value, routes)
-        return value if is_matrix else value.view(*leading, self.out_features)
+        return value if is_matrix else value.view(*out_shape)
 
-    def _checked_routing(self, leading: list[int], experts: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
+    def _checked_routing(self, leading: Sizes, experts: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
         """Both, contiguous and aligned. The `leading` axes of `x` hold the tokens. Only experts have this."""
         raise NotImplementedError
 

@@ -19,7 +19,7 @@ def arrival_counters(device: torch.device) -> Tensor:
     """Zeroed int32 [COUNTERS]. Launches on different streams may overlap, so each stream has its own."""
     if device.type != "cuda":
         return _zeros(device)
-    key = device, torch.cuda.current_stream(device).cuda_stream
+    key = device, torch._C._cuda_getCurrentRawStream(device.index)  # a `torch.cuda.Stream` is slow to build
     if key not in _by_stream:
         row = sum(owner == device for owner, _ in _by_stream)
         # Memory allocated during a capture belongs to that graph, and is only zeroed when the graph runs.

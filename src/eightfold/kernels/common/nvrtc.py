@@ -2,7 +2,7 @@
 
 import ctypes
 import hashlib
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -47,6 +47,10 @@ class CudaKernel:
         self._shared_memory = shared_memory
         self._overlaps = overlaps
 
+    @cached_property
+    def _function(self) -> driver.CUfunction:
+        return _load(*self._recipe, self._shared_memory, self._index)
+
     def launch(
         self,
         blocks: int,
@@ -69,7 +73,7 @@ class CudaKernel:
         stream = current_stream(torch.cuda.current_device())
         shared_memory = self._shared_memory - unused_shared_memory
         config = _launch_config(blocks, threads, cluster, shared_memory, self._overlaps, stream)
-        function = _load(*self._recipe, self._shared_memory, self._index)
+        function = self._function
         if cluster > _PORTABLE_CLUSTER:
             _allow_large_clusters(int(function), self._index)
         checked(driver.cuLaunchKernelEx(config, function, (values, types), 0))
@@ -78,7 +82,7 @@ class CudaKernel:
         """Puts the binary on the GPU now. Otherwise its first launch does, and may have to compile it."""
         if compiled.get() is None:
             _ensure_context()
-            kernel = int(_load(*self._recipe, self._shared_memory, self._index))
+            kernel = int(self._function)
             checked(driver.cuKernelGetFunction(driver.CUkernel(kernel)))
 
     def largest_cluster(self, threads: int) -> int:
@@ -89,7 +93,7 @@ class CudaKernel:
         if compiled.get() is not None:
             return _LARGEST_CLUSTER
         _ensure_context()
-        kernel = int(_load(*self._recipe, self._shared_memory, self._index))
+        kernel = int(self._function)
         _allow_large_clusters(kernel, self._index)
         function = checked(driver.cuKernelGetFunction(driver.CUkernel(kernel)))
         config = _launch_config(_LARGEST_CLUSTER, threads, 1, self._shared_memory, overlaps=False, stream=0)
@@ -103,7 +107,6 @@ def tensor_map(tensor: Tensor, box: Sizes, fetch_bytes: int = 256) -> TensorMap:
     """
     if compiled.get() is not None:
         return None
-    _ensure_context()
     return _tensor_map(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize, box, fetch_bytes)
 
 
@@ -131,6 +134,7 @@ def _ensure_context() -> None:
 def _tensor_map(
     address: int, shape: Sizes, strides: Sizes, size: int, box: Sizes, fetch_bytes: int
 ) -> TensorMap:
+    _ensure_context()
     swizzle = "NONE" if box[-1] * size == 16 else f"{box[-1] * size}B"
     return checked(
         driver.cuTensorMapEncodeTiled(

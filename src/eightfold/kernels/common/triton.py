@@ -98,11 +98,12 @@ class RowOutput(NamedTuple):
 
     @staticmethod
     def like(x: Tensor, width: int, quantized: bool, device: Device) -> "RowOutput":
+        rows = x.shape[0]
         if not quantized:
-            out = x.new_empty((len(x), width))
+            out = x.new_empty(rows, width)
             return RowOutput(out, out, None)
-        codes = x.new_empty((len(x), width), dtype=fp8.FP8)
-        scale = x.new_empty((len(x), fp8.cdiv(width, fp8.GROUP)), dtype=torch.float32)
+        codes = x.new_empty(rows, width, dtype=fp8.FP8)
+        scale = x.new_empty(rows, fp8.cdiv(width, fp8.GROUP), dtype=torch.float32)
         return RowOutput(fp8.Quantized(codes, scale), castable(codes, device, writing=True), scale)
 
 
