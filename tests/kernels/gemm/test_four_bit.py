@@ -18,6 +18,7 @@ from eightfold.kernels.gemm.four_bit import cuda, cuda_tiles
 from eightfold.kernels.gemm.four_bit.alias import Coding
 from eightfold.kernels.gemm.four_bit.codes import BITSANDBYTES_TABLES
 from eightfold.kernels.gemm.four_bit.gather import GATHER_COLUMNS, GatherProblem
+from eightfold.kernels.gemm.four_bit.permute import arrange_for_wgmma
 from eightfold.kernels.gemm.four_bit.sm90_tiles import Tiling, ranked
 from eightfold.kernels.gemm.fused import GATED_LINEAR, GROUPED_GATED_LINEAR, NORM_GATED_LINEAR, NORM_LINEAR
 from eightfold.kernels.gemm.op import LINEAR, LinearProblem, bucket_of
@@ -47,6 +48,12 @@ def dense(m, n, k, format, dtype, **rest):
 def grouped(m, n, k, format, dtype, first=True, **rest):
     routing = {"experts": 5, "top_k": 2, "x_per_token": first, "weighted": not first}
     return GroupedProblem(**vars(dense(m, n, k, format, dtype, **rest)), **routing)
+
+
+def many_experts(m, n, k, format, dtype, early_routes=False):
+    """More than a warp looks at in one go. A trial routes unevenly, so only some tiles are narrow."""
+    problem = grouped(m, n, k, format, dtype, constant_weight=True)
+    return replace(problem, experts=70, top_k=6, early_routes=early_routes)
 
 
 def test_the_reference_takes_the_high_nibble_first():
@@ -152,6 +159,8 @@ def test_two_blocks_fit_on_an_sm_only_if_none_is_then_idle(n, sm_count, two_fit)
         (GATED_LINEAR, dense(33, 2 * 1012, 1152, nf4(64), BF16, bias=True), 33, Tiling(64, 3, 2)),
         (GATED_LINEAR, dense(700, 2 * 5500, 2880, MXFP4, BF16, **CLAMPED), 700, Tiling(256, 2)),  # two bands
         (GROUPED_LINEAR, grouped(19, 2884, 2880, MXFP4, BF16, first=False, bias=True), 19, Tiling(16, 3)),
+        (GROUPED_LINEAR, many_experts(60, 2884, 416, MXFP4, BF16, early_routes=True), 60, Tiling(32, 3)),
+        (GROUPED_GATED_LINEAR, many_experts(30, 2 * 500, 288, NVFP4, F16), 30, Tiling(16, 2)),
         (GROUPED_LINEAR, grouped(700, 300, 160, NVFP4, F16, first=False), 700, Tiling(256, 2)),
         (GROUPED_GATED_LINEAR, grouped(5, 72, 192, zero_points(64), BF16), 5, Tiling(8, 1)),
         (
@@ -167,6 +176,25 @@ def test_hoppers_tilings(op, problem, tokens, tiling, card):
     kernel = kernel_named(op, "sm90_w4a16", problem, card).tiled(tiling.with_max_stages(problem, card))
     arguments = tuple(inputs(op, problem, tokens, card))
     assert check(op, kernel.build(problem, card), arguments, op.tolerance(problem, False))[1] is None
+
+
+@pytest.mark.parametrize("step", [64, 128])
+@pytest.mark.parametrize("order", [None, [5, 0, 3, 2, 4, 1]])
+def test_x_is_arranged_so_that_each_thread_gets_a_quarter_of_a_step(step, order, device):
+    x = torch.arange(1.0, 3 * 160 + 1, device=device.torch).view(3, 160).half()
+    pairs = order and torch.tensor(order, dtype=torch.int32, device=device.torch)
+    arranged = arrange_for_wgmma(x, pairs, step, device)
+    rows = x if order is None else x[pairs // 2]
+    quarters = torch.nn.functional.pad(rows, (0, -160 % step)).view(len(rows), -1, 4, step // 4)
+    for thread in range(4):  # wgmma gives it two of every eight columns
+        own = arranged.view(len(rows), -1, step // 8, 8)[..., 2 * thread : 2 * thread + 2]
+        assert torch.equal(own.flatten(2), quarters[:, :, thread])
+
+
+def test_gpt_oss_experts_at_batch_64_get_room_for_popular_ones():
+    problem = replace(grouped(64, 2880, 2880, MXFP4, BF16), experts=32, top_k=4)
+    tiling = ranked(problem, absent_device("h100"))[0]
+    assert (tiling.tokens, tiling.narrow_tokens(problem), tiling.consumers) == (32, 16, 3)
 
 
 @pytest.mark.parametrize("format", [symmetric(128), zero_points(16), nf4(64), MXFP4])

@@ -85,6 +85,8 @@ INLINE const T* offset_by(const T* base, u32 count, u32 bytes) {
   return base;
 }
 
+INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
 INLINE void copy_float(u32 target, const float* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }

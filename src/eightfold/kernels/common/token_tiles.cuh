@@ -13,24 +13,44 @@ struct Tokens {
   }
 };
 
-// Cuts each expert's rows into tiles, and finds one. The grid allows for the worst routing, so there are
-// tiles past the last; those get no rows. A warp looks at 32 experts at a time.
-__device__ __forceinline__ Tokens find_tile(const int* order, const int* starts, int experts, int tile) {
-  const int lane = threadIdx.x % 32;
-  for (int base = 0; base < experts; base += 32) {
-    const int start = __ldcg(starts + min(base + lane, experts));
-    const int stop = __ldcg(starts + min(base + lane + 1, experts));
-    const int tiles = (stop - start + TOKENS - 1) / TOKENS;
-    int through = tiles;
+// Cuts each expert's rows into tiles. A warp looks at 32 experts at a time, one in each lane.
+class ExpertTiles {
+  const int *order, *starts;
+  int experts;
+  int first_expert = -32;
+  int start = 0, stop = 0;  // of this lane's expert's rows
+  int tiles_through = 0;  // of all experts up to and including this lane's
+
+  __device__ int own_tiles() const { return (stop - start + TOKENS - 1) / TOKENS; }
+
+  __device__ __forceinline__ void look_at_next_experts() {
+    const int lane = threadIdx.x % 32;
+    const int tiles_before = __shfl_sync(~0u, tiles_through, 31);
+    first_expert += 32;
+    start = __ldcg(starts + min(first_expert + lane, experts));
+    stop = __ldcg(starts + min(first_expert + lane + 1, experts));
+    tiles_through = own_tiles();
     for (int distance = 1; distance < 32; distance *= 2) {
-      const int earlier = __shfl_up_sync(~0u, through, distance);
-      if (lane >= distance) through += earlier;
+      const int earlier = __shfl_up_sync(~0u, tiles_through, distance);
+      if (lane >= distance) tiles_through += earlier;
     }
-    if (const unsigned later = __ballot_sync(~0u, tile < through)) {
-      const int owner = __ffs(later) - 1, first = start + (tile - through + tiles) * TOKENS;
-      return {order, base + owner, __shfl_sync(~0u, first, owner), __shfl_sync(~0u, stop, owner)};
-    }
-    tile -= __shfl_sync(~0u, through, 31);
+    tiles_through += tiles_before;
   }
-  return {order, 0, 0, 0};
-}
+
+ public:
+  __device__ ExpertTiles(const int* order, const int* starts, int experts) : order(order), starts(starts), experts(experts) {}
+
+  // `tile` must not be before one that was found earlier. A grid allows for the worst routing, so there are
+  // tiles past the last; those get no rows.
+  __device__ __forceinline__ Tokens find(int tile) {
+    while (true) {
+      if (const unsigned later = __ballot_sync(~0u, tile < tiles_through)) {
+        const int owner = __ffs(later) - 1;
+        const int first = start + (tile - tiles_through + own_tiles()) * TOKENS;
+        return {order, first_expert + owner, __shfl_sync(~0u, first, owner), __shfl_sync(~0u, stop, owner)};
+      }
+      if (first_expert + 32 >= experts) return {order, 0, 0, 0};
+      look_at_next_experts();
+    }
+  }
+};

@@ -21,7 +21,6 @@ def _launcher(problem: LinearProblem, device: Device, gated: bool, fuses_norm: b
     tiles = choose_tiling(problem, device)
     # Used by a launch with no more blocks than SMs. Two blocks on one SM would take twice as long.
     padding = padding_to_own_an_sm(tiles.shared_memory, device) if device.overlaps_launches else 0
-    waits_for_routes = isinstance(problem, GroupedProblem) and not problem.early_routes
     kernel = CudaKernel(
         Path(__file__).with_name("w4a16_gemm.cu"),
         device,
@@ -39,7 +38,6 @@ def _launcher(problem: LinearProblem, device: Device, gated: bool, fuses_norm: b
         NORM=int(fuses_norm),
         TURING=int(device.capability == 75),
         OVERLAP=int(device.overlaps_launches),
-        STARTS_EARLY=int(problem.constant_weight and not waits_for_routes),
         **problem_macros(problem),
     )
 

@@ -15,8 +15,11 @@ _UNALIGNED_ROW_BYTES = 48  # in a slot
 _BARRIER_BYTES = 2 * 8  # in each stage: its "full" and "empty" barriers
 _SUMS_BYTES = 4 * (64 + 4)  # for each token of a chunk, in each consumer
 _CHUNK_TOKENS = 32
+_LEAST_TOKENS = 8
+_MOST_DOUBLED_TOKENS = 16  # beyond that, x would take too much of the ring
 _WIDE_TOKENS = 256
 _MAX_SPLITS = 8
+_MAX_CONSUMERS = 3
 
 # The cost model's terms, fitted on an H200. A step is 128 along K.
 _LEAST_NS_PER_STEP = 500  # one warp's latency
@@ -45,10 +48,10 @@ class Tiling:
     def is_wide(self) -> bool:
         return self.tokens == _WIDE_TOKENS
 
-    @property
-    def narrow_tokens(self) -> int:
+    def narrow_tokens(self, problem: LinearProblem) -> int:
         """The width at which a tile with no more tokens than this is multiplied."""
-        return self.tokens // 2 if self.is_wide else self.tokens
+        half = self.tokens // 2
+        return half if self.is_wide or half >= max(problem.rows, _LEAST_TOKENS) else self.tokens
 
     @property
     def step(self) -> int:
@@ -89,16 +92,19 @@ def ranked(problem: LinearProblem, device: Device) -> list[Tiling]:
 
 
 def _candidates(problem: LinearProblem, device: Device) -> Iterator[Tiling]:
-    all_tokens = max(next_power_of_two(problem.rows), 8)
+    all_tokens = max(next_power_of_two(problem.rows), _LEAST_TOKENS)
     if all_tokens >= _WIDE_TOKENS:
         yield Tiling(_WIDE_TOKENS, consumers=2)
         if problem.tokens.high is None:  # the bucket's longest steps take most of its time
             return
     is_grouped = isinstance(problem, GroupedProblem)
     most_splits = 1 if is_grouped else min(cdiv(problem.k, 256), _MAX_SPLITS)
-    most_consumers = 2 if is_grouped else 3  # experts fill many waves, and a third consumer only slows them
-    for tokens in sorted({min(all_tokens, 64), min(all_tokens, 128)}):
-        for consumers in range(1, most_consumers + 1):
+    widths = {min(all_tokens, 64), min(all_tokens, 128)}
+    if is_grouped and all_tokens <= _MOST_DOUBLED_TOKENS:
+        # A popular expert then needs no second tile, and the others are multiplied at half the width.
+        widths.add(2 * all_tokens)
+    for tokens in sorted(widths, reverse=True):  # of two with the same cost, the first is chosen
+        for consumers in range(1, _MAX_CONSUMERS + 1):
             for splits in range(1, most_splits + 1):
                 tiling = Tiling(tokens, consumers, splits)
                 if splits == 1 or _waves(tiling, problem, device) == 1:
@@ -113,7 +119,9 @@ def _waves(tiling: Tiling, problem: LinearProblem, device: Device) -> int:
 
 
 def _nanoseconds(tiling: Tiling, problem: LinearProblem, device: Device) -> float:
-    multiplying = tiling.consumers * (_NS_PER_CONSUMER + _NS_PER_CONSUMER_TOKEN * tiling.tokens)
+    has_spare_width = tiling.narrow_tokens(problem) >= problem.rows
+    width = tiling.narrow_tokens(problem) if has_spare_width else tiling.tokens
+    multiplying = tiling.consumers * (_NS_PER_CONSUMER + _NS_PER_CONSUMER_TOKEN * width)
     steps = cdiv(problem.k, 128 * tiling.splits)
     tile = _NS_PER_TILE + steps * max(multiplying, _LEAST_NS_PER_STEP)
     if tiling.splits > 1:

@@ -6,7 +6,8 @@
 //    tile of TOKENS, by the thread that multiplies it, and never goes back to shared memory.
 //  - Blocks are persistent. In each, one warp fills a ring with codes and scales, and another with x. A stage holds
 //    STEP columns of K. CONSUMERS warpgroups take 64 of the tile's weight rows each.
-//  - A wide tile that is at most half full is multiplied at half its width (NARROW_TOKENS).
+//  - A tile with at most NARROW_TOKENS is multiplied at that width.
+//  - x comes from `arrange_for_wgmma`, which reorders its columns so that each thread reads only its own codes.
 //  - A model's weights are requested before the wait for earlier kernels (programmatic dependent launch).
 //  - With too few tiles for the GPU, a cluster of SPLITS blocks shares one, along K. It adds its parts through
 //    distributed shared memory, in a fixed order.
@@ -15,8 +16,8 @@
 // With GROUPED, x's rows are sorted by expert, and `order` has the output row of each.
 //
 // Other macros: STAGES; SLOTS (in the ring of scales); ALIGNED_SCALES (their rows are whole pieces of
-// 16 bytes); READS_ONCE (one tile has all of a weight's tokens); ZERO_POINTS; GLOBAL_SCALE; HAS_BIAS;
-// CONSTANT_WEIGHT. K is a multiple of 32, and a token's outputs of 4.
+// 16 bytes); READS_ONCE (L2 need not keep the codes); ZERO_POINTS; GLOBAL_SCALE; HAS_BIAS;
+// STARTS_EARLY (no earlier kernel still writes the weight or the routes). K is a multiple of 32, and a token's outputs of 4.
 
 #include "sm90_w4a16_consumer.cuh"
 #include "sm90_w4a16_producer.cuh"
@@ -53,8 +54,8 @@ sm90_w4a16(const __grid_constant__ TensorMap w_map, const __grid_constant__ Tens
   }
   if (!INTEGER) fill_table(shared);
   __syncthreads();
-  // The kernel after a grouped GEMM may count on final routes, so it must not start before this wait is over.
-  if (GROUPED || !CONSTANT_WEIGHT) wait_for_earlier_kernels();
+  // The kernel after a grouped GEMM may count on final routes, so it must not start before they are.
+  if (!STARTS_EARLY) wait_for_earlier_kernels();
   let_next_kernel_start();
 
   if (warp < 4 * CONSUMERS) {

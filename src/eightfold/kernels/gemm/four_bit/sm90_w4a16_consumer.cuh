@@ -1,14 +1,18 @@
 // The warpgroups of Hopper's 4-bit GEMM that decode the weights, multiply, and store the results.
 //
 // A warp has 16 of its consumer's 64 weight rows. A thread has rows lane / 4 and that plus 8. Of every eight
-// columns of K, and of every eight tokens, it has the two at 2 * (lane % 4).
+// tokens, it has the two at 2 * (lane % 4).
+//
+// wgmma deals out the columns of K in the same way. But a sum may go in any order, and x comes with its columns
+// reordered. So a thread instead decodes one quarter of a stage's columns, which lie side by side.
 
 #pragma once
 
 #include "activation.cuh"
 #include "sm90_w4a16_layout.cuh"
 
-constexpr int SPANS = SPAN < STEP ? STEP / SPAN : 1;  // in a stage
+constexpr int OWN_COLUMNS = STEP / 4;
+constexpr int OWN_SPANS = SPAN < OWN_COLUMNS ? OWN_COLUMNS / SPAN : 1;
 constexpr int BATCH = STEP / 2;  // the columns that are decoded while those before them are multiplied
 constexpr int OWN_TOKENS = (TOKENS + 127) / 128;  // whose routes a thread looks up
 
@@ -39,9 +43,13 @@ class Consumer {
 
   // ---- Multiplying
 
-  INLINE uint4 read_run(u32 row, int run) const {
-    const u32 swizzle = tile_row * RUNS / 8 % RUNS;
-    return at<uint4>(stage.w() + 16 * (RUNS * row + (run ^ swizzle)));
+  struct alignas(OWN_COLUMNS / 2) OwnCodes {
+    u32 words[OWN_COLUMNS / 8];
+  };
+
+  INLINE OwnCodes read_own_codes(u32 row) const {
+    const u32 swizzle = 16 * (tile_row * RUNS / 8 % RUNS);
+    return at<OwnCodes>(stage.w() + row * STEP / 2 + (lane % 4 * sizeof(OwnCodes) ^ swizzle));
   }
 
   // What a group's codes are decoded with, each as a pair.
@@ -50,7 +58,7 @@ class Consumer {
   };
 
   // `row_start` is the index of the row's first scale. `column` counts from the start of the step.
-  INLINE Group read_group(const Arguments& p, u32 row, u32 row_start, u32 step, int column) const {
+  INLINE Group read_group(const Arguments& p, u32 row, u32 row_start, u32 step, u32 column) const {
     const u32 slot_start = row_start + step / SLOT_STEPS * SLOT_GROUPS;
     const u32 group = (step % SLOT_STEPS * STEP + column) / GROUP;
     const u32 scale = Scales::row(stage.slot, row) + Scales::skew(p.scales, slot_start) + SCALE_BYTES * group;
@@ -58,19 +66,10 @@ class Consumer {
     return {scale_pair(scale_bits(shared + scale)), offset_pair(ZERO_POINTS ? shared[zero_point] : SYMMETRIC_ZERO_POINT)};
   }
 
-  // The values in this thread's byte of one word of a run. Integers are cheapest with the four such bytes in
-  // one word, which the compiler puts together once for a run.
-  INLINE u32 decode_own_byte(const uint4& run, int word, u32 offset) const {
-    const u32 words[4] = {run.x, run.y, run.z, run.w};
-    if (!INTEGER) return decode(shared, words[word], lane % 4, offset);
-    const u32 own_bytes = 0x40 + 0x11 * (lane % 4);  // byte lane % 4 of one word, then of the other
-    return decode(shared, prmt(prmt(run.x, run.y, own_bytes), prmt(run.z, run.w, own_bytes), 0x5410), word, offset);
-  }
-
   // A thread's two rows of a stage.
   struct Codes {
-    uint4 runs[2][RUNS];
-    Group groups[2][SPANS];
+    OwnCodes rows[2];
+    Group groups[2][OWN_SPANS];
   };
 
   INLINE Codes read_codes(const Arguments& p, u32 row_start, u32 step) const {
@@ -78,10 +77,12 @@ class Consumer {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const u32 row = tile_row + 8 * r;
+      codes.rows[r] = read_own_codes(row);
 #pragma unroll
-      for (int run = 0; run < RUNS; ++run) codes.runs[r][run] = read_run(row, run);
-#pragma unroll
-      for (int i = 0; i < SPANS; ++i) codes.groups[r][i] = read_group(p, row, row_start + 8 * r * p.groups(), step, i * SPAN);
+      for (int i = 0; i < OWN_SPANS; ++i) {
+        const u32 column = u32(lane) % 4 * OWN_COLUMNS + i * SPAN;
+        codes.groups[r][i] = read_group(p, row, row_start + 8 * r * p.groups(), step, column);
+      }
     }
     return codes;
   }
@@ -93,10 +94,10 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < BATCH / 4; ++i) {
       const int r = i % 2;
-      const int column = first_column + 8 * (i / 2);
-      const Group& group = codes.groups[r][column / SPAN];
+      const int byte = first_column / 8 + i / 2;
+      const Group& group = codes.groups[r][2 * byte / SPAN];
       u32& pair = weights[i / 4][i % 4];
-      pair = multiply_pairs(decode_own_byte(codes.runs[r][column / RUN], column % RUN / 8, group.offset), group.scale);
+      pair = multiply_pairs(decode(shared, codes.rows[r].words[byte / 4], byte % 4, group.offset), group.scale);
       asm volatile("" : "+r"(pair));  // or decoding would move between the multiplies
     }
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -151,6 +152,13 @@ class Consumer {
   INLINE int thread() const { return 32 * warp + lane; }
   INLINE u32 sums_of(int token) const { return SUMS + consumer * SUMS_BYTES + 4 * SUMS_STRIDE * token; }
   INLINE void meet_in_consumer() const { asm volatile("bar.sync %0, 128;" ::"r"(2 + consumer) : "memory"); }
+
+  // Without this, they would arrive a microsecond after the last multiply.
+  INLINE void prefetch_row_constants(const Arguments& p, const Tile& tile) const {
+    const u32 row = min(tile.weight_row(p, tile_row), u32(p.experts * p.n - 1));
+    if (HAS_BIAS) prefetch(p.bias + row);
+    if (GLOBAL_SCALE) prefetch(p.global_scales + row);
+  }
 
   INLINE RowConstants read_row_constants(const Arguments& p, const Tile& tile) const {
     RowConstants rows;
@@ -235,7 +243,8 @@ class Consumer {
 
   INLINE void run(const Arguments& p) {
     Tile tile;
-    for (u32 turn = 0; find_tile(p, turn, tile); ++turn) {
+    for (BlockTiles tiles(p); tiles.next(tile);) {
+      prefetch_row_constants(p, tile);
       Route routes[OWN_TOKENS];
 #pragma unroll
       for (int i = 0; GROUPED && i < OWN_TOKENS; ++i) routes[i].out_row = tile.tokens[128 * i + thread()];

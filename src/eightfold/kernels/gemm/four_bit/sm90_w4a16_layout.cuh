@@ -107,28 +107,61 @@ struct Tile {
   INLINE bool starts_slot(u32 step) const { return step == first_step || step % SLOT_STEPS == 0; }
 };
 
-// False past the block's last tile. Neighbouring blocks have the same tokens, since x is most of what they read.
+// A block's tiles, in order. Neighbouring blocks have the same tokens, since x is most of what they read.
 // A large weight is taken a band at a time, so that it stays in L2. An expert's weight is one band.
-INLINE bool find_tile(const Arguments& p, u32 turn, Tile& tile) {
-  if (SPLITS > 1 && turn > 0) return false;
-  const u32 row_tiles = (p.outputs() + TILE_OUTPUTS - 1) / TILE_OUTPUTS;
-  u32 index = blockIdx.x / SPLITS + turn * gridDim.x;
-  u32 first_row_tile = 0;
-  u32 band = row_tiles;
-  if (!GROUPED) {
-    const u32 token_tiles = u32(p.m + TOKENS - 1) / TOKENS;
-    if (index >= token_tiles * row_tiles) return false;
-    first_row_tile = index / (token_tiles * p.band) * p.band;
-    band = min(u32(p.band), row_tiles - first_row_tile);
-    index -= first_row_tile * token_tiles;
-  }
-  const int token_tile = index / band;
-  tile.tokens = GROUPED ? find_tile(p.order, p.starts, p.experts, token_tile) : Tokens{nullptr, 0, token_tile * TOKENS, p.m};
-  tile.first_output = (first_row_tile + index % band) * TILE_OUTPUTS;
+class BlockTiles {
+  const Arguments& p;
+  ExpertTiles by_expert;
+  u32 next_index = blockIdx.x / SPLITS;
+  u32 count;  // of all blocks' tiles
+  u32 stride;
 
-  const u32 steps = u32(p.k + STEP - 1) / STEP;
-  const u32 split = blockIdx.x % SPLITS;
-  tile.first_step = split * steps / SPLITS;
-  tile.stop_step = (split + 1) * steps / SPLITS;
-  return tile.tokens.first < tile.tokens.stop;
-}
+  INLINE u32 row_tiles() const { return (p.outputs() + TILE_OUTPUTS - 1) / TILE_OUTPUTS; }
+
+  INLINE u32 count_token_tiles() const {
+    if (!GROUPED) return u32(p.m + TOKENS - 1) / TOKENS;
+    u32 tiles = 0;
+#pragma unroll 4
+    for (int expert = threadIdx.x % 32; expert < p.experts; expert += 32)
+      tiles += u32(__ldcg(p.starts + expert + 1) - __ldcg(p.starts + expert) + TOKENS - 1) / TOKENS;
+    return __reduce_add_sync(~0u, tiles);
+  }
+
+  // With few tokens, a short last wave could not keep memory busy. So some blocks rest, and all waves are full.
+  INLINE u32 working_blocks() const {
+    if (TOKENS > 64) return gridDim.x;
+    const u32 waves = max((count + gridDim.x - 1) / gridDim.x, 1u);
+    return (count + waves - 1) / waves;
+  }
+
+ public:
+  INLINE BlockTiles(const Arguments& p) : p(p), by_expert(p.order, p.starts, p.experts) {
+    count = count_token_tiles() * row_tiles();
+    stride = SPLITS > 1 ? count : working_blocks();
+    if (next_index >= stride) next_index = count;
+  }
+
+  // False past the last.
+  INLINE bool next(Tile& tile) {
+    if (next_index >= count) return false;
+    u32 index = next_index;
+    next_index += stride;
+
+    u32 first_row_tile = 0;
+    u32 band = row_tiles();
+    if (!GROUPED) {
+      first_row_tile = index / (count_token_tiles() * p.band) * p.band;
+      band = min(u32(p.band), row_tiles() - first_row_tile);
+      index -= first_row_tile * count_token_tiles();
+    }
+    const int token_tile = index / band;
+    tile.tokens = GROUPED ? by_expert.find(token_tile) : Tokens{nullptr, 0, token_tile * TOKENS, p.m};
+    tile.first_output = (first_row_tile + index % band) * TILE_OUTPUTS;
+
+    const u32 steps = u32(p.k + STEP - 1) / STEP;
+    const u32 split = blockIdx.x % SPLITS;
+    tile.first_step = split * steps / SPLITS;
+    tile.stop_step = (split + 1) * steps / SPLITS;
+    return true;
+  }
+};

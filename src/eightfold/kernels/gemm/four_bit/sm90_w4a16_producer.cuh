@@ -4,25 +4,38 @@
 
 #include "sm90_w4a16_layout.cuh"
 
-// Bytes past the end of the grid become zeros.
+// Copies 16 bytes. Those from `end` on become zeros.
+INLINE void copy_near_end(u32 target, const u8* source, const u8* end) {
+  if (source + 16 <= end) return copy_16_bytes_or_zeros(address_of(target), source, true);
+  // A short `cp.async` would do, but memcheck takes it for a read of all 16 bytes.
+  at<uint4>(target) = {};
+#pragma unroll 1
+  for (int byte = 0; source + byte < end; ++byte) shared[target + byte] = source[byte];
+}
+
+// One warp does this for all consumers, and would set their pace if it took more than a few instructions a piece.
 template <class Plane>
 INLINE void copy_slot(const Arguments& p, const Tile& tile, const u8* grid, u32 step, u32 slot, int lane) {
-  const u8* end = grid + i64(p.experts) * p.n * p.groups() * Plane::BYTES;
-  const u32 first_group = step / SLOT_STEPS * SLOT_GROUPS;
+  constexpr int PASS_ROWS = 32 / Plane::PIECES;  // a multiple of 16, so all of a lane's rows have the same skew
+  const int row_bytes = p.groups() * Plane::BYTES;
+  const i64 grid_bytes = i64(p.experts) * p.n * row_bytes;
+  const u32 piece = lane % Plane::PIECES;
+#pragma unroll
+  for (int half = 0; half < HALVES; ++half) {
+    const u32 first_row = half * TILE_OUTPUTS + lane / Plane::PIECES;
+    const i64 element = i64(tile.weight_row(p, first_row)) * p.groups() + step / SLOT_STEPS * SLOT_GROUPS;
+    const i64 first_byte = element * Plane::BYTES - Plane::skew(grid, element) + 16 * piece;
+    const u32 target = Plane::row(slot, first_row) + 16 * piece;
+    const u8* source = grid + first_byte;
+    if (first_byte + (TILE_OUTPUTS - PASS_ROWS) * row_bytes + 16 <= grid_bytes) {
+#pragma unroll
+      for (int row = 0; row < TILE_OUTPUTS; row += PASS_ROWS)
+        copy_16_bytes_or_zeros(address_of(target + row * Plane::ROW_BYTES), offset_by(source, row, row_bytes), true);
+    } else {
 #pragma unroll 1
-  for (u32 index = lane; index < ROWS * Plane::PIECES; index += 32) {
-    const u32 tile_row = index / Plane::PIECES;
-    const u32 piece = index % Plane::PIECES;
-    const i64 element = i64(tile.weight_row(p, tile_row)) * p.groups() + first_group;
-    const u8* source = grid + element * Plane::BYTES - Plane::skew(grid, element) + 16 * piece;
-    const u32 target = Plane::row(slot, tile_row) + 16 * piece;
-    if (source + 16 <= end) {
-      copy_16_bytes_or_zeros(address_of(target), source, true);
-      continue;
+      for (int row = 0; row < TILE_OUTPUTS; row += PASS_ROWS)
+        copy_near_end(target + row * Plane::ROW_BYTES, source + row * row_bytes, grid + grid_bytes);
     }
-    // A short `cp.async` would do, but memcheck takes it for a read of all 16 bytes.
-#pragma unroll 1
-    for (int byte = 0; byte < 16; ++byte) shared[target + byte] = source + byte < end ? source[byte] : 0;
   }
 }
 
@@ -30,7 +43,7 @@ INLINE void copy_slot(const Arguments& p, const Tile& tile, const u8* grid, u32 
 INLINE void bring_weights(const Arguments& p, int lane) {
   Stage stage;
   Tile tile;
-  for (u32 turn = 0; find_tile(p, turn, tile); ++turn) {
+  for (BlockTiles tiles(p); tiles.next(tile);) {
 #pragma unroll 1
     for (u32 step = tile.first_step; step < tile.stop_step; ++step, stage.advance()) {
       wait_barrier(stage.empty(), stage.parity ^ 1);
@@ -61,7 +74,7 @@ INLINE void bring_weights(const Arguments& p, int lane) {
 INLINE void bring_x(const Arguments& p) {
   Stage stage;
   Tile tile;
-  for (u32 turn = 0; find_tile(p, turn, tile); ++turn) {
+  for (BlockTiles tiles(p); tiles.next(tile);) {
     const int boxes = tile.is_narrow() ? 1 : TOKENS / NARROW_TOKENS;
 #pragma unroll 1
     for (u32 step = tile.first_step; step < tile.stop_step; ++step, stage.advance()) {

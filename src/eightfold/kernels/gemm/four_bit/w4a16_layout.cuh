@@ -51,7 +51,7 @@ struct Tile {
   INLINE Tile(const Arguments& p) {
     const u32 token_tiles = gridDim.x / p.row_tiles;
     const int token_tile = blockIdx.x % token_tiles;
-    tokens = GROUPED ? find_tile(p.order, p.starts, p.experts, token_tile) : Tokens{nullptr, 0, token_tile * TOKENS, p.m};
+    tokens = GROUPED ? ExpertTiles(p.order, p.starts, p.experts).find(token_tile) : Tokens{nullptr, 0, token_tile * TOKENS, p.m};
 
     const u32 row_tile = blockIdx.x / token_tiles;
     const u32 least_outputs = p.outputs() / p.row_tiles;

@@ -153,7 +153,7 @@ sm75_gemm(const u16* x, const u8* w, const float* scales, const u16* bias, const
   extern __shared__ float parts[];
   const int row_tiles = (n + ROWS - 1) / ROWS, tile = blockIdx.x / row_tiles;
   const i64 first_row = blockIdx.x % row_tiles * ROWS;
-  const Tokens tokens = order ? find_tile(order, starts, experts, tile) : Tokens{nullptr, 0, tile * TOKENS, int(m)};
+  const Tokens tokens = order ? ExpertTiles(order, starts, experts).find(tile) : Tokens{nullptr, 0, tile * TOKENS, int(m)};
   if (tokens.first == tokens.stop) return;
   multiply_tile({x, w, scales, n, k, x_stride, w_stride, block_n, block_k, int(spread)}, tokens, first_row, parts);
 
