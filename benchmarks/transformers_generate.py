@@ -4,7 +4,7 @@
     python benchmarks/transformers_generate.py --dummy benchmarks/models/qwen3-8b [--layers 8]
 
 With --static-cache, Transformers compiles each decode step and replays it as a CUDA graph.
-With --dummy, both checkpoints are written with random weights, from a dense model's config.json.
+With --dummy, both checkpoints are written with random weights, from a model's config.json.
 It needs `accelerate`.
 """
 
@@ -12,7 +12,9 @@ import argparse
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -32,6 +34,19 @@ NEW_TOKENS = 32
 ROUNDS = 11
 
 
+def stored_shapes(model: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """Transformers stacks a layer's experts. As in Qwen's checkpoints, each is stored by itself."""
+    for name, parameter in model.named_parameters():
+        module, _, kind = name.rpartition(".")
+        if parameter.dim() < 3:
+            yield name, parameter.shape
+            continue
+        experts, n, k = parameter.shape
+        parts = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
+        for expert, part in product(range(experts), parts):
+            yield f"{module}.{expert}.{part}.weight", (n // len(parts), k)
+
+
 def write_dummy(config_folder: Path, layers: int | None, folder: Path, fp8: bool) -> None:
     changes = {"num_hidden_layers": layers} if layers else {}
     stored, _ = transformers.PreTrainedConfig.get_config_dict(config_folder)
@@ -42,18 +57,18 @@ def write_dummy(config_folder: Path, layers: int | None, folder: Path, fp8: bool
         model = transformers.AutoModelForCausalLM.from_config(config)
 
     @cache
-    def random_weight(shape: torch.Size) -> torch.Tensor:
+    def random_weight(shape: tuple[int, ...]) -> torch.Tensor:
         return torch.empty(shape, dtype=torch.bfloat16).uniform_(-0.03, 0.03)
 
     quantized = cache(lambda shape: ops.quantize_fp8(random_weight(shape), (128, 128)))
     tensors = {}
-    for name, parameter in model.named_parameters():
-        if parameter.dim() == 1:
-            tensors[name] = torch.ones(parameter.shape, dtype=torch.bfloat16)
+    for name, shape in stored_shapes(model):
+        if len(shape) == 1:
+            tensors[name] = torch.ones(shape, dtype=torch.bfloat16)
         elif fp8 and name.endswith("_proj.weight"):
-            tensors[name], tensors[f"{name}_scale_inv"] = map(torch.clone, quantized(parameter.shape))
+            tensors[name], tensors[f"{name}_scale_inv"] = map(torch.clone, quantized(shape))
         else:
-            tensors[name] = random_weight(parameter.shape).clone()
+            tensors[name] = random_weight(shape).clone()
     config.save_pretrained(folder)
     save_file(tensors, folder / "model.safetensors")
 
