@@ -293,7 +293,7 @@ def test_the_first_tiling_on_offer_is_the_rule_s_own(name):
     with (
         mock.patch("eightfold.kernels.common.nvrtc._compile", lambda *recipe: (record(dict(recipe[2])), "")),
         mock.patch("eightfold.kernels.gemm.triton._gemm", mock.MagicMock(__getitem__=lambda *_: record)),
-        mock.patch("eightfold.kernels.gemm.four_bit.permute._take_rows"),
+        mock.patch("eightfold.kernels.gemm.four_bit.permute._arrange"),
     ):
         problems = [linear_problem(tokens, 1024, 2048, torch.bfloat16) for tokens in (1, 16, 64, 512, 4096)]
         problems.append(linear_problem(64, 1024, 2048, torch.bfloat16, **vars(MXFP4)))

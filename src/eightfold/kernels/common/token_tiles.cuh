@@ -13,7 +13,7 @@ struct Tokens {
   }
 };
 
-// Cuts each expert's rows into tiles. A warp looks at 32 experts at a time, one in each lane.
+// Cuts each expert's rows into tiles. A whole warp must make each call. It looks at 32 experts at a time.
 class ExpertTiles {
   const int *order, *starts;
   int experts;
@@ -21,7 +21,7 @@ class ExpertTiles {
   int start = 0, stop = 0;  // of this lane's expert's rows
   int tiles_through = 0;  // of all experts up to and including this lane's
 
-  __device__ int own_tiles() const { return (stop - start + TOKENS - 1) / TOKENS; }
+  static __device__ int tiles_for(int rows) { return (rows + TOKENS - 1) / TOKENS; }
 
   __device__ __forceinline__ void look_at_next_experts() {
     const int lane = threadIdx.x % 32;
@@ -29,7 +29,7 @@ class ExpertTiles {
     first_expert += 32;
     start = __ldcg(starts + min(first_expert + lane, experts));
     stop = __ldcg(starts + min(first_expert + lane + 1, experts));
-    tiles_through = own_tiles();
+    tiles_through = tiles_for(stop - start);
     for (int distance = 1; distance < 32; distance *= 2) {
       const int earlier = __shfl_up_sync(~0u, tiles_through, distance);
       if (lane >= distance) tiles_through += earlier;
@@ -40,13 +40,22 @@ class ExpertTiles {
  public:
   __device__ ExpertTiles(const int* order, const int* starts, int experts) : order(order), starts(starts), experts(experts) {}
 
-  // `tile` must not be before one that was found earlier. A grid allows for the worst routing, so there are
-  // tiles past the last; those get no rows.
+  __device__ __forceinline__ int count() const {
+    int tiles = 0;
+#pragma unroll 4
+    for (int expert = threadIdx.x % 32; expert < experts; expert += 32)
+      tiles += tiles_for(__ldcg(starts + expert + 1) - __ldcg(starts + expert));
+    for (int distance = 1; distance < 32; distance *= 2) tiles += __shfl_sync(~0u, tiles, threadIdx.x % 32 ^ distance);
+    return tiles;
+  }
+
+  // `tile` must not decrease from call to call. A grid allows for the worst routing, so there are tiles past
+  // the last; those get no rows.
   __device__ __forceinline__ Tokens find(int tile) {
     while (true) {
       if (const unsigned later = __ballot_sync(~0u, tile < tiles_through)) {
         const int owner = __ffs(later) - 1;
-        const int first = start + (tile - tiles_through + own_tiles()) * TOKENS;
+        const int first = start + (tile - tiles_through + tiles_for(stop - start)) * TOKENS;
         return {order, first_expert + owner, __shfl_sync(~0u, first, owner), __shfl_sync(~0u, stop, owner)};
       }
       if (first_expert + 32 >= experts) return {order, 0, 0, 0};

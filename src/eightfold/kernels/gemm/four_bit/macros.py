@@ -23,7 +23,7 @@ def table_bytes(problem: LinearProblem) -> int:
 
 def problem_macros(problem: LinearProblem) -> dict[str, int | str]:
     bits = torch.tensor(problem.table).to(problem.dtype).view(torch.uint16).tolist()
-    waits_for_routes = isinstance(problem, GroupedProblem) and not problem.early_routes
+    routes_may_change = isinstance(problem, GroupedProblem) and not problem.early_routes
     return {
         "INTEGER": int(problem.format.is_integer),
         "VALUES": ", ".join(map(hex, bits)),
@@ -33,6 +33,6 @@ def problem_macros(problem: LinearProblem) -> dict[str, int | str]:
         "GLOBAL_SCALE": int(problem.global_scale),
         "BFLOAT16": int(problem.dtype == torch.bfloat16),
         "ACTIVATION": problem.gate_activation.upper(),
-        "STARTS_EARLY": int(problem.constant_weight and not waits_for_routes),
+        "STARTS_EARLY": int(problem.constant_weight and not routes_may_change),
         "GROUPED": int(isinstance(problem, GroupedProblem)),
     }

@@ -93,7 +93,7 @@ def arrange_for_wgmma(x: Tensor, order: Tensor | None, step: int, device: Device
     out = x.new_empty((rows, width))
     columns = min(next_power_of_two(width), _ARRANGED_COLUMNS)
     _arrange[rows, cdiv(width, columns)](
-        with_aligned_rows(x.contiguous()),
+        with_aligned_rows(x.contiguous()),  # another alignment would compile an untried binary
         order,
         out,
         rows // tokens,

@@ -31,7 +31,7 @@ def _launcher(problem: LinearProblem, device: Device, gated: bool, tiling: Tilin
     narrow_macros = wgmma_macros(narrow_tokens, types, in_registers=True)
     row_tiles = cdiv(n, tiles.rows)
     bands = cdiv(problem.format.size(n, problem.k, problem.dtype), _BAND_BYTES)
-    # A line that two rows share is read at the start of a tile and again at its end.
+    # L2 must keep the codes unless rows are whole cache lines: a line that spans two rows is read twice.
     reads_once = problem.rows <= tiles.tokens and problem.k // 2 % _L2_LINE_BYTES == 0
     kernel = CudaKernel(
         Path(__file__).with_name("sm90_w4a16.cu"),

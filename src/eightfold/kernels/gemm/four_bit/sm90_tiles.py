@@ -49,7 +49,7 @@ class Tiling:
         return self.tokens == _WIDE_TOKENS
 
     def narrow_tokens(self, problem: LinearProblem) -> int:
-        """The width at which a tile with no more tokens than this is multiplied."""
+        """Tiles with at most this many tokens use a narrower wgmma. It equals `tokens` if there is none."""
         half = self.tokens // 2
         return half if self.is_wide or half >= max(problem.rows, _LEAST_TOKENS) else self.tokens
 

@@ -153,7 +153,7 @@ class Consumer {
   INLINE u32 sums_of(int token) const { return SUMS + consumer * SUMS_BYTES + 4 * SUMS_STRIDE * token; }
   INLINE void meet_in_consumer() const { asm volatile("bar.sync %0, 128;" ::"r"(2 + consumer) : "memory"); }
 
-  // Without this, they would arrive a microsecond after the last multiply.
+  // The bias and the global scales, which the end of the tile would otherwise wait for.
   INLINE void prefetch_row_constants(const Arguments& p, const Tile& tile) const {
     const u32 row = min(tile.weight_row(p, tile_row), u32(p.experts * p.n - 1));
     if (HAS_BIAS) prefetch(p.bias + row);

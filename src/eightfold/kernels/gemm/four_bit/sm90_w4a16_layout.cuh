@@ -118,18 +118,12 @@ class BlockTiles {
 
   INLINE u32 row_tiles() const { return (p.outputs() + TILE_OUTPUTS - 1) / TILE_OUTPUTS; }
 
-  INLINE u32 count_token_tiles() const {
-    if (!GROUPED) return u32(p.m + TOKENS - 1) / TOKENS;
-    u32 tiles = 0;
-#pragma unroll 4
-    for (int expert = threadIdx.x % 32; expert < p.experts; expert += 32)
-      tiles += u32(__ldcg(p.starts + expert + 1) - __ldcg(p.starts + expert) + TOKENS - 1) / TOKENS;
-    return __reduce_add_sync(~0u, tiles);
-  }
+  INLINE u32 count_token_tiles() const { return GROUPED ? by_expert.count() : u32(p.m + TOKENS - 1) / TOKENS; }
 
-  // With few tokens, a short last wave could not keep memory busy. So some blocks rest, and all waves are full.
+  // A short last wave could not keep memory busy. So fewer blocks work, and each gets about equally many tiles.
   INLINE u32 working_blocks() const {
-    if (TOKENS > 64) return gridDim.x;
+    constexpr bool IS_BOUND_BY_MEMORY = TOKENS <= 64;
+    if (!IS_BOUND_BY_MEMORY) return gridDim.x;
     const u32 waves = max((count + gridDim.x - 1) / gridDim.x, 1u);
     return (count + waves - 1) / waves;
   }
