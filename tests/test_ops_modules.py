@@ -237,6 +237,51 @@ def test_a_cast_leaves_codes_and_scales_alone(make):
     assert relative_error(case, 5) < 0.01
 
 
+def test_a_cast_reaches_what_the_user_added():
+    module = LinearCase().module
+    module.lora = torch.nn.Linear(HIDDEN, 4)
+    module.gain = torch.nn.Parameter(torch.ones(1))
+    module.register_buffer("count", torch.zeros(1))
+    module.half()
+    assert {each.dtype for each in (module.lora.weight, module.gain, module.count, module.bias)} == {
+        torch.half
+    }
+    assert (module.weight.dtype, module.scale.dtype) == (FP8, torch.float32)
+    ops.prepare(module)
+    module.count = module.count + 1
+    assert module.is_prepared
+
+
+def test_replaced_tensors_get_the_types_that_kernels_read():
+    module = LinearCase().module
+    module.scale, module.bias = module.scale.half(), module.bias.half()
+    assert module.scale.dtype == module.bias.dtype == torch.float32
+    with pytest.raises(EightfoldError, match=r"bias must have shape \[136\]"):
+        module.bias = torch.ones(3)
+    with pytest.raises(EightfoldError, match="weight must be float8_e4m3fn"):
+        module.weight = module.weight.float()
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_loading_takes_codes_as_bytes_and_refuses_floats(assign):
+    case = LinearCase()
+    state = copy.deepcopy(case.module.state_dict())
+    with pytest.raises(EightfoldError, match="weight must be float8_e4m3fn"):
+        case.module.load_state_dict(state | {"weight": case.weight}, assign=assign)
+    case.module.load_state_dict(state | {"weight": state["weight"].view(torch.uint8)}, assign=assign)
+    ops.prepare(case.module)
+    assert_right(case, 2)
+
+
+def test_autocast_does_not_lower_float32s_precision():
+    case = LinearCase()
+    module, (x,) = case.module, case.inputs(3)
+    ops.prepare(module)
+    with torch.autocast("cpu", torch.bfloat16):
+        results = module(x), ops.fp8_linear(x, module.weight, module.scale, bias=module.bias)
+    torch.testing.assert_close(results, (case.expected(x),) * 2, atol=1e-4, rtol=1e-4)
+
+
 def assigned(module):
     module.load_state_dict(copy.deepcopy(module.state_dict()), assign=True)
     return module
@@ -305,6 +350,7 @@ def test_bad_modules():
         (lambda: ops.FP8Experts(codes, scale, down, None, top_k=1), "down_scale must be a tensor"),
         (lambda: ops.FP8Experts(codes, scale, down, scale, top_k=1, block=None), "block must .* not None"),
         (lambda: ops.FP8Experts(codes, scale, down, scale, top_k=1, down_block=(1.5, 2)), "down_block must"),
+        (lambda: ops.prepare([torch.nn.Linear(2, 2)]), "one in each argument, not a list"),
         (lambda: ops.prepare(torch.nn.Linear(2, 2)), "no FP8Linear"),
         (lambda: ops.prepare(ops.FP8Linear(codes[0], scale[0]).to("meta")), "on meta"),
     ]:

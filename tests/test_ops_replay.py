@@ -28,7 +28,7 @@ class HostGraphs:
         self.stream, self.context, self.launches = 0, 1, 0
         self.launching_thread = None
         self.hidden = None  # the index of a tensor whose address the kernel does not show
-        self._cases = {next(case.module.buffers()).data_ptr(): case for case in cases}
+        self._cases = {case.module.held_tensors()[0].data_ptr(): case for case in cases}
         self._graphs, self._lock = [], threading.Lock()
 
     def record(self, run, tensors):
@@ -91,6 +91,7 @@ def host(monkeypatch):
         replay, "current_stream", lambda gpu: host.stream or host.launching_thread == threading.get_ident()
     )
     monkeypatch.setattr(replay, "recorder_of", lambda gpu: host)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(torch.cuda, "default_stream", lambda: None)
     monkeypatch.setattr(prepared, "empty_on_current_gpu", torch._C._dynamo.guards._empty_strided_cpu)
     monkeypatch.setattr(startup, "_can_replay_on", lambda device: True)
@@ -144,6 +145,33 @@ def test_a_driver_error_costs_one_notice(host, caplog):
     ops.prepare(host.case.module)
     assert_right(host.case, 2)
     assert caplog.text.count("take longer: Function not found") == 1
+
+
+def test_an_error_that_ruins_the_context_raises_and_leaves_nothing_prepared(host, monkeypatch):
+    host.cuGraphLaunch = mock.Mock(side_effect=RuntimeError("illegal address"))
+    monkeypatch.setattr(torch.cuda, "synchronize", host.cuGraphLaunch)
+    with pytest.raises(RuntimeError, match="illegal address"):
+        ops.prepare(host.case.module)
+    assert not host.case.module.is_prepared
+
+
+def test_a_users_buffers_are_none_of_a_graphs_tensors(host):
+    first, second = (case.module for case in host.cases[:2])
+    first.register_buffer("stats", torch.zeros(1000))
+    ops.prepare(first, second)
+    host.launches = 0
+    for case in host.cases[:2]:
+        assert_right(case, 2)
+    assert host.launches == 2
+    assert not first.stats.any()
+
+
+def test_no_graph_if_one_address_lies_in_two_tensors(host):
+    module = host.cases[2].module
+    module.down_scale = module.gate_up_scale.flatten()[: module.down_scale.numel()].view_as(module.down_scale)
+    ops.prepare(module)
+    module(*host.cases[2].inputs(2))
+    assert host.launches == 0
 
 
 def test_no_graphs_around_a_users_activation(host):

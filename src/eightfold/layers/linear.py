@@ -78,6 +78,7 @@ class Linear:
                 self._input_orders[index] = weight.input_order.columns[None].to(device)
         if self._read_biases:
             biases = [read() for read in self._read_biases]
+            # A lone bias is not copied, because the graphs of `eightfold.ops` look for its address.
             is_one_for_each = len(biases) == len(self.weights)
             self._biases = biases if is_one_for_each else [torch.cat(biases)]
 

@@ -144,7 +144,8 @@ def _multiply(
         bias=bias is not None,
         activations="either" if x_scale is None else "fp8",
     )
-    with torch.cuda.device_of(x):
+    # Autocast would change the types inside plain PyTorch kernels.
+    with torch.cuda.device_of(x), torch.autocast(x.device.type, enabled=False):
         binding = bind_on_demand(LINEAR, problem, x.device)
         rows: Tensor | Quantized = _as_rows(x)
         if x_scale is not None:

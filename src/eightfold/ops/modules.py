@@ -13,7 +13,7 @@ from eightfold.config.rules import integer
 from eightfold.dispatch import Draw, Plan
 from eightfold.dispatch.chain import Call, Chain, Node, Stage
 from eightfold.errors import EightfoldError
-from eightfold.kernels.common.fp8 import ScaleBlock, grid_shape
+from eightfold.kernels.common.fp8 import FP8, ScaleBlock, grid_shape
 from eightfold.kernels.fusions import bind_chain, waits_for_routes
 from eightfold.kernels.gemm.op import BUCKETS
 from eightfold.kernels.gemm.weight import Weight, WeightFormat
@@ -25,7 +25,6 @@ from eightfold.layers.moe import ExpertsLinear, MoEConfig
 from eightfold.ops.checks import (
     as_block,
     as_dense,
-    as_fp8,
     as_grid,
     require_float,
     require_shape,
@@ -61,9 +60,9 @@ class FP8Linear(PreparedModule):
         super().__init__(k, n, dtype)
         self.quantize_activations = quantize_activations
         grid, self.block = as_grid(scale, block, n, k)
-        self._hold("weight", as_fp8("weight", weight))
-        self._hold("scale", grid)
-        self._hold("bias", _as_bias("bias", bias, weight, dtype))
+        self._hold("weight", weight, (n, k), FP8)
+        self._hold("scale", grid, grid.shape, torch.float32)
+        self._hold("bias", bias, (n,))
 
     def forward(self, x: Tensor) -> Tensor:
         return self._call(x)
@@ -137,10 +136,9 @@ class FP8Experts(PreparedModule):
     ) -> None:
         experts, n, k = weight.shape
         require_float(f"{name}_scale", scale.dtype)
-        require_shape(f"{name}_scale", scale, (experts, *grid_shape(n, k, block)))
-        self._hold(name, as_fp8(name, weight))
-        self._hold(f"{name}_scale", scale.float())
-        self._hold(f"{name}_bias", _as_bias(f"{name}_bias", bias, weight, self.dtype))
+        self._hold(name, weight, (experts, n, k), FP8)
+        self._hold(f"{name}_scale", scale, (experts, *grid_shape(n, k, block)), torch.float32)
+        self._hold(f"{name}_bias", bias, (experts, n))
 
     def forward(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         """For each token of `x`, the sum of its `experts`' results times `weights`. Both are [..., top_k]."""
@@ -158,7 +156,7 @@ class FP8Experts(PreparedModule):
         return as_dense(experts), as_dense(weights)
 
     def _routes(self, experts: Tensor, weights: Tensor) -> Routes:
-        # A sort starts by copying its input, and a graph can only be pointed at what a kernel reads.
+        # `sort` starts with a memcpy, which a `Replay` cannot point elsewhere. The cast puts a kernel first.
         if experts.is_cuda:
             experts = experts.int()
         order, starts = sort_pairs(experts, self.num_experts)
@@ -216,15 +214,6 @@ class FP8Experts(PreparedModule):
         x = draw.normal(tokens, self.in_features).to(self.dtype)
         weights, experts = draw.uniform(0, 1, tokens, self.num_experts).topk(self.top_k)
         return [(x, experts, weights.to(dtype)) for dtype in dict.fromkeys([torch.float32, self.dtype])]
-
-
-def _as_bias(name: str, bias: Tensor | None, weight: Tensor, dtype: torch.dtype) -> Tensor | None:
-    if bias is None:
-        return None
-    if not isinstance(bias, Tensor):
-        raise EightfoldError(f"{name} must be a tensor or None, not {type(bias).__name__}.")
-    require_shape(name, bias, weight.shape[:-1])
-    return bias.to(dtype)
 
 
 def _declared(values: Tensor, scale: Tensor, block: ScaleBlock, quantize_activations: bool) -> LazyWeight:

@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from weakref import WeakValueDictionary
 
 import torch
@@ -17,7 +17,7 @@ from eightfold.errors import EightfoldError
 from eightfold.kernels.common.fp8 import FP8
 from eightfold.kernels.gemm.op import bucket_index
 from eightfold.kernels.moe.router.op import Routes
-from eightfold.ops.checks import FLOATS, as_dense, require_float
+from eightfold.ops.checks import FLOATS, as_dense, as_fp8, require_float, require_shape
 from eightfold.ops.no_gradients import refuse_gradients
 from eightfold.ops.pipeline import Step, as_steps
 
@@ -49,6 +49,13 @@ def _sizes_of_call(shape: Sizes, out_features: int) -> tuple[int, int, Sizes, Si
     return width, math.prod(leading), out_shape, out_strides
 
 
+class _Held(NamedTuple):
+    """What a buffer must be, also after it is replaced."""
+
+    shape: Sizes
+    dtype: torch.dtype | None  # None for a bias, which has the module's type
+
+
 class PreparedModule(nn.Module, ABC):
     """Has a chain for each bucket of token counts. Its tensors are buffers, and its chains point to them."""
 
@@ -60,6 +67,7 @@ class PreparedModule(nn.Module, ABC):
         self.in_features = in_features
         self.out_features = out_features
         self.dtype = dtype
+        self._held: dict[str, _Held] = {}  # the buffers that kernels read; a user may register others
         self._start_unprepared()
 
     @abstractmethod
@@ -77,7 +85,11 @@ class PreparedModule(nn.Module, ABC):
 
     @property
     def device(self) -> torch.device:
-        return next(self.buffers()).device
+        return self.held_tensors()[0].device
+
+    def held_tensors(self) -> list[Tensor]:
+        """The weights, scales and biases, in a fixed order."""
+        return [tensor for name in self._held if (tensor := self._buffers[name]) is not None]
 
     @property
     def is_prepared(self) -> bool:
@@ -85,22 +97,39 @@ class PreparedModule(nn.Module, ABC):
 
     def install(self, chains: list[Chain], plan: Plan) -> None:
         self._replays: dict[Signature, Replay] = {}
-        self._addresses = [buffer.data_ptr() for buffer in self.buffers()]
+        self._addresses = [tensor.data_ptr() for tensor in self.held_tensors()]
         self._steps = [as_steps(chain) for chain in chains]
         self._device = self.device
+        self._device_type = self._device.type
         self._gpu = self._device.index
         # Earlier kernels stay alive, because a CUDA graph may hold their code and buffers.
         self._plans.append(plan)
 
+    def uninstall(self) -> None:
+        self._steps = []
+
     def use_replays(self, replays: dict[Signature, "Replay"]) -> None:
-        """Their tensors are a call's inputs, the module's buffers, and the result."""
+        """Their tensors are a call's inputs, the held tensors, and the result."""
         self._replays = replays
 
-    def _hold(self, name: str, tensor: Tensor | None) -> None:
-        """Registers a buffer. It shares `tensor`'s memory, if kernels can read that as it is."""
-        if tensor is not None and self._buffers and tensor.device != self.device:
+    def _hold(self, name: str, tensor: Tensor | None, shape: Sizes, dtype: torch.dtype | None = None) -> None:
+        """Registers a buffer that kernels read. Without a `dtype` it is a bias, and may be None."""
+        if isinstance(tensor, Tensor) and self._held and tensor.device != self.device:
             raise EightfoldError(f"{name} is on {tensor.device}, but the weight is on {self.device}.")
-        self.register_buffer(name, None if tensor is None else as_dense(tensor.detach()))
+        self._held[name] = _Held(shape, dtype)
+        self.register_buffer(name, self._as_held(name, tensor))
+
+    def _as_held(self, name: str, tensor: object) -> Tensor | None:
+        """The result shares `tensor`'s memory, if kernels can read that as it is."""
+        shape, dtype = self._held[name]
+        if tensor is None and dtype is None:
+            return None
+        if not isinstance(tensor, Tensor):
+            wanted = "a tensor" if dtype else "a tensor or None"
+            raise EightfoldError(f"{name} must be {wanted}, not {type(tensor).__name__}.")
+        require_shape(name, tensor, shape)
+        converted = as_fp8(name, tensor) if dtype == FP8 else tensor.to(dtype or self.dtype)
+        return as_dense(converted.detach())
 
     def _call(self, x: Tensor, *routing: Tensor) -> Tensor:
         # The custom op costs more than all the rest, so only a compiler and autograd get it.
@@ -130,6 +159,11 @@ class PreparedModule(nn.Module, ABC):
         if self._gpu is not None and self._gpu != torch.cuda.current_device():
             with torch.cuda.device(self._gpu):
                 return self.run_eagerly(x, *routing)
+        if torch.is_autocast_enabled(
+            self._device_type
+        ):  # it would change the types inside plain PyTorch kernels
+            with torch.autocast(self._device_type, enabled=False):
+                return self.run_eagerly(x, *routing)
         if tokens == 0:
             return x.new_empty(out_shape)
         routes = self._routes(*routing) if routing else None
@@ -156,7 +190,8 @@ class PreparedModule(nn.Module, ABC):
         name = type(self).__name__
         if not self._steps:
             return EightfoldError(
-                f"This {name} is new, or was copied or moved. Call eightfold.ops.prepare(model) first."
+                f"This {name} is new, or was copied, moved or cast, or one of its tensors was replaced. "
+                "Call eightfold.ops.prepare(model) first."
             )
         if x.dtype == FP8:
             return EightfoldError(
@@ -179,19 +214,34 @@ class PreparedModule(nn.Module, ABC):
         """Serves `to`, `cuda` and `half`. PyTorch's own would cast the FP8 codes and their scales too."""
         target = fn(torch.empty(0, dtype=self.dtype, device=self.device))
         require_float("dtype", target.dtype)
-        for name, buffer in self.named_buffers(recurse=False):
-            converted = fn(buffer) if name.endswith("bias") else buffer.to(target.device)
-            setattr(self, name, converted)
         if target.dtype != self.dtype:
             self.dtype = target.dtype
-            self._steps = []
+            self.uninstall()
+        held = {name: self._buffers[name] for name in self._held}
+        self._buffers.update(
+            dict.fromkeys(held)
+        )  # hidden from PyTorch, which serves whatever else the user added
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._buffers.update(held)
+        for name, tensor in held.items():
+            if tensor is not None:
+                setattr(self, name, tensor.to(target.device) if self._held[name].dtype else fn(tensor))
         return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        """PyTorch would cast a weight of any other type to FP8, without a word."""
+        for name, held in self._held.items():
+            if held.dtype == FP8 and isinstance(state_dict.get(prefix + name), Tensor):
+                state_dict[prefix + name] = as_fp8(prefix + name, state_dict[prefix + name])
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Replacing a buffer, as `load_state_dict(assign=True)` does, leaves the chains with the old one."""
-        if name in vars(self).get("_buffers", ()) and value is not self._buffers[name]:
-            self._steps = []
-            value = None if value is None else as_dense(value.detach())
+        if name in vars(self).get("_held", ()) and value is not self._buffers[name]:
+            value = self._as_held(name, value)
+            self.uninstall()
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:

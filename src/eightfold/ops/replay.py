@@ -62,9 +62,11 @@ def _read_arguments(params: driver.CUDA_KERNEL_NODE_PARAMS) -> Iterator[bytes]:
         return
     addresses = ctypes.cast(params.kernelParams, ctypes.POINTER(ctypes.c_void_p))
     for index in itertools.count():
-        past_the_last, _, size = driver.cuFuncGetParamInfo(params.func, index)
-        if past_the_last:
+        info = driver.cuFuncGetParamInfo(params.func, index)
+        if info[0] == driver.CUresult.CUDA_ERROR_INVALID_VALUE:  # past the last argument
             return
+        checked(info)
+        _error, _offset, size = info
         yield ctypes.string_at(addresses[index], size)
 
 
@@ -78,9 +80,13 @@ class Replay:
         self._lock = lock
         self._context = int(checked(driver.cuCtxGetCurrent()))
 
-    def found_tensors(self) -> set[int]:
-        """The indices of the tensors whose addresses were found. Others cannot be replaced."""
-        return {pointer.tensor for node in self._nodes for pointer in node.pointers}
+    def can_point_at(self, tensors: int) -> bool:
+        """Whether each of so many tensors' addresses was found, and no address lies in two of them."""
+        found = {pointer.tensor for node in self._nodes for pointer in node.pointers}
+        is_ambiguous = any(
+            len({each.word for each in node.pointers}) < len(node.pointers) for node in self._nodes
+        )
+        return len(found) == tensors and not is_ambiguous
 
     def can_run(self) -> bool:
         """The context differs if another GPU is current, or if this thread has yet to use one."""
@@ -119,7 +125,7 @@ class Recorder:
                 result = run()
                 last_nodes = {int(node) for node in _pending_nodes(self._handle)}
             graph.instantiate()
-            # In earlier launches, the result's memory may have served as scratch memory.
+            # Only the last kernels are searched for the result. Earlier ones may use its memory as scratch.
             nodes = [
                 KernelNode(node, [*tensors, result] if int(node) in last_nodes else tensors)
                 for node in _kernel_nodes(graph.raw_cuda_graph())

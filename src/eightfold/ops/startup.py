@@ -28,6 +28,11 @@ def prepare(*models: nn.Module, graphs: bool = True) -> list[Plan]:
     With `graphs`, modules on an NVIDIA GPU get CUDA graphs that make their eager calls cheaper.
     Returns a plan for each device. `print(plan)` shows which kernel serves each shape.
     """
+    for model in models:
+        if not isinstance(model, nn.Module):
+            raise EightfoldError(
+                f"prepare takes modules, one in each argument, not a {type(model).__name__}."
+            )
     by_device = defaultdict(list)
     for module in nn.ModuleList(models).modules():
         if isinstance(module, PreparedModule):
@@ -54,25 +59,32 @@ def _prepare_on(device: torch.device, modules: list[PreparedModule], graphs: boo
     if device.type == "cuda":
         # A kernel may read its weight while earlier kernels still run, so all writes must have ended.
         torch.cuda.synchronize(device)
-    # Modules of one kind differ only in their buffers' values.
-    by_kind: dict[object, list[PreparedModule]] = defaultdict(list)
     for module in modules:
         module.install(chains[module], plan)
-        by_kind[type(module), module.runs_user_code, *_bindings(*chains[module])].append(module)
-
-    # A capture may allocate the random generator's tensors, which the user's captures must write to.
-    with (
-        torch.cuda.device(device if device.type == "cuda" else -1),
-        torch.inference_mode(False),
-        torch.no_grad(),
-    ):
-        for alike in by_kind.values():
-            first = alike[0]
-            _run_each_kernel_once(first, chains[first])
-            if graphs and _can_replay_on(device) and not first.runs_user_code:
-                _share_graphs(alike, chains[first])
+    try:
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            _warm_up(chains, graphs and _can_replay_on(device))
+    except BaseException:
+        for module in modules:
+            module.uninstall()
+        raise
     _notice_fallbacks(plan)
     return plan
+
+
+# A capture may allocate the random generator's tensors, which the user's captures must write to.
+@torch.inference_mode(False)
+@torch.no_grad()
+def _warm_up(chains: dict[PreparedModule, list[Chain]], graphs: bool) -> None:
+    # Modules of one kind have the same kernels and problems, so they differ only in their tensors' values.
+    by_kind = defaultdict(list)
+    for module, by_bucket in chains.items():
+        by_kind[module.runs_user_code, *_bindings(*by_bucket)].append(module)
+    for alike in by_kind.values():
+        first = alike[0]
+        _run_each_kernel_once(first, chains[first])
+        if graphs and not first.runs_user_code:
+            _share_graphs(alike, chains[first])
 
 
 def _notice_fallbacks(plan: Plan) -> None:
@@ -106,6 +118,7 @@ def _share_graphs(modules: list[PreparedModule], chains: list[Chain]) -> None:
         with torch.cuda.stream(torch.cuda.default_stream()):
             replays = _checked_graphs(modules[0], modules[-1], chains)
     except RuntimeError as error:
+        torch.cuda.synchronize()  # raises again if the error has ruined the context
         notice(f"{modules[0]} has no CUDA graphs, so its eager calls take longer: {one_line(error)}")
         return
     for module in modules:
@@ -126,7 +139,7 @@ def _checked_graphs(
             first.usual_inputs(tokens, draw), last.usual_inputs(tokens, draw), strict=True
         ):
             replay = _record(first, inputs)
-            if _serves(replay, last, others):
+            if _matches_direct_launches(replay, last, others):
                 replays[signature(tokens, inputs[1:])] = replay
     return replays
 
@@ -136,18 +149,18 @@ def _record(module: PreparedModule, inputs: tuple[Tensor, ...]) -> "Replay":
 
     module.run_eagerly(*inputs)  # whatever a kernel sets up on its first call stays out of the graph
     recorder = recorder_of(module.device.index)
-    return recorder.record(lambda: module.run_eagerly(*inputs), [*inputs, *module.buffers()])
+    return recorder.record(lambda: module.run_eagerly(*inputs), [*inputs, *module.held_tensors()])
 
 
-def _serves(replay: "Replay", module: PreparedModule, inputs: tuple[Tensor, ...]) -> bool:
+def _matches_direct_launches(replay: "Replay", module: PreparedModule, inputs: tuple[Tensor, ...]) -> bool:
     """Whether the graph, pointed at other tensors, gives the bits that direct launches give.
 
     It does not if a kernel keeps its own copy of a weight, or hides an address.
     """
     expected = module.run_eagerly(*inputs)
     result = torch.full_like(expected, torch.nan)
-    tensors = [*inputs, *module.buffers(), result]
-    if len(replay.found_tensors()) < len(tensors):
+    tensors = [*inputs, *module.held_tensors(), result]
+    if not replay.can_point_at(len(tensors)):
         return False
     replay.run(*map(Tensor.data_ptr, tensors))
     return torch.equal(result.view(torch.uint8), expected.view(torch.uint8))
