@@ -46,7 +46,8 @@ def test_weights_stay_in_4_bits_on_the_kernels(tmp_path, device):
     llm = on_kernels(tiny.folder, device, dtype="float16", max_num_batched_tokens=16)
     assert typical(logprob_errors(llm, tiny, PROMPTS, 2)) < 5e-3
     kernels = {binding.kernel.name for binding in llm.plan if binding.op_name.endswith("linear_4bit")}
-    assert kernels == {"cuda_w4a16" if device.vendor == "nvidia" else "triton_w4a16"}
+    on_hopper = {"sm90_w4a16"} if device.capability == 90 else set()
+    assert kernels == {"cuda_w4a16" if device.vendor == "nvidia" else "triton_w4a16", *on_hopper}
     assert model_of(llm).blocks[0].ffn.down.weight.values.nbytes == 6 * 64 * 64 // 2
 
 
