@@ -19,8 +19,8 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
-from eightfold.dispatch.hardware.capture import capturing
-from eightfold.kernels.common.nvrtc import checked, current_stream
+from eightfold.dispatch.hardware.streams import capturing, current_stream
+from eightfold.kernels.common.nvrtc import checked
 
 _DEFAULT_STREAM = driver.CUstream(0)
 _WORD_BYTES = 8  # the size and the alignment of an address

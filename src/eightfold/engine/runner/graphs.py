@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 import torch
 
-from eightfold.dispatch.hardware.capture import capturing
+from eightfold.dispatch.hardware.streams import capturing
 from eightfold.parallel.backends import drain_rocm_watchdogs
 
 Key = TypeVar("Key")

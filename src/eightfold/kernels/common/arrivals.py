@@ -8,6 +8,8 @@ block also resets its counter, so the counters only have to be zeroed once.
 import torch
 from torch import Tensor
 
+from eightfold.dispatch.hardware.streams import current_stream
+
 COUNTERS = 16_384  # the maximum number of tiles that one launch may split
 _MAX_STREAMS = 64
 
@@ -19,7 +21,7 @@ def arrival_counters(device: torch.device) -> Tensor:
     """Zeroed int32 [COUNTERS]. Launches on different streams may overlap, so each stream has its own."""
     if device.type != "cuda":
         return _zeros(device)
-    key = device, torch._C._cuda_getCurrentRawStream(device.index)  # a `torch.cuda.Stream` is slow to build
+    key = device, current_stream(device.index)
     if key not in _by_stream:
         row = sum(owner == device for owner, _ in _by_stream)
         # Memory allocated during a capture belongs to that graph, and is only zeroed when the graph runs.

@@ -11,6 +11,7 @@ from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
 from eightfold.dispatch import Device
+from eightfold.dispatch.hardware.streams import current_stream
 from eightfold.dispatch.store import Store
 from eightfold.dispatch.trial.ahead_of_time import Binary, compiled
 
@@ -108,11 +109,6 @@ def tensor_map(tensor: Tensor, box: Sizes, fetch_bytes: int = 256) -> TensorMap:
     if compiled.get() is not None:
         return None
     return _tensor_map(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize, box, fetch_bytes)
-
-
-def current_stream(gpu: int) -> int:
-    """The stream's handle, which is 0 for the default stream. Building a `torch.cuda.Stream` is slow."""
-    return torch._C._cuda_getCurrentRawStream(gpu)
 
 
 def _as_c_value(argument: KernelArgument) -> object:
