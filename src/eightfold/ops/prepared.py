@@ -80,7 +80,7 @@ class PreparedModule(nn.Module, ABC):
 
     @property
     def runs_user_code(self) -> bool:
-        """If so, it gets no graphs: that code may have state of its own."""
+        """A module that calls a user's function gets no graphs, since the function may have state."""
         return False
 
     @property
@@ -109,7 +109,7 @@ class PreparedModule(nn.Module, ABC):
         self._steps = []
 
     def use_replays(self, replays: dict[Signature, "Replay"]) -> None:
-        """Their tensors are a call's inputs, the held tensors, and the result."""
+        """Each graph takes the addresses of a call's inputs, of `held_tensors`, and of the result."""
         self._replays = replays
 
     def _hold(self, name: str, tensor: Tensor | None, shape: Sizes, dtype: torch.dtype | None = None) -> None:
@@ -159,9 +159,8 @@ class PreparedModule(nn.Module, ABC):
         if self._gpu is not None and self._gpu != torch.cuda.current_device():
             with torch.cuda.device(self._gpu):
                 return self.run_eagerly(x, *routing)
-        if torch.is_autocast_enabled(
-            self._device_type
-        ):  # it would change the types inside plain PyTorch kernels
+        # Autocast would change the types inside plain PyTorch kernels.
+        if torch.is_autocast_enabled(self._device_type):
             with torch.autocast(self._device_type, enabled=False):
                 return self.run_eagerly(x, *routing)
         if tokens == 0:
@@ -175,7 +174,7 @@ class PreparedModule(nn.Module, ABC):
         return value if is_matrix else value.view(*out_shape)
 
     def _checked_routing(self, leading: Sizes, experts: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
-        """Both, contiguous and aligned. The `leading` axes of `x` hold the tokens. Only experts have this."""
+        """Checks both tensors against the `leading` axes of `x`, and returns them contiguous and aligned."""
         raise NotImplementedError
 
     def _routes(self, experts: Tensor, weights: Tensor) -> Routes:
@@ -218,16 +217,16 @@ class PreparedModule(nn.Module, ABC):
             self.dtype = target.dtype
             self.uninstall()
         held = {name: self._buffers[name] for name in self._held}
-        self._buffers.update(
-            dict.fromkeys(held)
-        )  # hidden from PyTorch, which serves whatever else the user added
+        # PyTorch converts whatever else the user added. Meanwhile, our buffers are hidden from it.
+        self._buffers.update(dict.fromkeys(held))
         try:
             super()._apply(fn, recurse)
         finally:
             self._buffers.update(held)
         for name, tensor in held.items():
             if tensor is not None:
-                setattr(self, name, tensor.to(target.device) if self._held[name].dtype else fn(tensor))
+                is_bias = self._held[name].dtype is None
+                setattr(self, name, fn(tensor) if is_bias else tensor.to(target.device))
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:

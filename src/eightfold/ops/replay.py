@@ -80,20 +80,20 @@ class Replay:
         self._lock = lock
         self._context = int(checked(driver.cuCtxGetCurrent()))
 
-    def can_point_at(self, tensors: int) -> bool:
-        """Whether each of so many tensors' addresses was found, and no address lies in two of them."""
+    def can_point_at(self, tensor_count: int) -> bool:
+        """Whether every tensor's address was found, and no address lies in two tensors."""
         found = {pointer.tensor for node in self._nodes for pointer in node.pointers}
         is_ambiguous = any(
             len({each.word for each in node.pointers}) < len(node.pointers) for node in self._nodes
         )
-        return len(found) == tensors and not is_ambiguous
+        return len(found) == tensor_count and not is_ambiguous
 
     def can_run(self) -> bool:
         """The context differs if another GPU is current, or if this thread has yet to use one."""
         return not current_stream(self._gpu) and int(driver.cuCtxGetCurrent()[1]) == self._context
 
     def run(self, *addresses: int) -> None:
-        """Each is that of a tensor like the recorded one: same type and size, contiguous and aligned."""
+        """Each tensor must have the recorded one's type and size, and be contiguous and aligned."""
         with self._lock:
             for node in self._nodes:
                 for word, tensor, offset in node.pointers:

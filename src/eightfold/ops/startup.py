@@ -135,11 +135,11 @@ def _checked_graphs(
         bindings = _bindings(chains[bucket_index(tokens)])
         if any(binding.is_last_resort or not binding.capturable for binding in bindings):
             continue
-        for inputs, others in zip(
-            first.usual_inputs(tokens, draw), last.usual_inputs(tokens, draw), strict=True
-        ):
+        recorded_with = first.usual_inputs(tokens, draw)
+        checked_with = last.usual_inputs(tokens, draw)
+        for inputs, other_inputs in zip(recorded_with, checked_with, strict=True):
             replay = _record(first, inputs)
-            if _matches_direct_launches(replay, last, others):
+            if _matches_direct_launches(replay, last, other_inputs):
                 replays[signature(tokens, inputs[1:])] = replay
     return replays
 

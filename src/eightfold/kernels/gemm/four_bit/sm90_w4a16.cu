@@ -17,7 +17,8 @@
 //
 // Other macros: STAGES; SLOTS (in the ring of scales); ALIGNED_SCALES (their rows are whole pieces of
 // 16 bytes); READS_ONCE (L2 need not keep the codes); ZERO_POINTS; GLOBAL_SCALE; HAS_BIAS;
-// STARTS_EARLY (no earlier kernel still writes the weight or the routes). K is a multiple of 32, and a token's outputs of 4.
+// STARTS_EARLY (no earlier kernel still writes the weight or the routes).
+// K is a multiple of 32, and a token's outputs are a multiple of 4.
 
 #include "sm90_w4a16_consumer.cuh"
 #include "sm90_w4a16_producer.cuh"
